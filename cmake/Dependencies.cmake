@@ -1,0 +1,17 @@
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
+find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
+add_library(pcre2 INTERFACE IMPORTED)
+target_include_directories(pcre2 INTERFACE ${PCRE2_INCLUDE_DIR})
+target_link_libraries(pcre2 INTERFACE ${PCRE2_LIBRARY})
+target_compile_definitions(pcre2 INTERFACE PCRE2_CODE_UNIT_WIDTH=8)
+
+if(MOIETY_CUDA)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)  # each CUDA part names its own
+  set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()

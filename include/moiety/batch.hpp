@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "moiety/adapter.hpp"
+#include "moiety/tensor.hpp"
+
+namespace moiety {
+
+struct Routing {
+  TensorView ids;      ///< [T, k], i32 or i64; -1 skips
+  TensorView weights;  ///< [T, k], any float type
+};
+
+/// One call of the experts. Every tensor is on their device, with any strides.
+struct Batch {
+  TensorView input;  ///< [T, H], any float type
+  Routing routing;
+  AdapterChoice adapters;
+  TensorView output;          ///< [T, H], or [T, k, H] with no_combine; any float type; it may be `input`
+  TensorView expert_map;      ///< optional, i32 or i64: the local expert for each id, or -1 where it is elsewhere
+  TensorView shared_weights;  ///< optional, [T], any float type: scales the shared expert
+};
+
+/// Bits that the GPU sets where the CPU would throw. It treats the id as -1.
+enum Fault : std::uint32_t { kBadExpertId = 1, kBadAdapterId = 2 };
+
+/// What a hook sees. For the shared expert k is 1. Rows of skipped pairs hold anything, and are not read afterwards.
+struct HookCall {
+  const Batch& batch;
+  bool shared;        ///< this call is for the shared expert, not the routed ones
+  TensorView input;   ///< the projection's: [T, H] for gate and up (before any weight_on_input), [T, k, I] for down
+  TensorView values;  ///< f32, to change in place: [T, k, 2I] gate then up ([T, k, I] ungated), or [T, k, H]
+  Stream stream;      ///< where the hook's GPU work belongs
+};
+
+/// `values` hold the bias and the adapters' terms. `after_down` runs before the routing weights are applied.
+struct Hooks {
+  std::function<void(const HookCall&)> after_gate_up;
+  std::function<void(const HookCall&)> after_down;
+
+  bool any() const { return after_gate_up || after_down; }
+};
+
+}  // namespace moiety

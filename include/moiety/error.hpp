@@ -1,0 +1,26 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+namespace moiety {
+
+enum class ErrorCode {
+  kInvalidArgument = 1,
+  kBadFile,      // missing, unreadable, malformed, or made for another model
+  kUnsupported,  // valid, but not implemented by this build, back end or device
+  kOutOfMemory,
+  kDevice,  // the GPU or its driver failed
+};
+
+/// What every moiety function throws. The message names the file or argument, and the cause.
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  ErrorCode code() const { return code_; }
+
+ private:
+  ErrorCode code_;
+};
+
+}  // namespace moiety

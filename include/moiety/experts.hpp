@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "moiety/adapter.hpp"
+#include "moiety/batch.hpp"
+#include "moiety/config.hpp"
+
+namespace moiety {
+
+/// How a layer runs. These belong to one layer, never to the process.
+struct Options {
+  std::string backend = "auto";  ///< or "cuda", "cpu", "reference", or a registered name
+  int threads = 0;               ///< on the CPU; 0 for as many as the process may use
+  int max_adapters = 256;        ///< slots; 0 for no pool
+  int max_rank = 256;            ///< bounds the workspace. An adapter pays for its own rank only
+  Hooks hooks;
+  /// Apply adapters through the hooks, as for a registered back end, in place of fusing them. It is slower.
+  bool adapters_as_hooks = false;
+};
+
+/// The experts alone, over weights and routing that the caller owns. Weights are read in place by their strides, so
+/// they must outlive this object; those that the back end cannot read in place get a copy (see `copied_bytes`).
+class Experts {
+ public:
+  Experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared = {},
+          const Options& options = {});
+  Experts(Experts&&) noexcept;
+  Experts& operator=(Experts&&) noexcept;
+  ~Experts();
+
+  /// Enough for any batch of up to `tokens` tokens.
+  std::size_t workspace_bytes(std::int64_t tokens) const;
+  /// Neither allocates nor synchronises, and can be captured in a CUDA graph. Threads may call it at once, each with
+  /// its own workspace.
+  void forward(const Batch& batch, Workspace workspace, Stream stream = {}) const;
+
+  AdapterPool& adapters();
+  /// Call after writing to the weights, so that any copy of them follows. Captured graphs stay valid.
+  void weights_changed(Stream stream = {});
+  /// Waits for `stream`, then returns and clears the `Fault` bits that earlier calls set.
+  std::uint32_t take_faults(Stream stream = {});
+
+  Device device() const;
+  const std::string& backend() const;
+  std::size_t copied_bytes() const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "moiety/experts.hpp"
+
+namespace moiety {
+
+struct LayerOptions : Options {
+  /// The routed experts that this layer holds, in order; empty for all. The others add nothing to the output.
+  std::vector<int> local_experts;
+};
+
+struct LoadOptions : LayerOptions {
+  std::optional<Device> device;  ///< Device::best() by default
+  std::optional<DType> dtype;    ///< of the experts in memory; the checkpoint's by default
+  bool no_combine = false;
+};
+
+/// One call of a layer. Every tensor is on its device, with any strides.
+struct LayerBatch {
+  TensorView input;  ///< [T, H], any float type
+  AdapterChoice adapters;
+  TensorView output;         ///< [T, H], or [T, k, H] with no_combine; any float type; it may be `input`
+  TensorView router_logits;  ///< optional, [T, E]: used in place of the router's product W x and its adapter
+  Routing replay;            ///< optional: used in place of the router
+  Routing record;            ///< optional: receives the routing, without routed_scaling_factor
+};
+
+struct LoadedAdapter {
+  int id;
+  std::vector<std::string> notes;  ///< what was assumed where the files could not tell
+};
+
+/// A whole MoE block: router, routed experts and shared expert.
+class Layer {
+ public:
+  /// Loads layer `index` of the Hugging Face checkpoint in `folder`, reading nothing else of its weights.
+  static Layer load(const std::filesystem::path& folder, int index, const LoadOptions& options = {});
+  /// Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only.
+  Layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options = {});
+  Layer(Layer&&) noexcept;
+  Layer& operator=(Layer&&) noexcept;
+  ~Layer();
+
+  /// Loads this layer's part of the PEFT adapter in `folder`, into slot `id` or else the lowest free one.
+  LoadedAdapter load_adapter(const std::filesystem::path& folder, std::optional<int> id = {},
+                             const AdapterLayout& layout = {}, Stream stream = {});
+  AdapterPool& adapters();
+
+  std::size_t workspace_bytes(std::int64_t tokens) const;
+  /// As Experts::forward.
+  void forward(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
+  /// With the layer's own workspace, one call at a time. It allocates only for a batch longer than any before it and
+  /// than `reserve` was told.
+  void forward(const LayerBatch& batch, Stream stream = {});
+  void reserve(std::int64_t tokens);
+  /// The router alone: fills `batch.record`, and ignores `batch.output`.
+  void route(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
+
+  const LayerConfig& config() const;
+  /// Write to these to update the layer in place, then call `weights_changed`.
+  const LayerWeights& weights() const;
+  void weights_changed(Stream stream = {});
+  std::uint32_t take_faults(Stream stream = {});
+
+  Device device() const;
+  const std::string& backend() const;
+  /// All memory that the layer owns, bar its adapters and its own workspace.
+  std::size_t bytes() const;
+  std::size_t copied_bytes() const;
+
+ private:
+  struct Impl;
+  explicit Layer(std::unique_ptr<Impl> impl);
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,7 @@
+// The whole C++ API.
+#pragma once
+
+#include "moiety/backend.hpp"
+#include "moiety/error.hpp"
+#include "moiety/experts.hpp"
+#include "moiety/layer.hpp"

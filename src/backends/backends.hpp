@@ -1,0 +1,13 @@
+// The built-in back ends, each defined in its own folder.
+#pragma once
+
+#include "core/builtin.hpp"
+
+namespace moiety {
+
+/// In a build without nvcc it refuses every problem, and says why.
+const BuiltinBackend& cuda_backend();
+const BuiltinBackend& cpu_backend();
+const BuiltinBackend& reference_backend();
+
+}  // namespace moiety

@@ -1,0 +1,33 @@
+// Stands in for the CUDA back end in a build without nvcc.
+#include "backends/backends.hpp"
+#include "core/runtime.hpp"
+#include "moiety/error.hpp"
+
+namespace moiety {
+namespace {
+
+constexpr const char* kReason = "this build of moiety has no CUDA support: build it with nvcc on the PATH";
+
+[[noreturn]] void refuse() { throw Error(ErrorCode::kUnsupported, kReason); }
+
+class AbsentBackend final : public BuiltinBackend {
+ public:
+  std::string name() const override { return "cuda"; }
+  std::optional<std::string> why_not(const Problem& /*problem*/) const override { return kReason; }
+  std::unique_ptr<Runner> prepare(const Problem& /*problem*/) const override { refuse(); }
+  std::unique_ptr<Router> prepare_router(const RouterProblem& /*problem*/) const override { refuse(); }
+  void add_lora(const LoraUpdate& /*update*/) const override { refuse(); }
+};
+
+}  // namespace
+
+const BuiltinBackend& cuda_backend() {
+  static const AbsentBackend backend;
+  return backend;
+}
+
+const Runtime& cuda_runtime(int /*index*/) { refuse(); }
+
+std::optional<int> first_usable_gpu() { return std::nullopt; }
+
+}  // namespace moiety

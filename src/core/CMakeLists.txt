@@ -1,0 +1,1 @@
+moiety_add_part(core device.cpp host_runtime.cpp target.cpp tensor.cpp text.cpp)
