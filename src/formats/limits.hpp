@@ -1,0 +1,20 @@
+// Bounds on what a file may ask of the readers, far above any real file. docs/formats.md states them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moiety::formats {
+
+inline constexpr std::size_t kMaxJsonBytes = 100'000'000;  // a JSON file, or a safetensors header
+inline constexpr std::size_t kMaxJsonValues = 8'000'000;
+inline constexpr std::size_t kMaxJsonDepth = 64;
+inline constexpr std::size_t kMaxNameBytes = 1024;  // of a tensor
+inline constexpr std::int64_t kMaxLayers = 4096;
+inline constexpr std::int64_t kMaxSize = 1 << 24;  // H, I and the other widths
+
+inline constexpr std::size_t kMaxPatternBytes = 4096;
+inline constexpr std::size_t kMaxExpressions = 4096;          // patterns of one table that are more than a name
+inline constexpr std::int64_t kMaxPatternSteps = 50'000'000;  // for one table and all the names of one layer
+
+}  // namespace moiety::formats
