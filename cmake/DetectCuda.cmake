@@ -1,0 +1,25 @@
+# The option MOIETY_CUDA. It is on by default where nvcc is recent enough and works with the C++ compiler.
+set(MOIETY_OLDEST_CUDA 12.5)
+
+function(moiety_detect_cuda usable)
+  set(${usable} OFF PARENT_SCOPE)
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    message(STATUS "No working nvcc: moiety is built for the CPU only")
+    return()
+  endif()
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
+  string(REGEX MATCH "release ([0-9.]+)" release "${banner}")
+  if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL MOIETY_OLDEST_CUDA)
+    message(WARNING "The CUDA back end needs nvcc ${MOIETY_OLDEST_CUDA} or later, and ${CMAKE_CUDA_COMPILER} is "
+                    "'${release}': moiety is built for the CPU only")
+    return()
+  endif()
+  set(${usable} ON PARENT_SCOPE)
+endfunction()
+
+if(NOT DEFINED MOIETY_CUDA)
+  moiety_detect_cuda(nvcc_is_usable)
+endif()
+option(MOIETY_CUDA "Build the CUDA back end" ${nvcc_is_usable})
