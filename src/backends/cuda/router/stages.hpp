@@ -1,0 +1,54 @@
+// The router's two stages. They launch on the current device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/builtin.hpp"
+
+namespace moiety::cuda {
+
+MOIETY_HOST_DEVICE inline float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
+
+/// What the first stage leaves for the second, in the workspace.
+struct RouterScratch {
+  float* products = nullptr;        // [T, E]: W x
+  float* adapter_terms = nullptr;   // [T, E], written where `adapted` is set
+  std::int32_t* adapted = nullptr;  // [T]
+};
+
+/// Each of the three results is computed if it has a place: the products, the adapter terms and the shared weights.
+struct LogitsJob {
+  Strided input;
+  Strided weight;
+  Strided shared_gate;
+  int experts = 0;
+  int hidden = 0;
+  RouterScratch scratch;
+  Strided shared_weights;
+  SlotLookup slots;
+  const Factors* router_factors = nullptr;
+  const Factors* shared_gate_factors = nullptr;
+  DType factor_dtype = DType::kBF16;
+  std::uint32_t* faults = nullptr;
+};
+
+struct SelectJob {
+  Strided logits;
+  const float* adapter_terms = nullptr;
+  const std::int32_t* adapted = nullptr;  // optional
+  Strided bias;
+  Strided selection_bias;
+  RouterConfig config;
+  int experts = 0;
+  int top_k = 0;
+  Strided ids;
+  Strided weights;
+};
+
+/// Once for each device and type of weights, before the first launch.
+void prepare_logits(DType weight_dtype);
+void launch_logits(const LogitsJob& job, int sms, Stream stream);
+void launch_select(const SelectJob& job, Stream stream);
+
+}  // namespace moiety::cuda
