@@ -1,0 +1,213 @@
+#include "layer/block.hpp"
+
+#include <algorithm>
+
+#include "core/arena.hpp"
+#include "core/text.hpp"
+#include "layer/tensor_checks.hpp"
+
+namespace moiety {
+namespace {
+
+bool is_latent(const LayerWeights& weights) { return weights.latent_in.weight.defined(); }
+bool given(const Routing& routing) { return routing.ids.defined() || routing.weights.defined(); }
+
+Tensor make_expert_map(const std::vector<int>& local_experts, std::int64_t experts, Device device) {
+  if (local_experts.empty()) return {};
+  std::vector<std::int32_t> entries(experts, kNone);
+  for (int local = 0; local < std::ssize(local_experts); ++local) entries[local_experts[local]] = local;
+  Tensor map(DType::kI32, device, {experts});
+  copy(map, TensorView::contiguous(entries.data(), DType::kI32, {}, {experts}));
+  synchronize(device);
+  return map;
+}
+
+void copy_if_elsewhere(const TensorView& to, const TensorView& from, Stream stream) {
+  if (to.defined() && to != from) copy(to, from, stream);
+}
+
+}  // namespace
+
+struct Block::Scratch {
+  Routing routing;
+  TensorView shared_weights;
+  TensorView latent;  // [T, D]: the routed experts' input, then their output
+  TensorView routed;  // [T, H]: that output after latent_out, for the shared expert to add
+  Workspace router;
+  Workspace stage;
+  std::size_t bytes = 0;
+};
+
+Block::Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
+    : config(config),
+      weights(weights),
+      context(weights, options),
+      expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], context.device())),
+      experts_(context, config.experts, weights.routed, is_latent(weights) ? ExpertWeights() : weights.shared, options),
+      stages_{&experts_} {
+  const BuiltinBackend& builtin = *experts_.choice().builtin;
+  if (is_latent(weights)) {
+    stages_.push_back(&latent_in_.emplace(context, weights.latent_in, Target::kLatentIn, builtin.name()));
+    stages_.push_back(&latent_out_.emplace(context, weights.latent_out, Target::kLatentOut, builtin.name()));
+  }
+  if (is_latent(weights) && weights.shared.defined()) {
+    Options on_builtin = options;
+    on_builtin.backend = builtin.name();
+    const ExpertsConfig shared_only{.activation = config.experts.activation};
+    stages_.push_back(&shared_.emplace(context, shared_only, ExpertWeights(), weights.shared, on_builtin));
+  }
+  router_ = builtin.prepare_router({
+      .device = context.device(),
+      .config = config.router,
+      .weights = weights.router,
+      .top_k = config.experts.top_k,
+      .threads = context.threads,
+      .max_adapters = options.max_adapters,
+      .max_rank = options.max_adapters > 0 ? options.max_rank : 0,
+      .adapter_dtype = weights.routed.dtype(),
+  });
+}
+
+Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
+  Arena arena(memory);
+  const auto take = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    TensorView view = TensorView::contiguous(nullptr, dtype, context.device(), shape);
+    view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
+    return view;
+  };
+  const auto take_bytes = [&](std::size_t bytes) { return Workspace{arena.take<std::byte>(bytes), bytes}; };
+
+  Scratch scratch;
+  scratch.routing.ids = take(DType::kI32, {tokens, config.experts.top_k});
+  scratch.routing.weights = take(DType::kF32, {tokens, config.experts.top_k});
+  if (weights.router.shared_gate.defined()) scratch.shared_weights = take(DType::kF32, {tokens});
+  if (latent_in_) scratch.latent = take(DType::kF32, {tokens, weights.routed.hidden()});
+  if (shared_) scratch.routed = take(DType::kF32, {tokens, hidden()});
+  scratch.router = take_bytes(router_->workspace_bytes(tokens));
+  std::size_t stage_bytes = 0;
+  for (const Stage* stage : stages_) stage_bytes = std::max(stage_bytes, stage->runner().workspace_bytes(tokens));
+  scratch.stage = take_bytes(stage_bytes);
+  scratch.bytes = arena.used();
+  return scratch;
+}
+
+Block::Scratch Block::lay_out(Workspace workspace, std::int64_t tokens) const {
+  return lay_out(align_workspace(workspace, lay_out(nullptr, tokens).bytes, tokens).data, tokens);
+}
+
+std::size_t Block::workspace_bytes(std::int64_t tokens) const {
+  check_tokens(tokens, config.experts.top_k);
+  return tokens == 0 ? 0 : with_room_to_align(lay_out(nullptr, tokens).bytes);
+}
+
+void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
+  checks.adapters(batch.adapters);
+  checks.record(batch.record);
+  check_optional("router_logits", batch.router_logits, Holds::kFloats, context.device(),
+                 {checks.tokens(), weights.router.weight.shape[0]});
+  if (!given(batch.replay)) return;
+  checks.routing("replay", batch.replay);
+  if (batch.router_logits.defined()) {
+    fail(ErrorCode::kInvalidArgument, "router_logits: a replayed routing leaves them unused; give one or the other");
+  }
+}
+
+void Block::check_forward(const LayerBatch& batch) const {
+  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+  checks.output(batch.output);
+  check_routing(batch, checks);
+}
+
+void Block::check_ids(const LayerBatch& batch) const {
+  if (!context.on_host()) return;
+  check_adapter_ids(context.pool.lookup(batch.adapters), batch.input.shape[0]);
+  check_expert_ids("replay", {{.routing = batch.replay}, weights.router.weight.shape[0]}, config.experts.top_k);
+}
+
+Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
+                            Stream stream) const {
+  const Routing& record = batch.record;
+  const bool replayed = given(batch.replay);
+  Routing routing = replayed ? batch.replay : scratch.routing;
+  // The router writes straight into the record, unless that would round the weights and so change the output.
+  if (!replayed && record.ids.defined()) routing.ids = record.ids;
+  if (!replayed && record.weights.defined() && record.weights.dtype == DType::kF32) routing.weights = record.weights;
+
+  if (!replayed || shared_weights.defined()) {
+    router_->route({
+        .input = batch.input,
+        .logits = batch.router_logits,
+        .routing = replayed ? Routing() : routing,
+        .shared_weights = shared_weights,
+        .slots = context.pool.lookup(batch.adapters),
+        .router_factors = context.pool.table(Target::kRouter),
+        .shared_gate_factors = context.pool.table(Target::kSharedExpertGate),
+        .faults = context.faults(),
+        .workspace = scratch.router,
+        .stream = stream,
+    });
+  }
+  copy_if_elsewhere(record.ids, routing.ids, stream);
+  copy_if_elsewhere(record.weights, routing.weights, stream);
+  return routing;
+}
+
+void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+  check_routing(batch, checks);
+  if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
+  if (checks.tokens() == 0) return;
+  const Scratch scratch = lay_out(workspace, checks.tokens());
+  const std::shared_lock no_swaps(context.forwards);
+  check_ids(batch);
+  find_routing(batch, scratch, {}, stream);
+}
+
+void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  if (batch.input.shape[0] == 0) return;
+  const Scratch scratch = lay_out(workspace, batch.input.shape[0]);
+  const std::shared_lock no_swaps(context.forwards);
+  check_ids(batch);
+  const Batch routed{.input = batch.input,
+                     .routing = find_routing(batch, scratch, scratch.shared_weights, stream),
+                     .adapters = batch.adapters,
+                     .output = batch.output,
+                     .expert_map = expert_map_,
+                     .shared_weights = scratch.shared_weights};
+  if (latent_in_) {
+    run_latent_chain(routed, scratch, stream);
+  } else {
+    experts_.run(routed, scratch.stage, stream);
+  }
+}
+
+void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
+  const auto step = [&](const TensorView& input, const TensorView& output) {
+    return Batch{.input = input, .adapters = batch.adapters, .output = output};
+  };
+  latent_in_->run(step(batch.input, scratch.latent), scratch.stage, stream);
+
+  Batch routed = step(scratch.latent, scratch.latent);
+  routed.routing = batch.routing;
+  routed.expert_map = batch.expert_map;
+  experts_.run(routed, scratch.stage, stream);
+
+  latent_out_->run(step(scratch.latent, shared_ ? scratch.routed : batch.output), scratch.stage, stream);
+  if (!shared_) return;
+  Batch shared = step(batch.input, batch.output);
+  shared.shared_weights = batch.shared_weights;
+  shared_->run(shared, scratch.stage, stream, scratch.routed);
+}
+
+void Block::weights_changed(Stream stream) {
+  const std::lock_guard between_forwards(context.forwards);
+  for (const Stage* stage : stages_) stage->runner().weights_changed(stream);
+}
+
+std::size_t Block::copied_bytes() const {
+  std::size_t sum = 0;
+  for (const Stage* stage : stages_) sum += stage->runner().copied_bytes();
+  return sum;
+}
+
+}  // namespace moiety

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "layer/call_checks.hpp"
+#include "layer/stage.hpp"
+#include "moiety/layer.hpp"
+
+namespace moiety {
+
+/// What a `Layer` computes: the router, then the experts. A latent layer's experts are a chain of stages: into the
+/// latent size, the routed experts, out of it, and the shared expert, which adds that result to its own.
+class Block {
+ public:
+  /// The arguments are already checked.
+  Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options);
+
+  std::size_t workspace_bytes(std::int64_t tokens) const;
+  void check_forward(const LayerBatch& batch) const;
+  /// The batch is already checked.
+  void forward(const LayerBatch& batch, Workspace workspace, Stream stream) const;
+  void route(const LayerBatch& batch, Workspace workspace, Stream stream) const;
+  void weights_changed(Stream stream);
+
+  const std::string& backend() const { return experts_.choice().name; }
+  std::size_t copied_bytes() const;
+  std::size_t bytes() const { return context.bytes() + expert_map_.bytes() + copied_bytes(); }
+
+  const LayerConfig config;
+  const LayerWeights weights;
+  Context context;
+
+ private:
+  struct Scratch;
+
+  std::int64_t hidden() const { return weights.router.weight.shape[1]; }
+  Scratch lay_out(void* memory, std::int64_t tokens) const;
+  Scratch lay_out(Workspace workspace, std::int64_t tokens) const;
+  void check_routing(const LayerBatch& batch, const CallChecks& checks) const;
+  void check_ids(const LayerBatch& batch) const;
+  /// Records the routing too, and fills `shared_weights` if that is given.
+  Routing find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
+                       Stream stream) const;
+  void run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const;
+
+  Tensor expert_map_;
+  Stage experts_;
+  std::optional<Stage> latent_in_;
+  std::optional<Stage> latent_out_;
+  std::optional<Stage> shared_;  // of a latent layer; otherwise `experts_` runs it
+  std::vector<const Stage*> stages_;
+  std::unique_ptr<Router> router_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,47 @@
+#include "layer/context.hpp"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "core/text.hpp"
+
+namespace moiety {
+namespace {
+
+// OpenMP heeds the affinity mask and OMP_NUM_THREADS, but not a container's quota.
+int usable_threads() {
+  std::int64_t threads = omp_get_max_threads();
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (limit >> quota >> period && quota > 0 && period > 0) threads = std::min(threads, ceil_div(quota, period));
+  return static_cast<int>(threads);
+}
+
+}  // namespace
+
+Context::Context(const LayerWeights& weights, const Options& options)
+    : threads(options.threads > 0 ? options.threads : usable_threads()),
+      pool(AdapterRules(weights, options.max_rank), options.max_adapters, forwards),
+      fault_word_(DType::kI32, device(), {1}) {
+  runtime_of(device()).fill(faults(), 0, fault_word_.bytes(), {});
+  synchronize(device());
+}
+
+std::uint32_t Context::take_faults(Stream stream) {
+  const Runtime& runtime = runtime_of(device());
+  if (runtime.is_capturing(stream)) {
+    fail(ErrorCode::kInvalidArgument, "take_faults waits for the stream, which a CUDA graph's capture forbids");
+  }
+  std::uint32_t bits = 0;
+  copy(TensorView::contiguous(&bits, DType::kI32, {}, {1}), fault_word_, stream);
+  if (bits != 0) {
+    runtime.fill(faults(), 0, fault_word_.bytes(), stream);
+    runtime.synchronize(stream);
+  }
+  return bits;
+}
+
+}  // namespace moiety

@@ -1,0 +1,194 @@
+#include "layer/factor_layout.hpp"
+
+#include <cmath>
+#include <limits>
+
+#include "core/arena.hpp"
+#include "core/text.hpp"
+#include "layer/tensor_checks.hpp"
+
+namespace moiety {
+namespace {
+
+constexpr int kRowMultiple = 8;    // elements
+constexpr int kGpuAlignment = 16;  // bytes
+
+// One of an adapter's tensors.
+struct FactorId {
+  int target = 0;
+  bool is_b = false;
+
+  const TensorView& in(const Adapter& adapter) const {
+    return is_b ? adapter.targets[target].b : adapter.targets[target].a;
+  }
+  Name name() const { return {"adapter", name_of(static_cast<Target>(target)), is_b ? "b" : "a"}; }
+};
+
+template <class Visit>
+void for_each_factor(const Adapter& adapter, Visit visit) {
+  for (int target = 0; target < kTargets; ++target) {
+    if (!adapter.targets[target].defined()) continue;
+    visit(FactorId{target, false});
+    visit(FactorId{target, true});
+  }
+}
+
+// A factor that repeats over experts is one factor.
+TensorView without_repeats(TensorView factor) {
+  if (factor.shape[0] == 1 || (factor.shape[0] > 1 && factor.strides[0] == 0)) {
+    factor.shape[0] = 1;
+    factor.strides[0] = 0;
+  }
+  return factor;
+}
+
+// Views without an address, which `bytes_for` accepts, may yet be given different ones.
+bool repeats_gate_a(const Adapter& adapter, FactorId id) {
+  const auto target = static_cast<Target>(id.target);
+  if (id.is_b || (target != Target::kUp && target != Target::kSharedUp)) return false;
+  const TensorView& gate_a = adapter[target == Target::kUp ? Target::kGate : Target::kSharedGate].a;
+  return gate_a.data != nullptr && without_repeats(gate_a) == without_repeats(id.in(adapter));
+}
+
+void point_at(const TensorView& stored, const Adapter& adapter, FactorId id, SlotEntries& entries) {
+  Factors& entry = entries[id.target];
+  (id.is_b ? entry.b : entry.a) = stored.data;
+  (id.is_b ? entry.b_expert_stride : entry.a_expert_stride) = stored.strides[0];
+  (id.is_b ? entry.b_row_stride : entry.a_row_stride) = static_cast<std::int32_t>(stored.strides[1]);
+  entry.rank = static_cast<std::int32_t>(adapter.targets[id.target].a.shape[1]);
+  entry.scale = adapter.targets[id.target].scale;
+}
+
+std::optional<std::string> why_not_in_place(const TensorView& factor, const AdapterRules& rules) {
+  if (factor.device != rules.device) {
+    return text("it is on {} and the layer on {}", factor.device.name(), rules.device.name());
+  }
+  if (factor.dtype != rules.dtype)
+    return text("it is {} and the experts {}", name_of(factor.dtype), name_of(rules.dtype));
+  if (factor.strides[2] != 1) return text("its last axis has a stride of {}, not 1", factor.strides[2]);
+  if (factor.strides[0] < 0 || factor.strides[1] < 0 || factor.strides[1] > std::numeric_limits<std::int32_t>::max()) {
+    return text("its strides {} and {} are negative or too long", factor.strides[0], factor.strides[1]);
+  }
+  const std::int64_t expert_bytes = factor.strides[0] * size_of(factor.dtype);
+  const std::int64_t row_bytes = factor.strides[1] * size_of(factor.dtype);
+  if (rules.device.kind == DeviceKind::kCuda &&
+      (reinterpret_cast<std::intptr_t>(factor.data) | expert_bytes | row_bytes) % kGpuAlignment != 0) {
+    return text("its address {} and its strides of {} and {} bytes are not all multiples of {}", factor.data,
+                expert_bytes, row_bytes, kGpuAlignment);
+  }
+  return std::nullopt;
+}
+
+MatrixShape shape_of(const TensorView& weight) {
+  if (!weight.defined()) return {};
+  const TensorView stack = weight.ndim == 2 ? weight.repeat(0) : weight;
+  return {stack.shape[0], stack.shape[1], stack.shape[2]};
+}
+
+void check_scale(const Adapter& adapter, int target) {
+  if (!std::isfinite(adapter.targets[target].scale)) {
+    fail(ErrorCode::kInvalidArgument, "adapter.{}.scale: expected a finite number, got {}",
+         name_of(static_cast<Target>(target)), adapter.targets[target].scale);
+  }
+}
+
+}  // namespace
+
+AdapterRules::AdapterRules(const LayerWeights& weights, int max_rank)
+    : dtype(weights.routed.dtype()), device(weights.routed.down.weight.device), max_rank(max_rank) {
+  const auto set = [&](Target target, const TensorView& weight) {
+    targets[static_cast<int>(target)] = shape_of(weight);
+  };
+  set(Target::kGate, weights.routed.gate.weight);
+  set(Target::kUp, weights.routed.up.weight);
+  set(Target::kDown, weights.routed.down.weight);
+  set(Target::kSharedGate, weights.shared.gate.weight);
+  set(Target::kSharedUp, weights.shared.up.weight);
+  set(Target::kSharedDown, weights.shared.down.weight);
+  set(Target::kRouter, weights.router.weight);
+  set(Target::kSharedExpertGate, weights.router.shared_gate);
+  set(Target::kLatentIn, weights.latent_in.weight);
+  set(Target::kLatentOut, weights.latent_out.weight);
+}
+
+void AdapterRules::check(const Adapter& adapter) const {
+  for_each_factor(adapter, [&](FactorId id) {
+    const MatrixShape& matrix = targets[id.target];
+    const std::string_view target = name_of(static_cast<Target>(id.target));
+    if (matrix.experts == 0) fail(ErrorCode::kInvalidArgument, "adapter.{0}: this layer has no {0} matrix", target);
+    const TensorView& factor = id.in(adapter);
+    const std::int64_t experts = factor.shape[0] == 1 ? 1 : matrix.experts;
+    const std::int64_t rank = adapter.targets[id.target].a.shape[1];
+    check_shape(id.name(), factor, Holds::kFloats,
+                {experts, id.is_b ? matrix.out : kAnySize, id.is_b ? rank : matrix.in});
+    if (rank < 1 || rank > max_rank) {
+      fail(ErrorCode::kInvalidArgument, "adapter.{}: its rank is {}; expected 1 to the layer's max_rank of {}", target,
+           rank, max_rank);
+    }
+    check_scale(adapter, id.target);
+  });
+}
+
+PackedAdapter::PackedAdapter(const Adapter& adapter, const AdapterRules& rules, void* buffer) {
+  Arena arena(buffer);
+  TensorView stored_a;
+  for_each_factor(adapter, [&](FactorId id) {
+    if (repeats_gate_a(adapter, id)) return point_at(stored_a, adapter, id, entries_);
+    const TensorView source = without_repeats(id.in(adapter));
+    TensorView stored = source;
+    stored.dtype = rules.dtype;
+    stored.device = rules.device;
+    const std::int64_t row = round_up(source.shape[2], kRowMultiple);
+    const std::int64_t matrix = source.shape[1] * row;
+    stored.strides = {source.shape[0] == 1 ? 0 : matrix, row, 1};
+    stored.data = arena.take<std::byte>(source.shape[0] * matrix * size_of(rules.dtype));
+    transfers_[transfer_count_++] = {stored, source};
+    point_at(stored, adapter, id, entries_);
+    if (!id.is_b) stored_a = stored;
+  });
+  bytes_ = arena.used();
+}
+
+SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules) {
+  SlotEntries entries;
+  for_each_factor(adapter, [&](FactorId id) {
+    TensorView factor = without_repeats(id.in(adapter));
+    // The stride of an axis with one entry means nothing.
+    if (factor.shape[1] == 1) factor.strides[1] = round_up(factor.shape[2], kRowMultiple);
+    if (factor.shape[2] == 1) factor.strides[2] = 1;
+    check_address(id.name(), factor);
+    if (const std::optional<std::string> reason = why_not_in_place(factor, rules)) {
+      fail(ErrorCode::kInvalidArgument, "{}: cannot be read in place, as {}; load or replace would copy it",
+           id.name().joined(), *reason);
+    }
+    point_at(factor, adapter, id, entries);
+  });
+  return entries;
+}
+
+void check_finite_as(DType dtype, const Adapter& adapter, Stream stream) {
+  std::array<TensorView, 2 * kTargets> views;
+  std::array<FactorId, 2 * kTargets> ids;
+  std::size_t count = 0;
+  for_each_factor(adapter, [&](FactorId id) {
+    check_shape(id.name(), id.in(adapter), Holds::kFloats, {kAnySize, kAnySize, kAnySize});
+    check_address(id.name(), id.in(adapter));
+    check_scale(adapter, id.target);
+    if (repeats_gate_a(adapter, id)) return;
+    views[count] = without_repeats(id.in(adapter));
+    ids[count++] = id;
+  });
+  // One search for each run of factors on one device: as a rule, one in all.
+  for (std::size_t begin = 0, end = 0; begin < count; begin = end) {
+    while (end < count && views[end].device == views[begin].device) ++end;
+    const auto run = std::span(views).subspan(begin, end - begin);
+    if (const auto bad = runtime_of(run[0].device).find_non_finite(run, dtype, stream)) {
+      fail(ErrorCode::kInvalidArgument, "{}: it holds a value that is NaN or infinite{}",
+           ids[begin + *bad].name().joined(), dtype == DType::kF32 ? "" : text(" as {}", name_of(dtype)));
+    }
+  }
+}
+
+void check_finite(const Adapter& adapter, Stream stream) { check_finite_as(DType::kF32, adapter, stream); }
+
+}  // namespace moiety

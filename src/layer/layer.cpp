@@ -1,0 +1,135 @@
+#include "moiety/layer.hpp"
+
+#include <utility>
+
+#include "core/text.hpp"
+#include "formats/formats.hpp"
+#include "layer/block.hpp"
+#include "layer/setup_checks.hpp"
+
+namespace moiety {
+namespace {
+
+// The workspace of the calls that bring none.
+class OwnWorkspace {
+ public:
+  Workspace at_least(std::size_t bytes, Device device, bool capturing) {
+    if (bytes > memory_.bytes()) {
+      if (capturing) {
+        fail(ErrorCode::kInvalidArgument,
+             "the layer's workspace cannot grow during a CUDA graph's capture: call reserve before it");
+      }
+      if (captured_) outgrown_.push_back(memory_);
+      captured_ = false;
+      memory_ = {};  // first, so that the old and the new never add up
+      memory_ = Tensor(DType::kU8, device, {static_cast<std::int64_t>(bytes)});
+    }
+    captured_ = captured_ || capturing;
+    return {memory_.view().data, memory_.bytes()};
+  }
+
+  std::mutex in_use;
+
+ private:
+  Tensor memory_;
+  bool captured_ = false;
+  std::vector<Tensor> outgrown_;  // that graphs may still use
+};
+
+}  // namespace
+
+struct Layer::Impl {
+  Impl(formats::LoadedLayer layer, const LayerOptions& options)
+      : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {}
+
+  static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
+    check_options(options);
+    check_layer(layer.config, layer.weights, options);
+    return std::make_unique<Impl>(std::move(layer), options);
+  }
+
+  std::vector<Tensor> storage;
+  std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
+  Block block;
+  OwnWorkspace workspace;
+};
+
+Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
+  // These fail before gigabytes are read.
+  check_options(options);
+  check_backend_name(options.backend);
+  const Device device = options.device ? *options.device : default_device_for(options.backend);
+  runtime_of(device);
+
+  formats::LoadedLayer layer = formats::load_layer({.folder = folder,
+                                                    .index = index,
+                                                    .device = device,
+                                                    .dtype = options.dtype,
+                                                    .local_experts = options.local_experts});
+  layer.config.experts.no_combine = options.no_combine;
+  return Layer(Impl::make(std::move(layer), options));
+}
+
+Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
+    : Layer(Impl::make({.config = config, .weights = weights}, options)) {}
+
+Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Layer::Layer(Layer&&) noexcept = default;
+Layer& Layer::operator=(Layer&&) noexcept = default;
+Layer::~Layer() = default;
+
+LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::optional<int> id,
+                                  const AdapterLayout& layout, Stream stream) {
+  if (impl_->spec == nullptr) {
+    fail(ErrorCode::kUnsupported,
+         "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
+         folder.string());
+  }
+  formats::LoadedFactors factors = formats::load_adapter(folder, *impl_->spec, layout);
+  try {
+    return {impl_->block.context.pool.store(id, factors.adapter, stream), std::move(factors.notes)};
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", folder.string(), error.what());
+  }
+}
+
+std::size_t Layer::workspace_bytes(std::int64_t tokens) const { return impl_->block.workspace_bytes(tokens); }
+
+void Layer::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  impl_->block.check_forward(batch);
+  impl_->block.forward(batch, workspace, stream);
+}
+
+void Layer::forward(const LayerBatch& batch, Stream stream) {
+  impl_->block.check_forward(batch);
+  const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
+  const bool capturing = runtime_of(device()).is_capturing(stream);
+  const std::lock_guard lock(impl_->workspace.in_use);
+  impl_->block.forward(batch, impl_->workspace.at_least(bytes, device(), capturing), stream);
+}
+
+void Layer::reserve(std::int64_t tokens) {
+  const std::lock_guard lock(impl_->workspace.in_use);
+  impl_->workspace.at_least(workspace_bytes(tokens), device(), false);
+}
+
+void Layer::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  impl_->block.route(batch, workspace, stream);
+}
+
+std::size_t Layer::bytes() const {
+  std::size_t sum = impl_->block.bytes();
+  for (const Tensor& tensor : impl_->storage) sum += tensor.bytes();
+  return sum;
+}
+
+AdapterPool& Layer::adapters() { return impl_->block.context.adapters; }
+const LayerConfig& Layer::config() const { return impl_->block.config; }
+const LayerWeights& Layer::weights() const { return impl_->block.weights; }
+void Layer::weights_changed(Stream stream) { impl_->block.weights_changed(stream); }
+std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.context.take_faults(stream); }
+Device Layer::device() const { return impl_->block.context.device(); }
+const std::string& Layer::backend() const { return impl_->block.backend(); }
+std::size_t Layer::copied_bytes() const { return impl_->block.copied_bytes(); }
+
+}  // namespace moiety

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "layer/factor_layout.hpp"
+#include "layer/swap_lock.hpp"
+
+namespace moiety {
+
+/// The slots' buffers, and the tables on the device through which kernels find them.
+class AdapterPool::Impl {
+ public:
+  /// `forwards` is held shared by every forward; the pool takes it whole to change what they read.
+  Impl(const AdapterRules& rules, int capacity, SwapLock& forwards);
+
+  /// Into slot `id`, or else the lowest free one.
+  int store(std::optional<int> id, const Adapter& adapter, Stream stream);
+  void attach(int id, const Adapter& adapter, Stream stream);
+  void unload(int id, Stream stream);
+
+  int capacity() const { return static_cast<int>(slots_.size()); }
+  std::vector<int> ids() const;
+  std::size_t bytes() const;
+  std::size_t table_bytes() const { return tables_.bytes(); }
+  const AdapterRules& rules() const { return rules_; }
+
+  /// Null where the layer has no such matrix, or no slots.
+  const Factors* table(Target target) const { return table_of_[static_cast<int>(target)]; }
+  SlotLookup lookup(const AdapterChoice& choice) const { return {choice, occupied_, capacity()}; }
+
+ private:
+  struct Slot {
+    bool occupied = false;
+    Tensor buffer;  // empty for an attached adapter
+  };
+
+  std::size_t lay_out_tables(void* memory);
+  void check_change(std::optional<int> id, Stream stream) const;
+  int lowest_free_slot() const;
+  /// Makes the transfers and the slot's new contents visible together, between two forwards.
+  void commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers, Stream stream);
+
+  const AdapterRules rules_;
+  const Runtime& runtime_;
+  SwapLock& forwards_;
+  Tensor tables_;
+  std::array<Factors*, kTargets> table_of_{};
+  std::int32_t* occupied_ = nullptr;
+
+  std::mutex change_mutex_;         // one change at a time
+  mutable std::mutex slots_mutex_;  // held briefly, so that a hook may ask what is loaded while a change waits
+  std::vector<Slot> slots_;
+};
+
+}  // namespace moiety

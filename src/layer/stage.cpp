@@ -1,0 +1,91 @@
+#include "layer/stage.hpp"
+
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace moiety {
+namespace {
+
+ExpertFactors tables_of(const Context& context, const ExpertWeights& weights, Target gate, Target up, Target down) {
+  if (!weights.defined()) return {};
+  return {context.pool.table(gate), context.pool.table(up), context.pool.table(down)};
+}
+
+}  // namespace
+
+Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed,
+             const ExpertWeights& shared, const Options& options)
+    : Stage(context, config, routed, shared, options,
+            tables_of(context, shared, Target::kSharedGate, Target::kSharedUp, Target::kSharedDown)) {}
+
+Stage::Stage(const Context& context, const Projection& projection, Target target, const std::string& backend)
+    : Stage(context, {}, {}, {.down = projection}, {.backend = backend}, {.down = context.pool.table(target)}) {}
+
+Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed,
+             const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors)
+    : context_(context),
+      problem_{.device = context.device(),
+               .config = config,
+               .routed = routed,
+               .shared = shared,
+               .threads = context.threads,
+               .max_adapters = context.pool.capacity(),
+               .max_rank = context.pool.capacity() > 0 ? context.pool.rules().max_rank : 0,
+               .hooked = options.hooks.any()},
+      choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
+      routed_factors_(tables_of(context, routed, Target::kGate, Target::kUp, Target::kDown)),
+      shared_factors_(shared_factors),
+      hooks_(options.hooks) {
+  if ((options.adapters_as_hooks || choice_.registered()) && context.pool.capacity() > 0) hook_adapters_in();
+  runner_ = choice_.backend->prepare(problem_);
+  if (runner_ == nullptr) fail(ErrorCode::kUnsupported, "the back end '{}' prepared no runner", choice_.name);
+}
+
+void Stage::hook_adapters_in() {
+  problem_ = with_adapters_as_hooks(problem_);
+  fuses_adapters_ = false;
+  hooks_.after_gate_up = [this, next = std::move(hooks_.after_gate_up)](const HookCall& call) {
+    const ExpertFactors& factors = call.shared ? shared_factors_ : routed_factors_;
+    const TensorView input = call.input.repeat(1, call.values.shape[1]);
+    const std::int64_t width = (call.shared ? problem_.shared : problem_.routed).width();
+    const bool weighted = !call.shared && problem_.config.weight_on_input;
+    add_lora(call, factors.gate, input, call.values.slice(2, 0, width), weighted);
+    add_lora(call, factors.up, input, call.values.slice(2, call.values.shape[2] - width, width), weighted);
+    if (next) next(call);
+  };
+  hooks_.after_down = [this, next = std::move(hooks_.after_down)](const HookCall& call) {
+    add_lora(call, (call.shared ? shared_factors_ : routed_factors_).down, call.input, call.values, false);
+    if (next) next(call);
+  };
+}
+
+void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
+                     bool weighted) const {
+  const SlotLookup slots = context_.pool.lookup(call.batch.adapters);
+  if (factors == nullptr || !slots.any()) return;
+  choice_.builtin->add_lora({
+      .input = input,
+      .values = values,
+      .input_weights = weighted ? Strided(call.batch.routing.weights) : Strided(),
+      .experts = call.shared ? ExpertLookup() : ExpertLookup(call.batch, problem_.routed.experts()),
+      .slots = slots,
+      .factors = factors,
+      .factor_dtype = context_.pool.rules().dtype,
+      .threads = context_.threads,
+      .faults = context_.faults(),
+      .stream = call.stream,
+  });
+}
+
+void Stage::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {
+  Fused fused{.addend = addend, .faults = context_.faults()};
+  if (fuses_adapters_) {
+    fused.slots = context_.pool.lookup(batch.adapters);
+    fused.routed = routed_factors_;
+    fused.shared = shared_factors_;
+  }
+  runner_->run({.batch = batch, .hooks = hooks_, .workspace = workspace, .stream = stream, .fused = fused});
+}
+
+}  // namespace moiety
