@@ -1,0 +1,42 @@
+// Runs any back end on host tensors, with a dirty workspace and a dirty output.
+#pragma once
+
+#include <string>
+
+#include "support/tensors.hpp"
+
+namespace moiety::test {
+
+/// The GPU for "cuda", and else the CPU.
+Device device_of(const std::string& backend);
+bool has_gpu();
+
+/// The weights on the back end's device, and `Experts` over them.
+struct ExpertsRig {
+  ExpertsRig(const std::string& backend, const ExpertsConfig& config, const LayerWeights& host_weights,
+             Options options = {});
+
+  /// Moves the batch to the device, and returns its output there. Without one, it makes an output of f32.
+  TensorView run(const Batch& batch);
+
+  ExpertsConfig config;
+  Tensors tensors;
+  LayerWeights weights;
+  Experts experts;
+};
+
+/// A `Layer` on the back end's device.
+struct LayerRig {
+  LayerRig(const std::string& backend, const LayerConfig& config, const LayerWeights& host_weights,
+           LayerOptions options = {});
+  explicit LayerRig(Layer loaded) : layer(std::move(loaded)) {}
+
+  /// As ExpertsRig::run. A record must be on the device already.
+  TensorView run(const LayerBatch& batch);
+  Routing route(const LayerBatch& batch);
+
+  Tensors tensors;
+  Layer layer;
+};
+
+}  // namespace moiety::test
