@@ -1,0 +1,16 @@
+moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp plan.cpp router.cpp rows.cpp runner.cpp weights.cpp
+  kernels/portable.cpp)
+target_link_libraries(moiety_cpu PRIVATE OpenMP::OpenMP_CXX)
+# Whatever the build type: unoptimised, the kernels are a hundred times slower.
+target_compile_options(moiety_cpu PRIVATE -O3)
+# GCC would put off a step's multiplies until the next step's, and spill what they need.
+target_compile_options(moiety_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  target_sources(moiety_cpu PRIVATE kernels/avx2.cpp kernels/avx512.cpp)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set_property(SOURCE kernels/avx2.cpp PROPERTY COMPILE_OPTIONS ${avx2})
+  set_property(SOURCE kernels/avx512.cpp
+    PROPERTY COMPILE_OPTIONS ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  set_property(SOURCE isa.cpp PROPERTY COMPILE_DEFINITIONS MOIETY_X86_KERNELS)
+endif()

@@ -1,0 +1,180 @@
+#include "backends/cpu/experts.hpp"
+
+#include "backends/cpu/isa.hpp"
+#include "backends/cpu/lora.hpp"
+
+namespace moiety::cpu {
+namespace {
+
+// Of a [tokens, k, columns] view whose first two axes are contiguous.
+Row row_of(const TensorView& view, const Pair& pair) { return {view, 0, pair.index}; }
+
+void store(const TensorView& view, const Tile& tile, std::int64_t column, const Sums* sums) {
+  for (const Pair& pair : tile.pairs) row_of(view, pair).write(column, *sums++);
+}
+
+void load(const TensorView& view, const Tile& tile, std::int64_t column, Sums* sums) {
+  for (const Pair& pair : tile.pairs) *sums++ = row_of(view, pair).read(column);
+}
+
+void gather(const Operands& operands, int pairs_per_operand, std::span<const Pair> pairs, const std::byte** to) {
+  for (const Pair& pair : pairs) *to++ = operands[pair.index / pairs_per_operand];
+}
+
+const ExpertWeights& weights_of(const Problem& problem, bool shared) {
+  return shared ? problem.shared : problem.routed;
+}
+
+}  // namespace
+
+ExpertSet::ExpertSet(const Problem& problem, const Kernels& kernels, bool shared)
+    : kernels(kernels),
+      multiplier(fastest_multiplier(kernels, weights_of(problem, shared).dtype())),
+      source(weights_of(problem, shared)),
+      gate(source.gate, problem.threads),
+      up(source.up, problem.threads),
+      down(source.down, problem.threads),
+      activation(problem.config.activation),
+      shared(shared),
+      weight_on_input(!shared && problem.config.weight_on_input),
+      hooked(problem.hooked),
+      top_k(shared ? 1 : problem.config.top_k),
+      max_rank(problem.max_adapters > 0 ? problem.max_rank : 0),
+      threads(problem.threads) {}
+
+ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
+    : set_(set), tokens_(tokens), plan_(arena, tokens.count * set.top_k) {
+  const std::int64_t pairs = tokens.count * set.top_k;
+  const std::int64_t width = set.source.width();
+  inputs_ = {arena, set.multiplier, tokens.count, set.up.defined() ? set.source.hidden() : 0};
+  activations_ = {arena, set.multiplier, pairs, width};
+  shrunk_gate_ = {arena, set.multiplier, pairs, set.gate.defined() ? set.max_rank : 0};
+  shrunk_ = {arena, set.multiplier, pairs, set.max_rank};
+  outputs_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.source.hidden()});
+  if (set.hooked && set.up.defined()) {
+    hook_gate_up_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.gate.defined() ? 2 * width : width});
+    hook_activations_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, width});
+  }
+}
+
+void ExpertPass::run(const Call& call) {
+  const ExpertFactors& factors = set_.shared ? call.fused.shared : call.fused.routed;
+  const ExpertLookup experts = set_.shared ? ExpertLookup() : ExpertLookup(call.batch, set_.source.experts());
+  plan_.build(tokens_, set_.top_k, experts, call.fused.slots);
+
+  const bool linear = !set_.up.defined();
+  parallel_for(set_.threads, tokens_.count, [&](std::int64_t token) {
+    (linear ? activations_ : inputs_).set(token, {call.batch.input, tokens_.first + token});
+  });
+  if (!linear) run_gate_up(call, factors);
+  run_down(call, factors);
+  if (call.hooks.after_down) {
+    const TensorView input = linear ? call.batch.input.repeat(1) : hook_activations_;
+    call.hooks.after_down({call.batch, set_.shared, input, outputs_, call.stream});
+  }
+}
+
+void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
+  const SlotLookup& slots = call.fused.slots;
+  const Strided input_weights = set_.weight_on_input ? Strided(call.batch.routing.weights) : Strided();
+  const Product gate{set_.gate, factors.gate, inputs_, set_.top_k, shrunk_gate_, input_weights};
+  const Product up{set_.up, factors.up, inputs_, set_.top_k, shrunk_, input_weights};
+  const bool gated = set_.gate.defined();
+  const std::int64_t width = set_.source.width();
+
+  parallel_for(set_.threads, std::ssize(plan_.segments()), [&](std::int64_t index) {
+    const Segment segment = plan_.segments()[index];
+    shrink(up, slots, segment);
+    if (gated && !gate.shares_shrink(up, segment)) shrink(gate, slots, segment);
+  });
+
+  // A hook sees whole rows, so it splits the product from the activation.
+  const bool staged = static_cast<bool>(call.hooks.after_gate_up);
+  const TensorView staged_gate = staged ? hook_gate_up_.slice(2, 0, width) : TensorView();
+  const TensorView staged_up = staged ? hook_gate_up_.slice(2, gated ? width : 0, width) : TensorView();
+  plan_.for_each_panel(set_.threads, width, [&](const Tile& tile, std::int64_t column) {
+    Sums gates[kTilePairs];
+    Sums ups[kTilePairs];
+    if (gated) project(gate, slots, tile, column, gates, &up);
+    project(up, slots, tile, column, ups);
+    if (!staged) return activate(tile, column, gates, ups);
+    if (gated) store(staged_gate, tile, column, gates);
+    store(staged_up, tile, column, ups);
+  });
+  if (!staged) return;
+
+  call.hooks.after_gate_up({call.batch, set_.shared, call.batch.input, hook_gate_up_, call.stream});
+  plan_.for_each_panel(set_.threads, width, [&](const Tile& tile, std::int64_t column) {
+    Sums gates[kTilePairs];
+    Sums ups[kTilePairs];
+    if (gated) load(staged_gate, tile, column, gates);
+    load(staged_up, tile, column, ups);
+    activate(tile, column, gates, ups);
+  });
+}
+
+void ExpertPass::run_down(const Call& call, const ExpertFactors& factors) {
+  const SlotLookup& slots = call.fused.slots;
+  const Product down{set_.down, factors.down, activations_, 1, shrunk_, {}};
+  parallel_for(set_.threads, std::ssize(plan_.segments()),
+               [&](std::int64_t index) { shrink(down, slots, plan_.segments()[index]); });
+  plan_.for_each_panel(set_.threads, set_.source.hidden(), [&](const Tile& tile, std::int64_t column) {
+    Sums sums[kTilePairs];
+    project(down, slots, tile, column, sums);
+    store(outputs_, tile, column, sums);
+  });
+}
+
+// shrunk = scale * A input
+void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment segment) const {
+  const LowRank update(product.factors, set_.source.dtype(), slots, segment.front().slot, segment.front().expert);
+  const int size = static_cast<int>(segment.size());
+  const std::byte* operands[kSegmentPairs];
+  gather(product.inputs, product.pairs_per_input, segment, operands);
+  for (int row = 0; row < update.rank(); row += kPanelWidth) {
+    Sums sums[kSegmentPairs];
+    std::fill_n(sums, size, Sums{});
+    set_.multiplier.multiply(update.a(0, product.weights.inputs()).panel(row), operands, size, sums);
+    for (int i = 0; i < size; ++i) {
+      scale(sums[i], update.scale());
+      product.shrunk.set(segment[i].index, row, update.rank(), sums[i]);
+    }
+  }
+}
+
+// sums = input weight * (W input + B shrunk) + bias
+void ExpertPass::project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column,
+                         Sums* sums, const Product* shrunk_with) const {
+  const std::byte* operands[kTilePairs];
+  gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+  std::fill_n(sums, tile.size(), Sums{});
+  set_.multiplier.multiply(product.weights.matrix(tile.expert()).panel(column), operands, tile.size(), sums);
+
+  for (const Segment segment : tile.segments) {
+    const LowRank update(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());
+    if (update.rank() == 0) continue;
+    const bool shared = shrunk_with != nullptr && product.shares_shrink(*shrunk_with, segment);
+    gather(shared ? shrunk_with->shrunk : product.shrunk, 1, segment, operands);
+    set_.multiplier.multiply(update.b(product.weights.outputs()).panel(column), operands,
+                             static_cast<int>(segment.size()), sums + (segment.data() - tile.pairs.data()));
+  }
+
+  if (product.input_weights) {
+    for (int i = 0; i < tile.size(); ++i) {
+      const std::int64_t index = tile.pairs[i].index;
+      scale(sums[i], product.input_weights.value(tokens_.first + index / set_.top_k, index % set_.top_k));
+    }
+  }
+  if (product.weights.bias().defined()) {
+    const Sums bias = Row(product.weights.bias(), tile.expert()).read(column);
+    for (int i = 0; i < tile.size(); ++i) add(sums[i], bias);
+  }
+}
+
+void ExpertPass::activate(const Tile& tile, std::int64_t column, const Sums* gate, Sums* up) const {
+  set_.kernels.activate(set_.activation, set_.gate.defined() ? gate : nullptr, up, tile.size());
+  if (set_.hooked) store(hook_activations_, tile, column, up);
+  for (const Pair& pair : tile.pairs) activations_.set(pair.index, column, set_.source.width(), *up++);
+}
+
+}  // namespace moiety::cpu

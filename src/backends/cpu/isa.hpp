@@ -1,0 +1,28 @@
+// Choosing the kernels at run time.
+#pragma once
+
+#include <span>
+
+#include "backends/cpu/kernels/kernels.hpp"
+
+namespace moiety::cpu {
+
+/// Names the widest instruction set that may be used.
+inline constexpr const char* kIsaVariable = "MOIETY_CPU_ISA";
+
+struct Isa {
+  const char* name;
+  const Kernels* kernels;  ///< null if this processor cannot run them
+};
+
+/// "portable", "avx2" and "avx512", narrowest first, on every processor.
+std::span<const Isa> instruction_sets();
+/// The widest that the processor and kIsaVariable allow. Throws if that names none.
+const Isa& chosen_isa();
+
+/// Its operands are f32.
+const Multiplier& exact_multiplier(const Kernels& kernels, DType weights);
+/// Its operands may be rounded to the weights' type.
+const Multiplier& fastest_multiplier(const Kernels& kernels, DType weights);
+
+}  // namespace moiety::cpu

@@ -1,0 +1,54 @@
+// What an instruction set provides. The rest of the CPU back end is written once, against this.
+//
+// The sources in this folder are compiled with wider -m flags. They must not call an inline function or a template
+// with external linkage: the linker could keep their copy of it for the whole library. So this header holds only data.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "moiety/config.hpp"
+
+namespace moiety::cpu {
+
+/// Kernels produce this many output columns at a time.
+inline constexpr int kPanelWidth = 32;
+
+/// One token's values in those columns.
+struct alignas(64) Sums {
+  float values[kPanelWidth];
+};
+
+/// Up to kPanelWidth rows of a matrix, each contiguous, at any alignment. Nothing past a row's `depth` is read.
+struct Panel {
+  const std::byte* data;
+  std::int64_t row_bytes;
+  std::int64_t depth;
+  int rows;
+};
+
+/// Multiplies by one format of weights. The other side of the product is an operand: a token's values in the form that
+/// suits the kernel, aligned to 64 bytes and padded with zeros to a multiple of kPanelWidth.
+struct Multiplier {
+  int operand_size;  ///< bytes for each value
+  /// Writes kPanelWidth values of an operand.
+  void (*pack)(const Sums& values, std::byte* operand);
+  /// sums[t].values[n] += row n . operands[t], in an order that depends only on n and the depth. Values past the
+  /// panel's rows are left meaningless.
+  void (*multiply)(const Panel& panel, const std::byte* const* operands, int tokens, Sums* sums);
+};
+
+struct Kernels {
+  Multiplier f32;
+  Multiplier f16;
+  Multiplier bf16;          ///< its operands are f32, like those of the two above
+  Multiplier fastest_bf16;  ///< may round its operands to bf16
+  /// Replaces `up` by the activation. `gate` may be null.
+  void (*activate)(const Activation& activation, const Sums* gate, Sums* up, int tokens);
+};
+
+extern const Kernels kPortableKernels;
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+
+}  // namespace moiety::cpu

@@ -1,0 +1,184 @@
+// The matrix product, for any instruction set and weight format.
+//
+// Vectors run along the depth, so weights are read as they lie and one token fills a vector as well as many do. Every
+// output has an accumulator of its own, summed across at fixed depths: a tile's shape cannot change a bit.
+//
+// An `Isa` has:
+//   Floats, Ints                   its vectors
+//   kTileTokens                    how many tokens' accumulators fit in its registers
+//   fma(a, b, c)
+//   add_totals(a, b, c, d, to)     to[0..3] += the sum across each vector
+//   copy_padded(to, from, bytes)   copies less than a vector, and fills the vector with zeros
+// A `Format` says how weights reach registers:
+//   Isa, Register
+//   kStep, kStepBytes              weights in a Register, and their bytes in memory
+//   kOperandSize, pack             as in Multiplier
+//   load(weights)
+//   accumulate(weights, operand, sums)
+#pragma once
+
+#include "backends/cpu/kernels/kernels.hpp"
+
+namespace moiety::cpu {
+namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
+
+constexpr int kTileRows = 4;
+constexpr int kCacheLine = 64;
+// Of each operand at a time, so that a tile's operands stay in L1 while the panel streams by.
+constexpr int kBlockBytes = 4096;
+
+template <class T>
+T least(T first, T second) {
+  return first < second ? first : second;
+}
+
+template <class Vector>
+[[gnu::always_inline]] inline Vector load_vector(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof(vector));
+  return vector;
+}
+
+// The base of formats whose weights are widened to f32 in registers.
+template <class InstructionSet, int kWeightSize>
+struct Widened {
+  using Isa = InstructionSet;
+  using Register = typename Isa::Floats;
+  static constexpr int kStep = sizeof(Register) / sizeof(float);
+  static constexpr int kStepBytes = kStep * kWeightSize;
+  static constexpr int kOperandSize = sizeof(float);
+
+  static void pack(const Sums& values, std::byte* operand) { __builtin_memcpy(operand, &values, sizeof(values)); }
+  static Register accumulate(Register weights, Register operand, Register sums) {
+    return Isa::fma(weights, operand, sums);
+  }
+};
+
+template <class Isa>
+struct F32Weights : Widened<Isa, 4> {
+  static typename Isa::Floats load(const std::byte* weights) { return load_vector<typename Isa::Floats>(weights); }
+};
+
+// The part of a panel that one block of the depth covers.
+struct Block {
+  Panel panel;
+  std::int64_t operand_offset;
+  std::int64_t ahead;  // from each weight to the one to prefetch, in bytes
+  int ahead_step;      // how far that moves for each cache line read
+};
+
+template <class Format, int kTokens>
+class Tile {
+ public:
+  using Isa = typename Format::Isa;
+  using Register = typename Format::Register;
+  using Rows = const std::byte* [kTileRows];
+
+  static void multiply(const Block& block, const std::byte* const* operands, Sums* sums) {
+    const Panel& panel = block.panel;
+    const std::int64_t steps = panel.depth / Format::kStep;
+    const int tail_bytes = static_cast<int>(panel.depth % Format::kStep) * Format::kStepBytes / Format::kStep;
+    const std::byte* tokens[kTokens];
+    for (int token = 0; token < kTokens; ++token) tokens[token] = operands[token] + block.operand_offset;
+
+    for (int first = 0; first < panel.rows; first += kTileRows) {
+      Rows rows;
+      Rows tails;
+      Register padded[kTileRows];
+#pragma GCC unroll 4
+      for (int row = 0; row < kTileRows; ++row) {
+        rows[row] = panel.data + least(first + row, panel.rows - 1) * panel.row_bytes;
+        tails[row] = reinterpret_cast<const std::byte*>(&padded[row]);
+        if (tail_bytes != 0) Isa::copy_padded(&padded[row], rows[row] + steps * Format::kStepBytes, tail_bytes);
+      }
+
+      Tile tile;
+      std::int64_t step = 0;
+      std::int64_t ahead = block.ahead;
+      prefetch(rows, ahead);
+      for (; step + kLineSteps <= steps; step += kLineSteps) {
+        prefetch(rows, ahead += block.ahead_step);
+#pragma GCC unroll 8
+        for (int i = 0; i < kLineSteps; ++i) tile.add(rows, step + i, tokens, step + i);
+      }
+      for (; step < steps; ++step) tile.add(rows, step, tokens, step);
+      if (tail_bytes != 0) tile.add(tails, 0, tokens, steps);
+      tile.finish(sums, first);
+    }
+  }
+
+ private:
+  static constexpr int kLineSteps = kCacheLine / Format::kStepBytes;
+
+  // The address may lie outside the matrix, hence integer arithmetic.
+  [[gnu::always_inline]] static void prefetch(const Rows& rows, std::int64_t ahead) {
+#pragma GCC unroll 4
+    for (const std::byte* row : rows) {
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + ahead), 0, 2);
+    }
+  }
+
+  [[gnu::always_inline]] void add(const Rows& rows, std::int64_t row_step, const std::byte* const* tokens,
+                                  std::int64_t token_step) {
+    Register operands[kTokens];
+#pragma GCC unroll 8
+    for (int token = 0; token < kTokens; ++token) {
+      operands[token] = load_vector<Register>(tokens[token] + token_step * sizeof(Register));
+    }
+#pragma GCC unroll 4
+    for (int row = 0; row < kTileRows; ++row) {
+      const Register weights = Format::load(rows[row] + row_step * Format::kStepBytes);
+#pragma GCC unroll 8
+      for (int token = 0; token < kTokens; ++token) {
+        sums_[token][row] = Format::accumulate(weights, operands[token], sums_[token][row]);
+      }
+    }
+  }
+
+  [[gnu::always_inline]] void finish(Sums* sums, int column) const {
+#pragma GCC unroll 8
+    for (int token = 0; token < kTokens; ++token) {
+      Isa::add_totals(sums_[token][0], sums_[token][1], sums_[token][2], sums_[token][3], sums[token].values + column);
+    }
+  }
+
+  typename Isa::Floats sums_[kTokens][kTileRows] = {};
+};
+
+template <class Format, int kTokens = Format::Isa::kTileTokens>
+void multiply_tile(const Block& block, const std::byte* const* operands, int tokens, Sums* sums) {
+  if constexpr (kTokens > 1) {
+    if (tokens < kTokens) return multiply_tile<Format, kTokens - 1>(block, operands, tokens, sums);
+  }
+  Tile<Format, kTokens>::multiply(block, operands, sums);
+}
+
+template <class Format>
+void multiply(const Panel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
+  constexpr std::int64_t kBlockDepth = kBlockBytes / Format::kOperandSize;
+  const auto bytes_of = [](std::int64_t depth) { return depth * Format::kStepBytes / Format::kStep; };
+  const int passes = (tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
+
+  for (std::int64_t begin = 0; begin < panel.depth; begin += kBlockDepth) {
+    const std::int64_t depth = least(kBlockDepth, panel.depth - begin);
+    // The passes over this block share the prefetch of the next, which after the last is in the next panel.
+    const std::int64_t next =
+        begin + depth < panel.depth ? bytes_of(depth) : kPanelWidth * panel.row_bytes - bytes_of(begin);
+    Block block{{panel.data + bytes_of(begin), panel.row_bytes, depth, panel.rows},
+                begin * Format::kOperandSize,
+                next,
+                (kCacheLine + passes - 1) / passes};
+    for (int pass = 0, first = 0; pass < passes; ++pass) {
+      const int count = (tokens - first) / (passes - pass);
+      multiply_tile<Format>(block, operands + first, count, sums + first);
+      first += count;
+      block.ahead += bytes_of(depth) / passes;
+    }
+  }
+}
+
+template <class Format>
+constexpr Multiplier kMultiplier{Format::kOperandSize, Format::pack, multiply<Format>};
+
+}  // namespace
+}  // namespace moiety::cpu

@@ -1,0 +1,41 @@
+#include "backends/cpu/plan.hpp"
+
+namespace moiety::cpu {
+namespace {
+
+// Calls visit(run) for each run of at most `longest` pairs that agree in `field`.
+template <class Visit>
+void for_each_run(std::span<const Pair> pairs, int Pair::*field, std::size_t longest, const Visit& visit) {
+  while (!pairs.empty()) {
+    std::size_t size = 1;
+    while (size < std::min(longest, pairs.size()) && pairs[size].*field == pairs[0].*field) ++size;
+    visit(pairs.first(size));
+    pairs = pairs.subspan(size);
+  }
+}
+
+}  // namespace
+
+void Plan::build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots) {
+  std::size_t count = 0;
+  for (std::int64_t token = 0; token < tokens.count; ++token) {
+    const int slot = slots.slot_of(tokens.first + token);
+    for (int choice = 0; choice < top_k; ++choice) {
+      const int expert = experts.ids ? experts.expert_of(tokens.first + token, choice) : 0;
+      if (expert >= 0) pairs_[count++] = {expert, slot, token * top_k + choice};
+    }
+  }
+  std::sort(pairs_, pairs_ + count);
+  for_each_run({pairs_, count}, &Pair::expert, kTilePairs, [&](std::span<const Pair> pairs) { add_tile(pairs); });
+}
+
+void Plan::add_tile(std::span<const Pair> pairs) {
+  const std::size_t first_segment = segment_count_;
+  for_each_run(pairs, &Pair::slot, kSegmentPairs, [&](Segment segment) {
+    if (segment.front().slot >= 0) segments_[segment_count_++] = segment;
+  });
+  Tile& tile = tiles_[tile_count_++] = {pairs, segments().subspan(first_segment), cost_};
+  cost_ += tile.cost();
+}
+
+}  // namespace moiety::cpu

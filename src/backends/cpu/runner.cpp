@@ -1,0 +1,110 @@
+// Runs the routed and the shared experts over a batch, and combines them.
+#include "backends/cpu/runner.hpp"
+
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "backends/cpu/experts.hpp"
+
+namespace moiety::cpu {
+namespace {
+
+// A long batch runs in chunks, which bounds the workspace. A chunk fills about a tile for each expert, since each tile
+// reads the weights anyway. Hooks see the whole batch.
+std::int64_t chunk_tokens(const Problem& problem) {
+  constexpr std::int64_t kShortest = 512;
+  if (problem.hooked) return std::numeric_limits<std::int64_t>::max();
+  if (!problem.routed.defined()) return kShortest;
+  return std::max(kShortest, problem.routed.experts() * kTilePairs / problem.config.top_k);
+}
+
+class CpuRunner final : public Runner {
+ public:
+  CpuRunner(const Problem& problem, const Kernels& kernels)
+      : config_(problem.config), threads_(problem.threads), chunk_tokens_(chunk_tokens(problem)) {
+    if (problem.routed.defined()) routed_.emplace(problem, kernels, false);
+    if (problem.shared.defined()) shared_.emplace(problem, kernels, true);
+  }
+
+  std::size_t workspace_bytes(std::int64_t tokens) const override {
+    Arena arena;
+    passes(arena, {0, std::min(tokens, chunk_tokens_)});
+    return arena.used();
+  }
+
+  void run(const Call& call) const override {
+    const std::int64_t total = call.batch.input.shape[0];
+    for (std::int64_t first = 0; first < total;) {
+      const Tokens tokens{first, std::min(total - first, chunk_tokens_)};
+      Arena arena(call.workspace.data);
+      Passes chunk = passes(arena, tokens);
+      if (chunk.routed) chunk.routed->run(call);
+      if (chunk.shared) chunk.shared->run(call);
+      parallel_for(threads_, tokens.count, [&](std::int64_t row) { combine(call, chunk, row, first + row); });
+      first += tokens.count;
+    }
+  }
+
+  std::size_t copied_bytes() const override {
+    return (routed_ ? routed_->copied_bytes() : 0) + (shared_ ? shared_->copied_bytes() : 0);
+  }
+
+  void weights_changed(Stream /*stream*/) override {
+    if (routed_) routed_->refresh();
+    if (shared_) shared_->refresh();
+  }
+
+ private:
+  struct Passes {
+    std::optional<ExpertPass> routed;
+    std::optional<ExpertPass> shared;
+  };
+
+  Passes passes(Arena& arena, Tokens tokens) const {
+    Passes result;
+    if (routed_) result.routed.emplace(*routed_, arena, tokens);
+    if (shared_) result.shared.emplace(*shared_, arena, tokens);
+    return result;
+  }
+
+  // `row` is the token's place in the chunk.
+  void combine(const Call& call, const Passes& chunk, std::int64_t row, std::int64_t token) const {
+    const Batch& batch = call.batch;
+    const int top_k = routed_ ? config_.top_k : 0;
+    const ExpertLookup experts(batch, routed_ ? routed_->source.experts() : 0);
+    std::optional<float> weights[kMaxTopK];  // none for a skipped pair
+    for (int choice = 0; choice < top_k; ++choice) {
+      if (experts.expert_of(token, choice) < 0) continue;
+      const float weight = config_.weight_on_input ? 1 : Strided(batch.routing.weights).value(token, choice);
+      weights[choice] = weight * config_.routed_scaling_factor;
+    }
+    const float shared_weight = batch.shared_weights.defined() ? Strided(batch.shared_weights).value(token) : 1;
+
+    for (std::int64_t column = 0; column < batch.output.shape[batch.output.ndim - 1]; column += kPanelWidth) {
+      Sums sums{};
+      for (int choice = 0; choice < top_k; ++choice) {
+        if (weights[choice]) add(sums, Row(chunk.routed->outputs(), row, choice).read(column), *weights[choice]);
+        if (config_.no_combine) Row(batch.output, token, choice).write(column, std::exchange(sums, {}));
+      }
+      if (config_.no_combine) continue;
+      if (chunk.shared) add(sums, Row(chunk.shared->outputs(), row).read(column), shared_weight);
+      if (call.fused.addend.defined()) add(sums, Row(call.fused.addend, token).read(column));
+      Row(batch.output, token).write(column, sums);
+    }
+  }
+
+  ExpertsConfig config_;
+  int threads_;
+  std::int64_t chunk_tokens_;
+  std::optional<ExpertSet> routed_;
+  std::optional<ExpertSet> shared_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> make_runner(const Problem& problem, const Kernels& kernels) {
+  return std::make_unique<CpuRunner>(problem, kernels);
+}
+
+}  // namespace moiety::cpu

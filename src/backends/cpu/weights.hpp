@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cpu/rows.hpp"
+
+namespace moiety::cpu {
+
+/// Whether the kernels can read this [E, out, in] tensor where it lies.
+inline bool has_contiguous_rows(const TensorView& weight) { return weight.strides[2] == 1 || weight.shape[2] == 1; }
+
+/// Of an [E, out, in] tensor with contiguous rows.
+Matrix matrix_of(const TensorView& weight, std::int64_t expert);
+
+/// Copies an [E, out, in] tensor of any strides to a contiguous one of the same type.
+void copy_weights(const TensorView& to, const TensorView& from, int threads);
+
+/// One projection of every expert: read in place if its rows are contiguous, and else from a copy.
+class Weights {
+ public:
+  Weights(const Projection& projection, int threads);
+
+  bool defined() const { return source_.weight.defined(); }
+  std::int64_t outputs() const { return source_.weight.shape[1]; }
+  std::int64_t inputs() const { return source_.weight.shape[2]; }
+  Matrix matrix(std::int64_t expert) const { return matrix_of(copied() ? copy_.view() : source_.weight, expert); }
+  const TensorView& bias() const { return source_.bias; }
+
+  std::size_t copied_bytes() const { return copied() ? copy_.bytes() : 0; }
+  void refresh(int threads);
+
+ private:
+  bool copied() const { return copy_.view().defined(); }
+
+  Projection source_;
+  Tensor copy_;
+};
+
+}  // namespace moiety::cpu
