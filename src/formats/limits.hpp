@@ -14,7 +14,9 @@ inline constexpr std::int64_t kMaxLayers = 4096;
 inline constexpr std::int64_t kMaxSize = 1 << 24;  // H, I and the other widths
 
 inline constexpr std::size_t kMaxPatternBytes = 4096;
-inline constexpr std::size_t kMaxExpressions = 4096;          // patterns of one table that are more than a name
-inline constexpr std::int64_t kMaxPatternSteps = 50'000'000;  // for one table and all the names of one layer
+inline constexpr std::size_t kMaxExpressions = 4096;  // patterns of one table that are more than a name
+// A table's patterns may take this many steps in all, and so many more for each name that is looked up.
+inline constexpr std::int64_t kPatternSteps = 10'000'000;
+inline constexpr std::int64_t kPatternStepsPerName = 2'000;
 
 }  // namespace moiety::formats

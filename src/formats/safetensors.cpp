@@ -126,6 +126,8 @@ Tensor copy_of(const TensorView& view, Device device) {
 
 }  // namespace
 
+bool StoredTensor::is_float() const { return moiety::is_float(dtype_called(dtype).value_or(DType::kU8)); }
+
 TensorView StoredTensor::view() const {
   const std::optional<DType> known = dtype_called(dtype);
   if (!known) unsupported(*file, "tensor {} has dtype {}, which is not supported", in_quotes(name), in_quotes(dtype));
@@ -138,7 +140,7 @@ TensorView StoredTensor::view() const {
 }
 
 TensorView StoredTensor::float_view() const {
-  if (!is_float(dtype_called(dtype).value_or(DType::kU8))) {
+  if (!is_float()) {
     unsupported(*file, "tensor {} has dtype {}; expected F32, F16 or BF16", in_quotes(name), in_quotes(dtype));
   }
   return view();

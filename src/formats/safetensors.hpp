@@ -21,9 +21,11 @@ struct StoredTensor {
   std::vector<std::int64_t> shape;
   std::string_view bytes;
 
+  /// Whether the dtype is f32, f16 or bf16.
+  bool is_float() const;
   /// In the mapped file: read-only and perhaps unaligned, so only for `moiety::copy` to read. A scalar has shape [1].
   TensorView view() const;
-  /// As `view`, and throws unless the dtype is f32, f16 or bf16.
+  /// As `view`, and throws unless `is_float`.
   TensorView float_view() const;
   /// An aligned copy.
   Tensor read(Device device = {}) const;

@@ -1,0 +1,77 @@
+#include "formats/adapter_views.hpp"
+
+#include "formats/fused_layout.hpp"
+#include "formats/stored_layer.hpp"
+
+namespace moiety::formats {
+namespace {
+
+// [E, r, in] and [E, out, r]. A factor that experts share has a stride of zero.
+struct Stacks {
+  TensorView a;
+  TensorView b;
+};
+
+TensorView as_stack(const StoredTensor& tensor, int experts) {
+  const TensorView view = tensor.view();
+  if (view.ndim == 2) return view.repeat(0, experts);
+  if (view.shape[0] == 1) return view.select(0, 0).repeat(0, experts);
+  if (view.shape[0] != experts) for_another_model(tensor, text("the model has {} experts", experts));
+  return view;
+}
+
+Stacks unpack(const Update& update, const FusedLayout& layout, int experts) {
+  if (update.a->shape[0] != experts * update.rank) {
+    for_another_model(*update.a,
+                      text("{} experts of rank {} take {} rows", experts, update.rank, experts * update.rank));
+  }
+  const TensorView a = update.a->view().split(0, experts);
+  const TensorView b = layout.grouped ? update.b->view().split(1, experts).transpose(0, 1)
+                                      : update.b->view().split(1, update.rank).transpose(1, 2).transpose(0, 1);
+  return layout.swapped ? Stacks{b.transpose(1, 2), a.transpose(1, 2)} : Stacks{a, b};
+}
+
+void place(const Update& update, const Stacks& stacks, Target target, bool interleaved, AdapterViews& views) {
+  std::vector<ExpertViews>& experts = views[static_cast<std::size_t>(target)];
+  experts.resize(stacks.a.shape[0]);
+  const bool all = update.module.expert == kAllExperts;
+  const int end = all ? static_cast<int>(experts.size()) : update.module.expert + 1;
+  for (int expert = all ? 0 : update.module.expert; expert < end; ++expert) {
+    if (experts[expert].a.defined()) {
+      bad_file(*update.a->file, "tensor {} adapts a matrix that another tensor adapts too", in_quotes(update.a->name));
+    }
+    const TensorView b = stacks.b.select(0, expert);
+    experts[expert] = {stacks.a.select(0, expert), update.module.with_up ? half_of(b, target, interleaved) : b,
+                       update.scale};
+  }
+}
+
+}  // namespace
+
+AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& config, const ModelSpec& model,
+                          const AdapterLayout& asked, std::set<std::string>& notes) {
+  AdapterViews views;
+  for (const Update& update : updates) {
+    const Module& module = update.module;
+    const std::optional<MatrixShape> shape = model.shape_of(module);
+    if (!shape) for_another_model(*update.a, text("the model has no {}", describe(module)));
+    const int experts = model.count_of(module.target);
+    const FusedLayout layout =
+        update.fused ? fused_layout(update, updates, config, &model, asked, notes) : FusedLayout();
+    const Stacks stacks = update.fused ? unpack(update, layout, experts)
+                                       : Stacks{as_stack(*update.a, experts), as_stack(*update.b, experts)};
+    if (stacks.a.shape[2] != shape->in || stacks.b.shape[1] != shape->out) {
+      const bool a_is_wrong = (stacks.a.shape[2] != shape->in) != layout.swapped;
+      for_another_model(a_is_wrong ? *update.a : *update.b,
+                        text("the model's {} is [{}, {}]", describe(module), shape->out, shape->in));
+    }
+    place(update, stacks, module.target, layout.interleaved, views);
+    if (module.with_up) place(update, stacks, Target::kUp, layout.interleaved, views);
+    if (module.with_up && !update.fused && model.family->fused.interleaved) {
+      notes.insert("assumed that gate_up_proj's lora_B holds gate and then up, not interleaved, as SGLang reads it");
+    }
+  }
+  return views;
+}
+
+}  // namespace moiety::formats

@@ -1,0 +1,23 @@
+// How a fused pair packs its experts. Writers differ, and the files do not always tell.
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+
+#include "formats/stored_adapter.hpp"
+
+namespace moiety::formats {
+
+struct FusedLayout {
+  bool swapped = false;      // the update is (B A) transposed
+  bool grouped = false;      // B's column for expert e and rank j is e r + j, where PEFT's is j E + e
+  bool interleaved = false;  // gate and up alternate
+};
+
+/// Of `update`, one of the block's `updates`. What had to be assumed is added to `notes`. Without a model only the
+/// notes mean anything.
+FusedLayout fused_layout(const Update& update, std::span<const Update> updates, const AdapterConfig& config,
+                         const ModelSpec* model, const AdapterLayout& asked, std::set<std::string>& notes);
+
+}  // namespace moiety::formats

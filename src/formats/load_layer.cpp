@@ -1,0 +1,110 @@
+// Copies a stored layer into canonical tensors on its device.
+#include <algorithm>
+
+#include "core/runtime.hpp"
+#include "formats/formats.hpp"
+#include "formats/stored_layer.hpp"
+
+namespace moiety::formats {
+namespace {
+
+// How much of the mapped files is resident at once, beside the layer itself.
+constexpr std::int64_t kBatchBytes = 32 << 20;
+
+class LayerCopier {
+ public:
+  LayerCopier(const StoredLayer& stored, Device device, std::vector<Tensor>& storage)
+      : stored_(stored), device_(device), storage_(storage) {}
+
+  ExpertWeights experts(Target gate, Target up, Target down, DType dtype) {
+    if (stored_[gate].weights.empty()) return {.up = projection(up, dtype), .down = projection(down, dtype)};
+    const auto [gate_weight, up_weight] = side_by_side(stored_[gate].weights, stored_[up].weights, dtype);
+    const auto [gate_bias, up_bias] = side_by_side(stored_[gate].biases, stored_[up].biases, {});
+    return {{gate_weight, gate_bias}, {up_weight, up_bias}, projection(down, dtype)};
+  }
+
+  Projection projection(Target target, DType dtype) {
+    return {stack(stored_[target].weights, dtype), stack(stored_[target].biases, {})};
+  }
+
+  RouterWeights router() {
+    const auto only = [&](std::span<const TensorView> views) {
+      return views.empty() || !views[0].defined() ? TensorView() : stack(views, {}).select(0, 0);
+    };
+    return {.weight = only(stored_[Target::kRouter].weights),
+            .bias = only(stored_[Target::kRouter].biases),
+            .selection_bias = only({&stored_.selection_bias, 1}),
+            .shared_gate = only(stored_[Target::kSharedExpertGate].weights)};
+  }
+
+  void run(const TensorFolder& folder) const {
+    const Runtime& runtime = runtime_of(device_);
+    for (std::size_t begin = 0, end = 0; begin < transfers_.size(); begin = end) {
+      for (std::int64_t bytes = 0; end < transfers_.size() && bytes < kBatchBytes; ++end) {
+        bytes += transfers_[end].from.elements() * size_of(transfers_[end].from.dtype);
+      }
+      runtime.copy(std::span(transfers_).subspan(begin, end - begin), {});
+      for (const auto& [name, shard] : folder.open_shards()) shard.evict();
+    }
+    runtime.synchronize({});
+  }
+
+ private:
+  // Room for `parts` times the rows of each of `views`. Without a dtype, it keeps theirs.
+  TensorView allocate(std::span<const TensorView> views, int parts, std::optional<DType> dtype) {
+    const TensorView& first = views.front();
+    const bool mixed = std::ranges::any_of(views, [&](const TensorView& view) { return view.dtype != first.dtype; });
+    std::vector<std::int64_t> shape{std::ssize(views), parts * first.shape[0]};
+    if (first.ndim == 2) shape.push_back(first.shape[1]);
+    return storage_.emplace_back(dtype.value_or(mixed ? DType::kF32 : first.dtype), device_, shape);
+  }
+
+  TensorView fill(const TensorView& to, std::span<const TensorView> views) {
+    for (std::int64_t i = 0; i < std::ssize(views); ++i) transfers_.push_back({to.select(0, i), views[i]});
+    return to;
+  }
+
+  TensorView stack(std::span<const TensorView> views, std::optional<DType> dtype) {
+    return views.empty() ? TensorView() : fill(allocate(views, 1, dtype), views);
+  }
+
+  std::pair<TensorView, TensorView> side_by_side(std::span<const TensorView> gates, std::span<const TensorView> ups,
+                                                 std::optional<DType> dtype) {
+    if (gates.empty()) return {};
+    const TensorView both = allocate(gates, 2, dtype);
+    const std::int64_t width = both.shape[1] / 2;
+    return {fill(both.slice(1, 0, width), gates), fill(both.slice(1, width, width), ups)};
+  }
+
+  const StoredLayer& stored_;
+  Device device_;
+  std::vector<Tensor>& storage_;
+  std::vector<Transfer> transfers_;
+};
+
+}  // namespace
+
+LoadedLayer load_layer(const LayerRequest& request) {
+  if (request.dtype && !is_float(*request.dtype)) {
+    fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
+  }
+  LayerSpec spec = layer_spec(read_model_spec(request.folder), request.index, request.local_experts);
+  TensorFolder folder(request.folder, kModelStem);
+  const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
+  spec.dtype = request.dtype.value_or(stored[Target::kDown].weights.front().dtype);
+
+  LoadedLayer layer{.config = spec.model.config};
+  LayerCopier copier(stored, request.device, layer.storage);
+  layer.weights = {
+      .router = copier.router(),
+      .routed = copier.experts(Target::kGate, Target::kUp, Target::kDown, spec.dtype),
+      .shared = copier.experts(Target::kSharedGate, Target::kSharedUp, Target::kSharedDown, spec.dtype),
+      .latent_in = copier.projection(Target::kLatentIn, spec.dtype),
+      .latent_out = copier.projection(Target::kLatentOut, spec.dtype),
+  };
+  copier.run(folder);
+  layer.spec = std::make_shared<const LayerSpec>(std::move(spec));
+  return layer;
+}
+
+}  // namespace moiety::formats

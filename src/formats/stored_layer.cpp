@@ -1,0 +1,183 @@
+#include "formats/stored_layer.hpp"
+
+#include <algorithm>
+
+namespace moiety::formats {
+namespace {
+
+constexpr std::string_view kWeight = "weight";
+constexpr std::string_view kBias = "bias";
+constexpr std::string_view kSelectionBias = "e_score_correction_bias";
+
+// A module's tensors: from each leaf, such as "weight", to the full name.
+using Leaves = std::map<std::string_view, std::string_view>;
+
+bool in_block(const ModelSpec& model, const std::optional<LayerName>& name) {
+  return name && model.is_moe(name->layer) && model.is_block(name->block);
+}
+
+class LayerFinder {
+ public:
+  LayerFinder(TensorFolder& folder, const LayerSpec& spec) : folder_(folder), spec_(spec), model_(spec.model) {}
+
+  StoredLayer find(std::span<const std::string_view> names) {
+    if (names.empty()) bad_file(folder_.file(), "it has no tensors for the MoE block of layer {}", spec_.index);
+    for (const std::string_view name : names) add(name);
+    for (const auto& [module, leaves] : modules_) check_applied(module, leaves);
+    StoredLayer layer;
+    for (int index = 0; index < kTargets; ++index) {
+      const auto target = static_cast<Target>(index);
+      if (!model_.shape_of({target})) continue;
+      for (const int expert : spec_.experts_of(target)) read(target, expert, layer[target]);
+    }
+    if (model_.family->router.selection_bias) {
+      layer.selection_bias = tensor({Target::kRouter}, kSelectionBias, {model_.experts});
+    }
+    check_index_is_whole();
+    return layer;
+  }
+
+ private:
+  [[noreturn]] void refuse(std::string_view name) const {
+    if (!model_.quantization.empty()) refuse_quantized(name);
+    unsupported(folder_.file(), "tensor {} is in the MoE block, but a {} block with this config has no use for it",
+                in_quotes(name), model_.family->name);
+  }
+
+  [[noreturn]] void refuse_quantized(std::string_view name) const {
+    unsupported(folder_.file(), "quantised weights (quant_method {}) are not supported: tensor {}",
+                in_quotes(model_.quantization), in_quotes(name));
+  }
+
+  void add(std::string_view name) {
+    const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+    if (!parsed || !model_.shape_of(parsed->module)) refuse(name);
+    const auto [place, is_new] = modules_[parsed->module].emplace(parsed->leaf.empty() ? kWeight : parsed->leaf, name);
+    if (!is_new) clash(place->second, name);
+  }
+
+  [[noreturn]] void clash(std::string_view first, std::string_view second) const {
+    bad_file(folder_.file(), "tensors {} and {} give the same weights", in_quotes(first), in_quotes(second));
+  }
+
+  bool has_bias(const Module& module) const {
+    if (module.is_routed() || module.target == Target::kRouter) return model_.family->biases;
+    return model_.dense_biases && module.target != Target::kSharedExpertGate;
+  }
+
+  void check_applied(const Module& module, const Leaves& leaves) const {
+    for (const auto& [leaf, name] : leaves) {
+      const bool selects = module.target == Target::kRouter && model_.family->router.selection_bias;
+      if (leaf != kWeight && !(leaf == kBias && has_bias(module)) && !(leaf == kSelectionBias && selects)) refuse(name);
+    }
+  }
+
+  // A tensor that a shard has and the index leaves out would be ignored here, and loaded by transformers.
+  void check_index_is_whole() const {
+    for (const auto& [shard_name, shard] : folder_.open_shards()) {
+      for (const auto& [name, stored] : shard.tensors()) {
+        if (folder_.index().contains(name)) continue;
+        const std::optional<LayerName> place = in_decoder(name);
+        if (!in_block(model_, place) || place->layer != spec_.index) continue;
+        bad_file(*stored.file, "tensor {} is in the MoE block, but not in the index", in_quotes(name));
+      }
+    }
+  }
+
+  // The one module that holds this expert's matrix: its own or all experts', alone or as half of gate and up.
+  Module holder_of(Target target, int expert) const {
+    const Module own{target, false, Module{target}.is_routed() ? expert : kAllExperts};
+    std::vector<Module> candidates{own};
+    if (own.is_routed()) candidates.push_back({target});
+    if (target == Target::kGate || target == Target::kUp) {
+      candidates.insert(candidates.end(), {{Target::kGate, true, expert}, {Target::kGate, true}});
+    }
+    std::erase_if(candidates, [&](const Module& module) { return !modules_.contains(module); });
+    if (candidates.size() > 1) {
+      clash(modules_.at(candidates[0]).begin()->second, modules_.at(candidates[1]).begin()->second);
+    }
+    return candidates.empty() ? own : candidates[0];
+  }
+
+  const StoredTensor& stored(const Module& module, std::string_view leaf) const {
+    const auto leaves = modules_.find(module);
+    if (leaves == modules_.end() || !leaves->second.contains(leaf)) {
+      bad_file(folder_.file(), "layer {} lacks the {} of {}", spec_.index, leaf, describe(module));
+    }
+    return folder_.at(leaves->second.at(leaf));
+  }
+
+  TensorView tensor(const Module& module, std::string_view leaf, const std::vector<std::int64_t>& shape) const {
+    const StoredTensor& found = stored(module, leaf);
+    if (!model_.quantization.empty() && !found.is_float()) refuse_quantized(found.name);
+    const TensorView view = found.float_view();
+    if (found.shape != shape) {
+      bad_file(*found.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(found.name),
+               shape_text(view), shape_text(TensorView::contiguous(nullptr, DType::kU8, {}, shape)));
+    }
+    return view;
+  }
+
+  // Gate with up and down cannot both be square, so one of them tells.
+  bool stacks_are_in_out() const {
+    if (model_.family->fused.axes != Axes::kByShape) return model_.family->fused.axes == Axes::kInOut;
+    const MatrixShape down = *model_.shape_of({Target::kDown});
+    const Module telling = down.in != down.out ? Module{Target::kDown} : Module{Target::kGate, true};
+    const std::vector<std::int64_t>& shape = stored(telling, kWeight).shape;
+    return shape.size() == 3 && shape[1] == model_.shape_of(telling)->in;
+  }
+
+  static bool is_stack(const Module& module) { return module.is_routed() && module.expert == kAllExperts; }
+
+  // One expert's [out, in] matrix of a module. Each module is read on its own, from its own leaves, so this and
+  // `check_applied` are where another weight format plugs in.
+  TensorView plain_weight(const Module& module, int expert) const {
+    const auto [out, in] = *model_.shape_of(module);
+    if (!is_stack(module)) return tensor(module, kWeight, {out, in});
+    if (!stacks_are_in_out()) return tensor(module, kWeight, {model_.experts, out, in}).select(0, expert);
+    return tensor(module, kWeight, {model_.experts, in, out}).select(0, expert).transpose(0, 1);
+  }
+
+  TensorView bias(const Module& module, int expert) const {
+    const std::int64_t out = model_.shape_of(module)->out;
+    return is_stack(module) ? tensor(module, kBias, {model_.experts, out}).select(0, expert)
+                            : tensor(module, kBias, {out});
+  }
+
+  void read(Target target, int expert, StoredProjection& projection) const {
+    const Module module = holder_of(target, expert);
+    const auto own_part = [&](const TensorView& view) {
+      return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
+    };
+    projection.weights.push_back(own_part(plain_weight(module, expert)));
+    if (has_bias(module)) projection.biases.push_back(own_part(bias(module, expert)));
+  }
+
+  TensorFolder& folder_;
+  const LayerSpec& spec_;
+  const ModelSpec& model_;
+  std::map<Module, Leaves> modules_;
+};
+
+}  // namespace
+
+std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& folder, const ModelSpec& model) {
+  std::map<int, std::vector<std::string_view>> names;
+  for (const auto& [name, shard] : folder.index()) {
+    const std::optional<LayerName> place = in_decoder(name);
+    if (in_block(model, place)) names[place->layer].push_back(name);
+  }
+  return names;
+}
+
+StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec) {
+  return LayerFinder(folder, spec).find(names);
+}
+
+TensorView half_of(const TensorView& both, Target target, bool interleaved) {
+  const std::int64_t half = both.shape[0] / 2;
+  const std::int64_t second = target == Target::kUp ? 1 : 0;
+  return interleaved ? both.slice(0, second, half, 2) : both.slice(0, second * half, half);
+}
+
+}  // namespace moiety::formats

@@ -1,0 +1,40 @@
+// One layer's tensors where they lie in a checkpoint: found, checked against the config, and not yet copied.
+#pragma once
+
+#include <array>
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "formats/model_spec.hpp"
+#include "formats/tensor_folder.hpp"
+
+namespace moiety::formats {
+
+inline constexpr std::string_view kModelStem = "model";
+
+/// Views into the mapped files, with one entry for each expert that the layer holds. Both are empty if the block has
+/// no such matrix.
+struct StoredProjection {
+  std::vector<TensorView> weights;  // [out, in]
+  std::vector<TensorView> biases;   // [out]; optional
+};
+
+struct StoredLayer {
+  std::array<StoredProjection, kTargets> targets;
+  TensorView selection_bias;
+
+  StoredProjection& operator[](Target target) { return targets[static_cast<std::size_t>(target)]; }
+  const StoredProjection& operator[](Target target) const { return targets[static_cast<std::size_t>(target)]; }
+};
+
+/// The names in each MoE block, by layer. It opens no shard.
+std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& folder, const ModelSpec& model);
+
+/// `names` are the block's. Throws if one of them would not be applied.
+StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec);
+
+/// Gate's or up's part of a matrix or bias that holds both along its first axis.
+TensorView half_of(const TensorView& both, Target target, bool interleaved);
+
+}  // namespace moiety::formats
