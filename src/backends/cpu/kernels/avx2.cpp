@@ -17,11 +17,11 @@ struct Avx2 {
     return c;
   }
 
-  static void add_totals(Floats a, Floats b, Floats c, Floats d, float* to) {
+  static Quad totals(Floats a, Floats b, Floats c, Floats d) {
     const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
     const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
     const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
-    _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
   }
 
   // Masks select whole words only, so an odd 16-bit value is put in by hand.

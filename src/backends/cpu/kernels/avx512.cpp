@@ -18,12 +18,12 @@ struct Avx512 {
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
-  static void add_totals(Floats a, Floats b, Floats c, Floats d, float* to) {
+  static Quad totals(Floats a, Floats b, Floats c, Floats d) {
     const __m512 ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
     const __m512 cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
     const __m512 quarters = _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xEE);
     const __m256 halves = _mm512_castps512_ps256(quarters) + _mm512_extractf32x8_ps(quarters, 1);
-    _mm_storeu_ps(to, _mm_loadu_ps(to) + (_mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1)));
+    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
   }
 
   static void copy_padded(void* to, const std::byte* from, int bytes) {

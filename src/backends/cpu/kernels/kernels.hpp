@@ -33,7 +33,7 @@ struct Multiplier {
   int operand_size;  ///< bytes for each value
   /// Writes kPanelWidth values of an operand.
   void (*pack)(const Sums& values, std::byte* operand);
-  /// sums[t].values[n] += row n . operands[t], in an order that depends only on n and the depth. Values past the
+  /// sums[t].values[n] += row n . operands[t], in an order that depends only on the depth. Values past the
   /// panel's rows are left meaningless.
   void (*multiply)(const Panel& panel, const std::byte* const* operands, int tokens, Sums* sums);
 };

@@ -7,7 +7,7 @@
 //   Floats, Ints                   its vectors
 //   kTileTokens                    how many tokens' accumulators fit in its registers
 //   fma(a, b, c)
-//   add_totals(a, b, c, d, to)     to[0..3] += the sum across each vector
+//   totals(a, b, c, d)             the sum across each vector, all four in the same order
 //   copy_padded(to, from, bytes)   copies less than a vector, and fills the vector with zeros
 // A `Format` says how weights reach registers:
 //   Isa, Register
@@ -22,8 +22,11 @@
 namespace moiety::cpu {
 namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
 
+using Quad = float __attribute__((vector_size(16)));
+
 constexpr int kTileRows = 4;
 constexpr int kCacheLine = 64;
+constexpr int kLongRow = 512;  // bytes
 // Of each operand at a time, so that a tile's operands stay in L1 while the panel streams by.
 constexpr int kBlockBytes = 4096;
 
@@ -62,6 +65,9 @@ struct F32Weights : Widened<Isa, 4> {
 // The part of a panel that one block of the depth covers.
 struct Block {
   Panel panel;
+  int first_row;  // tiles start at every kTileRows-th row from here
+  int end_row;
+  int spacing;  // between the rows of a tile
   std::int64_t operand_offset;
   std::int64_t ahead;  // from each weight to the one to prefetch, in bytes
   int ahead_step;      // how far that moves for each cache line read
@@ -80,14 +86,14 @@ class Tile {
     const int tail_bytes = static_cast<int>(panel.depth % Format::kStep) * Format::kStepBytes / Format::kStep;
     const std::byte* tokens[kTokens];
     for (int token = 0; token < kTokens; ++token) tokens[token] = operands[token] + block.operand_offset;
+    Register padded[kTileRows] = {};
 
-    for (int first = 0; first < panel.rows; first += kTileRows) {
+    for (int first = block.first_row; first < block.end_row; first += kTileRows) {
       Rows rows;
       Rows tails;
-      Register padded[kTileRows];
 #pragma GCC unroll 4
       for (int row = 0; row < kTileRows; ++row) {
-        rows[row] = panel.data + least(first + row, panel.rows - 1) * panel.row_bytes;
+        rows[row] = panel.data + least(first + row * block.spacing, panel.rows - 1) * panel.row_bytes;
         tails[row] = reinterpret_cast<const std::byte*>(&padded[row]);
         if (tail_bytes != 0) Isa::copy_padded(&padded[row], rows[row] + steps * Format::kStepBytes, tail_bytes);
       }
@@ -103,7 +109,7 @@ class Tile {
       }
       for (; step < steps; ++step) tile.add(rows, step, tokens, step);
       if (tail_bytes != 0) tile.add(tails, 0, tokens, steps);
-      tile.finish(sums, first);
+      tile.finish(sums, first, block.spacing);
     }
   }
 
@@ -135,10 +141,17 @@ class Tile {
     }
   }
 
-  [[gnu::always_inline]] void finish(Sums* sums, int column) const {
+  [[gnu::always_inline]] void finish(Sums* sums, int column, int spacing) const {
 #pragma GCC unroll 8
     for (int token = 0; token < kTokens; ++token) {
-      Isa::add_totals(sums_[token][0], sums_[token][1], sums_[token][2], sums_[token][3], sums[token].values + column);
+      Quad totals = Isa::totals(sums_[token][0], sums_[token][1], sums_[token][2], sums_[token][3]);
+      float* values = sums[token].values + column;
+      if (spacing == 1) {
+        totals += load_vector<Quad>(values);
+        __builtin_memcpy(values, &totals, sizeof(totals));
+      } else {
+        for (int row = 0; row < kTileRows; ++row) values[row * spacing] += totals[row];
+      }
     }
   }
 
@@ -158,21 +171,31 @@ void multiply(const Panel& panel, const std::byte* const* operands, int tokens, 
   constexpr std::int64_t kBlockDepth = kBlockBytes / Format::kOperandSize;
   const auto bytes_of = [](std::int64_t depth) { return depth * Format::kStepBytes / Format::kStep; };
   const int passes = (tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
+  const int tiles = (panel.rows + kTileRows - 1) / kTileRows;
+  // With few tokens the time goes to memory, which is fastest in long runs: each of a tile's rows then comes from its
+  // own quarter of the panel, and is read to its end. With many, the whole panel meets the operands that are in L1.
+  const bool streams = passes <= 2 && bytes_of(panel.depth) >= kLongRow;
+  const int tiles_at_once = streams ? 1 : tiles;
 
-  for (std::int64_t begin = 0; begin < panel.depth; begin += kBlockDepth) {
-    const std::int64_t depth = least(kBlockDepth, panel.depth - begin);
-    // The passes over this block share the prefetch of the next, which after the last is in the next panel.
-    const std::int64_t next =
-        begin + depth < panel.depth ? bytes_of(depth) : kPanelWidth * panel.row_bytes - bytes_of(begin);
-    Block block{{panel.data + bytes_of(begin), panel.row_bytes, depth, panel.rows},
-                begin * Format::kOperandSize,
-                next,
-                (kCacheLine + passes - 1) / passes};
-    for (int pass = 0, first = 0; pass < passes; ++pass) {
-      const int count = (tokens - first) / (passes - pass);
-      multiply_tile<Format>(block, operands + first, count, sums + first);
-      first += count;
-      block.ahead += bytes_of(depth) / passes;
+  for (int tile = 0; tile < tiles; tile += tiles_at_once) {
+    const int rows_ahead = tile + tiles_at_once < tiles ? 1 : kPanelWidth - tile;
+    for (std::int64_t begin = 0; begin < panel.depth; begin += kBlockDepth) {
+      const std::int64_t depth = least(kBlockDepth, panel.depth - begin);
+      // The passes over this block share the prefetch of the next, which after the last is in the next rows.
+      Block block{
+          .panel = {panel.data + bytes_of(begin), panel.row_bytes, depth, panel.rows},
+          .first_row = streams ? tile : 0,
+          .end_row = streams ? tile + 1 : panel.rows,
+          .spacing = streams ? tiles : 1,
+          .operand_offset = begin * Format::kOperandSize,
+          .ahead = begin + depth < panel.depth ? bytes_of(depth) : rows_ahead * panel.row_bytes - bytes_of(begin),
+          .ahead_step = (kCacheLine + passes - 1) / passes};
+      for (int pass = 0, first = 0; pass < passes; ++pass) {
+        const int count = (tokens - first) / (passes - pass);
+        multiply_tile<Format>(block, operands + first, count, sums + first);
+        first += count;
+        block.ahead += bytes_of(depth) / passes;
+      }
     }
   }
 }

@@ -20,10 +20,9 @@ struct Portable {
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
-  static void add_totals(Floats a, Floats b, Floats c, Floats d, float* to) {
+  static Quad totals(Floats a, Floats b, Floats c, Floats d) {
     const auto lane = [&](int i) { return Floats{a[i], b[i], c[i], d[i]}; };
-    const Floats totals = load_vector<Floats>(to) + ((lane(0) + lane(2)) + (lane(1) + lane(3)));
-    __builtin_memcpy(to, &totals, sizeof(totals));
+    return (lane(0) + lane(2)) + (lane(1) + lane(3));
   }
 
   static void copy_padded(void* to, const std::byte* from, int bytes) {
