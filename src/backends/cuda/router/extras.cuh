@@ -20,7 +20,7 @@ __device__ __forceinline__ void prefetch_extras(const LogitsJob& job) {
 }
 
 /// A block serves `count` tokens. It looks their adapters up at once, and applies those that it finds one by one.
-__device__ __noinline__ inline void compute_extras(const LogitsJob& job, std::int64_t first_token, int count) {
+__device__ __forceinline__ void compute_extras(const LogitsJob& job, std::int64_t first_token, int count) {
   enum { kRouter, kGate, kMatrices };
   __shared__ int slots[kMaxExtrasTokens];
   __shared__ int ranks[kMaxExtrasTokens][kMatrices];

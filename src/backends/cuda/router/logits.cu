@@ -15,41 +15,39 @@ struct Roles {
   bool packed;
 };
 
-template <DType kInput, DType kWeight>
 __global__ void __launch_bounds__(kShortBatchThreads, 1)
     short_batch_kernel(const __grid_constant__ LogitsJob job, Roles roles) {
   let_next_kernel_start();
   if (blockIdx.x >= roles.extras_blocks) {
-    multiply_short_batch<kInput, kWeight>(job, blockIdx.x - roles.extras_blocks, roles.packed);
+    multiply_short_batch(job, blockIdx.x - roles.extras_blocks, roles.packed);
   } else {
     const std::int64_t first = std::int64_t{blockIdx.x} * roles.extras_tokens;
     compute_extras(job, first, static_cast<int>(std::min<std::int64_t>(roles.extras_tokens, job.input.rows - first)));
   }
 }
 
-struct Kernels {
-  void (*short_batch)(LogitsJob, Roles);
-  void (*long_batch)(LogitsJob);
-  std::size_t long_batch_shared_bytes;
+struct LongBatchKernel {
+  void (*function)(LogitsJob);
+  std::size_t shared_bytes;
 };
 
 template <DType kInput, DType kWeight>
-Kernels kernels_for() {
+LongBatchKernel long_batch_for() {
   using Stage = LongBatchStage<kInput, kWeight>;
-  return {short_batch_kernel<kInput, kWeight>, long_batch_kernel<kInput, kWeight>, Stage::kCount * sizeof(Stage)};
+  return {long_batch_kernel<kInput, kWeight>, Stage::kCount * sizeof(Stage)};
 }
 
 template <DType kInput>
-Kernels kernels_for(DType weight) {
-  return weight == DType::kBF16  ? kernels_for<kInput, DType::kBF16>()
-         : weight == DType::kF16 ? kernels_for<kInput, DType::kF16>()
-                                 : kernels_for<kInput, DType::kF32>();
+LongBatchKernel long_batch_for(DType weight) {
+  return weight == DType::kBF16  ? long_batch_for<kInput, DType::kBF16>()
+         : weight == DType::kF16 ? long_batch_for<kInput, DType::kF16>()
+                                 : long_batch_for<kInput, DType::kF32>();
 }
 
-Kernels kernels_for(DType input, DType weight) {
-  return input == DType::kBF16  ? kernels_for<DType::kBF16>(weight)
-         : input == DType::kF16 ? kernels_for<DType::kF16>(weight)
-                                : kernels_for<DType::kF32>(weight);
+LongBatchKernel long_batch_for(DType input, DType weight) {
+  return input == DType::kBF16  ? long_batch_for<DType::kBF16>(weight)
+         : input == DType::kF16 ? long_batch_for<DType::kF16>(weight)
+                                : long_batch_for<DType::kF32>(weight);
 }
 
 bool has_packed_rows(const Strided& matrix) {
@@ -61,10 +59,9 @@ bool has_packed_rows(const Strided& matrix) {
 
 void prepare_logits(DType weight_dtype) {
   for (const DType input_dtype : {DType::kBF16, DType::kF16, DType::kF32}) {
-    const Kernels kernels = kernels_for(input_dtype, weight_dtype);
-    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernels.long_batch),
-                               cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               static_cast<int>(kernels.long_batch_shared_bytes)),
+    const LongBatchKernel kernel = long_batch_for(input_dtype, weight_dtype);
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel.function),
+                               cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(kernel.shared_bytes)),
           "give the router's kernel its shared memory");
   }
 }
@@ -74,7 +71,6 @@ void launch_logits(const LogitsJob& job, int sms, Stream stream) {
   const bool has_extras = job.scratch.adapted != nullptr || job.shared_weights;
   if (!multiplies && !has_extras) return;
   const std::int64_t tokens = job.input.rows;
-  const Kernels kernels = kernels_for(job.input.dtype, job.weight.dtype);
   const bool packed = job.hidden % 8 == 0 && has_packed_rows(job.input) && has_packed_rows(job.weight);
 
   // A long batch's tile takes about as long as three waves of short ones.
@@ -85,11 +81,12 @@ void launch_logits(const LogitsJob& job, int sms, Stream stream) {
   const Roles roles{has_extras ? static_cast<unsigned>(ceil_div(tokens, extras_tokens)) : 0, extras_tokens, packed};
 
   if (const auto blocks = static_cast<unsigned>(roles.extras_blocks + product_blocks); blocks > 0) {
-    launch(kernels.short_batch, {dim3(blocks), kShortBatchThreads}, stream, job, roles);
+    launch(short_batch_kernel, {dim3(blocks), kShortBatchThreads}, stream, job, roles);
   }
   if (is_long) {
+    const LongBatchKernel kernel = long_batch_for(job.input.dtype, job.weight.dtype);
     const auto blocks = static_cast<unsigned>(ceil_div(tokens, kLongTile) * ceil_div(job.experts, kLongTile));
-    launch(kernels.long_batch, {dim3(blocks), kLongBatchThreads, kernels.long_batch_shared_bytes}, stream, job);
+    launch(kernel.function, {dim3(blocks), kLongBatchThreads, kernel.shared_bytes}, stream, job);
   }
 }
 

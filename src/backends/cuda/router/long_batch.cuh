@@ -1,6 +1,8 @@
 // W x for many tokens: tiles of 64 tokens and 64 experts go through shared memory. Rows are aligned to 16 bytes.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/router/product.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
@@ -19,20 +21,7 @@ struct OperandTile {
 
   // Eight lanes read at once, from two rows. Odd rows take the banks that even rows leave.
   static __device__ __forceinline__ int position(int row, int column) {
-    return row * kRowChunks + (column / kChunkColumns ^ row % 2 * (kType == DType::kF32 ? 1 : 4));
-  }
-
-  __device__ __forceinline__ void fetch(const Strided& matrix, std::int64_t first_row, int first_column, int hidden) {
-    constexpr int kRowsAtOnce = kLongBatchThreads / kRowChunks;
-    const int column = static_cast<int>(threadIdx.x % kRowChunks) * kChunkColumns;
-#pragma unroll
-    for (int i = 0; i < kLongTile / kRowsAtOnce; ++i) {
-      const int row = i * kRowsAtOnce + static_cast<int>(threadIdx.x / kRowChunks);
-      const bool valid = first_row + row < matrix.rows && first_column + column < hidden;
-      const std::int64_t offset = valid ? (first_row + row) * matrix.row_stride + first_column + column : 0;
-      router_ptx::copy_async(&chunks[position(row, column)],
-                             static_cast<const char*>(matrix.data) + offset * size_of(kType), valid);
-    }
+    return row * kRowChunks + ((column / kChunkColumns) ^ ((row & 1) * (kType == DType::kF32 ? 1 : 4)));
   }
 
   __device__ __forceinline__ Stored<kType> read(int row, int column) const {
@@ -43,6 +32,39 @@ struct OperandTile {
     }
     return stored;
   }
+};
+
+/// A thread's share of filling the tiles of one operand. Rows past the matrix's end repeat its last.
+template <DType kType>
+class TileFetcher {
+ public:
+  __device__ __forceinline__ TileFetcher(const Strided& matrix, std::int64_t first_row) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const std::int64_t source = std::min(first_row + row(i), matrix.rows - 1);
+      rows_[i] = static_cast<const char*>(matrix.data) + source * matrix.row_stride * size_of(kType);
+    }
+  }
+
+  __device__ __forceinline__ void fetch(OperandTile<kType>& tile, int first_column, int hidden) const {
+    const int column = static_cast<int>(threadIdx.x % Tile::kRowChunks) * Tile::kChunkColumns;
+    const bool valid = first_column + column < hidden;
+    const std::int64_t offset = valid ? (first_column + column) * size_of(kType) : 0;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      router_ptx::copy_async(&tile.chunks[Tile::position(row(i), column)], rows_[i] + offset, valid);
+    }
+  }
+
+ private:
+  using Tile = OperandTile<kType>;
+  static constexpr int kRowsAtOnce = kLongBatchThreads / Tile::kRowChunks;
+  static constexpr int kRows = kLongTile / kRowsAtOnce;
+  static __device__ __forceinline__ int row(int i) {
+    return i * kRowsAtOnce + static_cast<int>(threadIdx.x / Tile::kRowChunks);
+  }
+
+  const char* rows_[kRows];
 };
 
 template <DType kInput, DType kWeight>
@@ -91,17 +113,20 @@ struct WarpSums {
 template <DType kInput, DType kWeight>
 __global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __grid_constant__ LogitsJob job) {
   using Stage = LongBatchStage<kInput, kWeight>;
+  constexpr int kUnroll = kInput == kWeight && kInput != DType::kF32 ? 2 : 1;  // split operands fill the registers
   auto* stages = reinterpret_cast<Stage*>(router_ptx::dynamic_shared());
   const unsigned expert_tiles = ceil_div(job.experts, kLongTile);
   const int first_expert = static_cast<int>(blockIdx.x % expert_tiles) * kLongTile;
   const std::int64_t first_token = std::int64_t{blockIdx.x / expert_tiles} * kLongTile;
   const int steps = ceil_div(job.hidden, kStepColumns);
   const int slice_steps = slice_columns(job.hidden) / kStepColumns;
+  const TileFetcher<kInput> tokens(job.input, first_token);
+  const TileFetcher<kWeight> experts(job.weight, first_expert);
   const auto fetch = [&](int step) {
     if (step < steps) {
       Stage& stage = stages[step % Stage::kCount];
-      stage.tokens.fetch(job.input, first_token, step * kStepColumns, job.hidden);
-      stage.experts.fetch(job.weight, first_expert, step * kStepColumns, job.hidden);
+      tokens.fetch(stage.tokens, step * kStepColumns, job.hidden);
+      experts.fetch(stage.experts, step * kStepColumns, job.hidden);
     }
     router_ptx::commit_copies();
   };
@@ -119,7 +144,7 @@ __global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __g
       router_ptx::wait_for_copies<Stage::kCount - 2>();
       __syncthreads();  // this step has arrived, and every warp has left the stage that is filled next
       fetch(step + Stage::kCount - 1);
-#pragma unroll
+#pragma unroll kUnroll
       for (int column = 0; column < kStepColumns; column += kMmaColumns) {
         slice.add_columns(stages[step % Stage::kCount], column + fragment_column());
       }

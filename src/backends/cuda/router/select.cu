@@ -10,8 +10,14 @@ namespace {
 constexpr int kTokensPerBlock = 4;
 constexpr unsigned kRemoved = 0;  // below the key of every float
 
+// Most models need none of the options, and at one token a kernel without them saves misses in the instruction cache.
+bool has_options(const SelectJob& job) {
+  return job.logits.dtype != DType::kF32 || job.config.soft_cap > 0 || job.bias || job.selection_bias ||
+         job.config.top_groups < job.config.groups || job.config.scoring == Scoring::kSparseMixer;
+}
+
 // A lane holds the experts lane, lane + 32, and so on.
-template <int kPerLane>
+template <int kPerLane, bool kOptions>
 class Selection {
  public:
   // One token's arrays, indexed by expert or by group.
@@ -27,7 +33,7 @@ class Selection {
     load_logits(token);
     if (config_.scoring == Scoring::kSoftmax) prepare_softmax();
     make_keys();
-    if (config_.top_groups < config_.groups) remove_groups();
+    if (has_groups()) remove_groups();
     const int expert = choose();
     const float weight = weight_of(expert);
     if (!has_choice()) return;
@@ -43,6 +49,8 @@ class Selection {
     for (int i = 0; i < kPerLane; ++i) visit(i, i * kWarpSize + lane_index());
   }
 
+  __device__ __forceinline__ bool has_groups() const { return kOptions && config_.top_groups < config_.groups; }
+  __device__ __forceinline__ bool is_mixer() const { return kOptions && config_.scoring == Scoring::kSparseMixer; }
   // In the end, lane j holds the token's choice j.
   __device__ __forceinline__ bool has_choice() const { return lane_index() < job_.top_k; }
 
@@ -52,7 +60,7 @@ class Selection {
     const auto gather = [&](auto& to, const auto* elements) {
       for_each([&](int i, int expert) { to[i] = expert < job_.experts ? elements[start + expert * stride] : 0; });
     };
-    if (from.dtype == DType::kF32) return gather(values, static_cast<const float*>(from.data));
+    if (!kOptions || from.dtype == DType::kF32) return gather(values, static_cast<const float*>(from.data));
     std::uint16_t bits[kPerLane];
     gather(bits, static_cast<const std::uint16_t*>(from.data));
     for_each([&](int i, int) { values[i] = from.dtype == DType::kBF16 ? from_bf16(bits[i]) : from_f16(bits[i]); });
@@ -65,10 +73,10 @@ class Selection {
       const float* terms = job_.adapter_terms + token * job_.experts;
       for_each([&](int i, int expert) { logits_[i] += expert < job_.experts ? terms[expert] : 0; });
     }
-    if (const float cap = config_.soft_cap; cap != 0) {
+    if (const float cap = config_.soft_cap; kOptions && cap > 0) {
       for_each([&](int i, int) { logits_[i] = __fmul_rn(cap, tanhf(logits_[i] / cap)); });
     }
-    if (job_.bias) {
+    if (kOptions && job_.bias) {
       float bias[kPerLane];
       load(bias, job_.bias, 0, job_.bias.row_stride);
       for_each([&](int i, int) { logits_[i] += bias[i]; });
@@ -96,8 +104,8 @@ class Selection {
 
   // Scores rise with the logits but may round to one value, so the logits decide wherever scores are not added.
   __device__ __forceinline__ void make_keys() {
-    const bool sums_groups = config_.top_groups < config_.groups && config_.group_score == GroupScore::kTopTwoSum;
-    if (job_.selection_bias || sums_groups) {
+    const bool sums_groups = has_groups() && config_.group_score == GroupScore::kTopTwoSum;
+    if ((kOptions && job_.selection_bias) || sums_groups) {
       float bias[kPerLane] = {};
       if (job_.selection_bias) load(bias, job_.selection_bias, 0, job_.selection_bias.row_stride);
       for_each([&](int i, int) { logits_[i] = __fadd_rn(score_of(logits_[i]), bias[i]); });
@@ -148,10 +156,10 @@ class Selection {
     float sum = 0;
     for_each([&](int i, int expert) {
       const float logit = shared_.logits[expert];
-      const bool far = top - logit > 2 * config_.jitter * fmaxf(fabsf(logit), top);
-      if (keys_[i] != kRemoved && !far) sum = __fadd_rn(sum, expf(logit - top));
+      const bool close = top - logit <= 2 * config_.jitter * fmaxf(fabsf(logit), top);
+      if (close && keys_[i] != kRemoved && expert != winner) sum = __fadd_rn(sum, expf(logit - top));
     });
-    return 1 / warp_sum(sum);
+    return 1 / (1 + warp_sum(sum));
   }
 
   __device__ __forceinline__ int choose() {
@@ -166,7 +174,7 @@ class Selection {
       });
       const bool has_top = best == __reduce_max_sync(kAllLanes, best);
       const auto winner = static_cast<int>(__reduce_min_sync(kAllLanes, has_top ? best_expert : ~0U));
-      if (config_.scoring == Scoring::kSparseMixer) {
+      if (is_mixer()) {
         const float weight = sparse_mixer_weight(winner);
         if (lane_index() == round) mixer_weight_ = weight;
       }
@@ -176,14 +184,15 @@ class Selection {
     return choice;
   }
 
+  // The 1e-20 is DeepSeek's.
   __device__ __forceinline__ float normalized(float weight) const {
     const float sum = warp_sum(has_choice() ? weight : 0);
-    return sum == 0 ? 0 : weight / sum;
+    return sum == 0 ? 0 : weight / (sum + 1e-20F);
   }
 
   __device__ __forceinline__ float weight_of(int expert) const {
     const float logit = shared_.logits[expert];
-    float weight = config_.scoring == Scoring::kSparseMixer ? mixer_weight_ : score_of(logit);
+    float weight = is_mixer() ? mixer_weight_ : score_of(logit);
     if (config_.scoring == Scoring::kTopKSoftmax) weight = expf(logit - warp_max(has_choice() ? logit : -INFINITY));
     return config_.renormalize || config_.scoring == Scoring::kTopKSoftmax ? normalized(weight) : weight;
   }
@@ -206,27 +215,32 @@ __device__ __forceinline__ void prefetch_vector(const Strided& vector) {
   }
 }
 
-template <int kPerLane>
+template <int kPerLane, bool kOptions>
 __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) select_kernel(const __grid_constant__ SelectJob job) {
-  __shared__ typename Selection<kPerLane>::Shared shared[kTokensPerBlock];
+  __shared__ typename Selection<kPerLane, kOptions>::Shared shared[kTokensPerBlock];
   let_next_kernel_start();
-  if (blockIdx.x == 0) {
+  if (kOptions && blockIdx.x == 0) {
     prefetch_vector(job.bias);
     prefetch_vector(job.selection_bias);
   }
   const std::int64_t token = std::int64_t{blockIdx.x} * kTokensPerBlock + warp_index();
   wait_for_previous_kernel();
-  if (token < job.logits.rows) Selection<kPerLane>(job, shared[warp_index()]).run(token);
+  if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token);
+}
+
+template <int kPerLane>
+auto kernel_for(const SelectJob& job) {
+  return has_options(job) ? select_kernel<kPerLane, true> : select_kernel<kPerLane, false>;
 }
 
 }  // namespace
 
 void launch_select(const SelectJob& job, Stream stream) {
   const int per_lane = ceil_div(job.experts, kWarpSize);
-  const auto kernel = per_lane <= 4    ? select_kernel<4>
-                      : per_lane <= 8  ? select_kernel<8>
-                      : per_lane <= 16 ? select_kernel<16>
-                                       : select_kernel<kMaxExperts / kWarpSize>;
+  const auto kernel = per_lane <= 4    ? kernel_for<4>(job)
+                      : per_lane <= 8  ? kernel_for<8>(job)
+                      : per_lane <= 16 ? kernel_for<16>(job)
+                                       : select_kernel<kMaxExperts / kWarpSize, true>;
   const auto blocks = static_cast<unsigned>(ceil_div(job.logits.rows, kTokensPerBlock));
   launch(kernel, {dim3(blocks), kTokensPerBlock * kWarpSize}, stream, job);
 }

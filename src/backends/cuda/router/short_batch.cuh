@@ -7,6 +7,7 @@
 #include "backends/cuda/router/product.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/with_type.cuh"
 
 namespace moiety::cuda {
 
@@ -75,7 +76,6 @@ __device__ __forceinline__ void sum_slice(float (&sums)[4], const LogitsJob& job
   }
 }
 
-template <DType kInput, DType kWeight>
 __device__ __forceinline__ void multiply_short_batch(const LogitsJob& job, unsigned tile, bool packed) {
   constexpr int kOutputs = kMmaTokens * kMmaExperts;
   __shared__ float slice_sums[kSlices][kOutputs];
@@ -87,17 +87,23 @@ __device__ __forceinline__ void multiply_short_batch(const LogitsJob& job, unsig
   constexpr int kThreadsPerExpert = kShortBatchThreads / kMmaExperts;
   if (const int expert = first_expert + thread / kThreadsPerExpert;
       packed && first_token == 0 && expert < job.experts) {
-    prefetch_span(Row(job.weight, expert).data, job.hidden * size_of(kWeight), thread % kThreadsPerExpert,
+    prefetch_span(Row(job.weight, expert).data, job.hidden * size_of(job.weight.dtype), thread % kThreadsPerExpert,
                   kThreadsPerExpert);
   }
   wait_for_previous_kernel();
 
   float sums[4] = {};
-  if (packed) {
-    sum_slice<kInput, kWeight, true>(sums, job, first_token, first_expert);
-  } else {
-    sum_slice<kInput, kWeight, false>(sums, job, first_token, first_expert);
-  }
+  with_float_type(job.input.dtype, [&](auto input) {
+    with_float_type(job.weight.dtype, [&](auto weight) {
+      constexpr DType kInput = decltype(input)::value;
+      constexpr DType kWeight = decltype(weight)::value;
+      if (packed) {
+        sum_slice<kInput, kWeight, true>(sums, job, first_token, first_expert);
+      } else {
+        sum_slice<kInput, kWeight, false>(sums, job, first_token, first_expert);
+      }
+    });
+  });
 #pragma unroll
   for (int i = 0; i < 4; ++i) slice_sums[warp_index()][sum_token(i) * kMmaExperts + sum_expert(i)] = sums[i];
   __syncthreads();

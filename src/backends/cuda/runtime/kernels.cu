@@ -7,6 +7,7 @@
 #include "backends/cuda/runtime/kernels.hpp"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/pieces.hpp"
+#include "backends/cuda/runtime/with_type.cuh"
 #include "core/numeric.hpp"
 
 namespace moiety::cuda {
@@ -25,12 +26,6 @@ template <DType kType>
 struct alignas(run_alignment(size_of(kType))) Run {
   Stored<kType> values[kRunLength];
 };
-
-// Calls visit(std::integral_constant) for whichever of the listed types `dtype` is.
-template <DType... kTypes, class Visit>
-__device__ __forceinline__ void with_type(DType dtype, Visit visit) {
-  ((dtype == kTypes ? visit(std::integral_constant<DType, kTypes>{}) : void()), ...);
-}
 
 // Where this thread's run lies, in elements from the piece's start.
 struct Place {
@@ -125,7 +120,7 @@ __global__ void __launch_bounds__(kRunsPerBlock)
   const Place place = find_place(batch);
   wait_for_previous_kernel();
   if (!place.exists) return;
-  with_type<DType::kBF16, DType::kF32, DType::kF16>(place.piece.from.dtype, [&](auto type) {
+  with_float_type(place.piece.from.dtype, [&](auto type) {
     const Run<DType::kF32> run = converted<DType::kF32>(read_run<decltype(type)::value>(place));
     bool finite = true;
 #pragma unroll
