@@ -1,0 +1,11 @@
+moiety_add_part(bench bench.cpp check.cpp costs.cpp floor.cpp host_machine.cpp host_rates.cpp report.cpp standard.cpp
+  timing.cpp workload.cpp)
+target_link_libraries(moiety_bench PRIVATE OpenMP::OpenMP_CXX)
+
+if(MOIETY_CUDA)
+  target_sources(moiety_bench PRIVATE cuda_machine.cu cuda_rates.cu)
+  target_compile_options(moiety_bench PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")
+  target_link_libraries(moiety PRIVATE ${CMAKE_DL_LIBS})
+else()
+  target_sources(moiety_bench PRIVATE no_cuda_machine.cpp)
+endif()

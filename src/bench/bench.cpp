@@ -1,0 +1,91 @@
+#include "bench/bench.hpp"
+
+#include <algorithm>
+
+#include "bench/suites.hpp"
+#include "core/text.hpp"
+
+namespace moiety::bench {
+namespace {
+
+constexpr std::int64_t kMaxTokens = 1 << 20;
+
+struct Part {
+  const char* name;
+  void (*measure)(const Model&, TokenCounts, Results&);
+  std::vector<std::string> shapes;
+  std::vector<std::int64_t> tokens;
+};
+
+std::vector<Part> suite_of(const Request& request) {
+  const bool on_cpu = request.device.kind == DeviceKind::kCpu;
+  const std::vector<std::string> shapes{"qwen3", "mixtral", "dsv3", "gpt-oss"};
+  std::vector<std::int64_t> tokens{1, 16, 64, 256};
+  if (!on_cpu) tokens.push_back(4096);
+  if (request.suite == "standard") return {{"floors", measure_floors, shapes, tokens}};
+  if (request.suite == "costs") {
+    return {{"idle pool", measure_idle_pool, shapes, tokens},
+            {"routing", measure_routing, {"qwen3"}, {1}},
+            {"256 slots", measure_pool_size, {"qwen3", "256x8x2048x512"}, {1, 32, tokens.back()}},
+            {"replace", measure_replace, {"qwen3"}, {1}},
+            {"floors", measure_floors, {"16x8x4096x1536", "60x4x2048x704"}, tokens}};
+  }
+  fail(ErrorCode::kInvalidArgument, "suite: expected standard or costs, got '{}'", request.suite);
+}
+
+std::vector<Part> parts_of(const Request& request) {
+  for (const std::int64_t tokens : request.tokens) {
+    if (tokens < 1 || tokens > kMaxTokens) {
+      fail(ErrorCode::kInvalidArgument, "tokens: expected 1 to {}, got {}", kMaxTokens, tokens);
+    }
+  }
+  std::vector<Part> parts = suite_of(request);
+  for (Part& part : parts) {
+    if (!request.shapes.empty()) part.shapes = request.shapes;
+    if (!request.tokens.empty()) part.tokens = request.tokens;
+  }
+  return parts;
+}
+
+DType dtype_of(const Request& request) {
+  const bool on_cpu = request.device.kind == DeviceKind::kCpu;
+  if (request.weights == "bf16") return DType::kBF16;
+  if (request.weights == "fp16" || request.weights == "f16") return DType::kF16;
+  if (on_cpu && (request.weights == "f32" || request.weights == "fp32")) return DType::kF32;
+  fail(ErrorCode::kUnsupported, "weights: '{}' is not supported on {}; expected {}", request.weights,
+       request.device.name(), on_cpu ? "bf16, fp16 or f32" : "bf16 or fp16");
+}
+
+std::unique_ptr<Machine> machine_of(const Request& request) {
+  if (request.threads < 0) fail(ErrorCode::kInvalidArgument, "threads: expected 0 or more, got {}", request.threads);
+  return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads) : cuda_machine(request.device.index);
+}
+
+}  // namespace
+
+bool run(const Request& request, std::ostream& out, std::ostream& progress) {
+  const std::vector<Part> parts = parts_of(request);
+  const DType dtype = dtype_of(request);
+  const std::unique_ptr<Machine> machine = machine_of(request);
+  for (const Part& part : parts) {
+    const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
+    for (const std::string& shape : part.shapes)
+      Model::require_memory(*machine, Shape::parse(shape), dtype, most_tokens);
+  }
+
+  progress << "measuring the rates of " << machine->name() << std::endl;
+  Results results{{machine->name(), request.weights, machine->measure_rates(dtype)}, progress};
+  progress << heading_of(results.report) << std::endl;
+  for (const Part& part : parts) {
+    for (const std::string& shape : part.shapes) {
+      progress << part.name << ": preparing " << shape << std::endl;
+      const std::string error =
+          error_of([&] { part.measure(Model(*machine, Shape::parse(shape), dtype), part.tokens, results); });
+      if (!error.empty()) results.add(Row{.shape = shape, .error = text("{}: {}", part.name, error)});
+    }
+  }
+  (request.json ? print_json : print_table)(results.report, out);
+  return results.report.complete();
+}
+
+}  // namespace moiety::bench

@@ -1,0 +1,113 @@
+#include "bench/check.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "core/runtime.hpp"
+#include "core/text.hpp"
+
+namespace moiety::bench {
+namespace {
+
+using Values = std::vector<float>;
+
+// Of the error's norm over the expected norm. A back end rounds to the dtype about four times, each within half a
+// unit in the last place; in f32 the long sums weigh more.
+double tolerance(DType dtype) { return dtype == DType::kBF16 ? 0x1p-6 : dtype == DType::kF16 ? 0x1p-9 : 0x1p-14; }
+
+Values plus(Values values, float scale, const Values& term) {
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * term[i];
+  return values;
+}
+
+double norm(const Values& values) {
+  double sum = 0;
+  for (const double value : values) sum += value * value;
+  return std::sqrt(sum);
+}
+
+// Counts tokens through all the batches.
+Values token_row(const TensorView& all, std::int64_t token, Stream stream) {
+  return download<float>(all.select(0, token / all.shape[1]).select(0, token % all.shape[1]), stream);
+}
+
+Values expected_output(const Model& model, const Batches& batches, std::int64_t token, int adapter) {
+  const Machine& machine = model.machine();
+  const TensorView ids = batches[token / batches.tokens].routing.ids.select(0, token % batches.tokens);
+  const auto experts = download<std::int32_t>(ids, machine.stream());
+  const Values weights = token_row(batches.weights, token, machine.stream());
+  const Values input = token_row(batches.input, token, machine.stream());
+  Values output(input.size());
+  for (std::size_t j = 0; j < experts.size(); ++j) {
+    const auto project = [&](const Projection& projection, Target target, const Values& x) {
+      const Values base = machine.multiply(projection.weight.select(0, experts[j]), x);
+      if (adapter < 0) return base;
+      const Lora& lora = model.adapter(adapter)[target];
+      const Values shrunk = machine.multiply(lora.a.select(0, experts[j]), x);
+      return plus(base, lora.scale, machine.multiply(lora.b.select(0, experts[j]), shrunk));
+    };
+    const Values gate = project(model.weights().gate, Target::kGate, input);
+    Values hidden = project(model.weights().up, Target::kUp, input);
+    for (std::size_t i = 0; i < hidden.size(); ++i) hidden[i] *= gate[i] / (1 + std::exp(-gate[i]));
+    output = plus(output, weights[j], project(model.weights().down, Target::kDown, hidden));
+  }
+  return output;
+}
+
+void require_close(const char* what, std::int64_t token, const Values& got, const Values& expected, double bound) {
+  const double error = norm(plus(got, -1, expected)) / norm(expected);
+  if (!(error <= bound)) {
+    fail(ErrorCode::kDevice, "wrong result: the {} of token {} is off by {:.3g} of its norm; {:.3g} is allowed", what,
+         token, error, bound);
+  }
+}
+
+}  // namespace
+
+Timer checked_timer(const Model& model, const Batches& batches, std::size_t workspace_bytes, const Forward& forward) {
+  const Machine& machine = model.machine();
+  const Runtime& runtime = runtime_of(machine.device());
+  const Stream stream = machine.stream();
+  const Tensor scratch(DType::kU8, machine.device(), {static_cast<std::int64_t>(workspace_bytes)});
+  const Workspace workspace{scratch.view().data, workspace_bytes};
+  const auto poison = [&](const Tensor& tensor) { runtime.fill(tensor.view().data, 0xFF, tensor.bytes(), stream); };
+
+  std::vector<Batch> calls;
+  for (std::int64_t index = 0; index < batches.count; ++index) calls.push_back(batches[index]);
+  const Timer replay = machine.record([=] {
+    for (const Batch& batch : calls) forward(batch, workspace, stream);
+  });
+  poison(scratch);
+  poison(batches.output);
+  replay();
+  if (runtime.find_non_finite({&batches.output.view(), 1}, model.dtype(), stream)) {
+    fail(ErrorCode::kDevice, "wrong result: the output has values that are not finite, or were never written");
+  }
+
+  const std::int64_t last = batches.count * batches.tokens - 1;
+  for (const std::int64_t token : std::set<std::int64_t>{0, last / 3, last}) {
+    const int adapter = batches.adapters[token];
+    const Values got = token_row(batches.output, token, stream);
+    const Values expected = expected_output(model, batches, token, adapter);
+    require_close("output", token % batches.tokens, got, expected, tolerance(model.dtype()));
+    if (adapter < 0 || token != last) continue;
+
+    Batch without_adapters = calls.back();
+    without_adapters.adapters = {};
+    forward(without_adapters, workspace, stream);
+    require_close("adapter's effect", token % batches.tokens, plus(got, -1, token_row(batches.output, token, stream)),
+                  plus(expected, -1, expected_output(model, batches, token, -1)), 2 * tolerance(model.dtype()));
+  }
+  // The copies keep alive the memory that the replay uses.
+  return [replay, scratch, batches] { return replay() / static_cast<double>(batches.count); };
+}
+
+Timer checked_timer(const Model& model, const Batches& batches, const Experts& experts) {
+  return checked_timer(model, batches, experts.workspace_bytes(batches.tokens),
+                       [&experts](const Batch& batch, Workspace workspace, Stream stream) {
+                         experts.forward(batch, workspace, stream);
+                       });
+}
+
+}  // namespace moiety::bench

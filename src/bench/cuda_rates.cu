@@ -1,0 +1,154 @@
+// A GPU's read bandwidth and dense matrix rate.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "bench/cuda_support.cuh"
+#include "bench/timing.hpp"
+
+namespace moiety::bench {
+namespace {
+
+// Launches are queued back to back, so that no time includes the host's. The burst is too short for the power limit.
+double burst_median_us(cudaStream_t stream, const std::function<void()>& launch) {
+  constexpr int kLaunches = 8;
+  std::vector<Owned<cudaEvent_t>> ends(kLaunches);
+  std::generate(ends.begin(), ends.end(), make_event);
+  for (const auto& end : ends) {
+    launch();
+    check(cudaGetLastError(), "start a kernel that measures the GPU");
+    check(cudaEventRecord(end.get(), stream), "record an event");
+  }
+  std::vector<double> times;
+  for (int i = 1; i < kLaunches; ++i) times.push_back(elapsed_us(ends[i - 1].get(), ends[i].get()));
+  return median(times);
+}
+
+__global__ void __launch_bounds__(1024) read_all(const uint4* values, std::size_t count, std::uint32_t* sink) {
+  const std::size_t step = std::size_t{gridDim.x} * blockDim.x;
+  std::uint32_t sum = 0;
+#pragma unroll 8
+  for (std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; i < count; i += step) {
+    const uint4 value = __ldcs(values + i);
+    sum += value.x ^ value.y ^ value.z ^ value.w;
+  }
+  if (sum == 1) *sink = 1;  // keeps the loads
+}
+
+double read_bandwidth(const Machine& machine, int processors, std::uint32_t* sink) {
+  const auto count = static_cast<std::int64_t>(std::min(std::size_t{4} << 30, machine.free_bytes() / 2) / 16);
+  const Tensor buffer = machine.random(DType::kF32, {count, 4}, 1, 0);
+  const auto* values = static_cast<const uint4*>(buffer.view().data);
+  const cudaStream_t stream = cuda::native(machine.stream());
+  double best = 0;
+  for (const int blocks : {2 * processors, 4 * processors, 4096, 32768}) {
+    const double time = burst_median_us(stream, [&] { read_all<<<blocks, 1024, 0, stream>>>(values, count, sink); });
+    best = std::max(best, buffer.bytes() / time);
+  }
+  return best;
+}
+
+// It is looked up at run time, so that moiety does not depend on it.
+void* open_cublas() {
+  for (const std::string folder : {"", "/usr/local/cuda/lib64/"}) {
+    for (const char* file : {"libcublas.so.13", "libcublas.so.12", "libcublas.so"}) {
+      if (void* library = dlopen((folder + file).c_str(), RTLD_LAZY | RTLD_LOCAL)) return library;
+    }
+  }
+  return nullptr;
+}
+
+// A missing function reads as a failed call.
+template <class... Args>
+bool call(void* library, const char* name, Args... args) {
+  const auto function = reinterpret_cast<int (*)(Args...)>(dlsym(library, name));
+  return function != nullptr && function(args...) == 0;
+}
+
+std::optional<double> cublas_rate(const Machine& machine, DType dtype) {
+  constexpr int kSize = 8192;
+  constexpr int kPlain = 0, kTransposed = 1, kComputeF32 = 68, kDefaultAlgorithm = -1;  // from cublas_api.h
+  const Tensor a = machine.random(dtype, {kSize, kSize}, 1, 1);
+  const Tensor b = machine.random(dtype, {kSize, kSize}, 1, 2);
+  const Tensor c(dtype, machine.device(), {kSize, kSize});
+
+  void* library = open_cublas();
+  void* handle = nullptr;
+  if (library == nullptr || !call(library, "cublasCreate_v2", &handle)) return std::nullopt;
+  const std::shared_ptr<void> owner(handle, [library](void* done) { call(library, "cublasDestroy_v2", done); });
+  const cudaDataType type = dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
+  const float one = 1;
+  const float zero = 0;
+  bool works = call(library, "cublasSetStream_v2", handle, cuda::native(machine.stream()));
+  const double time = burst_median_us(cuda::native(machine.stream()), [&] {
+    works &= call(library, "cublasGemmEx", handle, kTransposed, kPlain, kSize, kSize, kSize, &one, a.view().data, type,
+                  kSize, b.view().data, type, kSize, &zero, c.view().data, type, kSize, kComputeF32, kDefaultAlgorithm);
+  });
+  if (!works) return std::nullopt;
+  return 2.0 * kSize * kSize * kSize / time;
+}
+
+constexpr int kTileM = 64, kTileN = 128, kTileK = 16;
+constexpr int kWarpgroups = 4;
+constexpr int kTiles = 4;
+constexpr int kRepeats = 2048;
+
+// Names a tile in shared memory that is stored as unswizzled blocks of 8 rows by 16 bytes.
+__device__ std::uint64_t describe(const void* tile) {
+  constexpr std::uint64_t kStepAlongK = 128 / 16, kStepAlongRows = 256 / 16;
+  return (__cvta_generic_to_shared(tile) & 0x3FFFF) / 16 | kStepAlongK << 16 | kStepAlongRows << 32;
+}
+
+#define MOIETY_4_SUMS(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MOIETY_16_SUMS(i) MOIETY_4_SUMS(i), MOIETY_4_SUMS(i + 4), MOIETY_4_SUMS(i + 8), MOIETY_4_SUMS(i + 12)
+#define MOIETY_64_SUMS MOIETY_16_SUMS(0), MOIETY_16_SUMS(16), MOIETY_16_SUMS(32), MOIETY_16_SUMS(48)
+
+// Keeps the tensor cores busy with random tiles that never leave shared memory.
+__global__ void __launch_bounds__(128 * kWarpgroups) multiply_tiles(std::uint32_t* sink) {
+  constexpr int kTileValues = (kTileM + kTileN) * kTileK;
+  __shared__ alignas(128) std::uint16_t values[kTiles * kTileValues];
+  for (int i = threadIdx.x; i < kTiles * kTileValues; i += blockDim.x) values[i] = to_bf16(random_value(i, 3));
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+
+  float sums[kTileM * kTileN / 128] = {};
+  for (int repeat = 0; repeat < kRepeats; ++repeat) {
+    asm volatile("wgmma.fence.sync.aligned;" : MOIETY_64_SUMS::"memory");
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const std::uint16_t* a = values + tile * kTileValues;
+      asm volatile(
+          "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+          "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, "
+          "%23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, "
+          "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+          "}, %64, %65, 1, 1, 1, 0, 0;"
+          : MOIETY_64_SUMS
+          : "l"(describe(a)), "l"(describe(a + kTileM * kTileK)));
+    }
+    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : MOIETY_64_SUMS::"memory");
+  }
+  if (sums[0] == 1) *sink = 1;
+}
+
+double wgmma_rate(cudaStream_t stream, int processors, std::uint32_t* sink) {
+  const double time =
+      burst_median_us(stream, [&] { multiply_tiles<<<processors, 128 * kWarpgroups, 0, stream>>>(sink); });
+  return 2.0 * kTileM * kTileN * kTileK * kTiles * kRepeats * kWarpgroups * processors / time;
+}
+
+}  // namespace
+
+Rates measure_cuda_rates(const Machine& machine, DType dtype, bool try_cublas) {
+  int processors = 0;
+  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, machine.device().index),
+        "count the multiprocessors");
+  const Tensor sink_memory(DType::kI32, machine.device(), {1});
+  auto* sink = static_cast<std::uint32_t*>(sink_memory.view().data);
+  const double bandwidth = read_bandwidth(machine, processors, sink);
+  if (const auto rate = try_cublas ? cublas_rate(machine, dtype) : std::nullopt) return {bandwidth, *rate, "cuBLAS"};
+  return {bandwidth, wgmma_rate(cuda::native(machine.stream()), processors, sink), "a wgmma loop, for want of cuBLAS"};
+}
+
+}  // namespace moiety::bench

@@ -1,0 +1,42 @@
+// The shapes that are timed, and the least time that the hardware needs for them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "moiety/tensor.hpp"
+
+namespace moiety::bench {
+
+/// The rank of every adapter, on gate, up and down.
+inline constexpr std::int64_t kRank = 16;
+
+struct Shape {
+  std::string name;
+  std::int64_t experts = 0;
+  std::int64_t top_k = 0;
+  std::int64_t hidden = 0;
+  std::int64_t width = 0;
+
+  /// A name from the standard suite, or ExKxHxI.
+  static Shape parse(std::string_view name);
+
+  double expert_values() const { return 3.0 * static_cast<double>(hidden * width); }
+  /// One adapter's factors for one expert.
+  double factor_values() const { return 3.0 * static_cast<double>(kRank * (hidden + width)); }
+};
+
+struct Rates {
+  double bytes_per_us = 0;
+  double operations_per_us = 0;
+  std::string matrix_source;  ///< what gave `operations_per_us`
+};
+
+/// The longer of two times: to read the experts and factors that the batch hits, and to multiply by them.
+/// `expert_ids` is [T, k], and `adapter_ids` is [T], with -1 for none.
+double floor_us(const Shape& shape, DType dtype, const Rates& rates, std::span<const std::int32_t> expert_ids,
+                std::span<const std::int32_t> adapter_ids);
+
+}  // namespace moiety::bench

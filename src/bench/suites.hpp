@@ -1,0 +1,47 @@
+// The measurements that suites are made of. Each adds to a report, and survives a case that fails.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <ostream>
+#include <span>
+#include <string>
+
+#include "bench/report.hpp"
+#include "bench/workload.hpp"
+
+namespace moiety::bench {
+
+struct Results {
+  Report report;
+  std::ostream& progress;
+
+  void add(const Row& row) { progress << line_of(report.rows.emplace_back(row)) << std::endl; }
+  void add(const Cost& cost) { progress << line_of(report.costs.emplace_back(cost)) << std::endl; }
+};
+
+using TokenCounts = std::span<const std::int64_t>;
+
+/// The experts without adapters and with, against the floor.
+void measure_floors(const Model& model, TokenCounts token_counts, Results& results);
+/// Tokens that name no adapter, with a loaded pool, against a layer that has no pool.
+void measure_idle_pool(const Model& model, TokenCounts token_counts, Results& results);
+/// A layer that routes, against its experts alone with the same routing.
+void measure_routing(const Model& model, TokenCounts token_counts, Results& results);
+/// Four adapters in use in a full pool of 256, against the same in a full pool of 8.
+void measure_pool_size(const Model& model, TokenCounts token_counts, Results& results);
+/// Replacing an adapter from tensors on the device, against a plain copy of its bytes.
+void measure_replace(const Model& model, TokenCounts token_counts, Results& results);
+
+/// What `work` threw, or nothing.
+template <class Work>
+std::string error_of(Work work) {
+  try {
+    work();
+    return {};
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace moiety::bench

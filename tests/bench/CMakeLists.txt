@@ -1,0 +1,1 @@
+moiety_add_tests(bench bench_test.cpp)

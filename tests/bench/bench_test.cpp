@@ -1,0 +1,161 @@
+#include "bench/bench.hpp"
+
+#include <gmock/gmock.h>
+
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <sstream>
+
+#include "bench/check.hpp"
+#include "bench/report.hpp"
+#include "bench/timing.hpp"
+#include "moiety/error.hpp"
+
+namespace moiety::bench {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+const char* const kTiny = "8x2x64x32";
+
+TEST(Floor, CountsWhatIsHitOnceAndWorkForEachPair) {
+  const Shape shape = Shape::parse("4x2x100x10");  // an expert has 3000 values, and its factors 5280
+  const std::vector<std::int32_t> experts{0, 1, 1, 3, 1, 0, 0, 1};
+  const std::vector<std::int32_t> adapters{5, 5, -1, 2};
+  const Rates slow_memory{10, 1e9};
+  const Rates slow_arithmetic{1e9, 10};
+  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kBF16, slow_memory, experts, adapters), 2 * (3 * 3000 + 5 * 5280) / 10.0);
+  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kF32, slow_memory, experts, adapters), 4 * (3 * 3000 + 5 * 5280) / 10.0);
+  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kBF16, slow_arithmetic, experts, adapters), 2 * (8 * 3000 + 6 * 5280) / 10.0);
+}
+
+TEST(Timing, TakesTurnsAndIgnoresAnOutlier) {
+  std::string order;
+  const std::array<Timer, 2> timers{[&] { return (order += 'a').size() == 1 ? 900.0 : 1.0; },
+                                    [&] { return order += 'b', 2.0; }};
+  EXPECT_THAT(interleaved_medians(timers, 3), ElementsAre(1, 2));
+  EXPECT_EQ(order, "abbaab");
+}
+
+TEST(Report, GivesNoTimeForAFailedCase) {
+  const Report report{"a \"GPU\"", "bf16", {1, 1}, {{"a", 1, 8, 2, 1}, {"b", 1, 8, 8, 1}, {"c", 1, 8, 1, 1, "x\ny"}}};
+  EXPECT_FALSE(report.complete());
+  std::ostringstream out;
+  print_json(report, out);
+  const auto json = nlohmann::json::parse(out.str());
+  EXPECT_EQ(json["device"], "a \"GPU\"");
+  EXPECT_TRUE(json["rows"][2]["time_us"].is_null());
+  EXPECT_EQ(json["rows"][2]["error"], "x\ny");
+  EXPECT_EQ(json["geometric_means"][0]["time_over_floor"], 4);
+  print_table(report, out);
+  EXPECT_THAT(out.str(), HasSubstr("8 adapters: 4.000 times the floor (geometric mean of 2)"));
+  EXPECT_THAT(out.str(), HasSubstr("FAILED: x"));
+}
+
+TEST(Request, IsRefusedWithTheReason) {
+  const std::pair<Request, const char*> requests[] = {
+      {{.suite = "all"}, "suite: expected standard or costs, got 'all'"},
+      {{.shapes = {"llama"}}, "got 'llama'"},
+      {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
+      {{.shapes = {"2x4x64x32"}}, "at most E"},
+      {{.shapes = {"1024x2x1000000x1000000"}}, "GB free"},
+      {{.tokens = {0}}, "tokens: expected 1 to"},
+      {{.weights = "int3"}, "'int3' is not supported"},
+      {{.device = {DeviceKind::kCuda}, .weights = "f32"}, "'f32' is not supported on cuda:0"},
+      {{.threads = -1}, "threads"}};
+  for (const auto& entry : requests) {
+    std::ostringstream out;
+    EXPECT_THAT([&] { return run(entry.first, out, out); }, ThrowsMessage<Error>(HasSubstr(entry.second)));
+    EXPECT_EQ(out.str(), "");
+  }
+}
+
+class OnDevice : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (GetParam() == std::string("cuda")) {
+      device_ = Device::best();
+      if (device_.kind != DeviceKind::kCuda) GTEST_SKIP() << "no GPU";
+    }
+    // Without cuBLAS, so that its stand-in is tested too.
+    machine_ = device_.kind == DeviceKind::kCpu ? host_machine(1) : cuda_machine(device_.index, false);
+  }
+
+  // Checks the experts, given a batch that `spoil` has changed.
+  void check(void (*spoil)(Batch&)) const {
+    const Model model(*machine_, Shape::parse(kTiny), DType::kBF16);
+    Experts experts = model.experts();
+    const Batches batches(model, 16, model.load_adapters(experts.adapters()));
+    last_slots = batches[batches.count - 1].adapters.ids;
+    checked_timer(model, batches, experts.workspace_bytes(16), [&](Batch batch, Workspace workspace, Stream stream) {
+      spoil(batch);
+      experts.forward(batch, workspace, stream);
+    });
+  }
+
+  static inline TensorView last_slots;
+  Device device_;
+  std::unique_ptr<Machine> machine_;
+};
+
+TEST_P(OnDevice, TheCheckPassesARightResult) {
+  EXPECT_NO_THROW(check([](Batch&) {}));
+}
+
+TEST_P(OnDevice, TheCheckCatchesDroppedAdapters) {
+  EXPECT_THAT([&] { check([](Batch& batch) { batch.adapters = {}; }); },
+              ThrowsMessage<Error>(HasSubstr("wrong result: the output of token 0")));
+}
+
+TEST_P(OnDevice, TheCheckCatchesAdaptersThatOutliveTheirCall) {
+  const auto keep_ids = [](Batch& batch) {
+    if (!batch.adapters.ids.defined()) batch.adapters.ids = last_slots;
+  };
+  EXPECT_THAT([&] { check(keep_ids); }, ThrowsMessage<Error>(HasSubstr("wrong result: the adapter's effect")));
+}
+
+TEST_P(OnDevice, TheCheckCatchesAnUnwrittenRow) {
+  const auto drop_a_token = [](Batch& batch) {
+    for (TensorView* view :
+         {&batch.input, &batch.routing.ids, &batch.routing.weights, &batch.adapters.ids, &batch.output}) {
+      *view = view->slice(0, 0, 15);
+    }
+  };
+  EXPECT_THAT([&] { check(drop_a_token); }, ThrowsMessage<Error>(HasSubstr("never written")));
+}
+
+TEST_P(OnDevice, MeasuresRates) {
+  const Rates rates = machine_->measure_rates(DType::kF16);
+  EXPECT_TRUE(std::isnormal(rates.bytes_per_us));
+  EXPECT_TRUE(std::isnormal(rates.operations_per_us));
+  RecordProperty("matrix_source", rates.matrix_source);
+  RecordProperty("operations_per_us", std::to_string(rates.operations_per_us));
+}
+
+TEST_P(OnDevice, RunsEveryMeasurement) {
+  std::ostringstream out;
+  std::ostringstream progress;
+  ASSERT_TRUE(run({device_, "costs", {kTiny}, {1, 5}, "fp16", 1, true}, out, progress)) << progress.str();
+  const auto json = nlohmann::json::parse(out.str());
+  ASSERT_EQ(json["rows"].size(), 4);
+  const auto& row = json["rows"][3];
+  EXPECT_EQ(row["shape"], kTiny);
+  EXPECT_EQ(row["weights"], "fp16");
+  EXPECT_EQ(row["tokens"], 5);
+  EXPECT_EQ(row["adapters"], 8);
+  EXPECT_GT(row["time_us"], 0);
+  EXPECT_GT(row["floor_us"], json["rows"][2]["floor_us"]);
+  std::set<std::string> names;
+  for (const auto& cost : json["costs"]) names.insert(cost["name"].get<std::string>());
+  EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Bench, OnDevice, testing::Values("cpu", "cuda"),
+                         [](const auto& info) { return std::string(info.param); });
+
+}  // namespace
+}  // namespace moiety::bench
