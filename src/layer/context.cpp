@@ -8,7 +8,6 @@
 #include "core/text.hpp"
 
 namespace moiety {
-namespace {
 
 // OpenMP heeds the affinity mask and OMP_NUM_THREADS, but not a container's quota.
 int usable_threads() {
@@ -19,8 +18,6 @@ int usable_threads() {
   if (limit >> quota >> period && quota > 0 && period > 0) threads = std::min(threads, ceil_div(quota, period));
   return static_cast<int>(threads);
 }
-
-}  // namespace
 
 Context::Context(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : usable_threads()),

@@ -7,6 +7,9 @@
 
 namespace moiety {
 
+/// What `Options::threads` of 0 stands for.
+int usable_threads();
+
 /// What the stages of one layer share.
 class Context {
  public:
