@@ -9,6 +9,7 @@ namespace moiety::bench {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 20;
+constexpr int kMaxThreads = 1024;
 
 struct Part {
   const char* name;
@@ -57,7 +58,9 @@ DType dtype_of(const Request& request) {
 }
 
 std::unique_ptr<Machine> machine_of(const Request& request) {
-  if (request.threads < 0) fail(ErrorCode::kInvalidArgument, "threads: expected 0 or more, got {}", request.threads);
+  if (request.threads < 0 || request.threads > kMaxThreads) {
+    fail(ErrorCode::kInvalidArgument, "threads: expected 0 to {}, got {}", kMaxThreads, request.threads);
+  }
   return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads) : cuda_machine(request.device.index);
 }
 

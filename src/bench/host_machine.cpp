@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <algorithm>
 #include <cstring>
 #include <fstream>
@@ -9,6 +7,7 @@
 #include "bench/machine.hpp"
 #include "bench/timing.hpp"
 #include "core/text.hpp"
+#include "layer/context.hpp"
 
 namespace moiety::bench {
 namespace {
@@ -25,7 +24,7 @@ std::string system_field(const char* path, std::string_view key) {
 
 class HostMachine final : public Machine {
  public:
-  explicit HostMachine(int threads) : threads_(threads > 0 ? threads : omp_get_max_threads()) {}
+  explicit HostMachine(int threads) : threads_(threads > 0 ? threads : usable_threads()) {}
 
   Device device() const override { return {}; }
   std::string name() const override {
