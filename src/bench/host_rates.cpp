@@ -1,5 +1,6 @@
 #include "bench/host_rates.hpp"
 
+#include <omp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -111,11 +112,10 @@ std::vector<Instruction> usable_instructions([[maybe_unused]] DType dtype) {
 Rates measure_host_rates(DType dtype, int threads, std::size_t most_bytes) {
   Rates rates{.bytes_per_us = read_bandwidth(threads, most_bytes)};
   for (const Instruction& instruction : usable_instructions(dtype)) {
-    const double time = least_time([&] {
-#pragma omp parallel for num_threads(threads)
-      for (int thread = 0; thread < threads; ++thread) instruction.steps();
-    });
-    const double rate = 2.0 * instruction.multiply_adds * kChains * kSteps * threads / time;
+    // Each thread times itself: a run is shorter than the wait for a thread that another program has displaced.
+    double rate = 0;
+#pragma omp parallel num_threads(std::min(threads, omp_get_num_procs())) reduction(+ : rate)
+    rate += 2.0 * instruction.multiply_adds * kChains * kSteps / least_time(instruction.steps);
     if (rate > rates.operations_per_us) {
       rates.operations_per_us = rate;
       rates.matrix_source = instruction.name;
