@@ -1,42 +1,155 @@
+#include <sys/mman.h>
+
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <type_traits>
 
 #include "core/numeric.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
+#include "core/transfer.hpp"
 
 namespace moiety {
 namespace {
 
-// Calls visit(row) with the offsets of each run along the last axis.
+constexpr std::size_t kHugePage = 2 << 20;
+constexpr std::int64_t kTile = 64;
+
+enum class F16 : std::uint16_t {};
+enum class BF16 : std::uint16_t {};
+
 template <class Visit>
-void for_each_row(const TensorView& first, const TensorView& second, Visit visit) {
-  const std::int64_t columns = first.shape[first.ndim - 1];
-  const std::int64_t rows = columns == 0 ? 0 : first.elements() / columns;
-  for (std::int64_t row = 0; row < rows; ++row) {
-    std::int64_t first_offset = 0;
-    std::int64_t second_offset = 0;
-    std::int64_t rest = row;
-    for (int axis = first.ndim - 2; axis >= 0; rest /= first.shape[axis--]) {
-      first_offset += rest % first.shape[axis] * first.strides[axis];
-      second_offset += rest % first.shape[axis] * second.strides[axis];
-    }
-    visit(first_offset, second_offset);
+auto with_float_type(DType dtype, Visit visit) {
+  return dtype == DType::kF32 ? visit(float{}) : dtype == DType::kF16 ? visit(F16{}) : visit(BF16{});
+}
+
+template <class Visit>
+auto with_integer_type(DType dtype, Visit visit) {
+  return dtype == DType::kI64   ? visit(std::int64_t{})
+         : dtype == DType::kI32 ? visit(std::int32_t{})
+                                : visit(std::uint8_t{});
+}
+
+template <class To, class From>
+To convert(From value) {
+  if constexpr (std::is_same_v<To, From>) {
+    return value;
+  } else if constexpr (std::is_same_v<From, F16>) {
+    return convert<To>(from_f16(static_cast<std::uint16_t>(value)));
+  } else if constexpr (std::is_same_v<From, BF16>) {
+    return convert<To>(from_bf16(static_cast<std::uint16_t>(value)));
+  } else if constexpr (std::is_same_v<To, F16>) {
+    return F16{to_f16(value)};
+  } else if constexpr (std::is_same_v<To, BF16>) {
+    return BF16{to_bf16(value)};
+  } else {
+    return static_cast<To>(value);
   }
 }
 
-void convert(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype) {
-  std::int64_t source = 0;  // a file's tensors need not be aligned
-  std::memcpy(&source, from, size_of(from_dtype));
-  if (is_float(to_dtype) && to_dtype != from_dtype) {
-    float value = 0;
-    std::memcpy(&value, &source, sizeof(value));
-    const auto bits = static_cast<std::uint16_t>(source);
-    store_float(to, to_dtype, 0, from_dtype == DType::kF32 ? value : load_float(&bits, from_dtype, 0));
-    return;
+// Two axes of a tensor. It goes through bytes, since a file's tensors need not be aligned.
+template <class T>
+struct Plane {
+  std::byte* data;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+
+  std::byte* at(std::int64_t row, std::int64_t column) const {
+    return data + (row * row_stride + column * column_stride) * std::int64_t{sizeof(T)};
   }
-  if (from_dtype == DType::kI32) source = static_cast<std::int32_t>(source);
-  std::memcpy(to, &source, size_of(to_dtype));
+  Plane from(std::int64_t row, std::int64_t column) const { return {at(row, column), row_stride, column_stride}; }
+  Plane transposed() const { return {data, column_stride, row_stride}; }
+
+  T get(std::int64_t row, std::int64_t column) const {
+    T value;
+    std::memcpy(&value, at(row, column), sizeof(T));
+    return value;
+  }
+  void set(std::int64_t row, std::int64_t column, T value) const { std::memcpy(at(row, column), &value, sizeof(T)); }
+};
+
+// Calls visit(to, from, rows, columns) for each plane of a transfer: its last axis, and `row_axis` if that is 0 or
+// more.
+template <class To, class From, class Visit>
+void for_each_plane(const Transfer& transfer, int row_axis, Visit visit) {
+  const auto& [to, from] = transfer;
+  const int last = to.ndim - 1;
+  const std::int64_t rows = row_axis < 0 ? 1 : to.shape[row_axis];
+  const std::int64_t planes = to.elements() / (rows * to.shape[last]);
+  for (std::int64_t plane = 0; plane < planes; ++plane) {
+    const auto plane_of = [&]<class T>(T, const TensorView& view) {
+      std::int64_t offset = 0;
+      std::int64_t rest = plane;
+      for (int axis = last - 1; axis >= 0; --axis) {
+        if (axis == row_axis) continue;
+        offset += rest % view.shape[axis] * view.strides[axis];
+        rest /= view.shape[axis];
+      }
+      return Plane<T>{static_cast<std::byte*>(view.data) + offset * std::int64_t{sizeof(T)},
+                      row_axis < 0 ? 0 : view.strides[row_axis], view.strides[last]};
+    };
+    visit(plane_of(To{}, to), plane_of(From{}, from), rows, to.shape[last]);
+  }
+}
+
+template <class To, class From>
+[[gnu::noinline]] void copy_rows(Plane<To> to, Plane<From> from, std::int64_t rows, std::int64_t columns) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    if (to.column_stride != 1 || from.column_stride != 1) {
+      for (std::int64_t i = 0; i < columns; ++i) to.set(row, i, convert<To>(from.get(row, i)));
+    } else if constexpr (std::is_same_v<To, From>) {
+      std::memmove(to.at(row, 0), from.at(row, 0), columns * sizeof(To));
+    } else {
+      // Constant strides let the loop be vectorised.
+      const Plane<To> target{to.at(row, 0), 0, 1};
+      const Plane<From> source{from.at(row, 0), 0, 1};
+      for (std::int64_t i = 0; i < columns; ++i) target.set(0, i, convert<To>(source.get(0, i)));
+    }
+  }
+}
+
+// Tile by tile through a small buffer, so that both sides touch whole cache lines, once.
+template <class To, class From>
+void copy_transposed(Plane<To> to, Plane<From> from, std::int64_t rows, std::int64_t columns) {
+  alignas(64) std::byte buffer[kTile * kTile * sizeof(To)];
+  const Plane<To> tile{buffer, kTile, 1};
+  for (std::int64_t row = 0; row < rows; row += kTile) {
+    for (std::int64_t column = 0; column < columns; column += kTile) {
+      const std::int64_t tile_rows = std::min(kTile, rows - row);
+      const std::int64_t tile_columns = std::min(kTile, columns - column);
+      copy_rows(tile, from.from(row, column).transposed(), tile_columns, tile_rows);
+      copy_rows(to.from(row, column), tile.transposed(), tile_rows, tile_columns);
+    }
+  }
+}
+
+template <class To, class From>
+void copy_as(const Transfer& transfer) {
+  const int last = transfer.to.ndim - 1;
+  const int source_fastest = fastest_axis(transfer.from);
+  if (source_fastest == last) {
+    for_each_plane<To, From>(transfer, last - 1, copy_rows<To, From>);
+  } else {
+    for_each_plane<To, From>(transfer, source_fastest, copy_transposed<To, From>);
+  }
+}
+
+template <class T>
+bool all_finite(const TensorView& tensor, DType dtype) {
+  const Transfer walk = simplified({tensor, tensor}, &Transfer::from);
+  int found = 0;
+  for_each_plane<T, T>(walk, walk.to.ndim - 2, [&](Plane<T>, Plane<T> plane, std::int64_t rows, std::int64_t columns) {
+    const auto scan = [columns, dtype](Plane<T> line) {
+      int bad = 0;
+      for (std::int64_t i = 0; i < columns; ++i) bad |= !is_finite_as(dtype, convert<float>(line.get(0, i)));
+      return bad;
+    };
+    for (std::int64_t row = 0; row < rows; ++row) {
+      found |= plane.column_stride == 1 ? scan({plane.at(row, 0), 0, 1}) : scan(plane.from(row, 0));
+    }
+  });
+  return found == 0;
 }
 
 class HostRuntime final : public Runtime {
@@ -44,32 +157,32 @@ class HostRuntime final : public Runtime {
   std::string device_name() const override { return "CPU"; }
 
   void* allocate(std::size_t bytes) const override {
-    void* memory = std::aligned_alloc(256, round_up(bytes, 256));
-    if (memory == nullptr) fail(ErrorCode::kOutOfMemory, "cannot allocate {} bytes of host memory", bytes);
+    // Huge pages spare most page faults at load, and most TLB misses when the weights are read.
+    const bool huge = bytes >= 2 * kHugePage;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, huge ? kHugePage : 256, bytes) != 0) {
+      fail(ErrorCode::kOutOfMemory, "cannot allocate {} bytes of host memory", bytes);
+    }
+    if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
     return memory;
   }
   void release(void* memory) const noexcept override { std::free(memory); }
   void fill(void* memory, int byte, std::size_t bytes, Stream /*stream*/) const override {
-    std::memset(memory, byte, bytes);
+    if (bytes > 0) std::memset(memory, byte, bytes);
   }
 
   void copy(std::span<const Transfer> transfers, Stream /*stream*/) const override {
-    for (const Transfer& transfer : transfers) {
-      const TensorView& to = transfer.to;
-      const TensorView& from = transfer.from;
-      const int last = to.ndim - 1;
-      for_each_row(to, from, [&](std::int64_t to_offset, std::int64_t from_offset) {
-        std::byte* target = static_cast<std::byte*>(to.data) + to_offset * size_of(to.dtype);
-        const std::byte* source = static_cast<const std::byte*>(from.data) + from_offset * size_of(from.dtype);
-        if (to.dtype == from.dtype && to.strides[last] == 1 && from.strides[last] == 1) {
-          std::memmove(target, source, to.shape[last] * size_of(to.dtype));
-          return;
-        }
-        for (std::int64_t i = 0; i < to.shape[last]; ++i) {
-          convert(target + i * to.strides[last] * size_of(to.dtype), to.dtype,
-                  source + i * from.strides[last] * size_of(from.dtype), from.dtype);
-        }
-      });
+    for (const Transfer& given : transfers) {
+      if (given.to.elements() == 0) continue;
+      const Transfer transfer = simplified(given, &Transfer::to);
+      const auto run = [&]<class To, class From>(To, From) { copy_as<To, From>(transfer); };
+      if (is_float(given.to.dtype)) {
+        with_float_type(given.to.dtype,
+                        [&](auto to) { with_float_type(given.from.dtype, [&](auto from) { run(to, from); }); });
+      } else {
+        with_integer_type(given.to.dtype,
+                          [&](auto to) { with_integer_type(given.from.dtype, [&](auto from) { run(to, from); }); });
+      }
     }
   }
 
@@ -81,14 +194,8 @@ class HostRuntime final : public Runtime {
                                              Stream /*stream*/) const override {
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       const TensorView& tensor = tensors[index];
-      const int last = tensor.ndim - 1;
-      bool finite = true;
-      for_each_row(tensor, tensor, [&](std::int64_t offset, std::int64_t /*same*/) {
-        for (std::int64_t i = 0; i < tensor.shape[last]; ++i) {
-          finite &= is_finite_as(dtype, load_float(tensor.data, tensor.dtype, offset + i * tensor.strides[last]));
-        }
-      });
-      if (!finite) return index;
+      if (tensor.elements() == 0) continue;
+      if (!with_float_type(tensor.dtype, [&]<class T>(T) { return all_finite<T>(tensor, dtype); })) return index;
     }
     return std::nullopt;
   }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <limits>
 
 #include "core/numeric.hpp"
 
@@ -11,11 +9,6 @@ namespace moiety::cuda {
 namespace {
 
 using Axis = Piece::Axis;
-
-// An axis that repeats has no neighbours in memory, so it counts as the slowest.
-std::int64_t distance(std::int64_t stride) {
-  return stride == 0 ? std::numeric_limits<std::int64_t>::max() : std::abs(stride);
-}
 
 Piece::Side side_of(const TensorView& view, const Piece& piece, std::int64_t Axis::*stride) {
   const std::int64_t bytes = size_of(view.dtype);
@@ -38,10 +31,7 @@ Piece piece_of(const Transfer& part, int run_length) {
     if (size > 1) piece.axes[piece.axis_count++] = {size, step * to.strides[axis], step * from.strides[axis]};
   };
 
-  int source_fastest = last;
-  for (int axis = 0; axis < last; ++axis) {
-    if (distance(from.strides[axis]) < distance(from.strides[source_fastest])) source_fastest = axis;
-  }
+  const int source_fastest = fastest_axis(from);
   const std::int64_t runs_per_row = to.shape[last] / run_length;
   if (source_fastest == last) {
     add(last, runs_per_row, run_length);
@@ -65,34 +55,6 @@ Transfer sliced(const Transfer& transfer, int axis, std::int64_t begin, std::int
 }
 
 }  // namespace
-
-Transfer simplified(const Transfer& transfer, TensorView Transfer::*leader) {
-  const TensorView& leading = transfer.*leader;
-  std::array<int, TensorView::kMaxDims> order{0, 1, 2, 3};
-  std::stable_sort(order.begin(), order.begin() + leading.ndim,
-                   [&](int a, int b) { return distance(leading.strides[a]) > distance(leading.strides[b]); });
-
-  Transfer result = transfer;
-  auto& [to, from] = result;
-  to.shape = to.strides = from.strides = {1};
-  int count = 0;
-  for (const int axis : std::span(order).first(leading.ndim)) {
-    const std::int64_t size = leading.shape[axis];
-    const std::int64_t to_stride = transfer.to.strides[axis];
-    const std::int64_t from_stride = transfer.from.strides[axis];
-    if (size == 1) continue;
-    if (count > 0 && to.strides[count - 1] == size * to_stride && from.strides[count - 1] == size * from_stride) {
-      to.shape[count - 1] *= size;
-    } else {
-      to.shape[count++] = size;
-    }
-    to.strides[count - 1] = to_stride;
-    from.strides[count - 1] = from_stride;
-  }
-  to.ndim = from.ndim = std::max(count, 1);
-  from.shape = to.shape;
-  return result;
-}
 
 void for_each_chunk(const Transfer& transfer, std::int64_t max_elements,
                     const std::function<void(const Transfer&)>& visit) {

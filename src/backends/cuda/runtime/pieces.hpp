@@ -5,12 +5,9 @@
 #include <functional>
 #include <span>
 
-#include "core/runtime.hpp"
+#include "core/transfer.hpp"
 
 namespace moiety::cuda {
-
-/// The same transfer with the fewest axes, ordered by the strides of its side `leader`, the smallest last.
-Transfer simplified(const Transfer& transfer, TensorView Transfer::*leader);
 
 /// Visits slices of the leading axes that cover the transfer, each of at most `max_elements`.
 void for_each_chunk(const Transfer& transfer, std::int64_t max_elements,
