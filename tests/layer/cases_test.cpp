@@ -1,0 +1,142 @@
+// Checkpoints and adapters with the outputs that transformers and PEFT give.
+#include <algorithm>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "formats/safetensors.hpp"
+#include "layer/scene.hpp"
+
+namespace moiety::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Under ctest, the working folder is the project's root.
+const fs::path kCases = "tests/cases";
+
+std::vector<std::string> case_names() {
+  std::vector<std::string> names;
+  std::error_code missing;
+  for (const fs::directory_entry& entry : fs::directory_iterator(kCases, missing)) {
+    if (fs::exists(entry.path() / "case.json")) names.push_back(entry.path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+struct Case {
+  explicit Case(const std::string& name)
+      : folder(kCases / name),
+        description(nlohmann::json::parse(std::ifstream(folder / "case.json"))),
+        file(folder / "expected.safetensors") {}
+
+  LayerRig load(const std::string& backend, LoadOptions options = {}) const {
+    options.backend = backend;
+    LayerRig rig(Layer::load(folder / "model", description.at("layer"), options));
+    for (const std::string name : description.at("adapters")) rig.layer.load_adapter(folder / "adapters" / name);
+    return rig;
+  }
+  LayerBatch batch() const { return {.input = input, .adapters = {.ids = adapter_ids}}; }
+
+  fs::path folder;
+  nlohmann::json description;
+  formats::SafetensorsFile file;
+  Tensor input = file.at("hidden_states").read();
+  Tensor adapter_ids = file.at("adapter_ids").read();
+  Tensor output = file.at("output").read();
+};
+
+class CaseTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    if (backend() == "cuda" && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
+  }
+  static const std::string& backend() { return std::get<1>(GetParam()); }
+
+  const Case given{std::get<0>(GetParam())};
+};
+
+TEST_P(CaseTest, AgreesWithPeft) {
+  LayerRig rig = given.load(backend());
+  const TensorView actual = rig.run(given.batch());
+  EXPECT_LE(token_error(actual, given.output), kTolerance);
+
+  // The files hold no base output for adapted tokens. The reference's stands in, proven by the tokens without one.
+  const TensorView base = rig.run({.input = given.input});
+  LayerRig reference = given.load("reference");
+  const TensorView expected_base = reference.run({.input = given.input});
+  const std::vector<std::int64_t> ids = ids_of(given.adapter_ids);
+  for (std::int64_t token = 0; token < std::ssize(ids); ++token) {
+    const auto row = [&](const TensorView& tensor) { return tensor.slice(0, token, 1); };
+    if (ids[token] < 0) {
+      EXPECT_TRUE(same_bits(row(actual), row(base))) << "token " << token;
+    } else {
+      EXPECT_LE(effect_error(row(actual), row(base), row(given.output), row(expected_base)), kEffectTolerance)
+          << "token " << token << ", adapter " << ids[token];
+    }
+  }
+}
+
+TEST_P(CaseTest, AgreesWithPeftThroughHooks) {
+  LoadOptions options;
+  options.adapters_as_hooks = true;
+  EXPECT_LE(token_error(given.load(backend(), options).run(given.batch()), given.output), kTolerance);
+}
+
+INSTANTIATE_TEST_SUITE_P(, CaseTest,
+                         testing::Combine(testing::ValuesIn(case_names()), testing::Values("reference", "cpu", "cuda")),
+                         [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
+
+using LoadedLayerTest = BackendTest;
+
+TEST_P(LoadedLayerTest, LocalExpertsAddUpToTheWholeLayer) {
+  const Case given("qwen3_moe");
+  const std::int64_t experts = given.load(backend()).layer.weights().routed.experts();
+  std::array<LoadOptions, 2> halves;
+  for (int expert = static_cast<int>(experts) - 1; expert >= 0; --expert) {
+    halves[expert % 2].local_experts.push_back(expert);
+  }
+  std::vector<float> sum = values_of(given.load(backend(), halves[0]).run(given.batch()));
+  const std::vector<float> rest = values_of(given.load(backend(), halves[1]).run(given.batch()));
+  std::ranges::transform(sum, rest, sum.begin(), std::plus<>());
+  EXPECT_LE(token_error(tensors.floats(shape_of(given.output), sum), given.output), kTolerance);
+}
+
+TEST_P(LoadedLayerTest, ConvertsTheWeightsWhenAsked) {
+  const Case given("mixtral");
+  LoadOptions options;
+  options.dtype = DType::kF16;
+  LayerRig rig = given.load(backend(), options);
+  EXPECT_EQ(rig.layer.weights().routed.dtype(), DType::kF16);
+  EXPECT_LE(token_error(rig.run(given.batch()), given.output), kTolerance);
+}
+
+TEST_P(LoadedLayerTest, CountsItsWeightsBytes) {
+  LoadOptions options;
+  options.backend = backend();
+  options.max_adapters = 0;
+  const Layer layer = Layer::load(kCases / "mixtral/model", Case("mixtral").description.at("layer"), options);
+  const LayerWeights& weights = layer.weights();
+  const std::size_t bytes = 2 * (3 * weights.routed.down.weight.elements() + weights.router.weight.elements());
+  EXPECT_GE(layer.bytes(), bytes);
+  EXPECT_LE(layer.bytes() - layer.copied_bytes(), 1.05 * bytes);
+}
+
+TEST_P(LoadedLayerTest, AFileThatThePoolRefusesIsNamedAndChangesNothing) {
+  const Case given("qwen3_moe");
+  LoadOptions options;
+  options.backend = backend();
+  options.max_rank = 4;
+  LayerRig rig(Layer::load(given.folder / "model", given.description.at("layer"), options));
+  EXPECT_EQ(rig.layer.load_adapter(given.folder / "adapters/fused_r4", 3).id, 3);
+  const LayerBatch batch{.input = given.input, .adapters = {tensors.random_ids(shape_of(given.adapter_ids), 3, 3)}};
+  const TensorView before = rig.run(batch);
+  EXPECT_TRUE(throws("per_expert_r5: adapter.gate: its rank is 5",
+                     [&] { rig.layer.load_adapter(given.folder / "adapters/per_expert_r5", 3); }));
+  EXPECT_TRUE(same_bits(rig.run(batch), before));
+}
+
+MOIETY_ON_EVERY_BACKEND(LoadedLayerTest);
+
+}  // namespace
+}  // namespace moiety::test
