@@ -1,0 +1,3 @@
+moiety_add_tests(properties accuracy.cpp directed.cpp invariance.cpp layouts.cpp properties_test.cpp sample.cpp
+  scenario.cpp subject.cpp verdict.cpp)
+target_link_libraries(test_properties PRIVATE moiety_test_support)

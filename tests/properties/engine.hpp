@@ -1,0 +1,49 @@
+// What the properties are checked on: the cpu back end with each instruction set, and the cuda back end.
+#pragma once
+
+#include <cstdlib>
+#include <string>
+#include <vector>
+
+#include "backends/cpu/isa.hpp"
+#include "support/rig.hpp"
+
+namespace moiety::test {
+
+struct Engine {
+  std::string backend;
+  const cpu::Isa* isa = nullptr;
+
+  std::string name() const { return isa == nullptr ? backend : backend + "_" + isa->name; }
+  bool available() const { return isa == nullptr ? has_gpu() : isa->kernels != nullptr; }
+
+  /// Whether it rounds inputs and intermediate values to the weights' type. Sums are always f32.
+  bool rounds_to(DType weights) const {
+    if (isa == nullptr) return true;
+    return weights == DType::kBF16 && isa->kernels->fastest_bf16.operand_size == size_of(weights);
+  }
+};
+
+inline std::vector<Engine> cpu_engines() {
+  std::vector<Engine> engines;
+  for (const cpu::Isa& isa : cpu::instruction_sets()) engines.push_back({"cpu", &isa});
+  return engines;
+}
+
+/// While it lives, the cpu back end uses no wider an instruction set than this.
+class IsaCap {
+ public:
+  explicit IsaCap(const char* name) {
+    if (const char* previous = std::getenv(cpu::kIsaVariable)) previous_ = previous;
+    setenv(cpu::kIsaVariable, name, 1);
+  }
+  explicit IsaCap(const Engine& engine) : IsaCap(engine.isa == nullptr ? "" : engine.isa->name) {}
+  IsaCap(const IsaCap&) = delete;
+  IsaCap& operator=(const IsaCap&) = delete;
+  ~IsaCap() { setenv(cpu::kIsaVariable, previous_.c_str(), 1); }
+
+ private:
+  std::string previous_;
+};
+
+}  // namespace moiety::test

@@ -1,0 +1,78 @@
+// Holds every fast back end to the reference, and to the same bits for a token in any batch.
+// A test's name is its engine's and then its scenario's, such as cuda_rows24 or cpu_avx2_random7.
+// MOIETY_RANDOM_SCENARIOS sets how many random ones there are.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <memory>
+#include <ostream>
+
+#include "properties/checks.hpp"
+
+namespace moiety::test {
+namespace {
+
+struct Case {
+  Engine engine;
+  Scenario scenario;
+};
+
+std::ostream& operator<<(std::ostream& out, const Case& tested) { return out << "seed " << tested.scenario.seed; }
+
+std::vector<Case> all_cases() {
+  std::vector<Scenario> scenarios = directed_scenarios();
+  const char* wanted = std::getenv("MOIETY_RANDOM_SCENARIOS");
+  const int count = wanted == nullptr ? 40 : std::atoi(wanted);
+  for (int seed = 1; seed <= count; ++seed) scenarios.push_back(random_scenario(seed));
+
+  std::vector<Case> cases;
+  for (const Scenario& scenario : scenarios) {
+    for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
+    if (scenario.sizes.dtype != DType::kF32) cases.push_back({{"cuda"}, scenario});
+  }
+  return cases;
+}
+
+// A scenario's engines run one after another, and share this.
+struct Prepared {
+  explicit Prepared(const Scenario& scenario) : sample(scenario), reference(sample, "reference") {}
+
+  Sample sample;
+  Subject reference;
+};
+
+class Properties : public testing::TestWithParam<Case> {
+ protected:
+  static void TearDownTestSuite() { last_.reset(); }
+
+  static Prepared& prepared(const Scenario& scenario) {
+    if (!last_ || last_->sample.scenario.name != scenario.name) last_ = std::make_unique<Prepared>(scenario);
+    return *last_;
+  }
+
+ private:
+  static inline std::unique_ptr<Prepared> last_;
+};
+
+TEST_P(Properties, Hold) {
+  const auto& [engine, scenario] = GetParam();
+  if (!engine.available()) GTEST_SKIP() << "this machine cannot run " << engine.name();
+  const IsaCap cap(engine);
+  std::string report;
+  try {
+    auto& [sample, reference] = prepared(scenario);
+    Subject subject(sample, engine.backend);
+    const Trial trial{engine, sample, subject, subject.run(sample.tokens)};
+    report += check_accuracy(trial, reference);
+    report += check_invariance(trial);
+  } catch (const std::exception& error) {
+    report += std::string("  it threw: ") + error.what();
+  }
+  if (!report.empty() || HasFailure()) ADD_FAILURE() << describe(scenario) << "\n" << report;
+}
+
+INSTANTIATE_TEST_SUITE_P(, Properties, testing::ValuesIn(all_cases()),
+                         [](const auto& info) { return info.param.engine.name() + "_" + info.param.scenario.name; });
+
+}  // namespace
+}  // namespace moiety::test
