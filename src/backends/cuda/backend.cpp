@@ -1,0 +1,42 @@
+#include "backends/backends.hpp"
+#include "backends/cuda/layout.hpp"
+#include "backends/cuda/lora/lora.hpp"
+#include "backends/cuda/router/router.hpp"
+#include "backends/cuda/runner.hpp"
+#include "backends/cuda/runtime/api.hpp"
+#include "core/text.hpp"
+
+namespace moiety {
+namespace {
+
+class CudaBackend final : public BuiltinBackend {
+ public:
+  std::string name() const override { return "cuda"; }
+
+  std::optional<std::string> why_not(const Problem& problem) const override {
+    if (problem.device.kind != DeviceKind::kCuda) return text("it runs on a GPU, not on {}", problem.device.name());
+    const cuda::DeviceInfo& gpu = cuda::device_info(problem.device.index);
+    if (!cuda::is_supported(gpu)) {
+      return text("it needs a Hopper GPU (compute capability 9.0), and {} has {}.{}", gpu.name, gpu.major, gpu.minor);
+    }
+    if (cuda::weights_dtype(problem) == DType::kF32) {
+      return "it takes bf16 or f16 weights, not f32: load them with one of those as dtype, or run on the CPU";
+    }
+    return std::nullopt;
+  }
+
+  std::unique_ptr<Runner> prepare(const Problem& problem) const override { return cuda::make_runner(problem); }
+  std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {
+    return cuda::make_router(problem);
+  }
+  void add_lora(const LoraUpdate& update) const override { cuda::add_lora(update); }
+};
+
+}  // namespace
+
+const BuiltinBackend& cuda_backend() {
+  static const CudaBackend backend;
+  return backend;
+}
+
+}  // namespace moiety

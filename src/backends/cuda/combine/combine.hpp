@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/job.hpp"
+
+namespace moiety::cuda {
+
+/// One bank's share of the sum.
+struct Terms {
+  const void* rows = nullptr;  // null if there is no such bank
+  const int* row_of_pair = nullptr;
+  Strided weights;  // 1 where not given
+};
+
+struct Combine {
+  int tokens;
+  int top_k;
+  int hidden;
+  DType row_dtype;  // f32 rows are a hook's, and lie in the batch's order; others lie in sorted order
+  std::int64_t row_pitch;
+  Terms terms[kBanks];
+  float routed_scale;
+  bool separate;  // each routed term is an output row of its own
+  Strided addend;
+  Strided output;
+  std::int64_t output_choice_stride;
+};
+
+/// Each token sums its terms in f32, in the order of its routing.
+void launch_combine(const Combine& combine, Stream stream);
+
+}  // namespace moiety::cuda

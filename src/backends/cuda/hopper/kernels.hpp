@@ -1,0 +1,44 @@
+// The Hopper experts kernel, as the host sees it.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <string_view>
+
+#include "backends/cuda/job.hpp"
+
+namespace moiety::cuda {
+
+struct TileShape {
+  std::string_view name;  // tokens x weight rows
+  int tile_rows;
+  int groups;  // warpgroups that multiply
+  int blocks;  // of 64 weight rows, in each warpgroup
+  int stages;
+  int blocks_per_sm;
+
+  constexpr int weight_rows() const { return 64 * groups * blocks; }
+  constexpr int strips_per_shrink() const { return 4 * groups; }
+};
+
+inline constexpr std::array kTileShapes{
+    TileShape{"16x64", 16, 1, 1, 10, 2},    TileShape{"32x128", 32, 2, 1, 10, 1}, TileShape{"96x128", 96, 2, 1, 7, 1},
+    TileShape{"144x256", 144, 2, 2, 4, 1}, TileShape{"256x128", 256, 2, 1, 4, 1},
+};
+
+struct WeightMaps {
+  CUtensorMap of[kBanks][kPhases];
+};
+
+struct ExpertsKernel {
+  void (*entry)(Job, WeightMaps);
+  int threads;
+  std::size_t shared_bytes;
+};
+
+/// Each pair is compiled in a file of its own, from instance.cu.in.
+template <DType Type, int Shape>
+ExpertsKernel experts_kernel();
+
+}  // namespace moiety::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "moiety/backend.hpp"
+
+namespace moiety::cuda {
+
+/// The entry of kTileShapes for a batch. Results do not depend on it.
+int choose_tile_shape(const Problem& problem, std::int64_t tokens, int sms);
+
+/// The entry that the variable MOIETY_CUDA_TILE names, for tests and measurements.
+std::optional<int> forced_tile_shape();
+
+}  // namespace moiety::cuda

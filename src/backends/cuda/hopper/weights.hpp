@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cuda.h>
+
+#include "moiety/config.hpp"
+
+namespace moiety::cuda {
+
+/// The weights of one product, where TMA can read them: in place if their strides allow it, else in a padded copy.
+class TmaWeights {
+ public:
+  TmaWeights() = default;
+  /// `gate` is optional.
+  TmaWeights(const TensorView& gate, const TensorView& other);
+
+  /// Its box is one step of K by `rows` weight rows, with gate and up taking turns in eights.
+  CUtensorMap map(int rows) const;
+  /// TMA's strides are unsigned, so whichever matrix lies first in memory comes first in a box.
+  bool gate_is_second() const { return gate_is_second_; }
+
+  std::size_t copied_bytes() const { return copy_.bytes(); }
+  void refresh_copy(Stream stream) const;
+
+ private:
+  std::array<TensorView, 2> given_;
+  std::array<TensorView, 2> read_;
+  bool gate_is_second_ = false;
+  Tensor copy_;
+};
+
+}  // namespace moiety::cuda

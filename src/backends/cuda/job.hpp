@@ -1,0 +1,128 @@
+// One call as the kernels see it. A "row" is a (token, expert) pair, numbered in sorted order within its bank.
+#pragma once
+
+#include <cstdint>
+
+#include "core/adapter_table.hpp"
+#include "moiety/config.hpp"
+
+namespace moiety::cuda {
+
+enum BankIndex { kRouted, kShared, kBanks };
+enum Phase { kUpPhase, kDownPhase, kPhases };
+
+inline constexpr int kStepDepth = 64;  // of K, in one step of the pipeline
+inline constexpr int kStripRanks = 16;
+inline constexpr int kStripsPerStep = kStepDepth / kStripRanks;
+inline constexpr int kMaxPlanBlocks = 31;  // a scheduler's lane for each, and one lane to spare
+
+/// Sixteen ranks of one adapter, for rows [low, high) of a tile. Adapters of any rank are made of these.
+struct alignas(8) Strip {
+  std::int16_t slot;
+  std::uint8_t matrices;  // bit i: it adds to the product's matrix i
+  std::uint8_t block;     // which sixteen ranks
+  std::int16_t low;
+  std::int16_t high;
+};
+
+/// Consecutive rows of one expert.
+struct alignas(16) Tile {
+  int expert;
+  int first_row;
+  int rows;
+  int first_sibling;  // the tiles of one expert are neighbours
+  int siblings;
+  int strips[kPhases];
+};
+
+/// The strips of a tile that one ticket shrinks.
+struct alignas(8) Shrink {
+  int tile;
+  int first_strip;
+};
+
+/// Counts a tile's finished tickets.
+struct alignas(16) Progress {
+  int shrunk[kPhases];
+  int activated;
+};
+
+/// What one block of the plan found for its run of experts. Blocks write to separate parts of the lists.
+struct alignas(16) PlanBlock {
+  int bank;
+  int first_tile;
+  int tiles;
+  int first_shrink;
+  int shrinks[kPhases];
+};
+
+struct Plan {
+  int blocks;
+  int* tickets;  // [kPhases]: a counter for each launch of the experts kernel
+  PlanBlock* summaries;
+  Tile* tiles;
+  Progress* progress;
+  Shrink* shrinks[kPhases];
+};
+
+enum class Output {
+  kRows,  // in the weights' dtype, in sorted order
+  kRaw,   // f32 and unactivated, in the batch's order, for a hook
+};
+
+/// The gate and up product of a bank, or its down product.
+struct Product {
+  int depth;     // K; 0 if the bank has no such product
+  int features;  // of each matrix
+  int parts;     // blocks of weight rows, each a ticket for each tile
+  bool paired;   // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
+  bool gate_is_second;
+  bool follows_up;  // its input comes from the same launch
+
+  const void* input;
+  std::uint32_t input_pitch;  // bytes
+  const int* input_of_row;    // null where the input is in sorted order
+  const float* scale_of_row;  // optional
+
+  Strided bias[2];
+  const Factors* factors[2];
+  Strip* strips;  // a tile's begin at first_row * strips_per_row
+  int strips_per_row;
+  void* shrunk;  // [strips_per_row, bank rows, kStripRanks]: the tokens times A
+
+  Output form;
+  void* output;
+  std::int64_t output_pitch;  // elements
+};
+
+struct Bank {
+  ExpertLookup lookup;  // without ids, every token goes to expert 0
+  int experts;          // 0 if the layer has no such bank
+  int top_k;
+  int rows;  // at most
+  int experts_per_block;
+  int first_tile;
+  int first_shrink;
+  int* token_of_row;
+  int* pair_of_row;
+  int* row_of_pair;  // -1 for a skipped pair
+  float* weight_of_row;
+  Product products[kPhases];
+};
+
+struct Job {
+  int tokens;
+  int tile_rows;
+  int strips_per_shrink;
+  int shrinks_per_row;
+  Phase first_phase;  // the phases of this launch
+  Phase last_phase;
+  Activation activation;
+  Strided routing_weights;
+  SlotLookup slots;
+  std::uint32_t* faults;
+  Plan plan;
+  Bank banks[kBanks];
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,96 @@
+#include "backends/cuda/layout.hpp"
+
+#include <limits>
+
+#include "core/arena.hpp"
+#include "core/text.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kFewestTileRows = 16;
+constexpr int kFewestStripsPerShrink = 4;
+
+TensorView take_rows(Arena& arena, DType dtype, Device device, std::int64_t tokens, int top_k, std::int64_t width) {
+  const std::int64_t pitch = round_up(width, 8);
+  void* data = arena.take<std::byte>(tokens * top_k * pitch * size_of(dtype));
+  return {data, dtype, device, 3, {tokens, top_k, width}, {top_k * pitch, pitch, 1}};
+}
+
+void take_adapter_lists(Arena& arena, int rows, int strips_per_row, Product& product) {
+  product.strips_per_row = strips_per_row;
+  product.strips = arena.take<Strip>(std::int64_t{rows} * strips_per_row);
+  // One more than is used, so that there is an address even without a pool.
+  product.shrunk = arena.take<std::uint16_t>(std::int64_t{rows} * strips_per_row * kStripRanks + 1);
+}
+
+BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights& weights, std::int64_t tokens,
+                      int strips_per_matrix, Bank& bank) {
+  bank.token_of_row = arena.take<int>(bank.rows);
+  bank.row_of_pair = arena.take<int>(bank.rows);
+  if (problem.hooked) bank.pair_of_row = arena.take<int>(bank.rows);
+
+  const auto rows_of = [&](DType dtype, std::int64_t width) {
+    return take_rows(arena, dtype, problem.device, tokens, bank.top_k, width);
+  };
+  BankBuffers buffers;
+  if (weights.up.weight.defined()) {
+    const int matrices = weights.gated() ? 2 : 1;
+    take_adapter_lists(arena, bank.rows, matrices * strips_per_matrix, bank.products[kUpPhase]);
+    if (problem.hooked) buffers.gate_up = rows_of(DType::kF32, matrices * weights.width());
+    buffers.activations = rows_of(weights.dtype(), weights.width());
+  }
+  take_adapter_lists(arena, bank.rows, strips_per_matrix, bank.products[kDownPhase]);
+  buffers.outputs = rows_of(problem.hooked ? DType::kF32 : weights.dtype(), weights.hidden());
+  return buffers;
+}
+
+}  // namespace
+
+Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace) {
+  const int strips_per_matrix = problem.max_adapters > 0 ? ceil_div(problem.max_rank, kStripRanks) : 0;
+  const int shrinks_per_row = ceil_div(2 * strips_per_matrix, kFewestStripsPerShrink);
+  // Rows and list entries are counted in 32 bits. Such a batch would need hundreds of gigabytes in any case.
+  const std::int64_t most_tokens = std::numeric_limits<int>::max() / 16 / (problem.config.top_k + 1);
+  if (tokens > most_tokens / ceil_div(shrinks_per_row + 1, 16)) {
+    fail(ErrorCode::kUnsupported, "a batch of {} tokens is too long for one call on the GPU: split it", tokens);
+  }
+
+  Arena arena(workspace);
+  Layout layout{};
+  Job& job = layout.job;
+  job.tokens = static_cast<int>(tokens);
+  job.shrinks_per_row = shrinks_per_row;
+  int tiles = 0;
+  int shrinks = 0;
+  for (int index = 0; index < kBanks; ++index) {
+    const ExpertWeights& weights = weights_of(problem, index);
+    if (!weights.defined()) continue;
+    Bank& bank = job.banks[index];
+    bank.experts = static_cast<int>(weights.experts());
+    bank.top_k = index == kRouted ? problem.config.top_k : 1;
+    bank.rows = job.tokens * bank.top_k;
+    bank.experts_per_block = ceil_div(bank.experts, kMaxPlanBlocks - 1);
+    bank.first_tile = tiles;
+    bank.first_shrink = shrinks;
+    job.plan.blocks += ceil_div(bank.experts, bank.experts_per_block);
+    tiles += bank.experts + bank.rows / kFewestTileRows;
+    shrinks += bank.rows * shrinks_per_row;
+    if (index == kRouted && problem.config.weight_on_input) bank.weight_of_row = arena.take<float>(bank.rows);
+    layout.buffers[index] = take_bank(arena, problem, weights, tokens, strips_per_matrix, bank);
+  }
+
+  job.plan.tickets = arena.take<int>(kPhases);
+  job.plan.summaries = arena.take<PlanBlock>(job.plan.blocks);
+  job.plan.tiles = arena.take<Tile>(tiles);
+  job.plan.progress = arena.take<Progress>(tiles);
+  for (Shrink*& list : job.plan.shrinks) list = arena.take<Shrink>(shrinks);
+
+  const ExpertWeights& first = problem.routed.defined() ? problem.routed : problem.shared;
+  const std::int64_t inputs = first.up.weight.defined() ? first.hidden() : first.width();
+  layout.input = take_rows(arena, first.dtype(), problem.device, tokens, 1, inputs).select(1, 0);
+  layout.bytes = arena.used();
+  return layout;
+}
+
+}  // namespace moiety::cuda

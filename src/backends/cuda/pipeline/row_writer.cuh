@@ -1,0 +1,77 @@
+// Tokens are the sums' columns and memory's rows. A warpgroup transposes them through shared memory, sixteen at a
+// time, so that it stores whole lines.
+#pragma once
+
+#include "backends/cuda/pipeline/sums.cuh"
+
+namespace moiety::cuda {
+
+template <class Shape>
+struct Staging {
+  static constexpr int kPitch = Shape::kGroupRows * 2 + 16;  // the padding avoids bank conflicts
+  alignas(16) std::uint8_t buffers[2][16 * kPitch];
+};
+
+/// Two buffers in turn need only one barrier for each use.
+template <class Shape>
+struct StagingTurns {
+  Staging<Shape>& staging;
+  int turn = 0;
+
+  __device__ __forceinline__ std::uint8_t* next() { return staging.buffers[turn ^= 1]; }
+};
+
+/// With `Paired` it writes the first halves only.
+template <class Shape, DType Type, bool Paired>
+class RowWriter {
+ public:
+  __device__ __forceinline__ RowWriter(StagingTurns<Shape>& staging, const Product& product, const Work& work, int warp)
+      : staging_(staging), group_(warp / 4), pitch_(product.output_pitch) {
+    const int lane = lane_index();
+    const int thread = warp % 4 * kWarpSize + lane;
+    const int row = thread / kChunks;
+    const int feature = (work.part * Shape::kGroups + group_) * kFeatures + thread % kChunks * 8;
+    rows_ = feature < product.features && row < 16 ? work.rows - row : 0;
+    to_ = static_cast<std::uint16_t*>(product.output) + (work.first_row + row) * pitch_ + feature;
+    write_offset_ = Paired ? lane % 16 * kPitch + warp % 4 * 16
+                           : (lane / 16 * 8 + lane % 8) * kPitch + warp % 4 * 32 + lane / 8 % 2 * 16;
+    read_offset_ = row * kPitch + thread % kChunks * 16;
+  }
+
+  __device__ __forceinline__ void write(SixteenTokens<Shape::kBlocks>& tokens) {
+    std::uint8_t* buffer = staging_.next();
+#pragma unroll
+    for (int block = 0; block < Shape::kBlocks; ++block) {
+      const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(block, eight, half); };
+      const std::uint32_t row = ptx::shared_address(buffer) + write_offset_ + block * (Paired ? 64 : 128);
+      if constexpr (Paired) {
+        ptx::store_transposed(row, packed(0, 0), packed(1, 0));
+      } else {
+        ptx::store_transposed(row, packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1));
+      }
+    }
+    ptx::sync_threads(1 + group_, 128);
+#pragma unroll
+    for (int row = 0; row < 16; row += 128 / kChunks) {
+      if (tokens.first_row + row < rows_) {
+        *reinterpret_cast<uint4*>(to_ + (tokens.first_row + row) * pitch_) =
+            *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kFeatures = Shape::kGroupRows / (Paired ? 2 : 1);
+  static constexpr int kChunks = kFeatures / 8;
+  static constexpr int kPitch = Staging<Shape>::kPitch;
+
+  StagingTurns<Shape>& staging_;
+  const int group_;
+  const std::int64_t pitch_;
+  int rows_;
+  std::uint16_t* to_;
+  int write_offset_;
+  int read_offset_;
+};
+
+}  // namespace moiety::cuda

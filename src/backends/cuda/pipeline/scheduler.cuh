@@ -1,0 +1,195 @@
+// The warp that draws tickets and turns them into work, and the warp that announces finished work.
+//
+// Tickets run through the up phase and then the down phase. Within a phase, the shrinks of one plan block come before
+// the multiplies of the block before it: early enough to be done in time, and close enough to share tokens in L2.
+// Work waits only for earlier tickets, which running blocks hold, so nothing can deadlock.
+#pragma once
+
+#include "backends/cuda/pipeline/queues.cuh"
+
+namespace moiety::cuda {
+
+class Scheduler {
+ public:
+  __device__ Scheduler(const Job& job, Queues& queues) : job_(job), queues_(queues) {}
+
+  __device__ void run() {
+    int ticket = draw();
+    read_plan();
+    for (int parity = 0;; parity ^= 1, work_at_.advance()) {
+      queues_.work_ring.wait_until_empty(work_at_);
+      if (!post(first_lane(ticket), queues_.works[work_at_.index])) return;
+      // Drawing early would take work from blocks that are free sooner.
+      queues_.wanted.wait(parity);
+      ticket = draw();
+    }
+  }
+
+ private:
+  __device__ int draw() const { return lane_index() == 0 ? atomicAdd(&job_.plan.tickets[job_.first_phase], 1) : 0; }
+
+  // Lane i keeps plan block i, and the end of a run of tickets: that block's shrinks and block i - 1's multiplies.
+  __device__ void read_plan() {
+    block_ = lane_index() < job_.plan.blocks ? job_.plan.summaries[lane_index()] : PlanBlock{};
+    int total = 0;
+#pragma unroll
+    for (int phase = 0; phase < kPhases; ++phase) {
+      const int multiplies = block_.tiles * job_.banks[block_.bank].products[phase].parts;
+      const int earlier = __shfl_up_sync(kAllLanes, multiplies, 1);
+      const bool runs = phase >= job_.first_phase && phase <= job_.last_phase;
+      const int count = runs ? block_.shrinks[phase] + (lane_index() > 0 ? earlier : 0) : 0;
+      ends_[phase] = total + inclusive_sum(count);
+      begins_[phase] = ends_[phase] - count;
+      total = last_lane(ends_[phase]);
+    }
+  }
+
+  /// Returns false when there are no more tickets.
+  __device__ bool post(int ticket, Work& work) {
+    const bool down = ticket >= last_lane(ends_[kUpPhase]);
+    const int phase = down ? kDownPhase : kUpPhase;
+    const int lane = __ffs(__ballot_sync(kAllLanes, ticket < (down ? ends_[kDownPhase] : ends_[kUpPhase]))) - 1;
+    if (lane < 0) {
+      work.kind = WorkKind::kNoMore;
+      announce();
+      return false;
+    }
+    const auto from = [](int source, int value) { return __shfl_sync(kAllLanes, value, source); };
+    const int index = ticket - from(lane, down ? begins_[kDownPhase] : begins_[kUpPhase]);
+    const int shrinks = from(lane, down ? block_.shrinks[kDownPhase] : block_.shrinks[kUpPhase]);
+    if (index < shrinks) {
+      post_shrink(work, from(lane, block_.bank), phase, from(lane, block_.first_shrink) + index);
+    } else {
+      post_multiply(work, from(lane - 1, block_.bank), phase, from(lane - 1, block_.first_tile), index - shrinks);
+    }
+    return true;
+  }
+
+  __device__ void post_shrink(Work& work, int bank, int phase, int index) {
+    const Shrink shrink = job_.plan.shrinks[phase][index];
+    const Tile tile = job_.plan.tiles[shrink.tile];
+    const Product& product = job_.banks[bank].products[phase];
+    const int strips = min(strips_of(tile, phase) - shrink.first_strip, job_.strips_per_shrink);
+    StripSource source{};
+    if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
+    // Only the rows of these strips' adapters take part.
+    const int low = first_lane(source.low);
+    const int high = __shfl_sync(kAllLanes, static_cast<int>(source.high), strips - 1);
+    source.low -= low;
+    source.high -= low;
+    if (lane_index() < kMaxStripsPerShrink) work.shrunk_strips[lane_index()] = source;
+    if (lane_index() == 0) {
+      describe(work, WorkKind::kShrink, bank, phase, shrink.tile, tile);
+      work.first_row = tile.first_row + low;
+      work.rows = high - low;
+      work.strips = strips;
+    }
+    announce();
+  }
+
+  __device__ void post_multiply(Work& work, int bank, int phase, int first_tile, int index) {
+    const Product& product = job_.banks[bank].products[phase];
+    int tile_index = first_tile + index / product.parts;
+    int part = index % product.parts;
+    Tile tile = job_.plan.tiles[tile_index];
+    if (tile.siblings > 1) {
+      // The tiles of an expert take turns at each block of weights, so that they share it in L2.
+      const int turn = index - (tile.first_sibling - first_tile) * product.parts;
+      const int first = turn / (kTilesInTurn * product.parts) * kTilesInTurn;
+      const int tiles = min(tile.siblings - first, kTilesInTurn);
+      tile_index = tile.first_sibling + first + (turn - first * product.parts) % tiles;
+      part = (turn - first * product.parts) / tiles;
+      tile = job_.plan.tiles[tile_index];
+    }
+    const int strips = strips_of(tile, phase);
+    if (lane_index() == 0) {
+      describe(work, WorkKind::kMultiply, bank, phase, tile_index, tile);
+      work.part = part;
+    }
+    announce();
+
+    for (int first = 0; first < strips; first += kWarpSize, strip_at_.advance()) {
+      StripSource source{};
+      if (first + lane_index() < strips) source = locate<false>(product, tile, first + lane_index());
+      queues_.strip_ring.wait_until_empty(strip_at_);
+      queues_.strips[strip_at_.index][lane_index()] = source;
+      queues_.strip_ring.full[strip_at_.index].arrive_as_warp();
+    }
+  }
+
+  __device__ void describe(Work& work, WorkKind kind, int bank, int phase, int tile_index, const Tile& tile) const {
+    work.kind = kind;
+    work.bank = bank;
+    work.phase = phase;
+    work.expert = tile.expert;
+    work.first_row = tile.first_row;
+    work.rows = tile.rows;
+    work.depth_steps = ceil_div(job_.banks[bank].products[phase].depth, kStepDepth);
+    work.strips = strips_of(tile, phase);
+    work.tile = tile_index;
+    work.tile_shrinks = ceil_div(strips_of(tile, phase), job_.strips_per_shrink);
+    work.sole_reader = tile.siblings == 1;
+  }
+
+  template <bool ForShrink>
+  __device__ StripSource locate(const Product& product, const Tile& tile, int index) const {
+    constexpr int kElementBytes = 2;
+    const Strip strip = product.strips[std::int64_t{tile.first_row} * product.strips_per_row + index];
+    const bool second = strip.matrices == 2;
+    const Factors factors = product.factors[second][strip.slot];
+    const int first_rank = strip.block * kStripRanks;
+    StripSource source{
+        .scale = factors.scale,
+        .block = static_cast<std::int16_t>(strip.block + (second ? product.strips_per_row / 2 : 0)),
+        .ranks = static_cast<std::int16_t>(min(job_.slots.rank_of(strip.slot, factors.rank) - first_rank, kStripRanks)),
+        .low = strip.low,
+        .high = strip.high};
+    const auto at = [&](const void* base, std::int64_t expert_stride, std::int64_t offset) {
+      return static_cast<const char*>(base) + (tile.expert * expert_stride + offset) * kElementBytes;
+    };
+    if constexpr (ForShrink) {
+      source.matrices[0] = at(factors.a, factors.a_expert_stride, std::int64_t{first_rank} * factors.a_row_stride);
+      source.pitch = factors.a_row_stride * kElementBytes;
+    } else {
+      const char* b = at(factors.b, factors.b_expert_stride, first_rank);
+      source.matrices[0] = second ? nullptr : b;
+      source.matrices[1] = second ? b : nullptr;
+      if (strip.matrices == 3) {
+        const Factors& other = product.factors[1][strip.slot];
+        source.matrices[1] = at(other.b, other.b_expert_stride, first_rank);
+      }
+      source.pitch = factors.b_row_stride * kElementBytes;
+    }
+    return source;
+  }
+
+  __device__ static int strips_of(const Tile& tile, int phase) {
+    return phase == kUpPhase ? tile.strips[kUpPhase] : tile.strips[kDownPhase];
+  }
+  __device__ void announce() { queues_.work_ring.full[work_at_.index].arrive_as_warp(); }
+
+  static constexpr int kTilesInTurn = 16;  // more would push their own tokens out of L2
+
+  const Job& job_;
+  Queues& queues_;
+  Cursor<Queues::kWorks> work_at_;
+  Cursor<Queues::kStripBatches> strip_at_;
+  PlanBlock block_;
+  int begins_[kPhases];
+  int ends_[kPhases];
+};
+
+/// Tells other blocks of finished work. The fence that this needs takes a microsecond, which no other warp can spare.
+__device__ inline void publish_results(const Job& job, Queues& queues) {
+  queues.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
+    queues.stored[at.index].wait(at.parity);
+    Progress& progress = job.plan.progress[work.tile];
+    int* counter = work.kind == WorkKind::kShrink ? &progress.shrunk[work.phase]
+                   : work.phase == kUpPhase       ? &progress.activated
+                                                  : nullptr;
+    queues.work_ring.empty[at.index].arrive_as_warp();
+    if (counter != nullptr && lane_index() == 0) ptx::increment_release(counter);
+  });
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,100 @@
+// The warps that fill the token side of each stage, straight from where the rows lie.
+#pragma once
+
+#include "backends/cuda/pipeline/stages.cuh"
+
+namespace moiety::cuda {
+
+template <class Shape>
+class TokenLoader {
+ public:
+  __device__ TokenLoader(const Job& job, Queues& queues, Stages<Shape>& stages, RingBarriers<Shape::kStages>& ring,
+                         int warp)
+      : job_(job), queues_(queues), stages_(stages), ring_(ring), lanes_(warp) {}
+
+  __device__ __forceinline__ void run() {
+    queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
+      gather_inputs(work);
+      gather_shrunk(work);
+      queues_.work_ring.empty[at.index].arrive_as_warp();
+    });
+  }
+
+ private:
+  using Lanes = CopyLanes<Shape::kTokenWarps>;
+  static constexpr int kRounds = ceil_div(Shape::kTileRows, Lanes::kRowsAtOnce);
+
+  __device__ static void wait_for(const int* counter, int target) {
+    if (lane_index() == 0) {
+      while (ptx::load_acquire(counter) < target) __nanosleep(32);
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void gather_inputs(const Work& work) {
+    const Product& product = work.product(job_);
+    const int rows = work.rows;
+    std::uint32_t sources[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
+      sources[i] = product.input_of_row != nullptr ? product.input_of_row[row] : row;
+    }
+    if (product.follows_up) {
+      wait_for(&job_.plan.progress[work.tile].activated, job_.banks[work.bank].products[kUpPhase].parts);
+    }
+    const std::uint32_t pitch = product.input_pitch;
+    const char* from = static_cast<const char*>(product.input) + lanes_.chunk * 16;
+    for (int left = product.depth; left > 0; left -= kStepDepth, from += ptx::kRowBytes, at_.advance()) {
+      const int bytes = lanes_.bytes_of(left);
+      ring_.wait_until_empty(at_);
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
+        if (row < rows) {
+          ptx::copy16(stages_.tokens(at_) + ptx::swizzled(row, lanes_.chunk),
+                      from + std::uint64_t{sources[i]} * pitch, bytes);
+        }
+      }
+      ring_.full[at_.index].arrive_after_copies();
+    }
+  }
+
+  // Rows of other adapters are written as zeros and not read, so a strip adds exactly nothing to them.
+  __device__ __forceinline__ void gather_shrunk(const Work& work) {
+    const int steps = work.expand_steps();
+    if (steps == 0) return;
+    wait_for(&job_.plan.progress[work.tile].shrunk[work.phase], work.tile_shrinks);
+    constexpr int kPitch = kStripRanks * 2;
+    const int rows = work.rows;
+    const std::int64_t block_pitch = std::int64_t{job_.banks[work.bank].rows} * kPitch;
+    const char* first = static_cast<const char*>(work.product(job_).shrunk) +
+                        std::int64_t{work.first_row + lanes_.first_row} * kPitch + lanes_.chunk % 2 * 16;
+    queues_.for_each_expand_step(steps, strip_at_, lanes_.chunk / 2, [&](const StripSource& strip) {
+      const char* from = first + strip.block * block_pitch;
+      const int low = strip.low;
+      const int high = strip.high;
+      ring_.wait_until_empty(at_);
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
+        if (row < rows) {
+          ptx::copy16(stages_.tokens(at_) + ptx::swizzled(row, lanes_.chunk), from + i * Lanes::kRowsAtOnce * kPitch,
+                      low <= row && row < high ? 16 : 0);
+        }
+      }
+      ring_.full[at_.index].arrive_after_copies();
+      at_.advance();
+    });
+  }
+
+  const Job& job_;
+  Queues& queues_;
+  Stages<Shape>& stages_;
+  RingBarriers<Shape::kStages>& ring_;
+  const Lanes lanes_;
+  typename Stages<Shape>::At at_;
+  Cursor<Queues::kStripBatches> strip_at_;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,171 @@
+// The launches of one call: plan, experts, combine. With hooks the experts run a phase at a time.
+#include "backends/cuda/runner.hpp"
+
+#include <limits>
+
+#include "backends/cuda/combine/combine.hpp"
+#include "backends/cuda/hopper/launcher.hpp"
+#include "backends/cuda/layout.hpp"
+#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/runtime/api.hpp"
+#include "backends/cuda/staged/activate.hpp"
+#include "core/builtin.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+bool can_gather(const TensorView& input, DType dtype) {
+  const std::int64_t pitch = input.shape[0] > 1 ? input.strides[0] * size_of(dtype) : 0;
+  return input.dtype == dtype && input.strides[1] == 1 && reinterpret_cast<std::uintptr_t>(input.data) % 16 == 0 &&
+         pitch % 16 == 0 && pitch >= 0 && pitch <= std::numeric_limits<std::uint32_t>::max();
+}
+
+void read_from(Product& product, const void* rows, std::int64_t pitch, const int* input_of_row) {
+  product.input = rows;
+  product.input_pitch = static_cast<std::uint32_t>(pitch * 2);
+  product.input_of_row = input_of_row;
+}
+
+void write_to(Product& product, const TensorView& rows) {
+  product.form = rows.dtype == DType::kF32 ? Output::kRaw : Output::kRows;
+  product.output = rows.data;
+  product.output_pitch = rows.strides[1];
+}
+
+void set_matrix(Product& product, int index, const Projection& projection, const Factors* factors) {
+  product.features = static_cast<int>(projection.weight.shape[1]);
+  product.depth = static_cast<int>(projection.weight.shape[2]);
+  product.bias[index] = Strided(projection.bias);
+  product.factors[index] = factors;
+}
+
+class CudaRunner final : public Runner {
+ public:
+  explicit CudaRunner(const Problem& problem) : problem_(problem), launcher_(problem) { prepare_plan(); }
+
+  std::size_t workspace_bytes(std::int64_t tokens) const override { return lay_out(problem_, tokens, nullptr).bytes; }
+  std::size_t copied_bytes() const override { return launcher_.copied_bytes(); }
+  void weights_changed(Stream stream) override { launcher_.refresh_copies(stream); }
+
+  void run(const Call& call) const override {
+    const DeviceGuard guard(problem_.device.index);
+    const TensorView& given = call.batch.input;
+    Layout layout = lay_out(problem_, given.shape[0], call.workspace.data);
+    if (can_gather(given, layout.input.dtype)) {
+      layout.input = given;
+    } else {
+      copy(layout.input, given, call.stream);
+    }
+    const TileShape& shape = launcher_.shape_for(problem_, given.shape[0]);
+    describe_job(call, shape, layout);
+
+    launch_plan(layout.job, call.stream);
+    if (problem_.hooked) {
+      run_staged(call, shape, layout);
+    } else {
+      launcher_.launch(shape, layout.job, call.stream);
+    }
+    launch_combine(describe_combine(call, layout), call.stream);
+  }
+
+ private:
+  void describe_job(const Call& call, const TileShape& shape, Layout& layout) const {
+    Job& job = layout.job;
+    job.tile_rows = shape.tile_rows;
+    job.strips_per_shrink = shape.strips_per_shrink();
+    job.first_phase = kUpPhase;
+    job.last_phase = kDownPhase;
+    job.activation = problem_.config.activation;
+    job.routing_weights = Strided(call.batch.routing.weights);
+    job.slots = call.fused.slots;
+    job.faults = call.fused.faults;
+    job.banks[kRouted].lookup = ExpertLookup(call.batch, job.banks[kRouted].experts);
+    for (int bank = 0; bank < kBanks; ++bank) {
+      if (job.banks[bank].experts == 0) continue;
+      describe_products(bank, bank == kRouted ? call.fused.routed : call.fused.shared, layout);
+      for (Product& product : job.banks[bank].products) {
+        product.parts = ceil_div(product.features * (product.paired ? 2 : 1), shape.weight_rows());
+      }
+    }
+  }
+
+  void describe_products(int index, const ExpertFactors& factors, Layout& layout) const {
+    const ExpertWeights& weights = weights_of(problem_, index);
+    const BankBuffers& buffers = layout.buffers[index];
+    Bank& bank = layout.job.banks[index];
+    Product& down = bank.products[kDownPhase];
+    set_matrix(down, 0, weights.down, factors.down);
+    write_to(down, buffers.outputs);
+    if (!weights.up.weight.defined()) {
+      return read_from(down, layout.input.data, layout.input.strides[0], bank.token_of_row);
+    }
+    read_from(down, buffers.activations.data, buffers.activations.strides[1], bank.pair_of_row);
+    down.follows_up = !problem_.hooked;
+
+    Product& up = bank.products[kUpPhase];
+    up.paired = weights.gated();
+    up.gate_is_second = launcher_.gate_is_second(index);
+    up.scale_of_row = bank.weight_of_row;
+    set_matrix(up, up.paired && !up.gate_is_second ? 1 : 0, weights.up, factors.up);
+    if (up.paired) set_matrix(up, up.gate_is_second ? 1 : 0, weights.gate, factors.gate);
+    read_from(up, layout.input.data, layout.input.strides[0], bank.token_of_row);
+    write_to(up, problem_.hooked ? buffers.gate_up : buffers.activations);
+  }
+
+  void run_staged(const Call& call, const TileShape& shape, Layout& layout) const {
+    const auto run_phase = [&](Phase phase) {
+      layout.job.first_phase = layout.job.last_phase = phase;
+      launcher_.launch(shape, layout.job, call.stream);
+    };
+    run_phase(kUpPhase);
+    for (int bank = 0; bank < kBanks; ++bank) {
+      const BankBuffers& buffers = layout.buffers[bank];
+      if (!buffers.gate_up.defined()) continue;
+      if (call.hooks.after_gate_up) {
+        call.hooks.after_gate_up({call.batch, bank == kShared, call.batch.input, buffers.gate_up, call.stream});
+      }
+      launch_activate(buffers.gate_up, buffers.activations, problem_.config.activation, call.stream);
+    }
+    run_phase(kDownPhase);
+    for (int bank = 0; bank < kBanks; ++bank) {
+      const BankBuffers& buffers = layout.buffers[bank];
+      if (!buffers.outputs.defined() || !call.hooks.after_down) continue;
+      const TensorView input = buffers.activations.defined() ? buffers.activations : call.batch.input.repeat(1);
+      call.hooks.after_down({call.batch, bank == kShared, input, buffers.outputs, call.stream});
+    }
+  }
+
+  Combine describe_combine(const Call& call, const Layout& layout) const {
+    const ExpertsConfig& config = problem_.config;
+    const Batch& batch = call.batch;
+    const TensorView& rows = layout.buffers[problem_.routed.defined() ? kRouted : kShared].outputs;
+    const auto terms = [&](int bank, const TensorView& weights) {
+      return Terms{layout.buffers[bank].outputs.data, layout.job.banks[bank].row_of_pair, Strided(weights)};
+    };
+    const bool separate = batch.output.ndim == 3;
+    return {.tokens = layout.job.tokens,
+            .top_k = layout.job.banks[kRouted].top_k,
+            .hidden = static_cast<int>(rows.shape[2]),
+            .row_dtype = rows.dtype,
+            .row_pitch = rows.strides[1],
+            .terms = {terms(kRouted, config.weight_on_input ? TensorView{} : batch.routing.weights),
+                      terms(kShared, batch.shared_weights)},
+            .routed_scale = config.routed_scaling_factor,
+            .separate = separate,
+            .addend = Strided(call.fused.addend),
+            .output = Strided(separate ? batch.output.select(1, 0) : batch.output),
+            .output_choice_stride = separate ? batch.output.strides[1] : 0};
+  }
+
+  Problem problem_;
+  HopperLauncher launcher_;
+};
+
+}  // namespace
+
+std::unique_ptr<Runner> make_runner(const Problem& problem) {
+  const DeviceGuard guard(problem.device.index);
+  return std::make_unique<CudaRunner>(problem);
+}
+
+}  // namespace moiety::cuda
