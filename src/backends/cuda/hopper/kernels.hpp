@@ -24,7 +24,7 @@ struct TileShape {
 
 inline constexpr std::array kTileShapes{
     TileShape{"16x64", 16, 1, 1, 10, 2},    TileShape{"32x128", 32, 2, 1, 10, 1}, TileShape{"96x128", 96, 2, 1, 7, 1},
-    TileShape{"144x256", 144, 2, 2, 4, 1}, TileShape{"256x128", 256, 2, 1, 4, 1},
+    TileShape{"144x256", 144, 2, 2, 4, 1}, TileShape{"192x128", 192, 2, 1, 5, 1},
 };
 
 struct WeightMaps {
