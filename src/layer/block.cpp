@@ -158,7 +158,7 @@ void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
   if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
   if (checks.tokens() == 0) return;
   const Scratch scratch = lay_out(workspace, checks.tokens());
-  const std::shared_lock no_swaps(context.forwards);
+  const SwapLock::Reading no_swaps(context.forwards);
   check_ids(batch);
   find_routing(batch, scratch, {}, stream);
 }
@@ -166,7 +166,7 @@ void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
 void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
   if (batch.input.shape[0] == 0) return;
   const Scratch scratch = lay_out(workspace, batch.input.shape[0]);
-  const std::shared_lock no_swaps(context.forwards);
+  const SwapLock::Reading no_swaps(context.forwards);
   check_ids(batch);
   const Batch routed{.input = batch.input,
                      .routing = find_routing(batch, scratch, scratch.shared_weights, stream),

@@ -56,7 +56,7 @@ void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) co
   if (tokens == 0) return;
   workspace = align_workspace(workspace, stage.runner().workspace_bytes(tokens), tokens);
 
-  const std::shared_lock no_swaps(context.forwards);
+  const SwapLock::Reading no_swaps(context.forwards);
   if (context.on_host()) {
     check_expert_ids("routing", {batch, stage.problem().routed.experts()}, stage.problem().config.top_k);
     check_adapter_ids(context.pool.lookup(batch.adapters), tokens);

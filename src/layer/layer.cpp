@@ -28,8 +28,6 @@ class OwnWorkspace {
     return {memory_.view().data, memory_.bytes()};
   }
 
-  std::mutex in_use;
-
  private:
   Tensor memory_;
   bool captured_ = false;
@@ -48,9 +46,15 @@ struct Layer::Impl {
     return std::make_unique<Impl>(std::move(layer), options);
   }
 
+  std::unique_lock<std::mutex> lock_workspace() {
+    block.context.forwards.refuse_reentry();
+    return std::unique_lock(workspace_mutex);
+  }
+
   std::vector<Tensor> storage;
   std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
   Block block;
+  std::mutex workspace_mutex;
   OwnWorkspace workspace;
 };
 
@@ -104,12 +108,12 @@ void Layer::forward(const LayerBatch& batch, Stream stream) {
   impl_->block.check_forward(batch);
   const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
   const bool capturing = runtime_of(device()).is_capturing(stream);
-  const std::lock_guard lock(impl_->workspace.in_use);
+  const std::unique_lock lock = impl_->lock_workspace();
   impl_->block.forward(batch, impl_->workspace.at_least(bytes, device(), capturing), stream);
 }
 
 void Layer::reserve(std::int64_t tokens) {
-  const std::lock_guard lock(impl_->workspace.in_use);
+  const std::unique_lock lock = impl_->lock_workspace();
   impl_->workspace.at_least(workspace_bytes(tokens), device(), false);
 }
 

@@ -29,6 +29,7 @@ std::size_t AdapterPool::Impl::lay_out_tables(void* memory) {
 
 void AdapterPool::Impl::check_change(std::optional<int> id, Stream stream) const {
   if (capacity() == 0) fail(ErrorCode::kInvalidArgument, "this layer takes no adapters: its max_adapters is 0");
+  forwards_.refuse_reentry();
   if (id) check_range("adapter id", *id, 0, capacity() - 1);
   if (runtime_.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "adapters cannot change during a CUDA graph's capture; do it between replays");

@@ -12,7 +12,7 @@ namespace moiety {
 /// The slots' buffers, and the tables on the device through which kernels find them.
 class AdapterPool::Impl {
  public:
-  /// `forwards` is held shared by every forward; the pool takes it whole to change what they read.
+  /// `forwards` is held by every forward; the pool locks it to change what they read.
   Impl(const AdapterRules& rules, int capacity, SwapLock& forwards);
 
   /// Into slot `id`, or else the lowest free one.

@@ -5,20 +5,28 @@
 
 namespace moiety {
 
-/// A shared mutex whose waiting writer holds back new readers, so that a stream of forwards cannot starve a swap.
+/// Lets forwards run together, and changes to what they read run between them. A waiting change holds back new
+/// forwards, so that it cannot starve.
 class SwapLock {
  public:
-  void lock() {
-    const std::lock_guard turn(turnstile_);
-    mutex_.lock();
-  }
-  void unlock() { mutex_.unlock(); }
+  /// Held for one forward.
+  class Reading {
+   public:
+    explicit Reading(SwapLock& lock);
+    Reading(const Reading&) = delete;
+    Reading& operator=(const Reading&) = delete;
+    ~Reading();
 
-  void lock_shared() {
-    const std::lock_guard turn(turnstile_);
-    mutex_.lock_shared();
-  }
-  void unlock_shared() { mutex_.unlock_shared(); }
+   private:
+    friend class SwapLock;
+    SwapLock& lock_;
+    const Reading* outer_;  // that of the forward whose hook began this one
+  };
+
+  void lock();
+  void unlock() { mutex_.unlock(); }
+  /// Throws if this thread is inside a forward under this lock, where it would wait for itself.
+  void refuse_reentry() const;
 
  private:
   std::mutex turnstile_;

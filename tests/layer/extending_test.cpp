@@ -80,6 +80,25 @@ TEST_P(HookTest, AnExceptionReachesTheCallerAndLeavesTheLayerUsable) {
   EXPECT_LE(token_error(rig.run(batch), ExpertsRig("reference", config, weights).run(batch)), kTolerance);
 }
 
+TEST_P(HookTest, MayRunAnotherLayerButNotTheirOwn) {
+  LayerRig other = make_layer();
+  std::function<void()> action;
+  options.hooks.after_down = [&](const HookCall& /*call*/) { action(); };
+  LayerRig rig = make_layer();
+  const LayerBatch call{.input = tensors.to(device(), batch.input),
+                        .output = tensors.dirty(DType::kF32, {16, 256}, device())};
+  const std::function<void()> reentries[] = {[&] { rig.layer.adapters().load({}); },
+                                             [&] { rig.layer.weights_changed(); }, [&] { rig.layer.forward(call); },
+                                             [&] { rig.route(call); }};
+  for (const auto& reentry : reentries) {
+    action = reentry;
+    EXPECT_TRUE(throws("the layer that is calling it", [&] { rig.layer.forward(call); }));
+  }
+  action = [&] { other.run({batch.input, in_turn({other.layer.adapters().load({})})}); };
+  rig.layer.forward(call);
+  EXPECT_EQ(other.layer.adapters().ids(), std::vector<int>{0});
+}
+
 MOIETY_ON_EVERY_BACKEND(HookTest);
 
 // Borrows a built-in back end's arithmetic, and hides everything about adapters from it.
