@@ -55,23 +55,31 @@ class Plan {
 
   std::span<const Segment> segments() const { return {segments_, segment_count_}; }
 
-  /// Calls work(tile, first column) for every panel of every tile. Each task is a run of panels of about equal cost,
-  /// so that a thread reads weights in order, and a lone tile is shared too.
+  /// Of multiplying every tile by so many panels.
+  std::int64_t cost(std::int64_t panels) const { return cost_ * panels; }
+
+  /// Calls work(tile, first column) for the panels that start within this range of the cost.
+  template <class Work>
+  void visit(std::int64_t panels, std::int64_t begin, std::int64_t end, const Work& work) const {
+    const std::span<const Tile> tiles(tiles_, tile_count_);
+    auto tile = std::ranges::upper_bound(tiles, begin / panels, {}, &Tile::start) - 1;
+    for (; tile != tiles.end() && tile->start * panels < end; ++tile) {
+      const auto panel_at = [&](std::int64_t cost) {
+        return std::min(panels, ceil_div(std::max<std::int64_t>(cost - tile->start * panels, 0), tile->cost()));
+      };
+      for (std::int64_t panel = panel_at(begin), last = panel_at(end); panel < last; ++panel) {
+        work(*tile, panel * kPanelWidth);
+      }
+    }
+  }
+
+  /// Visits them all. Tasks are runs of panels of about equal cost, so that a thread reads weights in order, and a lone
+  /// tile is shared too.
   template <class Work>
   void for_each_panel(int threads, std::int64_t columns, const Work& work) const {
     const std::int64_t panels = ceil_div(columns, kPanelWidth);
-    const std::span<const Tile> tiles(tiles_, tile_count_);
-    parallel_ranges(threads, cost_ * panels, [&](std::int64_t begin, std::int64_t end) {
-      auto tile = std::ranges::upper_bound(tiles, begin / panels, {}, &Tile::start) - 1;
-      for (; tile != tiles.end() && tile->start * panels < end; ++tile) {
-        const auto panel_at = [&](std::int64_t cost) {
-          return std::min(panels, ceil_div(std::max<std::int64_t>(cost - tile->start * panels, 0), tile->cost()));
-        };
-        for (std::int64_t panel = panel_at(begin), last = panel_at(end); panel < last; ++panel) {
-          work(*tile, panel * kPanelWidth);
-        }
-      }
-    });
+    parallel_ranges(threads, cost(panels),
+                    [&](std::int64_t begin, std::int64_t end) { visit(panels, begin, end, work); });
   }
 
  private:

@@ -1,0 +1,111 @@
+// What is particular to the cpu back end: its choice of kernels, its copies and its threads.
+#include <cfenv>
+#include <map>
+
+#include "backends/cpu/plan.hpp"
+#include "properties/engine.hpp"
+#include "support/backends.hpp"
+
+namespace moiety::test {
+namespace {
+
+class CpuBackend : public testing::Test {
+ protected:
+  Tensors tensors;
+  ExpertsConfig config{.top_k = 2};
+  LayerWeights weights = random_layer(tensors, {.experts = 4, .hidden = 100, .width = 70, .dtype = DType::kF32});
+  Batch batch{.input = tensors.random(DType::kF32, {40, 100}), .routing = random_routing(tensors, 40, 2, 4)};
+};
+
+TEST_F(CpuBackend, TheVariableCapsTheInstructionSet) {
+  const char* widest = nullptr;
+  for (const cpu::Isa& isa : cpu::instruction_sets()) {
+    if (isa.kernels != nullptr) widest = isa.name;
+    const IsaCap cap(isa.name);
+    EXPECT_STREQ(cpu::chosen_isa().name, widest);
+  }
+  const IsaCap none("");
+  EXPECT_STREQ(cpu::chosen_isa().name, widest);
+}
+
+TEST_F(CpuBackend, RefusesAnUnknownInstructionSet) {
+  const IsaCap cap("avx3");
+  EXPECT_TRUE(throws("MOIETY_CPU_ISA is 'avx3'", [&] { ExpertsRig("cpu", config, weights); }));
+}
+
+TEST_F(CpuBackend, ALayerKeepsItsInstructionSet) {
+  if (cpu::instruction_sets()[1].kernels == nullptr) GTEST_SKIP() << "this processor has only one";
+  const IsaCap wide("");
+  ExpertsRig rig("cpu", config, weights);
+  const TensorView before = rig.run(batch);
+  const IsaCap narrow("portable");
+  EXPECT_TRUE(same_bits(rig.run(batch), before));
+  EXPECT_FALSE(same_bits(ExpertsRig("cpu", config, weights).run(batch), before));
+}
+
+TEST_F(CpuBackend, CopiesOnlyWeightsWhoseRowsAreStrided) {
+  weights.routed.up.weight = tensors.random(DType::kF32, {4, 140, 103}, 0.1F).slice(1, 1, 70, 2).slice(2, 1, 100);
+  EXPECT_EQ(ExpertsRig("cpu", config, weights).experts.copied_bytes(), 0U);
+
+  TensorView& down = weights.routed.down.weight;
+  down = tensors.random(DType::kF32, {4, 70, 100}, 0.1F).transpose(1, 2);
+  ExpertsRig rig("cpu", config, weights);
+  EXPECT_EQ(rig.experts.copied_bytes(), down.elements() * sizeof(float));
+  copy(down, tensors.random(DType::kF32, {4, 100, 70}, 0.1F));
+  rig.experts.weights_changed();
+  EXPECT_LT(token_error(rig.run(batch), ExpertsRig("reference", config, weights).run(batch)), 1e-5);
+}
+
+TEST_F(CpuBackend, EveryThreadFollowsTheCallersFloatingPointMode) {
+  batch = {.input = tensors.random(DType::kF32, {2000, 100}), .routing = random_routing(tensors, 2000, 2, 4)};
+  ExpertsRig one("cpu", config, weights, {.threads = 1});
+  ExpertsRig four("cpu", config, weights, {.threads = 4});
+  const TensorView nearest = four.run(batch);
+  std::fesetround(FE_TOWARDZERO);
+  const TensorView alone = one.run(batch);
+  const TensorView together = four.run(batch);
+  std::fesetround(FE_TONEAREST);
+  EXPECT_FALSE(same_bits(alone, nearest));
+  EXPECT_TRUE(same_bits(alone, together));
+  EXPECT_TRUE(same_bits(four.run(batch), nearest));
+}
+
+TEST_F(CpuBackend, TheWorkspaceStopsGrowingWithTheBatch) {
+  const ExpertsRig rig("cpu", config, weights);
+  EXPECT_EQ(rig.experts.workspace_bytes(1'000'000), rig.experts.workspace_bytes(1000));
+}
+
+// The greatest share of a plan's cost that one of `tasks` equal ranges gets. Each panel must be visited once.
+double greatest_share(const std::vector<std::int64_t>& ids, int top_k, std::int64_t tasks) {
+  constexpr std::int64_t kPanels = 24;
+  Tensors tensors;
+  const std::int64_t pairs = std::ssize(ids);
+  Arena arena(tensors.dirty(DType::kU8, {1 << 20}).data);
+  cpu::Plan plan(arena, pairs);
+  plan.build({0, pairs / top_k}, top_k, {{.routing = {tensors.ids({pairs / top_k, top_k}, ids)}}, kMaxExperts}, {});
+
+  const std::int64_t total = plan.cost(kPanels);
+  std::map<std::pair<std::int64_t, std::int64_t>, int> visits;
+  std::int64_t greatest = 0;
+  for (std::int64_t task = 0; task < tasks; ++task) {
+    std::int64_t cost = 0;
+    plan.visit(kPanels, total * task / tasks, total * (task + 1) / tasks,
+               [&](const cpu::Tile& tile, std::int64_t column) {
+                 cost += tile.cost();
+                 for (const cpu::Pair& pair : tile.pairs) EXPECT_EQ((++visits[{pair.index, column}]), 1);
+               });
+    greatest = std::max(greatest, cost);
+  }
+  EXPECT_EQ(std::ssize(visits), pairs * kPanels);
+  return static_cast<double>(greatest) / static_cast<double>(total);
+}
+
+TEST(CpuPlan, SharesOutOneTokenAndOneHotExpert) {
+  EXPECT_LE(greatest_share({3, 1, 4, 15, 9, 2, 6, 5}, 8, 64), 1.0 / 60);
+  std::vector<std::int64_t> hot(400, 7);
+  for (int expert = 0; expert < 60; ++expert) hot[expert] = expert;
+  EXPECT_LE(greatest_share(hot, 1, 64), 1.0 / 45);
+}
+
+}  // namespace
+}  // namespace moiety::test
