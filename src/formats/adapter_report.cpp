@@ -80,7 +80,7 @@ class AdapterSurvey {
   }
 
   void add_layer(int layer) {
-    const std::vector<Update> updates = stored_.updates(layer);
+    const std::vector<Update> updates = stored_.updates(layer, notes_);
     if (model_ != nullptr) view_updates(updates, stored_.config(), *model_, asked_, notes_);
     check_values(stored_.blocks().at(layer), DType::kF32);
     const Json targets = summarise(updates);

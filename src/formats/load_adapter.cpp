@@ -88,7 +88,7 @@ void check_other_layers(StoredAdapter& stored, const ModelSpec& model, const Ada
   std::set<std::string> unused_notes;
   for (const auto& [layer, tensors] : stored.blocks()) {
     try {
-      view_updates(stored.updates(layer), stored.config(), model, layout, unused_notes);
+      view_updates(stored.updates(layer, unused_notes), stored.config(), model, layout, unused_notes);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kUnsupported) throw;  // what another layer would refuse does not change this one
     }
@@ -105,7 +105,8 @@ LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec&
     return {.notes = {text("it has nothing for the MoE block of layer {}, and leaves it as it is", spec.index)}};
   }
   std::set<std::string> notes;
-  const AdapterViews views = view_updates(stored.updates(spec.index), stored.config(), spec.model, layout, notes);
+  const AdapterViews views =
+      view_updates(stored.updates(spec.index, notes), stored.config(), spec.model, layout, notes);
   check_values(stored.blocks().at(spec.index), spec.dtype);
 
   LoadedFactors loaded{.notes = {notes.begin(), notes.end()}};

@@ -47,10 +47,10 @@ void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
       for_another_model(tensor, text("the model has {} layers", model.layers));
     }
     if (place->layer >= model.layers) return;
-    if (has_moe_part(place->rest)) {
-      for_another_model(tensor, model.is_moe(place->layer)
-                                    ? text("a {} has no {}", model.family->name, in_quotes(place->block))
-                                    : text("layer {} has no MoE block", place->layer));
+    if (has_moe_part(tensor.name)) {
+      for_another_model(tensor, model.is_moe(place->layer) ? text("the family {} has no block called {}",
+                                                                  model.family->name, in_quotes(place->block))
+                                                           : text("layer {} has no MoE block", place->layer));
     }
   }
   const std::optional<FactorName> factor = as_factor(tensor.name);
@@ -203,7 +203,7 @@ StoredAdapter::StoredAdapter(const std::filesystem::path& folder, const ModelSpe
   std::set<std::pair<int, std::string_view>> named_blocks;
   for (const auto& [name, shard] : folder_.index()) {
     const std::optional<LayerName> place = model == nullptr ? in_decoder(name) : std::nullopt;
-    if (place && has_moe_part(place->rest)) named_blocks.emplace(place->layer, place->block);
+    if (place && has_moe_part(name)) named_blocks.emplace(place->layer, place->block);
   }
   for (const auto& [name, shard] : folder_.index()) {
     const std::optional<LayerName> place = in_decoder(name);
@@ -228,9 +228,10 @@ void StoredAdapter::check_whole() const {
   if (!recognised && model_ != nullptr) for_another_model(*outside_.front(), "no tensor names a part of the model");
 }
 
-std::vector<Update> StoredAdapter::updates(int layer) {
-  const auto block = blocks_.find(layer);
-  return block == blocks_.end() ? std::vector<Update>() : Pairing(config_, model_).pair(block->second);
+std::vector<Update> StoredAdapter::updates(int layer, std::set<std::string>& notes) {
+  if (!config_.settings().has("lora_alpha"))
+    notes.insert("assumed PEFT's default of 8 for lora_alpha, which is not given");
+  return Pairing(config_, model_).pair(blocks_.at(layer));
 }
 
 void for_another_model(const StoredTensor& tensor, std::string_view why) {

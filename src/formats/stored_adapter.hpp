@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,8 +38,8 @@ class StoredAdapter {
 
   /// Throws if no layer can take this adapter: it is not plain LoRA, or its names show that it is for another model.
   void check_whole() const;
-  /// Throws if a tensor of this layer's block would not be applied.
-  std::vector<Update> updates(int layer);
+  /// Throws if a tensor of this layer's block would not be applied. What had to be assumed is added to `notes`.
+  std::vector<Update> updates(int layer, std::set<std::string>& notes);
 
  private:
   const ModelSpec* model_;

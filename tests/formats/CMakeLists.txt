@@ -1,0 +1,3 @@
+moiety_add_tests(formats
+  adapter_refusals_test.cpp adapter_test.cpp drafts.cpp files_test.cpp inspect_test.cpp model_test.cpp patterns_test.cpp)
+target_link_libraries(test_formats PRIVATE moiety_test_support)
