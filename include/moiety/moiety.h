@@ -1,0 +1,333 @@
+/* The C interface. Its fields mean what those of the same names mean in the C++ headers beside this one.
+ * T is tokens, H the hidden size, I an expert's width, E experts, k experts for each token, r an adapter's rank.
+ *
+ * A struct that starts with `struct_size` may grow at its end. Start it with its init function, which sets the
+ * defaults; a program then runs against later versions of the library without being compiled again. */
+#ifndef MOIETY_MOIETY_H
+#define MOIETY_MOIETY_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef int32_t moiety_status;
+enum {
+  MOIETY_OK,
+  MOIETY_INVALID_ARGUMENT,
+  MOIETY_BAD_FILE,
+  MOIETY_UNSUPPORTED,
+  MOIETY_OUT_OF_MEMORY,
+  MOIETY_DEVICE_ERROR,
+  MOIETY_CALLBACK_FAILED, /* a hook or a registered back end did not return MOIETY_OK */
+  MOIETY_INTERNAL_ERROR
+};
+
+/** The message of this thread's last failure, valid until its next. It names the file or argument, and the cause. */
+const char* moiety_last_error(void);
+const char* moiety_version(void);
+
+/* ---- Tensors ---- */
+
+enum { MOIETY_DEFAULT = -1 }; /* in place of a dtype, a device's kind, an adapter's id or a layout */
+enum { MOIETY_F32, MOIETY_F16, MOIETY_BF16, MOIETY_I32, MOIETY_I64, MOIETY_U8 };
+enum { MOIETY_CPU, MOIETY_CUDA };
+enum { MOIETY_MAX_DIMS = 4 };
+
+typedef struct moiety_device {
+  int32_t kind;
+  int32_t index;
+} moiety_device;
+
+/** A cudaStream_t. The CPU ignores it: there, a call has finished when it returns. */
+typedef void* moiety_stream;
+
+/** Memory that someone else owns. Strides count elements and may be zero. An `ndim` of 0 means "not given". */
+typedef struct moiety_tensor {
+  void* data;
+  moiety_device device;
+  int32_t dtype;
+  int32_t ndim;
+  int64_t shape[MOIETY_MAX_DIMS];
+  int64_t strides[MOIETY_MAX_DIMS];
+} moiety_tensor;
+
+/** Describes a contiguous tensor. */
+moiety_status moiety_tensor_init(moiety_tensor* tensor, const void* data, int32_t dtype, moiety_device device,
+                                 int32_t ndim, const int64_t* shape);
+/** Between any devices and strides, converting among float types or among integer types. */
+moiety_status moiety_copy(const moiety_tensor* to, const moiety_tensor* from, moiety_stream stream);
+/** Device memory, for a program that does not link CUDA itself. */
+moiety_status moiety_allocate(moiety_device device, size_t bytes, void** memory);
+void moiety_free(moiety_device device, void* memory);
+moiety_status moiety_synchronize(moiety_device device, moiety_stream stream);
+
+/* ---- What a layer computes ---- */
+
+enum { MOIETY_SILU, MOIETY_GELU, MOIETY_GELU_TANH, MOIETY_RELU2 };
+enum { MOIETY_SOFTMAX, MOIETY_TOP_K_SOFTMAX, MOIETY_SIGMOID, MOIETY_PLAIN, MOIETY_SPARSE_MIXER };
+enum { MOIETY_GROUP_MAX, MOIETY_GROUP_TOP_TWO_SUM };
+
+typedef struct moiety_config {
+  size_t struct_size;
+  int32_t top_k;
+  int32_t activation;
+  float alpha;
+  float limit;
+  float up_offset;
+  int32_t weight_on_input;
+  float routed_scaling_factor;
+  int32_t no_combine;
+  /* The router's. */
+  int32_t scoring;
+  int32_t renormalize;
+  int32_t groups;
+  int32_t top_groups;
+  int32_t group_score;
+  float soft_cap;
+  float jitter;
+  int32_t reserved;
+} moiety_config;
+void moiety_config_init(moiety_config* config, size_t struct_size);
+
+typedef struct moiety_projection {
+  moiety_tensor weight; /* [E, out, in] */
+  moiety_tensor bias;   /* [E, out]; optional */
+} moiety_projection;
+
+typedef struct moiety_expert_weights {
+  moiety_projection gate; /* optional */
+  moiety_projection up;
+  moiety_projection down;
+} moiety_expert_weights;
+
+typedef struct moiety_weights {
+  size_t struct_size;
+  moiety_expert_weights routed;
+  moiety_expert_weights shared; /* optional, with E = 1 */
+  /* For a whole layer only, and optional bar `router`. */
+  moiety_tensor router;         /* [E, H] */
+  moiety_tensor router_bias;    /* [E] */
+  moiety_tensor selection_bias; /* [E] */
+  moiety_tensor shared_gate;    /* [1, H] */
+  moiety_projection latent_in;  /* [1, D, H] */
+  moiety_projection latent_out; /* [1, H, D] */
+} moiety_weights;
+void moiety_weights_init(moiety_weights* weights, size_t struct_size);
+
+/** One call. Every tensor is on the layer's device, with any strides. Only `input` and `output` are always needed. */
+typedef struct moiety_batch {
+  size_t struct_size;
+  moiety_tensor input;  /* [T, H] */
+  moiety_tensor output; /* [T, H], or [T, k, H] with no_combine; it may be `input` */
+  /* Adapters by token, or by request. An id of -1 means none. */
+  moiety_tensor adapter_ids; /* [T] */
+  moiety_tensor seg_indptr;  /* [requests + 1] */
+  moiety_tensor req_to_lora; /* [requests] */
+  moiety_tensor enabled;     /* [slots] */
+  moiety_tensor ranks;       /* [slots] */
+  /* The routing, [T, k]. The experts alone need it; a whole layer replays it in place of its router. */
+  moiety_tensor expert_ids;
+  moiety_tensor expert_weights;
+  /* For the experts alone. */
+  moiety_tensor expert_map;     /* the local expert for each id, or -1 */
+  moiety_tensor shared_weights; /* [T] */
+  /* For a whole layer. */
+  moiety_tensor router_logits;  /* [T, E]: used in place of the router's product */
+  moiety_tensor record_ids;     /* [T, k]: receives the routing */
+  moiety_tensor record_weights; /* [T, k] */
+} moiety_batch;
+void moiety_batch_init(moiety_batch* batch, size_t struct_size);
+
+/* ---- Hooks ---- */
+
+typedef struct moiety_hook_call {
+  size_t struct_size;
+  const moiety_batch* batch;
+  moiety_tensor input;  /* the projection's: [T, H] for gate and up, [T, k, I] for down */
+  moiety_tensor values; /* f32, to change in place: [T, k, 2I] gate then up ([T, k, I] ungated), or [T, k, H] */
+  moiety_stream stream;
+  int32_t shared; /* this call is for the shared expert, and k is 1 */
+} moiety_hook_call;
+
+/** Anything but MOIETY_OK ends the forward, which returns MOIETY_CALLBACK_FAILED. */
+typedef moiety_status (*moiety_hook)(void* user, const moiety_hook_call* call);
+
+/* ---- Layers ---- */
+
+/** A whole MoE block, or its experts alone. */
+typedef struct moiety_layer moiety_layer;
+
+/** Wherever a function takes options, null stands for the defaults. */
+typedef struct moiety_options {
+  size_t struct_size;
+  const char* backend; /* null for "auto" */
+  int32_t threads;
+  int32_t max_adapters;
+  int32_t max_rank;
+  int32_t adapters_as_hooks;
+  moiety_hook after_gate_up;
+  moiety_hook after_down;
+  void* hook_user;
+  /* For a whole layer: the routed experts that it holds; none for all. */
+  const int32_t* local_experts;
+  size_t local_expert_count;
+  /* For moiety_layer_load. */
+  moiety_device device; /* by default a usable GPU, or else the CPU */
+  int32_t dtype;        /* by default the checkpoint's */
+  int32_t no_combine;
+} moiety_options;
+void moiety_options_init(moiety_options* options, size_t struct_size);
+
+/** Layer `index` of the Hugging Face checkpoint in `folder`. */
+moiety_status moiety_layer_load(const char* folder, int32_t index, const moiety_options* options, moiety_layer** layer);
+/** A whole layer over the caller's weights. They are read in place, so they must outlive it. */
+moiety_status moiety_layer_create(const moiety_config* config, const moiety_weights* weights,
+                                  const moiety_options* options, moiety_layer** layer);
+/** As moiety_layer_create, without a router: each call brings its routing. */
+moiety_status moiety_experts_create(const moiety_config* config, const moiety_weights* weights,
+                                    const moiety_options* options, moiety_layer** layer);
+void moiety_layer_destroy(moiety_layer* layer);
+
+typedef struct moiety_info {
+  size_t struct_size;
+  const char* backend; /* valid while the layer lives */
+  moiety_device device;
+  size_t bytes;         /* all that the layer owns, bar its adapters and its own workspace; for experts, their copies */
+  size_t copied_bytes;  /* of weights that the back end could not read in place */
+  size_t adapter_bytes; /* of the loaded adapters */
+  int32_t adapters;     /* how many are loaded */
+  int32_t max_adapters;
+} moiety_info;
+void moiety_info_init(moiety_info* info, size_t struct_size);
+
+/** Fills those of `info`, `config` and `weights` that are not null. Start each with its init function. */
+moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_config* config, moiety_weights* weights);
+/** Call it after writing to the weights, so that any copy of them follows. Captured graphs stay valid. */
+moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream);
+
+/** Enough for any batch of up to `tokens` tokens. */
+moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes);
+/** With a workspace it neither allocates nor synchronises, can be captured in a CUDA graph, and can be called by
+ * several threads at once, each with its own. A whole layer also takes null, and then uses its own, one call at a time.
+ */
+moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, void* workspace, size_t workspace_bytes,
+                             moiety_stream stream);
+/** The router alone: fills `record_ids` and `record_weights`. It needs a workspace. */
+moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
+                           size_t workspace_bytes, moiety_stream stream);
+
+enum { MOIETY_FAULT_EXPERT_ID = 1, MOIETY_FAULT_ADAPTER_ID = 2 };
+/** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. */
+moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults);
+
+/* ---- Adapters. A change is ordered on its stream, and one that fails changes nothing. ---- */
+
+enum {
+  MOIETY_TARGET_GATE,
+  MOIETY_TARGET_UP,
+  MOIETY_TARGET_DOWN,
+  MOIETY_TARGET_SHARED_GATE,
+  MOIETY_TARGET_SHARED_UP,
+  MOIETY_TARGET_SHARED_DOWN,
+  MOIETY_TARGET_ROUTER,
+  MOIETY_TARGET_SHARED_EXPERT_GATE,
+  MOIETY_TARGET_LATENT_IN,
+  MOIETY_TARGET_LATENT_OUT
+};
+
+/** The update scale * B A of one target. An adapter is an array of these. */
+typedef struct moiety_lora {
+  int32_t target;
+  float scale;
+  moiety_tensor a; /* [E or 1, r, in] */
+  moiety_tensor b; /* [E or 1, out, r] */
+} moiety_lora;
+
+enum { MOIETY_ORIENTATION_STANDARD, MOIETY_ORIENTATION_SWAPPED };
+enum { MOIETY_COLUMNS_RANK_MAJOR, MOIETY_COLUMNS_GROUPED_BY_EXPERT };
+
+typedef struct moiety_adapter_options {
+  size_t struct_size;
+  /* How to read a fused adapter whose files cannot tell. By default it is inferred, and a note says how. */
+  int32_t orientation;
+  int32_t columns;
+  void (*note)(void* user, const char* text); /* null prints notes to standard error */
+  void* note_user;
+} moiety_adapter_options;
+void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size);
+
+/** Loads the PEFT adapter in `folder` into `slot`, full or free, or with MOIETY_DEFAULT into the lowest free one. `id`
+ * receives the slot, and may be null. */
+moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char* folder,
+                                  const moiety_adapter_options* options, moiety_stream stream, int32_t* id);
+/** As moiety_adapter_load, copying tensors of any device, strides and float types. */
+moiety_status moiety_adapter_copy(moiety_layer* layer, int32_t slot, const moiety_lora* loras, size_t count,
+                                  moiety_stream stream, int32_t* id);
+/** Makes a slot read the caller's tensors in place. The caller keeps them alive and finite. */
+moiety_status moiety_adapter_attach(moiety_layer* layer, int32_t id, const moiety_lora* loras, size_t count,
+                                    moiety_stream stream);
+moiety_status moiety_adapter_unload(moiety_layer* layer, int32_t id, moiety_stream stream);
+/** The memory that moiety_adapter_copy would take. */
+moiety_status moiety_adapter_bytes(moiety_layer* layer, const moiety_lora* loras, size_t count, size_t* bytes);
+moiety_status moiety_adapter_check_finite(const moiety_lora* loras, size_t count, moiety_stream stream);
+
+/** Describes the checkpoint or adapter in `folder` as JSON, valid until this thread's next call of this function. For
+ * an adapter, `model` is the checkpoint that it must fit, or null. */
+moiety_status moiety_inspect(const char* folder, const char* model, const moiety_adapter_options* options,
+                             const char** json);
+
+/* ---- Back ends of the user's own. Adapters reach them as hooks. ---- */
+
+/** Valid during the callback. The tensors' memory is valid while the layer lives. */
+typedef struct moiety_problem {
+  size_t struct_size;
+  moiety_device device;
+  const moiety_config* config;
+  const moiety_weights* weights;
+  int32_t threads;
+  int32_t hooked; /* calls will carry hooks */
+} moiety_problem;
+
+typedef struct moiety_call {
+  size_t struct_size;
+  const moiety_batch* batch;
+  void* workspace;
+  size_t workspace_bytes;
+  moiety_stream stream;
+  /* Call those that are not null, with `hook_user`: for the routed experts, then for the shared one. If one fails,
+   * return its status. */
+  moiety_hook after_gate_up;
+  moiety_hook after_down;
+  void* hook_user;
+} moiety_call;
+
+/** Only `name` and `run` are required. Without `prepare`, `runner` is `user`. */
+typedef struct moiety_backend {
+  size_t struct_size;
+  const char* name;
+  void* user;
+  /** The reason why it cannot run `problem`, or null if it can. */
+  const char* (*why_not)(void* user, const moiety_problem* problem);
+  moiety_status (*prepare)(void* user, const moiety_problem* problem, void** runner);
+  size_t (*workspace_bytes)(void* runner, int64_t tokens);
+  /** Threads may call it at once. */
+  moiety_status (*run)(void* runner, const moiety_call* call);
+  moiety_status (*weights_changed)(void* runner, moiety_stream stream);
+  size_t (*copied_bytes)(void* runner);
+  void (*release)(void* runner);
+} moiety_backend;
+void moiety_backend_init(moiety_backend* backend, size_t struct_size);
+
+/** Lets moiety_options' `backend` name it. The struct and the name are copied. */
+moiety_status moiety_register_backend(const moiety_backend* backend);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

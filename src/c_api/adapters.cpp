@@ -1,0 +1,102 @@
+#include <cstdio>
+
+#include "c_api/convert.hpp"
+#include "c_api/growable.hpp"
+#include "c_api/handle.hpp"
+#include "moiety/inspect.hpp"
+
+using namespace moiety;
+using namespace moiety::c_api;
+
+namespace {
+
+static_assert(MOIETY_TARGET_LATENT_OUT == static_cast<int>(Target::kLatentOut));
+
+Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
+  Adapter adapter;
+  for (std::size_t i = 0; i < count; ++i) {
+    const moiety_lora& lora = required(loras, "loras")[i];
+    const Target target = to_enum(lora.target, Target::kLatentOut, "target");
+    if (adapter[target].defined())
+      fail(ErrorCode::kInvalidArgument, "loras: the target {} is given twice", name_of(target));
+    adapter[target] = {from_c(lora.a, "a"), from_c(lora.b, "b"), lora.scale};
+    if (!adapter[target].defined())
+      fail(ErrorCode::kInvalidArgument, "loras: the target {} has no tensors", name_of(target));
+  }
+  return adapter;
+}
+
+moiety_adapter_options read_options(const moiety_adapter_options* given) {
+  moiety_adapter_options defaults;
+  moiety_adapter_options_init(&defaults, sizeof(defaults));
+  return given == nullptr ? defaults : read_struct(given, "options", moiety_adapter_options_init);
+}
+
+AdapterLayout layout_of(const moiety_adapter_options& options) {
+  return {to_optional_enum(options.orientation, AdapterLayout::Orientation::kSwapped, "orientation"),
+          to_optional_enum(options.columns, AdapterLayout::Columns::kGroupedByExpert, "columns")};
+}
+
+}  // namespace
+
+void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size) {
+  write_struct(options, struct_size, {.orientation = MOIETY_DEFAULT, .columns = MOIETY_DEFAULT});
+}
+
+moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char* folder,
+                                  const moiety_adapter_options* options, moiety_stream stream, int32_t* id) {
+  return guarded([&] {
+    const moiety_adapter_options chosen = read_options(options);
+    const std::optional<int> wanted = slot == MOIETY_DEFAULT ? std::nullopt : std::optional(slot);
+    const LoadedAdapter loaded = whole_layer(layer, "which take adapters as tensors only")
+                                     .load_adapter(required(folder, "folder"), wanted, layout_of(chosen), {stream});
+    if (id != nullptr) *id = loaded.id;
+    for (const std::string& note : loaded.notes) {
+      if (chosen.note != nullptr) {
+        chosen.note(chosen.note_user, note.c_str());
+      } else {
+        std::fprintf(stderr, "moiety: note: %s\n", note.c_str());
+      }
+    }
+  });
+}
+
+moiety_status moiety_adapter_copy(moiety_layer* layer, int32_t slot, const moiety_lora* loras, size_t count,
+                                  moiety_stream stream, int32_t* id) {
+  return guarded([&] {
+    if (slot == MOIETY_DEFAULT) {
+      slot = pool_of(layer).load(to_adapter(loras, count), {stream});
+    } else {
+      pool_of(layer).replace(slot, to_adapter(loras, count), {stream});
+    }
+    if (id != nullptr) *id = slot;
+  });
+}
+
+moiety_status moiety_adapter_attach(moiety_layer* layer, int32_t id, const moiety_lora* loras, size_t count,
+                                    moiety_stream stream) {
+  return guarded([&] { pool_of(layer).attach(id, to_adapter(loras, count), {stream}); });
+}
+
+moiety_status moiety_adapter_unload(moiety_layer* layer, int32_t id, moiety_stream stream) {
+  return guarded([&] { pool_of(layer).unload(id, {stream}); });
+}
+
+moiety_status moiety_adapter_bytes(moiety_layer* layer, const moiety_lora* loras, size_t count, size_t* bytes) {
+  return guarded([&] { *required(bytes, "bytes") = pool_of(layer).bytes_for(to_adapter(loras, count)); });
+}
+
+moiety_status moiety_adapter_check_finite(const moiety_lora* loras, size_t count, moiety_stream stream) {
+  return guarded([&] { check_finite(to_adapter(loras, count), {stream}); });
+}
+
+moiety_status moiety_inspect(const char* folder, const char* model, const moiety_adapter_options* options,
+                             const char** json) {
+  return guarded([&] {
+    thread_local std::string report;
+    *required(json, "json") = nullptr;
+    report =
+        inspect(required(folder, "folder"), {model == nullptr ? "" : model, layout_of(read_options(options))}).json;
+    *json = report.c_str();
+  });
+}

@@ -1,0 +1,35 @@
+// Between the C structs and the C++ ones. Numbers from C are checked before they become enumerations.
+#pragma once
+
+#include "c_api/status.hpp"
+#include "moiety/layer.hpp"
+
+namespace moiety::c_api {
+
+template <class Enum>
+Enum to_enum(std::int32_t value, Enum last, const char* name) {
+  if (value < 0 || value > static_cast<std::int32_t>(last)) {
+    fail(ErrorCode::kInvalidArgument, "{}: expected 0 to {}, got {}", name, static_cast<int>(last), value);
+  }
+  return static_cast<Enum>(value);
+}
+
+template <class Enum>
+std::optional<Enum> to_optional_enum(std::int32_t value, Enum last, const char* name) {
+  return value == MOIETY_DEFAULT ? std::nullopt : std::optional(to_enum(value, last, name));
+}
+
+Device from_c(moiety_device device);
+TensorView from_c(const moiety_tensor& tensor, const char* name);
+LayerConfig from_c(const moiety_config* given);
+LayerWeights from_c(const moiety_weights* given);
+Batch experts_batch_from_c(const moiety_batch* given);
+LayerBatch layer_batch_from_c(const moiety_batch* given);
+
+moiety_device to_c(Device device);
+moiety_tensor to_c(const TensorView& view);
+moiety_config to_c(const LayerConfig& config);
+moiety_weights to_c(const LayerWeights& weights);
+moiety_batch to_c(const Batch& batch);
+
+}  // namespace moiety::c_api

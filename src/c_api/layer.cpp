@@ -1,0 +1,161 @@
+#include <utility>
+
+#include "c_api/callbacks.hpp"
+#include "c_api/convert.hpp"
+#include "c_api/growable.hpp"
+#include "c_api/handle.hpp"
+
+using namespace moiety;
+using namespace moiety::c_api;
+
+namespace {
+
+static_assert(MOIETY_FAULT_EXPERT_ID == int{kBadExpertId} && MOIETY_FAULT_ADAPTER_ID == int{kBadAdapterId});
+
+LoadOptions load_options(const moiety_options* given) {
+  LoadOptions options;
+  if (given == nullptr) return options;
+  const moiety_options c = read_struct(given, "options", moiety_options_init);
+  if (c.backend != nullptr) options.backend = c.backend;
+  options.threads = c.threads;
+  options.max_adapters = c.max_adapters;
+  options.max_rank = c.max_rank;
+  options.adapters_as_hooks = c.adapters_as_hooks != 0;
+  options.hooks = {to_hook(c.after_gate_up, c.hook_user, "after_gate_up"),
+                   to_hook(c.after_down, c.hook_user, "after_down")};
+  if (c.local_expert_count > 0) {
+    const std::int32_t* experts = required(c.local_experts, "local_experts");
+    options.local_experts.assign(experts, experts + c.local_expert_count);
+  }
+  if (c.device.kind != MOIETY_DEFAULT) options.device = from_c(c.device);
+  options.dtype = to_optional_enum(c.dtype, DType::kBF16, "dtype");
+  options.no_combine = c.no_combine != 0;
+  return options;
+}
+
+LoadOptions create_options(const moiety_options* given) {
+  LoadOptions options = load_options(given);
+  if (options.device || options.dtype || options.no_combine) {
+    fail(ErrorCode::kInvalidArgument,
+         "options: device, dtype and no_combine are for moiety_layer_load; here the weights and the config give them");
+  }
+  return options;
+}
+
+moiety_layer* handle_of(Layer layer) {
+  const LayerConfig config = layer.config();
+  const LayerWeights weights = layer.weights();
+  return new moiety_layer{std::move(layer), config, weights};
+}
+
+template <class Make>
+moiety_status make_handle(moiety_layer** layer, Make make) {
+  return guarded([&] {
+    *required(layer, "layer") = nullptr;
+    *layer = make();
+  });
+}
+
+moiety_info info_of(moiety_layer* layer) {
+  const AdapterPool& pool = pool_of(layer);
+  const Layer* whole = std::get_if<Layer>(&layer->level);
+  return on_either(layer, [&](const auto& level) {
+    return moiety_info{.backend = level.backend().c_str(),
+                       .device = to_c(level.device()),
+                       .bytes = whole != nullptr ? whole->bytes() : level.copied_bytes(),
+                       .copied_bytes = level.copied_bytes(),
+                       .adapter_bytes = pool.bytes(),
+                       .adapters = static_cast<std::int32_t>(pool.ids().size()),
+                       .max_adapters = pool.capacity()};
+  });
+}
+
+}  // namespace
+
+void moiety_options_init(moiety_options* options, size_t struct_size) {
+  const Options defaults;
+  write_struct(options, struct_size,
+               {.max_adapters = defaults.max_adapters,
+                .max_rank = defaults.max_rank,
+                .device = {MOIETY_DEFAULT, 0},
+                .dtype = MOIETY_DEFAULT});
+}
+
+void moiety_info_init(moiety_info* info, size_t struct_size) { write_struct(info, struct_size, {}); }
+
+moiety_status moiety_layer_load(const char* folder, int32_t index, const moiety_options* options,
+                                moiety_layer** layer) {
+  return make_handle(layer,
+                     [&] { return handle_of(Layer::load(required(folder, "folder"), index, load_options(options))); });
+}
+
+moiety_status moiety_layer_create(const moiety_config* config, const moiety_weights* weights,
+                                  const moiety_options* options, moiety_layer** layer) {
+  return make_handle(layer, [&] { return handle_of(Layer(from_c(config), from_c(weights), create_options(options))); });
+}
+
+moiety_status moiety_experts_create(const moiety_config* config, const moiety_weights* weights,
+                                    const moiety_options* options, moiety_layer** layer) {
+  return make_handle(layer, [&] {
+    const LayerConfig computed = from_c(config);
+    const LayerWeights given = from_c(weights);
+    const LoadOptions chosen = create_options(options);
+    const auto& [router, bias, selection_bias, shared_gate] = given.router;
+    for (const TensorView& view : {router, bias, selection_bias, shared_gate, given.latent_in.weight,
+                                   given.latent_in.bias, given.latent_out.weight, given.latent_out.bias}) {
+      if (view.defined()) fail(ErrorCode::kInvalidArgument, "weights: the experts alone take only routed and shared");
+    }
+    if (!chosen.local_experts.empty()) {
+      fail(ErrorCode::kInvalidArgument, "local_experts: the experts alone take an expert_map with each batch");
+    }
+    return new moiety_layer{Experts(computed.experts, given.routed, given.shared, chosen), computed, given};
+  });
+}
+
+void moiety_layer_destroy(moiety_layer* layer) { delete layer; }
+
+moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_config* config, moiety_weights* weights) {
+  return guarded([&] {
+    required(layer, "layer");
+    if (info != nullptr) write_struct(info, size_of_struct(info, "info"), info_of(layer));
+    if (config != nullptr) write_struct(config, size_of_struct(config, "config"), to_c(layer->config));
+    if (weights != nullptr) write_struct(weights, size_of_struct(weights, "weights"), to_c(layer->weights));
+  });
+}
+
+moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream) {
+  return guarded([&] { on_either(layer, [&](auto& level) { level.weights_changed({stream}); }); });
+}
+
+moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes) {
+  return guarded([&] {
+    *required(bytes, "bytes") = on_either(layer, [&](const auto& level) { return level.workspace_bytes(tokens); });
+  });
+}
+
+moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, void* workspace, size_t workspace_bytes,
+                             moiety_stream stream) {
+  return guarded([&] {
+    if (const auto* experts = std::get_if<Experts>(&required(layer, "layer")->level)) {
+      experts->forward(experts_batch_from_c(batch), {workspace, workspace_bytes}, {stream});
+    } else if (workspace == nullptr) {
+      std::get<Layer>(layer->level).forward(layer_batch_from_c(batch), Stream{stream});
+    } else {
+      std::get<Layer>(layer->level).forward(layer_batch_from_c(batch), {workspace, workspace_bytes}, {stream});
+    }
+  });
+}
+
+moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
+                           size_t workspace_bytes, moiety_stream stream) {
+  return guarded([&] {
+    whole_layer(layer, "which have no router").route(layer_batch_from_c(batch), {workspace, workspace_bytes}, {stream});
+  });
+}
+
+moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults) {
+  return guarded([&] {
+    required(faults, "faults");
+    *faults = on_either(layer, [&](auto& level) { return level.take_faults({stream}); });
+  });
+}
