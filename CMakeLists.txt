@@ -22,6 +22,11 @@ add_subdirectory(src/layer)
 add_subdirectory(src/c_api)
 add_subdirectory(src/bench)
 add_subdirectory(src/cli)
+include(Install)
+
+if(SKBUILD)
+  add_subdirectory(python)
+endif()
 
 if(MOIETY_TESTS)
   enable_testing()

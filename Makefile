@@ -1,32 +1,54 @@
 # make        build/bin/moiety and build/lib/libmoiety.so
+# make demo   a small checkpoint with mixed adapters, against the output of PEFT
 # make test   every test
 # make lint   formatters and linters
-# Each installs what it lacks. docs/building.md has the options.
+# Each installs what it lacks, Python's things into .venv. docs/building.md has the options.
 CMAKE_ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-PIP := .venv/bin/python -m pip
+PYTHON_IN_VENV := .venv/bin/python
+INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
+PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py*)
 
-.PHONY: all test lint clean
+.PHONY: all package demo test lint clean always
+.NOTPARALLEL: # Ninja runs the jobs
+.PRECIOUS: .venv/.group-%
 
-all: build/build.ninja
+all: build/bin/moiety
+
+package: .venv/.package
+
+demo: package .venv/.group-demo
+	$(PYTHON_IN_VENV) examples/demo.py
+
+test: package .venv/.group-test
 	cmake --build build
-
-test: all
 	ctest --test-dir build --output-on-failure
+	$(PYTHON_IN_VENV) -m pytest
 
-lint: .venv/.group-lint
+lint: package .venv/.group-lint
 	scripts/lint
 
 clean:
 	rm -rf build .venv
 
-build/build.ninja:
-	scripts/prerequisites compiler
-	cmake -S . -B build -G Ninja -DMOIETY_TESTS=ON $(CMAKE_ARGS)
+# Configures again when the arguments change.
+build/.configured: always
+	@scripts/prerequisites compiler
+	@if [ "$$(cat $@ 2>/dev/null)" != "cmake $(CMAKE_ARGS)" ]; then \
+	  cmake -S . -B build -G Ninja -DMOIETY_TESTS=ON $(CMAKE_ARGS) && echo "cmake $(CMAKE_ARGS)" >$@; fi
+
+build/bin/moiety: build/.configured always
+	cmake --build build --target moiety_cli
 
 .venv/.created:
 	scripts/prerequisites python
 
 .venv/.group-%: pyproject.toml | .venv/.created
-	$(PIP) install --quiet --no-compile --group $*
-	touch $@
+	$(INSTALL) --group $*
+	@touch $@
+
+# The wheel takes the library and the command from build/, so only the extension is compiled here.
+.venv/.package: build/bin/moiety $(PACKAGE_SOURCES) .venv/.group-build
+	CMAKE_ARGS= $(INSTALL) --no-build-isolation . -C cmake.source-dir=python -C build-dir=build/extension \
+	  -C "cmake.define.moiety_DIR=$(CURDIR)/build"
+	@touch $@

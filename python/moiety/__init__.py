@@ -1,0 +1,67 @@
+"""A Mixture-of-Experts layer in which every token may use its own LoRA adapter."""
+
+from ._arrays import Array, Tensors
+from ._block import Options
+from ._config import (
+    Activation,
+    ExpertsConfig,
+    ExpertWeights,
+    Fault,
+    LayerConfig,
+    LayerWeights,
+    Lora,
+    Requests,
+    RouterConfig,
+    RouterWeights,
+    Routing,
+)
+from ._errors import (
+    AssumptionWarning,
+    BadFileError,
+    DeviceError,
+    Error,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from ._experts import Experts
+from ._extending import Backend, Call, HookCall, Problem, Runner, backend_names, register_backend
+from ._files import inspect
+from ._layer import Layer
+from ._native import __version__ as __version__
+from ._native import best_device
+
+__all__ = [
+    "Activation",
+    "Array",
+    "AssumptionWarning",
+    "Backend",
+    "BadFileError",
+    "Call",
+    "DeviceError",
+    "Error",
+    "ExpertWeights",
+    "Experts",
+    "ExpertsConfig",
+    "Fault",
+    "HookCall",
+    "InvalidArgumentError",
+    "Layer",
+    "LayerConfig",
+    "LayerWeights",
+    "Lora",
+    "Options",
+    "OutOfMemoryError",
+    "Problem",
+    "Requests",
+    "RouterConfig",
+    "RouterWeights",
+    "Routing",
+    "Runner",
+    "Tensors",
+    "UnsupportedError",
+    "backend_names",
+    "best_device",
+    "inspect",
+    "register_backend",
+]

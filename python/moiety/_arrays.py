@@ -1,0 +1,201 @@
+"""All that differs between NumPy and torch. torch is imported only when the caller uses it."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeVar
+
+import numpy as np
+
+from . import _native
+from ._errors import InvalidArgumentError, UnsupportedError
+
+
+class Array(Protocol):
+    """A NumPy array or a torch tensor."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=Array)
+Ids = Array | Sequence[int] | Sequence[Sequence[int]]
+KindName = Literal["numpy", "torch"]
+
+
+class NumPy:
+    def floats(self, array: Any, name: str) -> Any:
+        """An input, with its tokens evenly spaced."""
+        return array if array.ndim < 3 else np.ascontiguousarray(array)
+
+    def ids(self, values: Any, name: str) -> Any:
+        array = np.asarray(values)
+        if array.dtype.char in "ilq" and array.dtype.isnative:
+            return array
+        if array.size and (not np.can_cast(array.dtype, np.int64) or (array.dtype == bool and name != "enabled")):
+            raise InvalidArgumentError(f"{name}: expected integers, got {array.dtype}")
+        return array.astype(np.int64)
+
+    def written(self, array: Any, name: str) -> Any:
+        if not array.flags.writeable:
+            raise InvalidArgumentError(f"{name}: it is read-only")
+        return array
+
+    def held(self, array: Any) -> Any:
+        """An object that keeps the array's present memory alive, whatever is later done to the array."""
+        return array.view()
+
+    def spread(self, array: Any, shape: tuple[int, ...]) -> Any:
+        return np.ascontiguousarray(np.broadcast_to(array, shape))
+
+    def empty_like(self, array: Any) -> Any:
+        return np.empty(array.shape, array.dtype)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
+        return np.empty(shape, dtype or like.dtype)
+
+    def wrap(self, view: _native.View) -> Any:
+        if view.on_gpu:
+            raise UnsupportedError("NumPy cannot hold a GPU's memory; use torch")
+        if view.dtype != "bf16":
+            return view.numpy()
+        try:
+            return view.numpy().view(importlib.import_module("ml_dtypes").bfloat16)
+        except ImportError:
+            raise UnsupportedError(
+                "this array is bfloat16, which NumPy lacks: install ml_dtypes, or use torch"
+            ) from None
+
+
+class Torch:
+    def __init__(self) -> None:
+        self.torch = torch = importlib.import_module("torch")
+        self.empty_like = torch.empty_like
+        self.id_types = (torch.int32, torch.int64)
+
+    def _refuse_gradient(self, name: str) -> None:
+        if self.torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name}: it requires a gradient, and moiety has no backward pass; "
+                "call it under torch.no_grad(), or detach the tensor"
+            )
+
+    def floats(self, tensor: Any, name: str) -> Any:
+        if tensor.requires_grad:
+            self._refuse_gradient(name)
+        return tensor if tensor.ndim < 3 else tensor.contiguous()
+
+    def ids(self, tensor: Any, name: str) -> Any:
+        dtype = tensor.dtype
+        if dtype in self.id_types:
+            return tensor
+        if dtype.is_floating_point or dtype.is_complex or (dtype == self.torch.bool and name != "enabled"):
+            raise InvalidArgumentError(f"{name}: expected integers, got {dtype}")
+        return tensor.long()
+
+    def written(self, tensor: Any, name: str) -> Any:
+        if tensor.requires_grad:
+            self._refuse_gradient(name)
+        self.torch.autograd.graph.increment_version(tensor)  # so that autograd notices if it had saved the old values
+        return tensor
+
+    def held(self, tensor: Any) -> Any:
+        return tensor.detach()
+
+    def spread(self, tensor: Any, shape: tuple[int, ...]) -> Any:
+        return tensor.expand(shape).contiguous()
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
+        return like.new_empty(shape, dtype=getattr(self.torch, dtype) if dtype else None)
+
+    def wrap(self, view: _native.View) -> Any:
+        return view.torch()
+
+
+Kind = NumPy | Torch
+NUMPY = NumPy()
+_KINDS: dict[type, Kind] = {np.ndarray: NUMPY}
+
+
+def _find_kind(value: object) -> Kind | None:
+    torch = sys.modules.get("torch")
+    if isinstance(value, np.ndarray):
+        _KINDS[type(value)] = NUMPY
+    elif torch is not None and isinstance(value, torch.Tensor):
+        _KINDS[type(value)] = Torch()
+    return _KINDS.get(type(value))
+
+
+def kind_of(value: object, name: str) -> Kind:
+    kind = _KINDS.get(type(value)) or _find_kind(value)
+    if kind is None:
+        raise InvalidArgumentError(f"{name}: expected a NumPy array or a torch tensor, got {type(value).__name__}")
+    return kind
+
+
+def kind_named(name: KindName) -> Kind:
+    if name not in ("numpy", "torch"):
+        raise InvalidArgumentError(f"kind: expected 'numpy' or 'torch', got {name!r}")
+    return NUMPY if name == "numpy" else Torch()
+
+
+def as_floats(value: object, name: str) -> Any:
+    return kind_of(value, name).floats(value, name)
+
+
+def as_ids(values: object, name: str) -> Any:
+    kind = _KINDS.get(type(values)) or _find_kind(values) or NUMPY
+    ids = kind.ids(values, name)
+    return ids if ids.ndim < 2 else kind.spread(ids, ids.shape)
+
+
+def as_written(value: object, name: str) -> Any:
+    return kind_of(value, name).written(value, name)
+
+
+def hold(value: object, name: str) -> Any:
+    return kind_of(value, name).held(value)
+
+
+def torch_using_gpu() -> Any:
+    """The module torch, if the program has used it on a GPU, or else None."""
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def current_stream(gpu: int) -> int:
+    torch = torch_using_gpu()
+    if torch is None:
+        return 0
+    try:
+        return int(torch._C._cuda_getCurrentRawStream(gpu))  # the public way takes ten times as long
+    except AttributeError:
+        return int(torch.cuda.current_stream(gpu).cuda_stream)
+
+
+class Tensors(Mapping[str, Any]):
+    """moiety's memory by name, as NumPy arrays or torch tensors. Nothing is copied."""
+
+    def __init__(self, views: Mapping[str, _native.View], kind: Kind) -> None:
+        self._views = views
+        self._kind = kind
+
+    def __getitem__(self, name: str) -> Any:
+        return self._kind.wrap(self._views[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._views
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __repr__(self) -> str:
+        return f"Tensors({', '.join(self)})"

@@ -1,0 +1,202 @@
+"""What a layer computes, and with which weights.
+
+T is tokens, H the hidden size, I an expert's width, E experts, k experts for each token, r an adapter's rank.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
+
+from ._arrays import Array, Ids, hold
+from ._errors import InvalidArgumentError
+
+# Each lists its names in the order of the C++ enumeration.
+ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"]
+GroupScore = Literal["max", "top_two_sum"]
+Orientation = Literal["standard", "swapped"]
+Columns = Literal["rank_major", "grouped_by_expert"]
+_CHOICES: dict[str, tuple[str, ...]] = {
+    "kind": get_args(ActivationKind),
+    "scoring": get_args(Scoring),
+    "group_score": get_args(GroupScore),
+    "orientation": get_args(Orientation),
+    "columns": get_args(Columns),
+    "dtype": ("float32", "float16", "bfloat16"),
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """With a gate: f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Without one: f(min(up, limit))."""
+
+    kind: ActivationKind = "silu"
+    alpha: float = 1.0
+    """SiLU is v * sigmoid(alpha * v)."""
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    top_k: int
+    activation: Activation = dataclasses.field(default_factory=Activation)
+    weight_on_input: bool = False
+    """The routing weight scales the expert's input in place of its output."""
+    routed_scaling_factor: float = 1.0
+    """Scales the routed experts' sum, and not the shared expert."""
+    no_combine: bool = False
+    """The output is [T, k, H]: the weighted and scaled terms of the sum."""
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """logits = soft_cap * tanh(W x / soft_cap) + bias.
+
+    The k experts with the highest score + selection_bias win, within the `top_groups` best of `groups` runs of experts.
+    Ties go to the lower id. Their weights are their scores.
+    """
+
+    scoring: Scoring = "softmax"
+    renormalize: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    group_score: GroupScore = "max"
+    soft_cap: float = 0.0
+    """0 for none."""
+    jitter: float = 0.01
+    """SparseMixer's epsilon."""
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    router: RouterConfig
+    experts: ExpertsConfig
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ExpertWeights:
+    """`gate` and `up` are [E, I, H], `down` is [E, H, I], and each bias is [E, out]. They may have any strides."""
+
+    gate: Array | None = None
+    up: Array
+    down: Array
+    gate_bias: Array | None = None
+    up_bias: Array | None = None
+    down_bias: Array | None = None
+
+    @classmethod
+    def fused(cls, gate_up: Array, down: Array) -> ExpertWeights:
+        """From `gate_up` [E, 2I, H], whose first I rows are the gate's, as transformers holds it. Nothing is copied."""
+        if gate_up.ndim != 3 or gate_up.shape[1] % 2:
+            raise InvalidArgumentError(f"gate_up: expected shape [E, 2I, H], got {list(gate_up.shape)}")
+        both, width = hold(gate_up, "gate_up"), gate_up.shape[1] // 2
+        return cls(gate=both[:, :width], up=both[:, width:], down=down)
+
+
+@dataclass(frozen=True, eq=False)
+class RouterWeights:
+    """`weight` is [E, H], and the biases are [E]. The shared expert is scaled by sigmoid(`shared_gate` x), [1, H]."""
+
+    weight: Array
+    bias: Array | None = None
+    selection_bias: Array | None = None
+    shared_gate: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerWeights:
+    """`shared` has E = 1. With `latent_in` [1, D, H] and `latent_out` [1, H, D], the routed experts work at size D."""
+
+    router: RouterWeights
+    routed: ExpertWeights
+    shared: ExpertWeights | None = None
+    latent_in: Array | None = None
+    latent_out: Array | None = None
+    latent_in_bias: Array | None = None
+    latent_out_bias: Array | None = None
+
+
+class Lora(NamedTuple):
+    """The update scale * B A, with `a` [E, r, in] and `b` [E, out, r]. One without an E axis serves all experts."""
+
+    a: Array
+    b: Array
+    scale: float = 1.0
+
+
+class Routing(NamedTuple):
+    """Each token's experts, where -1 skips, and their weights. Both are [T, k]."""
+
+    ids: Any
+    weights: Any
+
+
+class Requests(NamedTuple):
+    """Request i has the tokens from `seg_indptr[i]` up to `seg_indptr[i + 1]`, and the adapter `req_to_lora[i]`."""
+
+    seg_indptr: Ids
+    req_to_lora: Ids
+
+
+class Fault(enum.IntFlag):
+    """What a GPU reports where the CPU would raise. It treats the id as -1."""
+
+    BAD_EXPERT_ID = 1
+    BAD_ADAPTER_ID = 2
+
+
+def number_of(field: str, name: str | None) -> int | None:
+    if name is None:
+        return None
+    if name not in _CHOICES[field]:
+        raise InvalidArgumentError(f"{field}: expected one of {', '.join(_CHOICES[field])}, got {name!r}")
+    return _CHOICES[field].index(name)
+
+
+def config_to_native(config: object) -> dict[str, object]:
+    """The fields of a config and of those inside it, in one dictionary."""
+    result: dict[str, object] = {}
+    for field, value in vars(config).items():
+        if dataclasses.is_dataclass(value):
+            result |= config_to_native(value)
+        else:
+            result[field] = number_of(field, value) if field in _CHOICES else value
+    return result
+
+
+def _fields_of(config: type[Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(config) if field.name in values]
+    return {name: _CHOICES[name][values[name]] if name in _CHOICES else values[name] for name in names}
+
+
+def experts_config_from_native(values: Mapping[str, Any]) -> ExpertsConfig:
+    return ExpertsConfig(activation=Activation(**_fields_of(Activation, values)), **_fields_of(ExpertsConfig, values))
+
+
+def router_config_from_native(values: Mapping[str, Any]) -> RouterConfig:
+    return RouterConfig(**_fields_of(RouterConfig, values))
+
+
+_WEIGHT_GROUPS: dict[str, type] = {"router": RouterWeights, "routed": ExpertWeights, "shared": ExpertWeights}
+
+
+def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
+    """Every array under a name such as "routed.down", in a form that keeps its memory alive."""
+    result: dict[str, Any] = {}
+    for field, value in weights.items():
+        if value is None:
+            continue
+        group = _WEIGHT_GROUPS.get(field)
+        if group is None:
+            result[prefix + field] = hold(value, prefix + field)
+        elif isinstance(value, group):
+            result |= weights_to_native(vars(value), f"{field}.")
+        else:
+            raise InvalidArgumentError(f"{field}: expected moiety.{group.__name__}, got {type(value).__name__}")
+    return result

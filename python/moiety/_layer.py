@@ -1,0 +1,237 @@
+from __future__ import annotations
+
+import operator
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._arrays import Array, ArrayT, Ids, KindName, Tensors, as_floats, as_written, kind_named, kind_of, torch_using_gpu
+from ._block import Adapter, Block, Options, options_to_native, wait_for
+from ._config import (
+    Columns,
+    LayerConfig,
+    LayerWeights,
+    Orientation,
+    Requests,
+    Routing,
+    config_to_native,
+    experts_config_from_native,
+    number_of,
+    router_config_from_native,
+    weights_to_native,
+)
+from ._errors import AssumptionWarning, InvalidArgumentError
+from ._files import Source, adapter_folder, model_folder
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_SHORT_DTYPES = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def _dtype_number(dtype: object) -> int | None:
+    if dtype is None:
+        return None
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    return number_of("dtype", _SHORT_DTYPES.get(name, name))
+
+
+def _device_name(device: object) -> str | None:
+    if device is None:
+        return None
+    torch = torch_using_gpu()
+    return f"cuda:{torch.cuda.current_device()}" if torch and str(device) == "cuda" else str(device)
+
+
+def _expert_list(local_experts: Iterable[int] | None) -> list[int]:
+    if local_experts is None:
+        return []
+    experts = [operator.index(expert) for expert in local_experts]
+    if not experts:
+        raise InvalidArgumentError("local_experts: it is empty; pass None for all")
+    return experts
+
+
+class Layer(Block[_native.Layer]):
+    """A whole MoE block: router, routed experts and shared expert. Threads may call it at once."""
+
+    def __init__(
+        self,
+        config: LayerConfig,
+        weights: LayerWeights,
+        *,
+        local_experts: Iterable[int] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only."""
+        arrays = weights_to_native(vars(weights))
+        native_options = options_to_native(options, local_experts=_expert_list(local_experts))
+        wait_for(arrays)
+        self._adopt(_native.Layer.create(config_to_native(config), arrays, native_options), arrays, native_options)
+
+    def _adopt(self, native: _native.Layer, weights: Mapping[str, Any], options: object) -> None:
+        self._config = LayerConfig(
+            router_config_from_native(native.router_config), experts_config_from_native(native.experts_config)
+        )
+        self._given_weights = weights
+        super().__init__(native, self._config.experts, options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: Source,
+        /,
+        layer: int,
+        device: object = None,
+        *,
+        dtype: object = None,
+        revision: str | None = None,
+        subfolder: str = "",
+        no_combine: bool = False,
+        local_experts: Iterable[int] | None = None,
+        **options: Unpack[Options],
+    ) -> Layer:
+        """Loads one layer of the Hugging Face checkpoint in a folder, or of a hub name's.
+
+        A hub name downloads only the shards that the layer needs. `device` is "cpu", "cuda", "cuda:N" or a
+        torch.device; by default a usable GPU, or else the CPU. `dtype` is that of the experts in memory; by default the
+        checkpoint's. `local_experts` are the routed experts to hold; the others add nothing to the output.
+        """
+        native_options = options_to_native(options, local_experts=_expert_list(local_experts))
+        device_name, dtype_number, layer = _device_name(device), _dtype_number(dtype), operator.index(layer)
+        folder = model_folder(source, layer, revision, subfolder)
+        self = cls.__new__(cls)
+        self._adopt(
+            _native.Layer.read(folder, layer, device_name, dtype_number, no_combine, native_options), {}, native_options
+        )
+        return self
+
+    @property
+    def config(self) -> LayerConfig:
+        return self._config
+
+    @property
+    def num_experts(self) -> int:
+        """Those that the router chooses among, local or not."""
+        return self._native.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self._native.shape[1]
+
+    @property
+    def bytes(self) -> int:
+        """All memory that the layer owns, bar its adapters."""
+        return self._native.bytes
+
+    def load_adapter(
+        self,
+        adapter: Source | Adapter,
+        /,
+        *,
+        id: int | None = None,
+        revision: str | None = None,
+        subfolder: str = "",
+        orientation: Orientation | None = None,
+        columns: Columns | None = None,
+    ) -> int:
+        """Loads an adapter into slot `id`, full or free, or else the lowest free one, and returns its id.
+
+        It is a PEFT folder, a hub name, or a mapping from targets to `Lora`. Where a fused adapter's files cannot tell
+        their layout, an `AssumptionWarning` says what was assumed; `orientation` and `columns` override that.
+        """
+        if not isinstance(adapter, (str, os.PathLike)):
+            if revision or subfolder or orientation or columns:
+                raise InvalidArgumentError("revision, subfolder, orientation and columns apply to files, not to arrays")
+            return super().load_adapter(adapter, id=id)
+        layout = number_of("orientation", orientation), number_of("columns", columns)
+        folder = adapter_folder(adapter, revision, subfolder)
+        with self._pool_lock:
+            id, notes = self._native.load_adapter(folder, id, *layout, self._stream())
+            self._attached.pop(id, None)
+        for note in notes:
+            warnings.warn(note, AssumptionWarning, stacklevel=2)
+        return id
+
+    def replace_adapter(self, id: int, adapter: Source | Adapter, /, **options: Any) -> None:
+        """`load_adapter` into slot `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
+        self.load_adapter(adapter, id=id, **options)
+
+    def __call__(
+        self,
+        x: ArrayT,
+        adapter_ids: Ids | int | Requests | None = None,
+        *,
+        out: ArrayT | None = None,
+        enabled: Ids | None = None,
+        ranks: Ids | None = None,
+        router_logits: Array | None = None,
+        replay: Routing | None = None,
+        record: Routing | None = None,
+        workspace: Array | None = None,
+    ) -> ArrayT:
+        """Runs `x` [..., H] on torch's current stream, and returns an array of its kind, dtype and device.
+
+        `adapter_ids` holds an id for each token or for each sequence, is one id for all, or is `Requests`; -1 means
+        none. `out` receives the output and may be `x`. Slots whose entry in `enabled` is 0 act as none, and `ranks`
+        limits how many of each slot's ranks are read. `router_logits` [..., E] replaces the router's product, and
+        `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is scratch memory of
+        `workspace_bytes`, for a caller who wants to own it.
+        """
+        kind = kind_of(x, "x")
+        x = kind.floats(x, "x")
+        arrays = self._arrays(x, adapter_ids, enabled, ranks, replay, workspace)
+        if router_logits is not None or record is not None:
+            arrays |= self._router_arrays(router_logits, record)
+        output: ArrayT = self._output(kind, x, out)
+        arrays["output"] = output
+        self._native.forward(arrays, self._stream())
+        return output
+
+    def route(
+        self,
+        x: Array,
+        adapter_ids: Ids | int | Requests | None = None,
+        *,
+        enabled: Ids | None = None,
+        ranks: Ids | None = None,
+        router_logits: Array | None = None,
+    ) -> Routing:
+        """The router alone. The weights are without `routed_scaling_factor`."""
+        arrays = self._arrays(as_floats(x, "x"), adapter_ids, enabled, ranks, None, None)
+        routing = self.empty_routing(x)
+        self._native.route(arrays | self._router_arrays(router_logits, routing), self._stream())
+        return routing
+
+    def empty_routing(self, x: Array) -> Routing:
+        """Arrays for `record` to fill, of the kind and device of `x`."""
+        kind, shape = kind_of(x, "x"), (*x.shape[:-1], self._config.experts.top_k)
+        return Routing(kind.empty(x, shape, "int32"), kind.empty(x, shape, "float32"))
+
+    @staticmethod
+    def _router_arrays(router_logits: Array | None, record: Routing | None) -> dict[str, Any]:
+        arrays = {}
+        if router_logits is not None:
+            arrays["router_logits"] = as_floats(router_logits, "router_logits")
+        if record is not None:
+            for name, array in zip(("record.ids", "record.weights"), record, strict=True):
+                arrays[name] = as_written(array, name)
+        return arrays
+
+    def weights(self, kind: KindName = "torch") -> Tensors:
+        """The layer's own memory, by names such as "routed.down". After writing to it, call `weights_changed`."""
+        return Tensors(self._native.weights(self), kind_named(kind))
+
+    def update_weights(self, weights: Mapping[str, Array]) -> None:
+        """Copies arrays, of any float type and device, over the `weights` of those names. Graphs stay valid."""
+        for name in weights.keys() & self._given_weights.keys():
+            as_written(self._given_weights[name], name)
+        self._native.update_weights(dict(weights), self._stream())
+
+    def __repr__(self) -> str:
+        return (
+            f"<moiety.Layer: H {self.hidden_size}, top {self._config.experts.top_k} of {self.num_experts} experts, "
+            f"{len(self.adapters)} adapters, {self.backend} on {self.device}>"
+        )

@@ -1,0 +1,151 @@
+#include "call.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace moiety::python {
+namespace {
+
+constexpr std::size_t kMostBytesKept = std::size_t{256} << 20;
+
+thread_local PythonCall* current_call = nullptr;
+thread_local std::vector<Tensor> spare_buffers;
+
+bool on_host(Device device) { return device.kind == DeviceKind::kCpu; }
+
+void check_adapter_id(const std::vector<int>& loaded, std::int64_t id, std::string_view name) {
+  if (id != -1 && !std::binary_search(loaded.begin(), loaded.end(), id)) {
+    refuse(name, "no adapter with id " + std::to_string(id) + " is loaded");
+  }
+}
+
+}  // namespace
+
+PythonCall::PythonCall(const Callee& callee, nb::dict arrays, Stream stream)
+    : callee_(callee),
+      arrays_(std::move(arrays)),
+      stream_(stream),
+      input_object_(arrays_["input"]),
+      input_(input_object_, "input"),
+      buffers_(std::exchange(spare_buffers, {})),
+      outer_(std::exchange(current_call, this)) {}
+
+PythonCall::~PythonCall() {
+  current_call = outer_;
+  std::size_t bytes = 0;
+  for (const Tensor& buffer : buffers_) bytes += buffer.bytes();
+  if (bytes <= kMostBytesKept) spare_buffers = std::move(buffers_);
+}
+
+PythonCall* PythonCall::current() { return current_call; }
+
+TensorView PythonCall::take(nb::handle object, std::string_view name, Role role) {
+  if (role.ids == Role::kAdapterIds && nb::isinstance<nb::int_>(object)) return one_adapter(object);
+  const Array array = object.is(input_object_) && !role.written ? input_ : Array(object, name, role.written);
+  const int trailing = role.trailing + (name == "output" && callee_.no_combine ? 1 : 0);
+  const TensorView view =
+      role.trailing < 0 ? array.view() : array.by_token(input_.sizes().first(input_.ndim - 1), trailing);
+
+  // Floats cross only when the input does: otherwise one on the host is more likely a mistake, which the layer names.
+  const bool may_cross = on_host(input_.device) || (!is_float(view.dtype) && !role.written);
+  if (on_host(callee_.device) || !on_host(view.device) || !may_cross) return view;
+  if (role.ids != Role::kNoIds) check_ids(view, name, role.ids);
+  return stage(view, role.written);
+}
+
+TensorView PythonCall::one_adapter(nb::handle id) const {
+  std::int64_t value = 0;
+  if (!nb::try_cast(id, value)) refuse("adapter_ids", std::string(nb::repr(id).c_str()) + " is out of range");
+  check_adapter_id(callee_.pool->ids(), value, "adapter_ids");
+  TensorView view = callee_.every_adapter_id.view().slice(0, value + 1, 1);
+  view.strides[0] = 0;
+  view.shape[0] = tokens();
+  return view;
+}
+
+std::int64_t PythonCall::tokens() const {
+  const std::span leading = input_.sizes().first(input_.ndim - 1);
+  return std::accumulate(leading.begin(), leading.end(), std::int64_t{1}, std::multiplies<>());
+}
+
+void PythonCall::check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const {
+  if (is_float(ids.dtype)) return;
+  const Tensor values(DType::kI64, Device{}, std::span(ids.shape.begin(), ids.ndim));
+  copy(values, ids);
+  const std::span all(static_cast<const std::int64_t*>(values.view().data), ids.elements());
+  if (kind == Role::kAdapterIds) {
+    const std::vector<int> loaded = callee_.pool->ids();
+    for (const std::int64_t id : all) check_adapter_id(loaded, id, name);
+    return;
+  }
+  if (kind == Role::kSegments) {
+    if (!all.empty() && (all.front() < 0 || all.back() > tokens() || !std::is_sorted(all.begin(), all.end()))) {
+      refuse(name, "entries cannot fall, and must lie from 0 to the number of tokens, " + std::to_string(tokens()));
+    }
+    return;
+  }
+  const bool mapped = kind == Role::kExpertIds && arrays_.contains("expert_map");
+  const std::int64_t limit = mapped ? Array(arrays_["expert_map"], "expert_map").shape[0] : callee_.experts;
+  for (const std::int64_t id : all) {
+    if (id < -1 || id >= limit) {
+      refuse(name, "expected ids from -1 to " + std::to_string(limit - 1) + ", got " + std::to_string(id));
+    }
+  }
+}
+
+TensorView PythonCall::stage(const TensorView& host, bool written) {
+  const TensorView device = TensorView::contiguous(allocate(host.elements() * size_of(host.dtype)), host.dtype,
+                                                   callee_.device, std::span(host.shape.begin(), host.ndim));
+  if (written) {
+    downloads_.push_back({host, device});
+  } else {
+    const nb::gil_scoped_release unlocked;
+    copy(device, host, stream_);
+  }
+  return device;
+}
+
+void* PythonCall::allocate(std::size_t bytes) {
+  if (!on_host(input_.device)) {
+    if (auto memory = allocate_like(input_object_, callee_.device, bytes)) return lent_.emplace_back(memory).get();
+  }
+  if (buffers_used_ == buffers_.size()) buffers_.emplace_back();
+  Tensor& buffer = buffers_[buffers_used_++];
+  if (!buffer.view().defined() || buffer.view().device != callee_.device || buffer.bytes() < bytes) {
+    buffer = {};
+    buffer = Tensor(DType::kU8, callee_.device, {static_cast<std::int64_t>(bytes)});
+  }
+  return buffer.view().data;
+}
+
+Workspace PythonCall::workspace(std::size_t bytes) {
+  static const nb::handle key = nb::str("workspace").release();
+  if (!arrays_.contains(key)) return {allocate(bytes), bytes};
+  const TensorView given = Array(arrays_[key], "workspace", true).view();
+  if (given.device != callee_.device || !given.is_contiguous()) {
+    refuse("workspace", "it must be contiguous and on " + callee_.device.name());
+  }
+  return {given.data, static_cast<std::size_t>(given.elements() * size_of(given.dtype))};
+}
+
+void PythonCall::finish() const {
+  for (const Download& download : downloads_) copy(download.host, download.device, stream_);
+  // The next call may use our own buffers on another stream.
+  if (buffers_used_ > 0) synchronize(callee_.device, stream_);
+}
+
+nb::list PythonCall::owner() {
+  if (!owner_) {
+    using Memory = std::pair<std::vector<std::shared_ptr<void>>, std::vector<Tensor>>;
+    auto* memory = new Memory(lent_, buffers_);
+    memory->second.push_back(callee_.every_adapter_id);
+    nb::list kept;
+    kept.append(nb::capsule(memory, [](void* pointer) noexcept { delete static_cast<Memory*>(pointer); }));
+    kept.append(arrays_);
+    owner_ = kept;
+  }
+  return nb::borrow<nb::list>(owner_);
+}
+
+}  // namespace moiety::python

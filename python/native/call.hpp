@@ -1,0 +1,75 @@
+// One call from Python: its arrays as views, its workspace, and copies of the host arrays that a GPU must read.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "fields.hpp"
+
+namespace moiety::python {
+
+/// What a call needs to know of its layer.
+struct Callee {
+  Device device;
+  AdapterPool* pool = nullptr;
+  Tensor every_adapter_id;  // -1, 0, 1 and so on, so that one id for all tokens needs no memory of its own
+  std::int64_t experts = 0;
+  bool no_combine = false;
+};
+
+class PythonCall {
+ public:
+  /// `arrays` has the names of `for_each_field`, and perhaps "workspace".
+  PythonCall(const Callee& callee, nb::dict arrays, Stream stream);
+  PythonCall(const PythonCall&) = delete;
+  PythonCall& operator=(const PythonCall&) = delete;
+  ~PythonCall();
+
+  template <class AnyBatch>
+  AnyBatch batch() {
+    AnyBatch result;
+    for (const auto [key, value] : arrays_) {
+      const auto wanted = nb::cast<std::string_view>(key);
+      for_each_field(result, [&, array = value](std::string_view name, TensorView& view, Role role) {
+        if (name == wanted) view = take(array, name, role);
+      });
+    }
+    return result;
+  }
+  Workspace workspace(std::size_t bytes);
+  /// Brings outputs back to the host. Call it without the GIL.
+  void finish() const;
+
+  /// The innermost call on this thread, if any.
+  static PythonCall* current();
+  nb::handle input() const { return input_object_; }
+  /// Keeps the call's memory alive, for arrays that a hook holds on to.
+  nb::list owner();
+
+ private:
+  struct Download {
+    TensorView host;
+    TensorView device;
+  };
+
+  TensorView take(nb::handle object, std::string_view name, Role role);
+  TensorView one_adapter(nb::handle id) const;
+  std::int64_t tokens() const;
+  void check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const;
+  TensorView stage(const TensorView& host, bool written);
+  void* allocate(std::size_t bytes);
+
+  const Callee& callee_;
+  nb::dict arrays_;
+  Stream stream_;
+  nb::object input_object_;
+  Array input_;
+  std::vector<Download> downloads_;
+  std::vector<std::shared_ptr<void>> lent_;  // by the input's library
+  std::vector<Tensor> buffers_;              // ours, handed from one call to the next on a thread
+  std::size_t buffers_used_ = 0;
+  nb::object owner_;
+  PythonCall* outer_;
+};
+
+}  // namespace moiety::python

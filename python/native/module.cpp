@@ -1,0 +1,271 @@
+// moiety._native. The package wraps it; _native.pyi gives its signatures.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+#include <utility>
+
+#include "call.hpp"
+#include "callbacks.hpp"
+#include "moiety/inspect.hpp"
+#include "moiety/moiety.h"
+#include "moiety/moiety.hpp"
+
+namespace moiety::python {
+namespace {
+
+using Unlocked = nb::gil_scoped_release;
+using Path = std::filesystem::path;
+
+Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
+
+// Messages hold paths, which need not be UTF-8.
+nb::object decode(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type =
+        nb::module_::import_("moiety._errors").attr("BY_CODE")[nb::int_(static_cast<int>(error.code()))];
+    PyErr_SetObject(type.ptr(), decode(error.what()).ptr());
+  }
+}
+
+template <class AnyOptions>
+AnyOptions to_options(const nb::dict& values) {
+  AnyOptions options;
+  const auto read = [&](const char* name, auto& field) {
+    if (values.contains(name) && !nb::try_cast(values[name], field)) {
+      refuse(name, std::string("it cannot be ") + nb::repr(nb::object(values[name])).c_str());
+    }
+  };
+  read("backend", options.backend);
+  read("threads", options.threads);
+  read("max_adapters", options.max_adapters);
+  read("max_rank", options.max_rank);
+  read("adapters_as_hooks", options.adapters_as_hooks);
+  if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) read("local_experts", options.local_experts);
+  options.hooks = {to_hook(nb::object(values["after_gate_up"])), to_hook(nb::object(values["after_down"]))};
+  return options;
+}
+
+Adapter to_adapter(const nb::dict& targets) {
+  Adapter adapter;
+  for (const auto [key, value] : targets) {
+    const auto name = nb::cast<std::string>(key);
+    std::string known;
+    int target = 0;
+    for (; target < kTargets && name_of(static_cast<Target>(target)) != name; ++target) {
+      known.append(target > 0 ? ", " : "").append(name_of(static_cast<Target>(target)));
+    }
+    if (target == kTargets) refuse(name, "an adapter has no such target; they are " + known);
+    const auto factor = [&, lora = value](int index, const std::string& label) {
+      const TensorView view = Array(nb::object(lora[index]), label).view();
+      return view.ndim == 2 ? view.repeat(0) : view;
+    };
+    adapter.targets[target] = {factor(0, name + ".a"), factor(1, name + ".b"), nb::cast<float>(value[2])};
+  }
+  return adapter;
+}
+
+AdapterLayout to_layout(std::optional<int> orientation, std::optional<int> columns) {
+  AdapterLayout layout;
+  if (orientation) layout.orientation = static_cast<AdapterLayout::Orientation>(*orientation);
+  if (columns) layout.columns = static_cast<AdapterLayout::Columns>(*columns);
+  return layout;
+}
+
+template <class Level>
+struct Bound {
+  Level level;
+  Callee callee;
+
+  Bound(Level made, std::int64_t experts, bool no_combine)
+      : level(std::move(made)), callee{level.device(), &level.adapters(), {}, experts, no_combine} {
+    std::vector<std::int32_t> ids(callee.pool->capacity() + 1);
+    std::iota(ids.begin(), ids.end(), -1);
+    const auto count = static_cast<std::int64_t>(ids.size());
+    callee.every_adapter_id = Tensor(DType::kI32, callee.device, {count});
+    copy(callee.every_adapter_id, TensorView::contiguous(ids.data(), DType::kI32, Device{}, {count}));
+    synchronize(callee.device);
+  }
+
+  template <class AnyBatch, void (Level::*kMethod)(const AnyBatch&, Workspace, Stream) const>
+  void run(nb::dict arrays, std::uintptr_t stream) const {
+    PythonCall call(callee, std::move(arrays), to_stream(stream));
+    const auto batch = call.batch<AnyBatch>();
+    const Workspace workspace = call.workspace(level.workspace_bytes(batch.input.shape[0]));
+    const Unlocked unlocked;
+    (level.*kMethod)(batch, workspace, to_stream(stream));
+    call.finish();
+  }
+};
+
+std::unique_ptr<Bound<Layer>> hold(Layer layer) {
+  const std::int64_t experts = layer.weights().router.weight.shape[0];
+  const bool no_combine = layer.config().experts.no_combine;
+  return std::make_unique<Bound<Layer>>(std::move(layer), experts, no_combine);
+}
+
+// The GIL is released wherever the library may wait, for a lock too: its holder may be about to run a Python hook.
+template <class Level>
+nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {
+  using Self = Bound<Level>;
+  const nb::call_guard<Unlocked> unlocking;
+  nb::class_<Self> type(module, name);
+  type.def_prop_ro("device", [](const Self& self) { return self.level.device().name(); })
+      .def_prop_ro("backend", [](const Self& self) { return self.level.backend(); })
+      .def_prop_ro("copied_bytes", [](const Self& self) { return self.level.copied_bytes(); })
+      .def_prop_ro("max_adapters", [](const Self& self) { return self.callee.pool->capacity(); })
+      .def("workspace_bytes", [](const Self& self, std::int64_t tokens) { return self.level.workspace_bytes(tokens); })
+      .def(
+          "weights_changed", [](Self& self, std::uintptr_t stream) { self.level.weights_changed(to_stream(stream)); },
+          unlocking)
+      .def(
+          "take_faults", [](Self& self, std::uintptr_t stream) { return self.level.take_faults(to_stream(stream)); },
+          unlocking)
+      .def(
+          "adapter_ids", [](const Self& self) { return self.callee.pool->ids(); }, unlocking)
+      .def(
+          "adapter_bytes", [](const Self& self) { return self.callee.pool->bytes(); }, unlocking)
+      .def(
+          "unload", [](Self& self, int id, std::uintptr_t stream) { self.callee.pool->unload(id, to_stream(stream)); },
+          unlocking)
+      .def("bytes_for",
+           [](const Self& self, const nb::dict& targets) {
+             const Adapter adapter = to_adapter(targets);
+             const Unlocked unlocked;
+             return self.callee.pool->bytes_for(adapter);
+           })
+      .def("load",
+           [](Self& self, const nb::dict& targets, std::optional<int> id, std::uintptr_t stream) {
+             const Adapter adapter = to_adapter(targets);
+             const Unlocked unlocked;
+             if (!id) return self.callee.pool->load(adapter, to_stream(stream));
+             self.callee.pool->replace(*id, adapter, to_stream(stream));
+             return *id;
+           })
+      .def("attach", [](Self& self, const nb::dict& targets, int id, bool check, std::uintptr_t stream) {
+        const Adapter adapter = to_adapter(targets);
+        const Unlocked unlocked;
+        if (check) check_finite(adapter, to_stream(stream));
+        self.callee.pool->attach(id, adapter, to_stream(stream));
+      });
+  return type;
+}
+
+void bind_experts(nb::module_& module) {
+  bind_level<Experts>(module, "Experts")
+      .def_static("create",
+                  [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
+                    const auto config = from_dict<ExpertsConfig>(config_values);
+                    const auto weights = from_dict<LayerWeights>(arrays);
+                    const auto options = to_options<Options>(option_values);
+                    const Unlocked unlocked;
+                    return std::make_unique<Bound<Experts>>(Experts(config, weights.routed, weights.shared, options),
+                                                            weights.routed.experts(), config.no_combine);
+                  })
+      .def("forward", &Bound<Experts>::run<Batch, &Experts::forward>);
+}
+
+// Checks every array before it writes any.
+void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t stream) {
+  std::vector<std::pair<TensorView, TensorView>> copies;
+  const nb::dict weights = to_dict(self.level.weights());
+  for (const auto [key, value] : arrays) {
+    const auto name = nb::cast<std::string>(key);
+    if (!weights.contains(key)) refuse(name, "this layer has no such weight");
+    const TensorView to = nb::cast<const View&>(weights[key]).tensor;
+    const TensorView from = Array(value, name).view();
+    if (from.ndim != to.ndim || !std::equal(to.shape.begin(), to.shape.begin() + to.ndim, from.shape.begin()) ||
+        !is_float(from.dtype)) {
+      refuse(name, std::string("expected floats of shape ") +
+                       nb::repr(nb::cast(std::vector(to.shape.begin(), to.shape.begin() + to.ndim))).c_str());
+    }
+    copies.emplace_back(to, from);
+  }
+  const Unlocked unlocked;
+  for (const auto& [to, from] : copies) copy(to, from, to_stream(stream));
+  self.level.weights_changed(to_stream(stream));
+}
+
+std::pair<int, nb::list> load_adapter(Bound<Layer>& self, const Path& folder, std::optional<int> id,
+                                      std::optional<int> orientation, std::optional<int> columns,
+                                      std::uintptr_t stream) {
+  const LoadedAdapter loaded = [&] {
+    const Unlocked unlocked;
+    return self.level.load_adapter(folder, id, to_layout(orientation, columns), to_stream(stream));
+  }();
+  nb::list notes;
+  for (const std::string& note : loaded.notes) notes.append(decode(note));
+  return {loaded.id, notes};
+}
+
+void bind_layer(nb::module_& module) {
+  using Self = Bound<Layer>;
+  bind_level<Layer>(module, "Layer")
+      .def_static(
+          "create",
+          [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
+            const LayerConfig config{from_dict<RouterConfig>(config_values), from_dict<ExpertsConfig>(config_values)};
+            const auto weights = from_dict<LayerWeights>(arrays);
+            const auto options = to_options<LayerOptions>(option_values);
+            const Unlocked unlocked;
+            return hold(Layer(config, weights, options));
+          })
+      .def_static("read",
+                  [](const Path& folder, int index, const std::optional<std::string>& device, std::optional<int> dtype,
+                     bool no_combine, const nb::dict& option_values) {
+                    auto options = to_options<LoadOptions>(option_values);
+                    if (device) options.device = Device::parse(*device);
+                    if (dtype) options.dtype = static_cast<DType>(*dtype);
+                    options.no_combine = no_combine;
+                    const Unlocked unlocked;
+                    return hold(Layer::load(folder, index, options));
+                  })
+      .def("forward", &Self::run<LayerBatch, &Layer::forward>)
+      .def("route", &Self::run<LayerBatch, &Layer::route>)
+      .def("load_adapter", load_adapter)
+      .def("update_weights", update_weights)
+      .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
+      .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })
+      .def_prop_ro("experts_config", [](const Self& self) { return to_dict(self.level.config().experts); })
+      .def_prop_ro("shape",
+                   [](const Self& self) {
+                     const TensorView& router = self.level.weights().router.weight;
+                     return std::pair(router.shape[0], router.shape[1]);
+                   })
+      .def_prop_ro("bytes", [](const Self& self) { return self.level.bytes(); });
+}
+
+void bind_files(nb::module_& module) {
+  module.def("files_for_layer", files_for_layer);
+  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, std::optional<int> orientation,
+                           std::optional<int> columns) {
+    const Unlocked unlocked;
+    return inspect(folder, {model.value_or(Path()), to_layout(orientation, columns)}).json;
+  });
+}
+
+}  // namespace
+}  // namespace moiety::python
+
+NB_MODULE(_native, module) {
+  using namespace moiety::python;
+  nb::set_leak_warnings(false);  // a registered back end, and all that it holds, lives as long as the process
+  nb::register_exception_translator(translate_error);
+  module.attr("__version__") = moiety_version();
+  module.def("best_device", [] { return moiety::Device::best().name(); });
+  bind_views(module);
+  bind_backends(module);
+  bind_experts(module);
+  bind_layer(module);
+  bind_files(module);
+}

@@ -1,0 +1,139 @@
+import dataclasses
+import gc
+
+import numpy as np
+import pytest
+import torch
+from helpers import TOLERANCE, Problem, Rig, host, same, token_error
+
+import moiety
+
+problem = Problem()
+
+
+def on_device(rig, adapter):
+    return {target: moiety.Lora(rig.weight(a), rig.weight(b), scale) for target, (a, b, scale) in adapter.items()}
+
+
+def test_matches_numpy(rig):
+    assert token_error(problem.experts(rig)(*problem.inputs(rig)), problem.expected()) < TOLERANCE
+
+
+def test_no_combine_and_expert_map(rig):
+    config = moiety.ExpertsConfig(problem.TOP_K, no_combine=True)
+    experts = moiety.Experts(config, problem.expert_weights(rig), backend=rig.backend)
+    x, (ids, weights) = problem.inputs(rig)
+    terms = experts(x, (3 - ids, weights), expert_map=[3, 2, 1, 0])
+    assert token_error(terms, problem.terms()) < TOLERANCE
+
+
+def test_shared_expert_biases_and_activation(rig):
+    up, down, bias = problem.random(1, 48, 64), problem.random(1, 64, 48), problem.random(1, 64) * 8
+    shared = moiety.ExpertWeights(up=rig.weight(up), down=rig.weight(down), down_bias=rig.weight(bias))
+    routed = dataclasses.replace(problem.expert_weights(rig), gate=None)
+    config = moiety.ExpertsConfig(problem.TOP_K, moiety.Activation("relu2", limit=1.5))
+    experts = moiety.Experts(config, routed, shared, backend=rig.backend)
+    x, (ids, weights) = problem.inputs(rig)
+    y = experts(x, (ids * 0 - 1, weights), shared_weights=weights[:, 0])
+    expected = (np.clip(problem.x @ up[0].T, 0, 1.5) ** 2 @ down[0].T + bias) * problem.weights[:, :1]
+    assert token_error(y, expected) < TOLERANCE
+
+
+def test_own_workspace(backend):
+    rig = Rig(backend, "torch")
+    experts = problem.experts(rig)
+    workspace = torch.full((experts.workspace_bytes(problem.TOKENS),), 255, dtype=torch.uint8, device=rig.device)
+    assert same(experts(*problem.inputs(rig), workspace=workspace), experts(*problem.inputs(rig)))
+
+
+def test_keeps_the_memory_of_a_parameter(backend):
+    rig = Rig(backend, "torch")
+    gate_up, down = (torch.nn.Parameter(rig.weight(weight)) for weight in (problem.gate_up, problem.down))
+    experts = moiety.Experts(moiety.ExpertsConfig(2), moiety.ExpertWeights.fused(gate_up, down), backend=backend)
+    for parameter in (gate_up, down):
+        parameter.data = parameter.data.float()  # as Module.to does
+        rig.weight(np.full(parameter.shape, np.nan))
+    assert token_error(experts(*problem.inputs(rig)), problem.expected()) < TOLERANCE
+
+
+def test_load_replace_and_unload(rig):
+    experts, first, second = problem.experts(rig), problem.adapter(), {"down": problem.adapter(20)["down"]}
+    predicted = experts.adapter_bytes(first)
+    assert experts.load_adapter(first) == 0
+    assert experts.adapter_bytes() == predicted > 0
+    assert experts.load_adapter(on_device(rig, second), id=5) == 5
+    assert problem.effect_error(experts, rig, 0, first) < TOLERANCE
+    assert problem.effect_error(experts, rig, 5, second) < TOLERANCE
+
+    experts.replace_adapter(0, second)
+    assert problem.effect_error(experts, rig, 0, second) < TOLERANCE
+    experts.unload_adapter(0)
+    assert experts.adapters == [5]
+    with pytest.raises(moiety.InvalidArgumentError, match="id 0"):
+        experts(*problem.inputs(rig), 0)
+
+
+def test_factors_that_serve_every_expert(rig):
+    experts, (a, b, scale) = problem.experts(rig), problem.adapter()["up"]
+    adapter = {"up": moiety.Lora(a[0], b, scale)}
+    assert problem.effect_error(experts, rig, experts.load_adapter(adapter), adapter) < TOLERANCE
+
+
+def test_attached_adapter_is_read_in_place(rig):
+    experts, adapter = problem.experts(rig), problem.adapter(16)
+    attached = on_device(rig, adapter)
+    experts.attach_adapter(3, attached)
+    assert experts.adapter_bytes() == 0
+    for version in (adapter, attached):
+        version["down"].b[...] *= -2
+    del attached, version
+    gc.collect()
+    on_device(rig, problem.adapter(16))
+    assert problem.effect_error(experts, rig, 3, adapter) < TOLERANCE
+
+
+def test_failed_change_keeps_the_old_adapter(rig):
+    experts, good = problem.experts(rig), problem.adapter()
+    experts.load_adapter(good)
+    a, b, _ = good["down"]
+    not_finite = on_device(rig, {"down": (a * np.nan, b, 1)})
+    for change, adapter, message in [
+        (experts.replace_adapter, not_finite, "finite"),
+        (experts.attach_adapter, not_finite, "finite"),
+        (experts.replace_adapter, {"dwon": good["down"]}, "dwon: an adapter has no such target"),
+        (experts.replace_adapter, {"up": good["down"]}, "up"),
+        (experts.replace_adapter, {"down": a}, "moiety.Lora"),
+        (experts.replace_adapter, "folder", "moiety.Lora"),
+    ]:
+        with pytest.raises(moiety.InvalidArgumentError, match=message):
+            change(0, adapter)
+    assert problem.effect_error(experts, rig, 0, good) < TOLERANCE
+
+
+def test_bad_config():
+    weights = problem.expert_weights(Rig("cpu", "numpy"))
+    with pytest.raises(moiety.InvalidArgumentError, match="kind: expected one of silu, gelu"):
+        moiety.Experts(moiety.ExpertsConfig(2, moiety.Activation("swish")), weights)
+    with pytest.raises(moiety.InvalidArgumentError, match=r"top_k: it cannot be 2\.5"):
+        moiety.Experts(moiety.ExpertsConfig(2.5), weights)
+    with pytest.raises(moiety.InvalidArgumentError, match=r"routed: expected moiety\.ExpertWeights, got tuple"):
+        moiety.Experts(moiety.ExpertsConfig(2), (weights.up, weights.down))
+    with pytest.raises(moiety.InvalidArgumentError, match=r"shared: expected moiety\.ExpertWeights, got ndarray"):
+        moiety.Experts(moiety.ExpertsConfig(2), weights, weights.up)
+
+
+@pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+def test_assumptions_are_warnings_and_can_be_overridden(square_case_of_unknown_origin):
+    case = square_case_of_unknown_origin
+    folder = case.adapters[1]
+    layer = moiety.Layer.from_pretrained(case.model, case.layer, "cpu")
+    with pytest.warns(moiety.AssumptionWarning) as caught:
+        layer.load_adapter(folder)
+    assert any("orientation" in str(warning.message) for warning in caught)
+    assert caught[0].filename == __file__
+
+    rows = case.ids == 1
+    layouts = [("standard", "rank_major"), ("swapped", "rank_major"), ("standard", "grouped_by_expert")]
+    ids = [layer.load_adapter(folder, orientation=orientation, columns=columns) for orientation, columns in layouts]
+    agrees = [token_error(layer(case.x[rows], id), host(case.output[rows])) < TOLERANCE for id in ids]
+    assert agrees == [True, False, False]
