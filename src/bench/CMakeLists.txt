@@ -4,7 +4,7 @@ target_link_libraries(moiety_bench PRIVATE OpenMP::OpenMP_CXX)
 # The processor's peak does not depend on the build type.
 set_source_files_properties(host_rates.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
-if(MOIETY_CUDA AND MOIETY_CUDA_ARCH_FLAGS)
+if(MOIETY_CUDA)
   target_sources(moiety_bench PRIVATE cuda_machine.cu cuda_rates.cu)
   target_compile_options(moiety_bench PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")
   target_link_libraries(moiety PRIVATE ${CMAKE_DL_LIBS})
