@@ -1,0 +1,47 @@
+"""moiety's `Experts`, with default options and the suite's adapters loaded."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import torch
+from report import OURS
+from workload import ADAPTERS, Case, Contender, Forward, Model
+
+if TYPE_CHECKING:
+    import moiety
+
+
+@cache
+def _experts(model: Model) -> moiety.Experts:
+    import moiety  # here, so that the peers can be timed without it
+
+    weights = moiety.ExpertWeights.fused(model.gate_up, model.down)
+    experts = moiety.Experts(moiety.ExpertsConfig(top_k=model.shape.top_k), weights)
+    factors = model.factors
+    for slot in range(ADAPTERS):
+        gate, up = map(moiety.Lora, factors.gate_up_a[slot].chunk(2, dim=1), factors.gate_up_b[slot].chunk(2, dim=1))
+        down = moiety.Lora(factors.down_a[slot], factors.down_b[slot])
+        experts.load_adapter({"gate": gate, "up": up, "down": down}, id=slot)
+    return experts
+
+
+def _forward(case: Case, with_adapters: bool) -> Forward:
+    import moiety
+
+    experts = _experts(case.model)
+    workspace = torch.empty(experts.workspace_bytes(case.tokens), dtype=torch.uint8, device=case.model.down.device)
+    return lambda batch: experts(
+        batch.x,
+        moiety.Routing(batch.expert_ids, batch.weights),
+        batch.adapter_ids if with_adapters else None,
+        workspace=workspace,
+    )
+
+
+def contenders(case: Case) -> list[Contender]:
+    return [
+        Contender(OURS, partial(_forward, case, False)),
+        Contender(OURS, partial(_forward, case, True), case.model.factors),
+    ]

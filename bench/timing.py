@@ -1,0 +1,87 @@
+"""Checks a contender's output, then times replays of its CUDA graph."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from workload import Case, Contender
+
+# Of the error's norm, over that of the output or of the adapter's effect, whichever is less. It leaves room for
+# peers that round to bf16 between all their steps; a wrong adapter or expert is off by far more.
+TOLERANCE = 0.03
+
+
+class WrongResult(Exception):
+    pass
+
+
+def capture(work: Callable[[], list[Tensor]]) -> tuple[Callable[[], float], list[Tensor]]:
+    """A function that replays `work` on the current stream and returns its time in µs, and the tensors it fills."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(capture_error_mode="relaxed")
+    try:
+        outputs = work()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    start, stop = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+
+    def replay() -> float:
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) * 1e3
+
+    return replay, outputs
+
+
+def check(case: Case, contender: Contender, outputs: Sequence[Tensor]) -> None:
+    if not all(output.isfinite().all() for output in outputs):
+        raise WrongResult("the output has values that are not finite, or were never written")
+    for index, token in {(0, 0), (0, case.tokens // 2), (len(outputs) - 1, case.tokens - 1)}:
+        expected = case.expected(index, token, contender.factors)
+        scale = torch.dist(expected, torch.zeros_like(expected))
+        if contender.factors:
+            scale = min(scale, torch.dist(expected, case.expected(index, token, None)), key=float)
+        error = float(torch.dist(outputs[index][token].float(), expected) / scale)
+        if not error <= TOLERANCE:
+            raise WrongResult(f"token {token} is off by {error:.3f} of its norm")
+
+
+class CheckedGraph:
+    """A contender's calls for a case's batches, known to give the right output."""
+
+    def __init__(self, case: Case, contender: Contender) -> None:
+        self.contender = contender
+        self._forward = contender.make()  # owns memory that the graph uses
+        batches = case.batches[: contender.most_batches]
+        self._forward(batches[0])  # loads kernels and sizes workspaces, which a capture cannot
+        torch.cuda.synchronize()
+        self._replay, self._outputs = capture(lambda: [self._forward(batch) for batch in batches])
+        for output in self._outputs:
+            output.fill_(torch.nan)
+        self._replay()
+        check(case, contender, self._outputs)
+
+    def time_us(self) -> float:
+        """For one batch."""
+        total = self._replay()
+        time.sleep(total / 1e6)  # a rest, so that no contender meets the power limit because of the one before it
+        return total / len(self._outputs)
+
+
+def interleaved_medians(graphs: Sequence[CheckedGraph], rounds: int) -> list[float]:
+    """The graphs take turns, forwards and then backwards, so that a drift of the clock rate treats them alike."""
+    times: dict[CheckedGraph, list[float]] = {graph: [] for graph in graphs}
+    for index in range(rounds):
+        for graph in reversed(graphs) if index % 2 else graphs:
+            times[graph].append(graph.time_us())
+    return [statistics.median(times[graph]) for graph in graphs]
