@@ -100,16 +100,20 @@ void check_other_layers(StoredAdapter& stored, const ModelSpec& model, const Ada
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout) {
   StoredAdapter stored(folder, &spec.model);
   stored.check_whole();
+  const std::string origin =
+      printable(folder.string()) + ": ";  // a caller may load several, and show their notes together
   if (!stored.blocks().contains(spec.index)) {
     check_other_layers(stored, spec.model, layout);
-    return {.notes = {text("it has nothing for the MoE block of layer {}, and leaves it as it is", spec.index)}};
+    return {
+        .notes = {origin + text("it has nothing for the MoE block of layer {}, and leaves it as it is", spec.index)}};
   }
   std::set<std::string> notes;
   const AdapterViews views =
       view_updates(stored.updates(spec.index, notes), stored.config(), spec.model, layout, notes);
   check_values(stored.blocks().at(spec.index), spec.dtype);
 
-  LoadedFactors loaded{.notes = {notes.begin(), notes.end()}};
+  LoadedFactors loaded;
+  for (const std::string& note : notes) loaded.notes.push_back(origin + note);
   Gatherer gatherer(loaded.storage);
   for (int index = 0; index < kTargets; ++index) {
     const auto target = static_cast<Target>(index);

@@ -49,8 +49,15 @@ class LayerFinder {
                 in_quotes(model_.quantization), in_quotes(name));
   }
 
+  // transformers saves a shared expert of width 0 too. It adds nothing, whatever its gate says.
+  bool is_of_empty_shared_expert(const Module& module, std::string_view name) const {
+    if (model_.shared_width > 0 || module.is_routed() || module.target == Target::kRouter) return false;
+    return module.target == Target::kSharedExpertGate ? model_.family->shared.gated : folder_.at(name).bytes.empty();
+  }
+
   void add(std::string_view name) {
     const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+    if (parsed && is_of_empty_shared_expert(parsed->module, name)) return;
     if (!parsed || !model_.shape_of(parsed->module)) refuse(name);
     const auto [place, is_new] = modules_[parsed->module].emplace(parsed->leaf.empty() ? kWeight : parsed->leaf, name);
     if (!is_new) clash(place->second, name);

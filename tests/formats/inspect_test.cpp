@@ -87,8 +87,9 @@ TEST(InspectTest, EveryCasesAdapterIsAppliedWithOrWithoutItsModelAndWithLoadings
     EXPECT_EQ(alone["refused"].dump() + checked["refused"].dump(), "[][]");
     EXPECT_TRUE(checked["applied"].is_set());
     EXPECT_EQ(alone["outside"].dump(), checked["outside"].dump());
-    const std::vector<std::string> notes = formats::load_adapter(folder, *load_model(model).spec, {}).notes;
-    EXPECT_EQ(checked["notes"].dump(), Json(Json::Array(notes.begin(), notes.end())).dump());
+    std::vector<std::string> notes;
+    for (const Json& note : items(checked["notes"])) notes.push_back(folder.string() + ": " + *note.as<std::string>());
+    EXPECT_EQ(formats::load_adapter(folder, *load_model(model).spec, {}).notes, notes);
   }
 }
 

@@ -214,6 +214,17 @@ TEST(ModelTest, LocalExpertsAreHeldInTheOrderGiven) {
       ErrorCode::kInvalidArgument));
 }
 
+TEST(ModelTest, ASharedExpertOfNoWidthIsNone) {
+  Draft draft(model_of("qwen2_moe"));
+  draft.set(R"("shared_expert_intermediate_size": 0)");
+  EXPECT_TRUE(refused(
+      {"shared_expert.down_proj"}, [&] { load_model(draft.save()); }, ErrorCode::kUnsupported));
+  const std::string shared = kBlock + "shared_expert.";
+  draft.put(shared + "gate_proj.weight", {0, 48}).put(shared + "up_proj.weight", {0, 48});
+  const LoadedLayer layer = load_model(draft.put(shared + "down_proj.weight", {48, 0}).save());
+  EXPECT_FALSE(layer.weights.shared.defined() || layer.weights.router.shared_gate.defined());
+}
+
 TEST(ModelTest, OtherTowersWithTheSameLayerNumberAreNotTheBlock) {
   Draft draft(model_of("qwen3_moe"));
   for (const std::string prefix :
