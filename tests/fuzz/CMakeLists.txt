@@ -1,0 +1,24 @@
+# A project of its own, since it needs clang and the readers alone. `run` builds it.
+if(NOT CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  return()
+endif()
+cmake_minimum_required(VERSION 3.25)
+project(moiety_fuzz LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+set(root ${PROJECT_SOURCE_DIR}/../..)
+
+add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+add_compile_definitions(_GLIBCXX_ASSERTIONS PCRE2_CODE_UNIT_WIDTH=8)
+add_link_options(-fsanitize=fuzzer,address,undefined)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/formats/*.cpp)
+add_library(readers STATIC ${sources} ${root}/src/backends/cuda/absent.cpp harness.cpp)
+target_include_directories(readers PUBLIC ${root}/include ${root}/src)
+target_link_libraries(readers PUBLIC nlohmann_json::nlohmann_json pcre2-8)
+
+foreach(reader safetensors config adapter)
+  add_executable(fuzz_${reader} fuzz_${reader}.cpp)
+  target_link_libraries(fuzz_${reader} PRIVATE readers)
+endforeach()

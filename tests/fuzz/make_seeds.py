@@ -1,0 +1,62 @@
+"""Turn the committed cases into first inputs for the fuzz targets: make_seeds.py OUT_DIR"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+CASES = Path(__file__).parent.parent / "cases"
+RULE = "\n---\n"
+IN_LAYER_1 = re.compile(r"(layers|blocks)\.1\.")
+
+
+def header_of(file):
+    data = file.read_bytes()
+    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+
+
+def tensors_in(folder):
+    """Layer 1's, since short inputs mutate best."""
+    headers = (header_of(file) for file in sorted(folder.glob("*.safetensors")))
+    return {name: entry for header in headers for name, entry in header.items() if IN_LAYER_1.search(name)}
+
+
+def listing(tensors):
+    return "\n".join(" ".join([name, entry["dtype"], *map(str, entry["shape"])]) for name, entry in tensors.items())
+
+
+def compact(file):
+    config = {key: value for key, value in json.loads(file.read_text()).items() if key != "vision_config"}
+    return json.dumps(config, separators=(",", ":"))
+
+
+def small_safetensors(dtype, size):
+    header = {
+        "__metadata__": {"format": "pt"},
+        "a": {"dtype": dtype, "shape": [2, 3], "data_offsets": [0, 6 * size]},
+        "b": {"dtype": "U8", "shape": [], "data_offsets": [6 * size, 6 * size + 1]},
+        "c": {"dtype": dtype, "shape": [0, 1, 2, 3], "data_offsets": [0, 0]},
+    }
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + bytes(range(6 * size + 1))
+
+
+def seeds():
+    for dtype, size in {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "I64": 8, "F8_E4M3": 1}.items():
+        yield "safetensors", dtype, small_safetensors(dtype, size)
+    for model in CASES.glob("*/model"):
+        config, tensors = compact(model / "config.json"), tensors_in(model)
+        sections = [config, listing(tensors)]
+        if (model / "model.safetensors.index.json").exists():
+            sections.append(json.dumps({"weight_map": dict.fromkeys(tensors, "shard")}))
+        yield "config", model.parent.name, RULE.join(sections).encode()
+        for adapter in model.parent.glob("adapters/*"):
+            sections = [config, compact(adapter / "adapter_config.json"), listing(tensors_in(adapter))]
+            yield "adapter", f"{model.parent.name}-{adapter.name}", RULE.join(sections).encode()
+
+
+if __name__ == "__main__":
+    for reader, name, data in seeds():
+        folder = Path(sys.argv[1]) / reader
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
