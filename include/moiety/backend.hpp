@@ -23,6 +23,9 @@ struct Problem {
   int max_adapters = 0;
   int max_rank = 0;
   bool hooked = false;  ///< calls will carry hooks
+  bool fp8_activations = false;
+
+  bool quantized() const { return routed.quantized() || shared.quantized(); }
 };
 
 struct Fused;
@@ -47,6 +50,9 @@ class Runner {
   /// For a runner that keeps a copy of the weights.
   virtual std::size_t copied_bytes() const { return 0; }
   virtual void weights_changed(Stream /*stream*/) {}
+  /// A loaded layer offers to free the tensors of the quantised projections, bar their biases. A runner that has
+  /// finished repacking them answers true, and never reads them again, not even in `weights_changed`.
+  virtual bool release_quantized_weights() { return false; }
 };
 
 class Backend {
@@ -56,6 +62,8 @@ class Backend {
   /// The reason why it cannot run `problem`, or nothing if it can.
   virtual std::optional<std::string> why_not(const Problem& problem) const = 0;
   virtual std::unique_ptr<Runner> prepare(const Problem& problem) const = 0;
+  /// Only a back end that says so is offered quantised weights.
+  virtual bool reads_quantized_weights() const { return false; }
 };
 
 /// Lets `Options::backend` name it. "auto" tries it after the built-in back ends.

@@ -13,14 +13,18 @@ struct Routing {
   TensorView weights;  ///< [T, k], any float type
 };
 
+/// How many columns of an FP8 input share a scale, unless the whole row does.
+inline constexpr int kInputScaleGroup = 128;
+
 /// One call of the experts. Every tensor is on their device, with any strides.
 struct Batch {
-  TensorView input;  ///< [T, H], any float type
+  TensorView input;  ///< [T, H], any float type; or E4M3, with `input_scales`
   Routing routing;
   AdapterChoice adapters;
   TensorView output;          ///< [T, H], or [T, k, H] with no_combine; any float type; it may be `input`
   TensorView expert_map;      ///< optional, i32 or i64: the local expert for each id, or -1 where it is elsewhere
   TensorView shared_weights;  ///< optional, [T], any float type: scales the shared expert
+  TensorView input_scales;    ///< multiply an E4M3 input: [T, 1] or [T, ceil(H / 128)], any float type or E8M0
 };
 
 /// Bits that the GPU sets where the CPU would throw. It treats the id as -1.

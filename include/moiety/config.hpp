@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <string_view>
 
 #include "moiety/tensor.hpp"
 
@@ -24,12 +25,44 @@ struct Activation {
   float up_offset = 0;
 };
 
-struct Projection {
-  TensorView weight;  ///< [E, out, in]
-  TensorView bias;    ///< [E, out], any float type; optional
+/// What `Projection::weight` holds. Of two codes in a byte, the low half is the even input's.
+enum class WeightFormat {
+  kPlain,  ///< [E, out, in], any float type
+  kInt4,   ///< [E, out, ceil(in / 2)] u8: unsigned codes
+  kInt8,   ///< [E, out, in] u8: unsigned codes
+  kFp8,    ///< [E, out, in] E4M3
+  kFp4,    ///< [E, out, ceil(in / 2)] u8: E2M1 codes
+};
+/// "plain", "int4", "int8", "fp8" or "fp4".
+std::string_view name_of(WeightFormat format);
+
+/// W[e, n, k] = (code - zeros[e, n, g]) * scales[e, n / block_rows, g] * global_scale[e], where input k is in group
+/// g = group_index[e, k], or else k / group_size. There are ceil(in / group_size) groups.
+struct Quantization {
+  WeightFormat format = WeightFormat::kPlain;  ///< if plain, the rest is not read
+  DType dtype = DType::kBF16;                  ///< the float type of the activations and the adapters
+  std::int64_t in = 0;
+  std::int64_t group_size = 0;
+  std::int64_t block_rows = 1;
+  TensorView scales;        ///< [E, ceil(out / block_rows), groups]: f32, f16, bf16, E4M3 or E8M0
+  TensorView zeros;         ///< optional, integer formats, [E, out, groups] u8; by default 8 (int4) or 128 (int8)
+  TensorView group_index;   ///< optional, integer formats, [E, in] i32: act-order. The weights stay in input order
+  TensorView global_scale;  ///< optional, [E] f32
 };
 
-/// Experts of one shape and one dtype. `gate` is optional.
+struct Projection {
+  TensorView weight;  ///< [E, out, in], or packed as `quantization` says
+  TensorView bias;    ///< [E, out], any float type; optional
+  Quantization quantization;
+
+  bool quantized() const { return quantization.format != WeightFormat::kPlain; }
+  DType dtype() const { return quantized() ? quantization.dtype : weight.dtype; }
+  std::int64_t experts() const { return weight.shape[0]; }
+  std::int64_t out() const { return weight.shape[1]; }
+  std::int64_t in() const { return quantized() ? quantization.in : weight.shape[2]; }
+};
+
+/// Experts of one shape and one dtype. Each projection has its own format. `gate` is optional.
 struct ExpertWeights {
   Projection gate;
   Projection up;
@@ -37,10 +70,11 @@ struct ExpertWeights {
 
   bool defined() const { return down.weight.defined(); }
   bool gated() const { return gate.weight.defined(); }
-  DType dtype() const { return down.weight.dtype; }
-  std::int64_t experts() const { return down.weight.shape[0]; }
-  std::int64_t hidden() const { return down.weight.shape[1]; }
-  std::int64_t width() const { return down.weight.shape[2]; }
+  bool quantized() const { return gate.quantized() || up.quantized() || down.quantized(); }
+  DType dtype() const { return down.dtype(); }
+  std::int64_t experts() const { return down.experts(); }
+  std::int64_t hidden() const { return down.out(); }
+  std::int64_t width() const { return down.in(); }
 };
 
 struct ExpertsConfig {

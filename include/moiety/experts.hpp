@@ -20,6 +20,9 @@ struct Options {
   Hooks hooks;
   /// Apply adapters through the hooks, as for a registered back end, in place of fusing them. It is slower.
   bool adapters_as_hooks = false;
+  /// Round the activations to FP8 for the products with FP8 weights. Adapters still see them unrounded. A back end
+  /// that is weight-only refuses it.
+  bool fp8_activations = false;
 };
 
 /// The experts alone, over weights and routing that the caller owns. Weights are read in place by their strides, so

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "moiety/experts.hpp"
+#include "moiety/quantize.hpp"
 
 namespace moiety {
 
@@ -19,8 +20,9 @@ struct LayerOptions : Options {
 
 struct LoadOptions : LayerOptions {
   std::optional<Device> device;  ///< Device::best() by default
-  std::optional<DType> dtype;    ///< of the experts in memory; the checkpoint's by default
+  std::optional<DType> dtype;    ///< of plain experts, activations and adapters; the checkpoint's by default
   bool no_combine = false;
+  std::optional<QuantizeOptions> quantize;  ///< quantise the routed experts, which must be plain in the checkpoint
 };
 
 /// One call of a layer. Every tensor is on its device, with any strides.
@@ -65,7 +67,8 @@ class Layer {
   void route(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
 
   const LayerConfig& config() const;
-  /// Write to these to update the layer in place, then call `weights_changed`.
+  /// Write to these to update the layer in place, then call `weights_changed`. Quantised tensors that the back end has
+  /// repacked are gone from a loaded layer: their views have shapes, and no address.
   const LayerWeights& weights() const;
   void weights_changed(Stream stream = {});
   std::uint32_t take_faults(Stream stream = {});

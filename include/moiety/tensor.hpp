@@ -11,13 +11,17 @@
 
 namespace moiety {
 
-enum class DType { kF32, kF16, kBF16, kI32, kI64, kU8 };
+/// The last two are for quantised tensors: E4M3 without infinities, and E8M0, a power of two.
+enum class DType { kF32, kF16, kBF16, kI32, kI64, kU8, kF8E4M3, kF8E8M0 };
 
 constexpr std::int64_t size_of(DType dtype) {
-  return dtype == DType::kI64 ? 8 : dtype == DType::kF32 || dtype == DType::kI32 ? 4 : dtype == DType::kU8 ? 1 : 2;
+  if (dtype == DType::kF16 || dtype == DType::kBF16) return 2;
+  return dtype == DType::kI64 ? 8 : dtype == DType::kF32 || dtype == DType::kI32 ? 4 : 1;
 }
+constexpr bool is_float8(DType dtype) { return dtype == DType::kF8E4M3 || dtype == DType::kF8E8M0; }
+/// What "any float type" means. It excludes the 8-bit ones.
 constexpr bool is_float(DType dtype) { return dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16; }
-/// "f32", "f16", "bf16", "i32", "i64" or "u8".
+/// "f32", "f16", "bf16", "i32", "i64", "u8", "f8_e4m3" or "f8_e8m0".
 std::string_view name_of(DType dtype);
 
 /// Memory that someone else owns. Strides count elements and may be zero. A default view means "not given".
@@ -68,8 +72,8 @@ class Tensor {
   std::shared_ptr<void> memory_;
 };
 
-/// Copies between any devices and strides, converting among float types or among integer types. It is ordered on
-/// `stream`; host memory on either side is free to use when it returns.
+/// Copies between any devices and strides, converting among float types or among integer types. An 8-bit float goes
+/// only to its own type. It is ordered on `stream`; host memory on either side is free to use when it returns.
 void copy(const TensorView& to, const TensorView& from, Stream stream = {});
 
 }  // namespace moiety

@@ -73,6 +73,35 @@ MOIETY_HOST_DEVICE inline std::uint16_t to_f16(float value) {
 #endif
 }
 
+MOIETY_HOST_DEVICE inline float from_e4m3(std::uint8_t bits) {
+  if ((bits & 0x7F) == 0x7F) return bits_as<float>(std::uint32_t{0x7FC00000});
+  // In an f16's fields, it is the same number but for the exponent's bias.
+  return from_f16(static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7)) * 256;
+}
+
+/// Rounds to nearest, ties to even. What is too large, infinity included, becomes the greatest value, 448.
+MOIETY_HOST_DEVICE inline std::uint8_t to_e4m3(float value) {
+  const auto bits = bits_as<std::uint32_t>(value);
+  const std::uint32_t sign = bits >> 24 & 0x80;
+  const std::uint32_t rest = bits & 0x7FFFFFFF;
+  if (rest > 0x7F800000) return 0x7F;
+  if (rest >= 0x43E00000) return sign | 0x7E;
+  // Adding 2^14 leaves a subnormal's rounded mantissa in the low bits.
+  if (rest < 0x3C800000) return sign | (bits_as<std::uint32_t>(bits_as<float>(rest) + 0x1p14F) - 0x46800000);
+  return sign | (rest - 0x3C000000 + 0x7FFFF + (rest >> 20 & 1)) >> 20;
+}
+
+/// 2^(bits - 127), or NaN for 255.
+MOIETY_HOST_DEVICE inline float from_e8m0(std::uint8_t bits) {
+  return bits_as<float>(std::uint32_t{bits} << 23 | (bits == 0 || bits == 0xFF ? 0x400000U : 0U));
+}
+
+/// The low four bits: a sign, and 0, 0.5, 1, 1.5, 2, 3, 4 or 6.
+MOIETY_HOST_DEVICE inline float from_e2m1(std::uint8_t bits) {
+  const float magnitude = static_cast<float>(0xC8643210U >> 4 * (bits & 7) & 15) * 0.5F;
+  return (bits & 8) != 0 ? -magnitude : magnitude;
+}
+
 /// Whether `value` stays finite when it is rounded to `dtype`.
 MOIETY_HOST_DEVICE inline bool is_finite_as(DType dtype, float value) {
   const std::uint32_t overflow = dtype == DType::kF16 ? 0x477FF000 : dtype == DType::kBF16 ? 0x7F7F8000 : 0x7F800000;
@@ -83,6 +112,13 @@ MOIETY_HOST_DEVICE inline float load_float(const void* data, DType dtype, std::i
   if (dtype == DType::kF32) return static_cast<const float*>(data)[index];
   const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
   return dtype == DType::kBF16 ? from_bf16(bits) : from_f16(bits);
+}
+
+/// As `load_float`, for the 8-bit floats too.
+MOIETY_HOST_DEVICE inline float load_scale(const void* data, DType dtype, std::int64_t index) {
+  if (dtype == DType::kF8E4M3) return from_e4m3(static_cast<const std::uint8_t*>(data)[index]);
+  if (dtype == DType::kF8E8M0) return from_e8m0(static_cast<const std::uint8_t*>(data)[index]);
+  return load_float(data, dtype, index);
 }
 
 MOIETY_HOST_DEVICE inline void store_float(void* data, DType dtype, std::int64_t index, float value) {

@@ -6,6 +6,7 @@
 
 #include "core/runtime.hpp"
 #include "core/text.hpp"
+#include "moiety/config.hpp"
 
 namespace moiety {
 namespace {
@@ -32,8 +33,13 @@ TensorView with_axis(TensorView view, int axis, std::int64_t size, std::int64_t 
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 6> kNames{"f32", "f16", "bf16", "i32", "i64", "u8"};
+  constexpr std::array<std::string_view, 8> kNames{"f32", "f16", "bf16", "i32", "i64", "u8", "f8_e4m3", "f8_e8m0"};
   return kNames.at(static_cast<std::size_t>(dtype));
+}
+
+std::string_view name_of(WeightFormat format) {
+  constexpr std::array<std::string_view, 5> kNames{"plain", "int4", "int8", "fp8", "fp4"};
+  return kNames.at(static_cast<std::size_t>(format));
 }
 
 TensorView TensorView::contiguous(const void* data, DType dtype, Device device, std::span<const std::int64_t> shape) {
@@ -135,7 +141,8 @@ void copy(const TensorView& to, const TensorView& from, Stream stream) {
   if (to.ndim != from.ndim || !std::equal(to.shape.begin(), to.shape.begin() + to.ndim, from.shape.begin())) {
     fail(ErrorCode::kInvalidArgument, "copy: cannot copy shape {} to shape {}", shape_text(from), shape_text(to));
   }
-  if (is_float(to.dtype) != is_float(from.dtype)) {
+  const bool as_bytes = is_float8(to.dtype) || is_float8(from.dtype);
+  if (as_bytes ? to.dtype != from.dtype : is_float(to.dtype) != is_float(from.dtype)) {
     fail(ErrorCode::kInvalidArgument, "copy: cannot convert {} to {}", name_of(from.dtype), name_of(to.dtype));
   }
   if (to.elements() == 0) return;

@@ -26,6 +26,7 @@ Transfer simplified(const Transfer& transfer, TensorView Transfer::*leader) {
 
   Transfer result = transfer;
   auto& [to, from] = result;
+  if (is_float8(to.dtype)) to.dtype = from.dtype = DType::kU8;  // they move as bytes
   to.shape = to.strides = from.strides = {1};
   int count = 0;
   for (const int axis : std::span(order).first(leading.ndim)) {

@@ -49,6 +49,18 @@ class Registry {
                                       choice_of(reference_backend())};
 };
 
+std::optional<std::string> why_not(const BackendChoice& entry, const Problem& problem) {
+  if (auto reason = entry.backend->why_not(entry.registered() ? with_adapters_as_hooks(problem) : problem))
+    return reason;
+  if (entry.backend->reads_quantized_weights()) return std::nullopt;
+  for (const ExpertWeights* weights : {&problem.routed, &problem.shared}) {
+    for (const Projection* projection : {&weights->gate, &weights->up, &weights->down}) {
+      if (projection->quantized()) return text("it cannot read {} weights", name_of(projection->quantization.format));
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 void register_backend(std::shared_ptr<const Backend> backend) {
@@ -77,8 +89,7 @@ BackendChoice choose_backend(const std::string& name, const Problem& problem) {
   std::string reasons;
   for (BackendChoice& entry : Registry::instance().entries()) {
     if (name == kAuto ? entry.builtin == &reference_backend() : entry.name != name) continue;
-    const std::optional<std::string> reason =
-        entry.backend->why_not(entry.registered() ? with_adapters_as_hooks(problem) : problem);
+    const std::optional<std::string> reason = why_not(entry, problem);
     if (!reason) {
       if (entry.registered())
         entry.builtin = problem.device.kind == DeviceKind::kCuda ? &cuda_backend() : &cpu_backend();
