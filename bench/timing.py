@@ -20,6 +20,15 @@ class WrongResult(Exception):
     pass
 
 
+def refuse_waiting(work: Callable[[], object]) -> None:
+    """Work that waits for the GPU would spoil a capture, and with it torch's allocator for every later contender."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def capture(work: Callable[[], list[Tensor]]) -> tuple[Callable[[], float], list[Tensor]]:
     """A function that replays `work` on the current stream and returns its time in µs, and the tensors it fills."""
     graph = torch.cuda.CUDAGraph()
@@ -31,14 +40,14 @@ def capture(work: Callable[[], list[Tensor]]) -> tuple[Callable[[], float], list
             graph.capture_end()
         raise
     graph.capture_end()
-    start, stop = torch.Event("cuda", enable_timing=True), torch.Event("cuda", enable_timing=True)
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
 
     def replay() -> float:
         start.record()
         graph.replay()
         stop.record()
         stop.synchronize()
-        return start.elapsed_time(stop) * 1e3
+        return float(start.elapsed_time(stop)) * 1e3
 
     return replay, outputs
 
@@ -64,6 +73,7 @@ class CheckedGraph:
         self._forward = contender.make()  # owns memory that the graph uses
         batches = case.batches[: contender.most_batches]
         self._forward(batches[0])  # loads kernels and sizes workspaces, which a capture cannot
+        refuse_waiting(lambda: self._forward(batches[0]))
         torch.cuda.synchronize()
         self._replay, self._outputs = capture(lambda: [self._forward(batch) for batch in batches])
         for output in self._outputs:

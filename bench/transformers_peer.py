@@ -36,7 +36,7 @@ def _block(model: Model) -> Any:
 
 
 def _forward(block: Any, batch: Batch) -> Tensor:
-    output: Tensor = block.experts(batch.x, batch.long_expert_ids, batch.weights)
+    output: Tensor = block.experts(batch.x, *batch.transformers_routing)
     return output
 
 

@@ -100,7 +100,7 @@ class Batch:
         self.req_to_lora = requests.int().to(device)
         self.seg_indptr = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device)
         self.enabled = torch.bincount(adapter_ids, minlength=ADAPTERS).clamp(max=1).int().to(device)
-        self.long_expert_ids = self.expert_ids.long()
+        self.transformers_routing = (self.expert_ids.long(), self.weights.to(DTYPE))  # as its router gives them
 
 
 class Case:
