@@ -1,0 +1,374 @@
+// The C interface must give what the C++ one gives, bit for bit, and a status in place of every exception.
+#include <thread>
+
+#include "c_api/convert.hpp"
+#include "formats/safetensors.hpp"
+#include "moiety/moiety.h"
+#include "support/backends.hpp"
+
+namespace moiety::test {
+namespace {
+
+using c_api::to_c;
+using Handle = std::unique_ptr<moiety_layer, void (*)(moiety_layer*)>;
+
+#define ASSERT_OK(call) ASSERT_EQ(call, MOIETY_OK) << moiety_last_error()
+
+constexpr const char* kModel = "tests/cases/qwen3_moe/model";
+constexpr std::int64_t kTokens = 6;
+
+template <class Struct>
+Struct fresh(void (*init)(Struct*, std::size_t)) {
+  Struct result;
+  init(&result, sizeof(result));
+  return result;
+}
+
+testing::AssertionResult fails(moiety_status status, const std::string& part,
+                               moiety_status expected = MOIETY_INVALID_ARGUMENT) {
+  if (status == expected && std::string(moiety_last_error()).find(part) != std::string::npos)
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "status " << status << ": " << moiety_last_error();
+}
+
+class CInterface : public BackendTest {
+ protected:
+  void SetUp() override {
+    BackendTest::SetUp();
+    if (IsSkipped()) return;
+    options.backend = backend().c_str();
+    config.top_k = 2;
+    host_weights = random_layer(tensors, {.hidden = 64, .width = 32, .biased = true, .shared_width = 48});
+    weights = tensors.to(device(), host_weights);
+    input = tensors.to(device(), tensors.random(DType::kF32, {kTokens, 64}));
+    routing = tensors.to(device(), random_routing(tensors, kTokens, 2, 8));
+    batch.input = to_c(input);
+  }
+
+  moiety_status make(decltype(moiety_layer_create) create, const LayerWeights& over) {
+    const moiety_weights c_weights = to_c(over);
+    moiety_layer* made = nullptr;
+    const moiety_status status = create(&config, &c_weights, &options, &made);
+    layer.reset(made);
+    return status;
+  }
+
+  moiety_status make_experts() {
+    batch.expert_ids = to_c(routing.ids);
+    batch.expert_weights = to_c(routing.weights);
+    return make(moiety_experts_create, {.routed = weights.routed, .shared = weights.shared});
+  }
+
+  moiety_status forward() {
+    output = tensors.dirty(DType::kF32, {batch.input.shape[0], 64}, device());
+    batch.output = to_c(output);
+    std::size_t bytes = 0;
+    EXPECT_EQ(moiety_workspace_bytes(layer.get(), batch.input.shape[0], &bytes), MOIETY_OK);
+    return moiety_forward(layer.get(), &batch, tensors.workspace(bytes, device()).data, bytes, nullptr);
+  }
+
+  TensorView ids(const std::vector<std::int64_t>& values) {
+    return tensors.to(device(), tensors.ids({std::ssize(values)}, values));
+  }
+
+  static std::vector<moiety_lora> loras_of(const Adapter& adapter) {
+    std::vector<moiety_lora> loras;
+    for (int target = 0; target < kTargets; ++target) {
+      const auto& [a, b, scale] = adapter.targets[target];
+      if (a.defined()) loras.push_back({target, scale, to_c(a), to_c(b)});
+    }
+    return loras;
+  }
+
+  moiety_options options = fresh(moiety_options_init);
+  moiety_config config = fresh(moiety_config_init);
+  moiety_batch batch = fresh(moiety_batch_init);
+  LayerWeights host_weights;
+  LayerWeights weights;
+  TensorView input;
+  TensorView output;
+  Routing routing;
+  Handle layer{nullptr, moiety_layer_destroy};
+};
+MOIETY_ON_EVERY_BACKEND(CInterface);
+
+TEST_P(CInterface, LoadsFilesAndAgreesWithPeft) {
+  moiety_layer* loaded = nullptr;
+  ASSERT_OK(moiety_layer_load(kModel, 1, &options, &loaded));
+  layer.reset(loaded);
+  std::int32_t next = 0;
+  for (const std::string name : {"fused_from_modules_r2", "fused_r4", "fused_rslora_r3", "per_expert_r5"}) {
+    std::int32_t id = -1;
+    const std::string folder = "tests/cases/qwen3_moe/adapters/" + name;
+    ASSERT_OK(moiety_adapter_load(loaded, MOIETY_DEFAULT, folder.c_str(), nullptr, nullptr, &id));
+    EXPECT_EQ(id, next++);
+  }
+  const formats::SafetensorsFile file("tests/cases/qwen3_moe/expected.safetensors");
+  const Tensor rows = file.at("hidden_states").read(device());
+  const Tensor adapter_ids = file.at("adapter_ids").read(device());
+  batch.input = batch.output = to_c(rows.view());
+  batch.adapter_ids = to_c(adapter_ids.view());
+  ASSERT_OK(moiety_forward(loaded, &batch, nullptr, 0, nullptr));
+  EXPECT_LT(token_error(rows, file.at("output").read()), kTolerance);
+
+  moiety_info info = fresh(moiety_info_init);
+  moiety_weights own = fresh(moiety_weights_init);
+  ASSERT_OK(moiety_describe(loaded, &info, &config, &own));
+  EXPECT_EQ(info.backend, backend());
+  EXPECT_EQ(info.adapters, 4);
+  EXPECT_GE(info.bytes, 8U * 3 * 64 * 24 * 2);
+  EXPECT_EQ(config.top_k, 3);
+  EXPECT_EQ(own.routed.down.weight.shape[2], 24);
+}
+
+TEST_P(CInterface, CarriesEveryFieldOfTheConfig) {
+  config = {sizeof(config),           3,    MOIETY_SILU, 1.702F, 0.75F, 1, 1, 2.5F, 0, MOIETY_SIGMOID, 1, 4, 2,
+            MOIETY_GROUP_TOP_TWO_SUM, 1.5F, 0.01F};
+  ASSERT_OK(make(moiety_layer_create, weights));
+  ASSERT_OK(forward());
+  LayerRig rig(backend(),
+               {{Scoring::kSigmoid, true, 4, 2, GroupScore::kTopTwoSum, 1.5F},
+                {3, {ActivationKind::kSilu, 1.702F, 0.75F, 1}, true, 2.5F}},
+               host_weights);
+  EXPECT_TRUE(same_bits(output, rig.run({.input = input})));
+
+  moiety_config described = fresh(moiety_config_init);
+  ASSERT_OK(moiety_describe(layer.get(), nullptr, &described, nullptr));
+  EXPECT_EQ(std::string_view(reinterpret_cast<char*>(&described), sizeof(config)),
+            std::string_view(reinterpret_cast<char*>(&config), sizeof(config)));
+}
+
+TEST_P(CInterface, RecordsAndReplaysRouting) {
+  ASSERT_OK(make(moiety_layer_create, weights));
+  ASSERT_OK(forward());
+  const TensorView routed = output;
+  batch.router_logits = to_c(tensors.to(device(), tensors.random(DType::kF32, {kTokens, 8})));
+  batch.record_ids = to_c(routing.ids);
+  batch.record_weights = to_c(routing.weights);
+  const Workspace workspace = tensors.workspace(1 << 24, device());
+  ASSERT_OK(moiety_route(layer.get(), &batch, workspace.data, workspace.bytes, nullptr));
+  batch.record_ids = batch.record_weights = {};
+  ASSERT_OK(forward());
+  const TensorView from_logits = output;
+  EXPECT_FALSE(same_bits(from_logits, routed));
+
+  batch.router_logits = {};
+  batch.expert_ids = to_c(routing.ids);
+  batch.expert_weights = to_c(routing.weights);
+  ASSERT_OK(forward());
+  EXPECT_TRUE(same_bits(output, from_logits));
+}
+
+TEST_P(CInterface, RunsTheExpertsAloneWithAPool) {
+  ASSERT_OK(make_experts());
+  const Adapter adapter =
+      tensors.to(device(), random_adapter(tensors, {.routed = host_weights.routed, .shared = host_weights.shared}, 16));
+  const std::vector<moiety_lora> loras = loras_of(adapter);
+  std::size_t bytes = 0;
+  std::int32_t id = -1;
+  ASSERT_OK(moiety_adapter_check_finite(loras.data(), loras.size(), nullptr));
+  ASSERT_OK(moiety_adapter_bytes(layer.get(), loras.data(), loras.size(), &bytes));
+  ASSERT_OK(moiety_adapter_copy(layer.get(), MOIETY_DEFAULT, loras.data(), 1, nullptr, &id));
+  ASSERT_OK(moiety_adapter_copy(layer.get(), id, loras.data(), loras.size(), nullptr, nullptr));
+  ASSERT_OK(moiety_adapter_attach(layer.get(), 1, loras.data(), loras.size(), nullptr));
+  moiety_info info = fresh(moiety_info_init);
+  ASSERT_OK(moiety_describe(layer.get(), &info, nullptr, nullptr));
+  EXPECT_EQ(info.adapter_bytes, bytes);
+
+  ExpertsRig rig(backend(), {.top_k = 2}, host_weights);
+  rig.experts.adapters().load(adapter);
+  rig.experts.adapters().attach(1, adapter);
+  const Batch expected{.input = input,
+                       .routing = routing,
+                       .adapters = {.seg_indptr = ids({0, 2, 3, 6}),
+                                    .req_to_lora = ids({1, -1, 0}),
+                                    .enabled = ids({1, 1}),
+                                    .ranks = ids({5, 16})},
+                       .expert_map = ids({7, 6, 5, -1, 3, 2, 1, 0}),
+                       .shared_weights = routing.weights.select(1, 0)};
+  batch = to_c(expected);
+  ASSERT_OK(forward());
+  EXPECT_TRUE(same_bits(output, rig.run(expected)));
+
+  ASSERT_OK(moiety_adapter_unload(layer.get(), 1, nullptr));
+  const moiety_status status = forward();
+  std::uint32_t faults = 0;
+  ASSERT_OK(moiety_take_faults(layer.get(), nullptr, &faults));
+  EXPECT_EQ(status, backend() == "cuda" ? MOIETY_OK : MOIETY_INVALID_ARGUMENT);
+  EXPECT_EQ(faults, backend() == "cuda" ? std::uint32_t{MOIETY_FAULT_ADAPTER_ID} : 0);
+}
+
+TEST_P(CInterface, FollowsAnUpdateOfTheWeights) {
+  ASSERT_OK(make_experts());
+  host_weights.routed.down.weight = tensors.random(DType::kBF16, {8, 64, 32});
+  const moiety_tensor to = to_c(weights.routed.down.weight);
+  const moiety_tensor from = to_c(host_weights.routed.down.weight);
+  ASSERT_OK(moiety_copy(&to, &from, nullptr));
+  ASSERT_OK(moiety_weights_changed(layer.get(), nullptr));
+  ASSERT_OK(forward());
+  ASSERT_OK(moiety_synchronize(to.device, nullptr));
+  EXPECT_TRUE(
+      same_bits(output, ExpertsRig(backend(), {.top_k = 2}, host_weights).run({.input = input, .routing = routing})));
+}
+
+TEST_P(CInterface, CallsHooks) {
+  moiety_status answer = MOIETY_OK;
+  options.hook_user = &answer;
+  options.after_gate_up = [](void* user, const moiety_hook_call*) { return *static_cast<moiety_status*>(user); };
+  options.after_down = [](void*, const moiety_hook_call* call) -> moiety_status {
+    fill(c_api::from_c(call->values, "values"), call->shared != 0 ? 7 : 0);
+    return call->batch->expert_ids.shape[0] == kTokens ? MOIETY_OK : MOIETY_INTERNAL_ERROR;
+  };
+  ASSERT_OK(make_experts());
+  ASSERT_OK(forward());
+  EXPECT_EQ(values_of(output), std::vector<float>(kTokens * 64, 7));
+  answer = 42;
+  EXPECT_TRUE(fails(forward(), "the hook after_gate_up returned 42", MOIETY_CALLBACK_FAILED));
+}
+
+// Experts whose weights count as zero and whose activations are all one: its output is the adapter's on `down`.
+struct OnlyAdapters {
+  static moiety_status run(void* runner, const moiety_call* call) {
+    const moiety_batch& batch = *call->batch;
+    const std::int64_t shape[] = {kTokens, 1, 64};
+    moiety_hook_call hook{sizeof(hook), &batch, to_c(static_cast<OnlyAdapters*>(runner)->ones), {}, call->stream, 0};
+    moiety_tensor_init(&hook.values, call->workspace, MOIETY_F32, batch.input.device, 3, shape);
+    const TensorView values = c_api::from_c(hook.values, "values");
+    fill(values, 0);
+    if (const moiety_status status = call->after_down(call->hook_user, &hook)) return status;
+    const moiety_tensor result = to_c(values.select(1, 0));
+    return moiety_copy(&batch.output, &result, call->stream);
+  }
+
+  TensorView ones;
+  int releases = 0;
+};
+
+TEST_P(CInterface, GivesARegisteredBackendAdaptersAsHooks) {
+  OnlyAdapters state{tensors.to(device(), tensors.filled(DType::kF32, {kTokens, 1, 32}, 1))};
+  moiety_backend own = fresh(moiety_backend_init);
+  own.name = options.backend = "only-adapters";
+  own.user = &state;
+  own.why_not = [](void*, const moiety_problem* problem) {
+    return problem->config->top_k == 1 ? nullptr : "k must be 1";
+  };
+  own.workspace_bytes = [](void*, std::int64_t tokens) -> std::size_t { return tokens * 64 * sizeof(float); };
+  own.release = [](void* runner) { ++static_cast<OnlyAdapters*>(runner)->releases; };
+  EXPECT_TRUE(fails(moiety_register_backend(&own), "backend.run"));
+  own.run = OnlyAdapters::run;
+  ASSERT_OK(moiety_register_backend(&own));
+  EXPECT_TRUE(fails(make_experts(), "k must be 1", MOIETY_UNSUPPORTED));
+
+  moiety_status answer = MOIETY_OK;
+  options.hook_user = &answer;
+  options.after_down = [](void* user, const moiety_hook_call*) { return *static_cast<moiety_status*>(user); };
+  config.top_k = 1;
+  routing = {routing.ids.slice(1, 0, 1), routing.weights.slice(1, 0, 1)};
+  ASSERT_OK(make_experts());
+  const moiety_lora lora{MOIETY_TARGET_DOWN, 0.5F, to_c(tensors.filled(DType::kF32, {1, 2, 32}, 1)),
+                         to_c(tensors.filled(DType::kF32, {1, 64, 2}, 3))};
+  ASSERT_OK(moiety_adapter_copy(layer.get(), 0, &lora, 1, nullptr, nullptr));
+  batch.adapter_ids = to_c(ids({0, -1, -1, 0, 0, -1}));
+  ASSERT_OK(forward());
+  EXPECT_EQ(values_of(output.select(1, 5)), (std::vector<float>{96, 0, 0, 96, 96, 0}));
+  answer = 3;
+  EXPECT_TRUE(fails(forward(), "the hook after_down returned 3", MOIETY_CALLBACK_FAILED));
+  layer.reset();
+  EXPECT_EQ(state.releases, 1);
+
+  own.prepare = [](void*, const moiety_problem*, void**) -> moiety_status { return 9; };
+  ASSERT_OK(moiety_register_backend(&own));
+  EXPECT_TRUE(fails(make_experts(), "'only-adapters': prepare returned 9", MOIETY_CALLBACK_FAILED));
+  EXPECT_EQ(state.releases, 1);
+}
+
+TEST_P(CInterface, TakesStructsFromEarlierAndLaterHeaders) {
+  moiety_options_init(&options, offsetof(moiety_options, max_rank));
+  options.backend = backend().c_str();
+  options.max_rank = -5;  // past the end of what the earlier program has
+  ASSERT_OK(make_experts());
+
+  struct {
+    moiety_batch known;
+    std::int64_t added = -1;
+  } later;
+  moiety_batch_init(&later.known, sizeof(later));
+  EXPECT_EQ(later.added, 0);
+  ASSERT_OK(forward());
+  later.known = batch;
+  later.known.struct_size = sizeof(later);
+  const Workspace workspace = tensors.workspace(1 << 24, device());
+  ASSERT_OK(moiety_forward(layer.get(), &later.known, workspace.data, workspace.bytes, nullptr));
+  later.added = 1;
+  EXPECT_TRUE(fails(moiety_forward(layer.get(), &later.known, workspace.data, workspace.bytes, nullptr),
+                    "batch: it sets a field", MOIETY_UNSUPPORTED));
+
+  moiety_info info{.struct_size = offsetof(moiety_info, adapters), .max_adapters = -7};
+  ASSERT_OK(moiety_describe(layer.get(), &info, nullptr, nullptr));
+  EXPECT_EQ(info.max_adapters, -7);
+  batch.struct_size = 0;
+  EXPECT_TRUE(fails(forward(), "start it with its init function"));
+}
+
+TEST_P(CInterface, RefusesWhatItWouldOtherwiseIgnore) {
+  EXPECT_TRUE(fails(make(moiety_experts_create, weights), "only routed and shared"));
+  EXPECT_EQ(layer, nullptr);
+  options.dtype = MOIETY_F16;
+  EXPECT_TRUE(fails(make(moiety_layer_create, weights), "are for moiety_layer_load"));
+  options.dtype = MOIETY_DEFAULT;
+  config.activation = 99;
+  EXPECT_TRUE(fails(make(moiety_layer_create, weights), "activation: expected 0 to 3, got 99"));
+  config.activation = MOIETY_GELU;
+
+  ASSERT_OK(make(moiety_layer_create, weights));
+  batch.expert_map = batch.input;
+  EXPECT_TRUE(fails(forward(), "for the experts alone"));
+  ASSERT_OK(make_experts());
+  batch.expert_map = {};
+  batch.router_logits = batch.input;
+  EXPECT_TRUE(fails(forward(), "no router"));
+  EXPECT_TRUE(fails(moiety_route(layer.get(), &batch, nullptr, 0, nullptr), "no router"));
+  EXPECT_TRUE(fails(moiety_adapter_load(layer.get(), 0, kModel, nullptr, nullptr, nullptr), "as tensors only"));
+  batch.router_logits = {};
+  batch.adapter_ids.data = &batch;
+  EXPECT_TRUE(fails(forward(), "adapter_ids: a tensor has 1 to 4 axes, not 0"));
+  batch.adapter_ids = {.dtype = 17, .ndim = 1};
+  EXPECT_TRUE(fails(forward(), "adapter_ids: there is no dtype 17"));
+
+  const moiety_lora once = loras_of(random_adapter(tensors, host_weights, 2, {Target::kUp}))[0];
+  const moiety_lora twice[] = {once, once};
+  EXPECT_TRUE(fails(moiety_adapter_copy(layer.get(), 0, twice, 2, nullptr, nullptr), "up is given twice"));
+}
+
+TEST(CErrors, NullArgumentsAreErrors) {
+  moiety_layer* layer = nullptr;
+  std::size_t bytes = 0;
+  EXPECT_TRUE(fails(moiety_layer_load(nullptr, 1, nullptr, &layer), "folder: it is null"));
+  EXPECT_TRUE(fails(moiety_layer_load(kModel, 1, nullptr, nullptr), "layer: it is null"));
+  EXPECT_TRUE(fails(moiety_layer_create(nullptr, nullptr, nullptr, &layer), "it is null"));
+  EXPECT_TRUE(fails(moiety_forward(nullptr, nullptr, nullptr, 0, nullptr), "layer: it is null"));
+  EXPECT_TRUE(fails(moiety_workspace_bytes(nullptr, 1, &bytes), "layer: it is null"));
+  EXPECT_TRUE(fails(moiety_adapter_unload(nullptr, 0, nullptr), "layer: it is null"));
+  EXPECT_TRUE(fails(moiety_adapter_check_finite(nullptr, 1, nullptr), "loras: it is null"));
+  EXPECT_TRUE(fails(moiety_register_backend(nullptr), "backend: it is null"));
+  moiety_layer_destroy(nullptr);
+}
+
+TEST(CErrors, EachThreadHasItsOwnMessage) {
+  moiety_layer* layer = nullptr;
+  const moiety_status status = moiety_layer_load("here", 0, nullptr, &layer);
+  std::thread([&] {
+    EXPECT_TRUE(fails(moiety_layer_load("there", 0, nullptr, &layer), "there: ", MOIETY_BAD_FILE));
+  }).join();
+  EXPECT_TRUE(fails(status, "here: ", MOIETY_BAD_FILE));
+  EXPECT_FALSE(fails(status, "there: ", MOIETY_BAD_FILE));
+}
+
+TEST(CInspect, GivesJson) {
+  const char* json = nullptr;
+  ASSERT_OK(moiety_inspect(kModel, nullptr, nullptr, &json));
+  EXPECT_NE(std::string(json).find("\"qwen3_moe\""), std::string::npos);
+}
+
+}  // namespace
+}  // namespace moiety::test
