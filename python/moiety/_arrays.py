@@ -34,7 +34,8 @@ class NumPy:
         return array if array.ndim < 3 else np.ascontiguousarray(array)
 
     def ids(self, values: Any, name: str) -> Any:
-        array = np.asarray(values)
+        """As int32 or int64, with its tokens evenly spaced."""
+        array = np.asarray(values, order="C")
         if array.dtype.char in "ilq" and array.dtype.isnative:
             return array
         if array.size and (not np.can_cast(array.dtype, np.int64) or (array.dtype == bool and name != "enabled")):
@@ -51,7 +52,7 @@ class NumPy:
         return array.view()
 
     def spread(self, array: Any, shape: tuple[int, ...]) -> Any:
-        return np.ascontiguousarray(np.broadcast_to(array, shape))
+        return np.broadcast_to(array, shape).copy()
 
     def empty_like(self, array: Any) -> Any:
         return np.empty(array.shape, array.dtype)
@@ -92,6 +93,8 @@ class Torch:
 
     def ids(self, tensor: Any, name: str) -> Any:
         dtype = tensor.dtype
+        if tensor.ndim > 1:
+            tensor = tensor.contiguous()
         if dtype in self.id_types:
             return tensor
         if dtype.is_floating_point or dtype.is_complex or (dtype == self.torch.bool and name != "enabled"):
@@ -150,8 +153,7 @@ def as_floats(value: object, name: str) -> Any:
 
 def as_ids(values: object, name: str) -> Any:
     kind = _KINDS.get(type(values)) or _find_kind(values) or NUMPY
-    ids = kind.ids(values, name)
-    return ids if ids.ndim < 2 else kind.spread(ids, ids.shape)
+    return kind.ids(values, name)
 
 
 def as_written(value: object, name: str) -> Any:

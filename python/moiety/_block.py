@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Mapping
 from typing import Any, Generic, TypedDict, TypeVar
@@ -67,7 +68,7 @@ def _token_ids(adapter_ids: Ids | int, x: Any) -> Any:
     if ids.ndim == x.ndim - 1 > 0:
         return ids
     if ids.ndim == 0:
-        return ids.reshape(1).expand(x.shape[:-1].numel()) if getattr(ids, "is_cuda", False) else int(ids)
+        return ids.reshape(1).expand(math.prod(x.shape[:-1])) if getattr(ids, "is_cuda", False) else int(ids)
     tokens = x.shape[:-1]
     if ids.shape != tokens[: ids.ndim]:
         return ids

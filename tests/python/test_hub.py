@@ -1,0 +1,140 @@
+"""Hub names, with the real client against a hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from helpers import TOLERANCE, Case, python
+from safetensors.torch import load_file, save
+
+case = Case()
+COMMITS = {"main": "a" * 40, "old": "b" * 40}
+
+
+def sharded_model():
+    """Layer 1's block spans two shards. Its attention and the other layer lie in others."""
+    shards = {}
+    for name, tensor in load_file(case.model / "model.safetensors").items():
+        in_block = ".layers.1.mlp." in name
+        shard = ("down" if "down_proj" in name else "up") if in_block else "attention" if ".1." in name else "rest"
+        shards.setdefault(f"{shard}.safetensors", {})[name] = tensor
+    index = {"weight_map": {name: shard for shard, tensors in shards.items() for name in tensors}}
+    return {
+        "config.json": (case.model / "config.json").read_bytes(),
+        "model.safetensors.index.json": json.dumps(index).encode(),
+        **{shard: save(tensors) for shard, tensors in shards.items()},
+    }
+
+
+def files_in(folder, prefix=""):
+    return {prefix + file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        match = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", unquote(urlsplit(self.path).path))
+        name, revision, file = match.groups() if match else ("", "", "")
+        commit = COMMITS.get(revision, revision)
+        files = self.server.repositories.get((name, commit))
+        content = (files or {}).get(file)
+        self.send_response(404 if content is None else 200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("Content-Length", str(len(content or b"")))
+        if content is None:
+            self.send_header("X-Error-Code", "RepoNotFound" if files is None else "EntryNotFound")
+        else:
+            self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+        self.end_headers()
+        if self.command == "GET" and content is not None:
+            self.server.downloaded.add(f"{name}/{file}")
+            self.wfile.write(content)
+
+    do_GET = do_HEAD
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.downloaded = set()
+    server.repositories = {
+        ("org/model", COMMITS["main"]): sharded_model(),
+        ("org/model", COMMITS["old"]): files_in(case.model),
+        ("org/adapter", COMMITS["main"]): files_in(case.adapters[1]) | files_in(case.adapters[3], "steps/10/"),
+        ("org/pickled", COMMITS["main"]): {"adapter_config.json": b"{}", "adapter_model.bin": b""},
+    }
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+
+    def run(program, **variables):
+        """The client reads its settings on import, so each program has a process of its own."""
+        preamble = f"""
+import moiety, numpy, safetensors.numpy
+tensors = safetensors.numpy.load_file({str(case.file)!r})
+def check(layer, id, id_in_case):
+    x, y = (tensors[name][tensors["adapter_ids"] == id_in_case] for name in ("hidden_states", "output"))
+    assert numpy.linalg.norm(layer(x, id) - y) < {TOLERANCE} * numpy.linalg.norm(y)
+"""
+        return python("-c", preamble + program, env=environment | variables)
+
+    server.run = run
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_downloads_only_what_the_layer_needs_and_then_works_offline(hub):
+    program = """
+layer = moiety.Layer.from_pretrained("org/model", layer=1, device="cpu")
+check(layer, layer.load_adapter("org/adapter"), 1)
+"""
+    result = hub.run(program)
+    assert result.returncode == 0, result.stderr
+    assert hub.downloaded == {
+        "org/model/config.json",
+        "org/model/model.safetensors.index.json",
+        "org/model/up.safetensors",
+        "org/model/down.safetensors",
+        "org/adapter/adapter_config.json",
+        "org/adapter/adapter_model.safetensors",
+    }
+    hub.repositories.clear()
+    result = hub.run(program, HF_HUB_OFFLINE="1")
+    assert result.returncode == 0, result.stderr
+
+
+def test_revision_and_subfolder(hub):
+    result = hub.run("""
+layer = moiety.Layer.from_pretrained("org/model", layer=1, device="cpu", revision="old")
+check(layer, layer.load_adapter("org/adapter", subfolder="steps/10"), 3)
+""")
+    assert result.returncode == 0, result.stderr
+    assert "org/model/model.safetensors" in hub.downloaded
+
+
+def test_errors_name_the_cause_and_download_no_weights(hub):
+    result = hub.run(f"""
+local = moiety.Layer.from_pretrained({str(case.model)!r}, 1, "cpu")
+for attempt in [
+    lambda: moiety.Layer.from_pretrained("org/absent", 1),
+    lambda: moiety.Layer.from_pretrained("org/model", 7),
+    lambda: local.load_adapter("org/pickled"),
+]:
+    try:
+        attempt()
+    except moiety.Error as error:
+        print(error)
+""")
+    absent, no_such_layer, pickled = result.stdout.splitlines()
+    assert absent.startswith("org/absent: it is no local folder, and the hub gave no config.json")
+    assert "7" in no_such_layer
+    assert "pickled .bin files are not read" in pickled
+    assert not any(file.endswith((".safetensors", ".bin")) for file in hub.downloaded)
