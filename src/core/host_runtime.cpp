@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "core/numeric.hpp"
@@ -135,21 +136,27 @@ void copy_as(const Transfer& transfer) {
   }
 }
 
+// Without their signs, floats order as their bits do, with NaN above infinity. So only the largest needs a look.
 template <class T>
 bool all_finite(const TensorView& tensor, DType dtype) {
-  const Transfer walk = simplified({tensor, tensor}, &Transfer::from);
-  int found = 0;
-  for_each_plane<T, T>(walk, walk.to.ndim - 2, [&](Plane<T>, Plane<T> plane, std::int64_t rows, std::int64_t columns) {
-    const auto scan = [columns, dtype](Plane<T> line) {
-      int bad = 0;
-      for (std::int64_t i = 0; i < columns; ++i) bad |= !is_finite_as(dtype, convert<float>(line.get(0, i)));
-      return bad;
-    };
-    for (std::int64_t row = 0; row < rows; ++row) {
-      found |= plane.column_stride == 1 ? scan({plane.at(row, 0), 0, 1}) : scan(plane.from(row, 0));
+  using Bits = std::conditional_t<sizeof(T) == 2, std::int16_t, std::int32_t>;
+  const auto largest_in = [](Plane<Bits> line, std::int64_t columns) {
+    Bits largest = 0;
+    for (std::int64_t i = 0; i < columns; ++i) {
+      largest = std::max<Bits>(largest, line.get(0, i) & std::numeric_limits<Bits>::max());
     }
-  });
-  return found == 0;
+    return largest;
+  };
+  Bits largest = 0;
+  const auto scan = [&](Plane<Bits> plane, Plane<Bits> /*same*/, std::int64_t rows, std::int64_t columns) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      largest = std::max(largest, plane.column_stride == 1 ? largest_in({plane.at(row, 0), 0, 1}, columns)
+                                                           : largest_in(plane.from(row, 0), columns));
+    }
+  };
+  const Transfer walk = simplified({tensor, tensor}, &Transfer::from);
+  for_each_plane<Bits, Bits>(walk, walk.to.ndim - 2, scan);
+  return is_finite_as(dtype, convert<float>(bits_as<T>(largest)));
 }
 
 class HostRuntime final : public Runtime {
