@@ -11,10 +11,10 @@ namespace moiety::cuda {
 enum BankIndex { kRouted, kShared, kBanks };
 enum Phase { kUpPhase, kDownPhase, kPhases };
 
-inline constexpr int kStepDepth = 64;  // of K, in one step of the pipeline
+inline constexpr int kSliceDepth = 64;  // of K, in an operand tile. A step of the pipeline has one slice or a few
 inline constexpr int kStripRanks = 16;
-inline constexpr int kStripsPerStep = kStepDepth / kStripRanks;
-inline constexpr int kMaxPlanBlocks = 31;  // a scheduler's lane for each, and one lane to spare
+inline constexpr int kStripsPerSlice = kSliceDepth / kStripRanks;
+inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
 /// Sixteen ranks of one adapter, for rows [low, high) of a tile. Adapters of any rank are made of these.
 struct alignas(8) Strip {
@@ -115,7 +115,9 @@ struct Job {
   int tile_rows;
   int strips_per_shrink;
   int shrinks_per_row;
-  Phase first_phase;  // the phases of this launch
+  int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
+  bool streams_weights;      // weights that one ticket reads should leave L2 first
+  Phase first_phase;         // the phases of this launch
   Phase last_phase;
   Activation activation;
   Strided routing_weights;

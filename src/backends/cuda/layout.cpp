@@ -81,7 +81,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace) {
   }
 
   job.plan.tickets = arena.take<int>(kPhases);
-  job.plan.summaries = arena.take<PlanBlock>(job.plan.blocks);
+  job.plan.summaries = arena.take<PlanBlock>(kMaxPlanBlocks);
   job.plan.tiles = arena.take<Tile>(tiles);
   job.plan.progress = arena.take<Progress>(tiles);
   for (Shrink*& list : job.plan.shrinks) list = arena.take<Shrink>(shrinks);

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/combine/combine.hpp"
 #include "backends/cuda/hopper/launcher.hpp"
+#include "backends/cuda/hopper/tile_choice.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/api.hpp"
@@ -41,7 +42,10 @@ void set_matrix(Product& product, int index, const Projection& projection, const
 
 class CudaRunner final : public Runner {
  public:
-  explicit CudaRunner(const Problem& problem) : problem_(problem), launcher_(problem) { prepare_plan(); }
+  explicit CudaRunner(const Problem& problem) : problem_(problem), launcher_(problem) {
+    prepare_long_plan();
+    prepare_short_plan();
+  }
 
   std::size_t workspace_bytes(std::int64_t tokens) const override { return lay_out(problem_, tokens, nullptr).bytes; }
   std::size_t copied_bytes() const override { return launcher_.copied_bytes(); }
@@ -59,7 +63,12 @@ class CudaRunner final : public Runner {
     const TileShape& shape = launcher_.shape_for(problem_, given.shape[0]);
     describe_job(call, shape, layout);
 
-    launch_plan(layout.job, call.stream);
+    if (is_short(layout.job)) {
+      layout.job.plan.blocks = kBanks;
+      launch_short_plan(layout.job, launcher_.head_start(layout.job), call.stream);
+    } else {
+      launch_long_plan(layout.job, call.stream);
+    }
     if (problem_.hooked) {
       run_staged(call, shape, layout);
     } else {
@@ -73,6 +82,7 @@ class CudaRunner final : public Runner {
     Job& job = layout.job;
     job.tile_rows = shape.tile_rows;
     job.strips_per_shrink = shape.strips_per_shrink();
+    choose_order(problem_, job);
     job.first_phase = kUpPhase;
     job.last_phase = kDownPhase;
     job.activation = problem_.config.activation;

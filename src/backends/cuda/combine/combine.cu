@@ -68,6 +68,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
       rows[i] = first + i < end_choice ? __ldcg(routed.row_of_pair + token * combine.top_k + first + i) : kNone;
     }
   };
+  prefetch_parameter(combine);
   find_rows(first_choice);
   const int shared_row = shared.rows != nullptr ? __ldcg(shared.row_of_pair + token) : kNone;
   wait_for_previous_kernel();

@@ -15,8 +15,8 @@ struct BlockShape {
   static constexpr int kTileRows = kTileShapes[Index].tile_rows;
   static constexpr int kGroups = kTileShapes[Index].groups;
   static constexpr int kBlocks = kTileShapes[Index].blocks;
+  static constexpr int kSlices = kTileShapes[Index].slices;
   static constexpr int kStages = kTileShapes[Index].stages;
-  static constexpr int kBlocksPerSm = kTileShapes[Index].blocks_per_sm;
   static constexpr int kGroupRows = 64 * kBlocks;
   static constexpr int kWeightRows = kGroups * kGroupRows;
 
@@ -25,7 +25,7 @@ struct BlockShape {
   static constexpr int kWeightWarps = 2;
   static constexpr int kSchedulerWarp = kMultiplyingWarps + kWeightWarps;
   static constexpr int kPublisherWarp = kSchedulerWarp + 1;
-  static constexpr int kTokenWarps = kTileRows <= 16 ? 1 : kTileRows <= 32 ? 2 : 4;
+  static constexpr int kTokenWarps = kTileRows <= 16 ? 1 : 4;
   static constexpr int kThreads = (kPublisherWarp + 1 + kTokenWarps) * kWarpSize;
 
   // Large tiles need more than an even share of the registers.
@@ -41,11 +41,11 @@ struct BlockMemory {
 };
 
 template <class Shape, DType Type>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
+__global__ void __launch_bounds__(Shape::kThreads, 1)
     experts(const __grid_constant__ Job job, const __grid_constant__ WeightMaps maps) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
   auto& [stages, staging, queues, ring] = *reinterpret_cast<BlockMemory<Shape>*>(shared_bytes);
-  const int warp = warp_index();
+  const int warp = first_lane(warp_index());
 
   constexpr int kLoadingWarps = Shape::kWeightWarps + Shape::kTokenWarps;
   if (warp == 0) ring.init(kLoadingWarps * kWarpSize, Shape::kMultiplyingWarps);
@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     const int phase = lane_index() % kPhases;
     if (job.banks[bank].products[phase].depth > 0) ptx::prefetch_map(maps.of[bank][phase]);
   }
+  if (warp == 3) prefetch_parameter(job);
   ptx::fence_async_proxy();
   __syncthreads();
   wait_for_previous_kernel();
@@ -68,7 +69,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
     if (warp < Shape::kSchedulerWarp) {
       WeightLoader<Shape>(job, maps, queues, stages, ring, warp - Shape::kMultiplyingWarps).run();
     } else if (warp == Shape::kSchedulerWarp) {
-      Scheduler(job, queues).run();
+      Scheduler<Shape>(job, queues).run();
     } else if (warp == Shape::kPublisherWarp) {
       publish_results(job, queues);
     } else {
@@ -80,8 +81,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocksPerSm)
 template <DType Type, int Index>
 ExpertsKernel experts_kernel() {
   using Shape = BlockShape<Index>;
-  constexpr std::size_t kSharedBytesPerSm = 228 * 1024;
-  static_assert((sizeof(BlockMemory<Shape>) + 1024) * Shape::kBlocksPerSm <= kSharedBytesPerSm);
+  static_assert(sizeof(BlockMemory<Shape>) <= 227 * 1024);
   static_assert(kTileShapes[Index].strips_per_shrink() <= kMaxStripsPerShrink);
   return {experts<Shape, Type>, Shape::kThreads, sizeof(BlockMemory<Shape>)};
 }

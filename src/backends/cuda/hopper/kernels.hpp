@@ -15,16 +15,20 @@ struct TileShape {
   int tile_rows;
   int groups;  // warpgroups that multiply
   int blocks;  // of 64 weight rows, in each warpgroup
+  int slices;  // of K, in each step
   int stages;
-  int blocks_per_sm;
 
   constexpr int weight_rows() const { return 64 * groups * blocks; }
   constexpr int strips_per_shrink() const { return 4 * groups; }
 };
 
+enum TileShapeIndex { k16x64, k16x128, k96x128, k144x256 };
+
 inline constexpr std::array kTileShapes{
-    TileShape{"16x64", 16, 1, 1, 10, 2},    TileShape{"32x128", 32, 2, 1, 10, 1}, TileShape{"96x128", 96, 2, 1, 7, 1},
-    TileShape{"144x256", 144, 2, 2, 4, 1}, TileShape{"192x128", 192, 2, 1, 5, 1},
+    TileShape{"16x64", 16, 1, 1, 2, 10},
+    TileShape{"16x128", 16, 2, 1, 2, 5},
+    TileShape{"96x128", 96, 2, 1, 1, 7},
+    TileShape{"144x256", 144, 2, 2, 1, 4},
 };
 
 struct WeightMaps {

@@ -1,5 +1,6 @@
 #include "backends/cuda/hopper/launcher.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "backends/cuda/hopper/tile_choice.hpp"
@@ -47,8 +48,22 @@ void HopperLauncher::launch(const TileShape& shape, const Job& job, Stream strea
   const std::size_t index = &shape - kTileShapes.data();
   const ExpertsKernel& kernel = kernels_[index];
   const std::array<const void*, 2> arguments{&job, &maps_[index]};
-  launch_untyped(reinterpret_cast<const void*>(kernel.entry),
-                 {dim3(sms_ * shape.blocks_per_sm), kernel.threads, kernel.shared_bytes}, stream, arguments.data());
+  launch_untyped(reinterpret_cast<const void*>(kernel.entry), {dim3(sms_), kernel.threads, kernel.shared_bytes}, stream,
+                 arguments.data());
+}
+
+HeadStart HopperLauncher::head_start(const Job& job) const {
+  constexpr std::int64_t kBytes = 12 << 20;  // what memory delivers until the experts ask for their first weights
+  const auto& [first, second] = weights_[kRouted][kUpPhase].matrices();
+  if (!first.defined()) return {};
+  const int matrices = second.defined() ? 2 : 1;
+  const std::int64_t rows = job.banks[kRouted].rows * matrices * first.shape[1];
+  return {.matrices = {static_cast<const char*>(first.data), static_cast<const char*>(second.data)},
+          .matrix_count = matrices,
+          .expert_pitch = first.strides[0] * 2,
+          .row_pitch = first.strides[1] * 2,
+          .rows = static_cast<int>(first.shape[1]),
+          .row_bytes = static_cast<int>(std::min(kBytes / rows, first.shape[2] * 2) / 256 * 256)};
 }
 
 std::size_t HopperLauncher::copied_bytes() const {

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/hopper/kernels.hpp"
 #include "backends/cuda/hopper/weights.hpp"
+#include "backends/cuda/plan/plan.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {
@@ -15,6 +16,8 @@ class HopperLauncher {
 
   const TileShape& shape_for(const Problem& problem, std::int64_t tokens) const;
   void launch(const TileShape& shape, const Job& job, Stream stream) const;
+
+  HeadStart head_start(const Job& job) const;
 
   bool gate_is_second(int bank) const { return weights_[bank][kUpPhase].gate_is_second(); }
   std::size_t copied_bytes() const;

@@ -40,7 +40,7 @@ class Multiplier {
 
   __device__ __forceinline__ void multiply(const Work& work) {
     const int rows = first_lane(work.rows);
-    run_steps<Shape::kBlocks, 8, Shape::kTileRows>(first_lane(work.depth_steps + work.expand_steps()), 0, rows);
+    run_steps<Shape::kBlocks, 8, Shape::kTileRows>(first_lane(work.depth_steps + work.expand_steps), 0, rows);
     epilogue_.finish_multiply(sums_, work, rows);
   }
 
@@ -73,17 +73,21 @@ class Multiplier {
     __builtin_assume(steps > 0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at_.advance()) {
-      const std::uint64_t weights = ptx::descriptor(stages_.weights(at_) + warp_ / 4 * Shape::kGroupRows * ptx::kRowBytes);
-      const std::uint64_t tokens = ptx::descriptor(stages_.tokens(at_) + first_row * ptx::kRowBytes);
+      const std::uint64_t weights =
+          ptx::descriptor(stages_.weights(at_, 0) + warp_ / 4 * Shape::kGroupRows * ptx::kRowBytes);
+      const std::uint64_t tokens = ptx::descriptor(stages_.tokens(at_, 0) + first_row * ptx::kRowBytes);
       ring_.wait_until_full(at_);
       ptx::fence_async_proxy();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < kStepDepth / 16; ++k) {
+      for (int k = 0; k < 4 * Shape::kSlices; ++k) {
+        // A descriptor counts in units of 16 bytes.
+        const auto offset = [&](int row) { return row * ptx::kRowBytes / 16 + k % 4 * 2; };
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
-          ptx::Wgmma<N>::template run<Type>(sums_.values[block], weights + block * (64 * ptx::kRowBytes / 16) + 2 * k,
-                                            tokens + 2 * k, k > 0 || step > 0);
+          ptx::Wgmma<N>::template run<Type>(sums_.values[block],
+                                            weights + offset(k / 4 * Shape::kWeightRows + block * 64),
+                                            tokens + offset(k / 4 * Shape::kTileRows), k > 0 || step > 0);
         }
       }
       ptx::wgmma_commit();

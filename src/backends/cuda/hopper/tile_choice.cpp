@@ -8,15 +8,33 @@
 
 namespace moiety::cuda {
 
+namespace {
+
+constexpr std::int64_t kRoomInL2 = 12 << 20;
+
+}  // namespace
+
 int choose_tile_shape(const Problem& problem, std::int64_t tokens, int sms) {
   const bool routed = problem.routed.defined();
   const ExpertWeights& weights = routed ? problem.routed : problem.shared;
   const std::int64_t pairs = tokens * (routed ? problem.config.top_k : 1);
-  const double rows_per_expert = static_cast<double>(pairs) / static_cast<double>(weights.experts());
-  const std::int64_t wide_tickets = std::min(pairs, weights.experts()) * ceil_div(2 * weights.width(), 128);
-  if (rows_per_expert <= 8 && wide_tickets < 2 * std::int64_t{sms}) return 0;
-  if (rows_per_expert <= 16) return 1;
-  return rows_per_expert <= 72 ? 2 : 3;
+  // A tile should hold all of an expert's rows, and there should be a few tickets for each SM.
+  if (tokens <= kTileShapes[k16x128].tile_rows) {
+    const std::int64_t wide_tickets = std::min(pairs, weights.experts()) * ceil_div(2 * weights.width(), 128);
+    return wide_tickets < 4 * std::int64_t{sms} ? k16x64 : k16x128;
+  }
+  // The margin is for the experts that get more than the mean.
+  return pairs <= weights.experts() * (kTileShapes[k96x128].tile_rows * 3 / 4) ? k96x128 : k144x256;
+}
+
+void choose_order(const Problem& problem, Job& job) {
+  const std::int64_t hidden = (problem.routed.defined() ? problem.routed : problem.shared).hidden();
+  const std::int64_t input_bytes = job.tokens * hidden * 2;
+  // Shrinking just ahead of the multiplies saves reading the input twice, which matters only if it does not stay in L2.
+  job.shrink_lead[kUpPhase] = input_bytes > kRoomInL2 ? 1 : kMaxPlanBlocks;
+  job.shrink_lead[kDownPhase] = kMaxPlanBlocks;
+  // It pays where memory is the limit, most of all on an H200. With long tiles it costs a little.
+  job.streams_weights = job.tile_rows < kTileShapes[k144x256].tile_rows;
 }
 
 std::optional<int> forced_tile_shape() {

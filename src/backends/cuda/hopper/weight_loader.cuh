@@ -28,13 +28,13 @@ class WeightLoader {
 
  private:
   // About the time that the scheduler needs to have the next work ready.
-  static constexpr int kStepsOfNotice = 4;
+  static constexpr int kStepsOfNotice = Shape::kSlices > 1 ? 1 : 3;
 
   /// Runs `fill` on the stage of each step of K, and asks for the next ticket shortly before the work's end.
   template <class Fill>
   __device__ __forceinline__ void for_each_step(const Work& work, Fill fill) {
     const int steps = work.depth_steps;
-    const int notice_step = min(max(steps + work.expand_steps() - kStepsOfNotice, 0), steps - 1);
+    const int notice_step = min(max(steps + work.expand_steps - kStepsOfNotice, 0), steps - 1);
     for (int step = 0; step < steps; ++step, at_.advance()) {
       if (step == notice_step && leads_ && lane_index() == 0) queues_.wanted.arrive();
       ring_.wait_until_empty(at_);
@@ -48,14 +48,18 @@ class WeightLoader {
     const int row = paired ? 0 : work.part * Shape::kWeightRows;
     const int row_group = paired ? work.part * (Shape::kWeightRows / 16) : 0;
     const int expert = work.expert;
-    const std::uint64_t policy = ptx::cache_policy(work.sole_reader);
+    const std::uint64_t policy = ptx::cache_policy(work.streams);
     for_each_step(work, [&](int step, ptx::Barrier& full) {
       // No lane may fall a whole round of the ring behind the one that arrives for it.
       __syncwarp();
       if (lane_index() != 0) return;
       if (leads_) {
-        ptx::expect_bytes(full, Shape::kWeightRows * ptx::kRowBytes);
-        ptx::tma_load(stages_.weights(at_), map, full, policy, step * kStepDepth, row, 0, row_group, expert);
+        ptx::expect_bytes(full, Shape::kSlices * Shape::kWeightRows * ptx::kRowBytes);
+#pragma unroll
+        for (int slice = 0; slice < Shape::kSlices; ++slice) {
+          ptx::tma_load(stages_.weights(at_, slice), map, full, policy, (step * Shape::kSlices + slice) * kSliceDepth,
+                        row, 0, row_group, expert);
+        }
       }
       ptx::arrive_for_all_lanes(full);
     });
@@ -63,16 +67,21 @@ class WeightLoader {
 
   __device__ __forceinline__ void load_a(const Work& work) {
     const int depth = work.product(job_).depth;
+    ACopier<Shape, decltype(lanes_)> copier(work, lanes_);
     for_each_step(work, [&](int step, ptx::Barrier& full) {
-      copy_a_step<Shape>(work, step, depth, lanes_, stages_.weights(at_));
+      copier.copy(depth - step * Shape::kSlices * kSliceDepth, stages_.weights(at_, 0));
       full.arrive_after_copies();
     });
   }
 
   __device__ __forceinline__ void load_b(const Work& work) {
-    queues_.for_each_expand_step(work.expand_steps(), strip_at_, lanes_.chunk / 2, [&](const StripSource& strip) {
+    queues_.for_each_expand_step<Shape::kSlices>(work.expand_steps, strip_at_, [&](const StripSource* strips) {
       ring_.wait_until_empty(at_);
-      copy_b_strip<Shape>(strip, work.product(job_), work.part, lanes_, stages_.weights(at_));
+#pragma unroll
+      for (int slice = 0; slice < Shape::kSlices; ++slice) {
+        copy_b_strip<Shape>(strips[slice * kStripsPerSlice + lanes_.chunk / 2], work.product(job_), work.part, lanes_,
+                            stages_.weights(at_, slice));
+      }
       ring_.full[at_.index].arrive_after_copies();
       at_.advance();
     });

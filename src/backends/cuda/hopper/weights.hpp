@@ -13,10 +13,12 @@ class TmaWeights {
   /// `gate` is optional.
   TmaWeights(const TensorView& gate, const TensorView& other);
 
-  /// Its box is one step of K by `rows` weight rows, with gate and up taking turns in eights.
+  /// Its box is one slice of K by `rows` weight rows, with gate and up taking turns in eights.
   CUtensorMap map(int rows) const;
   /// TMA's strides are unsigned, so whichever matrix lies first in memory comes first in a box.
   bool gate_is_second() const { return gate_is_second_; }
+  /// In that order, where they are read. The second may be undefined.
+  const std::array<TensorView, 2>& matrices() const { return read_; }
 
   std::size_t copied_bytes() const { return copy_.bytes(); }
   void refresh_copy(Stream stream) const;

@@ -7,9 +7,7 @@
 namespace moiety::cuda {
 
 /// v * sigmoid(2 z), as v / 2 * (1 + tanh(z)): one special-function instruction in place of two.
-__device__ __forceinline__ float times_sigmoid(float v, float z) {
-  return fmaf(0.5F * v, ptx::fast_tanh(z), 0.5F * v);
-}
+__device__ __forceinline__ float times_sigmoid(float v, float z) { return fmaf(0.5F * v, ptx::fast_tanh(z), 0.5F * v); }
 
 __device__ __forceinline__ float plain_swiglu(float gate, float up) { return times_sigmoid(gate, 0.5F * gate) * up; }
 

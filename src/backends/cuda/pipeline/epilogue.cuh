@@ -88,7 +88,8 @@ class Epilogue {
     with_function(job_.activation, [&](auto function) {
       tokens.for_each([&](int /*block*/, int /*row*/, float& first, float& second) {
         if constexpr (Paired) {
-          first = function(gate_is_second ? second : first) * clamp_up(job_.activation, gate_is_second ? first : second);
+          first =
+              function(gate_is_second ? second : first) * clamp_up(job_.activation, gate_is_second ? first : second);
         } else {
           first = function(first);
           second = function(second);

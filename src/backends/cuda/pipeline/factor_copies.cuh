@@ -5,26 +5,46 @@
 
 namespace moiety::cuda {
 
-/// One step of K for a shrink's strips of A. Strip i fills the rows that multiplying warp i reads first.
+/// A shrink's strips of A. Strip i fills the rows that multiplying warp i reads first.
 template <class Shape, class Lanes>
-__device__ __forceinline__ void copy_a_step(const Work& work, int step, int depth, const Lanes& lanes,
-                                            std::uint32_t tile) {
-  const int bytes = lanes.bytes_of(depth - step * kStepDepth);
-  const int strips = work.strips;
-#pragma unroll 4
-  for (int index = 0; index < strips; ++index) {
-    const StripSource& strip = work.shrunk_strips[index];
-    const char* from = strip.matrices[0] + step * ptx::kRowBytes + lanes.chunk * 16;
-    const int pitch = strip.pitch;
-    const int ranks = strip.ranks;
-    const std::uint32_t to = tile + (index / 4 * Shape::kGroupRows + index % 4 * kStripRanks) * ptx::kRowBytes;
+class ACopier {
+ public:
+  __device__ __forceinline__ ACopier(const Work& work, const Lanes& lanes) : lanes_(lanes), strips_(work.strips) {
 #pragma unroll
-    for (int first = 0; first < kStripRanks; first += Lanes::kRowsAtOnce) {
-      const int rank = first + lanes.first_row;
-      ptx::copy16(to + ptx::swizzled(rank, lanes.chunk), from + std::int64_t{rank} * pitch, rank < ranks ? bytes : 0);
+    for (int index = 0; index < Shape::kMultiplyingWarps; ++index) {
+      const StripSource& strip = work.shrunk_strips[index];
+      rows_[index] = strip.matrices[0] + std::int64_t{lanes.first_row} * strip.pitch + lanes.chunk * 16;
+      half_pitches_[index] = 8 * strip.pitch;
+      present_ |= ((lanes.first_row < strip.ranks ? 1 : 0) | (lanes.first_row + 8 < strip.ranks ? 2 : 0)) << 2 * index;
     }
   }
-}
+
+  /// Copies one step, of which `left` elements of K remain.
+  __device__ __forceinline__ void copy(int left, std::uint32_t tile) {
+    static_assert(Lanes::kRowsAtOnce == 8, "a thread has one row in each half of a strip");
+    const std::uint32_t first = tile + ptx::swizzled(lanes_.first_row, lanes_.chunk);
+#pragma unroll
+    for (int index = 0; index < Shape::kMultiplyingWarps; ++index) {
+      if (index >= strips_) break;
+#pragma unroll
+      for (int i = 0; i < 2 * Shape::kSlices; ++i) {
+        const int half = i % 2;
+        const int slice = i / 2;
+        const int row = slice * Shape::kWeightRows + index / 4 * Shape::kGroupRows + index % 4 * kStripRanks + half * 8;
+        ptx::copy16(first + row * ptx::kRowBytes, rows_[index] + half * half_pitches_[index] + slice * ptx::kRowBytes,
+                    (present_ >> (2 * index + half) & 1) != 0 ? lanes_.bytes_of(left - slice * kSliceDepth) : 0);
+      }
+      rows_[index] += Shape::kSlices * ptx::kRowBytes;
+    }
+  }
+
+ private:
+  const Lanes& lanes_;
+  const int strips_;
+  const char* rows_[Shape::kMultiplyingWarps];
+  std::uint32_t half_pitches_[Shape::kMultiplyingWarps];
+  unsigned present_ = 0;  // a bit for each of this thread's rows that the adapter has
+};
 
 /// A strip's columns of B, for one block of weight rows. What the strip does not cover is written as zeros.
 template <class Shape, class Lanes>

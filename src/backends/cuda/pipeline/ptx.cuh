@@ -32,10 +32,11 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
   __device__ __forceinline__ void wait(int parity) {
-    asm volatile("{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra AGAIN; }" ::
-                     "r"(address()),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra AGAIN; }" ::"r"(
+            address()),
+        "r"(parity)
+        : "memory");
   }
 };
 
@@ -44,6 +45,7 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
 }
 
 /// Writes 16 bytes: the first `bytes` from memory, then zeros. It reads nothing beyond them.
+/// It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 __device__ __forceinline__ void copy16(std::uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }

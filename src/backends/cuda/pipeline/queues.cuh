@@ -3,7 +3,7 @@
 
 #include "backends/cuda/job.hpp"
 #include "backends/cuda/pipeline/ptx.cuh"
-#include "backends/cuda/warp.cuh"
+#include "backends/cuda/runtime/warp.cuh"
 
 namespace moiety::cuda {
 
@@ -61,13 +61,13 @@ struct alignas(16) Work {
   int first_row;
   int rows;
   int depth_steps;
-  int strips;  // that it shrinks, or that it expands in further steps
+  int expand_steps;
+  int strips;  // that it shrinks, or that it expands
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
-  bool sole_reader;  // no other ticket reads these weights
+  bool streams;      // its weights should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
 
-  __device__ int expand_steps() const { return kind == WorkKind::kMultiply ? ceil_div(strips, kStripsPerStep) : 0; }
   __device__ const Product& product(const Job& job) const { return job.banks[bank].products[phase]; }
 };
 
@@ -75,7 +75,6 @@ struct alignas(16) Work {
 struct Queues {
   static constexpr int kWorks = 6;
   static constexpr int kStripBatches = 3;
-  static constexpr int kBatchSteps = kWarpSize / kStripsPerStep;
 
   Work works[kWorks];
   StripSource strips[kStripBatches][kWarpSize];
@@ -100,13 +99,16 @@ struct Queues {
     }
   }
 
-  /// For a loading warp: calls run(strip) at each expand step, with the step's strip number `column`.
-  template <class Run>
-  __device__ __forceinline__ void for_each_expand_step(int steps, Cursor<kStripBatches>& at, int column, Run run) {
+  /// For a loading warp: calls run(the step's strips) at each expand step.
+  template <int Slices, class Run>
+  __device__ __forceinline__ void for_each_expand_step(int steps, Cursor<kStripBatches>& at, Run run) {
+    constexpr int kStripsPerStep = Slices * kStripsPerSlice;
+    constexpr int kBatchSteps = kWarpSize / kStripsPerStep;
     for (int first = 0; first < steps; first += kBatchSteps, at.advance()) {
       strip_ring.wait_until_full(at);
       const int count = min(steps - first, kBatchSteps);
-      for (int step = 0; step < count; ++step) run(strips[at.index][step * kStripsPerStep + column]);
+#pragma unroll 1
+      for (int step = 0; step < count; ++step) run(&strips[at.index][step * kStripsPerStep]);
       strip_ring.empty[at.index].arrive_as_warp();
     }
   }

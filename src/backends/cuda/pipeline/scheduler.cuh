@@ -1,7 +1,7 @@
 // The warp that draws tickets and turns them into work, and the warp that announces finished work.
 //
-// Tickets run through the up phase and then the down phase. Within a phase, the shrinks of one plan block come before
-// the multiplies of the block before it: early enough to be done in time, and close enough to share tokens in L2.
+// Tickets run through the up phase and then the down phase. Within a phase, shrinks run `Job::shrink_lead` plan blocks
+// ahead of the multiplies: early enough to be done in time, and close enough to share their tokens in L2.
 // Work waits only for earlier tickets, which running blocks hold, so nothing can deadlock.
 #pragma once
 
@@ -9,6 +9,7 @@
 
 namespace moiety::cuda {
 
+template <class Shape>
 class Scheduler {
  public:
   __device__ Scheduler(const Job& job, Queues& queues) : job_(job), queues_(queues) {}
@@ -28,39 +29,47 @@ class Scheduler {
  private:
   __device__ int draw() const { return lane_index() == 0 ? atomicAdd(&job_.plan.tickets[job_.first_phase], 1) : 0; }
 
-  // Lane i keeps plan block i, and the end of a run of tickets: that block's shrinks and block i - 1's multiplies.
+  // Lane i keeps plan block i, and where its tickets begin.
   __device__ void read_plan() {
-    block_ = lane_index() < job_.plan.blocks ? job_.plan.summaries[lane_index()] : PlanBlock{};
+    const int lane = lane_index();
+    block_ = lane < job_.plan.blocks ? job_.plan.summaries[lane] : PlanBlock{};
     int total = 0;
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
-      const int multiplies = block_.tiles * job_.banks[block_.bank].products[phase].parts;
-      const int earlier = __shfl_up_sync(kAllLanes, multiplies, 1);
       const bool runs = phase >= job_.first_phase && phase <= job_.last_phase;
-      const int count = runs ? block_.shrinks[phase] + (lane_index() > 0 ? earlier : 0) : 0;
-      ends_[phase] = total + inclusive_sum(count);
-      begins_[phase] = ends_[phase] - count;
-      total = last_lane(ends_[phase]);
+      const int shrinks = runs ? block_.shrinks[phase] : 0;
+      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].parts : 0;
+      const int shrinks_so_far = inclusive_sum(shrinks);
+      const int multiplies_before = inclusive_sum(multiplies) - multiplies;
+      const int lead = job_.shrink_lead[phase];
+      first_shrink_ticket_[phase] =
+          total + shrinks_so_far - shrinks + from_lane(max(lane - lead, 0), multiplies_before);
+      first_multiply_ticket_[phase] =
+          total + multiplies_before + from_lane(min(lane + lead, kWarpSize - 1), shrinks_so_far);
+      total = last_lane(first_multiply_ticket_[phase] + multiplies);
+      phase_end_[phase] = total;
     }
   }
 
   /// Returns false when there are no more tickets.
   __device__ bool post(int ticket, Work& work) {
-    const bool down = ticket >= last_lane(ends_[kUpPhase]);
-    const int phase = down ? kDownPhase : kUpPhase;
-    const int lane = __ffs(__ballot_sync(kAllLanes, ticket < (down ? ends_[kDownPhase] : ends_[kUpPhase]))) - 1;
-    if (lane < 0) {
+    if (ticket >= phase_end_[kDownPhase]) {
       work.kind = WorkKind::kNoMore;
       announce();
       return false;
     }
-    const auto from = [](int source, int value) { return __shfl_sync(kAllLanes, value, source); };
-    const int index = ticket - from(lane, down ? begins_[kDownPhase] : begins_[kUpPhase]);
-    const int shrinks = from(lane, down ? block_.shrinks[kDownPhase] : block_.shrinks[kUpPhase]);
-    if (index < shrinks) {
-      post_shrink(work, from(lane, block_.bank), phase, from(lane, block_.first_shrink) + index);
+    const bool down = ticket >= phase_end_[kUpPhase];
+    const int phase = down ? kDownPhase : kUpPhase;
+    const auto of_phase = [&](const int(&values)[kPhases]) { return down ? values[kDownPhase] : values[kUpPhase]; };
+    const int shrink = ticket - of_phase(first_shrink_ticket_);
+    if (const unsigned found = __ballot_sync(kAllLanes, shrink >= 0 && shrink < of_phase(block_.shrinks))) {
+      const int lane = __ffs(found) - 1;
+      post_shrink(work, from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_shrink + shrink));
     } else {
-      post_multiply(work, from(lane - 1, block_.bank), phase, from(lane - 1, block_.first_tile), index - shrinks);
+      const int multiply = ticket - of_phase(first_multiply_ticket_);
+      const int lane = __popc(__ballot_sync(kAllLanes, multiply >= 0)) - 1;
+      post_multiply(work, from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_tile),
+                    from_lane(lane, multiply));
     }
     return true;
   }
@@ -69,12 +78,12 @@ class Scheduler {
     const Shrink shrink = job_.plan.shrinks[phase][index];
     const Tile tile = job_.plan.tiles[shrink.tile];
     const Product& product = job_.banks[bank].products[phase];
-    const int strips = min(strips_of(tile, phase) - shrink.first_strip, job_.strips_per_shrink);
+    const int strips = min(strips_of(tile, phase) - shrink.first_strip, Shape::kMultiplyingWarps);
     StripSource source{};
     if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
     // Only the rows of these strips' adapters take part.
     const int low = first_lane(source.low);
-    const int high = __shfl_sync(kAllLanes, static_cast<int>(source.high), strips - 1);
+    const int high = from_lane(strips - 1, source.high);
     source.low -= low;
     source.high -= low;
     if (lane_index() < kMaxStripsPerShrink) work.shrunk_strips[lane_index()] = source;
@@ -124,11 +133,13 @@ class Scheduler {
     work.expert = tile.expert;
     work.first_row = tile.first_row;
     work.rows = tile.rows;
-    work.depth_steps = ceil_div(job_.banks[bank].products[phase].depth, kStepDepth);
+    work.depth_steps = ceil_div(job_.banks[bank].products[phase].depth, Shape::kSlices * kSliceDepth);
+    work.expand_steps =
+        kind == WorkKind::kShrink ? 0 : ceil_div(strips_of(tile, phase), Shape::kSlices * kStripsPerSlice);
     work.strips = strips_of(tile, phase);
     work.tile = tile_index;
-    work.tile_shrinks = ceil_div(strips_of(tile, phase), job_.strips_per_shrink);
-    work.sole_reader = tile.siblings == 1;
+    work.tile_shrinks = ceil_div(strips_of(tile, phase), Shape::kMultiplyingWarps);
+    work.streams = job_.streams_weights && tile.siblings == 1;
   }
 
   template <bool ForShrink>
@@ -175,8 +186,9 @@ class Scheduler {
   Cursor<Queues::kWorks> work_at_;
   Cursor<Queues::kStripBatches> strip_at_;
   PlanBlock block_;
-  int begins_[kPhases];
-  int ends_[kPhases];
+  int first_shrink_ticket_[kPhases];
+  int first_multiply_ticket_[kPhases];
+  int phase_end_[kPhases];
 };
 
 /// Tells other blocks of finished work. The fence that this needs takes a microsecond, which no other warp can spare.

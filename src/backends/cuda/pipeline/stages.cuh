@@ -5,16 +5,21 @@
 
 namespace moiety::cuda {
 
-/// A stage holds one step of K for `Shape::kWeightRows` weight rows and up to `Shape::kTileRows` tokens.
+/// A stage holds `Shape::kSlices` slices of K, for `Shape::kWeightRows` weight rows and up to `Shape::kTileRows`
+/// tokens.
 template <class Shape>
 struct Stages {
   using At = Cursor<Shape::kStages>;
 
-  alignas(1024) std::uint8_t weight_tiles[Shape::kStages][Shape::kWeightRows * ptx::kRowBytes];
-  alignas(1024) std::uint8_t token_tiles[Shape::kStages][Shape::kTileRows * ptx::kRowBytes];
+  alignas(1024) std::uint8_t weight_tiles[Shape::kStages][Shape::kSlices][Shape::kWeightRows * ptx::kRowBytes];
+  alignas(1024) std::uint8_t token_tiles[Shape::kStages][Shape::kSlices][Shape::kTileRows * ptx::kRowBytes];
 
-  __device__ __forceinline__ std::uint32_t weights(At at) const { return ptx::shared_address(weight_tiles[at.index]); }
-  __device__ __forceinline__ std::uint32_t tokens(At at) const { return ptx::shared_address(token_tiles[at.index]); }
+  __device__ __forceinline__ std::uint32_t weights(At at, int slice) const {
+    return ptx::shared_address(weight_tiles[at.index]) + slice * sizeof(weight_tiles[0][0]);
+  }
+  __device__ __forceinline__ std::uint32_t tokens(At at, int slice) const {
+    return ptx::shared_address(token_tiles[at.index]) + slice * sizeof(token_tiles[0][0]);
+  }
 };
 
 /// Eight threads copy a row of an operand tile, 16 bytes each.

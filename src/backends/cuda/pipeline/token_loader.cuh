@@ -24,11 +24,18 @@ class TokenLoader {
   using Lanes = CopyLanes<Shape::kTokenWarps>;
   static constexpr int kRounds = ceil_div(Shape::kTileRows, Lanes::kRowsAtOnce);
 
-  __device__ static void wait_for(const int* counter, int target) {
-    if (lane_index() == 0) {
-      while (ptx::load_acquire(counter) < target) __nanosleep(32);
+  /// Waits for the tile's activations, or else for its shrinks. Returns whether the shrinks are done: one round trip to
+  /// L2 reads both counters, which mostly saves a second wait.
+  __device__ __forceinline__ bool wait_for(const Work& work, bool activations) const {
+    const Progress& progress = job_.plan.progress[work.tile];
+    const bool of_shrinks = lane_index() == 0;
+    const int* counter = of_shrinks ? &progress.shrunk[work.phase] : &progress.activated;
+    const int target = of_shrinks ? work.tile_shrinks : job_.banks[work.bank].products[kUpPhase].parts;
+    for (;; __nanosleep(32)) {
+      const unsigned done = __ballot_sync(kAllLanes, ptx::load_acquire(counter) >= target);
+      __syncwarp();
+      if ((done & (activations ? 2 : 1)) != 0) return (done & 1) != 0;
     }
-    __syncwarp();
   }
 
   __device__ __forceinline__ void gather_inputs(const Work& work) {
@@ -40,47 +47,50 @@ class TokenLoader {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
       sources[i] = product.input_of_row != nullptr ? product.input_of_row[row] : row;
     }
-    if (product.follows_up) {
-      wait_for(&job_.plan.progress[work.tile].activated, job_.banks[work.bank].products[kUpPhase].parts);
-    }
+    shrunk_is_ready_ = product.follows_up && wait_for(work, true);
     const std::uint32_t pitch = product.input_pitch;
     const char* from = static_cast<const char*>(product.input) + lanes_.chunk * 16;
-    for (int left = product.depth; left > 0; left -= kStepDepth, from += ptx::kRowBytes, at_.advance()) {
-      const int bytes = lanes_.bytes_of(left);
+    constexpr int kSlices = Shape::kSlices;
+    for (int left = product.depth; left > 0; left -= kSlices * kSliceDepth, from += kSlices * ptx::kRowBytes) {
       ring_.wait_until_empty(at_);
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
-        if (row < rows) {
-          ptx::copy16(stages_.tokens(at_) + ptx::swizzled(row, lanes_.chunk),
-                      from + std::uint64_t{sources[i]} * pitch, bytes);
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice) {
+          if (row >= rows) continue;
+          ptx::copy16(stages_.tokens(at_, slice) + ptx::swizzled(row, lanes_.chunk),
+                      from + std::uint64_t{sources[i]} * pitch + slice * ptx::kRowBytes,
+                      lanes_.bytes_of(left - slice * kSliceDepth));
         }
       }
       ring_.full[at_.index].arrive_after_copies();
+      at_.advance();
     }
   }
 
   // Rows of other adapters are written as zeros and not read, so a strip adds exactly nothing to them.
   __device__ __forceinline__ void gather_shrunk(const Work& work) {
-    const int steps = work.expand_steps();
+    const int steps = work.expand_steps;
     if (steps == 0) return;
-    wait_for(&job_.plan.progress[work.tile].shrunk[work.phase], work.tile_shrinks);
+    if (!shrunk_is_ready_) wait_for(work, false);
     constexpr int kPitch = kStripRanks * 2;
     const int rows = work.rows;
     const std::int64_t block_pitch = std::int64_t{job_.banks[work.bank].rows} * kPitch;
     const char* first = static_cast<const char*>(work.product(job_).shrunk) +
                         std::int64_t{work.first_row + lanes_.first_row} * kPitch + lanes_.chunk % 2 * 16;
-    queues_.for_each_expand_step(steps, strip_at_, lanes_.chunk / 2, [&](const StripSource& strip) {
-      const char* from = first + strip.block * block_pitch;
-      const int low = strip.low;
-      const int high = strip.high;
+    queues_.for_each_expand_step<Shape::kSlices>(steps, strip_at_, [&](const StripSource* strips) {
       ring_.wait_until_empty(at_);
 #pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
-        if (row < rows) {
-          ptx::copy16(stages_.tokens(at_) + ptx::swizzled(row, lanes_.chunk), from + i * Lanes::kRowsAtOnce * kPitch,
-                      low <= row && row < high ? 16 : 0);
+      for (int slice = 0; slice < Shape::kSlices; ++slice) {
+        const StripSource strip = strips[slice * kStripsPerSlice + lanes_.chunk / 2];
+        const char* from = first + strip.block * block_pitch;
+#pragma unroll
+        for (int i = 0; i < kRounds; ++i) {
+          const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
+          if (row >= rows) continue;
+          ptx::copy16(stages_.tokens(at_, slice) + ptx::swizzled(row, lanes_.chunk),
+                      from + i * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high ? 16 : 0);
         }
       }
       ring_.full[at_.index].arrive_after_copies();
@@ -93,6 +103,7 @@ class TokenLoader {
   Stages<Shape>& stages_;
   RingBarriers<Shape::kStages>& ring_;
   const Lanes lanes_;
+  bool shrunk_is_ready_ = false;
   typename Stages<Shape>::At at_;
   Cursor<Queues::kStripBatches> strip_at_;
 };

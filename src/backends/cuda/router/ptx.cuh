@@ -5,11 +5,6 @@
 
 namespace moiety::cuda::router_ptx {
 
-/// A hint, so it is safe even while an earlier kernel writes there.
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
 /// Copies 16 bytes, or writes zeros without reading.
 __device__ __forceinline__ void copy_async(uint4* shared, const void* global, bool valid) {
   asm volatile(

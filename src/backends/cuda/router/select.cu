@@ -211,7 +211,7 @@ __device__ __forceinline__ void prefetch_vector(const Strided& vector) {
   if (!vector) return;
 #pragma unroll 1
   for (std::int64_t i = threadIdx.x * 8; i < vector.rows; i += blockDim.x * 8) {
-    router_ptx::prefetch_to_l2(static_cast<const char*>(vector.data) + vector.offset(i, 0) * size_of(vector.dtype));
+    prefetch_to_l2(static_cast<const char*>(vector.data) + vector.offset(i, 0) * size_of(vector.dtype));
   }
 }
 

@@ -18,7 +18,7 @@ __device__ __forceinline__ void prefetch_span(const void* address, std::int64_t 
   constexpr int kFetchBytes = 64;
 #pragma unroll 1
   for (int at = thread * kFetchBytes; at < bytes; at += threads * kFetchBytes) {
-    router_ptx::prefetch_to_l2(static_cast<const char*>(address) + at);
+    prefetch_to_l2(static_cast<const char*>(address) + at);
   }
 }
 

@@ -155,7 +155,8 @@ LaunchShape shape_of(const PieceBatch& batch) { return {dim3(batch.blocks()), kR
 }  // namespace
 
 void launch_copy(std::span<const Transfer> transfers, Stream stream) {
-  for_each_batch(transfers, [&](const PieceBatch& batch) { launch(copy_kernel, shape_of(batch), stream, batch); });
+  // It captures so little that std::function does not allocate.
+  for_each_batch(transfers, [stream](const PieceBatch& batch) { launch(copy_kernel, shape_of(batch), stream, batch); });
 }
 
 void launch_find_non_finite(std::span<const TensorView> tensors, DType dtype, std::uint8_t* found, Stream stream) {

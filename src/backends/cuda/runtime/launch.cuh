@@ -17,6 +17,18 @@ void launch(void (*kernel)(Args...), LaunchShape shape, Stream stream, const std
   launch_untyped(reinterpret_cast<const void*>(kernel), shape, stream, arguments);
 }
 
+/// Brings a kernel's parameter into the constant cache while there is time, before the wait. Read on demand, each of
+/// its lines would cost a miss in turn.
+template <class Parameter>
+__device__ __forceinline__ void prefetch_parameter(const Parameter& parameter) {
+  constexpr int kLineWords = 16;
+  int sum = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(Parameter) / sizeof(int); i += kLineWords)
+    sum += reinterpret_cast<const int*>(&parameter)[i];
+  __nanosleep(sum & 1);  // a use that the compiler cannot drop
+}
+
 /// Returns once the previous kernel has finished and its writes are visible.
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900

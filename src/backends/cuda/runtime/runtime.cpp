@@ -29,6 +29,11 @@ class CudaRuntime final : public Runtime {
   }
 
   void copy(std::span<const Transfer> transfers, Stream stream) const override {
+    const DeviceGuard guard(device_.index);
+    // A forward comes this way, and must not allocate.
+    const auto is_within = [](const Transfer& transfer) { return transfer.to.device == transfer.from.device; };
+    if (std::ranges::all_of(transfers, is_within)) return launch_copy(transfers, stream);
+
     std::vector<Transfer> within;
     std::vector<Transfer> with_host;
     std::vector<Transfer> with_peer;
@@ -37,7 +42,6 @@ class CudaRuntime final : public Runtime {
       const Device other = transfer.to.device == device_ ? transfer.from.device : transfer.to.device;
       (other == device_ ? within : other.kind == DeviceKind::kCpu ? with_host : with_peer).push_back(transfer);
     }
-    const DeviceGuard guard(device_.index);
     if (!with_host.empty() || !with_peer.empty()) refuse_capture(stream, "a copy between devices");
     launch_copy(within, stream);
     if (!with_host.empty()) copy_with_host(with_host, stream);

@@ -1,4 +1,4 @@
-// Sums and maxima over a whole warp. Every lane gets the same bits.
+// Operations over a whole warp, and cache hints. After a sum or a maximum every lane has the same bits.
 #pragma once
 
 #include <cmath>
@@ -10,6 +10,19 @@ inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+__device__ __forceinline__ int from_lane(int lane, int value) { return __shfl_sync(kAllLanes, value, lane); }
+/// Also tells the compiler that a value is the same across the warp.
+__device__ __forceinline__ int first_lane(int value) { return from_lane(0, value); }
+__device__ __forceinline__ int last_lane(int value) { return from_lane(kWarpSize - 1, value); }
+
+__device__ __forceinline__ int inclusive_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -30,6 +43,14 @@ __device__ __forceinline__ float value_of_key(unsigned key) {
 
 __device__ __forceinline__ float warp_max(float value) {
   return value_of_key(__reduce_max_sync(kAllLanes, order_key(value)));
+}
+
+// These are hints, so they are safe even while an earlier kernel writes there.
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace moiety::cuda

@@ -2,9 +2,9 @@
 // counts those of earlier experts to learn where its rows begin.
 #include <algorithm>
 
+#include "backends/cuda/plan/entries.cuh"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/warp.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -75,28 +75,17 @@ class Planner {
       totals_.rows_before = totals_.shrinks[kUpPhase] = totals_.shrinks[kDownPhase] = 0;
       totals_.bins_in_use = 1;
     }
-    if (job_.slots.any()) prefetch_tables();
+    prefetch_tables(job_, threadIdx.x * gridDim.x + blockIdx.x, blockDim.x * gridDim.x);
+    prefetch_parameter(job_);
     __syncthreads();
-  }
-
-  // Other layers' weights have pushed the pool's tables out of L2, and they are read in a chain of dependent loads.
-  __device__ void prefetch_tables() const {
-    const auto prefetch = [&](const void* table, int bytes) {
-      const int offset = (threadIdx.x * gridDim.x + blockIdx.x) * 128;
-      if (table != nullptr && offset < bytes) prefetch_to_l2(static_cast<const char*>(table) + offset);
-    };
-    prefetch(job_.slots.occupied, job_.slots.slots * sizeof(int));
-    for (const Product& product : job_.banks[kRouted].products) {
-      for (const Factors* table : product.factors) prefetch(table, job_.slots.slots * sizeof(Factors));
-    }
   }
 
   __device__ int expert_of(unsigned pair) const {
     return bank_.lookup.ids ? bank_.lookup.expert_of(pair / bank_.top_k, pair % bank_.top_k) : 0;
   }
 
-  /// Calls own(pair) for this block's pairs, and other(pair) for skipped ones if it is the first block. Returns how many
-  /// of the pairs that this thread read belong to earlier blocks.
+  /// Calls own(pair) for this block's pairs, and other(pair) for skipped ones if it is the first block. Returns how
+  /// many of the pairs that this thread read belong to earlier blocks.
   template <class Read, class Own, class Other>
   __device__ int scan_pairs(Read read, Own own, Other other) const {
     // Most pairs belong to other blocks. Sifting a batch first keeps many loads in flight and the warp together.
@@ -148,9 +137,8 @@ class Planner {
   }
 
   __device__ void count() {
-    if (job_.slots.ids && threadIdx.x < job_.tokens) {
-      prefetch_to_l1(static_cast<const char*>(job_.slots.ids.data) +
-                     job_.slots.ids.offset(threadIdx.x, 0) * size_of(job_.slots.ids.dtype));
+    for (int token = threadIdx.x; job_.slots.ids && token < min(job_.tokens, 4 * blockDim.x); token += blockDim.x) {
+      prefetch_token(job_, token);
     }
     int bins_in_use = 0;
     int earlier = for_each_pair(
@@ -202,25 +190,6 @@ class Planner {
     }
   }
 
-  /// How many strips an adapter has on each of a product's matrices.
-  struct StripCounts {
-    int first = 0;
-    int second = 0;
-    bool both = false;  // the first's strips serve the second too
-  };
-
-  __device__ StripCounts strips_of(const Product& product, int slot) const {
-    if (product.factors[0] == nullptr) return {};
-    const auto strips = [&](const Factors& factors) {
-      return ceil_div(job_.slots.rank_of(slot, factors.rank), kStripRanks);
-    };
-    const Factors first = product.factors[0][slot];
-    if (!product.paired) return {strips(first)};
-    const Factors second = product.factors[1][slot];
-    return shrinks_once(first, second) ? StripCounts{strips(first), 0, true}
-                                       : StripCounts{strips(first), strips(second)};
-  }
-
   /// Lists the strips of the adapters in rows [begin, begin + tile.rows) of an expert.
   __device__ void list_strips(const int* ends, int begin, Tile& tile) const {
     for (int first = 1; first < totals_.bins_in_use; first += kWarpSize) {
@@ -232,21 +201,12 @@ class Planner {
       StripCounts counts[kPhases];
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
-        if (present) counts[phase] = strips_of(bank_.products[phase], bin - 1);
+        if (present) counts[phase] = count_strips(job_, bank_.products[phase], bin - 1);
       }
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
-        const Product& product = bank_.products[phase];
-        const StripCounts& count = counts[phase];
-        const int total = count.first + count.second;
-        const int end = tile.strips[phase] + inclusive_sum(total);
-        Strip* strips = product.strips + std::int64_t{tile.first_row} * product.strips_per_row + end - total;
-        for (int i = 0; i < total; ++i) {
-          const bool second = i >= count.first;
-          strips[i] = {static_cast<std::int16_t>(bin - 1), static_cast<std::uint8_t>(count.both ? 3 : 1 + second),
-                       static_cast<std::uint8_t>(second ? i - count.first : i), static_cast<std::int16_t>(low),
-                       static_cast<std::int16_t>(high)};
-        }
+        const int end = tile.strips[phase] + inclusive_sum(counts[phase].total());
+        write_strips(bank_.products[phase], tile.first_row, end, counts[phase], bin - 1, low, high);
         tile.strips[phase] = last_lane(end);
       }
     }
@@ -295,13 +255,7 @@ class Planner {
     for_each_pair(
         [&](unsigned pair, int expert, int slot) {
           const int row = totals_.first_row[expert] + atomicSub(&bins_of(expert)[max(slot + 1, 0)], 1) - 1;
-          const int token = pair / bank_.top_k;
-          bank_.row_of_pair[pair] = row;
-          bank_.token_of_row[row] = token;
-          if (bank_.pair_of_row != nullptr) bank_.pair_of_row[row] = pair;
-          if (bank_.weight_of_row != nullptr) {
-            bank_.weight_of_row[row] = job_.routing_weights.value(token, pair - token * bank_.top_k);
-          }
+          write_row(job_, bank_, pair, row);
         },
         [](unsigned /*pair*/, int /*expert*/) {});
   }
@@ -316,7 +270,7 @@ class Planner {
   int experts_;
 };
 
-__global__ void __launch_bounds__(1024) plan_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(1024) long_plan_kernel(const __grid_constant__ Job job) {
   __shared__ Totals totals;
   extern __shared__ int bins[];
   let_next_kernel_start();
@@ -325,18 +279,18 @@ __global__ void __launch_bounds__(1024) plan_kernel(const __grid_constant__ Job 
 
 }  // namespace
 
-void prepare_plan() {
-  check(cudaFuncSetAttribute(plan_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxBins * sizeof(int)),
+void prepare_long_plan() {
+  check(cudaFuncSetAttribute(long_plan_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxBins * sizeof(int)),
         "reserve shared memory for the plan");
 }
 
-void launch_plan(const Job& job, Stream stream) {
+void launch_long_plan(const Job& job, Stream stream) {
   const Bank& routed = job.banks[kRouted];
   const int experts = std::max(routed.experts_per_block, 1);
   const std::size_t bins = static_cast<std::size_t>(experts) * (job.slots.any() ? job.slots.slots + 1 : 1);
   const int pairs = std::max(routed.rows, job.tokens);
   const int threads = pairs <= 128 ? 128 : pairs <= 512 ? 512 : 1024;
-  launch(plan_kernel, {dim3(job.plan.blocks), threads, bins * sizeof(int)}, stream, job);
+  launch(long_plan_kernel, {dim3(job.plan.blocks), threads, bins * sizeof(int)}, stream, job);
 }
 
 }  // namespace moiety::cuda

@@ -1,0 +1,74 @@
+// What the long plan and the short plan both read and write.
+#pragma once
+
+#include "backends/cuda/job.hpp"
+#include "backends/cuda/runtime/warp.cuh"
+
+namespace moiety::cuda {
+
+/// How many strips an adapter has on each of a product's matrices.
+struct StripCounts {
+  int first = 0;
+  int second = 0;
+  bool both = false;  // the first's strips serve the second too
+
+  __device__ int total() const { return first + second; }
+};
+
+__device__ __forceinline__ StripCounts count_strips(const Job& job, const Product& product, int slot) {
+  if (product.factors[0] == nullptr) return {};
+  const auto strips = [&](const Factors& factors) {
+    return ceil_div(job.slots.rank_of(slot, factors.rank), kStripRanks);
+  };
+  const Factors first = product.factors[0][slot];
+  if (!product.paired) return {strips(first)};
+  const Factors second = product.factors[1][slot];
+  return shrinks_once(first, second) ? StripCounts{strips(first), 0, true} : StripCounts{strips(first), strips(second)};
+}
+
+/// Writes one adapter's strips, which end at position `end` among those of the tile that begins at `first_row`.
+__device__ __forceinline__ void write_strips(const Product& product, int first_row, int end, const StripCounts& counts,
+                                             int slot, int low, int high) {
+  Strip* strips = product.strips + std::int64_t{first_row} * product.strips_per_row + end - counts.total();
+#pragma unroll 1
+  for (int i = 0; i < counts.total(); ++i) {
+    const bool second = i >= counts.first;
+    strips[i] = {static_cast<std::int16_t>(slot), static_cast<std::uint8_t>(counts.both ? 3 : 1 + second),
+                 static_cast<std::uint8_t>(second ? i - counts.first : i), static_cast<std::int16_t>(low),
+                 static_cast<std::int16_t>(high)};
+  }
+}
+
+__device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int row) {
+  const int token = pair / bank.top_k;
+  bank.row_of_pair[pair] = row;
+  bank.token_of_row[row] = token;
+  if (bank.pair_of_row != nullptr) bank.pair_of_row[row] = pair;
+  if (bank.weight_of_row != nullptr)
+    bank.weight_of_row[row] = job.routing_weights.value(token, pair - token * bank.top_k);
+}
+
+/// So that a token's adapter id arrives together with its expert ids.
+__device__ __forceinline__ void prefetch_token(const Job& job, int token) {
+  const Strided& ids = job.slots.ids;
+  prefetch_to_l1(static_cast<const char*>(ids.data) + ids.offset(token, 0) * size_of(ids.dtype));
+}
+
+/// Other layers' weights have pushed the pool's tables out of L2, and they are read in a chain of dependent loads.
+__device__ __forceinline__ void prefetch_tables(const Job& job, int thread, int threads) {
+  if (!job.slots.any()) return;
+  const auto prefetch = [&](const void* table, int bytes) {
+#pragma unroll 1
+    for (int offset = thread * 128; table != nullptr && offset < bytes; offset += threads * 128) {
+      prefetch_to_l2(static_cast<const char*>(table) + offset);
+    }
+  };
+  prefetch(job.slots.occupied, job.slots.slots * sizeof(int));
+#pragma unroll
+  for (const Product& product : job.banks[kRouted].products) {
+#pragma unroll
+    for (const Factors* table : product.factors) prefetch(table, job.slots.slots * sizeof(Factors));
+  }
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,163 @@
+// The plan of a batch with at most 32 pairs: one warp for each bank, and a lane for each pair.
+#include <algorithm>
+
+#include "backends/cuda/plan/entries.cuh"
+#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/runtime/launch.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kMostFetchingBlocks = 128;
+
+/// A pair as a number that sorts by expert, then by slot with "none" first.
+struct Key {
+  static constexpr int kLaneBits = 5;
+  static constexpr int kSlotBits = 11;
+  static_assert(kMaxAdapters < 1 << kSlotBits);
+  int bits;
+
+  __device__ static Key of(int expert, int slot) {
+    return {(((expert < 0 ? kMaxExperts : expert) << kSlotBits) + max(slot + 1, 0) << kLaneBits) + lane_index()};
+  }
+  __device__ int expert() const { return bits >> (kSlotBits + kLaneBits); }
+  __device__ int segment() const { return bits >> kLaneBits; }
+  __device__ int slot() const { return segment() % (1 << kSlotBits) - 1; }
+  __device__ bool skipped() const { return expert() == kMaxExperts; }
+};
+
+struct Run {
+  int begin;
+  int end;
+};
+
+__device__ Run lanes_sharing(int value) {
+  const unsigned lanes = __match_any_sync(kAllLanes, value);
+  return {__ffs(lanes) - 1, kWarpSize - __clz(lanes)};
+}
+
+/// Returns the key of row `lane`.
+__device__ Key sort_pairs(const Job& job, const Bank& bank, Key (&sorted)[kWarpSize]) {
+  const int pair = lane_index();
+  int expert = kNone;
+  int slot = kNone;
+  if (pair < bank.rows) {
+    const int token = pair / bank.top_k;
+    if (job.slots.ids) prefetch_token(job, token);
+    expert = bank.lookup.ids ? bank.lookup.expert_of(token, pair - token * bank.top_k) : 0;
+    slot = job.slots.slot_of(token);
+    const unsigned faults = (expert == kInvalid ? kBadExpertId : 0) | (slot == kInvalid ? kBadAdapterId : 0);
+    if (faults != 0) atomicOr(job.faults, faults);
+  }
+  const Key key = Key::of(expert, slot);
+  int row = 0;
+#pragma unroll 8
+  for (int other = 0; other < kWarpSize; ++other) row += from_lane(other, key.bits) < key.bits;
+  sorted[row] = key;
+  if (expert >= 0) {
+    write_row(job, bank, pair, row);
+  } else if (pair < bank.rows) {
+    bank.row_of_pair[pair] = kNone;
+  }
+  __syncwarp();
+  return sorted[pair];
+}
+
+__device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSize]) {
+  const Bank& bank = job.banks[bank_index];
+  const Key key = sort_pairs(job, bank, sorted);
+  const int row = lane_index();
+  const bool adapted = !key.skipped() && key.slot() >= 0;
+  StripCounts counts[kPhases];
+#pragma unroll
+  for (int phase = 0; phase < kPhases; ++phase) {
+    if (adapted) counts[phase] = count_strips(job, bank.products[phase], key.slot());
+  }
+
+  // A tile holds at least sixteen rows, so an expert has one tile or two.
+  const Run expert = lanes_sharing(key.expert());
+  const int sibling = row - expert.begin >= job.tile_rows ? 1 : 0;
+  const int tile_begin = expert.begin + sibling * job.tile_rows;
+  const int tile_end = min(tile_begin + job.tile_rows, expert.end);
+  const bool leads_tile = !key.skipped() && row == tile_begin;
+  const unsigned leaders = __ballot_sync(kAllLanes, leads_tile);
+  const int index = bank.first_tile + __popc(leaders & ((1U << tile_begin) - 1));
+  Tile tile{key.expert(), tile_begin, tile_end - tile_begin, index - sibling,
+            expert.end - expert.begin > job.tile_rows ? 2 : 1};
+  PlanBlock summary{bank_index, bank.first_tile, __popc(leaders), bank.first_shrink};
+
+  if (__any_sync(kAllLanes, adapted)) {
+    const Run segment = lanes_sharing(key.segment() * 2 + sibling);
+#pragma unroll
+    for (int phase = 0; phase < kPhases; ++phase) {
+      if (row != segment.begin) counts[phase] = {};
+      const int end = inclusive_sum(counts[phase].total());
+      const int before = from_lane(tile_begin, end - counts[phase].total());
+      write_strips(bank.products[phase], tile_begin, end - before, counts[phase], key.slot(), row - tile_begin,
+                   segment.end - tile_begin);
+      tile.strips[phase] = from_lane(tile_end - 1, end) - before;
+
+      const int shrinks = leads_tile ? ceil_div(tile.strips[phase], job.strips_per_shrink) : 0;
+      const int shrinks_end = inclusive_sum(shrinks);
+      Shrink* list = job.plan.shrinks[phase] + bank.first_shrink + shrinks_end - shrinks;
+#pragma unroll 1
+      for (int i = 0; i < shrinks; ++i) list[i] = {index, i * job.strips_per_shrink};
+      summary.shrinks[phase] = last_lane(shrinks_end);
+    }
+  }
+  if (leads_tile) {
+    job.plan.tiles[index] = tile;
+    job.plan.progress[index] = {};
+  }
+  // The shared expert's tickets are the longest, so they come first.
+  if (row == 0) job.plan.summaries[bank_index == kShared ? 0 : 1] = summary;
+  if (row < kPhases) job.plan.tickets[row] = 0;
+}
+
+/// Block (x, y) fetches for pair y, with eight threads to a row.
+__device__ void fetch_head_start(const Bank& bank, const HeadStart& head, int first, int step) {
+  const int expert = bank.lookup.expert_of(blockIdx.y / bank.top_k, blockIdx.y % bank.top_k);
+  if (expert < 0) return;
+#pragma unroll 1
+  for (int i = first; i < head.matrix_count * head.rows; i += step) {
+    const int matrix = i >= head.rows ? 1 : 0;
+    const char* row = head.matrices[matrix] + expert * head.expert_pitch + (i - matrix * head.rows) * head.row_pitch;
+    for (int offset = threadIdx.x % 8 * 64; offset < head.row_bytes; offset += 512) prefetch_to_l2(row + offset);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads)
+    short_plan_kernel(const __grid_constant__ Job job, const __grid_constant__ HeadStart head) {
+  __shared__ Key sorted[kBanks][kWarpSize];
+  let_next_kernel_start();
+  const bool plans = blockIdx.x == 0 && blockIdx.y == 0;
+  if (plans) {
+    prefetch_tables(job, threadIdx.x, kThreads);
+    prefetch_parameter(job);
+  }
+  wait_for_previous_kernel();
+  if (blockIdx.x > 0) {
+    fetch_head_start(job.banks[kRouted], head, ((blockIdx.x - 1) * kThreads + threadIdx.x) / 8,
+                     (gridDim.x - 1) * kThreads / 8);
+  } else if (const int bank = first_lane(warp_index()); plans && bank < kBanks) {
+    plan_bank(job, bank, sorted[bank]);
+  }
+}
+
+}  // namespace
+
+void prepare_short_plan() {
+  // An SM changes its split of L1 and shared memory only when it is empty, and the experts should start beside this.
+  check(cudaFuncSetAttribute(short_plan_kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "reserve shared memory for the plan");
+}
+
+void launch_short_plan(const Job& job, const HeadStart& head_start, Stream stream) {
+  const int pairs = job.banks[kRouted].rows;
+  const dim3 grid = head_start.row_bytes > 0 ? dim3(1 + std::max(kMostFetchingBlocks / pairs - 1, 1), pairs) : dim3(1);
+  launch(short_plan_kernel, {grid, kThreads}, stream, job, head_start);
+}
+
+}  // namespace moiety::cuda
