@@ -1,5 +1,7 @@
 """What only a GPU has: streams, graphs, torch's allocator and faults."""
 
+import gc
+
 import pytest
 import torch
 from helpers import HAS_GPU, TOLERANCE, Case, same, token_error
@@ -8,6 +10,12 @@ import moiety
 
 pytestmark = pytest.mark.skipif(not HAS_GPU, reason="no GPU that this build can use")
 case = Case()
+
+
+@pytest.fixture(autouse=True)
+def no_garbage():
+    """An earlier test's layer must not be freed in the middle of a capture."""
+    gc.collect()
 
 
 def inputs():
