@@ -1,1 +1,2 @@
 moiety_add_tests(bench bench_test.cpp)
+target_link_libraries(test_bench PRIVATE nlohmann_json::nlohmann_json)
