@@ -17,8 +17,9 @@ namespace {
 
 bool can_gather(const TensorView& input, DType dtype) {
   const std::int64_t pitch = input.shape[0] > 1 ? input.strides[0] * size_of(dtype) : 0;
-  return input.dtype == dtype && input.strides[1] == 1 && reinterpret_cast<std::uintptr_t>(input.data) % 16 == 0 &&
-         pitch % 16 == 0 && pitch >= 0 && pitch <= std::numeric_limits<std::uint32_t>::max();
+  return input.dtype == dtype && input.strides[1] == 1 && input.shape[1] % 8 == 0 &&
+         reinterpret_cast<std::uintptr_t>(input.data) % 16 == 0 && pitch % 16 == 0 && pitch >= 0 &&
+         pitch <= std::numeric_limits<std::uint32_t>::max();
 }
 
 void read_from(Product& product, const void* rows, std::int64_t pitch, const int* input_of_row) {

@@ -21,7 +21,7 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, int sms) {
   // A tile should hold all of an expert's rows, and there should be a few tickets for each SM.
   if (tokens <= kTileShapes[k16x128].tile_rows) {
     const std::int64_t wide_tickets = std::min(pairs, weights.experts()) * ceil_div(2 * weights.width(), 128);
-    return wide_tickets < 4 * std::int64_t{sms} ? k16x64 : k16x128;
+    return wide_tickets < 2 * std::int64_t{sms} ? k16x64 : k16x128;
   }
   // The margin is for the experts that get more than the mean.
   return pairs <= weights.experts() * (kTileShapes[k96x128].tile_rows * 3 / 4) ? k96x128 : k144x256;

@@ -44,7 +44,7 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// Writes 16 bytes: the first `bytes` from memory, then zeros. It reads nothing beyond them.
+/// Writes 16 bytes: the first `bytes` from memory, then zeros. It touches all 16, unless `bytes` is 0.
 /// It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 __device__ __forceinline__ void copy16(std::uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");

@@ -18,6 +18,7 @@ struct Roles {
 __global__ void __launch_bounds__(kShortBatchThreads, 1)
     short_batch_kernel(const __grid_constant__ LogitsJob job, Roles roles) {
   let_next_kernel_start();
+  prefetch_parameter(job);
   if (blockIdx.x >= roles.extras_blocks) {
     multiply_short_batch(job, blockIdx.x - roles.extras_blocks, roles.packed);
   } else {

@@ -74,7 +74,8 @@ class CudaRouter final : public Router {
             .experts = experts_,
             .top_k = problem_.top_k,
             .ids = Strided(call.routing.ids),
-            .weights = Strided(call.routing.weights)};
+            .weights = Strided(call.routing.weights),
+            .rehearses = !call.logits.defined() && tokens <= sms_};
   }
 
   RouterProblem problem_;

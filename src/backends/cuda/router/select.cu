@@ -29,14 +29,14 @@ class Selection {
 
   __device__ Selection(const SelectJob& job, Shared& shared) : job_(job), config_(job.config), shared_(shared) {}
 
-  __device__ __forceinline__ void run(std::int64_t token) {
+  __device__ __forceinline__ void run(std::int64_t token, bool stores) {
     load_logits(token);
     if (config_.scoring == Scoring::kSoftmax) prepare_softmax();
     make_keys();
     if (has_groups()) remove_groups();
     const int expert = choose();
     const float weight = weight_of(expert);
-    if (!has_choice()) return;
+    if (!has_choice() || !stores) return;
     job_.ids.set_index(token, lane_index(), expert);
     if (job_.weights) job_.weights.set_value(token, lane_index(), weight);
   }
@@ -58,7 +58,8 @@ class Selection {
   __device__ __forceinline__ void load(float (&values)[kPerLane], const Strided& from, std::int64_t start,
                                        std::int64_t stride) const {
     const auto gather = [&](auto& to, const auto* elements) {
-      for_each([&](int i, int expert) { to[i] = expert < job_.experts ? elements[start + expert * stride] : 0; });
+      for_each(
+          [&](int i, int expert) { to[i] = expert < job_.experts ? __ldcg(elements + start + expert * stride) : 0; });
     };
     if (!kOptions || from.dtype == DType::kF32) return gather(values, static_cast<const float*>(from.data));
     std::uint16_t bits[kPerLane];
@@ -67,11 +68,11 @@ class Selection {
   }
 
   __device__ __forceinline__ void load_logits(std::int64_t token) {
-    const bool adapted = job_.adapted != nullptr && job_.adapted[token] != 0;
+    const bool adapted = job_.adapted != nullptr && __ldcg(job_.adapted + token) != 0;
     load(logits_, job_.logits, job_.logits.offset(token, 0), job_.logits.column_stride);
     if (adapted) {
       const float* terms = job_.adapter_terms + token * job_.experts;
-      for_each([&](int i, int expert) { logits_[i] += expert < job_.experts ? terms[expert] : 0; });
+      for_each([&](int i, int expert) { logits_[i] += expert < job_.experts ? __ldcg(terms + expert) : 0; });
     }
     if (const float cap = config_.soft_cap; kOptions && cap > 0) {
       for_each([&](int i, int) { logits_[i] = __fmul_rn(cap, tanhf(logits_[i] / cap)); });
@@ -224,8 +225,15 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) select_kernel(cons
     prefetch_vector(job.selection_bias);
   }
   const std::int64_t token = std::int64_t{blockIdx.x} * kTokensPerBlock + warp_index();
-  wait_for_previous_kernel();
-  if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token);
+  prefetch_parameter(job);
+  // A short batch's time here is mostly misses in the instruction cache. A rehearsal on stale logits takes them while
+  // the real ones are computed. Its loads bypass L1, so they leave nothing stale behind.
+#pragma unroll 1
+  for (int pass = job.rehearses ? 0 : 1; pass < 2; ++pass) {
+    if (pass == 1) wait_for_previous_kernel();
+    if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token, pass == 1);
+    __syncwarp();
+  }
 }
 
 template <int kPerLane>

@@ -44,6 +44,7 @@ struct SelectJob {
   int top_k = 0;
   Strided ids;
   Strided weights;
+  bool rehearses = false;
 };
 
 /// Once for each device and type of weights, before the first launch.
