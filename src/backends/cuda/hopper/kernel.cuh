@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   constexpr int kLoadingWarps = Shape::kWeightWarps + Shape::kTokenWarps;
   if (warp == 0) ring.init(kLoadingWarps * kWarpSize, Shape::kMultiplyingWarps);
   if (warp == 1) queues.init(kLoadingWarps, Shape::kMultiplyingWarps);
-  if (warp == 2 && lane_index() < kBanks * kPhases) {
+  if (warp == 2 && lane_index() < int{kBanks} * kPhases) {
     const int bank = lane_index() / kPhases;
     const int phase = lane_index() % kPhases;
     if (job.banks[bank].products[phase].depth > 0) ptx::prefetch_map(maps.of[bank][phase]);

@@ -28,6 +28,11 @@ __device__ __forceinline__ void compute_extras(const LogitsJob& job, std::int64_
   const auto table = [&](int matrix) { return matrix == kRouter ? job.router_factors : job.shared_gate_factors; };
   if (first_token == 0) prefetch_extras(job);
   wait_for_previous_kernel();
+  // The tables arrive in L1 together with the ids.
+  for (auto slot = static_cast<int>(threadIdx.x); slot < job.slots.slots; slot += kShortBatchThreads) {
+    prefetch_to_l1(job.slots.occupied + slot);
+    if (job.router_factors != nullptr) prefetch_to_l1(&job.router_factors[slot].rank);
+  }
 
   // The last warp does it, so that in a short batch the others are free for the gate.
   bool adapted = false;
