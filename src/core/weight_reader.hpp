@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/numeric.hpp"
+#include "moiety/batch.hpp"
 #include "moiety/config.hpp"
 
 namespace moiety {
@@ -94,5 +95,14 @@ struct WeightReader {
     return unscaled * scale(expert, row, its_group);
   }
 };
+
+/// A checked input of E4M3 with its scales, as the one matrix of expert 0.
+inline WeightReader fp8_input_reader(const Batch& batch) {
+  const std::int64_t group_size = batch.input_scales.shape[1] == 1 ? batch.input.shape[1] : kInputScaleGroup;
+  return WeightReader(
+      {.weight = batch.input.repeat(0),
+       .quantization = {
+           .format = WeightFormat::kFp8, .group_size = group_size, .scales = batch.input_scales.repeat(0)}});
+}
 
 }  // namespace moiety

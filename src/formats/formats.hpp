@@ -10,6 +10,7 @@
 
 #include "moiety/adapter.hpp"
 #include "moiety/config.hpp"
+#include "moiety/quantize.hpp"
 
 namespace moiety::formats {
 
@@ -20,11 +21,13 @@ struct LayerRequest {
   std::filesystem::path folder;
   int index = 0;
   Device device;
-  std::optional<DType> dtype;          // of the experts and latent projections; the checkpoint's by default
+  std::optional<DType> dtype;          // of plain experts, activations and adapters; the checkpoint's by default
   std::span<const int> local_experts;  // empty for all
+  std::optional<QuantizeOptions> quantize;
+  int threads = 1;
 };
 
-/// Weights are row-major [E, out, in]. Gate and up are the halves of one [E, 2I, H] tensor.
+/// Weights are row-major [E, out, in]. Plain gate and up are the halves of one [E, 2I, H] tensor.
 struct LoadedLayer {
   LayerConfig config;
   LayerWeights weights;

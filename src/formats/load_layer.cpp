@@ -3,60 +3,82 @@
 
 #include "core/runtime.hpp"
 #include "formats/formats.hpp"
+#include "formats/quantized/rounding.hpp"
+#include "formats/quantized/unpack.hpp"
 #include "formats/stored_layer.hpp"
 
 namespace moiety::formats {
 namespace {
 
-// How much of the mapped files is resident at once, beside the layer itself.
-constexpr std::int64_t kBatchBytes = 32 << 20;
+void evict(const TensorFolder& folder) {
+  for (const auto& [name, shard] : folder.open_shards()) shard.evict();
+}
 
+// Quantised projections are built as they are asked for. The copies of plain ones wait for `run`.
 class LayerCopier {
  public:
-  LayerCopier(const StoredLayer& stored, Device device, std::vector<Tensor>& storage)
-      : stored_(stored), device_(device), storage_(storage) {}
+  LayerCopier(const StoredLayer& stored, const LayerRequest& request, const TensorFolder& folder,
+              std::vector<Tensor>& storage)
+      : stored_(stored), request_(request), folder_(folder), storage_(storage) {}
 
   ExpertWeights experts(Target gate, Target up, Target down, DType dtype) {
-    if (stored_[gate].weights.empty()) return {.up = projection(up, dtype), .down = projection(down, dtype)};
+    if (stored_[gate].weights.empty() || stored_[up].weights.empty() || is_rounded(gate)) {
+      return {projection(gate, dtype), projection(up, dtype), projection(down, dtype)};
+    }
     const auto [gate_weight, up_weight] = side_by_side(stored_[gate].weights, stored_[up].weights, dtype);
     const auto [gate_bias, up_bias] = side_by_side(stored_[gate].biases, stored_[up].biases, {});
     return {{gate_weight, gate_bias}, {up_weight, up_bias}, projection(down, dtype)};
   }
 
   Projection projection(Target target, DType dtype) {
-    return {stack(stored_[target].weights, dtype), stack(stored_[target].biases, {})};
+    const StoredProjection& stored = stored_[target];
+    const Destination to{request_.device, dtype, request_.threads, storage_, [&] { evict(folder_); }};
+    const std::string name = text("{}: {}", printable(folder_.file().string()), name_of(target));
+    Projection result = !stored.quantized.empty() ? unpack(stored.quantized, to)
+                        : is_rounded(target)      ? round_to_nearest(name, stored.weights, *request_.quantize, to)
+                                                  : Projection{stack(stored.weights, dtype)};
+    result.bias = stack(stored.biases, {});
+    return result;
   }
 
   RouterWeights router() {
     const auto only = [&](std::span<const TensorView> views) {
       return views.empty() || !views[0].defined() ? TensorView() : stack(views, {}).select(0, 0);
     };
-    return {.weight = only(stored_[Target::kRouter].weights),
+    const auto matrix = [&](Target target) {
+      if (stored_[target].quantized.empty()) return only(stored_[target].weights);
+      return only({&dequantized_.emplace_back(dequantize(stored_[target].quantized.front())).view(), 1});
+    };
+    return {.weight = matrix(Target::kRouter),
             .bias = only(stored_[Target::kRouter].biases),
             .selection_bias = only({&stored_.selection_bias, 1}),
-            .shared_gate = only(stored_[Target::kSharedExpertGate].weights)};
+            .shared_gate = matrix(Target::kSharedExpertGate)};
   }
 
-  void run(const TensorFolder& folder) const {
-    const Runtime& runtime = runtime_of(device_);
+  void run() const {
+    const Runtime& runtime = runtime_of(request_.device);
     for (std::size_t begin = 0, end = 0; begin < transfers_.size(); begin = end) {
       for (std::int64_t bytes = 0; end < transfers_.size() && bytes < kBatchBytes; ++end) {
         bytes += transfers_[end].from.elements() * size_of(transfers_[end].from.dtype);
       }
       runtime.copy(std::span(transfers_).subspan(begin, end - begin), {});
-      for (const auto& [name, shard] : folder.open_shards()) shard.evict();
+      evict(folder_);
     }
     runtime.synchronize({});
   }
 
  private:
+  bool is_rounded(Target target) const {
+    return request_.quantize && Module{target}.is_routed() && !stored_[target].weights.empty();
+  }
+
   // Room for `parts` times the rows of each of `views`. Without a dtype, it keeps theirs.
   TensorView allocate(std::span<const TensorView> views, int parts, std::optional<DType> dtype) {
     const TensorView& first = views.front();
     const bool mixed = std::ranges::any_of(views, [&](const TensorView& view) { return view.dtype != first.dtype; });
     std::vector<std::int64_t> shape{std::ssize(views), parts * first.shape[0]};
     if (first.ndim == 2) shape.push_back(first.shape[1]);
-    return storage_.emplace_back(dtype.value_or(mixed ? DType::kF32 : first.dtype), device_, shape);
+    return storage_.emplace_back(dtype.value_or(mixed ? DType::kF32 : first.dtype), request_.device, shape);
   }
 
   TensorView fill(const TensorView& to, std::span<const TensorView> views) {
@@ -77,8 +99,10 @@ class LayerCopier {
   }
 
   const StoredLayer& stored_;
-  Device device_;
+  const LayerRequest& request_;
+  const TensorFolder& folder_;
   std::vector<Tensor>& storage_;
+  std::vector<Tensor> dequantized_;
   std::vector<Transfer> transfers_;
 };
 
@@ -88,13 +112,20 @@ LoadedLayer load_layer(const LayerRequest& request) {
   if (request.dtype && !is_float(*request.dtype)) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
   }
+  if (request.quantize) check_quantize_options(*request.quantize);
   LayerSpec spec = layer_spec(read_model_spec(request.folder), request.index, request.local_experts);
   TensorFolder folder(request.folder, kModelStem);
   const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
-  spec.dtype = request.dtype.value_or(stored[Target::kDown].weights.front().dtype);
+  for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
+    if (!request.quantize || stored[target].quantized.empty()) continue;
+    fail(ErrorCode::kInvalidArgument, "quantize: the experts in {} are quantised already, as {}",
+         printable(request.folder.string()), stored[target].format());
+  }
+  const std::vector<TensorView>& plain = stored[Target::kDown].weights;
+  spec.dtype = request.dtype.value_or(plain.empty() ? spec.model.quantized_dtype : plain.front().dtype);
 
   LoadedLayer layer{.config = spec.model.config};
-  LayerCopier copier(stored, request.device, layer.storage);
+  LayerCopier copier(stored, request, folder, layer.storage);
   layer.weights = {
       .router = copier.router(),
       .routed = copier.experts(Target::kGate, Target::kUp, Target::kDown, spec.dtype),
@@ -102,7 +133,7 @@ LoadedLayer load_layer(const LayerRequest& request) {
       .latent_in = copier.projection(Target::kLatentIn, spec.dtype),
       .latent_out = copier.projection(Target::kLatentOut, spec.dtype),
   };
-  copier.run(folder);
+  copier.run();
   layer.spec = std::make_shared<const LayerSpec>(std::move(spec));
   return layer;
 }

@@ -28,7 +28,7 @@ struct Survey {
   std::size_t bytes = 0;
   std::size_t moe_bytes = 0;
   std::size_t layer_bytes = 0;
-  Json dtype;
+  Json weights;
   Json::Array loadable_layers;
   Json::Array refused;
 };
@@ -56,8 +56,7 @@ Survey survey(const std::filesystem::path& folder, const ModelSpec& model) {
     found.layer_bytes = std::max(found.layer_bytes, bytes);
     if (!whole) continue;
     try {
-      found.dtype =
-          name_of(find_layer(tensors, names[layer], layer_spec(model, layer))[Target::kDown].weights[0].dtype);
+      found.weights = find_layer(tensors, names[layer], layer_spec(model, layer))[Target::kDown].format();
       found.loadable_layers.emplace_back(layer);
     } catch (const Error& error) {
       found.refused.emplace_back(Json::Object{{"layer", layer}, {"reason", error.what()}});
@@ -86,7 +85,8 @@ Json model_report(const std::filesystem::path& folder) {
       {"gated", model.family->gated},
       {"activation", activation_name(model.config.experts.activation)},
       {"routing", routing_report(model.config)},
-      {"format", model.quantization.empty() ? found.dtype : model.quantization},
+      {"format", model.quantization.method.empty() ? found.weights : model.quantization.method},
+      {"weights", found.weights},
       {"bytes", found.bytes},
       {"moe_bytes", found.moe_bytes},
       {"layer_bytes", found.layer_bytes},

@@ -158,10 +158,9 @@ std::int64_t shared_width(const Settings& config, const FamilyShared& family) {
   return width * config.integer("n_shared_experts", 0, kMaxExperts, family.count);
 }
 
-std::string quantization_of(const Settings& config) {
-  const Json& quantization = config["quantization_config"];
-  const auto* method = quantization["quant_method"].as<std::string>();
-  return method != nullptr ? *method : quantization.is_set() ? "unknown" : "";
+bool declares_f16(const Settings& config) {
+  const auto* dtype = config[config.has("dtype") ? "dtype" : "torch_dtype"].as<std::string>();
+  return dtype != nullptr && *dtype == "float16";
 }
 
 }  // namespace
@@ -221,8 +220,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   model.dense_biases = !family.bias_key.empty() && config.flag(family.bias_key);
   model.config.router = router_config(config, family.router, model.experts);
   model.config.experts = experts_config(config, model);
-  model.quantization = quantization_of(outer.has("quantization_config") ? outer : config);
-  if (model.quantization.empty() && is_present(folder / "hf_quant_config.json")) model.quantization = "modelopt";
+  const Settings& quantized = outer.has("quantization_config") ? outer : config;
+  model.quantization = read_quantization(quantized["quantization_config"], model.file);
+  if (declares_f16(outer) || declares_f16(config)) model.quantized_dtype = DType::kF16;
   return model;
 }
 

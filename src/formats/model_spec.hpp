@@ -9,6 +9,7 @@
 
 #include "formats/families.hpp"
 #include "formats/names.hpp"
+#include "formats/quantized/schemes.hpp"
 
 namespace moiety::formats {
 
@@ -30,7 +31,8 @@ struct ModelSpec {
   std::int64_t shared_width = 0;  // 0 for no shared expert
   std::int64_t latent = 0;        // 0 for no latent projections
   bool dense_biases = false;      // on the shared expert and the latent projections
-  std::string quantization;       // quant_method; empty for none
+  QuantizationSpec quantization;
+  DType quantized_dtype = DType::kBF16;  // of the activations of quantised experts
 
   bool is_moe(int layer) const;
   /// Whether an MoE block of this family can have this name. Other frameworks call every family's "mlp".

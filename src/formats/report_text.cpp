@@ -90,6 +90,7 @@ std::string model_text(const Json& report) {
          row_if_set("shared width", report["shared_width"]) + row_if_set("latent size", report["latent_size"]) +
          row("activation", {at("activation") + (report["gated"].is_set() ? ", gated" : ", not gated")}) +
          row("routing", {routing_text(report["routing"])}) + row("format", {at("format")}) +
+         (at("weights") == at("format") ? "" : row_if_set("weights", report["weights"])) +
          row("bytes", {text("{} for one MoE layer, {} for all, {} for the model", bytes_text(report["layer_bytes"]),
                             bytes_text(report["moe_bytes"]), bytes_text(report["bytes"]))}) +
          (all_load ? "" : row("loadable layers", {layers_text(report["loadable_layers"])})) +

@@ -17,9 +17,10 @@ namespace fs = std::filesystem;
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 constexpr std::size_t kLengthBytes = sizeof(std::uint64_t);
 
-constexpr std::pair<std::string_view, DType> kDTypes[] = {{"F32", DType::kF32},   {"F16", DType::kF16},
-                                                          {"BF16", DType::kBF16}, {"I32", DType::kI32},
-                                                          {"I64", DType::kI64},   {"U8", DType::kU8}};
+constexpr std::pair<std::string_view, DType> kDTypes[] = {
+    {"F32", DType::kF32}, {"F16", DType::kF16}, {"BF16", DType::kBF16},      {"I32", DType::kI32},
+    {"I64", DType::kI64}, {"U8", DType::kU8},   {"F8_E4M3", DType::kF8E4M3}, {"F8_E8M0", DType::kF8E8M0},
+};
 
 std::optional<DType> dtype_called(std::string_view spelling) {
   for (const auto& [name, dtype] : kDTypes) {

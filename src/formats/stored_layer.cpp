@@ -9,9 +9,6 @@ constexpr std::string_view kWeight = "weight";
 constexpr std::string_view kBias = "bias";
 constexpr std::string_view kSelectionBias = "e_score_correction_bias";
 
-// A module's tensors: from each leaf, such as "weight", to the full name.
-using Leaves = std::map<std::string_view, std::string_view>;
-
 bool in_block(const ModelSpec& model, const std::optional<LayerName>& name) {
   return name && model.is_moe(name->layer) && model.is_block(name->block);
 }
@@ -23,7 +20,7 @@ class LayerFinder {
   StoredLayer find(std::span<const std::string_view> names) {
     if (names.empty()) bad_file(folder_.file(), "it has no tensors for the MoE block of layer {}", spec_.index);
     for (const std::string_view name : names) add(name);
-    for (const auto& [module, leaves] : modules_) check_applied(module, leaves);
+    for (const auto& [module, leaves] : modules_) check_applied(module);
     StoredLayer layer;
     for (int index = 0; index < kTargets; ++index) {
       const auto target = static_cast<Target>(index);
@@ -39,14 +36,14 @@ class LayerFinder {
 
  private:
   [[noreturn]] void refuse(std::string_view name) const {
-    if (!model_.quantization.empty()) refuse_quantized(name);
+    if (!model_.quantization.method.empty()) refuse_quantized(name);
     unsupported(folder_.file(), "tensor {} is in the MoE block, but a {} block with this config has no use for it",
                 in_quotes(name), model_.family->name);
   }
 
   [[noreturn]] void refuse_quantized(std::string_view name) const {
-    unsupported(folder_.file(), "quantised weights (quant_method {}) are not supported: tensor {}",
-                in_quotes(model_.quantization), in_quotes(name));
+    unsupported(folder_.file(), "tensor {} fits no supported layout of quantised weights (quant_method {})",
+                in_quotes(name), in_quotes(model_.quantization.method));
   }
 
   // transformers saves a shared expert of width 0 too. It adds nothing, whatever its gate says.
@@ -72,10 +69,21 @@ class LayerFinder {
     return model_.dense_biases && module.target != Target::kSharedExpertGate;
   }
 
-  void check_applied(const Module& module, const Leaves& leaves) const {
+  // The module's tensors that are not applied as biases.
+  Leaves weight_leaves(const Module& module) const {
+    const auto found = modules_.find(module);
+    Leaves leaves = found == modules_.end() ? Leaves() : found->second;
+    if (has_bias(module)) leaves.erase(kBias);
+    if (module.target == Target::kRouter && model_.family->router.selection_bias) leaves.erase(kSelectionBias);
+    return leaves;
+  }
+
+  // A quantised module is checked when it is read.
+  void check_applied(const Module& module) const {
+    const Leaves leaves = weight_leaves(module);
+    if (is_quantized(model_, leaves)) return;
     for (const auto& [leaf, name] : leaves) {
-      const bool selects = module.target == Target::kRouter && model_.family->router.selection_bias;
-      if (leaf != kWeight && !(leaf == kBias && has_bias(module)) && !(leaf == kSelectionBias && selects)) refuse(name);
+      if (leaf != kWeight) refuse(name);
     }
   }
 
@@ -116,7 +124,7 @@ class LayerFinder {
 
   TensorView tensor(const Module& module, std::string_view leaf, const std::vector<std::int64_t>& shape) const {
     const StoredTensor& found = stored(module, leaf);
-    if (!model_.quantization.empty() && !found.is_float()) refuse_quantized(found.name);
+    if (!model_.quantization.method.empty() && !found.is_float()) refuse_quantized(found.name);
     const TensorView view = found.float_view();
     if (found.shape != shape) {
       bad_file(*found.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(found.name),
@@ -136,8 +144,7 @@ class LayerFinder {
 
   static bool is_stack(const Module& module) { return module.is_routed() && module.expert == kAllExperts; }
 
-  // One expert's [out, in] matrix of a module. Each module is read on its own, from its own leaves, so this and
-  // `check_applied` are where another weight format plugs in.
+  // One expert's [out, in] matrix of a module.
   TensorView plain_weight(const Module& module, int expert) const {
     const auto [out, in] = *model_.shape_of(module);
     if (!is_stack(module)) return tensor(module, kWeight, {out, in});
@@ -151,12 +158,28 @@ class LayerFinder {
                             : tensor(module, kBias, {out});
   }
 
+  // One kernel runs all experts of a projection. `expert` has just been added.
+  void check_alike(Target target, int expert, const StoredProjection& projection) const {
+    const std::vector<StoredMatrix>& quantized = projection.quantized;
+    if (quantized.empty() || (projection.weights.empty() && quantized.front().form == quantized.back().form)) return;
+    unsupported(folder_.file(),
+                "experts of one projection that differ in format are not supported: up to expert {}, {} "
+                "of layer {} is both {} and {}",
+                expert, name_of(target), spec_.index, projection.format(),
+                projection.weights.empty() ? describe(quantized.back().form) : "plain");
+  }
+
   void read(Target target, int expert, StoredProjection& projection) const {
     const Module module = holder_of(target, expert);
     const auto own_part = [&](const TensorView& view) {
       return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
     };
-    projection.weights.push_back(own_part(plain_weight(module, expert)));
+    if (Leaves leaves = weight_leaves(module); is_quantized(model_, leaves)) {
+      projection.quantized.push_back(find_matrix(folder_, model_, module, std::move(leaves), target, expert));
+    } else {
+      projection.weights.push_back(own_part(plain_weight(module, expert)));
+    }
+    check_alike(target, expert, projection);
     if (has_bias(module)) projection.biases.push_back(own_part(bias(module, expert)));
   }
 

@@ -7,17 +7,24 @@
 #include <vector>
 
 #include "formats/model_spec.hpp"
+#include "formats/quantized/stored_matrix.hpp"
 #include "formats/tensor_folder.hpp"
 
 namespace moiety::formats {
 
 inline constexpr std::string_view kModelStem = "model";
 
-/// Views into the mapped files, with one entry for each expert that the layer holds. Both are empty if the block has
-/// no such matrix.
+/// Views into the mapped files, with one entry for each expert that the layer holds. It has `weights` or
+/// `quantized`, or neither if the block has no such matrix.
 struct StoredProjection {
-  std::vector<TensorView> weights;  // [out, in]
-  std::vector<TensorView> biases;   // [out]; optional
+  std::vector<TensorView> weights;      // [out, in]
+  std::vector<TensorView> biases;       // [out]; optional
+  std::vector<StoredMatrix> quantized;  // all of one form
+
+  /// "bf16", or "int4 in groups of 128, with f16 scales"
+  std::string format() const {
+    return quantized.empty() ? std::string(name_of(weights.front().dtype)) : describe(quantized.front().form);
+  }
 };
 
 struct StoredLayer {

@@ -201,7 +201,20 @@ void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream 
 
 void Block::weights_changed(Stream stream) {
   const std::lock_guard between_forwards(context.forwards);
-  for (const Stage* stage : stages_) stage->runner().weights_changed(stream);
+  for (const Stage* stage : stages_) stage->weights_changed(stream);
+}
+
+void Block::release_repacked(std::vector<Tensor>& storage) {
+  std::vector<const void*> released;
+  for (Stage* stage : stages_) stage->release_quantized_weights(released);
+  const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
+  for (Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down, &weights.shared.gate,
+                                 &weights.shared.up, &weights.shared.down, &weights.latent_in, &weights.latent_out}) {
+    for (TensorView* view : quantized_views(*projection)) {
+      if (is_released(*view)) view->data = nullptr;
+    }
+  }
+  std::erase_if(storage, is_released);
 }
 
 std::size_t Block::copied_bytes() const {

@@ -23,13 +23,15 @@ class Block {
   void forward(const LayerBatch& batch, Workspace workspace, Stream stream) const;
   void route(const LayerBatch& batch, Workspace workspace, Stream stream) const;
   void weights_changed(Stream stream);
+  /// Frees the quantised tensors in `storage` that the runners have repacked.
+  void release_repacked(std::vector<Tensor>& storage);
 
   const std::string& backend() const { return experts_.choice().name; }
   std::size_t copied_bytes() const;
   std::size_t bytes() const { return context.bytes() + expert_map_.bytes() + copied_bytes(); }
 
   const LayerConfig config;
-  const LayerWeights weights;
+  LayerWeights weights;
   Context context;
 
  private:
@@ -50,7 +52,7 @@ class Block {
   std::optional<Stage> latent_in_;
   std::optional<Stage> latent_out_;
   std::optional<Stage> shared_;  // of a latent layer; otherwise `experts_` runs it
-  std::vector<const Stage*> stages_;
+  std::vector<Stage*> stages_;
   std::unique_ptr<Router> router_;
 };
 

@@ -32,9 +32,10 @@ void check_segments(const Strided& seg_indptr, std::int64_t tokens) {
 
 }  // namespace
 
-CallChecks::CallChecks(const TensorView& input, Device device, std::int64_t hidden, const ExpertsConfig& config)
+CallChecks::CallChecks(const TensorView& input, Device device, std::int64_t hidden, const ExpertsConfig& config,
+                       Holds holds)
     : input_(input), config_(config) {
-  check_tensor("input", input, Holds::kFloats, device, {kAnySize, hidden});
+  check_tensor("input", input, holds, device, {kAnySize, hidden});
   check_tokens(tokens(), config.top_k);
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/lookup.hpp"
+#include "layer/tensor_checks.hpp"
 #include "moiety/config.hpp"
 
 namespace moiety {
@@ -12,7 +13,8 @@ namespace moiety {
 /// The shapes, types and devices of one call's tensors. Making it checks the input.
 class CallChecks {
  public:
-  CallChecks(const TensorView& input, Device device, std::int64_t hidden, const ExpertsConfig& config);
+  CallChecks(const TensorView& input, Device device, std::int64_t hidden, const ExpertsConfig& config,
+             Holds holds = Holds::kFloats);
 
   std::int64_t tokens() const { return input_.shape[0]; }
   void output(const TensorView& output) const;

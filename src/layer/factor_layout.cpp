@@ -79,10 +79,10 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
   return std::nullopt;
 }
 
-MatrixShape shape_of(const TensorView& weight) {
-  if (!weight.defined()) return {};
-  const TensorView stack = weight.ndim == 2 ? weight.repeat(0) : weight;
-  return {stack.shape[0], stack.shape[1], stack.shape[2]};
+MatrixShape shape_of(const Projection& projection) {
+  if (!projection.weight.defined()) return {};
+  const Projection stack = projection.weight.ndim == 2 ? Projection{projection.weight.repeat(0)} : projection;
+  return {stack.experts(), stack.out(), stack.in()};
 }
 
 void check_scale(const Adapter& adapter, int target) {
@@ -96,19 +96,19 @@ void check_scale(const Adapter& adapter, int target) {
 
 AdapterRules::AdapterRules(const LayerWeights& weights, int max_rank)
     : dtype(weights.routed.dtype()), device(weights.routed.down.weight.device), max_rank(max_rank) {
-  const auto set = [&](Target target, const TensorView& weight) {
-    targets[static_cast<int>(target)] = shape_of(weight);
+  const auto set = [&](Target target, const Projection& projection) {
+    targets[static_cast<int>(target)] = shape_of(projection);
   };
-  set(Target::kGate, weights.routed.gate.weight);
-  set(Target::kUp, weights.routed.up.weight);
-  set(Target::kDown, weights.routed.down.weight);
-  set(Target::kSharedGate, weights.shared.gate.weight);
-  set(Target::kSharedUp, weights.shared.up.weight);
-  set(Target::kSharedDown, weights.shared.down.weight);
-  set(Target::kRouter, weights.router.weight);
-  set(Target::kSharedExpertGate, weights.router.shared_gate);
-  set(Target::kLatentIn, weights.latent_in.weight);
-  set(Target::kLatentOut, weights.latent_out.weight);
+  set(Target::kGate, weights.routed.gate);
+  set(Target::kUp, weights.routed.up);
+  set(Target::kDown, weights.routed.down);
+  set(Target::kSharedGate, weights.shared.gate);
+  set(Target::kSharedUp, weights.shared.up);
+  set(Target::kSharedDown, weights.shared.down);
+  set(Target::kRouter, {weights.router.weight});
+  set(Target::kSharedExpertGate, {weights.router.shared_gate});
+  set(Target::kLatentIn, weights.latent_in);
+  set(Target::kLatentOut, weights.latent_out);
 }
 
 void AdapterRules::check(const Adapter& adapter) const {

@@ -38,7 +38,9 @@ class OwnWorkspace {
 
 struct Layer::Impl {
   Impl(formats::LoadedLayer layer, const LayerOptions& options)
-      : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {}
+      : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {
+    if (spec != nullptr) block.release_repacked(storage);
+  }
 
   static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
     check_options(options);
@@ -65,11 +67,14 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
   const Device device = options.device ? *options.device : default_device_for(options.backend);
   runtime_of(device);
 
-  formats::LoadedLayer layer = formats::load_layer({.folder = folder,
-                                                    .index = index,
-                                                    .device = device,
-                                                    .dtype = options.dtype,
-                                                    .local_experts = options.local_experts});
+  formats::LoadedLayer layer =
+      formats::load_layer({.folder = folder,
+                           .index = index,
+                           .device = device,
+                           .dtype = options.dtype,
+                           .local_experts = options.local_experts,
+                           .quantize = options.quantize,
+                           .threads = options.threads > 0 ? options.threads : usable_threads()});
   layer.config.experts.no_combine = options.no_combine;
   return Layer(Impl::make(std::move(layer), options));
 }

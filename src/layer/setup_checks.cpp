@@ -5,6 +5,7 @@
 
 #include "core/text.hpp"
 #include "layer/tensor_checks.hpp"
+#include "layer/weight_checks.hpp"
 
 namespace moiety {
 namespace {
@@ -27,24 +28,12 @@ void check_config(const ExpertsConfig& config) {
                "a finite number");
 }
 
-// `model` gives the dtype and the device that all weights must have.
-void check_projection(std::string_view owner, std::string_view part, const Projection& projection,
-                      const TensorView& model, std::int64_t experts, std::int64_t out, std::int64_t in) {
-  const Name name(owner, part, "weight");
-  check_tensor(name, projection.weight, Holds::kFloats, model.device, {experts, out, in});
-  if (projection.weight.dtype != model.dtype) {
-    fail(ErrorCode::kInvalidArgument, "{}: it is {}, but routed.down.weight is {}", name.joined(),
-         name_of(projection.weight.dtype), name_of(model.dtype));
-  }
-  check_optional({owner, part, "bias"}, projection.bias, Holds::kFloats, model.device, {experts, out});
-}
-
 bool given(const Projection& projection) { return projection.weight.defined() || projection.bias.defined(); }
 bool given(const ExpertWeights& weights) { return given(weights.gate) || given(weights.up) || given(weights.down); }
 
-void check_weights(std::string_view owner, const ExpertWeights& weights, const TensorView& model, std::int64_t experts,
+void check_weights(std::string_view owner, const ExpertWeights& weights, const Projection& model, std::int64_t experts,
                    std::int64_t hidden) {
-  check_shape({owner, "down.weight"}, weights.down.weight, Holds::kFloats, {experts, hidden, kAnySize});
+  check_outline(owner, "down", weights.down, experts, hidden);
   check_range({owner, "down.weight's number of experts"}, weights.experts(), 1, kMaxExperts);
   check_range({owner, "down.weight's hidden size"}, weights.hidden(), 1, kMaxSize);
   check_range({owner, "down.weight's width"}, weights.width(), 1, kMaxSize);
@@ -58,7 +47,7 @@ void check_weights(std::string_view owner, const ExpertWeights& weights, const T
 void check_shared(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
                   std::int64_t hidden) {
   if (!given(shared)) return;
-  check_weights("shared", shared, routed.down.weight, 1, hidden);
+  check_weights("shared", shared, routed.down, 1, hidden);
   if (shared.gated() != routed.gated()) {
     fail(ErrorCode::kUnsupported, "shared.gate: the routed and the shared experts must both have a gate, or neither");
   }
@@ -124,10 +113,11 @@ void check_local_experts(const std::vector<int>& local_experts, std::int64_t exp
 std::int64_t check_latent(const ExpertsConfig& config, const LayerWeights& weights) {
   const std::int64_t latent = weights.routed.hidden();
   if (!given(weights.latent_in) && !given(weights.latent_out)) return latent;
-  check_projection("latent_in", "", weights.latent_in, weights.routed.down.weight, 1, latent, kAnySize);
-  const std::int64_t hidden = weights.latent_in.weight.shape[2];
+  check_outline("latent_in", "", weights.latent_in, 1, latent);
+  const std::int64_t hidden = weights.latent_in.in();
   check_range("latent_in.weight's hidden size", hidden, 1, kMaxSize);
-  check_projection("latent_out", "", weights.latent_out, weights.routed.down.weight, 1, hidden, latent);
+  check_projection("latent_in", "", weights.latent_in, weights.routed.down, 1, latent, hidden);
+  check_projection("latent_out", "", weights.latent_out, weights.routed.down, 1, hidden, latent);
   if (config.no_combine) {
     fail(ErrorCode::kUnsupported, "no_combine: this layer's latent projection applies to the experts' sum");
   }
@@ -144,7 +134,7 @@ void check_options(const Options& options) {
 
 void check_experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared) {
   check_config(config);
-  check_weights("routed", routed, routed.down.weight, kAnySize, kAnySize);
+  check_weights("routed", routed, routed.down, kAnySize, kAnySize);
   check_shared(config, routed, shared, routed.hidden());
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "layer/weight_checks.hpp"
 
 namespace moiety {
 namespace {
@@ -12,7 +13,24 @@ ExpertFactors tables_of(const Context& context, const ExpertWeights& weights, Ta
   return {context.pool.table(gate), context.pool.table(up), context.pool.table(down)};
 }
 
+bool has_fp8(const ExpertWeights& weights) {
+  const auto is_fp8 = [](const Projection& projection) { return projection.quantization.format == WeightFormat::kFp8; };
+  return is_fp8(weights.gate) || is_fp8(weights.up) || is_fp8(weights.down);
+}
+
+bool uses_fp8_activations(const ExpertWeights& routed, const ExpertWeights& shared, const Options& options) {
+  if (!options.fp8_activations || has_fp8(routed) || has_fp8(shared)) return options.fp8_activations;
+  if (!routed.defined()) return false;  // a latent layer's shared expert may be plain
+  fail(ErrorCode::kInvalidArgument, "fp8_activations: they need FP8 weights, and these experts have none");
+}
+
 }  // namespace
+
+std::vector<TensorView*> quantized_views(Projection& projection) {
+  if (!projection.quantized()) return {};
+  Quantization& form = projection.quantization;
+  return {&projection.weight, &form.scales, &form.zeros, &form.group_index, &form.global_scale};
+}
 
 Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed,
              const ExpertWeights& shared, const Options& options)
@@ -32,7 +50,8 @@ Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWe
                .threads = context.threads,
                .max_adapters = context.pool.capacity(),
                .max_rank = context.pool.capacity() > 0 ? context.pool.rules().max_rank : 0,
-               .hooked = options.hooks.any()},
+               .hooked = options.hooks.any(),
+               .fp8_activations = uses_fp8_activations(routed, shared, options)},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
       routed_factors_(tables_of(context, routed, Target::kGate, Target::kUp, Target::kDown)),
       shared_factors_(shared_factors),
@@ -76,6 +95,23 @@ void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorV
       .faults = context_.faults(),
       .stream = call.stream,
   });
+}
+
+void Stage::weights_changed(Stream stream) const {
+  if (context_.on_host()) {
+    check_orders("routed", problem_.routed);
+    check_orders("shared", problem_.shared);
+  }
+  runner_->weights_changed(stream);
+}
+
+void Stage::release_quantized_weights(std::vector<const void*>& released) {
+  if (!problem_.quantized() || !runner_->release_quantized_weights()) return;
+  for (ExpertWeights* weights : {&problem_.routed, &problem_.shared}) {
+    for (Projection* projection : {&weights->gate, &weights->up, &weights->down}) {
+      for (TensorView* view : quantized_views(*projection)) released.push_back(std::exchange(view->data, nullptr));
+    }
+  }
 }
 
 void Stage::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {

@@ -2,11 +2,15 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "layer/context.hpp"
 #include "layer/registry.hpp"
 
 namespace moiety {
+
+/// The views of a quantised projection that a runner may release; none for a plain one.
+std::vector<TensorView*> quantized_views(Projection& projection);
 
 /// One runner, joined to its adapters and hooks.
 class Stage {
@@ -25,6 +29,9 @@ class Stage {
 
   /// The batch is checked and not empty, and the workspace aligned.
   void run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend = {}) const;
+  void weights_changed(Stream stream) const;
+  /// See Runner::release_quantized_weights. Adds the addresses of the tensors that may now be freed.
+  void release_quantized_weights(std::vector<const void*>& released);
 
  private:
   Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,

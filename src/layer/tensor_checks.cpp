@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "core/text.hpp"
 
@@ -14,6 +15,18 @@ std::string expected_text(Shape shape) {
     result += (result.empty() ? "[" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
   }
   return result + "]";
+}
+
+// Whether `dtype` will do, and which would.
+std::pair<bool, std::string_view> judge(DType dtype, Holds holds) {
+  if (holds == Holds::kFloats) return {is_float(dtype), "f32, f16 or bf16"};
+  if (holds == Holds::kIds) return {dtype == DType::kI32 || dtype == DType::kI64, "i32 or i64"};
+  if (holds == Holds::kScales) return {is_float(dtype) || is_float8(dtype), "f32, f16, bf16, f8_e4m3 or f8_e8m0"};
+  const DType only = holds == Holds::kF32   ? DType::kF32
+                     : holds == Holds::kI32 ? DType::kI32
+                     : holds == Holds::kU8  ? DType::kU8
+                                            : DType::kF8E4M3;
+  return {dtype == only, name_of(only)};
 }
 
 struct ByteRange {
@@ -54,10 +67,8 @@ void check_shape(const Name& name, const TensorView& view, Holds holds, Shape sh
     fail(ErrorCode::kInvalidArgument, "{}: expected shape {}, got {}", name.joined(), expected_text(shape),
          view.ndim > TensorView::kMaxDims ? text("{} axes", view.ndim) : shape_text(view));
   }
-  const bool floats = holds == Holds::kFloats;
-  if (floats ? !is_float(view.dtype) : view.dtype != DType::kI32 && view.dtype != DType::kI64) {
-    fail(ErrorCode::kInvalidArgument, "{}: expected {}, got {}", name.joined(),
-         floats ? "f32, f16 or bf16" : "i32 or i64", name_of(view.dtype));
+  if (const auto [accepted, expected] = judge(view.dtype, holds); !accepted) {
+    fail(ErrorCode::kInvalidArgument, "{}: expected {}, got {}", name.joined(), expected, name_of(view.dtype));
   }
 }
 

@@ -22,7 +22,7 @@ struct Name {
   std::string joined() const;
 };
 
-enum class Holds { kFloats, kIds };
+enum class Holds { kFloats, kIds, kScales, kF32, kI32, kU8, kE4M3 };
 
 inline constexpr std::int64_t kAnySize = -1;
 using Shape = std::initializer_list<std::int64_t>;

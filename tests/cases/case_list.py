@@ -41,6 +41,7 @@ class Case:
     gain: float = 1.0
     vision: dict | None = None  # makes it a multimodal model, with `config` as its text_config
     save: dict = field(default_factory=dict)  # for save_pretrained
+    prepare: Callable[[str, Path], None] | None = None  # changes the saved model, before anything reads it
     rewrite: Callable[[Path], None] | None = None
 
 

@@ -188,6 +188,8 @@ def write_case(name, case, root):
         shutil.rmtree(folder)
     model_path = folder / "model"
     write_model(name, case, model_path)
+    if case.prepare:
+        case.prepare(name, model_path)
     _, base = load(case, model_path)
     names = sorted(case.adapters)
     inputs, ids, outputs, effects = [], [], [], {}
@@ -233,14 +235,14 @@ def write_case(name, case, root):
     print(f"{name}: {len(order)} tokens, {size // 1000} kB, least adapter effect {min(effects.values())}")
 
 
-def main(args):
-    if not args or args[0].startswith("-") or not set(args[1:]) <= set(CASES):
-        sys.exit(f"{__doc__}\nCases: {', '.join(CASES)}")
+def main(args, cases=CASES, usage=__doc__):
+    if not args or args[0].startswith("-") or not set(args[1:]) <= set(cases):
+        sys.exit(f"{usage}\nCases: {', '.join(cases)}")
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    for name in args[1:] or CASES:
-        write_case(name, CASES[name], Path(args[0]))
+    for name in args[1:] or cases:
+        write_case(name, cases[name], Path(args[0]))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,16 @@
 
 #include <cmath>
 #include <limits>
+#include <list>
 #include <numbers>
+#include <numeric>
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
+#include "backends/cpu/quantized_weights.hpp"
 #include "backends/cpu/rows.hpp"
-#include "support/tensors.hpp"
+#include "core/weight_reader.hpp"
+#include "support/quantized.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -43,19 +47,27 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
 
   // One Sums for each row of `inputs`.
   std::vector<Sums> multiply(const Multiplier& multiplier, const Panel& panel, const TensorView& inputs) {
+    return multiply(multiplier, multiplier.multiply, panel, inputs);
+  }
+  std::vector<Sums> multiply(const QuantizedPanel& panel, const TensorView& inputs) {
+    return multiply(kernels().f32, kernels().multiply_quantized, panel, inputs);
+  }
+  template <class Kernel, class AnyPanel>
+  std::vector<Sums> multiply(const Multiplier& multiplier, Kernel kernel, const AnyPanel& panel,
+                             const TensorView& inputs) {
     const int tokens = static_cast<int>(inputs.shape[0]);
     Arena counter;
-    Operands(counter, multiplier, tokens, panel.depth);
+    Operands(counter, multiplier, tokens, inputs.shape[1]);
     memory_.resize(counter.used() / sizeof(Sums));
     Arena arena(memory_.data());
-    const Operands operands(arena, multiplier, tokens, panel.depth);
+    const Operands operands(arena, multiplier, tokens, inputs.shape[1]);
     std::vector<const std::byte*> pointers;
     for (int token = 0; token < tokens; ++token) {
       operands.set(token, {inputs, token});
       pointers.push_back(operands[token]);
     }
     std::vector<Sums> sums(tokens);
-    multiplier.multiply(panel, pointers.data(), tokens, sums.data());
+    kernel(panel, pointers.data(), tokens, sums.data());
     return sums;
   }
 
@@ -120,6 +132,57 @@ TEST_P(CpuKernels, WidenEvery16BitWeightExactly) {
         ASSERT_TRUE(std::isnan(expected) ? std::isnan(sums.values[i]) : sums.values[i] == expected)
             << name_of(dtype) << " " << bits[i] << " gave " << sums.values[i];
       }
+    }
+  }
+}
+
+TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
+  for (const test::Coding& coding : test::all_codings()) {
+    if (coding.act_order) continue;
+    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {21, 1171}}) {
+      Projection projection{tensors.dirty(DType::kBF16, {1, rows, depth})};
+      test::encode_randomly(tensors, projection, coding);
+      std::list<Fenced> fences;
+      for (TensorView* view : {&projection.weight, &projection.quantization.scales, &projection.quantization.zeros}) {
+        if (!view->defined()) continue;
+        const std::size_t bytes = view->elements() * size_of(view->dtype);
+        view->data = std::memcpy(fences.emplace_back(bytes).last(bytes), view->data, bytes);
+      }
+      const QuantizedPanel panel = QuantizedWeights(projection, 1).panel(0, 0);
+      const TensorView inputs = tensors.random(DType::kF32, {7, depth});
+      const std::vector<Sums> together = multiply(panel, inputs);
+      const std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
+      for (int count = 1; count < 7; ++count) {
+        const std::vector<float> input = test::values_of(inputs.select(0, count - 1));
+        const Sums sums = multiply(panel, inputs.slice(0, 0, count)).back();
+        for (int row = 0; row < rows; ++row) {
+          ASSERT_EQ(sums.values[row], together[count - 1].values[row]) << coding.name << ", depth " << depth;
+          ASSERT_NEAR(sums.values[row], std::inner_product(input.begin(), input.end(), &weights[row * depth], 0.0),
+                      2e-5)
+              << coding.name << ", depth " << depth;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, WidenEvery8BitFloatExactly) {
+  const TensorView one = tensors.filled(DType::kF32, {1, 1}, 1);
+  for (int bits = 0; bits < 256; ++bits) {
+    const auto byte = [&](int value, DType dtype) {
+      TensorView view = tensors.ids({1, 1, 1}, {value}, DType::kU8);
+      view.dtype = dtype;
+      return view;
+    };
+    const TensorView unit = byte(0x38, DType::kF8E4M3);
+    for (const auto& [code, scale] : {std::pair{byte(bits, DType::kF8E4M3), unit},
+                                      {unit, byte(bits, DType::kF8E4M3)},
+                                      {unit, byte(bits, DType::kF8E8M0)}}) {
+      const Projection projection{code, {}, {WeightFormat::kFp8, DType::kBF16, 1, 1, 1, scale}};
+      const float expected = WeightReader(projection).value(0, 0, 0);
+      if (expected > 0x1p119F) continue;  // the kernels fold 2^8 into the scale
+      const float actual = multiply(QuantizedWeights(projection, 1).panel(0, 0), one)[0].values[0];
+      ASSERT_TRUE(std::isnan(expected) ? std::isnan(actual) : actual == expected) << bits << ": " << actual;
     }
   }
 }

@@ -81,6 +81,7 @@ TEST(InspectTest, EveryCasesAdapterIsAppliedWithOrWithoutItsModelAndWithLoadings
     if (entry.path().filename() != "adapter_config.json") continue;
     const fs::path folder = entry.path().parent_path();
     const fs::path model = folder.parent_path().parent_path() / "model";
+    const int layer = static_cast<int>(*formats::read_json(model.parent_path() / "case.json")["layer"].integer());
     SCOPED_TRACE(folder);
     const Json alone = facts(folder);
     const Json checked = facts(folder, {.model = model});
@@ -89,7 +90,7 @@ TEST(InspectTest, EveryCasesAdapterIsAppliedWithOrWithoutItsModelAndWithLoadings
     EXPECT_EQ(alone["outside"].dump(), checked["outside"].dump());
     std::vector<std::string> notes;
     for (const Json& note : items(checked["notes"])) notes.push_back(folder.string() + ": " + *note.as<std::string>());
-    EXPECT_EQ(formats::load_adapter(folder, *load_model(model).spec, {}).notes, notes);
+    EXPECT_EQ(formats::load_adapter(folder, *load_model(model, layer).spec, {}).notes, notes);
   }
 }
 

@@ -260,7 +260,7 @@ TEST(ModelTest, TensorsMustMatchTheConfig) {
   EXPECT_TRUE(refused({"shared_expert_gate"}, load(Draft(model_of("qwen2_moe")).drop("shared_expert_gate"))));
 }
 
-TEST(ModelTest, QuantisedWeightsAreRefusedByTheirMethod) {
+TEST(ModelTest, BrokenQuantisedWeightsAreRefusedWithTheirMethod) {
   Draft draft(model_of("qwen3_moe"));
   const auto load = [&] { load_model(draft.save()); };
   draft.set(R"("quantization_config": {"quant_method": "gptq", "bits": 4})");
@@ -268,7 +268,7 @@ TEST(ModelTest, QuantisedWeightsAreRefusedByTheirMethod) {
   draft.put(kBlock + "experts.0.up_proj.weight", {24, 32}, DType::kU8);
   EXPECT_TRUE(refused({"quantised", "'gptq'", "up_proj.weight"}, load, ErrorCode::kUnsupported));
   draft.rename("experts.0.up_proj.weight", "experts.0.up_proj.qweight");
-  EXPECT_TRUE(refused({"quantised", "'gptq'", "qweight"}, load, ErrorCode::kUnsupported));
+  EXPECT_TRUE(refused({"quantised", "'gptq'", "'U8' in place of I32", "qweight"}, load, ErrorCode::kUnsupported));
 }
 
 }  // namespace

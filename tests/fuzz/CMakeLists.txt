@@ -13,7 +13,7 @@ add_link_options(-fsanitize=fuzzer,address,undefined)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/formats/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/formats/*.cpp)
 add_library(readers STATIC ${sources} ${root}/src/backends/cuda/absent.cpp harness.cpp)
 target_include_directories(readers PUBLIC ${root}/include ${root}/src)
 target_link_libraries(readers PUBLIC nlohmann_json::nlohmann_json pcre2-8)

@@ -1,4 +1,5 @@
 // The input's sections are config.json, a listing of tensors, and perhaps a shard index.
+#include "core/weight_reader.hpp"
 #include "formats/formats.hpp"
 #include "harness.hpp"
 #include "moiety/inspect.hpp"
@@ -15,7 +16,11 @@ void moiety::fuzz::fuzz(std::string_view input) {
     const formats::LoadedLayer layer = formats::load_layer({.folder = folder(), .index = 1});
     const ExpertWeights& routed = layer.weights.routed;
     require(routed.experts() == layer.weights.router.weight.shape[0]);
-    require(routed.up.weight.shape[1] == routed.width() && routed.up.weight.shape[2] == routed.hidden());
+    require(routed.up.out() == routed.width() && routed.up.in() == routed.hidden());
+    // The last weight reaches the end of every tensor of its format.
+    volatile const float last =
+        WeightReader(routed.up).value(routed.experts() - 1, routed.width() - 1, routed.hidden() - 1);
+    static_cast<void>(last);
     require(layer.config.experts.top_k >= 1 && layer.config.experts.top_k <= routed.experts());
   });
   attempt_inspect();

@@ -30,6 +30,19 @@ def compact(file):
     return json.dumps(config, separators=(",", ":"))
 
 
+def quantised_seed(model):
+    """Its block, moved to layer 1. The harness's filler would be a wrong shape or order, so most of those go."""
+    config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 2}
+    unwanted = ("weight_shape",) if "gptq4_act_order" in model.parent.name else ("weight_shape", "g_idx")
+    tensors = {
+        name.replace("layers.0.", "layers.1."): entry
+        for name, entry in header_of(model / "model.safetensors").items()
+        if re.search(r"\.(mlp|block_sparse_moe)\.", name) and not name.endswith(unwanted)
+    }
+    text = json.dumps(config, separators=(",", ":")).replace('"actorder":"group"', '"actorder":null')
+    return RULE.join([text, listing(tensors)]).encode()
+
+
 def small_safetensors(dtype, size):
     header = {
         "__metadata__": {"format": "pt"},
@@ -45,6 +58,9 @@ def seeds():
     for dtype, size in {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "I64": 8, "F8_E4M3": 1}.items():
         yield "safetensors", dtype, small_safetensors(dtype, size)
     for model in CASES.glob("*/model"):
+        if model.parent.name.startswith("quant_"):
+            yield "config", model.parent.name, quantised_seed(model)
+            continue
         config, tensors = compact(model / "config.json"), tensors_in(model)
         sections = [config, listing(tensors)]
         if (model / "model.safetensors.index.json").exists():

@@ -151,6 +151,32 @@ void add_routers(Scenarios& all) {
       {});
 }
 
+// With few tokens the CPU decodes in registers, and with many through a buffer. A block of its depth is 1024.
+void add_codings(Scenarios& all) {
+  for (const Coding& coding : all_codings()) {
+    const auto add = [&](const char* name, Scenario scenario) {
+      scenario.name = text("{}_{}", coding.name, name);
+      scenario.codings = {coding};
+      all.push_back(std::move(scenario));
+    };
+    add("odd", {.tokens = 30, .sizes = with_shared(40, {5, 131, 67})});
+    add("deep_f16", {.tokens = 9, .sizes = {2, 1100, 24, kF16}, .ranks = {8}, .input_dtype = kF16});
+  }
+  const std::vector<Coding> mixed{
+      coding_called("int4_act_order"), coding_called("nvfp4"), {}, coding_called("fp8_block")};
+  for (const WeightLayout layout : {WeightLayout::kTransposed, WeightLayout::kPadded, WeightLayout::kUnaligned}) {
+    all.push_back({.name = text("mixed_codings_layout{}", static_cast<int>(layout)),
+                   .sizes = with_shared(48, kRagged),
+                   .after_gate_up = layout == WeightLayout::kPadded,
+                   .weight_layout = layout,
+                   .codings = mixed});
+  }
+  all.push_back({.name = "int4_act_order_latent",
+                 .sizes = {.experts = 4, .hidden = 136, .width = 40, .biased = true, .shared_width = 40, .latent = 72},
+                 .router = RouterScenario(),
+                 .codings = {coding_called("int4_act_order")}});
+}
+
 }  // namespace
 
 std::vector<Scenario> directed_scenarios() {
@@ -160,6 +186,7 @@ std::vector<Scenario> directed_scenarios() {
   add_layouts(all);
   add_options(all);
   add_routers(all);
+  add_codings(all);
   return all;
 }
 

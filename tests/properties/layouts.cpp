@@ -34,8 +34,13 @@ TensorView place_alone(Tensors& tensors, Device device, const TensorView& values
 }
 
 Projection place(Tensors& tensors, Device device, const Projection& projection, WeightLayout layout) {
-  return {place_alone(tensors, device, projection.weight, layout),
-          place_alone(tensors, device, projection.bias, layout)};
+  Projection placed = projection;
+  Quantization& form = placed.quantization;
+  for (TensorView* view :
+       {&placed.weight, &placed.bias, &form.scales, &form.zeros, &form.group_index, &form.global_scale}) {
+    *view = place_alone(tensors, device, *view, layout);
+  }
+  return placed;
 }
 
 // Gate's and up's weights, or their biases, as parts of one tensor.
@@ -58,7 +63,8 @@ void fuse(Tensors& tensors, Device device, TensorView& gate, TensorView& up, Wei
 
 ExpertWeights place(Tensors& tensors, Device device, ExpertWeights weights, WeightLayout layout) {
   weights.down = place(tensors, device, weights.down, layout);
-  if (weights.gated() && layout >= WeightLayout::kGateThenUp && layout <= WeightLayout::kInterleaved) {
+  const bool alike = !weights.gate.quantized() && !weights.up.quantized();
+  if (weights.gated() && alike && layout >= WeightLayout::kGateThenUp && layout <= WeightLayout::kInterleaved) {
     fuse(tensors, device, weights.gate.weight, weights.up.weight, layout);
     fuse(tensors, device, weights.gate.bias, weights.up.bias, layout);
   } else {

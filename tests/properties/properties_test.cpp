@@ -1,6 +1,6 @@
 // Holds every fast back end to the reference, and to the same bits for a token in any batch.
 // A test's name is its engine's and then its scenario's, such as cuda_rows24 or cpu_avx2_random7.
-// MOIETY_RANDOM_SCENARIOS sets how many random ones there are.
+// MOIETY_RANDOM_SCENARIOS sets how many random ones there are. Half as many again are quantised.
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -24,10 +24,12 @@ std::vector<Case> all_cases() {
   const char* wanted = std::getenv("MOIETY_RANDOM_SCENARIOS");
   const int count = wanted == nullptr ? 40 : std::atoi(wanted);
   for (int seed = 1; seed <= count; ++seed) scenarios.push_back(random_scenario(seed));
+  for (int seed = 1; seed <= count / 2; ++seed) scenarios.push_back(random_quantized_scenario(seed));
 
   std::vector<Case> cases;
   for (const Scenario& scenario : scenarios) {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
+    if (!scenario.codings.empty() && !runs_quantized("cuda")) continue;
     if (scenario.sizes.dtype != DType::kF32) cases.push_back({{"cuda"}, scenario});
   }
   return cases;

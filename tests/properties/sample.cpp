@@ -87,6 +87,7 @@ Tokens draw_tokens(Sample& sample) {
 
 Sample::Sample(const Scenario& scenario)
     : scenario(scenario), tensors(scenario.seed), weights(random_layer(tensors, scenario.sizes)) {
+  encode_randomly(tensors, weights, scenario.codings);
   const std::int64_t experts = scenario.sizes.experts;
   if (const auto& router = scenario.router) {
     weights.router.weight = tensors.random(router->dtype, {experts, scenario.sizes.hidden},

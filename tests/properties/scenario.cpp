@@ -39,6 +39,7 @@ std::string describe_flags(const Scenario& scenario) {
   };
   std::string names;
   for (const auto& [set, name] : flags) names += set ? text(" {}", name) : "";
+  for (const Coding& coding : scenario.codings) names += " " + coding.name;
   return names;
 }
 
@@ -119,6 +120,12 @@ void draw_call(Dice& dice, Scenario& scenario) {
   scenario.id_dtype = dice.among({DType::kI32, DType::kI64});
 }
 
+void draw_codings(Dice& dice, Scenario& scenario) {
+  scenario.codings.resize(dice.among({1, 1, 4}));
+  for (Coding& coding : scenario.codings) coding = all_codings()[dice.from(0, std::ssize(all_codings()) - 1)];
+  if (scenario.codings.size() > 1) scenario.codings[dice.from(0, 3)] = {};
+}
+
 }  // namespace
 
 std::string describe(const Scenario& scenario) {
@@ -152,6 +159,14 @@ Scenario random_scenario(std::uint64_t seed) {
   draw_layer(dice, scenario);
   draw_adapters(dice, scenario);
   draw_call(dice, scenario);
+  return scenario;
+}
+
+Scenario random_quantized_scenario(std::uint64_t seed) {
+  Scenario scenario = random_scenario(~seed);
+  scenario.name = text("quantized_random{}", seed);
+  Dice dice(seed);
+  draw_codings(dice, scenario);
   return scenario;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "support/problems.hpp"
+#include "support/quantized.hpp"
 
 namespace moiety::test {
 
@@ -75,6 +76,7 @@ struct Scenario {
   DType output_dtype = DType::kF32;  ///< unless in place
   DType routing_dtype = DType::kF32;
   DType id_dtype = DType::kI32;
+  std::vector<Coding> codings;  ///< the projections take these in turn; all are plain without any
 };
 
 std::string describe(const Scenario& scenario);
@@ -83,5 +85,6 @@ std::string describe(const Scenario& scenario);
 std::vector<Scenario> directed_scenarios();
 /// Every field is drawn at random.
 Scenario random_scenario(std::uint64_t seed);
+Scenario random_quantized_scenario(std::uint64_t seed);
 
 }  // namespace moiety::test

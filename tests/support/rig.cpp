@@ -45,7 +45,8 @@ TensorView ExpertsRig::run(const Batch& batch) {
                     .adapters = scratch.to(device, batch.adapters),
                     .output = output_for(tensors, device, config, batch.input, batch.output),
                     .expert_map = scratch.to(device, batch.expert_map),
-                    .shared_weights = scratch.to(device, batch.shared_weights)};
+                    .shared_weights = scratch.to(device, batch.shared_weights),
+                    .input_scales = scratch.to(device, batch.input_scales)};
   experts.forward(moved, scratch.workspace(experts.workspace_bytes(batch.input.shape[0]), device));
   synchronize(device);
   return moved.output;

@@ -114,7 +114,9 @@ AdapterChoice Tensors::to(Device device, const AdapterChoice& choice) {
 }
 
 Projection Tensors::to(Device device, const Projection& projection) {
-  return {to(device, projection.weight), to(device, projection.bias)};
+  Quantization form = projection.quantization;
+  for (TensorView* view : {&form.scales, &form.zeros, &form.group_index, &form.global_scale}) *view = to(device, *view);
+  return {to(device, projection.weight), to(device, projection.bias), form};
 }
 
 ExpertWeights Tensors::to(Device device, const ExpertWeights& weights) {

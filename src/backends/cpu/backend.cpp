@@ -13,9 +13,11 @@ class CpuBackend final : public BuiltinBackend {
   std::string name() const override { return "cpu"; }
 
   std::optional<std::string> why_not(const Problem& problem) const override {
+    if (problem.fp8_activations) return "it is weight-only, and has no fp8_activations";
     if (problem.device.kind == DeviceKind::kCpu) return std::nullopt;
     return text("it runs on the CPU, but the weights are on {}", problem.device.name());
   }
+  bool reads_quantized_weights() const override { return true; }
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override {
     return cpu::make_runner(problem, *cpu::chosen_isa().kernels);

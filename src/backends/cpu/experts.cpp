@@ -2,6 +2,7 @@
 
 #include "backends/cpu/isa.hpp"
 #include "backends/cpu/lora.hpp"
+#include "core/weight_reader.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -21,15 +22,37 @@ void gather(const Operands& operands, int pairs_per_operand, std::span<const Pai
   for (const Pair& pair : pairs) *to++ = operands[pair.index / pairs_per_operand];
 }
 
+void widen_fp8(const Batch& batch, std::int64_t token, const Operands& to, std::int64_t index) {
+  static_assert(kInputScaleGroup % kPanelWidth == 0);
+  const WeightReader reader = fp8_input_reader(batch);
+  const std::int64_t hidden = batch.input.shape[1];
+  for (std::int64_t column = 0; column < hidden; column += kPanelWidth) {
+    const float scale = reader.scale(0, token, reader.group(0, column));
+    Sums values;
+    for (int i = 0; i < panel_width(column, hidden); ++i) {
+      values.values[i] = from_e4m3(reader.code(0, token, column + i)) * scale;
+    }
+    to.set(index, column, hidden, values);
+  }
+}
+
 const ExpertWeights& weights_of(const Problem& problem, bool shared) {
   return shared ? problem.shared : problem.routed;
 }
+
+// Quantised weights need operands of f32, and all products of a set share their operands' form.
+const Multiplier& multiplier_for(const Kernels& kernels, const ExpertWeights& weights) {
+  return weights.quantized() ? exact_multiplier(kernels, weights.dtype())
+                             : fastest_multiplier(kernels, weights.dtype());
+}
+
+std::int64_t reordered_depth(const Weights& weights) { return weights.reorders() ? weights.inputs() : 0; }
 
 }  // namespace
 
 ExpertSet::ExpertSet(const Problem& problem, const Kernels& kernels, bool shared)
     : kernels(kernels),
-      multiplier(fastest_multiplier(kernels, weights_of(problem, shared).dtype())),
+      multiplier(multiplier_for(kernels, weights_of(problem, shared))),
       source(weights_of(problem, shared)),
       gate(source.gate, problem.threads),
       up(source.up, problem.threads),
@@ -50,6 +73,8 @@ ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
   activations_ = {arena, set.multiplier, pairs, width};
   shrunk_gate_ = {arena, set.multiplier, pairs, set.gate.defined() ? set.max_rank : 0};
   shrunk_ = {arena, set.multiplier, pairs, set.max_rank};
+  reordered_gate_ = {arena, set.multiplier, pairs, reordered_depth(set.gate)};
+  reordered_ = {arena, set.multiplier, pairs, std::max(reordered_depth(set.up), reordered_depth(set.down))};
   outputs_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.source.hidden()});
   if (set.hooked && set.up.defined()) {
     hook_gate_up_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.gate.defined() ? 2 * width : width});
@@ -64,6 +89,7 @@ void ExpertPass::run(const Call& call) {
 
   const bool linear = !set_.up.defined();
   parallel_for(set_.threads, tokens_.count, [&](std::int64_t token) {
+    if (call.batch.input_scales.defined()) return widen_fp8(call.batch, tokens_.first + token, inputs_, token);
     (linear ? activations_ : inputs_).set(token, {call.batch.input, tokens_.first + token});
   });
   if (!linear) run_gate_up(call, factors);
@@ -77,11 +103,13 @@ void ExpertPass::run(const Call& call) {
 void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
   const SlotLookup& slots = call.fused.slots;
   const Strided input_weights = set_.weight_on_input ? Strided(call.batch.routing.weights) : Strided();
-  const Product gate{set_.gate, factors.gate, inputs_, set_.top_k, shrunk_gate_, input_weights};
-  const Product up{set_.up, factors.up, inputs_, set_.top_k, shrunk_, input_weights};
+  const Product gate{set_.gate, factors.gate, inputs_, set_.top_k, shrunk_gate_, reordered_gate_, input_weights};
+  const Product up{set_.up, factors.up, inputs_, set_.top_k, shrunk_, reordered_, input_weights};
   const bool gated = set_.gate.defined();
   const std::int64_t width = set_.source.width();
 
+  reorder(gate);
+  reorder(up);
   parallel_for(set_.threads, std::ssize(plan_.segments()), [&](std::int64_t index) {
     const Segment segment = plan_.segments()[index];
     shrink(up, slots, segment);
@@ -115,13 +143,30 @@ void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
 
 void ExpertPass::run_down(const Call& call, const ExpertFactors& factors) {
   const SlotLookup& slots = call.fused.slots;
-  const Product down{set_.down, factors.down, activations_, 1, shrunk_, {}};
+  const Product down{set_.down, factors.down, activations_, 1, shrunk_, reordered_, {}};
+  reorder(down);
   parallel_for(set_.threads, std::ssize(plan_.segments()),
                [&](std::int64_t index) { shrink(down, slots, plan_.segments()[index]); });
   plan_.for_each_panel(set_.threads, set_.source.hidden(), [&](const Tile& tile, std::int64_t column) {
     Sums sums[kTilePairs];
     project(down, slots, tile, column, sums);
     store(outputs_, tile, column, sums);
+  });
+}
+
+// Each expert has its own order. Adapters go on reading the inputs as they came.
+void ExpertPass::reorder(const Product& product) const {
+  if (!product.weights.reorders()) return;
+  const std::int64_t depth = product.weights.inputs();
+  plan_.for_each_panel(set_.threads, depth, [&](const Tile& tile, std::int64_t column) {
+    const std::int32_t* order = product.weights.quantized()->order(tile.expert()) + column;
+    const int width = panel_width(column, depth);
+    for (const Pair& pair : tile.pairs) {
+      const auto* input = reinterpret_cast<const float*>(product.inputs[pair.index / product.pairs_per_input]);
+      Sums values;
+      for (int i = 0; i < width; ++i) values.values[i] = input[order[i]];
+      product.reordered.set(pair.index, column, depth, values);
+    }
   });
 }
 
@@ -146,9 +191,17 @@ void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment
 void ExpertPass::project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column,
                          Sums* sums, const Product* shrunk_with) const {
   const std::byte* operands[kTilePairs];
-  gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+  if (product.weights.reorders()) {
+    gather(product.reordered, 1, tile.pairs, operands);
+  } else {
+    gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+  }
   std::fill_n(sums, tile.size(), Sums{});
-  set_.multiplier.multiply(product.weights.matrix(tile.expert()).panel(column), operands, tile.size(), sums);
+  if (const QuantizedWeights* quantized = product.weights.quantized()) {
+    set_.kernels.multiply_quantized(quantized->panel(tile.expert(), column), operands, tile.size(), sums);
+  } else {
+    set_.multiplier.multiply(product.weights.matrix(tile.expert()).panel(column), operands, tile.size(), sums);
+  }
 
   for (const Segment segment : tile.segments) {
     const LowRank update(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());

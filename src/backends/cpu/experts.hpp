@@ -18,6 +18,10 @@ struct ExpertSet {
   void refresh() {
     for (Weights* weights : {&gate, &up, &down}) weights->refresh(threads);
   }
+  bool reorders() const { return gate.reorders() || up.reorders() || down.reorders(); }
+  void detach_quantized() {
+    for (Weights* weights : {&gate, &up, &down}) weights->detach_quantized();
+  }
 
   const Kernels& kernels;
   const Multiplier& multiplier;
@@ -52,6 +56,7 @@ class ExpertPass {
     const Operands& inputs;
     int pairs_per_input;
     const Operands& shrunk;
+    const Operands& reordered;  // for each pair, if the weights have their own order of inputs
     Strided input_weights;
 
     bool shares_shrink(const Product& other, Segment segment) const {
@@ -62,6 +67,7 @@ class ExpertPass {
 
   void run_gate_up(const Call& call, const ExpertFactors& factors);
   void run_down(const Call& call, const ExpertFactors& factors);
+  void reorder(const Product& product) const;
   void shrink(const Product& product, const SlotLookup& slots, Segment segment) const;
   void project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column, Sums* sums,
                const Product* shrunk_with = nullptr) const;
@@ -71,9 +77,11 @@ class ExpertPass {
   Tokens tokens_;
   Plan plan_;
   Operands inputs_;       // for each token
-  Operands activations_;  // these three for each pair
+  Operands activations_;  // these five for each pair
   Operands shrunk_gate_;
   Operands shrunk_;
+  Operands reordered_gate_;
+  Operands reordered_;
   TensorView outputs_;
   TensorView hook_gate_up_;      // these two only with hooks: [tokens, k, 2I or I]
   TensorView hook_activations_;  // [tokens, k, I]

@@ -44,12 +44,14 @@ void copy_weights(const TensorView& to, const TensorView& from, int threads) {
 
 Weights::Weights(const Projection& projection, int threads) : source_(projection) {
   const TensorView& weight = source_.weight;
-  if (!defined() || has_contiguous_rows(weight)) return;
+  if (source_.quantized()) quantized_.emplace(source_, threads);
+  if (!defined() || quantized_ || has_contiguous_rows(weight)) return;
   copy_ = Tensor(weight.dtype, weight.device, {weight.shape[0], weight.shape[1], weight.shape[2]});
   refresh(threads);
 }
 
 void Weights::refresh(int threads) {
+  if (quantized_) quantized_->refresh(threads);
   if (copied()) copy_weights(copy_, source_.weight, threads);
 }
 

@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
+#include "backends/cpu/quantized_weights.hpp"
 #include "backends/cpu/rows.hpp"
 
 namespace moiety::cpu {
@@ -22,19 +24,27 @@ class Weights {
   Weights(const Projection& projection, int threads);
 
   bool defined() const { return source_.weight.defined(); }
-  std::int64_t outputs() const { return source_.weight.shape[1]; }
-  std::int64_t inputs() const { return source_.weight.shape[2]; }
+  std::int64_t outputs() const { return source_.out(); }
+  std::int64_t inputs() const { return source_.in(); }
+  /// Null for plain weights.
+  const QuantizedWeights* quantized() const { return quantized_ ? &*quantized_ : nullptr; }
+  bool reorders() const { return quantized_ && quantized_->reorders(); }
+  /// Of plain weights.
   Matrix matrix(std::int64_t expert) const { return matrix_of(copied() ? copy_.view() : source_.weight, expert); }
   const TensorView& bias() const { return source_.bias; }
 
-  std::size_t copied_bytes() const { return copied() ? copy_.bytes() : 0; }
+  std::size_t copied_bytes() const { return quantized_ ? quantized_->copied_bytes() : copy_.bytes(); }
   void refresh(int threads);
+  void detach_quantized() {
+    if (quantized_) quantized_->detach();
+  }
 
  private:
   bool copied() const { return copy_.view().defined(); }
 
   Projection source_;
   Tensor copy_;
+  std::optional<QuantizedWeights> quantized_;
 };
 
 }  // namespace moiety::cpu

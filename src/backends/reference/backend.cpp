@@ -12,9 +12,11 @@ class ReferenceBackend final : public BuiltinBackend {
   std::string name() const override { return "reference"; }
 
   std::optional<std::string> why_not(const Problem& problem) const override {
+    if (problem.fp8_activations) return "it is weight-only, and has no fp8_activations";
     if (problem.device.kind == DeviceKind::kCpu) return std::nullopt;
     return text("it runs on the CPU, and the weights are on {}", problem.device.name());
   }
+  bool reads_quantized_weights() const override { return true; }
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override { return make_runner(problem); }
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override { return make_router(problem); }

@@ -6,6 +6,7 @@
 #include "backends/reference/reference.hpp"
 #include "backends/reference/select_experts.hpp"
 #include "core/arena.hpp"
+#include "core/weight_reader.hpp"
 
 namespace moiety::reference {
 namespace {
@@ -143,11 +144,14 @@ class Pass {
   // y = W x + bias + scale * B A x
   void project(const Projection& projection, const Factors* factors, const Pair& pair, const double* x,
                double* y) const {
-    const std::int64_t size = projection.weight.shape[2];
+    const std::int64_t size = projection.in();
+    const WeightReader weights(projection);
     const LoraTerm term(factors, weights_.dtype(), call_->fused.slots, pair.token, pair.expert, x, size);
-    for (std::int64_t row = 0; row < projection.weight.shape[1]; ++row) {
+    for (std::int64_t row = 0; row < projection.out(); ++row) {
       const double bias = projection.bias.defined() ? row_of(projection.bias, pair.expert)[row] : 0;
-      y[row] = dot(row_of(projection.weight, pair.expert, row), x, size) + bias + term[row];
+      double product = 0;
+      for (std::int64_t i = 0; i < size; ++i) product += weights.value(pair.expert, row, i) * x[i];
+      y[row] = product + bias + term[row];
     }
   }
 

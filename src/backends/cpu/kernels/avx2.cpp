@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #include "backends/cpu/kernels/activate.hpp"
+#include "backends/cpu/kernels/dequantize.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -50,9 +51,35 @@ struct F16Weights : Widened<Avx2, 2> {
   static Register load(const std::byte* weights) { return _mm256_cvtph_ps(load_vector<__m128i>(weights)); }
 };
 
+struct Unpack {
+  using Isa = Avx2;
+  using F16 = F16Weights;
+  using Bf16 = Bf16Weights;
+  using Codes = std::int32_t __attribute__((vector_size(32)));
+  using Halves = std::int16_t __attribute__((vector_size(16)));
+
+  static Codes bytes(const std::byte* from) { return Codes(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+  static Halves signed_bytes(const std::byte* from) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
+  static Codes nibbles(const std::byte* from) { return spread(from) & 15; }
+  static Isa::Floats e2m1(const std::byte* from) {
+    // The table looks at three bits. It undoes what the shift that brings the sign puts beside it.
+    const Isa::Floats magnitudes{0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    const auto table = __m256(Isa::Ints(magnitudes) ^ Isa::Ints{0, 1, 2, 3, 4, 5, 6, 7} << 28);
+    const Codes codes = spread(from);
+    return Isa::Floats(Isa::Ints(_mm256_permutevar8x32_ps(table, __m256i(codes))) ^ Isa::Ints(codes) << 28);
+  }
+
+ private:
+  // Each lane's code in its low four bits, below later ones.
+  static Codes spread(const std::byte* from) {
+    return Codes(_mm256_set1_epi32(load_vector<std::int32_t>(from))) >> Codes{0, 4, 8, 12, 16, 20, 24, 28};
+  }
+};
+
 }  // namespace
 
-constinit const Kernels kAvx2Kernels{kMultiplier<F32Weights<Avx2>>, kMultiplier<F16Weights>, kMultiplier<Bf16Weights>,
-                                     kMultiplier<Bf16Weights>, Activator<Avx2>::activate};
+constinit const Kernels kAvx2Kernels{kMultiplier<F32Weights<Avx2>>, kMultiplier<F16Weights>,
+                                     kMultiplier<Bf16Weights>,      kMultiplier<Bf16Weights>,
+                                     multiply_quantized<Unpack>,    Activator<Avx2>::activate};
 
 }  // namespace moiety::cpu

@@ -7,6 +7,7 @@
 #include <immintrin.h>
 
 #include "backends/cpu/kernels/activate.hpp"
+#include "backends/cpu/kernels/dequantize.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -61,9 +62,33 @@ struct Bf16Pairs {
   }
 };
 
+struct Unpack {
+  using Isa = Avx512;
+  using F16 = F16Weights;
+  using Bf16 = Bf16Weights;
+  using Codes = std::int32_t __attribute__((vector_size(64)));
+  using Halves = std::int16_t __attribute__((vector_size(32)));
+
+  static Codes bytes(const std::byte* from) { return Codes(_mm512_cvtepu8_epi32(load_vector<__m128i>(from))); }
+  static Halves signed_bytes(const std::byte* from) { return Halves(_mm256_cvtepi8_epi16(load_vector<__m128i>(from))); }
+  static Codes nibbles(const std::byte* from) { return spread(from) & 15; }
+  static Isa::Floats e2m1(const std::byte* from) {
+    const Isa::Floats values{0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    return _mm512_permutexvar_ps(__m512i(spread(from)), values);
+  }
+
+ private:
+  // Each lane's code in its low four bits, below others.
+  static Codes spread(const std::byte* from) {
+    const __m512i bytes = _mm512_cvtepu8_epi64(_mm_loadu_si64(from));
+    return Codes(bytes | _mm512_slli_epi64(bytes, 28));
+  }
+};
+
 }  // namespace
 
 constinit const Kernels kAvx512Kernels{kMultiplier<F32Weights<Avx512>>, kMultiplier<F16Weights>,
-                                       kMultiplier<Bf16Weights>, kMultiplier<Bf16Pairs>, Activator<Avx512>::activate};
+                                       kMultiplier<Bf16Weights>,        kMultiplier<Bf16Pairs>,
+                                       multiply_quantized<Unpack>,      Activator<Avx512>::activate};
 
 }  // namespace moiety::cpu

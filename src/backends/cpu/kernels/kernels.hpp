@@ -27,6 +27,31 @@ struct Panel {
   int rows;
 };
 
+/// The widest vector, in weights. No vector straddles two groups.
+inline constexpr int kGroupMultiple = 16;
+
+/// One matrix's scales or zero points: contiguous rows, with an entry for each group. All up to `end` can be read.
+struct GroupRows {
+  const std::byte* data;
+  const std::byte* end;
+  std::int64_t row_bytes;
+  std::int64_t entry_bytes;
+};
+
+/// A panel of codes, as `Quantization` describes them. Input k is in group k / group_size.
+struct QuantizedPanel {
+  WeightFormat format;
+  Panel codes;
+  std::int64_t first_row;   ///< the panel's, in its matrix
+  std::int64_t group_size;  ///< a multiple of kGroupMultiple
+  std::int64_t block_rows;
+  DType scale_dtype;
+  GroupRows scales;
+  GroupRows zeros;  ///< optional
+  float default_zero;
+  float global_scale;
+};
+
 /// Multiplies by one format of weights. The other side of the product is an operand: a token's values in the form that
 /// suits the kernel, aligned to 64 bytes and padded with zeros to a multiple of kPanelWidth.
 struct Multiplier {
@@ -43,6 +68,8 @@ struct Kernels {
   Multiplier f16;
   Multiplier bf16;          ///< its operands are f32, like those of the two above
   Multiplier fastest_bf16;  ///< may round its operands to bf16
+  /// As Multiplier::multiply, with operands of f32.
+  void (*multiply_quantized)(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums);
   /// Replaces `up` by the activation. `gate` may be null.
   void (*activate)(const Activation& activation, const Sums* gate, Sums* up, int tokens);
 };

@@ -69,16 +69,26 @@ struct Block {
   int end_row;
   int spacing;  // between the rows of a tile
   std::int64_t operand_offset;
-  std::int64_t ahead;  // from each weight to the one to prefetch, in bytes
-  int ahead_step;      // how far that moves for each cache line read
+  std::int64_t ahead;    // from each weight to the one to prefetch, in bytes
+  int ahead_step;        // how far that moves for each cache line read
+  int first_column = 0;  // of the sums, for the panel's row 0
 };
+
+using TileRows = const std::byte* [kTileRows];
+
+// The address may lie outside the matrix, hence integer arithmetic.
+[[gnu::always_inline]] inline void prefetch(const TileRows& rows, std::int64_t ahead) {
+#pragma GCC unroll 4
+  for (const std::byte* row : rows) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + ahead), 0, 2);
+  }
+}
 
 template <class Format, int kTokens>
 class Tile {
  public:
   using Isa = typename Format::Isa;
   using Register = typename Format::Register;
-  using Rows = const std::byte* [kTileRows];
 
   static void multiply(const Block& block, const std::byte* const* operands, Sums* sums) {
     const Panel& panel = block.panel;
@@ -89,8 +99,8 @@ class Tile {
     Register padded[kTileRows] = {};
 
     for (int first = block.first_row; first < block.end_row; first += kTileRows) {
-      Rows rows;
-      Rows tails;
+      TileRows rows;
+      TileRows tails;
 #pragma GCC unroll 4
       for (int row = 0; row < kTileRows; ++row) {
         rows[row] = panel.data + least(first + row * block.spacing, panel.rows - 1) * panel.row_bytes;
@@ -109,23 +119,13 @@ class Tile {
       }
       for (; step < steps; ++step) tile.add(rows, step, tokens, step);
       if (tail_bytes != 0) tile.add(tails, 0, tokens, steps);
-      tile.finish(sums, first, block.spacing);
+      tile.finish(sums, block.first_column + first, block.spacing);
     }
   }
 
- private:
-  static constexpr int kLineSteps = kCacheLine / Format::kStepBytes;
-
-  // The address may lie outside the matrix, hence integer arithmetic.
-  [[gnu::always_inline]] static void prefetch(const Rows& rows, std::int64_t ahead) {
-#pragma GCC unroll 4
-    for (const std::byte* row : rows) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + ahead), 0, 2);
-    }
-  }
-
-  [[gnu::always_inline]] void add(const Rows& rows, std::int64_t row_step, const std::byte* const* tokens,
-                                  std::int64_t token_step) {
+  // One step of the depth. load(row) gives that row's weights.
+  template <class Load>
+  [[gnu::always_inline]] void add(const Load& load, const std::byte* const* tokens, std::int64_t token_step) {
     Register operands[kTokens];
 #pragma GCC unroll 8
     for (int token = 0; token < kTokens; ++token) {
@@ -133,7 +133,7 @@ class Tile {
     }
 #pragma GCC unroll 4
     for (int row = 0; row < kTileRows; ++row) {
-      const Register weights = Format::load(rows[row] + row_step * Format::kStepBytes);
+      const Register weights = load(row);
 #pragma GCC unroll 8
       for (int token = 0; token < kTokens; ++token) {
         sums_[token][row] = Format::accumulate(weights, operands[token], sums_[token][row]);
@@ -153,6 +153,14 @@ class Tile {
         for (int row = 0; row < kTileRows; ++row) values[row * spacing] += totals[row];
       }
     }
+  }
+
+ private:
+  static constexpr int kLineSteps = kCacheLine / Format::kStepBytes;
+
+  [[gnu::always_inline]] void add(const TileRows& rows, std::int64_t row_step, const std::byte* const* tokens,
+                                  std::int64_t token_step) {
+    add([&](int row) { return Format::load(rows[row] + row_step * Format::kStepBytes); }, tokens, token_step);
   }
 
   typename Isa::Floats sums_[kTokens][kTileRows] = {};

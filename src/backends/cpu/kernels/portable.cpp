@@ -1,5 +1,6 @@
 // The compiler's own 128-bit vectors: SSE2 on x86, NEON on Arm.
 #include "backends/cpu/kernels/activate.hpp"
+#include "backends/cpu/kernels/dequantize.hpp"
 
 #ifdef __aarch64__
 #include <arm_neon.h>
@@ -63,10 +64,40 @@ struct F16Weights : Widened<Portable, 2> {
   }
 };
 
+struct Unpack {
+  using Isa = Portable;
+  using F16 = F16Weights;
+  using Bf16 = Bf16Weights;
+  using Codes = std::int32_t __attribute__((vector_size(16)));
+  using Halves = std::int16_t __attribute__((vector_size(8)));
+
+  // SSE2 cannot shift each lane by its own count, but it can multiply 16-bit lanes.
+  using Words = std::uint16_t __attribute__((vector_size(16)));
+
+  static Codes bytes(const std::byte* from) {
+    using Bytes = std::uint8_t __attribute__((vector_size(4)));
+    using Wider = std::uint16_t __attribute__((vector_size(8)));
+    return __builtin_convertvector(__builtin_convertvector(load_vector<Bytes>(from), Wider), Codes);
+  }
+  static Halves signed_bytes(const std::byte* from) {
+    using Bytes = std::int8_t __attribute__((vector_size(4)));
+    return __builtin_convertvector(load_vector<Bytes>(from), Halves);
+  }
+  static Codes nibbles(const std::byte* from) {
+    return Codes((Words{} + load_vector<std::uint16_t>(from)) * Words{4096, 0, 256, 0, 16, 0, 1, 0} >> 12);
+  }
+  static Floats e2m1(const std::byte* from) {
+    const Codes codes = nibbles(from);
+    const Codes index = codes & 7;
+    const Codes magnitude = ((index > 1) & index << 22) + ((index > 0) & 0x3F000000);
+    return as_floats(Ints(magnitude) | (Ints(codes) & 8) << 28);
+  }
+};
+
 }  // namespace
 
 constinit const Kernels kPortableKernels{kMultiplier<F32Weights<Portable>>, kMultiplier<F16Weights>,
-                                         kMultiplier<Bf16Weights>, kMultiplier<Bf16Weights>,
-                                         Activator<Portable>::activate};
+                                         kMultiplier<Bf16Weights>,          kMultiplier<Bf16Weights>,
+                                         multiply_quantized<Unpack>,        Activator<Portable>::activate};
 
 }  // namespace moiety::cpu

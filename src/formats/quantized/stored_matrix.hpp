@@ -1,0 +1,61 @@
+// One quantised matrix where it lies in a checkpoint: recognised by its module's tensors, and not yet unpacked.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "formats/model_spec.hpp"
+#include "formats/tensor_folder.hpp"
+
+namespace moiety::formats {
+
+/// A module's tensors: from each leaf, such as "weight", to the full name.
+using Leaves = std::map<std::string_view, std::string_view>;
+
+/// What the experts of one projection must have in common.
+struct MatrixForm {
+  WeightFormat format = WeightFormat::kPlain;
+  std::int64_t out = 0;
+  std::int64_t in = 0;
+  std::int64_t group_size = 0;  // at most `in`
+  std::int64_t block_rows = 1;  // at most `out`
+  DType scale_dtype = DType::kF32;
+
+  bool operator==(const MatrixForm&) const = default;
+};
+
+/// "int4 in groups of 128, with f16 scales"
+std::string describe(const MatrixForm& form);
+
+enum class Packing {
+  kRows,  // as in `Projection`
+  kGptq,  // i32 [in / p, out], for p codes in a word
+  kAwq,   // i32 [in, out / 8], with the codes of a word interleaved, and its zero points' too
+};
+
+/// Views into the mapped files, which may be unaligned.
+struct StoredMatrix {
+  const StoredTensor* source = nullptr;  // of the codes, for messages
+  MatrixForm form;
+  Packing packing = Packing::kRows;
+  TensorView codes;
+  TensorView scales;       // as in `Quantization`, for one expert
+  TensorView zeros;        // optional, i32 [groups, out / p]
+  TensorView group_index;  // optional, i32 [in]
+  ZeroRule zero_rule = ZeroRule::kAsTheyAre;
+  std::optional<float> global_scale;
+  // Where `codes` and `zeros` hold gate and up together: which rows are this matrix's.
+  std::int64_t first_row = 0;
+  std::int64_t row_step = 1;
+};
+
+/// Whether these are the tensors of a quantised module. It opens no shard.
+bool is_quantized(const ModelSpec& model, const Leaves& leaves);
+
+/// One expert's matrix of `target`, which `module` holds. Throws if one of `leaves` would not be applied.
+StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,
+                         Target target, int expert);
+
+}  // namespace moiety::formats

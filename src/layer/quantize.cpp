@@ -1,0 +1,25 @@
+#include "moiety/quantize.hpp"
+
+#include "core/text.hpp"
+#include "formats/quantized/rounding.hpp"
+#include "layer/context.hpp"
+#include "layer/tensor_checks.hpp"
+
+namespace moiety {
+
+QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& options, Stream stream) {
+  formats::check_quantize_options(options);
+  check_tensor("weight", weight, Holds::kFloats, weight.device, {kAnySize, kAnySize, kAnySize});
+  if (weight.elements() == 0) fail(ErrorCode::kInvalidArgument, "weight: its shape {} is empty", shape_text(weight));
+  synchronize(weight.device, stream);
+
+  std::vector<TensorView> experts;
+  experts.reserve(weight.shape[0]);
+  for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert) experts.push_back(weight.select(0, expert));
+  std::vector<Tensor> storage;
+  const Projection projection =
+      formats::round_to_nearest("weight", experts, options, {weight.device, weight.dtype, usable_threads(), storage});
+  return {projection, storage[0], storage[1]};
+}
+
+}  // namespace moiety
