@@ -34,7 +34,7 @@ const char* moiety_version(void);
 /* ---- Tensors ---- */
 
 enum { MOIETY_DEFAULT = -1 }; /* in place of a dtype, a device's kind, an adapter's id or a layout */
-enum { MOIETY_F32, MOIETY_F16, MOIETY_BF16, MOIETY_I32, MOIETY_I64, MOIETY_U8 };
+enum { MOIETY_F32, MOIETY_F16, MOIETY_BF16, MOIETY_I32, MOIETY_I64, MOIETY_U8, MOIETY_F8_E4M3, MOIETY_F8_E8M0 };
 enum { MOIETY_CPU, MOIETY_CUDA };
 enum { MOIETY_MAX_DIMS = 4 };
 
@@ -94,9 +94,25 @@ typedef struct moiety_config {
 } moiety_config;
 void moiety_config_init(moiety_config* config, size_t struct_size);
 
+enum { MOIETY_WEIGHTS_PLAIN, MOIETY_WEIGHTS_INT4, MOIETY_WEIGHTS_INT8, MOIETY_WEIGHTS_FP8, MOIETY_WEIGHTS_FP4 };
+
+/** All zero for plain weights. */
+typedef struct moiety_quantization {
+  int32_t format;
+  int32_t dtype; /* of the activations and the adapters */
+  int64_t in;
+  int64_t group_size;
+  int64_t block_rows;         /* 0 stands for 1 */
+  moiety_tensor scales;       /* [E, ceil(out / block_rows), groups] */
+  moiety_tensor zeros;        /* [E, out, groups]; optional */
+  moiety_tensor group_index;  /* [E, in]; optional */
+  moiety_tensor global_scale; /* [E]; optional */
+} moiety_quantization;
+
 typedef struct moiety_projection {
-  moiety_tensor weight; /* [E, out, in] */
+  moiety_tensor weight; /* [E, out, in], or packed as `quantization` says */
   moiety_tensor bias;   /* [E, out]; optional */
+  moiety_quantization quantization;
 } moiety_projection;
 
 typedef struct moiety_expert_weights {
@@ -140,6 +156,8 @@ typedef struct moiety_batch {
   moiety_tensor router_logits;  /* [T, E]: used in place of the router's product */
   moiety_tensor record_ids;     /* [T, k]: receives the routing */
   moiety_tensor record_weights; /* [T, k] */
+  /* For the experts alone, with an input of MOIETY_F8_E4M3. */
+  moiety_tensor input_scales; /* [T, 1] or [T, ceil(H / 128)] */
 } moiety_batch;
 void moiety_batch_init(moiety_batch* batch, size_t struct_size);
 
@@ -180,6 +198,11 @@ typedef struct moiety_options {
   moiety_device device; /* by default a usable GPU, or else the CPU */
   int32_t dtype;        /* by default the checkpoint's */
   int32_t no_combine;
+  int32_t quantize;   /* the format to round the routed experts to; by default MOIETY_WEIGHTS_PLAIN, for none */
+  int32_t group_size; /* of that format */
+  /* For every layer. */
+  int32_t fp8_activations;
+  int32_t reserved;
 } moiety_options;
 void moiety_options_init(moiety_options* options, size_t struct_size);
 

@@ -10,6 +10,7 @@ from ._config import (
     LayerConfig,
     LayerWeights,
     Lora,
+    Quantized,
     Requests,
     RouterConfig,
     RouterWeights,
@@ -30,6 +31,7 @@ from ._files import inspect
 from ._layer import Layer
 from ._native import __version__ as __version__
 from ._native import best_device
+from ._quantize import quantize
 
 __all__ = [
     "Activation",
@@ -53,6 +55,7 @@ __all__ = [
     "Options",
     "OutOfMemoryError",
     "Problem",
+    "Quantized",
     "Requests",
     "RouterConfig",
     "RouterWeights",
@@ -63,5 +66,6 @@ __all__ = [
     "backend_names",
     "best_device",
     "inspect",
+    "quantize",
     "register_backend",
 ]

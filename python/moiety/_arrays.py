@@ -26,6 +26,8 @@ class Array(Protocol):
 ArrayT = TypeVar("ArrayT", bound=Array)
 Ids = Array | Sequence[int] | Sequence[Sequence[int]]
 KindName = Literal["numpy", "torch"]
+# The types that NumPy lacks, by their names in ml_dtypes and in torch.
+_LACKING = {"bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e8m0": "float8_e8m0fnu"}
 
 
 class NumPy:
@@ -63,13 +65,14 @@ class NumPy:
     def wrap(self, view: _native.View) -> Any:
         if view.on_gpu:
             raise UnsupportedError("NumPy cannot hold a GPU's memory; use torch")
-        if view.dtype != "bf16":
+        if view.dtype not in _LACKING:
             return view.numpy()
+        name = _LACKING[view.dtype]
         try:
-            return view.numpy().view(importlib.import_module("ml_dtypes").bfloat16)
+            return view.numpy().view(getattr(importlib.import_module("ml_dtypes"), name))
         except ImportError:
             raise UnsupportedError(
-                "this array is bfloat16, which NumPy lacks: install ml_dtypes, or use torch"
+                f"this array is {name}, which NumPy lacks: install ml_dtypes, or use torch"
             ) from None
 
 
@@ -117,7 +120,8 @@ class Torch:
         return like.new_empty(shape, dtype=getattr(self.torch, dtype) if dtype else None)
 
     def wrap(self, view: _native.View) -> Any:
-        return view.torch()
+        tensor = view.torch()
+        return tensor.view(getattr(self.torch, _LACKING[view.dtype])) if view.dtype.startswith("f8") else tensor
 
 
 Kind = NumPy | Torch

@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     after_down: Hook | None
     adapters_as_hooks: bool
     """Apply adapters through the hooks in place of fusing them. It is slower."""
+    fp8_activations: bool
+    """Round the activations to FP8 for FP8 weights. A back end that is weight-only refuses it."""
 
 
 def options_to_native(options: Options, **more: object) -> dict[str, object]:
@@ -158,10 +160,12 @@ class Block(Generic[NativeT]):
     def _stream(self) -> int:
         return 0 if self._gpu < 0 else current_stream(self._gpu)
 
-    def _output(self, kind: Kind, x: Any, out: Array | None) -> Any:
+    def _output(self, kind: Kind, x: Any, out: Array | None, dtype: str | None = None) -> Any:
         if out is not None:
             return as_written(out, "out")
-        return kind.empty(x, (*x.shape[:-1], self._terms, x.shape[-1])) if self._terms else kind.empty_like(x)
+        if self._terms:
+            return kind.empty(x, (*x.shape[:-1], self._terms, x.shape[-1]), dtype)
+        return kind.empty(x, x.shape, dtype) if dtype else kind.empty_like(x)
 
     @staticmethod
     def _arrays(

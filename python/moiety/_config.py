@@ -21,6 +21,7 @@ Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"
 GroupScore = Literal["max", "top_two_sum"]
 Orientation = Literal["standard", "swapped"]
 Columns = Literal["rank_major", "grouped_by_expert"]
+WeightFormat = Literal["int4", "int8", "fp8", "fp4"]
 _CHOICES: dict[str, tuple[str, ...]] = {
     "kind": get_args(ActivationKind),
     "scoring": get_args(Scoring),
@@ -28,7 +29,9 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "orientation": get_args(Orientation),
     "columns": get_args(Columns),
     "dtype": ("float32", "float16", "bfloat16"),
+    "format": ("plain", *get_args(WeightFormat)),
 }
+_SHORT_DTYPES = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -79,13 +82,40 @@ class LayerConfig:
     experts: ExpertsConfig
 
 
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """W[e, n, k] = (code - zeros[e, n, g]) * scales[e, n // block_rows, g] * global_scale[e].
+
+    Input k is in group g = `group_index[e, k]`, or else k // `group_size`. It stands wherever experts take a weight.
+    """
+
+    format: WeightFormat
+    codes: Array
+    """uint8, or float8_e4m3fn for fp8. [E, out, in], or with two 4-bit codes in a byte, the even input's low."""
+    scales: Array
+    """[E, ceil(out / block_rows), groups]. uint8 stands for float8_e8m0fnu."""
+    _: dataclasses.KW_ONLY
+    group_size: int
+    dtype: object = "bfloat16"
+    """Of the activations and the adapters."""
+    inputs: int | None = None
+    """Needed only for an odd number of 4-bit codes."""
+    block_rows: int = 1
+    zeros: Array | None = None
+    """[E, out, groups] uint8; by default 8 for int4 and 128 for int8."""
+    group_index: Array | None = None
+    """[E, in] int32."""
+    global_scale: Array | None = None
+    """[E] float32."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ExpertWeights:
     """`gate` and `up` are [E, I, H], `down` is [E, H, I], and each bias is [E, out]. They may have any strides."""
 
-    gate: Array | None = None
-    up: Array
-    down: Array
+    gate: Array | Quantized | None = None
+    up: Array | Quantized
+    down: Array | Quantized
     gate_bias: Array | None = None
     up_bias: Array | None = None
     down_bias: Array | None = None
@@ -116,8 +146,8 @@ class LayerWeights:
     router: RouterWeights
     routed: ExpertWeights
     shared: ExpertWeights | None = None
-    latent_in: Array | None = None
-    latent_out: Array | None = None
+    latent_in: Array | Quantized | None = None
+    latent_out: Array | Quantized | None = None
     latent_in_bias: Array | None = None
     latent_out_bias: Array | None = None
 
@@ -159,6 +189,11 @@ def number_of(field: str, name: str | None) -> int | None:
     return _CHOICES[field].index(name)
 
 
+def dtype_name(dtype: object) -> str:
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return _SHORT_DTYPES.get(name, name)
+
+
 def config_to_native(config: object) -> dict[str, object]:
     """The fields of a config and of those inside it, in one dictionary."""
     result: dict[str, object] = {}
@@ -184,6 +219,23 @@ def router_config_from_native(values: Mapping[str, Any]) -> RouterConfig:
 
 
 _WEIGHT_GROUPS: dict[str, type] = {"router": RouterWeights, "routed": ExpertWeights, "shared": ExpertWeights}
+_QUANTIZABLE = {"latent_in", "latent_out"} | {
+    f"{group}.{part}" for group in ("routed", "shared") for part in ("gate", "up", "down")
+}
+
+
+def _quantized_to_native(weight: Quantized, name: str) -> dict[str, Any]:
+    codes = hold(weight.codes, name)
+    columns = codes.shape[-1] * (2 if weight.format in ("int4", "fp4") else 1) if codes.ndim else 0
+    numbers = {
+        "format": number_of("format", weight.format),
+        "dtype": number_of("dtype", dtype_name(weight.dtype)),
+        "inputs": columns if weight.inputs is None else weight.inputs,
+        "group_size": weight.group_size,
+        "block_rows": weight.block_rows,
+    }
+    arrays = {f"{name}_{field}": getattr(weight, field) for field in ("scales", "zeros", "group_index", "global_scale")}
+    return {name: codes, f"{name}_quantization": numbers} | weights_to_native(arrays)
 
 
 def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
@@ -193,7 +245,9 @@ def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[s
         if value is None:
             continue
         group = _WEIGHT_GROUPS.get(field)
-        if group is None:
+        if isinstance(value, Quantized) and prefix + field in _QUANTIZABLE:
+            result |= _quantized_to_native(value, prefix + field)
+        elif group is None:
             result[prefix + field] = hold(value, prefix + field)
         elif isinstance(value, group):
             result |= weights_to_native(vars(value), f"{field}.")

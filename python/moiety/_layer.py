@@ -17,6 +17,7 @@ from ._config import (
     Requests,
     Routing,
     config_to_native,
+    dtype_name,
     experts_config_from_native,
     number_of,
     router_config_from_native,
@@ -24,18 +25,10 @@ from ._config import (
 )
 from ._errors import AssumptionWarning, InvalidArgumentError
 from ._files import Source, adapter_folder, model_folder
+from ._quantize import RoundedFormat, rounding_to_native
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_SHORT_DTYPES = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
-
-
-def _dtype_number(dtype: object) -> int | None:
-    if dtype is None:
-        return None
-    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
-    return number_of("dtype", _SHORT_DTYPES.get(name, name))
 
 
 def _device_name(device: object) -> str | None:
@@ -87,6 +80,8 @@ class Layer(Block[_native.Layer]):
         device: object = None,
         *,
         dtype: object = None,
+        quantize: RoundedFormat | None = None,
+        group_size: int = 128,
         revision: str | None = None,
         subfolder: str = "",
         no_combine: bool = False,
@@ -97,10 +92,14 @@ class Layer(Block[_native.Layer]):
 
         A hub name downloads only the shards that the layer needs. `device` is "cpu", "cuda", "cuda:N" or a
         torch.device; by default a usable GPU, or else the CPU. `dtype` is that of the experts in memory; by default the
-        checkpoint's. `local_experts` are the routed experts to hold; the others add nothing to the output.
+        checkpoint's. `local_experts` are the routed experts to hold; the others add nothing to the output. `quantize`
+        and `group_size` round the routed experts as they are read, as `moiety.quantize` does.
         """
         native_options = options_to_native(options, local_experts=_expert_list(local_experts))
-        device_name, dtype_number, layer = _device_name(device), _dtype_number(dtype), operator.index(layer)
+        if quantize is not None:
+            native_options["quantize"] = rounding_to_native(quantize, group_size)
+        device_name, layer = _device_name(device), operator.index(layer)
+        dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
         folder = model_folder(source, layer, revision, subfolder)
         self = cls.__new__(cls)
         self._adopt(

@@ -40,24 +40,40 @@ void for_each_field(RouterConfig& config, auto visit) {
   visit("jitter", config.jitter);
 }
 
-void for_each_field(LayerWeights& weights, auto visit) {
-  const auto projection = [&](const std::string& name, Projection& tensors) {
-    visit(name, tensors.weight);
-    visit(name + "_bias", tensors.bias);
-  };
+void for_each_projection(LayerWeights& weights, auto visit) {
   const auto experts = [&](const std::string& name, ExpertWeights& tensors) {
-    projection(name + ".gate", tensors.gate);
-    projection(name + ".up", tensors.up);
-    projection(name + ".down", tensors.down);
+    visit(name + ".gate", tensors.gate);
+    visit(name + ".up", tensors.up);
+    visit(name + ".down", tensors.down);
   };
+  experts("routed", weights.routed);
+  experts("shared", weights.shared);
+  visit(std::string("latent_in"), weights.latent_in);
+  visit(std::string("latent_out"), weights.latent_out);
+}
+
+void for_each_field(LayerWeights& weights, auto visit) {
   visit("router.weight", weights.router.weight);
   visit("router.bias", weights.router.bias);
   visit("router.selection_bias", weights.router.selection_bias);
   visit("router.shared_gate", weights.router.shared_gate);
-  experts("routed", weights.routed);
-  experts("shared", weights.shared);
-  projection("latent_in", weights.latent_in);
-  projection("latent_out", weights.latent_out);
+  for_each_projection(weights, [&](const std::string& name, Projection& tensors) {
+    visit(name, tensors.weight);
+    visit(name + "_bias", tensors.bias);
+    visit(name + "_scales", tensors.quantization.scales);
+    visit(name + "_zeros", tensors.quantization.zeros);
+    visit(name + "_group_index", tensors.quantization.group_index);
+    visit(name + "_global_scale", tensors.quantization.global_scale);
+  });
+}
+
+/// Its numbers. Its tensors are among those of the weights.
+void for_each_field(Quantization& form, auto visit) {
+  visit("format", form.format);
+  visit("dtype", form.dtype);
+  visit("inputs", form.in);
+  visit("group_size", form.group_size);
+  visit("block_rows", form.block_rows);
 }
 
 void for_each_field(AdapterChoice& choice, auto visit) {
@@ -80,6 +96,7 @@ void for_each_field(Batch& batch, auto visit) {
   for_each_field(batch.routing, visit);
   visit("expert_map", batch.expert_map, Role{.ids = Role::kLocalExperts});
   visit("shared_weights", batch.shared_weights, Role{.trailing = 0});
+  visit("input_scales", batch.input_scales, Role{.trailing = 1});
 }
 
 void for_each_field(LayerBatch& batch, auto visit) {
@@ -92,10 +109,9 @@ void for_each_field(LayerBatch& batch, auto visit) {
   visit("record.weights", batch.record.weights, Role{.trailing = 1, .written = true});
 }
 
-/// Enumerations cross as numbers. A name that is absent keeps its default.
+/// Enumerations cross as numbers. A name that is absent keeps its value in `result`.
 template <class Struct>
-Struct from_dict(const nb::dict& values) {
-  Struct result;
+Struct from_dict(const nb::dict& values, Struct result = {}) {
   for_each_field(result, [&]<class T>(std::string_view name, T& field) {
     const nb::str key(name.data(), name.size());
     if (!values.contains(key)) return;
@@ -111,14 +127,15 @@ Struct from_dict(const nb::dict& values) {
   return result;
 }
 
-/// Tensors that are not defined are left out.
+/// Tensors that are not defined, or that a back end has repacked, are left out.
 template <class Struct>
 nb::dict to_dict(Struct source, nb::handle owner = nb::none()) {
   nb::dict result;
   for_each_field(source, [&]<class T>(std::string_view name, T& field, auto... /*role*/) {
     const nb::str key(name.data(), name.size());
     if constexpr (std::is_same_v<T, TensorView>) {
-      if (field.defined()) result[key] = View{field, nb::borrow(owner)};
+      if (field.defined() && (field.data != nullptr || field.elements() == 0))
+        result[key] = View{field, nb::borrow(owner)};
     } else if constexpr (std::is_enum_v<T>) {
       result[key] = static_cast<int>(field);
     } else {

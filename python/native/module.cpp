@@ -51,9 +51,40 @@ AnyOptions to_options(const nb::dict& values) {
   read("max_adapters", options.max_adapters);
   read("max_rank", options.max_rank);
   read("adapters_as_hooks", options.adapters_as_hooks);
+  read("fp8_activations", options.fp8_activations);
   if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) read("local_experts", options.local_experts);
   options.hooks = {to_hook(nb::object(values["after_gate_up"])), to_hook(nb::object(values["after_down"]))};
   return options;
+}
+
+// A quantised projection has its numbers in a dictionary beside its arrays.
+LayerWeights to_weights(const nb::dict& arrays) {
+  auto weights = from_dict<LayerWeights>(arrays);
+  for_each_projection(weights, [&](const std::string& name, Projection& projection) {
+    const nb::str key((name + "_quantization").c_str());
+    if (!arrays.contains(key)) return;
+    Quantization& form = projection.quantization;
+    form = from_dict(nb::cast<nb::dict>(arrays[key]), form);
+    if (form.scales.dtype == DType::kU8) form.scales.dtype = DType::kF8E8M0;
+  });
+  return weights;
+}
+
+QuantizeOptions to_quantize_options(const nb::dict& values) {
+  const auto form = from_dict<Quantization>(values);
+  return {form.format, form.group_size};
+}
+
+nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_t stream) {
+  const TensorView weight = Array(array, "weight").view();
+  const QuantizeOptions options = to_quantize_options(values);
+  auto* result = [&] {
+    const Unlocked unlocked;
+    return new QuantizedProjection(quantize(weight, options, to_stream(stream)));
+  }();
+  const nb::capsule owner(result, [](void* pointer) noexcept { delete static_cast<QuantizedProjection*>(pointer); });
+  return nb::make_tuple(View{result->weight, owner}, View{result->scales, owner},
+                        to_dict(result->projection.quantization));
 }
 
 Adapter to_adapter(const nb::dict& targets) {
@@ -166,7 +197,7 @@ void bind_experts(nb::module_& module) {
       .def_static("create",
                   [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
                     const auto config = from_dict<ExpertsConfig>(config_values);
-                    const auto weights = from_dict<LayerWeights>(arrays);
+                    const auto weights = to_weights(arrays);
                     const auto options = to_options<Options>(option_values);
                     const Unlocked unlocked;
                     return std::make_unique<Bound<Experts>>(Experts(config, weights.routed, weights.shared, options),
@@ -184,6 +215,7 @@ void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t s
     if (!weights.contains(key)) refuse(name, "this layer has no such weight");
     const TensorView to = nb::cast<const View&>(weights[key]).tensor;
     const TensorView from = Array(value, name).view();
+    if (!is_float(to.dtype)) refuse(name, "it is quantised; write to it through weights(), then call weights_changed");
     if (from.ndim != to.ndim || !std::equal(to.shape.begin(), to.shape.begin() + to.ndim, from.shape.begin()) ||
         !is_float(from.dtype)) {
       refuse(name, std::string("expected floats of shape ") +
@@ -215,7 +247,7 @@ void bind_layer(nb::module_& module) {
           "create",
           [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
             const LayerConfig config{from_dict<RouterConfig>(config_values), from_dict<ExpertsConfig>(config_values)};
-            const auto weights = from_dict<LayerWeights>(arrays);
+            const auto weights = to_weights(arrays);
             const auto options = to_options<LayerOptions>(option_values);
             const Unlocked unlocked;
             return hold(Layer(config, weights, options));
@@ -227,6 +259,9 @@ void bind_layer(nb::module_& module) {
                     if (device) options.device = Device::parse(*device);
                     if (dtype) options.dtype = static_cast<DType>(*dtype);
                     options.no_combine = no_combine;
+                    if (option_values.contains("quantize")) {
+                      options.quantize = to_quantize_options(nb::cast<nb::dict>(option_values["quantize"]));
+                    }
                     const Unlocked unlocked;
                     return hold(Layer::load(folder, index, options));
                   })
@@ -263,6 +298,7 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_error);
   module.attr("__version__") = moiety_version();
   module.def("best_device", [] { return moiety::Device::best().name(); });
+  module.def("quantize", quantize_array);
   bind_views(module);
   bind_backends(module);
   bind_experts(module);

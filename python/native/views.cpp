@@ -54,11 +54,17 @@ const ExchangeTable* exchange_table(nb::handle object) {
   return table;
 }
 
+// DLPack's, which not every nanobind declares.
+constexpr auto kE4M3 = static_cast<Code>(10);
+constexpr auto kE8M0 = static_cast<Code>(14);
+
 nb::dlpack::dtype to_dlpack(DType dtype) {
-  const Code code = dtype == DType::kBF16 ? Code::Bfloat
-                    : is_float(dtype)     ? Code::Float
-                    : dtype == DType::kU8 ? Code::UInt
-                                          : Code::Int;
+  const Code code = dtype == DType::kF8E4M3   ? kE4M3
+                    : dtype == DType::kF8E8M0 ? kE8M0
+                    : dtype == DType::kBF16   ? Code::Bfloat
+                    : is_float(dtype)         ? Code::Float
+                    : dtype == DType::kU8     ? Code::UInt
+                                              : Code::Int;
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(dtype)), 1};
 }
 
@@ -67,12 +73,15 @@ int to_dlpack(Device device) {
 }
 
 void set_dtype(Array& array, nb::handle object, nb::dlpack::dtype type) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64, DType::kU8}) {
+  for (const DType dtype :
+       {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64, DType::kU8, DType::kF8E4M3, DType::kF8E8M0}) {
     array.dtype = dtype;
     if (to_dlpack(dtype) == type) return;
   }
-  refuse(array.name, std::string("moiety takes float32, float16, bfloat16, int32 and int64, not ") +
-                         nb::str(nb::getattr(object, "dtype", nb::none())).c_str());
+  refuse(array.name,
+         std::string("moiety takes float32, float16, bfloat16, int32 and int64, and for quantised values uint8, "
+                     "float8_e4m3fn and float8_e8m0fnu, not ") +
+             nb::str(nb::getattr(object, "dtype", nb::none())).c_str());
 }
 
 void set_ndim(Array& array, std::int64_t ndim) {
@@ -101,8 +110,9 @@ void read_dlpack(Array& array, nb::handle object, const DLTensor& tensor) {
 
 Code code_of(nb::handle object, const char* format) {
   if (format == nullptr) {
-    const bool bfloat = std::string_view(nb::str(nb::getattr(object, "dtype")).c_str()) == "bfloat16";
-    return bfloat ? Code::Bfloat : Code::Complex;
+    const std::string name = nb::str(nb::getattr(object, "dtype")).c_str();
+    if (name == "bfloat16") return Code::Bfloat;
+    return name == "float8_e4m3fn" ? kE4M3 : name == "float8_e8m0fnu" ? kE8M0 : Code::Complex;
   }
   std::string_view letter = format;
   if (letter.starts_with('=') || letter.starts_with('<')) letter.remove_prefix(1);
@@ -141,6 +151,7 @@ std::string shape_text(std::span<const std::int64_t> shape) {
 template <class Framework>
 nb::object export_view(const View& view, nb::dlpack::dtype dtype) {
   const TensorView& tensor = view.tensor;
+  if (is_float8(tensor.dtype)) dtype = to_dlpack(DType::kU8);  // the package views the bytes as their type
   std::array<std::size_t, TensorView::kMaxDims> shape{};
   std::copy(tensor.shape.begin(), tensor.shape.end(), shape.begin());
   nb::ndarray<Framework> array(tensor.data, tensor.ndim, shape.data(), view.owner, tensor.strides.data(), dtype,

@@ -8,9 +8,22 @@ namespace moiety::c_api {
 namespace {
 
 static_assert(MOIETY_MAX_DIMS == TensorView::kMaxDims);
-static_assert(MOIETY_U8 == static_cast<int>(DType::kU8));
+static_assert(MOIETY_F8_E8M0 == static_cast<int>(DType::kF8E8M0));
+static_assert(MOIETY_WEIGHTS_FP4 == static_cast<int>(WeightFormat::kFp4));
 static_assert(MOIETY_RELU2 == static_cast<int>(ActivationKind::kRelu2));
 static_assert(MOIETY_SPARSE_MIXER == static_cast<int>(Scoring::kSparseMixer));
+
+void pair_numbers(const moiety_quantization& c, Quantization& form) {
+  form = {to_enum(c.format, WeightFormat::kFp4, "quantization.format"),
+          to_enum(c.dtype, DType::kBF16, "quantization.dtype"), c.in, c.group_size,
+          c.block_rows == 0 ? 1 : c.block_rows};
+}
+
+void pair_numbers(moiety_quantization& c, const Quantization& form) {
+  if (form.format == WeightFormat::kPlain) return;
+  c = {static_cast<std::int32_t>(form.format), static_cast<std::int32_t>(form.dtype), form.in, form.group_size,
+       form.block_rows};
+}
 
 // Each of these pairs the tensors of a C struct with the views of a C++ one, for both directions.
 
@@ -18,6 +31,11 @@ void pair_weights(auto& c, auto& weights, auto pair) {
   const auto projection = [&](auto& c_side, auto& side, const char* name) {
     pair(c_side.weight, side.weight, name);
     pair(c_side.bias, side.bias, name);
+    pair_numbers(c_side.quantization, side.quantization);
+    pair(c_side.quantization.scales, side.quantization.scales, name);
+    pair(c_side.quantization.zeros, side.quantization.zeros, name);
+    pair(c_side.quantization.group_index, side.quantization.group_index, name);
+    pair(c_side.quantization.global_scale, side.quantization.global_scale, name);
   };
   projection(c.routed.gate, weights.routed.gate, "routed.gate");
   projection(c.routed.up, weights.routed.up, "routed.up");
@@ -49,6 +67,7 @@ void pair_batch(auto& c, auto& batch, auto pair) {
   pair_common(c, batch, batch.routing, pair);
   pair(c.expert_map, batch.expert_map, "expert_map");
   pair(c.shared_weights, batch.shared_weights, "shared_weights");
+  pair(c.input_scales, batch.input_scales, "input_scales");
 }
 
 void read(const moiety_tensor& tensor, TensorView& view, const char* name) { view = from_c(tensor, name); }
@@ -68,7 +87,7 @@ TensorView from_c(const moiety_tensor& tensor, const char* name) {
   if (tensor.ndim < 1 || tensor.ndim > MOIETY_MAX_DIMS) {
     fail(ErrorCode::kInvalidArgument, "{}: a tensor has 1 to {} axes, not {}", name, TensorView::kMaxDims, tensor.ndim);
   }
-  if (tensor.dtype < 0 || tensor.dtype > MOIETY_U8) {
+  if (tensor.dtype < 0 || tensor.dtype > MOIETY_F8_E8M0) {
     fail(ErrorCode::kInvalidArgument, "{}: there is no dtype {}", name, tensor.dtype);
   }
   TensorView view{tensor.data, static_cast<DType>(tensor.dtype), from_c(tensor.device), tensor.ndim};
@@ -152,6 +171,7 @@ LayerBatch layer_batch_from_c(const moiety_batch* given) {
     fail(ErrorCode::kInvalidArgument,
          "batch: expert_map and shared_weights are for the experts alone; a whole layer makes its own");
   }
+  if (c.input_scales.ndim != 0) fail(ErrorCode::kInvalidArgument, "batch: input_scales are for the experts alone");
   LayerBatch batch;
   pair_common(c, batch, batch.replay, read);
   read(c.router_logits, batch.router_logits, "router_logits");

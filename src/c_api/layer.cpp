@@ -30,6 +30,9 @@ LoadOptions load_options(const moiety_options* given) {
   if (c.device.kind != MOIETY_DEFAULT) options.device = from_c(c.device);
   options.dtype = to_optional_enum(c.dtype, DType::kBF16, "dtype");
   options.no_combine = c.no_combine != 0;
+  if (c.quantize != MOIETY_WEIGHTS_PLAIN)
+    options.quantize = {to_enum(c.quantize, WeightFormat::kFp4, "quantize"), c.group_size};
+  options.fp8_activations = c.fp8_activations != 0;
   return options;
 }
 
@@ -39,6 +42,7 @@ LoadOptions create_options(const moiety_options* given) {
     fail(ErrorCode::kInvalidArgument,
          "options: device, dtype and no_combine are for moiety_layer_load; here the weights and the config give them");
   }
+  if (options.quantize) fail(ErrorCode::kInvalidArgument, "options: quantize is for moiety_layer_load");
   return options;
 }
 
@@ -78,7 +82,8 @@ void moiety_options_init(moiety_options* options, size_t struct_size) {
                {.max_adapters = defaults.max_adapters,
                 .max_rank = defaults.max_rank,
                 .device = {MOIETY_DEFAULT, 0},
-                .dtype = MOIETY_DEFAULT});
+                .dtype = MOIETY_DEFAULT,
+                .group_size = static_cast<std::int32_t>(QuantizeOptions().group_size)});
 }
 
 void moiety_info_init(moiety_info* info, size_t struct_size) { write_struct(info, struct_size, {}); }

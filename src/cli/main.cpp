@@ -87,6 +87,11 @@ struct RunCommand {
     add_choice(command, "--dtype", request.options.dtype,
                {{"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}},
                "Of the experts in memory. Default: the checkpoint's");
+    add_choice(command, "--quantize", format,
+               {{"int4", WeightFormat::kInt4}, {"int8", WeightFormat::kInt8}, {"fp8", WeightFormat::kFp8}},
+               "Round the routed experts to this format as they are loaded");
+    add_number(command, "--group-size", group_size, "The inputs that share a scale, or 0 for a whole row. Default: 128")
+        ->needs("--quantize");
     add_number(command, "--max-rank", request.options.max_rank,
                "The greatest rank that an adapter may have. Default: 256");
     add_layout(command, request.layout);
@@ -94,6 +99,7 @@ struct RunCommand {
 
   bool execute() {
     request.adapters.assign(adapters.begin(), adapters.end());
+    if (format) request.options.quantize = {*format, group_size};
     run(request, std::cerr);
     return true;
   }
@@ -101,6 +107,8 @@ struct RunCommand {
   CLI::App& command;
   RunRequest request;
   std::vector<std::string> adapters;
+  std::optional<WeightFormat> format;
+  std::int64_t group_size = QuantizeOptions().group_size;
 };
 
 struct InspectCommand {
@@ -138,7 +146,8 @@ struct BenchCommand {
     add_number(command, "--tokens", request.tokens, "Batch sizes. Default: the suite's")
         ->type_name("N,...")
         ->delimiter(',');
-    command.add_option("--weights", request.weights, "bf16, fp16, or on the CPU f32")->type_name("FORMAT");
+    command.add_option("--weights", request.weights, "bf16, fp16, or on the CPU f32, int4, int8, fp8, mxfp4 or nvfp4")
+        ->type_name("FORMAT");
     command.add_flag("--json", request.json, "Print JSON");
   }
 

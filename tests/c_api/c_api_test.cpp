@@ -5,6 +5,7 @@
 #include "formats/safetensors.hpp"
 #include "moiety/moiety.h"
 #include "support/backends.hpp"
+#include "support/quantized.hpp"
 
 namespace moiety::test {
 namespace {
@@ -119,6 +120,44 @@ TEST_P(CInterface, LoadsFilesAndAgreesWithPeft) {
   EXPECT_GE(info.bytes, 8U * 3 * 64 * 24 * 2);
   EXPECT_EQ(config.top_k, 3);
   EXPECT_EQ(own.routed.down.weight.shape[2], 24);
+}
+
+TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
+  encode_randomly(tensors, host_weights,
+                  {coding_called("int4_act_order"), coding_called("nvfp4"), coding_called("fp8_block")});
+  weights = tensors.to(device(), host_weights);
+  if (!runs_quantized(backend())) {
+    EXPECT_TRUE(fails(make_experts(), "cannot read int4 weights", MOIETY_UNSUPPORTED));
+    return;
+  }
+  Projection rows{tensors.dirty(DType::kBF16, {1, kTokens, 64})};
+  encode_randomly(tensors, rows, coding_called("fp8_row"));
+  const Batch scaled{.input = tensors.to(device(), rows.weight.select(0, 0)),
+                     .routing = routing,
+                     .input_scales = tensors.to(device(), rows.quantization.scales.select(0, 0))};
+  batch.input = to_c(scaled.input);
+  batch.input_scales = to_c(scaled.input_scales);
+  ASSERT_OK(make_experts());
+  ASSERT_OK(forward());
+  EXPECT_TRUE(same_bits(output, ExpertsRig(backend(), {.top_k = 2}, host_weights).run(scaled)));
+
+  options.fp8_activations = 1;
+  EXPECT_TRUE(fails(make_experts(), "weight-only", MOIETY_UNSUPPORTED));
+}
+
+TEST_P(CInterface, QuantisesAtLoad) {
+  options.quantize = MOIETY_WEIGHTS_INT8;
+  options.group_size = 32;
+  EXPECT_TRUE(fails(make_experts(), "quantize is for moiety_layer_load"));
+  moiety_layer* loaded = nullptr;
+  const moiety_status status = moiety_layer_load(kModel, 1, &options, &loaded);
+  layer.reset(loaded);
+  ASSERT_EQ(status, runs_quantized(backend()) ? MOIETY_OK : MOIETY_UNSUPPORTED);
+  if (status != MOIETY_OK) return;
+  moiety_weights own = fresh(moiety_weights_init);
+  ASSERT_OK(moiety_describe(loaded, nullptr, nullptr, &own));
+  EXPECT_EQ(own.routed.up.quantization.format, MOIETY_WEIGHTS_INT8);
+  EXPECT_EQ(own.routed.up.quantization.scales.shape[2], 2);
 }
 
 TEST_P(CInterface, CarriesEveryFieldOfTheConfig) {

@@ -25,7 +25,7 @@ def test_example(example):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/quantisation.md"])
 def test_python_in(page, in_a_checkout):
     exec(compile("".join(blocks(page, "python")), page, "exec"), {})
 

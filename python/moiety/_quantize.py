@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from typing import Literal
+
+from . import _native
+from ._arrays import Array, kind_of
+from ._block import wait_for
+from ._config import Quantized, number_of
+
+RoundedFormat = Literal["int4", "int8", "fp8"]
+
+
+def rounding_to_native(format: RoundedFormat, group_size: int) -> dict[str, object]:
+    return {"format": number_of("format", format), "group_size": group_size}
+
+
+def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int = 128) -> Quantized:
+    """Rounds `weight` [E, out, in] to the nearest codes of a symmetric format, in arrays of its kind and device.
+
+    `group_size` inputs share a scale: a multiple of 32, or 0 for a whole row. FP8 has square blocks of that size.
+    """
+    kind = kind_of(weight, "weight")
+    held = kind.held(weight)
+    wait_for({"weight": held})
+    codes, scales, numbers = _native.quantize(held, rounding_to_native(format, group_size), 0)
+    return Quantized(
+        format,
+        kind.wrap(codes),
+        kind.wrap(scales),
+        group_size=numbers["group_size"],
+        dtype=held.dtype,
+        inputs=numbers["inputs"],
+        block_rows=numbers["block_rows"],
+    )
