@@ -48,13 +48,12 @@ std::vector<Part> parts_of(const Request& request) {
   return parts;
 }
 
-DType dtype_of(const Request& request) {
+WeightKind kind_of(const Request& request) {
   const bool on_cpu = request.device.kind == DeviceKind::kCpu;
-  if (request.weights == "bf16") return DType::kBF16;
-  if (request.weights == "fp16" || request.weights == "f16") return DType::kF16;
-  if (on_cpu && (request.weights == "f32" || request.weights == "fp32")) return DType::kF32;
+  const std::optional<WeightKind> kind = WeightKind::called(request.weights);
+  if (kind && (on_cpu || (kind->dtype != DType::kF32 && !kind->quantized()))) return *kind;
   fail(ErrorCode::kUnsupported, "weights: '{}' is not supported on {}; expected {}", request.weights,
-       request.device.name(), on_cpu ? "bf16, fp16 or f32" : "bf16 or fp16");
+       request.device.name(), on_cpu ? "bf16, fp16, f32, int4, int8, fp8, mxfp4 or nvfp4" : "bf16 or fp16");
 }
 
 std::unique_ptr<Machine> machine_of(const Request& request) {
@@ -68,22 +67,22 @@ std::unique_ptr<Machine> machine_of(const Request& request) {
 
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   const std::vector<Part> parts = parts_of(request);
-  const DType dtype = dtype_of(request);
+  const WeightKind kind = kind_of(request);
   const std::unique_ptr<Machine> machine = machine_of(request);
   for (const Part& part : parts) {
     const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
     for (const std::string& shape : part.shapes)
-      Model::require_memory(*machine, Shape::parse(shape), dtype, most_tokens);
+      Model::require_memory(*machine, Shape::parse(shape), kind, most_tokens);
   }
 
   progress << "measuring the rates of " << machine->name() << std::endl;
-  Results results{{machine->name(), request.weights, machine->measure_rates(dtype)}, progress};
+  Results results{{machine->name(), request.weights, machine->measure_rates(kind.dtype)}, progress};
   progress << heading_of(results.report) << std::endl;
   for (const Part& part : parts) {
     for (const std::string& shape : part.shapes) {
       progress << part.name << ": preparing " << shape << std::endl;
       const std::string error =
-          error_of([&] { part.measure(Model(*machine, Shape::parse(shape), dtype), part.tokens, results); });
+          error_of([&] { part.measure(Model(*machine, Shape::parse(shape), kind), part.tokens, results); });
       if (!error.empty()) results.add(Row{.shape = shape, .error = text("{}: {}", part.name, error)});
     }
   }

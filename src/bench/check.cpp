@@ -4,6 +4,7 @@
 #include <cmath>
 #include <set>
 
+#include "bench/quantized.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
 
@@ -41,7 +42,8 @@ Values expected_output(const Model& model, const Batches& batches, std::int64_t 
   Values output(input.size());
   for (std::size_t j = 0; j < experts.size(); ++j) {
     const auto project = [&](const Projection& projection, Target target, const Values& x) {
-      const Values base = machine.multiply(projection.weight.select(0, experts[j]), x);
+      const Values base = projection.quantized() ? multiply_quantized(machine, projection, experts[j], x)
+                                                 : machine.multiply(projection.weight.select(0, experts[j]), x);
       if (adapter < 0) return base;
       const Lora& lora = model.adapter(adapter)[target];
       const Values shrunk = machine.multiply(lora.a.select(0, experts[j]), x);

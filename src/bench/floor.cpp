@@ -50,8 +50,8 @@ Shape Shape::parse(std::string_view name) {
   return shape;
 }
 
-double floor_us(const Shape& shape, DType dtype, const Rates& rates, std::span<const std::int32_t> expert_ids,
-                std::span<const std::int32_t> adapter_ids) {
+double floor_us(const Shape& shape, const WeightKind& kind, const Rates& rates,
+                std::span<const std::int32_t> expert_ids, std::span<const std::int32_t> adapter_ids) {
   std::set<int> experts;
   std::set<std::pair<int, int>> factors;
   double multiply_adds = 0;
@@ -63,8 +63,9 @@ double floor_us(const Shape& shape, DType dtype, const Rates& rates, std::span<c
       multiply_adds += shape.factor_values();
     }
   }
-  const double values = experts.size() * shape.expert_values() + factors.size() * shape.factor_values();
-  return std::max(values * size_of(dtype) / rates.bytes_per_us, 2 * multiply_adds / rates.operations_per_us);
+  const double bytes =
+      experts.size() * shape.expert_bytes(kind) + factors.size() * shape.factor_values() * size_of(kind.dtype);
+  return std::max(bytes / rates.bytes_per_us, 2 * multiply_adds / rates.operations_per_us);
 }
 
 }  // namespace moiety::bench

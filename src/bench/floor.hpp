@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "moiety/tensor.hpp"
+#include "bench/weight_kind.hpp"
 
 namespace moiety::bench {
 
@@ -24,6 +24,9 @@ struct Shape {
   static Shape parse(std::string_view name);
 
   double expert_values() const { return 3.0 * static_cast<double>(hidden * width); }
+  double expert_bytes(const WeightKind& kind) const {
+    return 2 * kind.bytes(width, hidden) + kind.bytes(hidden, width);
+  }
   /// One adapter's factors for one expert.
   double factor_values() const { return 3.0 * static_cast<double>(kRank * (hidden + width)); }
 };
@@ -36,7 +39,7 @@ struct Rates {
 
 /// The longer of two times: to read the experts and factors that the batch hits, and to multiply by them.
 /// `expert_ids` is [T, k], and `adapter_ids` is [T], with -1 for none.
-double floor_us(const Shape& shape, DType dtype, const Rates& rates, std::span<const std::int32_t> expert_ids,
-                std::span<const std::int32_t> adapter_ids);
+double floor_us(const Shape& shape, const WeightKind& kind, const Rates& rates,
+                std::span<const std::int32_t> expert_ids, std::span<const std::int32_t> adapter_ids);
 
 }  // namespace moiety::bench

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "bench/quantized.hpp"
 #include "core/text.hpp"
 
 namespace moiety::bench {
@@ -28,12 +29,19 @@ Tensor upload(const Machine& machine, const std::vector<T>& values, DType dtype,
 
 }  // namespace
 
-Model::Model(const Machine& machine, const Shape& shape, DType dtype)
-    : machine_(machine), shape_(shape), adapters_(kAdapters) {
-  const TensorView gate_up = random_matrices(dtype, 2 * shape.width, shape.hidden, 1);
-  weights_.gate.weight = gate_up.slice(1, 0, shape.width);
-  weights_.up.weight = gate_up.slice(1, shape.width, shape.width);
-  weights_.down.weight = random_matrices(dtype, shape.hidden, shape.width, 1);
+Model::Model(const Machine& machine, const Shape& shape, const WeightKind& kind)
+    : machine_(machine), shape_(shape), kind_(kind), adapters_(kAdapters) {
+  const DType dtype = kind.dtype;
+  if (kind.quantized()) {
+    weights_.gate = random_quantized(machine, kind, shape.experts, shape.width, shape.hidden, memory_);
+    weights_.up = random_quantized(machine, kind, shape.experts, shape.width, shape.hidden, memory_);
+    weights_.down = random_quantized(machine, kind, shape.experts, shape.hidden, shape.width, memory_);
+  } else {
+    const TensorView gate_up = random_matrices(dtype, 2 * shape.width, shape.hidden, 1);
+    weights_.gate.weight = gate_up.slice(1, 0, shape.width);
+    weights_.up.weight = gate_up.slice(1, shape.width, shape.width);
+    weights_.down.weight = random_matrices(dtype, shape.hidden, shape.width, 1);
+  }
   const auto random_lora = [&](std::int64_t rows, std::int64_t columns) {
     return Lora{random_matrices(dtype, kRank, columns, 1), random_matrices(dtype, rows, kRank, 0.3F), 2};
   };
@@ -51,18 +59,20 @@ TensorView Model::random_matrices(DType dtype, std::int64_t rows, std::int64_t c
   return memory_.back();
 }
 
-void Model::require_memory(const Machine& machine, const Shape& shape, DType dtype, std::int64_t tokens) {
-  const double weights = shape.experts * (shape.expert_values() + 2 * kAdapters * shape.factor_values());
+void Model::require_memory(const Machine& machine, const Shape& shape, const WeightKind& kind, std::int64_t tokens) {
+  const double factors = shape.experts * 2 * kAdapters * shape.factor_values();
   const double inputs_and_outputs = 2.0 * batches_for(machine.device(), tokens) * tokens * shape.hidden;
   const double workspace = 2.0 * tokens * shape.top_k * (shape.hidden + shape.width);  // an estimate
   // Two sets of batches take turns.
-  const double needed = (weights + 2 * (inputs_and_outputs + workspace)) * size_of(dtype);
+  const double needed =
+      shape.experts * shape.expert_bytes(kind) + (factors + 2 * (inputs_and_outputs + workspace)) * size_of(kind.dtype);
   const auto free = static_cast<double>(machine.free_bytes());
   if (needed > free) {
     fail(ErrorCode::kOutOfMemory,
          "shape {} in {} at {} tokens needs about {:.1f} GB, and {} has {:.1f} GB free: choose other shapes or fewer "
          "tokens",
-         shape.name, name_of(dtype), tokens, needed / 1e9, machine.device().name(), free / 1e9);
+         shape.name, kind.quantized() ? name_of(kind.format) : name_of(kind.dtype), tokens, needed / 1e9,
+         machine.device().name(), free / 1e9);
   }
 }
 
@@ -120,7 +130,7 @@ double Batches::floor_us(const Model& model, const Rates& rates) const {
   double sum = 0;
   for (std::int64_t index = 0; index < count; ++index) {
     const auto experts = download<std::int32_t>((*this)[index].routing.ids, model.machine().stream());
-    sum += bench::floor_us(model.shape(), model.dtype(), rates, experts,
+    sum += bench::floor_us(model.shape(), model.kind(), rates, experts,
                            std::span(adapters).subspan(index * tokens, tokens));
   }
   return sum / static_cast<double>(count);

@@ -15,12 +15,13 @@ inline constexpr int kAdapters = 8;
 /// Experts with SiLU, and `kAdapters` adapters whose effect is about as large as the experts' output.
 class Model {
  public:
-  Model(const Machine& machine, const Shape& shape, DType dtype);
+  Model(const Machine& machine, const Shape& shape, const WeightKind& kind);
   /// Throws unless the model, a pool of its adapters and batches of `tokens` fit in the machine's free memory.
-  static void require_memory(const Machine& machine, const Shape& shape, DType dtype, std::int64_t tokens);
+  static void require_memory(const Machine& machine, const Shape& shape, const WeightKind& kind, std::int64_t tokens);
 
   const Machine& machine() const { return machine_; }
   const Shape& shape() const { return shape_; }
+  const WeightKind& kind() const { return kind_; }
   DType dtype() const { return weights_.dtype(); }
   ExpertsConfig config() const { return {.top_k = static_cast<int>(shape_.top_k)}; }
   const ExpertWeights& weights() const { return weights_; }
@@ -36,6 +37,7 @@ class Model {
 
   const Machine& machine_;
   Shape shape_;
+  WeightKind kind_;
   std::vector<Tensor> memory_;
   ExpertWeights weights_;
   std::vector<Adapter> adapters_;

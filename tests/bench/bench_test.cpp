@@ -28,9 +28,23 @@ TEST(Floor, CountsWhatIsHitOnceAndWorkForEachPair) {
   const std::vector<std::int32_t> adapters{5, 5, -1, 2};
   const Rates slow_memory{10, 1e9};
   const Rates slow_arithmetic{1e9, 10};
-  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kBF16, slow_memory, experts, adapters), 2 * (3 * 3000 + 5 * 5280) / 10.0);
-  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kF32, slow_memory, experts, adapters), 4 * (3 * 3000 + 5 * 5280) / 10.0);
-  EXPECT_DOUBLE_EQ(floor_us(shape, DType::kBF16, slow_arithmetic, experts, adapters), 2 * (8 * 3000 + 6 * 5280) / 10.0);
+  EXPECT_DOUBLE_EQ(floor_us(shape, {DType::kBF16}, slow_memory, experts, adapters), 2 * (3 * 3000 + 5 * 5280) / 10.0);
+  EXPECT_DOUBLE_EQ(floor_us(shape, {DType::kF32}, slow_memory, experts, adapters), 4 * (3 * 3000 + 5 * 5280) / 10.0);
+  EXPECT_DOUBLE_EQ(floor_us(shape, {DType::kBF16}, slow_arithmetic, experts, adapters),
+                   2 * (8 * 3000 + 6 * 5280) / 10.0);
+}
+
+TEST(Floor, CountsPackedCodesAndTheirScales) {
+  const auto bytes = [](const char* name, std::int64_t in) { return WeightKind::called(name)->bytes(256, in); };
+  EXPECT_EQ(bytes("int4", 1024), 256 * (512 + 2 * 8));
+  EXPECT_EQ(bytes("int4", 2880), 256 * (1440 + 2 * 45));
+  EXPECT_EQ(bytes("int8", 1024), 256 * (1024 + 2 * 8));
+  EXPECT_EQ(bytes("fp8", 1024), 256 * 1024 + 4 * 2 * 8);
+  EXPECT_EQ(bytes("mxfp4", 1024), 256 * (512 + 32));
+  EXPECT_EQ(bytes("nvfp4", 1024), 256 * (512 + 64));
+  const std::vector<std::int32_t> zero{0};
+  EXPECT_DOUBLE_EQ(floor_us(Shape::parse("1x1x256x256"), *WeightKind::called("int4"), {1, 1e9}, zero, zero),
+                   3 * bytes("int4", 256) + 2 * 3 * 16 * 512);
 }
 
 TEST(Timing, TakesTurnsAndIgnoresAnOutlier) {
@@ -87,7 +101,7 @@ class OnDevice : public testing::TestWithParam<const char*> {
 
   // Checks the experts, given a batch that `spoil` has changed.
   void check(void (*spoil)(Batch&)) const {
-    const Model model(*machine_, Shape::parse(kTiny), DType::kBF16);
+    const Model model(*machine_, Shape::parse(kTiny), {DType::kBF16});
     Experts experts = model.experts();
     const Batches batches(model, 16, model.load_adapters(experts.adapters()));
     last_slots = batches[batches.count - 1].adapters.ids;
@@ -126,6 +140,21 @@ TEST_P(OnDevice, TheCheckCatchesAnUnwrittenRow) {
     }
   };
   EXPECT_THAT([&] { check(drop_a_token); }, ThrowsMessage<Error>(HasSubstr("never written")));
+}
+
+TEST_P(OnDevice, TheCheckPassesEachQuantisedKind) {
+  for (const char* name : {"int4", "int8", "fp8", "mxfp4", "nvfp4"}) {
+    if (device_.kind != DeviceKind::kCpu) {
+      std::ostringstream out;
+      EXPECT_THAT([&] { return run({.device = device_, .weights = name}, out, out); },
+                  ThrowsMessage<Error>(HasSubstr(std::string(name) + "' is not supported")));
+      continue;
+    }
+    const Model model(*machine_, Shape::parse("4x2x192x64"), *WeightKind::called(name));
+    Experts experts = model.experts();
+    const Batches batches(model, 3, model.load_adapters(experts.adapters()));
+    EXPECT_NO_THROW(checked_timer(model, batches, experts)) << name;
+  }
 }
 
 TEST_P(OnDevice, MeasuresRates) {

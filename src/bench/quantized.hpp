@@ -1,0 +1,21 @@
+// Random quantised weights, and a plain product with them.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "bench/machine.hpp"
+
+namespace moiety::bench {
+
+/// [experts, out, in] on the machine's device, in tensors that it adds to `memory`. Its products with unit inputs have
+/// about unit size.
+Projection random_quantized(const Machine& machine, const WeightKind& kind, std::int64_t experts, std::int64_t out,
+                            std::int64_t in, std::vector<Tensor>& memory);
+
+/// As Machine::multiply, for one expert of such a projection. It runs on the host.
+std::vector<float> multiply_quantized(const Machine& machine, const Projection& projection, std::int64_t expert,
+                                      std::span<const float> vector);
+
+}  // namespace moiety::bench
