@@ -115,6 +115,8 @@ FusedLayout fused_layout(const Update& update, std::span<const Update> updates, 
   if (layout.interleaved && update.module.with_up && layout.grouped && looks_like_megatron(config)) {
     layout.interleaved = false;
     notes.insert("assumed that gate_up holds gate and then up, not interleaved, as Megatron-Bridge writes it");
+  } else if (layout.interleaved && update.module.with_up && layout.grouped && asked.columns) {
+    notes.insert("assumed that gate_up is interleaved, as in the model; Megatron-Bridge writes gate and then up");
   }
   return layout;
 }

@@ -107,6 +107,12 @@ RouterConfig router_config(const Settings& config, const FamilyRouter& family, i
   if (family.normalize >= Normalize::kDefaultNo && !config.is_explicit_null("norm_topk_prob")) {
     router.renormalize = config.flag("norm_topk_prob", family.normalize == Normalize::kDefaultYes);
   }
+  // transformers ignores the key, but auto_map says that the checkpoint comes with DeepSeek's code, which obeys it.
+  if (family.grouping == Grouping::kByMethod && config.has("auto_map") && config.flag("norm_topk_prob")) {
+    unsupported(config.file(),
+                "norm_topk_prob is not supported for this family: the checkpoint's own code (auto_map) obeys it and "
+                "transformers does not. Set it to false for transformers' result");
+  }
   if (family.scoring == Scoring::kSparseMixer) {
     router.jitter = static_cast<float>(config.number("router_jitter_noise", 0.01));
     if (router.jitter < 0) config.reject("router_jitter_noise", "0 or more");
@@ -205,6 +211,11 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   const Settings config(root["text_config"].as<Json::Object>() != nullptr ? root["text_config"] : root, model.file);
   const Family& family = family_of(outer, config);
   model.family = &family;
+  const std::string weights = outer.string("transformers_weights", "model.safetensors");
+  if (weights != "model.safetensors" && weights != "model.safetensors.index.json") {
+    unsupported(model.file, "transformers_weights {} is not supported; only model.safetensors or its index is read",
+                in_quotes(weights));
+  }
 
   const std::vector<bool> sparse = sparse_layers(config, family);
   model.layers = static_cast<int>(sparse.size());

@@ -143,6 +143,11 @@ class Pairing {
                  "target_parameters names neither {} nor down_proj, so only a gated model's shapes can tell what "
                  "tensor {} adapts",
                  first, in_quotes(tensor.name));
+      } else if (!gated) {  // up has the shapes of a swapped down
+        bad_file(config_.file(),
+                 "target_parameters names both up_proj and down_proj, but tensor {} is of the block's only fused pair; "
+                 "name just the one that it adapts",
+                 in_quotes(tensor.name));
       }
     }
     if (!is_first) return {{Target::kDown}, true, text("{}.down_proj", path)};
@@ -195,6 +200,25 @@ class Pairing {
   std::map<Module, Update> by_module_;
 };
 
+// PEFT saves a pair for every parameter that it targets, so one without its pair was lost on the way here.
+void note_lost_pairs(std::span<const Update> updates, const AdapterConfig& config, std::set<std::string>& notes) {
+  for (const Update& update : updates) {
+    const std::string_view name = update.name;
+    const bool is_down = name.ends_with(".experts.down_proj");
+    if (!update.fused || !(is_down || name.ends_with(".experts.gate_up_proj") || name.ends_with(".experts.up_proj"))) {
+      continue;
+    }
+    const std::string_view other = is_down ? "gate_up_proj" : "down_proj";
+    const auto adapts_other = [&](const Update& it) {
+      return it.module.is_routed() && (it.module.target == Target::kDown) != is_down;
+    };
+    if (config.targets_parameter(text("{}.{}", name.substr(0, name.rfind('.')), other)) &&
+        std::ranges::none_of(updates, adapts_other)) {
+      notes.insert(text("assumed that {} is not adapted: target_parameters names it, but it has no tensors", other));
+    }
+  }
+}
+
 }  // namespace
 
 StoredAdapter::StoredAdapter(const std::filesystem::path& folder, const ModelSpec* model)
@@ -231,7 +255,9 @@ void StoredAdapter::check_whole() const {
 std::vector<Update> StoredAdapter::updates(int layer, std::set<std::string>& notes) {
   if (!config_.settings().has("lora_alpha"))
     notes.insert("assumed PEFT's default of 8 for lora_alpha, which is not given");
-  return Pairing(config_, model_).pair(blocks_.at(layer));
+  std::vector<Update> paired = Pairing(config_, model_).pair(blocks_.at(layer));
+  note_lost_pairs(paired, config_, notes);
+  return paired;
 }
 
 void for_another_model(const StoredTensor& tensor, std::string_view why) {

@@ -85,6 +85,30 @@ TEST(FusedTest, ShapesNameALonePairWhenTheConfigDoesNot) {
   }
 }
 
+TEST(FusedTest, ALonePairOfUngatedExpertsMustBeNamed) {
+  for (const char* targets : {"null", R"(["up_proj", "down_proj"])"}) {
+    Draft draft(adapter_of("nemotron_h_latent", "up_only_r2"));
+    draft.set(std::string(R"("target_parameters": )") + targets);
+    EXPECT_TRUE(refused({"adapter_config.json", "target_parameters", "experts.lora_A"},
+                        [&] { load_factors(draft.save(), "nemotron_h_latent"); }));
+  }
+}
+
+TEST(FusedTest, ATargetThatHasLostItsPairIsSaid) {
+  for (const auto& [lost, name] : {std::pair("experts.base_layer.", "gate_up_proj"), {"experts.lora_", "down_proj"}}) {
+    Draft draft(adapter_of("qwen3_moe", "fused_r4"));
+    EXPECT_TRUE(holds(notes_of(load_factors(draft.drop(lost).save())), {std::string(" ") + name + " is not adapted"}));
+  }
+  EXPECT_EQ(notes_of(load_factors(adapter_of("llama4", "down_only_r3"), "llama4")), "");
+}
+
+TEST(FusedTest, GroupedColumnsByRequestLeaveGptOssInterleavedAndSaySo) {
+  const fs::path folder = adapter_of("gpt_oss", "both_r4");
+  EXPECT_TRUE(holds(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kGroupedByExpert})),
+                    {"gate_up is interleaved"}));
+  EXPECT_EQ(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kRankMajor})), "");
+}
+
 TEST(FusedTest, ALoneSquareTargetGoesByTheWritersVersionAndSaysSo) {
   struct Row {
     std::string model;

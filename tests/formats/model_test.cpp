@@ -140,6 +140,10 @@ TEST(ConfigTest, WhatIsNotImplementedIsNamed) {
   EXPECT_TRUE(unsupported({"hidden_act 'mish'", "silu"}, "olmoe", R"("hidden_act": "mish")"));
   EXPECT_TRUE(unsupported({"scoring_func 'sigmoid'"}, "deepseek_v2", R"("scoring_func": "sigmoid")"));
   EXPECT_TRUE(unsupported({"topk_method 'greedy'"}, "deepseek_v3", R"("topk_method": "greedy")"));
+  EXPECT_TRUE(unsupported({"norm_topk_prob", "auto_map"}, "deepseek_v2", R"("auto_map": {}, "norm_topk_prob": true)"));
+  EXPECT_NO_THROW(spec_of("deepseek_v2", R"("auto_map": {}, "norm_topk_prob": false, "num_experts_per_tok": 6)"));
+  EXPECT_TRUE(unsupported({"'ema.safetensors'"}, "olmoe", R"("transformers_weights": "ema.safetensors")"));
+  EXPECT_NO_THROW(spec_of("olmoe", R"("transformers_weights": "model.safetensors.index.json")"));
 }
 
 TEST(ModelTest, AnUntidyConfigLoads) {
