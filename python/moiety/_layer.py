@@ -148,10 +148,16 @@ class Layer(Block[_native.Layer]):
         layout = number_of("orientation", orientation), number_of("columns", columns)
         folder = adapter_folder(adapter, revision, subfolder)
         with self._pool_lock:
+            was_free = id is None or id not in self.adapters
             id, notes = self._native.load_adapter(folder, id, *layout, self._stream())
             self._attached.pop(id, None)
-        for note in notes:
-            warnings.warn(note, AssumptionWarning, stacklevel=2)
+        try:
+            for note in notes:
+                warnings.warn(note, AssumptionWarning, stacklevel=2)
+        except AssumptionWarning:  # a filter made it an error, so the caller never learns the id
+            if was_free:
+                self.unload_adapter(id)
+            raise
         return id
 
     def replace_adapter(self, id: int, adapter: Source | Adapter, /, **options: Any) -> None:

@@ -288,3 +288,13 @@ print(layer(numpy.ones((2, 64), "f4"), [layer.load_adapter({str(case.adapters[0]
 """
     result = python("-c", program)
     assert (result.stdout, result.stderr) == ("(2, 64)\n", "")
+
+
+@pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+@pytest.mark.parametrize("slot", [None, 3])
+def test_an_assumption_that_is_made_an_error_leaves_a_free_slot_free(slot):
+    layouts = CASES / "qwen3_moe_layouts"
+    layer = moiety.Layer.from_pretrained(layouts / "model", 1, "cpu")
+    with pytest.raises(moiety.AssumptionWarning, match="Megatron-Bridge"):
+        layer.load_adapter(layouts / "adapters" / "megatron_r2", id=slot)
+    assert layer.adapters == []
