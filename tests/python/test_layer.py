@@ -23,6 +23,16 @@ def test_agrees_with_peft(rig, name):
     assert token_error(y, case.output) < TOLERANCE
 
 
+@pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+@pytest.mark.parametrize("slot", [None, 3])
+def test_an_assumption_that_is_made_an_error_leaves_a_free_slot_free(slot):
+    layouts = CASES / "qwen3_moe_layouts"
+    layer = moiety.Layer.from_pretrained(layouts / "model", 1, "cpu")
+    with pytest.raises(moiety.AssumptionWarning, match="Megatron-Bridge"):
+        layer.load_adapter(layouts / "adapters" / "megatron_r2", id=slot)
+    assert layer.adapters == []
+
+
 def test_describes_itself():
     layer = case.load("cpu", max_adapters=7)
     assert (layer.device, layer.backend, layer.hidden_size, layer.num_experts) == ("cpu", "cpu", 64, 8)
@@ -288,13 +298,3 @@ print(layer(numpy.ones((2, 64), "f4"), [layer.load_adapter({str(case.adapters[0]
 """
     result = python("-c", program)
     assert (result.stdout, result.stderr) == ("(2, 64)\n", "")
-
-
-@pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
-@pytest.mark.parametrize("slot", [None, 3])
-def test_an_assumption_that_is_made_an_error_leaves_a_free_slot_free(slot):
-    layouts = CASES / "qwen3_moe_layouts"
-    layer = moiety.Layer.from_pretrained(layouts / "model", 1, "cpu")
-    with pytest.raises(moiety.AssumptionWarning, match="Megatron-Bridge"):
-        layer.load_adapter(layouts / "adapters" / "megatron_r2", id=slot)
-    assert layer.adapters == []
