@@ -148,7 +148,10 @@ def kind_of(value: object, name: str) -> Kind:
 def kind_named(name: KindName) -> Kind:
     if name not in ("numpy", "torch"):
         raise InvalidArgumentError(f"kind: expected 'numpy' or 'torch', got {name!r}")
-    return NUMPY if name == "numpy" else Torch()
+    try:
+        return NUMPY if name == "numpy" else Torch()
+    except ImportError as error:
+        raise UnsupportedError(f"kind: torch cannot be imported ({error}); install it, or pass 'numpy'") from error
 
 
 def as_floats(value: object, name: str) -> Any:

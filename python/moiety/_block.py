@@ -12,6 +12,7 @@ from ._arrays import Array, Ids, Kind, as_floats, as_ids, as_written, current_st
 from ._config import ExpertsConfig, Fault, Lora, Requests, Routing
 from ._errors import InvalidArgumentError
 from ._extending import Hook, hook_to_native
+from ._fork import end_threads_before_forks
 
 Adapter = Mapping[str, Lora]
 NativeT = TypeVar("NativeT", bound="_native.Block")
@@ -86,6 +87,8 @@ class Block(Generic[NativeT]):
         self._gpu = int(native.device.partition(":")[2] or -1)
         self._attached: dict[int, object] = {}
         self._pool_lock = threading.Lock()  # keeps `_attached` in step with the pool
+        if self._gpu < 0:
+            end_threads_before_forks()
 
     @property
     def device(self) -> str:

@@ -159,6 +159,18 @@ nb::object export_view(const View& view, nb::dlpack::dtype dtype) {
   return nb::cast(array, nb::rv_policy::reference);
 }
 
+// For a torch before 2.10, which has no exchange table.
+std::shared_ptr<void> allocate_by_torch(nb::handle array, Device device, std::int64_t bytes) {
+  if (!nb::hasattr(array, "new_empty")) return nullptr;
+  nb::object tensor = array.attr("new_empty")(bytes, nb::arg("dtype") = nb::module_::import_("torch").attr("uint8"),
+                                              nb::arg("device") = device.name().c_str());
+  void* data = Array(tensor, "workspace").data;
+  return {data, [held = tensor.release()](void*) {
+            const nb::gil_scoped_acquire locked;
+            held.dec_ref();
+          }};
+}
+
 }  // namespace
 
 void refuse(std::string_view name, const std::string& reason) {
@@ -222,8 +234,8 @@ TensorView Array::by_token(std::span<const std::int64_t> leading, int trailing) 
 
 std::shared_ptr<void> allocate_like(nb::handle array, Device device, std::size_t bytes) {
   const ExchangeTable* table = exchange_table(array);
-  if (table == nullptr || table->allocate == nullptr) return nullptr;
   auto size = static_cast<std::int64_t>(std::max<std::size_t>(bytes, 1));
+  if (table == nullptr || table->allocate == nullptr) return allocate_by_torch(array, device, size);
   DLTensor prototype;
   prototype.device = {to_dlpack(device), device.index};
   prototype.ndim = 1;

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 
 import pytest
 from helpers import ROOT, command, python
@@ -26,7 +27,8 @@ def test_example(example):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/quantisation.md"])
-def test_python_in(page, in_a_checkout):
+def test_python_in(page, in_a_checkout, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)  # the examples must run without it
     exec(compile("".join(blocks(page, "python")), page, "exec"), {})
 
 

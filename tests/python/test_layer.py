@@ -1,5 +1,6 @@
 import gc
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -182,6 +183,12 @@ def test_weights_update(rig):
     assert same(layer(x), 4 * before)
 
 
+def test_weights_without_torch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(moiety.UnsupportedError, match="pass 'numpy'"):
+        case.load("cpu").weights()
+
+
 def test_weights_outlive_the_layer():
     layer = case.load("cpu")
     down = layer.weights("numpy")["routed.down"]
@@ -298,3 +305,18 @@ print(layer(numpy.ones((2, 64), "f4"), [layer.load_adapter({str(case.adapters[0]
 """
     result = python("-c", program)
     assert (result.stdout, result.stderr) == ("(2, 64)\n", "")
+
+
+def test_works_after_a_fork():
+    program = f"""
+import os, signal, numpy as np, moiety
+layer = moiety.Layer.from_pretrained({str(case.model)!r}, {case.layer}, "cpu", threads=2)
+x = np.random.default_rng(0).standard_normal((600, 64), np.float32)
+y = layer(x)
+child = os.fork()
+signal.alarm(60)
+assert (layer(x) == y).all()
+assert child == 0 or os.waitpid(child, 0)[1] == 0
+"""
+    result = python("-c", program)
+    assert result.returncode == 0, result.stderr
