@@ -93,8 +93,10 @@ void check_finite(const Adapter& adapter, Stream stream = {});
 struct AdapterLayout {
   enum class Orientation { kStandard, kSwapped };
   enum class Columns { kRankMajor, kGroupedByExpert };
+  enum class GateUp { kInterleaved, kHalves };
   std::optional<Orientation> orientation;  ///< of a square target
   std::optional<Columns> columns;          ///< of B
+  std::optional<GateUp> gate_up;           ///< the rows of a fused B, for a model that interleaves gate and up
 };
 
 }  // namespace moiety
