@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import CASES, HAS_GPU, TOLERANCE, Case, Problem, Rig, command, host, same, token_error
+from helpers import CASES, HAS_GPU, TOLERANCE, Case, Problem, Rig, command, host, python, same, token_error
 from safetensors.numpy import load_file
 
 import moiety
@@ -96,6 +96,18 @@ def test_quantizes_at_load_in_the_package_and_the_command(tmp_path):
     assert command(*words).returncode == 2
     assert command(*words, "--quantize", "int8").returncode == 0
     assert same(load_file(tmp_path / "y")["output"], y)
+
+
+def test_quantize_works_after_a_fork():
+    script = """if True:
+        import os, signal, numpy, moiety
+        moiety.quantize(numpy.ones((4, 8, 32), "float32"))
+        if os.fork() == 0:
+            signal.alarm(30)
+            moiety.quantize(numpy.ones((4, 8, 32), "float32"))
+            os._exit(0)
+        assert os.wait()[1] == 0"""
+    assert python("-c", script).returncode == 0
 
 
 def test_refusals():
