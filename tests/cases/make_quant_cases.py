@@ -127,6 +127,20 @@ CASES = {
         {"fused_r4": fused(4, 8), "per_expert_r2": per_expert(2, 4, routed(*PROJ))},
         ROUTED_AND_SHARED,
     ),
+    # Every row ends in a partial group, and down has its own width of codes and size of groups.
+    "quant_gptq_dynamic_partial": case(
+        "qwen3_moe",
+        qwen3(80, 72, 3, 2),
+        Gptq(4, 32, sym=False, desc_act=True, extra={"dynamic": {"+:.*down_proj": {"bits": 8, "group_size": 64}}}),
+        {"fused_r2": fused(2, 4)},
+    ),
+    "quant_ct_int8_asym_g64": case(
+        "qwen3_moe", qwen3(128, 64, 3, 2), CtInt(8, 64, CT_IGNORE, symmetric=False), {"fused_r2": fused(2, 4)}
+    ),
+    "quant_ct_fp8_tensor": case(
+        "qwen3_moe", qwen3(48, 40, 3, 2), CtFp8("tensor", CT_IGNORE), {"fused_r2": fused(2, 4)}
+    ),
+    "quant_ct_fp8_block": case("qwen3_moe", qwen3(136, 24, 3, 2), CtFp8("block", CT_IGNORE), {"fused_r2": fused(2, 4)}),
     "quant_awq4_g64": case(
         "qwen3_moe",
         qwen3(192, 128, 3, 2),

@@ -161,6 +161,7 @@ TEST_F(QuantizedCheckpoint, Fp8ScalesMayBeOneForAMatrixOrPowersOfTwo) {
   const LoadedLayer layer = load(whole.put(kUp + "input_scale", {1}));
   EXPECT_EQ(layer.weights.routed.up.quantization.block_rows, 80);
   EXPECT_EQ(values_of(layer.weights.routed.up.quantization.scales), std::vector<float>(4, 0.25F));
+  EXPECT_TRUE(same_weights(load(configure(whole, R"("quant_method": "modelopt", "quant_algo": "FP8")")), layer));
 
   Draft floats(model_of("quant_fp8_block"));
   Draft bytes(model_of("quant_fp8_block"));
