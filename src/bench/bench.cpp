@@ -18,29 +18,33 @@ struct Part {
   std::vector<std::int64_t> tokens;
 };
 
-std::vector<Part> suite_of(const Request& request) {
+std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
   const bool on_cpu = request.device.kind == DeviceKind::kCpu;
   const std::vector<std::string> shapes{"qwen3", "mixtral", "dsv3", "gpt-oss"};
   std::vector<std::int64_t> tokens{1, 16, 64, 256};
   if (!on_cpu) tokens.push_back(4096);
   if (request.suite == "standard") return {{"floors", measure_floors, shapes, tokens}};
   if (request.suite == "costs") {
-    return {{"idle pool", measure_idle_pool, shapes, tokens},
-            {"routing", measure_routing, {"qwen3"}, {1}},
-            {"256 slots", measure_pool_size, {"qwen3", "256x8x2048x512"}, {1, 32, tokens.back()}},
-            {"replace", measure_replace, {"qwen3"}, {1}},
-            {"floors", measure_floors, {"16x8x4096x1536", "60x4x2048x704"}, tokens}};
+    const std::vector<std::string> untuned{"16x8x4096x1536", "60x4x2048x704"};
+    std::vector<Part> parts{{"idle pool", measure_idle_pool, shapes, tokens},
+                            {"routing", measure_routing, {"qwen3"}, {1}},
+                            {"256 slots", measure_pool_size, {"qwen3", "256x8x2048x512"}, {1, 32, tokens.back()}},
+                            {"replace", measure_replace, {"qwen3"}, {1}},
+                            {"floors", measure_floors, untuned, tokens}};
+    if (!on_cpu && !kind.quantized()) parts.push_back({"tile choice", measure_tile_choice, untuned, tokens});
+    if (kind.format == WeightFormat::kInt4) parts.push_back({"act-order", measure_act_order, shapes, tokens});
+    return parts;
   }
   fail(ErrorCode::kInvalidArgument, "suite: expected standard or costs, got '{}'", request.suite);
 }
 
-std::vector<Part> parts_of(const Request& request) {
+std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {
   for (const std::int64_t tokens : request.tokens) {
     if (tokens < 1 || tokens > kMaxTokens) {
       fail(ErrorCode::kInvalidArgument, "tokens: expected 1 to {}, got {}", kMaxTokens, tokens);
     }
   }
-  std::vector<Part> parts = suite_of(request);
+  std::vector<Part> parts = suite_of(request, kind);
   for (Part& part : parts) {
     if (!request.shapes.empty()) part.shapes = request.shapes;
     if (!request.tokens.empty()) part.tokens = request.tokens;
@@ -50,10 +54,11 @@ std::vector<Part> parts_of(const Request& request) {
 
 WeightKind kind_of(const Request& request) {
   const bool on_cpu = request.device.kind == DeviceKind::kCpu;
-  const std::optional<WeightKind> kind = WeightKind::called(request.weights);
-  if (kind && (on_cpu || (kind->dtype != DType::kF32 && !kind->quantized()))) return *kind;
-  fail(ErrorCode::kUnsupported, "weights: '{}' is not supported on {}; expected {}", request.weights,
-       request.device.name(), on_cpu ? "bf16, fp16, f32, int4, int8, fp8, mxfp4 or nvfp4" : "bf16 or fp16");
+  const std::optional<WeightKind> kind = WeightKind::called(request.weights, request.device.kind);
+  if (kind && (on_cpu || kind->dtype != DType::kF32)) return *kind;
+  fail(ErrorCode::kUnsupported,
+       "weights: '{}' is not supported on {}; expected bf16, fp16, {}int4, int8, fp8, mxfp4 or nvfp4", request.weights,
+       request.device.name(), on_cpu ? "f32, " : "");
 }
 
 std::unique_ptr<Machine> machine_of(const Request& request) {
@@ -66,8 +71,8 @@ std::unique_ptr<Machine> machine_of(const Request& request) {
 }  // namespace
 
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
-  const std::vector<Part> parts = parts_of(request);
   const WeightKind kind = kind_of(request);
+  const std::vector<Part> parts = parts_of(request, kind);
   const std::unique_ptr<Machine> machine = machine_of(request);
   for (const Part& part : parts) {
     const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
@@ -76,7 +81,7 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   }
 
   progress << "measuring the rates of " << machine->name() << std::endl;
-  Results results{{machine->name(), request.weights, machine->measure_rates(kind.dtype)}, progress};
+  Results results{{machine->name(), request.weights, measure_rates(*machine, kind)}, progress};
   progress << heading_of(results.report) << std::endl;
   for (const Part& part : parts) {
     for (const std::string& shape : part.shapes) {

@@ -16,7 +16,7 @@ struct Request {
   /// "qwen3", "mixtral", "dsv3", "gpt-oss", or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
   std::vector<std::string> shapes;
   std::vector<std::int64_t> tokens;  ///< empty for the suite's own
-  std::string weights = "bf16";      ///< or "fp16"; on the CPU, any that WeightKind::called knows
+  std::string weights = "bf16";      ///< or any that WeightKind::called knows; "f32" on the CPU only
   int threads = 0;                   ///< on the CPU; 0 for as many as the process may use
   bool json = false;
 };

@@ -14,8 +14,11 @@ namespace {
 using Values = std::vector<float>;
 
 // Of the error's norm over the expected norm. A back end rounds to the dtype about four times, each within half a
-// unit in the last place; in f32 the long sums weigh more.
-double tolerance(DType dtype) { return dtype == DType::kBF16 ? 0x1p-6 : dtype == DType::kF16 ? 0x1p-9 : 0x1p-14; }
+// unit in the last place; in f32 the long sums weigh more. FP8 activations keep four significant bits.
+double tolerance(const WeightKind& kind) {
+  if (kind.fp8_activations) return 0.08;
+  return kind.dtype == DType::kBF16 ? 0x1p-6 : kind.dtype == DType::kF16 ? 0x1p-9 : 0x1p-14;
+}
 
 Values plus(Values values, float scale, const Values& term) {
   for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * term[i];
@@ -92,14 +95,14 @@ Timer checked_timer(const Model& model, const Batches& batches, std::size_t work
     const int adapter = batches.adapters[token];
     const Values got = token_row(batches.output, token, stream);
     const Values expected = expected_output(model, batches, token, adapter);
-    require_close("output", token % batches.tokens, got, expected, tolerance(model.dtype()));
+    require_close("output", token % batches.tokens, got, expected, tolerance(model.kind()));
     if (adapter < 0 || token != last) continue;
 
     Batch without_adapters = calls.back();
     without_adapters.adapters = {};
     forward(without_adapters, workspace, stream);
     require_close("adapter's effect", token % batches.tokens, plus(got, -1, token_row(batches.output, token, stream)),
-                  plus(expected, -1, expected_output(model, batches, token, -1)), 2 * tolerance(model.dtype()));
+                  plus(expected, -1, expected_output(model, batches, token, -1)), 2 * tolerance(model.kind()));
   }
   // The copies keep alive the memory that the replay uses.
   return [replay, scratch, batches] { return replay() / static_cast<double>(batches.count); };

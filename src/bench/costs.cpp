@@ -1,6 +1,9 @@
 // What features cost: each is timed in turn with a baseline that lacks it.
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdlib>
+#include <optional>
 
 #include "bench/check.hpp"
 #include "bench/suites.hpp"
@@ -20,16 +23,19 @@ struct Aim {
   double extra_us = 0;
 };
 
-/// The feature's, then the baseline's.
-using TimerPair = std::array<Timer, 2>;
+/// The feature's, then those of one or more baselines.
+using Timers = std::vector<Timer>;
 
+// Against the fastest baseline. Where there are several, `baselines` names them.
 void compare(const Model& model, const Aim& aim, std::int64_t tokens, Results& results,
-             const std::function<TimerPair()>& prepare) {
+             const std::function<Timers()>& prepare, std::span<const char* const> baselines = {}) {
   Cost cost{.name = aim.name, .shape = model.shape().name, .tokens = tokens};
   cost.error = error_of([&] {
     const std::vector<double> times = interleaved_medians(prepare(), kRounds);
+    const auto fastest = std::min_element(times.begin() + 1, times.end());
     cost.time_us = times[0];
-    cost.baseline_us = times[1];
+    cost.baseline_us = *fastest;
+    if (!baselines.empty()) cost.baseline = baselines[fastest - times.begin() - 1];
     cost.target_us = aim.factor * cost.baseline_us + aim.extra_us;
   });
   results.add(cost);
@@ -62,6 +68,35 @@ void adopt_routing(const Layer& layer, const Batches& batches, Stream stream) {
   synchronize(layer.device(), stream);
 }
 
+// Layers that are made while it lives use this tile shape, or choose their own if it is empty.
+class ForcedTile {
+ public:
+  explicit ForcedTile(const char* name) {
+    if (const char* value = std::getenv(kVariable)) before_ = value;
+    setenv(kVariable, name, 1);
+  }
+  ForcedTile(const ForcedTile&) = delete;
+  ForcedTile& operator=(const ForcedTile&) = delete;
+  ~ForcedTile() { before_ ? setenv(kVariable, before_->c_str(), 1) : unsetenv(kVariable); }
+
+ private:
+  static constexpr const char* kVariable = "MOIETY_CUDA_TILE";
+  std::optional<std::string> before_;
+};
+
+// Experts with the model's adapters loaded.
+struct Contender {
+  explicit Contender(const Model& its_model) : model(its_model) {}
+
+  Timer timer(std::int64_t tokens, int adapters) const {
+    return checked_timer(model, Batches(model, tokens, std::span(slots).first(adapters)), experts);
+  }
+
+  const Model& model;
+  Experts experts = model.experts();
+  std::vector<int> slots = model.load_adapters(experts.adapters());
+};
+
 }  // namespace
 
 void measure_idle_pool(const Model& model, TokenCounts token_counts, Results& results) {
@@ -70,8 +105,8 @@ void measure_idle_pool(const Model& model, TokenCounts token_counts, Results& re
   model.load_adapters(with_pool.adapters());
   for (const std::int64_t tokens : token_counts) {
     compare(model, {"idle pool", 1.03}, tokens, results, [&] {
-      return TimerPair{checked_timer(model, Batches(model, tokens, std::array{-1}), with_pool),
-                       checked_timer(model, Batches(model, tokens), without_pool)};
+      return Timers{checked_timer(model, Batches(model, tokens, std::array{-1}), with_pool),
+                    checked_timer(model, Batches(model, tokens), without_pool)};
     });
   }
 }
@@ -81,10 +116,8 @@ void measure_routing(const Model& model, TokenCounts token_counts, Results& resu
   const Shape& shape = model.shape();
   const float deviation = 1 / std::sqrt(static_cast<float>(shape.hidden));
   const Tensor router = machine.random(model.dtype(), {shape.experts, shape.hidden}, deviation, kRouterSeed);
-  LayerOptions options;
-  options.threads = machine.threads();
   Layer layer({.router = {.renormalize = true}, .experts = model.config()},
-              {.router = {.weight = router}, .routed = model.weights()}, options);
+              {.router = {.weight = router}, .routed = model.weights()}, {model.options()});
   Experts experts = model.experts();
   model.load_adapters(layer.adapters());
   const std::vector<int> slots = model.load_adapters(experts.adapters());
@@ -96,8 +129,8 @@ void measure_routing(const Model& model, TokenCounts token_counts, Results& resu
       compare(model, {adapters == 0 ? "routing" : "routing, with adapters", 1, 6}, tokens, results, [&] {
         const Batches batches(model, tokens, std::span(slots).first(adapters));
         adopt_routing(layer, batches, machine.stream());
-        return TimerPair{checked_timer(model, batches, layer.workspace_bytes(tokens), route_and_run),
-                         checked_timer(model, batches, experts)};
+        return Timers{checked_timer(model, batches, layer.workspace_bytes(tokens), route_and_run),
+                      checked_timer(model, batches, experts)};
       });
     }
   }
@@ -110,8 +143,8 @@ void measure_pool_size(const Model& model, TokenCounts token_counts, Results& re
   const std::vector<int> small_slots = fill_pool(model, small.adapters());
   for (const std::int64_t tokens : token_counts) {
     compare(model, {"256 slots", 1.03}, tokens, results, [&] {
-      return TimerPair{checked_timer(model, Batches(model, tokens, large_slots), large),
-                       checked_timer(model, Batches(model, tokens, small_slots), small)};
+      return Timers{checked_timer(model, Batches(model, tokens, large_slots), large),
+                    checked_timer(model, Batches(model, tokens, small_slots), small)};
     });
   }
 }
@@ -136,11 +169,48 @@ void measure_replace(const Model& model, TokenCounts /*token_counts*/, Results& 
     const int slot = pool.load(model.adapter(1), stream);
     pool.replace(slot, model.adapter(0), stream);
     checked_timer(model, Batches(model, 1, std::array{slot}), experts);
-    return TimerPair{rotating([&, slot](int source) { pool.replace(slot, model.adapter(source), stream); }),
-                     rotating([&](int source) {
-                       machine.plain_copy(target.view().data, sources.view().select(0, source).data, target.bytes());
-                     })};
+    return Timers{rotating([&, slot](int source) { pool.replace(slot, model.adapter(source), stream); }),
+                  rotating([&](int source) {
+                    machine.plain_copy(target.view().data, sources.view().select(0, source).data, target.bytes());
+                  })};
   });
+}
+
+void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results) {
+  constexpr std::array kTiles{"", "144x256", "96x128", "16x128", "16x64"};
+  constexpr std::int64_t kMostForShortTiles = 256;
+  std::vector<Contender> contenders;
+  for (const char* tile : kTiles) {
+    const ForcedTile forced(tile);
+    contenders.emplace_back(model);
+  }
+  for (const std::int64_t tokens : token_counts) {
+    const auto entered = std::span(contenders).first(kTiles.size() - (tokens > kMostForShortTiles ? 2 : 0));
+    for (const int adapters : {0, kAdapters}) {
+      const auto prepare = [&] {
+        Timers timers;
+        for (const Contender& contender : entered) timers.push_back(contender.timer(tokens, adapters));
+        return timers;
+      };
+      compare(model, {adapters == 0 ? "tile choice" : "tile choice, with adapters", 1.10}, tokens, results, prepare,
+              std::span(kTiles).subspan(1));
+    }
+  }
+}
+
+void measure_act_order(const Model& model, TokenCounts token_counts, Results& results) {
+  WeightKind kind = model.kind();
+  kind.act_order = true;
+  const Model reordered(model.machine(), model.shape(), kind);
+  const Contender with(reordered);
+  const Contender without(model);
+  for (const std::int64_t tokens : token_counts) {
+    for (const int adapters : {0, kAdapters}) {
+      compare(model, {adapters == 0 ? "act-order" : "act-order, with adapters", 1.10}, tokens, results, [&] {
+        return Timers{with.timer(tokens, adapters), without.timer(tokens, adapters)};
+      });
+    }
+  }
 }
 
 }  // namespace moiety::bench

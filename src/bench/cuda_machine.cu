@@ -48,6 +48,9 @@ class CudaMachine final : public Machine {
   }
 
   Rates measure_rates(DType dtype) const override { return measure_cuda_rates(*this, dtype, try_cublas_); }
+  std::optional<double> measure_fp8_rate() const override {
+    return try_cublas_ ? cublas_fp8_rate(*this) : std::nullopt;
+  }
 
   Tensor random(DType dtype, std::initializer_list<std::int64_t> shape, float deviation,
                 std::uint64_t seed) const override {

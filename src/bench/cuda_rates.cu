@@ -50,10 +50,10 @@ double read_bandwidth(const Machine& machine, int processors, std::uint32_t* sin
 }
 
 // It is looked up at run time, so that moiety does not depend on it.
-void* open_cublas() {
+void* open_library(const std::string& name) {
   for (const std::string folder : {"", "/usr/local/cuda/lib64/"}) {
-    for (const char* file : {"libcublas.so.13", "libcublas.so.12", "libcublas.so"}) {
-      if (void* library = dlopen((folder + file).c_str(), RTLD_LAZY | RTLD_LOCAL)) return library;
+    for (const char* suffix : {".so.13", ".so.12", ".so"}) {
+      if (void* library = dlopen((folder + name + suffix).c_str(), RTLD_LAZY | RTLD_LOCAL)) return library;
     }
   }
   return nullptr;
@@ -66,17 +66,27 @@ bool call(void* library, const char* name, Args... args) {
   return function != nullptr && function(args...) == 0;
 }
 
+// One of the library's objects, or null.
+template <class... Args>
+std::shared_ptr<void> create(void* library, const char* maker, const char* destroyer, Args... args) {
+  void* object = nullptr;
+  if (library == nullptr || !call(library, maker, &object, args...)) return nullptr;
+  return {object, [=](void* done) { call(library, destroyer, done); }};
+}
+
+constexpr int kSize = 8192;
+constexpr double kProductOperations = 2.0 * kSize * kSize * kSize;
+constexpr int kPlain = 0, kTransposed = 1, kComputeF32 = 68, kDefaultAlgorithm = -1;  // from cublas_api.h
+
 std::optional<double> cublas_rate(const Machine& machine, DType dtype) {
-  constexpr int kSize = 8192;
-  constexpr int kPlain = 0, kTransposed = 1, kComputeF32 = 68, kDefaultAlgorithm = -1;  // from cublas_api.h
   const Tensor a = machine.random(dtype, {kSize, kSize}, 1, 1);
   const Tensor b = machine.random(dtype, {kSize, kSize}, 1, 2);
   const Tensor c(dtype, machine.device(), {kSize, kSize});
 
-  void* library = open_cublas();
-  void* handle = nullptr;
-  if (library == nullptr || !call(library, "cublasCreate_v2", &handle)) return std::nullopt;
-  const std::shared_ptr<void> owner(handle, [library](void* done) { call(library, "cublasDestroy_v2", done); });
+  void* library = open_library("libcublas");
+  const std::shared_ptr<void> owner = create(library, "cublasCreate_v2", "cublasDestroy_v2");
+  if (owner == nullptr) return std::nullopt;
+  void* handle = owner.get();
   const cudaDataType type = dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
   const float one = 1;
   const float zero = 0;
@@ -86,7 +96,14 @@ std::optional<double> cublas_rate(const Machine& machine, DType dtype) {
                   kSize, b.view().data, type, kSize, &zero, c.view().data, type, kSize, kComputeF32, kDefaultAlgorithm);
   });
   if (!works) return std::nullopt;
-  return 2.0 * kSize * kSize * kSize / time;
+  return kProductOperations / time;
+}
+
+// One block for each row.
+__global__ void fill_fp8(std::uint8_t* codes) {
+  for (int i = blockIdx.x * kSize + threadIdx.x; i < (blockIdx.x + 1) * kSize; i += blockDim.x) {
+    codes[i] = to_e4m3(random_value(i, 4));
+  }
 }
 
 constexpr int kTileM = 64, kTileN = 128, kTileK = 16;
@@ -139,6 +156,43 @@ double wgmma_rate(cudaStream_t stream, int processors, std::uint32_t* sink) {
 }
 
 }  // namespace
+
+std::optional<double> cublas_fp8_rate(const Machine& machine) {
+  constexpr int kTransposeA = 3, kFastAccumulation = 25;  // from cublasLt.h
+  const cudaStream_t stream = cuda::native(machine.stream());
+  const Tensor factors(DType::kF8E4M3, machine.device(), {2, kSize, kSize});
+  const Tensor product(DType::kBF16, machine.device(), {kSize, kSize});
+  const Tensor scratch(DType::kU8, machine.device(), {32 << 20});
+
+  void* library = open_library("libcublasLt");
+  const auto matrix_of = [&](cudaDataType type) {
+    return create(library, "cublasLtMatrixLayoutCreate", "cublasLtMatrixLayoutDestroy", type, std::uint64_t{kSize},
+                  std::uint64_t{kSize}, std::int64_t{kSize});
+  };
+  const auto handle = create(library, "cublasLtCreate", "cublasLtDestroy");
+  const auto plan = create(library, "cublasLtMatmulDescCreate", "cublasLtMatmulDescDestroy", kComputeF32, CUDA_R_32F);
+  const auto in = matrix_of(CUDA_R_8F_E4M3);
+  const auto out = matrix_of(CUDA_R_16BF);
+  const auto set = [&](int attribute, auto value) {
+    return call(library, "cublasLtMatmulDescSetAttribute", plan.get(), attribute, &value, sizeof(value));
+  };
+  if (!handle || !plan || !in || !out || !set(kTransposeA, kTransposed) || !set(kFastAccumulation, std::int8_t{1})) {
+    return std::nullopt;
+  }
+
+  auto* codes = static_cast<std::uint8_t*>(factors.view().data);
+  fill_fp8<<<2 * kSize, 256, 0, stream>>>(codes);
+  const float one = 1;
+  const float zero = 0;
+  const void* any_algorithm = nullptr;
+  bool works = true;
+  const double time = burst_median_us(stream, [&] {
+    works &= call(library, "cublasLtMatmul", handle.get(), plan.get(), &one, codes, in.get(), codes + kSize * kSize,
+                  in.get(), &zero, product.view().data, out.get(), product.view().data, out.get(), any_algorithm,
+                  scratch.view().data, scratch.bytes(), stream);
+  });
+  return works ? std::optional(kProductOperations / time) : std::nullopt;
+}
 
 Rates measure_cuda_rates(const Machine& machine, DType dtype, bool try_cublas) {
   int processors = 0;

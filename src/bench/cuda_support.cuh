@@ -31,5 +31,6 @@ inline double elapsed_us(cudaEvent_t start, cudaEvent_t stop) {
 }
 
 Rates measure_cuda_rates(const Machine& machine, DType dtype, bool try_cublas);
+std::optional<double> cublas_fp8_rate(const Machine& machine);
 
 }  // namespace moiety::bench

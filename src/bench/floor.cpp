@@ -54,18 +54,19 @@ double floor_us(const Shape& shape, const WeightKind& kind, const Rates& rates,
                 std::span<const std::int32_t> expert_ids, std::span<const std::int32_t> adapter_ids) {
   std::set<int> experts;
   std::set<std::pair<int, int>> factors;
-  double multiply_adds = 0;
+  const double expert_rate = kind.fp8_activations ? rates.fp8_operations_per_us : rates.operations_per_us;
+  double multiplying_us = 0;
   for (std::size_t pair = 0; pair < expert_ids.size(); ++pair) {
     experts.insert(expert_ids[pair]);
-    multiply_adds += shape.expert_values();
+    multiplying_us += 2 * shape.expert_values() / expert_rate;
     if (const int adapter = adapter_ids[pair / shape.top_k]; adapter >= 0) {
       factors.emplace(expert_ids[pair], adapter);
-      multiply_adds += shape.factor_values();
+      multiplying_us += 2 * shape.factor_values() / rates.operations_per_us;
     }
   }
   const double bytes =
       experts.size() * shape.expert_bytes(kind) + factors.size() * shape.factor_values() * size_of(kind.dtype);
-  return std::max(bytes / rates.bytes_per_us, 2 * multiply_adds / rates.operations_per_us);
+  return std::max(bytes / rates.bytes_per_us, multiplying_us);
 }
 
 }  // namespace moiety::bench

@@ -34,7 +34,9 @@ struct Shape {
 struct Rates {
   double bytes_per_us = 0;
   double operations_per_us = 0;
-  std::string matrix_source;  ///< what gave `operations_per_us`
+  std::string matrix_source;         ///< what gave `operations_per_us`
+  double fp8_operations_per_us = 0;  ///< only with FP8 activations; adapters never run at this rate
+  std::string fp8_source;
 };
 
 /// The longer of two times: to read the experts and factors that the batch hits, and to multiply by them.

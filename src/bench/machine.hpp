@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,8 @@ class Machine {
   virtual int threads() const = 0;
   virtual std::size_t free_bytes() const = 0;
   virtual Rates measure_rates(DType dtype) const = 0;
+  /// Operations per µs of FP8 products, if a library can show it.
+  virtual std::optional<double> measure_fp8_rate() const { return std::nullopt; }
 
   /// A tensor of `random_value`s.
   virtual Tensor random(DType dtype, std::initializer_list<std::int64_t> shape, float deviation,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <random>
 
 #include "core/weight_reader.hpp"
 
@@ -78,11 +79,26 @@ Projection random_quantized(const Machine& machine, const WeightKind& kind, std:
   return projection;
 }
 
+Tensor random_group_index(const Machine& machine, const Projection& projection, std::uint32_t seed) {
+  const std::int64_t experts = projection.weight.shape[0];
+  const std::int64_t in = projection.in();
+  std::vector<std::int32_t> groups(experts * in);
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
+    groups[i] = static_cast<std::int32_t>(i % in / projection.quantization.group_size);
+  }
+  std::mt19937 random(seed);
+  for (auto row = groups.begin(); row != groups.end(); row += in) std::shuffle(row, row + in, random);
+  Tensor index(DType::kI32, machine.device(), {experts, in});
+  copy(index, TensorView::contiguous(groups.data(), DType::kI32, {}, {experts, in}), machine.stream());
+  return index;
+}
+
 std::vector<float> multiply_quantized(const Machine& machine, const Projection& projection, std::int64_t expert,
                                       std::span<const float> vector) {
   Projection own = projection;
   std::vector<Tensor> copies;
-  for (TensorView* view : {&own.weight, &own.quantization.scales, &own.quantization.global_scale}) {
+  for (TensorView* view :
+       {&own.weight, &own.quantization.scales, &own.quantization.group_index, &own.quantization.global_scale}) {
     if (!view->defined()) continue;
     const TensorView part = view->slice(0, expert, 1);
     *view = copies.emplace_back(part.dtype, Device(), std::span(part.shape).first(part.ndim));
@@ -95,16 +111,16 @@ std::vector<float> multiply_quantized(const Machine& machine, const Projection& 
                      : reader.format == WeightFormat::kFp8 ? from_e4m3(code)
                                                            : from_e2m1(code);
   }
+  std::vector<std::vector<std::int64_t>> groups(own.quantization.scales.shape[2]);
+  for (std::int64_t i = 0; i < own.in(); ++i) groups[reader.group(0, i)].push_back(i);
   std::vector<float> product(own.out());
 #pragma omp parallel for if (own.weight.elements() > 1 << 16)
   for (std::int64_t row = 0; row < own.out(); ++row) {
     double sum = 0;
-    for (std::int64_t first = 0; first < own.in(); first += reader.group_size) {
+    for (std::int64_t group = 0; group < std::ssize(groups); ++group) {
       float part = 0;
-      for (std::int64_t i = first; i < std::min(first + reader.group_size, own.in()); ++i) {
-        part += unscaled[reader.code(0, row, i)] * vector[i];
-      }
-      sum += part * reader.scale(0, row, first / reader.group_size);
+      for (const std::int64_t i : groups[group]) part += unscaled[reader.code(0, row, i)] * vector[i];
+      sum += part * reader.scale(0, row, group);
     }
     product[row] = static_cast<float>(sum);
   }

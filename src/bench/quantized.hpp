@@ -14,6 +14,9 @@ namespace moiety::bench {
 Projection random_quantized(const Machine& machine, const WeightKind& kind, std::int64_t experts, std::int64_t out,
                             std::int64_t in, std::vector<Tensor>& memory);
 
+/// A `group_index` for such a projection, with a random order for each expert.
+Tensor random_group_index(const Machine& machine, const Projection& projection, std::uint32_t seed);
+
 /// As Machine::multiply, for one expert of such a projection. It runs on the host.
 std::vector<float> multiply_quantized(const Machine& machine, const Projection& projection, std::int64_t expert,
                                       std::span<const float> vector);

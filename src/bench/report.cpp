@@ -11,7 +11,7 @@ namespace moiety::bench {
 namespace {
 
 constexpr const char* kRowColumns = "{:<16} {:>6} {:>8}";
-constexpr const char* kCostColumns = "{:<22} {:<16} {:>6}";
+constexpr const char* kCostColumns = "{:<26} {:<16} {:>6}";
 
 struct Mean {
   int cases = 0;
@@ -70,13 +70,17 @@ std::string line_of(const Row& row) {
 std::string line_of(const Cost& cost) {
   const std::string key = text(kCostColumns, cost.name, cost.shape, cost.tokens > 0 ? text("{}", cost.tokens) : "-");
   if (!cost.error.empty()) return key + "  FAILED: " + cost.error;
-  return key + text(" {:>11.1f} {:>11.1f} {:>6.3f} {:>11.1f}  {}", cost.time_us, cost.baseline_us,
-                    cost.time_us / cost.baseline_us, cost.target_us, cost.time_us <= cost.target_us ? "met" : "MISSED");
+  return key + text(" {:>11.1f} {:>11.1f} {:>6.3f} {:>11.1f}  {}{}", cost.time_us, cost.baseline_us,
+                    cost.time_us / cost.baseline_us, cost.target_us, cost.time_us <= cost.target_us ? "met" : "MISSED",
+                    cost.baseline.empty() ? "" : ", against " + cost.baseline);
 }
 
 std::string heading_of(const Report& report) {
-  return text("{}, {}: reads {:.1f} GB/s, multiplies at {:.4g} TFLOP/s ({})", report.device, report.weights,
-              report.rates.bytes_per_us / 1e3, report.rates.operations_per_us / 1e6, report.rates.matrix_source);
+  const Rates& rates = report.rates;
+  const std::string fp8 = text(", and FP8 at {:.4g} ({})", rates.fp8_operations_per_us / 1e6, rates.fp8_source);
+  return text("{}, {}: reads {:.1f} GB/s, multiplies at {:.4g} TFLOP/s ({}){}", report.device, report.weights,
+              rates.bytes_per_us / 1e3, rates.operations_per_us / 1e6, rates.matrix_source,
+              rates.fp8_source.empty() ? "" : fp8);
 }
 
 void print_table(const Report& report, std::ostream& out) {
@@ -107,6 +111,7 @@ void print_json(const Report& report, std::ostream& out) {
   });
   const std::string costs = json_objects(report.costs, [&](const Cost& cost) {
     return text(R"("name": {}, {})", json_string(cost.name), case_of(cost)) +
+           (cost.baseline.empty() ? "" : R"(, "baseline": )" + json_string(cost.baseline)) +
            json_times({{"time_us", cost.time_us}, {"baseline_us", cost.baseline_us}, {"target_us", cost.target_us}},
                       cost.error);
   });
@@ -116,8 +121,12 @@ void print_json(const Report& report, std::ostream& out) {
   });
   out << text(R"({{"device": {}, "read_gb_per_s": {:.6g}, "matrix_tflop_per_s": {:.6g}, "matrix_source": {},)",
               json_string(report.device), report.rates.bytes_per_us / 1e3, report.rates.operations_per_us / 1e6,
-              json_string(report.rates.matrix_source))
-      << "\n \"rows\": " << rows << ",\n \"costs\": " << costs << ",\n \"geometric_means\": " << means << "}"
+              json_string(report.rates.matrix_source));
+  if (!report.rates.fp8_source.empty()) {
+    out << text(R"( "fp8_tflop_per_s": {:.6g}, "fp8_source": {},)", report.rates.fp8_operations_per_us / 1e6,
+                json_string(report.rates.fp8_source));
+  }
+  out << "\n \"rows\": " << rows << ",\n \"costs\": " << costs << ",\n \"geometric_means\": " << means << "}"
       << std::endl;
 }
 

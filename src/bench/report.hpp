@@ -29,6 +29,7 @@ struct Cost {
   double baseline_us = 0;
   double target_us = 0;
   std::string error;
+  std::string baseline;  ///< the fastest, where there are several
 };
 
 struct Report {

@@ -4,6 +4,15 @@
 
 namespace moiety::bench {
 
+Rates measure_rates(const Machine& machine, const WeightKind& kind) {
+  Rates rates = machine.measure_rates(kind.dtype);
+  if (!kind.fp8_activations) return rates;
+  const std::optional<double> measured = machine.measure_fp8_rate();
+  rates.fp8_operations_per_us = measured.value_or(2 * rates.operations_per_us);
+  rates.fp8_source = measured ? "cuBLASLt" : "twice the bf16 rate, for want of cuBLASLt";
+  return rates;
+}
+
 void measure_floors(const Model& model, TokenCounts token_counts, Results& results) {
   constexpr int kRounds = 7;
   Experts experts = model.experts();

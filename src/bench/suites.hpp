@@ -22,6 +22,8 @@ struct Results {
 
 using TokenCounts = std::span<const std::int64_t>;
 
+/// The rates that the floor of this kind needs.
+Rates measure_rates(const Machine& machine, const WeightKind& kind);
 /// The experts without adapters and with, against the floor.
 void measure_floors(const Model& model, TokenCounts token_counts, Results& results);
 /// Tokens that name no adapter, with a loaded pool, against a layer that has no pool.
@@ -32,6 +34,10 @@ void measure_routing(const Model& model, TokenCounts token_counts, Results& resu
 void measure_pool_size(const Model& model, TokenCounts token_counts, Results& results);
 /// Replacing an adapter from tensors on the device, against a plain copy of its bytes.
 void measure_replace(const Model& model, TokenCounts token_counts, Results& results);
+/// The GPU's own choice of tile shape for plain weights, against the fastest that can be forced.
+void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results);
+/// The model's integer weights with act-order, against the same without.
+void measure_act_order(const Model& model, TokenCounts token_counts, Results& results);
 
 /// What `work` threw, or nothing.
 template <class Work>

@@ -6,7 +6,7 @@
 
 namespace moiety::bench {
 
-std::optional<WeightKind> WeightKind::called(std::string_view name) {
+std::optional<WeightKind> WeightKind::called(std::string_view name, DeviceKind device) {
   using enum DType;
   using enum WeightFormat;
   constexpr std::pair<std::string_view, WeightKind> kKinds[] = {
@@ -21,7 +21,8 @@ std::optional<WeightKind> WeightKind::called(std::string_view name) {
       {"mxfp4", {kBF16, kFp4, 32, 1, kF8E8M0}},
       {"nvfp4", {kBF16, kFp4, 16, 1, kF8E4M3}},
   };
-  for (const auto& [known, kind] : kKinds) {
+  for (auto [known, kind] : kKinds) {
+    kind.fp8_activations = kind.format == kFp8 && device != DeviceKind::kCpu;
     if (known == name) return kind;
   }
   return std::nullopt;

@@ -15,9 +15,11 @@ struct WeightKind {
   std::int64_t group_size = 0;
   std::int64_t block_rows = 1;
   DType scale_dtype = DType::kBF16;
+  bool fp8_activations = false;
+  bool act_order = false;  ///< each expert's inputs fall into their groups in a random order
 
-  /// One of the names that `--weights` takes.
-  static std::optional<WeightKind> called(std::string_view name);
+  /// One of the names that `--weights` takes. On a GPU, FP8 weights go with FP8 activations.
+  static std::optional<WeightKind> called(std::string_view name, DeviceKind device = DeviceKind::kCpu);
 
   bool quantized() const { return format != WeightFormat::kPlain; }
   /// Integers have groups of 64 where those of 128 do not divide a row, as in gpt-oss.

@@ -50,6 +50,12 @@ Model::Model(const Machine& machine, const Shape& shape, const WeightKind& kind)
     adapter[Target::kUp] = random_lora(shape.width, shape.hidden);
     adapter[Target::kDown] = random_lora(shape.hidden, shape.width);
   }
+  // Last, so that the other tensors have the seeds that they have without it.
+  if (kind.act_order) {
+    weights_.up.quantization.group_index = memory_.emplace_back(random_group_index(machine, weights_.up, 1));
+    weights_.gate.quantization.group_index = weights_.up.quantization.group_index;
+    weights_.down.quantization.group_index = memory_.emplace_back(random_group_index(machine, weights_.down, 2));
+  }
   synchronize(machine.device(), machine.stream());
 }
 
@@ -76,9 +82,11 @@ void Model::require_memory(const Machine& machine, const Shape& shape, const Wei
   }
 }
 
-Experts Model::experts(int slots) const {
-  return Experts(config(), weights_, {}, {.threads = machine_.threads(), .max_adapters = slots});
+Options Model::options(int slots) const {
+  return {.threads = machine_.threads(), .max_adapters = slots, .fp8_activations = kind_.fp8_activations};
 }
+
+Experts Model::experts(int slots) const { return Experts(config(), weights_, {}, options(slots)); }
 
 std::vector<int> Model::load_adapters(AdapterPool& pool) const {
   std::vector<int> slots;

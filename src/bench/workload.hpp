@@ -27,6 +27,7 @@ class Model {
   const ExpertWeights& weights() const { return weights_; }
   const Adapter& adapter(int index) const { return adapters_[index]; }
 
+  Options options(int slots = Options{}.max_adapters) const;
   /// The experts with a pool of that many slots, all free.
   Experts experts(int slots = Options{}.max_adapters) const;
   /// Loads adapter i into slot i, and returns the slots.

@@ -4,12 +4,14 @@
 
 #include <array>
 #include <cmath>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <sstream>
 
 #include "bench/check.hpp"
 #include "bench/report.hpp"
+#include "bench/suites.hpp"
 #include "bench/timing.hpp"
 #include "moiety/error.hpp"
 
@@ -45,6 +47,14 @@ TEST(Floor, CountsPackedCodesAndTheirScales) {
   const std::vector<std::int32_t> zero{0};
   EXPECT_DOUBLE_EQ(floor_us(Shape::parse("1x1x256x256"), *WeightKind::called("int4"), {1, 1e9}, zero, zero),
                    3 * bytes("int4", 256) + 2 * 3 * 16 * 512);
+}
+
+TEST(Floor, OnAGpuFp8WeightsMultiplyAtTheFp8RateAndAdaptersDoNot) {
+  const Shape shape = Shape::parse("4x1x100x10");
+  const std::vector<std::int32_t> zero{0};
+  const Rates rates{.bytes_per_us = 1e9, .operations_per_us = 10, .fp8_operations_per_us = 30};
+  EXPECT_DOUBLE_EQ(floor_us(shape, *WeightKind::called("fp8", DeviceKind::kCuda), rates, zero, zero), 200 + 1056);
+  EXPECT_DOUBLE_EQ(floor_us(shape, *WeightKind::called("fp8"), rates, zero, zero), 600 + 1056);
 }
 
 TEST(Timing, TakesTurnsAndIgnoresAnOutlier) {
@@ -144,17 +154,50 @@ TEST_P(OnDevice, TheCheckCatchesAnUnwrittenRow) {
 
 TEST_P(OnDevice, TheCheckPassesEachQuantisedKind) {
   for (const char* name : {"int4", "int8", "fp8", "mxfp4", "nvfp4"}) {
-    if (device_.kind != DeviceKind::kCpu) {
-      std::ostringstream out;
-      EXPECT_THAT([&] { return run({.device = device_, .weights = name}, out, out); },
-                  ThrowsMessage<Error>(HasSubstr(std::string(name) + "' is not supported")));
-      continue;
-    }
-    const Model model(*machine_, Shape::parse("4x2x192x64"), *WeightKind::called(name));
+    const Model model(*machine_, Shape::parse("4x2x192x64"), *WeightKind::called(name, device_.kind));
     Experts experts = model.experts();
     const Batches batches(model, 3, model.load_adapters(experts.adapters()));
     EXPECT_NO_THROW(checked_timer(model, batches, experts)) << name;
   }
+}
+
+TEST_P(OnDevice, SaysWhatGaveTheFp8Rate) {
+  const WeightKind kind = *WeightKind::called("fp8", DeviceKind::kCuda);
+  EXPECT_TRUE(Model(*machine_, Shape::parse(kTiny), kind).options().fp8_activations);
+  const Report report{.rates = measure_rates(*machine_, kind)};
+  EXPECT_EQ(report.rates.fp8_operations_per_us, 2 * report.rates.operations_per_us);
+  EXPECT_THAT(heading_of(report), HasSubstr("twice the bf16 rate"));
+  std::ostringstream out;
+  print_json(report, out);
+  EXPECT_EQ(nlohmann::json::parse(out.str())["fp8_source"], report.rates.fp8_source);
+}
+
+TEST_P(OnDevice, ActOrderDiffersByExpertAndIsSharedByGateAndUp) {
+  WeightKind kind = *WeightKind::called("int4");
+  kind.act_order = true;
+  const Model model(*machine_, Shape::parse("2x2x256x256"), kind);
+  const TensorView index = model.weights().up.quantization.group_index;
+  EXPECT_TRUE(model.weights().gate.quantization.group_index == index);
+  const auto first = download<std::int32_t>(index.select(0, 0), machine_->stream());
+  EXPECT_NE(first, download<std::int32_t>(index.select(0, 1), machine_->stream()));
+  EXPECT_EQ(std::ranges::count(first, 1), 128);
+}
+
+TEST_P(OnDevice, TimesActOrderForInt4) {
+  std::ostringstream out;
+  ASSERT_TRUE(run({device_, "costs", {"2x1x256x256"}, {1}, "int4", 1}, out, out)) << out.str();
+  EXPECT_THAT(out.str(), HasSubstr("act-order, with adapters"));
+}
+
+TEST_P(OnDevice, NamesTheFastestTileAndLeavesNoneForced) {
+  const bool was_forced = std::getenv("MOIETY_CUDA_TILE") != nullptr;
+  std::ostringstream progress;
+  Results results{{}, progress};
+  measure_tile_choice(Model(*machine_, Shape::parse("2x1x64x32"), {}), std::array<std::int64_t, 1>{257}, results);
+  ASSERT_TRUE(results.report.complete()) << progress.str();
+  ASSERT_EQ(results.report.costs.size(), 2);
+  for (const Cost& cost : results.report.costs) EXPECT_THAT(cost.baseline, testing::AnyOf("96x128", "144x256"));
+  EXPECT_EQ(std::getenv("MOIETY_CUDA_TILE") != nullptr, was_forced);
 }
 
 TEST_P(OnDevice, MeasuresRates) {
@@ -180,6 +223,8 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   EXPECT_GT(row["floor_us"], json["rows"][2]["floor_us"]);
   std::set<std::string> names;
   for (const auto& cost : json["costs"]) names.insert(cost["name"].get<std::string>());
+  EXPECT_EQ(names.erase("tile choice") + names.erase("tile choice, with adapters"),
+            device_.kind == DeviceKind::kCpu ? 0 : 2);
   EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
 }
 
