@@ -40,6 +40,12 @@ struct LoadedAdapter {
   std::vector<std::string> notes;  ///< what was assumed where the files could not tell
 };
 
+/// An adapter that owns its tensors, on the host. Copies of it share them.
+struct HostAdapter : Adapter {
+  std::vector<Tensor> storage;
+  std::vector<std::string> notes;  ///< as LoadedAdapter's
+};
+
 /// A whole MoE block: router, routed experts and shared expert.
 class Layer {
  public:
@@ -54,6 +60,8 @@ class Layer {
   /// Loads this layer's part of the PEFT adapter in `folder`, into slot `id` or else the lowest free one.
   LoadedAdapter load_adapter(const std::filesystem::path& folder, std::optional<int> id = {},
                              const AdapterLayout& layout = {}, Stream stream = {});
+  /// Reads what `load_adapter` would load, and changes nothing. `adapters()` can then measure it, and load it.
+  HostAdapter read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout = {}) const;
   AdapterPool& adapters();
 
   std::size_t workspace_bytes(std::int64_t tokens) const;

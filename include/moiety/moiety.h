@@ -240,6 +240,9 @@ moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, 
  */
 moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, void* workspace, size_t workspace_bytes,
                              moiety_stream stream);
+/** Sizes a whole layer's own workspace for up to `tokens` tokens, so that such calls allocate nothing and can be
+ * captured. */
+moiety_status moiety_reserve(moiety_layer* layer, int64_t tokens);
 /** The router alone: fills `record_ids` and `record_weights`. It needs a workspace. */
 moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
                            size_t workspace_bytes, moiety_stream stream);
@@ -273,12 +276,14 @@ typedef struct moiety_lora {
 
 enum { MOIETY_ORIENTATION_STANDARD, MOIETY_ORIENTATION_SWAPPED };
 enum { MOIETY_COLUMNS_RANK_MAJOR, MOIETY_COLUMNS_GROUPED_BY_EXPERT };
+enum { MOIETY_GATE_UP_INTERLEAVED, MOIETY_GATE_UP_HALVES };
 
 typedef struct moiety_adapter_options {
   size_t struct_size;
   /* How to read a fused adapter whose files cannot tell. By default it is inferred, and a note says how. */
   int32_t orientation;
   int32_t columns;
+  int32_t gate_up;
   void (*note)(void* user, const char* text); /* null prints notes to standard error */
   void* note_user;
 } moiety_adapter_options;
@@ -295,9 +300,24 @@ moiety_status moiety_adapter_copy(moiety_layer* layer, int32_t slot, const moiet
 moiety_status moiety_adapter_attach(moiety_layer* layer, int32_t id, const moiety_lora* loras, size_t count,
                                     moiety_stream stream);
 moiety_status moiety_adapter_unload(moiety_layer* layer, int32_t id, moiety_stream stream);
+/** `count` receives how many slots are in use, and `ids` the lowest `capacity` of them, in order. With a capacity of 0,
+ * `ids` may be null. */
+moiety_status moiety_adapter_ids(moiety_layer* layer, int32_t* ids, size_t capacity, size_t* count);
 /** The memory that moiety_adapter_copy would take. */
 moiety_status moiety_adapter_bytes(moiety_layer* layer, const moiety_lora* loras, size_t count, size_t* bytes);
 moiety_status moiety_adapter_check_finite(const moiety_lora* loras, size_t count, moiety_stream stream);
+
+/** An adapter that owns its tensors, on the host. It may outlive its layer. */
+typedef struct moiety_host_adapter {
+  const moiety_lora* loras;
+  size_t count;
+} moiety_host_adapter;
+
+/** Reads what moiety_adapter_load would load, and changes nothing. Give its fields to moiety_adapter_bytes or
+ * moiety_adapter_copy, and then destroy it. */
+moiety_status moiety_adapter_read(const moiety_layer* layer, const char* folder, const moiety_adapter_options* options,
+                                  moiety_host_adapter** adapter);
+void moiety_host_adapter_destroy(moiety_host_adapter* adapter);
 
 /** Describes the checkpoint or adapter in `folder` as JSON, valid until this thread's next call of this function. For
  * an adapter, `model` is the checkpoint that it must fit, or null. */

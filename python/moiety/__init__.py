@@ -29,8 +29,8 @@ from ._experts import Experts
 from ._extending import Backend, Call, HookCall, Problem, Runner, backend_names, register_backend
 from ._files import inspect
 from ._layer import Layer
+from ._native import HostAdapter, best_device
 from ._native import __version__ as __version__
-from ._native import best_device
 from ._quantize import quantize
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "ExpertsConfig",
     "Fault",
     "HookCall",
+    "HostAdapter",
     "InvalidArgumentError",
     "Layer",
     "LayerConfig",

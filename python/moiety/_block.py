@@ -14,7 +14,7 @@ from ._errors import InvalidArgumentError
 from ._extending import Hook, hook_to_native
 from ._fork import end_threads_before_forks
 
-Adapter = Mapping[str, Lora]
+Adapter = Mapping[str, Lora] | _native.HostAdapter
 NativeT = TypeVar("NativeT", bound="_native.Block")
 
 
@@ -55,7 +55,9 @@ def wait_for(weights: Mapping[str, Any]) -> None:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _adapter_to_native(adapter: Adapter) -> dict[str, _native.Lora]:
+def _adapter_to_native(adapter: Adapter) -> _native.Adapter:
+    if isinstance(adapter, _native.HostAdapter):
+        return adapter
     if not isinstance(adapter, Mapping) or not all(isinstance(lora, Lora) for lora in adapter.values()):
         raise InvalidArgumentError("adapter: expected a mapping from targets, such as 'down', to moiety.Lora")
     return {

@@ -21,6 +21,7 @@ Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"
 GroupScore = Literal["max", "top_two_sum"]
 Orientation = Literal["standard", "swapped"]
 Columns = Literal["rank_major", "grouped_by_expert"]
+GateUp = Literal["interleaved", "halves"]
 WeightFormat = Literal["int4", "int8", "fp8", "fp4"]
 _CHOICES: dict[str, tuple[str, ...]] = {
     "kind": get_args(ActivationKind),
@@ -28,6 +29,7 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "group_score": get_args(GroupScore),
     "orientation": get_args(Orientation),
     "columns": get_args(Columns),
+    "gate_up": get_args(GateUp),
     "dtype": ("float32", "float16", "bfloat16"),
     "format": ("plain", *get_args(WeightFormat)),
 }

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._config import Columns, Orientation, number_of
+from ._config import Columns, GateUp, Orientation, number_of
 from ._errors import BadFileError, InvalidArgumentError
 
 Source = str | os.PathLike[str]
@@ -80,12 +80,19 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path
     return repository.folder
 
 
+def layout_to_native(
+    orientation: Orientation | None, columns: Columns | None, gate_up: GateUp | None
+) -> _native.Layout:
+    return number_of("orientation", orientation), number_of("columns", columns), number_of("gate_up", gate_up)
+
+
 def inspect(
     folder: Source,
     *,
     model: Source | None = None,
     orientation: Orientation | None = None,
     columns: Columns | None = None,
+    gate_up: GateUp | None = None,
 ) -> dict[str, Any]:
     """Describes the checkpoint or the PEFT adapter in a local folder, as `moiety inspect --json` does.
 
@@ -95,8 +102,7 @@ def inspect(
         _native.inspect(
             os.path.expanduser(folder),
             None if model is None else os.path.expanduser(model),
-            number_of("orientation", orientation),
-            number_of("columns", columns),
+            layout_to_native(orientation, columns, gate_up),
         )
     )
     return report

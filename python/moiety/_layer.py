@@ -11,6 +11,7 @@ from ._arrays import Array, ArrayT, Ids, KindName, Tensors, as_floats, as_writte
 from ._block import Adapter, Block, Options, options_to_native, wait_for
 from ._config import (
     Columns,
+    GateUp,
     LayerConfig,
     LayerWeights,
     Orientation,
@@ -24,7 +25,7 @@ from ._config import (
     weights_to_native,
 )
 from ._errors import AssumptionWarning, InvalidArgumentError
-from ._files import Source, adapter_folder, model_folder
+from ._files import Source, adapter_folder, layout_to_native, model_folder
 from ._quantize import RoundedFormat, rounding_to_native
 
 if TYPE_CHECKING:
@@ -135,30 +136,43 @@ class Layer(Block[_native.Layer]):
         subfolder: str = "",
         orientation: Orientation | None = None,
         columns: Columns | None = None,
+        gate_up: GateUp | None = None,
     ) -> int:
         """Loads an adapter into slot `id`, full or free, or else the lowest free one, and returns its id.
 
-        It is a PEFT folder, a hub name, or a mapping from targets to `Lora`. Where a fused adapter's files cannot tell
-        their layout, an `AssumptionWarning` says what was assumed; `orientation` and `columns` override that.
+        It is a PEFT folder, a hub name, what `read_adapter` returned, or a mapping from targets to `Lora`. Where a
+        fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
+        `columns` and `gate_up` override that. If it raises, nothing has changed.
         """
-        if not isinstance(adapter, (str, os.PathLike)):
-            if revision or subfolder or orientation or columns:
-                raise InvalidArgumentError("revision, subfolder, orientation and columns apply to files, not to arrays")
-            return super().load_adapter(adapter, id=id)
-        layout = number_of("orientation", orientation), number_of("columns", columns)
-        folder = adapter_folder(adapter, revision, subfolder)
-        with self._pool_lock:
-            was_free = id is None or id not in self.adapters
-            id, notes = self._native.load_adapter(folder, id, *layout, self._stream())
-            self._attached.pop(id, None)
-        try:
-            for note in notes:
-                warnings.warn(note, AssumptionWarning, stacklevel=2)
-        except AssumptionWarning:  # a filter made it an error, so the caller never learns the id
-            if was_free:
-                self.unload_adapter(id)
-            raise
-        return id
+        if isinstance(adapter, (str, os.PathLike)):
+            adapter = self._read_adapter(adapter, revision, subfolder, layout_to_native(orientation, columns, gate_up))
+        elif revision or subfolder or orientation or columns or gate_up:
+            raise InvalidArgumentError(
+                "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
+            )
+        return super().load_adapter(adapter, id=id)
+
+    def read_adapter(
+        self,
+        source: Source,
+        /,
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+        orientation: Orientation | None = None,
+        columns: Columns | None = None,
+        gate_up: GateUp | None = None,
+    ) -> _native.HostAdapter:
+        """Reads what `load_adapter` would load into host memory, for `adapter_bytes` and `load_adapter` to take."""
+        return self._read_adapter(source, revision, subfolder, layout_to_native(orientation, columns, gate_up))
+
+    def _read_adapter(
+        self, source: Source, revision: str | None, subfolder: str, layout: _native.Layout
+    ) -> _native.HostAdapter:
+        adapter = self._native.read_adapter(adapter_folder(source, revision, subfolder), layout)
+        for note in adapter.notes:
+            warnings.warn(note, AssumptionWarning, stacklevel=3)
+        return adapter
 
     def replace_adapter(self, id: int, adapter: Source | Adapter, /, **options: Any) -> None:
         """`load_adapter` into slot `id`. A call, or a replay of a captured one, sees the old adapter or the new."""

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -87,9 +88,10 @@ nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_
                         to_dict(result->projection.quantization));
 }
 
-Adapter to_adapter(const nb::dict& targets) {
+Adapter to_adapter(nb::handle targets) {
+  if (nb::isinstance<HostAdapter>(targets)) return nb::cast<const HostAdapter&>(targets);
   Adapter adapter;
-  for (const auto [key, value] : targets) {
+  for (const auto [key, value] : nb::cast<nb::dict>(targets)) {
     const auto name = nb::cast<std::string>(key);
     std::string known;
     int target = 0;
@@ -106,10 +108,14 @@ Adapter to_adapter(const nb::dict& targets) {
   return adapter;
 }
 
-AdapterLayout to_layout(std::optional<int> orientation, std::optional<int> columns) {
+using LayoutNumbers = std::tuple<std::optional<int>, std::optional<int>, std::optional<int>>;
+
+AdapterLayout to_layout(const LayoutNumbers& numbers) {
+  const auto& [orientation, columns, gate_up] = numbers;
   AdapterLayout layout;
   if (orientation) layout.orientation = static_cast<AdapterLayout::Orientation>(*orientation);
   if (columns) layout.columns = static_cast<AdapterLayout::Columns>(*columns);
+  if (gate_up) layout.gate_up = static_cast<AdapterLayout::GateUp>(*gate_up);
   return layout;
 }
 
@@ -170,20 +176,20 @@ nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {
           "unload", [](Self& self, int id, std::uintptr_t stream) { self.callee.pool->unload(id, to_stream(stream)); },
           unlocking)
       .def("bytes_for",
-           [](const Self& self, const nb::dict& targets) {
+           [](const Self& self, nb::handle targets) {
              const Adapter adapter = to_adapter(targets);
              const Unlocked unlocked;
              return self.callee.pool->bytes_for(adapter);
            })
       .def("load",
-           [](Self& self, const nb::dict& targets, std::optional<int> id, std::uintptr_t stream) {
+           [](Self& self, nb::handle targets, std::optional<int> id, std::uintptr_t stream) {
              const Adapter adapter = to_adapter(targets);
              const Unlocked unlocked;
              if (!id) return self.callee.pool->load(adapter, to_stream(stream));
              self.callee.pool->replace(*id, adapter, to_stream(stream));
              return *id;
            })
-      .def("attach", [](Self& self, const nb::dict& targets, int id, bool check, std::uintptr_t stream) {
+      .def("attach", [](Self& self, nb::handle targets, int id, bool check, std::uintptr_t stream) {
         const Adapter adapter = to_adapter(targets);
         const Unlocked unlocked;
         if (check) check_finite(adapter, to_stream(stream));
@@ -228,16 +234,9 @@ void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t s
   self.level.weights_changed(to_stream(stream));
 }
 
-std::pair<int, nb::list> load_adapter(Bound<Layer>& self, const Path& folder, std::optional<int> id,
-                                      std::optional<int> orientation, std::optional<int> columns,
-                                      std::uintptr_t stream) {
-  const LoadedAdapter loaded = [&] {
-    const Unlocked unlocked;
-    return self.level.load_adapter(folder, id, to_layout(orientation, columns), to_stream(stream));
-  }();
-  nb::list notes;
-  for (const std::string& note : loaded.notes) notes.append(decode(note));
-  return {loaded.id, notes};
+HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const LayoutNumbers& layout) {
+  const Unlocked unlocked;
+  return self.level.read_adapter(folder, to_layout(layout));
 }
 
 void bind_layer(nb::module_& module) {
@@ -267,7 +266,7 @@ void bind_layer(nb::module_& module) {
                   })
       .def("forward", &Self::run<LayerBatch, &Layer::forward>)
       .def("route", &Self::run<LayerBatch, &Layer::route>)
-      .def("load_adapter", load_adapter)
+      .def("read_adapter", read_adapter)
       .def("update_weights", update_weights)
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
       .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })
@@ -281,11 +280,16 @@ void bind_layer(nb::module_& module) {
 }
 
 void bind_files(nb::module_& module) {
+  nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
+      .def_prop_ro("notes", [](const HostAdapter& self) {
+        nb::list notes;
+        for (const std::string& note : self.notes) notes.append(decode(note));
+        return notes;
+      });
   module.def("files_for_layer", files_for_layer);
-  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, std::optional<int> orientation,
-                           std::optional<int> columns) {
+  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {
     const Unlocked unlocked;
-    return inspect(folder, {model.value_or(Path()), to_layout(orientation, columns)}).json;
+    return inspect(folder, {model.value_or(Path()), to_layout(layout)}).json;
   });
 }
 

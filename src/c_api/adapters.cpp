@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cstdio>
+#include <utility>
 
 #include "c_api/convert.hpp"
 #include "c_api/growable.hpp"
@@ -11,6 +13,21 @@ using namespace moiety::c_api;
 namespace {
 
 static_assert(MOIETY_TARGET_LATENT_OUT == static_cast<int>(Target::kLatentOut));
+
+constexpr const char* kTensorsOnly = "which take adapters as tensors only";
+
+struct OwnedAdapter : moiety_host_adapter {
+  explicit OwnedAdapter(HostAdapter read) : moiety_host_adapter{}, source(std::move(read)) {
+    for (int target = 0; target < kTargets; ++target) {
+      const Lora& lora = source.targets[target];
+      if (lora.defined()) entries[count++] = {target, lora.scale, to_c(lora.a), to_c(lora.b)};
+    }
+    loras = entries.data();
+  }
+
+  HostAdapter source;
+  std::array<moiety_lora, kTargets> entries{};
+};
 
 Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
   Adapter adapter;
@@ -34,13 +51,25 @@ moiety_adapter_options read_options(const moiety_adapter_options* given) {
 
 AdapterLayout layout_of(const moiety_adapter_options& options) {
   return {to_optional_enum(options.orientation, AdapterLayout::Orientation::kSwapped, "orientation"),
-          to_optional_enum(options.columns, AdapterLayout::Columns::kGroupedByExpert, "columns")};
+          to_optional_enum(options.columns, AdapterLayout::Columns::kGroupedByExpert, "columns"),
+          to_optional_enum(options.gate_up, AdapterLayout::GateUp::kHalves, "gate_up")};
+}
+
+void tell(const moiety_adapter_options& options, const std::vector<std::string>& notes) {
+  for (const std::string& note : notes) {
+    if (options.note != nullptr) {
+      options.note(options.note_user, note.c_str());
+    } else {
+      std::fprintf(stderr, "moiety: note: %s\n", note.c_str());
+    }
+  }
 }
 
 }  // namespace
 
 void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size) {
-  write_struct(options, struct_size, {.orientation = MOIETY_DEFAULT, .columns = MOIETY_DEFAULT});
+  write_struct(options, struct_size,
+               {.orientation = MOIETY_DEFAULT, .columns = MOIETY_DEFAULT, .gate_up = MOIETY_DEFAULT});
 }
 
 moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char* folder,
@@ -48,18 +77,25 @@ moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char*
   return guarded([&] {
     const moiety_adapter_options chosen = read_options(options);
     const std::optional<int> wanted = slot == MOIETY_DEFAULT ? std::nullopt : std::optional(slot);
-    const LoadedAdapter loaded = whole_layer(layer, "which take adapters as tensors only")
-                                     .load_adapter(required(folder, "folder"), wanted, layout_of(chosen), {stream});
+    const LoadedAdapter loaded =
+        whole_layer(layer, kTensorsOnly).load_adapter(required(folder, "folder"), wanted, layout_of(chosen), {stream});
     if (id != nullptr) *id = loaded.id;
-    for (const std::string& note : loaded.notes) {
-      if (chosen.note != nullptr) {
-        chosen.note(chosen.note_user, note.c_str());
-      } else {
-        std::fprintf(stderr, "moiety: note: %s\n", note.c_str());
-      }
-    }
+    tell(chosen, loaded.notes);
   });
 }
+
+moiety_status moiety_adapter_read(const moiety_layer* layer, const char* folder, const moiety_adapter_options* options,
+                                  moiety_host_adapter** adapter) {
+  return guarded([&] {
+    *required(adapter, "adapter") = nullptr;
+    const moiety_adapter_options chosen = read_options(options);
+    HostAdapter read = whole_layer(layer, kTensorsOnly).read_adapter(required(folder, "folder"), layout_of(chosen));
+    tell(chosen, read.notes);
+    *adapter = new OwnedAdapter(std::move(read));
+  });
+}
+
+void moiety_host_adapter_destroy(moiety_host_adapter* adapter) { delete static_cast<OwnedAdapter*>(adapter); }
 
 moiety_status moiety_adapter_copy(moiety_layer* layer, int32_t slot, const moiety_lora* loras, size_t count,
                                   moiety_stream stream, int32_t* id) {
@@ -80,6 +116,15 @@ moiety_status moiety_adapter_attach(moiety_layer* layer, int32_t id, const moiet
 
 moiety_status moiety_adapter_unload(moiety_layer* layer, int32_t id, moiety_stream stream) {
   return guarded([&] { pool_of(layer).unload(id, {stream}); });
+}
+
+moiety_status moiety_adapter_ids(moiety_layer* layer, int32_t* ids, size_t capacity, size_t* count) {
+  return guarded([&] {
+    required(count, "count");
+    const std::vector<int> in_use = pool_of(layer).ids();
+    if (capacity > 0) std::copy_n(in_use.begin(), std::min(capacity, in_use.size()), required(ids, "ids"));
+    *count = in_use.size();
+  });
 }
 
 moiety_status moiety_adapter_bytes(moiety_layer* layer, const moiety_lora* loras, size_t count, size_t* bytes) {

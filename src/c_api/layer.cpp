@@ -151,6 +151,10 @@ moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, voi
   });
 }
 
+moiety_status moiety_reserve(moiety_layer* layer, int64_t tokens) {
+  return guarded([&] { whole_layer(layer, "which have no workspace of their own").reserve(tokens); });
+}
+
 moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
                            size_t workspace_bytes, moiety_stream stream) {
   return guarded([&] {

@@ -60,12 +60,16 @@ void add_processor(CLI::App& command, std::optional<Device>& device, int& thread
 void add_layout(CLI::App& command, AdapterLayout& layout) {
   using Orientation = AdapterLayout::Orientation;
   using Columns = AdapterLayout::Columns;
+  using GateUp = AdapterLayout::GateUp;
   add_choice(command, "--adapter-orientation", layout.orientation,
              {{"standard", Orientation::kStandard}, {"swapped", Orientation::kSwapped}},
              "Of fused adapters on square matrices. Default: inferred, with a note");
   add_choice(command, "--adapter-columns", layout.columns,
              {{"rank_major", Columns::kRankMajor}, {"grouped_by_expert", Columns::kGroupedByExpert}},
              "The order of B's columns in fused adapters. Default: inferred, with a note");
+  add_choice(command, "--adapter-gate-up", layout.gate_up,
+             {{"interleaved", GateUp::kInterleaved}, {"halves", GateUp::kHalves}},
+             "The order of the rows of gate_up's B, for gpt-oss. Default: inferred, with a note");
 }
 
 struct RunCommand {
@@ -146,7 +150,7 @@ struct BenchCommand {
     add_number(command, "--tokens", request.tokens, "Batch sizes. Default: the suite's")
         ->type_name("N,...")
         ->delimiter(',');
-    command.add_option("--weights", request.weights, "bf16, fp16, or on the CPU f32, int4, int8, fp8, mxfp4 or nvfp4")
+    command.add_option("--weights", request.weights, "bf16, fp16, int4, int8, fp8, mxfp4, nvfp4, or on the CPU f32")
         ->type_name("FORMAT");
     command.add_flag("--json", request.json, "Print JSON");
   }

@@ -65,11 +65,9 @@ AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& 
       for_another_model(a_is_wrong ? *update.a : *update.b,
                         text("the model's {} is [{}, {}]", describe(module), shape->out, shape->in));
     }
-    place(update, stacks, module.target, layout.interleaved, views);
-    if (module.with_up) place(update, stacks, Target::kUp, layout.interleaved, views);
-    if (module.with_up && !update.fused && model.family->fused.interleaved) {
-      notes.insert("assumed that gate_up_proj's lora_B holds gate and then up, not interleaved, as SGLang reads it");
-    }
+    const bool interleaved = module.with_up && is_interleaved(update, layout, config, model, asked, notes);
+    place(update, stacks, module.target, interleaved, views);
+    if (module.with_up) place(update, stacks, Target::kUp, interleaved, views);
   }
   return views;
 }

@@ -108,17 +108,33 @@ bool infer_swapped(const Update& update, std::span<const Update> updates, const 
 
 FusedLayout fused_layout(const Update& update, std::span<const Update> updates, const AdapterConfig& config,
                          const ModelSpec* model, const AdapterLayout& asked, std::set<std::string>& notes) {
-  FusedLayout layout{.swapped = infer_swapped(update, updates, config, model, asked, notes),
-                     .grouped = asked.columns ? asked.columns == AdapterLayout::Columns::kGroupedByExpert
-                                              : infer_grouped(update, config, model, notes),
-                     .interleaved = model != nullptr && model->family->fused.interleaved};
-  if (layout.interleaved && update.module.with_up && layout.grouped && looks_like_megatron(config)) {
-    layout.interleaved = false;
-    notes.insert("assumed that gate_up holds gate and then up, not interleaved, as Megatron-Bridge writes it");
-  } else if (layout.interleaved && update.module.with_up && layout.grouped && asked.columns) {
-    notes.insert("assumed that gate_up is interleaved, as in the model; Megatron-Bridge writes gate and then up");
+  return {.swapped = infer_swapped(update, updates, config, model, asked, notes),
+          .grouped = asked.columns ? asked.columns == AdapterLayout::Columns::kGroupedByExpert
+                                   : infer_grouped(update, config, model, notes)};
+}
+
+bool is_interleaved(const Update& update, const FusedLayout& layout, const AdapterConfig& config,
+                    const ModelSpec& model, const AdapterLayout& asked, std::set<std::string>& notes) {
+  const bool asked_interleaved = asked.gate_up == AdapterLayout::GateUp::kInterleaved;
+  if (!model.family->fused.interleaved) {
+    if (asked_interleaved) fail(ErrorCode::kInvalidArgument, "gate_up: this model does not interleave gate and up");
+    return false;
   }
-  return layout;
+  if (asked.gate_up) return asked_interleaved;
+  const auto assume = [&](bool interleaved, std::string_view what) {
+    notes.insert(text("assumed that {}; the gate_up option overrides this", what));
+    return interleaved;
+  };
+  if (!update.fused) {
+    return assume(false, "gate_up_proj's lora_B holds gate and then up, not interleaved, as SGLang reads it");
+  }
+  if (layout.grouped && looks_like_megatron(config)) {
+    return assume(false, "gate_up holds gate and then up, not interleaved, as Megatron-Bridge writes it");
+  }
+  if (layout.grouped && asked.columns) {
+    return assume(true, "gate_up is interleaved, as in the model, though Megatron-Bridge writes gate and then up");
+  }
+  return true;
 }
 
 }  // namespace moiety::formats

@@ -17,7 +17,8 @@ class OwnWorkspace {
     if (bytes > memory_.bytes()) {
       if (capturing) {
         fail(ErrorCode::kInvalidArgument,
-             "the layer's workspace cannot grow during a CUDA graph's capture: call reserve before it");
+             "the layer's workspace cannot grow during a CUDA graph's capture: call reserve or moiety_reserve before "
+             "it");
       }
       if (captured_) outgrown_.push_back(memory_);
       captured_ = false;
@@ -33,6 +34,16 @@ class OwnWorkspace {
   bool captured_ = false;
   std::vector<Tensor> outgrown_;  // that graphs may still use
 };
+
+// The pool's errors name an adapter's tensors, but not where they came from.
+template <class Step>
+auto naming(const std::filesystem::path& folder, Step step) {
+  try {
+    return step();
+  } catch (const Error& error) {
+    fail(error.code(), "{}: {}", folder.string(), error.what());
+  }
+}
 
 }  // namespace
 
@@ -89,17 +100,20 @@ Layer::~Layer() = default;
 
 LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::optional<int> id,
                                   const AdapterLayout& layout, Stream stream) {
+  HostAdapter adapter = read_adapter(folder, layout);
+  return {naming(folder, [&] { return impl_->block.context.pool.store(id, adapter, stream); }),
+          std::move(adapter.notes)};
+}
+
+HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout) const {
   if (impl_->spec == nullptr) {
     fail(ErrorCode::kUnsupported,
          "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
          folder.string());
   }
   formats::LoadedFactors factors = formats::load_adapter(folder, *impl_->spec, layout);
-  try {
-    return {impl_->block.context.pool.store(id, factors.adapter, stream), std::move(factors.notes)};
-  } catch (const Error& error) {
-    fail(error.code(), "{}: {}", folder.string(), error.what());
-  }
+  naming(folder, [&] { impl_->block.context.pool.rules().check(factors.adapter); });
+  return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
 }
 
 std::size_t Layer::workspace_bytes(std::int64_t tokens) const { return impl_->block.workspace_bytes(tokens); }

@@ -122,6 +122,70 @@ TEST_P(CInterface, LoadsFilesAndAgreesWithPeft) {
   EXPECT_EQ(own.routed.down.weight.shape[2], 24);
 }
 
+TEST_P(CInterface, ReadsAnAdapterWithoutLoadingIt) {
+  const char* folder = "tests/cases/gpt_oss_layouts/adapters/stacked_gate_up_r2";
+  moiety_layer* loaded = nullptr;
+  ASSERT_OK(moiety_layer_load("tests/cases/gpt_oss_layouts/model", 1, &options, &loaded));
+  layer.reset(loaded);
+  int notes = 0;
+  moiety_adapter_options how = fresh(moiety_adapter_options_init);
+  how.note = [](void* count, const char*) { ++*static_cast<int*>(count); };
+  how.note_user = &notes;
+  moiety_host_adapter* adapter = nullptr;
+  ASSERT_OK(moiety_adapter_read(loaded, folder, &how, &adapter));
+  EXPECT_EQ(notes, 1);
+  std::size_t bytes = 0;
+  ASSERT_OK(moiety_adapter_bytes(loaded, adapter->loras, adapter->count, &bytes));
+  ASSERT_OK(moiety_adapter_copy(loaded, 0, adapter->loras, adapter->count, nullptr, nullptr));
+  moiety_host_adapter_destroy(adapter);
+  moiety_info info = fresh(moiety_info_init);
+  ASSERT_OK(moiety_describe(loaded, &info, nullptr, nullptr));
+  EXPECT_EQ(info.adapter_bytes, bytes);
+
+  const formats::SafetensorsFile file("tests/cases/gpt_oss_layouts/expected.safetensors");
+  const auto run = [&](std::int64_t id) {
+    const Tensor rows = file.at("hidden_states").read(device());
+    batch.input = batch.output = to_c(rows.view());
+    batch.adapter_ids = to_c(ids(std::vector(rows.view().shape[0], id)));
+    EXPECT_EQ(moiety_forward(loaded, &batch, nullptr, 0, nullptr), MOIETY_OK);
+    return rows;
+  };
+  for (const int order : {MOIETY_GATE_UP_INTERLEAVED, MOIETY_GATE_UP_HALVES}) {
+    how.gate_up = order;
+    ASSERT_OK(moiety_adapter_load(loaded, 1, folder, &how, nullptr, nullptr));
+    EXPECT_EQ(static_cast<bool>(same_bits(run(1), run(0))), order == MOIETY_GATE_UP_HALVES);
+  }
+  EXPECT_EQ(notes, 1);
+  EXPECT_TRUE(fails(moiety_adapter_read(loaded, "missing", nullptr, &adapter), "missing", MOIETY_BAD_FILE));
+  EXPECT_EQ(adapter, nullptr);
+}
+
+TEST_P(CInterface, ListsTheIdsInUse) {
+  ASSERT_OK(make_experts());
+  for (const int slot : {7, 2, 5}) ASSERT_OK(moiety_adapter_copy(layer.get(), slot, nullptr, 0, nullptr, nullptr));
+  std::size_t count = 0;
+  ASSERT_OK(moiety_adapter_ids(layer.get(), nullptr, 0, &count));
+  EXPECT_EQ(count, 3U);
+  std::vector<std::int32_t> listed(4, -1);
+  ASSERT_OK(moiety_adapter_ids(layer.get(), listed.data(), 2, &count));
+  EXPECT_EQ(listed, (std::vector{2, 5, -1, -1}));
+  ASSERT_OK(moiety_adapter_ids(layer.get(), listed.data(), listed.size(), &count));
+  EXPECT_EQ(listed, (std::vector{2, 5, 7, -1}));
+  EXPECT_TRUE(fails(moiety_adapter_ids(layer.get(), nullptr, 1, &count), "ids: it is null"));
+}
+
+TEST_P(CInterface, ReservesAWholeLayersWorkspace) {
+  ASSERT_OK(make(moiety_layer_create, weights));
+  ASSERT_OK(forward());
+  EXPECT_TRUE(fails(moiety_reserve(layer.get(), -1), "tokens"));
+  ASSERT_OK(moiety_reserve(layer.get(), 100));
+  batch.output = batch.input;
+  ASSERT_OK(moiety_forward(layer.get(), &batch, nullptr, 0, nullptr));
+  EXPECT_TRUE(same_bits(input, output));
+  ASSERT_OK(make_experts());
+  EXPECT_TRUE(fails(moiety_reserve(layer.get(), 100), "no workspace of their own"));
+}
+
 TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
   encode_randomly(tensors, host_weights,
                   {coding_called("int4_act_order"), coding_called("nvfp4"), coding_called("fp8_block")});

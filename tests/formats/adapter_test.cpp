@@ -11,6 +11,7 @@ namespace {
 
 using Orientation = AdapterLayout::Orientation;
 using Columns = AdapterLayout::Columns;
+using GateUp = AdapterLayout::GateUp;
 
 const std::string kLayouts = "qwen3_moe_layouts";  // E = 4, H = I = 32
 const std::string kExperts = kAdapterBlock + "experts.";
@@ -107,6 +108,22 @@ TEST(FusedTest, GroupedColumnsByRequestLeaveGptOssInterleavedAndSaySo) {
   EXPECT_TRUE(holds(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kGroupedByExpert})),
                     {"gate_up is interleaved"}));
   EXPECT_EQ(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kRankMajor})), "");
+}
+
+TEST(FusedTest, TheGateUpOptionOverridesEachAssumption) {
+  const std::tuple<const char*, const char*, std::optional<Columns>, GateUp> rows[] = {
+      {"gpt_oss_layouts", "megatron_r2", {}, GateUp::kHalves},
+      {"gpt_oss_layouts", "stacked_gate_up_r2", {}, GateUp::kHalves},
+      {"gpt_oss", "both_r4", Columns::kGroupedByExpert, GateUp::kInterleaved}};
+  for (const auto& [model, name, columns, assumption] : rows) {
+    const LoadedFactors assumed = load_factors(adapter_of(model, name), model, {.columns = columns});
+    EXPECT_TRUE(holds(notes_of(assumed), {"the gate_up option overrides this"})) << name;
+    for (const GateUp order : {GateUp::kInterleaved, GateUp::kHalves}) {
+      const LoadedFactors told = load_factors(adapter_of(model, name), model, {.columns = columns, .gate_up = order});
+      EXPECT_EQ(same_updates(assumed, told), order == assumption) << name;
+      EXPECT_EQ(notes_of(told).find("interleaved"), std::string::npos) << name;
+    }
+  }
 }
 
 TEST(FusedTest, ALoneSquareTargetGoesByTheWritersVersionAndSaysSo) {

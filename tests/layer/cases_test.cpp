@@ -148,6 +148,22 @@ TEST_P(LoadedLayerTest, AFileThatThePoolRefusesIsNamedAndChangesNothing) {
   EXPECT_TRUE(same_bits(rig.run(batch), before));
 }
 
+TEST_P(LoadedLayerTest, AnAdapterThatIsReadCanBeMeasuredAndLoadedLater) {
+  const Case given("gpt_oss_layouts");
+  LayerRig rig = given.load(backend());
+  AdapterPool& pool = rig.layer.adapters();
+  const TensorView before = rig.run(given.batch());
+  pool.unload(0);
+  const std::size_t others = pool.bytes();
+
+  const HostAdapter adapter = rig.layer.read_adapter(given.folder / "adapters/megatron_r2");
+  EXPECT_FALSE(adapter.notes.empty());
+  EXPECT_EQ(pool.bytes(), others);
+  EXPECT_EQ(pool.load(adapter), 0);
+  EXPECT_EQ(pool.bytes(), others + pool.bytes_for(adapter));
+  EXPECT_TRUE(same_bits(rig.run(given.batch()), before));
+}
+
 MOIETY_ON_EVERY_BACKEND(LoadedLayerTest);
 
 }  // namespace

@@ -92,6 +92,15 @@ def test_run_onto_its_own_input(tmp_path):
     assert token_error(load(file.read_bytes())["output"], case.output) < TOLERANCE
 
 
+def test_gate_up_flag(run):
+    oss = Case("gpt_oss_layouts")
+    assert "interleaved" in run(case=oss).stderr
+    told = run("--adapter-gate-up", "halves", case=oss)
+    assert "interleaved" not in told.stderr
+    assert token_error(told.output, oss.output) < TOLERANCE
+    assert token_error(run("--adapter-gate-up", "interleaved", case=oss).output, oss.output) > 0.1
+
+
 def test_notes_and_layout_flags(run, square_case_of_unknown_origin):
     square = square_case_of_unknown_origin
     noted = run(case=square)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import CASES, TOLERANCE, Case, Problem, host, python, same, token_error
+from safetensors.torch import load_file, save_file
 
 import moiety
 
@@ -25,13 +26,48 @@ def test_agrees_with_peft(rig, name):
 
 
 @pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
-@pytest.mark.parametrize("slot", [None, 3])
-def test_an_assumption_that_is_made_an_error_leaves_a_free_slot_free(slot):
-    layouts = CASES / "qwen3_moe_layouts"
-    layer = moiety.Layer.from_pretrained(layouts / "model", 1, "cpu")
+@pytest.mark.parametrize("slot", [None, 0, 3])
+def test_an_assumption_that_is_made_an_error_changes_nothing(slot):
+    layouts = Case("qwen3_moe_layouts")
+    folder = CASES / "qwen3_moe_layouts" / "adapters"
+    layer = moiety.Layer.from_pretrained(layouts.model, layouts.layer, "cpu")
+    layer.load_adapter(folder / "shared_outer_r3")
+    before = layer(layouts.x, 0)
     with pytest.raises(moiety.AssumptionWarning, match="Megatron-Bridge"):
-        layer.load_adapter(layouts / "adapters" / "megatron_r2", id=slot)
-    assert layer.adapters == []
+        layer.load_adapter(folder / "megatron_r2", id=slot)
+    assert layer.adapters == [0]
+    assert same(layer(layouts.x, 0), before)
+
+
+def test_reads_an_adapter_without_loading_it(backend):
+    layer = moiety.Layer.from_pretrained(case.model, case.layer, backend=backend)
+    adapters = [layer.read_adapter(folder) for folder in case.adapters]
+    predicted = sum(map(layer.adapter_bytes, adapters))
+    assert (layer.adapters, adapters[0].notes) == ([], [])
+    assert [layer.load_adapter(adapter) for adapter in adapters] == [0, 1, 2, 3]
+    del adapters
+    assert layer.adapter_bytes() == predicted
+    assert token_error(layer(case.x, case.ids), case.output) < TOLERANCE
+
+
+@pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+def test_gate_up_reads_an_interleaved_stack(tmp_path):
+    oss = Case("gpt_oss_layouts")
+    rows = oss.ids == 2
+    folder = shutil.copytree(oss.adapters[2], tmp_path / "adapter", copy_function=shutil.copyfile)
+    tensors = load_file(oss.adapters[2] / "adapter_model.safetensors")
+    for name in tensors:
+        if "gate_up_proj.lora_B" in name:
+            tensors[name] = torch.stack(tensors[name].chunk(2, -2), -2).flatten(-3, -2)
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+    layer = moiety.Layer.from_pretrained(oss.model, oss.layer, "cpu")
+    ids = [layer.load_adapter(folder, gate_up=order) for order in ("interleaved", "halves")]
+    assert [token_error(layer(oss.x[rows], id), oss.output[rows]) < TOLERANCE for id in ids] == [True, False]
+    assert moiety.inspect(folder, model=oss.model)["notes"]
+    assert not moiety.inspect(folder, model=oss.model, gate_up="interleaved")["notes"]
+    with pytest.raises(moiety.InvalidArgumentError, match="gate_up: this model does not interleave"):
+        case.load("cpu").load_adapter(case.adapters[1], gate_up="interleaved")
 
 
 def test_describes_itself():
