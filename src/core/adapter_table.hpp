@@ -8,7 +8,7 @@
 namespace moiety {
 
 /// One adapter's factors for one target, in the experts' dtype. Strides count elements; the last axis is contiguous.
-/// On a GPU, addresses and strides are multiples of 16 bytes. What lies past a row's end or past `rank` is not read.
+/// On a GPU, addresses and strides are multiples of 16 bytes. What lies past a row's end or past `rank` is not used.
 struct alignas(16) Factors {
   const void* a = nullptr;           // [E, rank, in]
   const void* b = nullptr;           // [E, out, rank]

@@ -19,6 +19,9 @@ struct Experts::Impl {
     const CallChecks checks(batch.input, problem.device, problem.routed.hidden(), problem.config,
                             batch.input.dtype == DType::kF8E4M3 ? Holds::kE4M3 : Holds::kFloats);
     check_input_scales(batch);
+    if (batch.input_scales.defined() && !context.on_host() && stage.choice().backend.get() != &cuda_backend()) {
+      fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", stage.choice().name);
+    }
     checks.output(batch.output);
     checks.routing("routing", batch.routing);
     checks.adapters(batch.adapters);

@@ -66,7 +66,9 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
   if (factor.dtype != rules.dtype)
     return text("it is {} and the experts {}", name_of(factor.dtype), name_of(rules.dtype));
   if (factor.strides[2] != 1) return text("its last axis has a stride of {}, not 1", factor.strides[2]);
-  if (factor.strides[0] < 0 || factor.strides[1] < 0 || factor.strides[1] > std::numeric_limits<std::int32_t>::max()) {
+  // Kernels step over up to sixteen rows in 32 bits.
+  constexpr std::int64_t kLongestRowStride = std::numeric_limits<std::int32_t>::max() / 64;
+  if (factor.strides[0] < 0 || factor.strides[1] < 0 || factor.strides[1] > kLongestRowStride) {
     return text("its strides {} and {} are negative or too long", factor.strides[0], factor.strides[1]);
   }
   const std::int64_t expert_bytes = factor.strides[0] * size_of(factor.dtype);

@@ -16,9 +16,6 @@ void check_input_scales(const Batch& batch) {
   }
   const std::int64_t groups = batch.input_scales.shape[1] == 1 ? 1 : ceil_div(input.shape[1], kInputScaleGroup);
   check_tensor("input_scales", batch.input_scales, Holds::kScales, input.device, {input.shape[0], groups});
-  if (input.device.kind != DeviceKind::kCpu) {
-    fail(ErrorCode::kUnsupported, "input: f8_e4m3 is not supported on {}", input.device.name());
-  }
 }
 
 std::size_t widened_input_bytes(std::int64_t tokens, std::int64_t hidden) {

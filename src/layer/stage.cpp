@@ -98,10 +98,8 @@ void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorV
 }
 
 void Stage::weights_changed(Stream stream) const {
-  if (context_.on_host()) {
-    check_orders("routed", problem_.routed);
-    check_orders("shared", problem_.shared);
-  }
+  check_orders("routed", problem_.routed, stream);
+  check_orders("shared", problem_.shared, stream);
   runner_->weights_changed(stream);
 }
 

@@ -87,7 +87,12 @@ void check_projection(std::string_view owner, std::string_view part, const Proje
   if (projection.quantized()) check_quantization(owner, part, projection);
 }
 
-void check_orders(std::string_view owner, const ExpertWeights& weights) {
+void check_orders(std::string_view owner, const ExpertWeights& weights, Stream stream) {
+  const auto has_order = [](const Projection& projection) {
+    return projection.quantization.group_index.data != nullptr;
+  };
+  if (!has_order(weights.gate) && !has_order(weights.up) && !has_order(weights.down)) return;
+  synchronize(weights.down.weight.device, stream);
   check_order(owner, "gate", weights.gate);
   check_order(owner, "up", weights.up);
   check_order(owner, "down", weights.down);

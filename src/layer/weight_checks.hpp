@@ -17,6 +17,6 @@ void check_projection(std::string_view owner, std::string_view part, const Proje
                       const Projection& model, std::int64_t experts, std::int64_t out, std::int64_t in);
 
 /// The values of the group indexes that these checked weights have.
-void check_orders(std::string_view owner, const ExpertWeights& weights);
+void check_orders(std::string_view owner, const ExpertWeights& weights, Stream stream);
 
 }  // namespace moiety

@@ -188,12 +188,8 @@ TEST_P(CInterface, ReservesAWholeLayersWorkspace) {
 
 TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
   encode_randomly(tensors, host_weights,
-                  {coding_called("int4_act_order"), coding_called("nvfp4"), coding_called("fp8_block")});
+                  {coding_called("int4_act_order"), coding_called("int4"), coding_called("fp8_block")});
   weights = tensors.to(device(), host_weights);
-  if (!runs_quantized(backend())) {
-    EXPECT_TRUE(fails(make_experts(), "cannot read int4 weights", MOIETY_UNSUPPORTED));
-    return;
-  }
   Projection rows{tensors.dirty(DType::kBF16, {1, kTokens, 64})};
   encode_randomly(tensors, rows, coding_called("fp8_row"));
   const Batch scaled{.input = tensors.to(device(), rows.weight.select(0, 0)),
@@ -206,7 +202,7 @@ TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
   EXPECT_TRUE(same_bits(output, ExpertsRig(backend(), {.top_k = 2}, host_weights).run(scaled)));
 
   options.fp8_activations = 1;
-  EXPECT_TRUE(fails(make_experts(), "weight-only", MOIETY_UNSUPPORTED));
+  EXPECT_TRUE(fails(make_experts(), backend() == "cuda" ? "some are int4" : "weight-only", MOIETY_UNSUPPORTED));
 }
 
 TEST_P(CInterface, QuantisesAtLoad) {
@@ -216,8 +212,7 @@ TEST_P(CInterface, QuantisesAtLoad) {
   moiety_layer* loaded = nullptr;
   const moiety_status status = moiety_layer_load(kModel, 1, &options, &loaded);
   layer.reset(loaded);
-  ASSERT_EQ(status, runs_quantized(backend()) ? MOIETY_OK : MOIETY_UNSUPPORTED);
-  if (status != MOIETY_OK) return;
+  ASSERT_EQ(status, MOIETY_OK);
   moiety_weights own = fresh(moiety_weights_init);
   ASSERT_OK(moiety_describe(loaded, nullptr, nullptr, &own));
   EXPECT_EQ(own.routed.up.quantization.format, MOIETY_WEIGHTS_INT8);

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cmath>
 #include <functional>
 #include <memory>
 
@@ -76,7 +77,7 @@ inline testing::AssertionResult identical(const TensorView& actual, const Tensor
   const std::size_t row = wanted.size() / expected.shape[0];
   std::size_t differing = 0;
   for (std::size_t i = 0; i < std::min(got.size(), wanted.size()); ++i) {
-    if (got[i] == wanted[i] || (got[i] != got[i] && wanted[i] != wanted[i]) || differing++ > 0) continue;
+    if (got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i])) || differing++ > 0) continue;
     failure << "row " << i / row << ", element " << i % row << " is " << got[i] << ", not " << wanted[i] << "; ";
   }
   return failure << differing << " of " << wanted.size() << " values differ";

@@ -5,7 +5,6 @@
 
 #include "formats/safetensors.hpp"
 #include "layer/scene.hpp"
-#include "support/quantized.hpp"
 
 namespace moiety::test {
 namespace {
@@ -54,20 +53,10 @@ class CaseTest : public testing::TestWithParam<std::tuple<std::string, std::stri
   }
   static const std::string& backend() { return std::get<1>(GetParam()); }
 
-  // Expects a refusal by name where the back end lacks the case's format.
-  bool is_refused() const {
-    if (!std::get<0>(GetParam()).starts_with("quant_") || runs_quantized(backend())) return false;
-    const std::string format(name_of(given.load("reference").layer.weights().routed.up.quantization.format));
-    EXPECT_TRUE(throws(
-        "cannot read " + format + " weights", [&] { given.load(backend()); }, ErrorCode::kUnsupported));
-    return true;
-  }
-
   const Case given{std::get<0>(GetParam())};
 };
 
 TEST_P(CaseTest, AgreesWithPeft) {
-  if (is_refused()) return;
   LayerRig rig = given.load(backend());
   const TensorView actual = rig.run(given.batch());
   EXPECT_LE(token_error(actual, given.output), kTolerance);
@@ -89,7 +78,6 @@ TEST_P(CaseTest, AgreesWithPeft) {
 }
 
 TEST_P(CaseTest, AgreesWithPeftThroughHooks) {
-  if (is_refused()) return;
   LoadOptions options;
   options.adapters_as_hooks = true;
   EXPECT_LE(token_error(given.load(backend(), options).run(given.batch()), given.output), kTolerance);

@@ -43,6 +43,22 @@ void add_sizes(Scenarios& all) {
   all.push_back({.name = "large", .tokens = 150, .sizes = {3, 768, 384}});
   all.push_back({.name = "most_experts", .tokens = 40, .sizes = {1024, 16, 8}, .config = {32}, .ranks = {2, 3}});
   all.push_back({.name = "long_batch", .tokens = 9000, .sizes = {64, 32, 16}, .config = {4}, .routes = Routes::kHoles});
+  // Paths of the GPU that small shapes miss.
+  all.push_back({.name = "tile_16x128", .tokens = 16, .sizes = {160, 40, 264}, .config = {16}, .ranks = {4, 20}});
+  all.push_back({.name = "short_plan_two_tiles",
+                 .tokens = 16,
+                 .sizes = with_shared(40, {2, 128, 64}),
+                 .routes = Routes::kRepeats});
+  all.push_back({.name = "input_beyond_l2",
+                 .tokens = 3100,
+                 .sizes = with_shared(8, {40, 2048, 8}),
+                 .ranks = {2, 17},
+                 .routes = Routes::kSkewed});
+  all.push_back({.name = "most_bins",
+                 .tokens = 200,
+                 .sizes = {1024, 8, 8},
+                 .ranks = std::vector<int>(kMaxAdapters, 1),
+                 .factoring = Factoring::kSharedOuter});
 }
 
 void add_adapters(Scenarios& all) {
@@ -161,6 +177,20 @@ void add_codings(Scenarios& all) {
     };
     add("odd", {.tokens = 30, .sizes = with_shared(40, {5, 131, 67})});
     add("deep_f16", {.tokens = 9, .sizes = {2, 1100, 24, kF16}, .ranks = {8}, .input_dtype = kF16});
+    // For the GPU's two longer tiles.
+    add("rows50", {.tokens = 100, .sizes = {4, 200, 72}, .ranks = {8, 24}});
+    add("rows150", {.tokens = 300, .sizes = {4, 264, 136}, .ranks = {8}});
+  }
+  for (const bool hooked : {false, true}) {
+    all.push_back({.name = hooked ? "mixed_by_product_hooked" : "mixed_by_product",
+                   .sizes = with_shared(48, kRagged),
+                   .after_gate_up = hooked,
+                   .codings = {coding_called("int4_act_order"),
+                               coding_called("int4"),
+                               coding_called("nvfp4"),
+                               {},
+                               {},
+                               coding_called("int8_act_order")}});
   }
   const std::vector<Coding> mixed{
       coding_called("int4_act_order"), coding_called("nvfp4"), {}, coding_called("fp8_block")};

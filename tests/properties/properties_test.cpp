@@ -29,7 +29,7 @@ std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const Scenario& scenario : scenarios) {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
-    if (!scenario.codings.empty() && !runs_quantized("cuda")) continue;
+    if (!suits_gpu(scenario.codings)) continue;
     if (scenario.sizes.dtype != DType::kF32) cases.push_back({{"cuda"}, scenario});
   }
   return cases;

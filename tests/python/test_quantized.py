@@ -35,9 +35,16 @@ def test_agrees_with_peft(name):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="no GPU that this build can use")
-def test_the_gpu_refuses_by_name():
-    with pytest.raises(moiety.UnsupportedError, match="cannot read int4 weights"):
-        Case("quant_awq4_g64").load("cuda")
+@pytest.mark.parametrize(
+    ("name", "fp8_activations", "tolerance"),
+    [("quant_awq4_g64", False, TOLERANCE), ("quant_fp8_block", True, 0.08), ("quant_ct_fp8_channel", True, 0.08)],
+)
+def test_agrees_with_peft_on_cuda(name, fp8_activations, tolerance):
+    torch = pytest.importorskip("torch")
+    case = Case(name)
+    layer = case.load("cuda", fp8_activations=fp8_activations)
+    output = layer(torch.from_numpy(case.x).cuda(), torch.from_numpy(case.ids).cuda())
+    assert token_error(output.cpu().numpy(), case.output) < tolerance
 
 
 @on_the_host

@@ -61,7 +61,8 @@ const std::vector<Coding>& all_codings() {
       {"int4", kInt4, 128, DType::kF16},
       {.name = "int4_zeros", .format = kInt4, .group_size = 32, .zeros = true},
       {.name = "int4_act_order", .format = kInt4, .group_size = 32, .zeros = true, .act_order = true},
-      {"int8", kInt8, 48, DType::kF32},
+      {"int8", kInt8, 96, DType::kF32},
+      {"int8_by_sixteens", kInt8, 48, DType::kF32},
       {.name = "int8_row_zeros", .format = kInt8, .zeros = true},
       {.name = "int8_act_order", .format = kInt8, .group_size = 64, .act_order = true},
       {"fp8_tensor", kFp8, 0, DType::kF32, 1 << 20},
@@ -97,6 +98,17 @@ void encode_randomly(Tensors& tensors, Projection& projection, const Coding& cod
   const int zero = default_zero(form.format);
   if (coding.zeros) form.zeros = random_bytes(tensors, DType::kU8, {experts, out, groups}, zero / 2, zero * 3 / 2);
   if (coding.act_order) form.group_index = random_orders(tensors, experts, in, form.group_size);
+}
+
+bool suits_gpu(const std::vector<Coding>& codings) {
+  const auto alike = [&](std::size_t gate) {
+    const Coding& first = codings[gate % codings.size()];
+    const Coding& second = codings[(gate + 1) % codings.size()];
+    return first.format == second.format && (first.format != WeightFormat::kFp4 || first.name == second.name);
+  };
+  const auto too_fine = [](const Coding& coding) { return coding.name != "nvfp4" && coding.group_size % 32 != 0; };
+  if (std::ranges::any_of(codings, too_fine)) return false;
+  return codings.empty() || (alike(0) && alike(3));
 }
 
 void encode_randomly(Tensors& tensors, LayerWeights& weights, const std::vector<Coding>& codings) {

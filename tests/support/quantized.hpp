@@ -22,8 +22,9 @@ struct Coding {
 const std::vector<Coding>& all_codings();
 const Coding& coding_called(const std::string& name);
 
-/// Whether the table in docs/quantisation.md says that this back end runs quantised weights.
-inline bool runs_quantized(const std::string& backend) { return backend != "cuda"; }
+/// Whether the GPU takes a layer whose projections have these codings in turn: it needs gate and up in one format, and
+/// groups of a multiple of 32 bar NVFP4's.
+bool suits_gpu(const std::vector<Coding>& codings);
 
 /// Replaces a plain projection's weights by random codes and scales whose values are about as large.
 void encode_randomly(Tensors& tensors, Projection& projection, const Coding& coding);

@@ -1,6 +1,7 @@
 #include "backends/backends.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/lora/lora.hpp"
+#include "backends/cuda/packed/weights.hpp"
 #include "backends/cuda/router/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
@@ -22,8 +23,14 @@ class CudaBackend final : public BuiltinBackend {
     if (cuda::weights_dtype(problem) == DType::kF32) {
       return "it takes bf16 or f16 weights, not f32: load them with one of those as dtype, or run on the CPU";
     }
+    for (const ExpertWeights* weights : {&problem.routed, &problem.shared}) {
+      if (auto reason = cuda::PackedWeights::why_not(weights->gate, weights->up, problem.fp8_activations))
+        return reason;
+      if (auto reason = cuda::PackedWeights::why_not({}, weights->down, problem.fp8_activations)) return reason;
+    }
     return std::nullopt;
   }
+  bool reads_quantized_weights() const override { return true; }
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override { return cuda::make_runner(problem); }
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backends/cuda/packed/records.hpp"
 #include "core/adapter_table.hpp"
 #include "moiety/config.hpp"
 
@@ -70,6 +71,16 @@ enum class Output {
   kRaw,   // f32 and unactivated, in the batch's order, for a hook
 };
 
+/// What a quantised product multiplies in place of its input. Its adapters still read the input.
+struct Operand {
+  std::uint8_t* rows;   // null where it reads the input
+  std::uint32_t pitch;  // bytes
+  int depth;            // in units of two bytes
+  const int* of_row;    // null where it is in sorted order
+  float* scale_of_row;  // for FP8
+  DType source;
+};
+
 /// The gate and up product of a bank, or its down product.
 struct Product {
   int depth;     // K; 0 if the bank has no such product
@@ -78,6 +89,9 @@ struct Product {
   bool paired;   // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
   bool gate_is_second;
   bool follows_up;  // its input comes from the same launch
+
+  Records records;  // of quantised weights
+  Operand operand;
 
   const void* input;
   std::uint32_t input_pitch;  // bytes

@@ -24,6 +24,20 @@ void take_adapter_lists(Arena& arena, int rows, int strips_per_row, Product& pro
   product.shrunk = arena.take<std::uint16_t>(std::int64_t{rows} * strips_per_row * kStripRanks + 1);
 }
 
+// Act-order has room for gate and up in two orders, since only the weights' values tell whether they are.
+void take_operand(Arena& arena, const Problem& problem, const Projection& gate, const Projection& other,
+                  const Bank& bank, int input_rows, Operand& operand) {
+  const bool reorders = gate.quantization.group_index.defined() || other.quantization.group_index.defined();
+  if (other.quantized() && reorders) {
+    operand.pitch = round_up(other.in(), 2 * kSliceDepth) * (gate.weight.defined() ? 4 : 2);
+    operand.rows = arena.take<std::uint8_t>(std::int64_t{bank.rows} * operand.pitch);
+  } else if (problem.fp8_activations && other.quantization.format == WeightFormat::kFp8) {
+    operand.pitch = round_up(other.in(), 16);
+    operand.rows = arena.take<std::uint8_t>(std::int64_t{input_rows} * operand.pitch);
+    operand.scale_of_row = arena.take<float>(bank.rows);
+  }
+}
+
 BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights& weights, std::int64_t tokens,
                       int strips_per_matrix, Bank& bank) {
   bank.token_of_row = arena.take<int>(bank.rows);
@@ -37,10 +51,13 @@ BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights&
   if (weights.up.weight.defined()) {
     const int matrices = weights.gated() ? 2 : 1;
     take_adapter_lists(arena, bank.rows, matrices * strips_per_matrix, bank.products[kUpPhase]);
+    take_operand(arena, problem, weights.gate, weights.up, bank, bank.rows / bank.top_k,
+                 bank.products[kUpPhase].operand);
     if (problem.hooked) buffers.gate_up = rows_of(DType::kF32, matrices * weights.width());
     buffers.activations = rows_of(weights.dtype(), weights.width());
   }
   take_adapter_lists(arena, bank.rows, strips_per_matrix, bank.products[kDownPhase]);
+  take_operand(arena, problem, {}, weights.down, bank, bank.rows, bank.products[kDownPhase].operand);
   buffers.outputs = rows_of(problem.hooked ? DType::kF32 : weights.dtype(), weights.hidden());
   return buffers;
 }

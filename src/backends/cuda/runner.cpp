@@ -1,12 +1,15 @@
-// The launches of one call: plan, experts, combine. With hooks the experts run a phase at a time.
+// The launches of one call: plan, experts, combine. With hooks, act-order or FP8 activations the experts run a phase at
+// a time.
 #include "backends/cuda/runner.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "backends/cuda/combine/combine.hpp"
 #include "backends/cuda/hopper/launcher.hpp"
 #include "backends/cuda/hopper/tile_choice.hpp"
 #include "backends/cuda/layout.hpp"
+#include "backends/cuda/packed/operands.hpp"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/staged/activate.hpp"
@@ -35,10 +38,28 @@ void write_to(Product& product, const TensorView& rows) {
 }
 
 void set_matrix(Product& product, int index, const Projection& projection, const Factors* factors) {
-  product.features = static_cast<int>(projection.weight.shape[1]);
-  product.depth = static_cast<int>(projection.weight.shape[2]);
+  product.features = static_cast<int>(projection.out());
+  product.depth = static_cast<int>(projection.in());
   product.bias[index] = Strided(projection.bias);
   product.factors[index] = factors;
+}
+
+void describe_operand(Product& product, DType dtype) {
+  Operand& operand = product.operand;
+  operand.source = dtype;
+  if (product.records.order != nullptr) {
+    operand.depth = product.records.walked_slices() * kSliceDepth;
+    operand.pitch = operand.depth * 2;
+  } else {
+    operand.depth = ceil_div(product.depth, 2);
+    operand.of_row = product.input_of_row;
+  }
+}
+
+void prepare_operands_of(Phase phase, const Job& job, Stream stream) {
+  for (const Bank& bank : job.banks) {
+    if (bank.products[phase].operand.rows != nullptr) launch_operand(bank, phase, stream);
+  }
 }
 
 class CudaRunner final : public Runner {
@@ -46,11 +67,19 @@ class CudaRunner final : public Runner {
   explicit CudaRunner(const Problem& problem) : problem_(problem), launcher_(problem) {
     prepare_long_plan();
     prepare_short_plan();
+    prepare_operands();
   }
 
   std::size_t workspace_bytes(std::int64_t tokens) const override { return lay_out(problem_, tokens, nullptr).bytes; }
   std::size_t copied_bytes() const override { return launcher_.copied_bytes(); }
-  void weights_changed(Stream stream) override { launcher_.refresh_copies(stream); }
+  void weights_changed(Stream stream) override {
+    const DeviceGuard guard(problem_.device.index);
+    launcher_.refresh_copies(stream);
+  }
+  bool release_quantized_weights() override {
+    launcher_.forget_quantized_sources();
+    return true;
+  }
 
   void run(const Call& call) const override {
     const DeviceGuard guard(problem_.device.index);
@@ -58,6 +87,8 @@ class CudaRunner final : public Runner {
     Layout layout = lay_out(problem_, given.shape[0], call.workspace.data);
     if (can_gather(given, layout.input.dtype)) {
       layout.input = given;
+    } else if (given.dtype == DType::kF8E4M3) {
+      launch_widen(fp8_input_reader(call.batch), layout.input, call.stream);
     } else {
       copy(layout.input, given, call.stream);
     }
@@ -70,8 +101,9 @@ class CudaRunner final : public Runner {
     } else {
       launch_long_plan(layout.job, call.stream);
     }
-    if (problem_.hooked) {
-      run_staged(call, shape, layout);
+    prepare_operands_of(kUpPhase, layout.job, call.stream);
+    if (runs_by_phase(layout.job)) {
+      run_by_phase(call, shape, layout);
     } else {
       launcher_.launch(shape, layout.job, call.stream);
     }
@@ -79,6 +111,12 @@ class CudaRunner final : public Runner {
   }
 
  private:
+  /// Whether something must happen between up and down.
+  bool runs_by_phase(const Job& job) const {
+    const auto has_operand = [](const Bank& bank) { return bank.products[kDownPhase].operand.rows != nullptr; };
+    return problem_.hooked || std::ranges::any_of(job.banks, has_operand);
+  }
+
   void describe_job(const Call& call, const TileShape& shape, Layout& layout) const {
     Job& job = layout.job;
     job.tile_rows = shape.tile_rows;
@@ -94,7 +132,10 @@ class CudaRunner final : public Runner {
     for (int bank = 0; bank < kBanks; ++bank) {
       if (job.banks[bank].experts == 0) continue;
       describe_products(bank, bank == kRouted ? call.fused.routed : call.fused.shared, layout);
-      for (Product& product : job.banks[bank].products) {
+      for (int phase = 0; phase < kPhases; ++phase) {
+        Product& product = job.banks[bank].products[phase];
+        product.records = launcher_.records(shape, bank, phase);
+        describe_operand(product, layout.input.dtype);
         product.parts = ceil_div(product.features * (product.paired ? 2 : 1), shape.weight_rows());
       }
     }
@@ -111,7 +152,7 @@ class CudaRunner final : public Runner {
       return read_from(down, layout.input.data, layout.input.strides[0], bank.token_of_row);
     }
     read_from(down, buffers.activations.data, buffers.activations.strides[1], bank.pair_of_row);
-    down.follows_up = !problem_.hooked;
+    down.follows_up = !runs_by_phase(layout.job);
 
     Product& up = bank.products[kUpPhase];
     up.paired = weights.gated();
@@ -123,26 +164,28 @@ class CudaRunner final : public Runner {
     write_to(up, problem_.hooked ? buffers.gate_up : buffers.activations);
   }
 
-  void run_staged(const Call& call, const TileShape& shape, Layout& layout) const {
+  void run_by_phase(const Call& call, const TileShape& shape, Layout& layout) const {
     const auto run_phase = [&](Phase phase) {
       layout.job.first_phase = layout.job.last_phase = phase;
       launcher_.launch(shape, layout.job, call.stream);
     };
+    const TensorView& input = call.batch.input.dtype == DType::kF8E4M3 ? layout.input : call.batch.input;
     run_phase(kUpPhase);
     for (int bank = 0; bank < kBanks; ++bank) {
       const BankBuffers& buffers = layout.buffers[bank];
       if (!buffers.gate_up.defined()) continue;
       if (call.hooks.after_gate_up) {
-        call.hooks.after_gate_up({call.batch, bank == kShared, call.batch.input, buffers.gate_up, call.stream});
+        call.hooks.after_gate_up({call.batch, bank == kShared, input, buffers.gate_up, call.stream});
       }
       launch_activate(buffers.gate_up, buffers.activations, problem_.config.activation, call.stream);
     }
+    prepare_operands_of(kDownPhase, layout.job, call.stream);
     run_phase(kDownPhase);
     for (int bank = 0; bank < kBanks; ++bank) {
       const BankBuffers& buffers = layout.buffers[bank];
       if (!buffers.outputs.defined() || !call.hooks.after_down) continue;
-      const TensorView input = buffers.activations.defined() ? buffers.activations : call.batch.input.repeat(1);
-      call.hooks.after_down({call.batch, bank == kShared, input, buffers.outputs, call.stream});
+      const TensorView rows = buffers.activations.defined() ? buffers.activations : input.repeat(1);
+      call.hooks.after_down({call.batch, bank == kShared, rows, buffers.outputs, call.stream});
     }
   }
 

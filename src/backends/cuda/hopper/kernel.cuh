@@ -17,6 +17,10 @@ struct BlockShape {
   static constexpr int kBlocks = kTileShapes[Index].blocks;
   static constexpr int kSlices = kTileShapes[Index].slices;
   static constexpr int kStages = kTileShapes[Index].stages;
+  static constexpr bool kReadsRecords = kTileShapes[Index].record_slices > 0;
+  static constexpr bool kFp8Tokens = kTileShapes[Index].fp8_tokens;
+  static constexpr int kTokenSlices = std::max(kSlices, kTileShapes[Index].record_slices / (kFp8Tokens ? 2 : 1));
+  static constexpr int kWeightBytes = kTileShapes[Index].weight_bytes();
   static constexpr int kGroupRows = 64 * kBlocks;
   static constexpr int kWeightRows = kGroups * kGroupRows;
 
@@ -28,8 +32,9 @@ struct BlockShape {
   static constexpr int kTokenWarps = kTileRows <= 16 ? 1 : 4;
   static constexpr int kThreads = (kPublisherWarp + 1 + kTokenWarps) * kWarpSize;
 
-  // Large tiles need more than an even share of the registers.
-  static constexpr bool kMovesRegisters = kBlocks * kTileRows > 128;
+  // Large tiles, and decoded weights, need more than an even share of the registers.
+  static constexpr bool kMovesRegisters = kThreads == 512 && (kBlocks * kTileRows > 128 || kReadsRecords);
+  static constexpr int kLoaderRegisters = kBlocks > 1 && kReadsRecords ? 48 : 56;
 };
 
 template <class Shape>
@@ -53,7 +58,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   if (warp == 2 && lane_index() < int{kBanks} * kPhases) {
     const int bank = lane_index() / kPhases;
     const int phase = lane_index() % kPhases;
-    if (job.banks[bank].products[phase].depth > 0) ptx::prefetch_map(maps.of[bank][phase]);
+    const Product& product = job.banks[bank].products[phase];
+    if (product.depth > 0 && product.records.codes == Codes::kNone) ptx::prefetch_map(maps.of[bank][phase]);
   }
   if (warp == 3) prefetch_parameter(job);
   ptx::fence_async_proxy();
@@ -62,10 +68,10 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   let_next_kernel_start();
 
   if (warp < Shape::kMultiplyingWarps) {
-    if constexpr (Shape::kMovesRegisters) ptx::grow_registers<200>();
+    if constexpr (Shape::kMovesRegisters) ptx::grow_registers<256 - Shape::kLoaderRegisters>();
     Multiplier<Shape, Type>(job, queues, stages, ring, staging[warp / 4], warp).run();
   } else {
-    if constexpr (Shape::kMovesRegisters) ptx::shrink_registers<56>();
+    if constexpr (Shape::kMovesRegisters) ptx::shrink_registers<Shape::kLoaderRegisters>();
     if (warp < Shape::kSchedulerWarp) {
       WeightLoader<Shape>(job, maps, queues, stages, ring, warp - Shape::kMultiplyingWarps).run();
     } else if (warp == Shape::kSchedulerWarp) {

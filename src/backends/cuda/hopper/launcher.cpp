@@ -15,28 +15,36 @@ std::array<ExpertsKernel, sizeof...(Shape)> kernels_for(DType dtype, std::index_
   return {(dtype == DType::kBF16 ? experts_kernel<DType::kBF16, Shape>() : experts_kernel<DType::kF16, Shape>())...};
 }
 
+template <class Visit>
+void for_each_product(Visit visit) {
+  for (int bank = 0; bank < kBanks; ++bank) {
+    for (int phase = 0; phase < kPhases; ++phase) visit(bank, phase);
+  }
+}
+
 }  // namespace
 
 HopperLauncher::HopperLauncher(const Problem& problem)
     : sms_(device_info(problem.device.index).sms),
-      forced_shape_(forced_tile_shape()),
+      forced_shape_(forced_tile_shape(problem)),
       kernels_(kernels_for(weights_dtype(problem), std::make_index_sequence<kTileShapes.size()>())) {
   for (const ExpertsKernel& kernel : kernels_) {
     check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel.entry), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                static_cast<int>(kernel.shared_bytes)),
           "reserve shared memory for the experts");
   }
-  const auto bind = [&](int bank, int phase, const TensorView& gate, const TensorView& other) {
-    if (!other.defined()) return;
-    weights_[bank][phase] = TmaWeights(gate, other);
+  const auto bind = [&](int bank, int phase, const Projection& gate, const Projection& other) {
+    if (other.quantized()) packed_[bank][phase] = PackedWeights(gate, other, problem.fp8_activations);
+    if (other.quantized() || !other.weight.defined()) return;
+    weights_[bank][phase] = TmaWeights(gate.weight, other.weight);
     for (std::size_t shape = 0; shape < kTileShapes.size(); ++shape) {
       maps_[shape].of[bank][phase] = weights_[bank][phase].map(kTileShapes[shape].weight_rows());
     }
   };
   for (int bank = 0; bank < kBanks; ++bank) {
     const ExpertWeights& weights = weights_of(problem, bank);
-    bind(bank, kUpPhase, weights.gate.weight, weights.up.weight);
-    bind(bank, kDownPhase, {}, weights.down.weight);
+    bind(bank, kUpPhase, weights.gate, weights.up);
+    bind(bank, kDownPhase, {}, weights.down);
   }
 }
 
@@ -66,18 +74,30 @@ HeadStart HopperLauncher::head_start(const Job& job) const {
           .row_bytes = static_cast<int>(std::min(kBytes / rows, first.shape[2] * 2) / 256 * 256)};
 }
 
+Records HopperLauncher::records(const TileShape& shape, int bank, int phase) const {
+  Records records = packed_[bank][phase].records();
+  const int slice_bytes = shape.weight_rows() / kRecordRows * records.bytes;
+  records.slices_per_step = shape.record_slices;
+  while (records.slices_per_step * slice_bytes > shape.weight_bytes()) records.slices_per_step /= 2;
+  return records;
+}
+
 std::size_t HopperLauncher::copied_bytes() const {
   std::size_t bytes = 0;
-  for (const auto& bank : weights_) {
-    for (const TmaWeights& weights : bank) bytes += weights.copied_bytes();
-  }
+  for_each_product(
+      [&](int bank, int phase) { bytes += weights_[bank][phase].copied_bytes() + packed_[bank][phase].bytes(); });
   return bytes;
 }
 
 void HopperLauncher::refresh_copies(Stream stream) const {
-  for (const auto& bank : weights_) {
-    for (const TmaWeights& weights : bank) weights.refresh_copy(stream);
-  }
+  for_each_product([&](int bank, int phase) {
+    weights_[bank][phase].refresh_copy(stream);
+    packed_[bank][phase].repack(stream);
+  });
+}
+
+void HopperLauncher::forget_quantized_sources() {
+  for_each_product([&](int bank, int phase) { packed_[bank][phase].forget_source(); });
 }
 
 }  // namespace moiety::cuda

@@ -2,7 +2,8 @@
 // only, and every width sums over K in the same order.
 #pragma once
 
-#include "backends/cuda/hopper/ptx.cuh"
+#include "backends/cuda/hopper/fp8_steps.cuh"
+#include "backends/cuda/hopper/packed_steps.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 #include "backends/cuda/pipeline/epilogue.cuh"
 #include "backends/cuda/pipeline/stages.cuh"
@@ -14,7 +15,7 @@ class Multiplier {
  public:
   __device__ Multiplier(const Job& job, Queues& queues, Stages<Shape>& stages, RingBarriers<Shape::kStages>& ring,
                         Staging<Shape>& staging, int warp)
-      : queues_(queues), stages_(stages), ring_(ring), epilogue_(job, staging, warp), warp_(warp) {}
+      : job_(job), queues_(queues), stages_(stages), ring_(ring), epilogue_(job, staging, warp), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) __attribute__((always_inline)) {
@@ -34,33 +35,44 @@ class Multiplier {
     const int last_strip = min(warp_ / 4 * 4 + 3, work.strips - 1);
     const int first_row = first_lane(work.shrunk_strips[first_strip].low / 8 * 8);
     const int rows = first_lane(work.shrunk_strips[last_strip].high - first_row);
-    run_steps<1, 8, Shape::kTileRows>(first_lane(work.depth_steps), first_row, rows);
+    run_steps<1>(first_lane(work.depth_steps), first_row, rows, false);
     epilogue_.finish_shrink(sums_, work, first_row, rows);
   }
 
   __device__ __forceinline__ void multiply(const Work& work) {
     const int rows = first_lane(work.rows);
-    run_steps<Shape::kBlocks, 8, Shape::kTileRows>(first_lane(work.depth_steps + work.expand_steps), 0, rows);
+    const bool packed = Shape::kReadsRecords && first_lane(work.reads_records) != 0;
+    if constexpr (Shape::kReadsRecords) {
+      if (packed) multiply_records(work, rows);
+    }
+    const int steps = first_lane((packed ? 0 : work.depth_steps) + work.expand_steps);
+    if (!packed || steps > 0) run_steps<Shape::kBlocks>(steps, 0, rows, packed);
     epilogue_.finish_multiply(sums_, work, rows);
   }
 
-  /// Picks the narrowest wgmma in [Low, High] that holds `rows`. Columns beyond them hold junk and are not stored.
-  template <int Blocks, int Low, int High>
-  __device__ __forceinline__ void run_steps(int steps, int first_row, int rows) {
-    if constexpr (Low == High) {
-      run_steps<Blocks, Low>(steps, first_row);
+  __device__ __forceinline__ void multiply_records(const Work& work, int rows) {
+    const Product& product = job_.banks[first_lane(work.bank)].products[first_lane(work.phase)];
+    if constexpr (Shape::kFp8Tokens) {
+      ptx::with_width<Shape::kTileRows, 16>(
+          rows, [&](auto width) __attribute__((always_inline)) {
+            run_fp8_steps<Shape, Type, width.value>(product, work, rows, warp_, stages_, ring_, at_, sums_);
+          });
     } else {
-      constexpr int kMiddle = (Low + High) / 16 * 8;
-      if (rows <= kMiddle) {
-        run_steps<Blocks, Low, kMiddle>(steps, first_row, rows);
-      } else {
-        run_steps<Blocks, kMiddle + 8, High>(steps, first_row, rows);
-      }
+      run_packed_steps<Shape, Type>(product.records, work.expert, rows, warp_, stages_, ring_, at_, sums_);
     }
   }
 
+  /// Steps whose operands both lie in shared memory. Unless they `continue_sums`, the first overwrites them.
+  template <int Blocks>
+  __device__ __forceinline__ void run_steps(int steps, int first_row, int rows, bool continue_sums) {
+    ptx::with_width<Shape::kTileRows>(
+        rows, [&](auto width) __attribute__((always_inline)) {
+          run_steps_of_width<Blocks, width.value>(steps, first_row, continue_sums);
+        });
+  }
+
   template <int Blocks, int N>
-  __device__ __forceinline__ void run_steps(int steps, int first_row) {
+  __device__ __forceinline__ void run_steps_of_width(int steps, int first_row, bool continue_sums) {
     const auto pin = [&] {
 #pragma unroll
       for (int block = 0; block < Blocks; ++block) ptx::pin<N / 2>(sums_.values[block]);
@@ -81,13 +93,11 @@ class Multiplier {
       ptx::wgmma_fence();
 #pragma unroll
       for (int k = 0; k < 4 * Shape::kSlices; ++k) {
-        // A descriptor counts in units of 16 bytes.
-        const auto offset = [&](int row) { return row * ptx::kRowBytes / 16 + k % 4 * 2; };
 #pragma unroll
         for (int block = 0; block < Blocks; ++block) {
-          ptx::Wgmma<N>::template run<Type>(sums_.values[block],
-                                            weights + offset(k / 4 * Shape::kWeightRows + block * 64),
-                                            tokens + offset(k / 4 * Shape::kTileRows), k > 0 || step > 0);
+          ptx::Wgmma<N>::template run<Type>(
+              sums_.values[block], weights + ptx::descriptor_offset(k / 4 * Shape::kWeightRows + block * 64, k % 4),
+              tokens + ptx::descriptor_offset(k / 4 * Shape::kTileRows, k % 4), k > 0 || step > 0 || continue_sums);
         }
       }
       ptx::wgmma_commit();
@@ -100,6 +110,7 @@ class Multiplier {
     release(previous);
   }
 
+  const Job& job_;
   Queues& queues_;
   Stages<Shape>& stages_;
   RingBarriers<Shape::kStages>& ring_;

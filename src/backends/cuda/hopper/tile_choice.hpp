@@ -15,6 +15,6 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, int sms);
 void choose_order(const Problem& problem, Job& job);
 
 /// The entry that the variable MOIETY_CUDA_TILE names, for tests and measurements.
-std::optional<int> forced_tile_shape();
+std::optional<int> forced_tile_shape(const Problem& problem);
 
 }  // namespace moiety::cuda

@@ -19,7 +19,11 @@ class WeightLoader {
       if (work.kind == WorkKind::kShrink) {
         load_a(work);
       } else {
-        load_weights(work);
+        if (Shape::kReadsRecords && work.reads_records) {
+          load_records(work);
+        } else {
+          load_weights(work);
+        }
         load_b(work);
       }
       queues_.work_ring.empty[at.index].arrive_as_warp();
@@ -42,6 +46,18 @@ class WeightLoader {
     }
   }
 
+  /// The same, for copies that one thread starts.
+  template <class Start>
+  __device__ __forceinline__ void for_each_bulk_step(const Work& work, Start start) {
+    for_each_step(work, [&](int step, ptx::Barrier& full) {
+      // No lane may fall a whole round of the ring behind the one that arrives for it.
+      __syncwarp();
+      if (lane_index() != 0) return;
+      if (leads_) start(step, full);
+      ptx::arrive_for_all_lanes(full);
+    });
+  }
+
   __device__ __forceinline__ void load_weights(const Work& work) {
     const CUtensorMap& map = maps_.of[work.bank][work.phase];
     const bool paired = work.product(job_).paired;
@@ -49,19 +65,42 @@ class WeightLoader {
     const int row_group = paired ? work.part * (Shape::kWeightRows / 16) : 0;
     const int expert = work.expert;
     const std::uint64_t policy = ptx::cache_policy(work.streams);
-    for_each_step(work, [&](int step, ptx::Barrier& full) {
-      // No lane may fall a whole round of the ring behind the one that arrives for it.
-      __syncwarp();
-      if (lane_index() != 0) return;
-      if (leads_) {
-        ptx::expect_bytes(full, Shape::kSlices * Shape::kWeightRows * ptx::kRowBytes);
+    for_each_bulk_step(work, [&](int step, ptx::Barrier& full) {
+      ptx::expect_bytes(full, Shape::kSlices * Shape::kWeightRows * ptx::kRowBytes);
 #pragma unroll
-        for (int slice = 0; slice < Shape::kSlices; ++slice) {
-          ptx::tma_load(stages_.weights(at_, slice), map, full, policy, (step * Shape::kSlices + slice) * kSliceDepth,
-                        row, 0, row_group, expert);
-        }
+      for (int slice = 0; slice < Shape::kSlices; ++slice) {
+        ptx::tma_load(stages_.weights(at_, slice), map, full, policy, (step * Shape::kSlices + slice) * kSliceDepth,
+                      row, 0, row_group, expert);
       }
-      ptx::arrive_for_all_lanes(full);
+    });
+  }
+
+  // Blocks past the last read the last again. Their sums are not stored.
+  __device__ __forceinline__ void load_records(const Work& work) {
+    constexpr int kBlocks = Shape::kWeightRows / kRecordRows;
+    const Records& records = work.product(job_).records;
+    const int block_bytes = records.slices * records.bytes;
+    const int step_bytes = records.slices_per_step * records.bytes;
+    const int last_block = records.blocks - 1 - work.part * kBlocks;
+    const std::uint8_t* first =
+        records.data + (std::int64_t{work.expert} * records.blocks + work.part * kBlocks) * block_bytes;
+    const std::uint64_t policy = ptx::cache_policy(work.streams);
+    const auto load = [&](int to, int from, int bytes, ptx::Barrier& full) {
+      ptx::expect_bytes(full, kBlocks * bytes);
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        ptx::bulk_load(stages_.weights(at_, 0) + block * step_bytes + to,
+                       first + min(block, last_block) * block_bytes + from, bytes, full, policy);
+      }
+    };
+    const bool two_orders = records.two_orders;
+    for_each_bulk_step(work, [&](int step, ptx::Barrier& full) {
+      if (!two_orders) return load(0, step * step_bytes, min(step_bytes, block_bytes - step * step_bytes), full);
+        // Each record twice. That makes a multiple of four, so no step is short.
+#pragma unroll 1
+      for (int slice = 0; slice < records.slices_per_step; ++slice) {
+        load(slice * records.bytes, (step * records.slices_per_step + slice) / 2 * records.bytes, records.bytes, full);
+      }
     });
   }
 

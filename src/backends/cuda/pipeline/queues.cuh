@@ -61,11 +61,13 @@ struct alignas(16) Work {
   int first_row;
   int rows;
   int depth_steps;
+  int step_slices;  // in each of those
   int expand_steps;
   int strips;  // that it shrinks, or that it expands
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
-  bool streams;      // its weights should leave L2 first
+  bool reads_records;
+  bool streams;  // its weights should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
 
   __device__ const Product& product(const Job& job) const { return job.banks[bank].products[phase]; }

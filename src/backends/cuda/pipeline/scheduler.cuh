@@ -133,7 +133,12 @@ class Scheduler {
     work.expert = tile.expert;
     work.first_row = tile.first_row;
     work.rows = tile.rows;
-    work.depth_steps = ceil_div(job_.banks[bank].products[phase].depth, Shape::kSlices * kSliceDepth);
+    const Product& product = job_.banks[bank].products[phase];
+    const bool packed = Shape::kReadsRecords && kind == WorkKind::kMultiply && product.records.codes != Codes::kNone;
+    work.reads_records = packed;
+    work.step_slices = packed ? product.records.token_slices_per_step() : Shape::kSlices;
+    work.depth_steps = packed ? ceil_div(product.records.walked_slices(), product.records.slices_per_step)
+                              : ceil_div(product.depth, Shape::kSlices * kSliceDepth);
     work.expand_steps =
         kind == WorkKind::kShrink ? 0 : ceil_div(strips_of(tile, phase), Shape::kSlices * kStripsPerSlice);
     work.strips = strips_of(tile, phase);

@@ -7,15 +7,16 @@ namespace moiety::cuda {
 
 /// A stage holds `Shape::kSlices` slices of K, for `Shape::kWeightRows` weight rows and up to `Shape::kTileRows`
 /// tokens.
+/// Quantised weights are smaller, so a stage may hold more slices of them.
 template <class Shape>
 struct Stages {
   using At = Cursor<Shape::kStages>;
 
-  alignas(1024) std::uint8_t weight_tiles[Shape::kStages][Shape::kSlices][Shape::kWeightRows * ptx::kRowBytes];
-  alignas(1024) std::uint8_t token_tiles[Shape::kStages][Shape::kSlices][Shape::kTileRows * ptx::kRowBytes];
+  alignas(1024) std::uint8_t weight_tiles[Shape::kStages][Shape::kWeightBytes];
+  alignas(1024) std::uint8_t token_tiles[Shape::kStages][Shape::kTokenSlices][Shape::kTileRows * ptx::kRowBytes];
 
   __device__ __forceinline__ std::uint32_t weights(At at, int slice) const {
-    return ptx::shared_address(weight_tiles[at.index]) + slice * sizeof(weight_tiles[0][0]);
+    return ptx::shared_address(weight_tiles[at.index]) + slice * Shape::kWeightRows * ptx::kRowBytes;
   }
   __device__ __forceinline__ std::uint32_t tokens(At at, int slice) const {
     return ptx::shared_address(token_tiles[at.index]) + slice * sizeof(token_tiles[0][0]);

@@ -41,24 +41,28 @@ class TokenLoader {
   __device__ __forceinline__ void gather_inputs(const Work& work) {
     const Product& product = work.product(job_);
     const int rows = work.rows;
+    const Operand& operand = product.operand;
+    const bool replaced = Shape::kReadsRecords && work.reads_records && operand.rows != nullptr;
+    const int* of_row = replaced ? operand.of_row : product.input_of_row;
     std::uint32_t sources[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
-      sources[i] = product.input_of_row != nullptr ? product.input_of_row[row] : row;
+      sources[i] = of_row != nullptr ? of_row[row] : row;
     }
     shrunk_is_ready_ = product.follows_up && wait_for(work, true);
-    const std::uint32_t pitch = product.input_pitch;
-    const char* from = static_cast<const char*>(product.input) + lanes_.chunk * 16;
-    constexpr int kSlices = Shape::kSlices;
-    for (int left = product.depth; left > 0; left -= kSlices * kSliceDepth, from += kSlices * ptx::kRowBytes) {
+    const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
+    const char* from = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
+    const int slices = Shape::kReadsRecords ? work.step_slices : Shape::kSlices;
+    int left = replaced ? operand.depth : product.depth;
+    for (int step = work.depth_steps; step > 0; --step, left -= slices * kSliceDepth, from += slices * ptx::kRowBytes) {
       ring_.wait_until_empty(at_);
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
         const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
 #pragma unroll
-        for (int slice = 0; slice < kSlices; ++slice) {
-          if (row >= rows) continue;
+        for (int slice = 0; slice < Shape::kTokenSlices; ++slice) {
+          if (row >= rows || slice >= slices) continue;
           ptx::copy16(stages_.tokens(at_, slice) + ptx::swizzled(row, lanes_.chunk),
                       from + std::uint64_t{sources[i]} * pitch + slice * ptx::kRowBytes,
                       lanes_.bytes_of(left - slice * kSliceDepth));

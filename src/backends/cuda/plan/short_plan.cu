@@ -19,7 +19,8 @@ struct Key {
   int bits;
 
   __device__ static Key of(int expert, int slot) {
-    return {(((expert < 0 ? kMaxExperts : expert) << kSlotBits) + max(slot + 1, 0) << kLaneBits) + lane_index()};
+    const int segment = (expert < 0 ? kMaxExperts : expert) << kSlotBits | max(slot + 1, 0);
+    return {segment << kLaneBits | lane_index()};
   }
   __device__ int expert() const { return bits >> (kSlotBits + kLaneBits); }
   __device__ int segment() const { return bits >> kLaneBits; }

@@ -1,0 +1,81 @@
+// The K loop over FP8 weights and FP8 tokens.
+//
+// FP8 wgmma keeps only about 14 bits of its sum. So each 128 of K is summed apart, and then added to the f32 total with
+// the weights' scale. One warpgroup does that while the other multiplies.
+#pragma once
+
+#include "backends/cuda/hopper/ptx.cuh"
+#include "backends/cuda/hopper/wgmma.cuh"
+#include "backends/cuda/pipeline/stages.cuh"
+#include "backends/cuda/pipeline/sums.cuh"
+
+namespace moiety::cuda {
+
+/// Leaves the base product in `sums`, with the scales of weights and tokens applied.
+template <class Shape, DType Type, int N>
+__device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, int rows, int warp,
+                                              Stages<Shape>& stages, RingBarriers<Shape::kStages>& ring,
+                                              typename Stages<Shape>::At& at, Sums<Shape>& sums) {
+  static_assert(Shape::kBlocks == 1, "two blocks leave no registers for the partial sums");
+  constexpr int kSums = N / 2;
+  constexpr int kCodeBytes = code_bytes(Codes::kFp8Products);
+  constexpr int kRecordBytes = kCodeBytes + kRecordScaleBytes;
+  const Records& records = product.records;
+  const float2 matrix_scales = reinterpret_cast<const float2*>(records.matrix_scales)[work.expert];
+  const int step_slices = records.slices_per_step;
+  auto& totals = sums.values[0];
+  float partial[kSums];
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) totals[i] = partial[i] = 0;
+
+  int slice = 0;
+#pragma unroll 1
+  for (int left = records.slices; left > 0; left -= 2) {
+    if (slice == 0) {
+      ring.wait_until_full(at);
+      ptx::fence_async_proxy();
+    }
+    // Two records make one row of the token tile.
+    const std::uint8_t* record = stages.weight_tiles[at.index] + (warp / 4 * step_slices + slice) * kRecordBytes;
+    std::uint32_t fragments[4][4];
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      const uint4 words = reinterpret_cast<const uint4*>(
+          record + k / 2 * kRecordBytes)[k % 2 * kRecordThreads + threadIdx.x % kRecordThreads];
+      fragments[k][0] = words.x, fragments[k][1] = words.y, fragments[k][2] = words.z, fragments[k][3] = words.w;
+    }
+    const std::uint32_t both =
+        reinterpret_cast<const std::uint32_t*>(record + kCodeBytes)[threadIdx.x % kRecordThreads / 4];
+    const float scales[2] = {load_float(&both, Type, 0), load_float(&both, Type, 1)};
+    const std::uint64_t tokens = ptx::descriptor(stages.tokens(at, slice / 2));
+    slice += 2;
+    const bool ends_step = slice == step_slices || left == 2;
+    ptx::pin<kSums>(partial);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      ptx::Wgmma<N>::run_e4m3(partial, fragments[k], tokens + ptx::descriptor_offset(0, k), k > 0);
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin<kSums>(partial);
+    if (ends_step) ring.empty[at.index].arrive_as_warp();
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partial[i], scales[i / 2 % 2], totals[i]);
+    if (ends_step) {
+      slice = 0;
+      at.advance();
+    }
+  }
+
+  const float* token_scales = product.operand.scale_of_row + work.first_row;
+#pragma unroll
+  for (int i = 0; i < kSums / 2; ++i) {
+    const float scale = token_scales[min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, rows - 1)];
+    float* first = &totals[i / 2 * 4 + i % 2];
+    first[0] = first[0] * matrix_scales.x * scale;
+    first[2] = first[2] * matrix_scales.y * scale;
+  }
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,164 @@
+// From a record to one thread's operands: the dequantise step of each format.
+#pragma once
+
+#include <type_traits>
+
+#include "backends/cuda/packed/records.hpp"
+#include "backends/cuda/runtime/warp.cuh"
+
+namespace moiety::cuda {
+
+/// For each sixteen inputs of a slice, four registers of two values. Odd registers are the second row's.
+using SliceFragments = std::uint32_t[4][4];
+
+/// Calls `use` with the codes as a constant.
+template <class Use>
+__device__ __forceinline__ void with_codes(Codes codes, Use use) {
+  switch (codes) {
+    case Codes::kInt4:
+      return use(std::integral_constant<Codes, Codes::kInt4>());
+    case Codes::kInt8:
+      return use(std::integral_constant<Codes, Codes::kInt8>());
+    case Codes::kFp8:
+      return use(std::integral_constant<Codes, Codes::kFp8>());
+    case Codes::kFp4:
+      return use(std::integral_constant<Codes, Codes::kFp4>());
+    default:
+      return use(std::integral_constant<Codes, Codes::kNvFp4>());
+  }
+}
+
+template <DType Type, Codes Kind>
+class Decoder {
+ public:
+  __device__ __forceinline__ Decoder(const Records& records, int warp)
+      : has_zeros_(records.has_zeros),
+        thread_offset_((warp % 4 * kWarpSize + lane_index()) * 16),
+        scale_offset_(code_bytes(Kind) + (warp % 4 * 8 + lane_index() / 4) * (Kind == Codes::kNvFp4 ? 8 : 4)),
+        zero_offset_(records.zeros_offset(0) + (warp % 4 * 8 + lane_index() / 4) * 2),
+        last_group_(records.groups - 1) {}
+
+  /// Decodes two records in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
+  __device__ __forceinline__ void decode(const std::uint8_t* const (&records)[2], const std::uint32_t (&rows_kept)[2],
+                                         SliceFragments (&out)[2]) const {
+    Two zeros[2][2];
+    if constexpr (kInteger) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        zeros[i / 2][i % 2] = shifted_integers((Kind == Codes::kInt4 ? 8 : 128) * kBothHalves);
+      if (has_zeros_) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const std::uint8_t* pair = records[i / 2] + zero_offset_ + i % 2 * last_group_ * kRecordZeroBytes;
+          zeros[i / 2][i % 2] = shifted_integers(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), 0, 0x4140));
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) decode_record(records[i], rows_kept[i], zeros[i], out[i]);
+  }
+
+ private:
+  static constexpr bool kInteger = Kind == Codes::kInt4 || Kind == Codes::kInt8;
+  static constexpr bool kIsBf16 = Type == DType::kBF16;
+  using Two = std::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
+  static constexpr int kMantissaBits = kIsBf16 ? 7 : 10;
+  static constexpr int kExponentBias = kIsBf16 ? 127 : 15;
+  static constexpr std::uint32_t kBothHalves = 0x00010001;
+
+  static constexpr std::uint32_t power_of_two(int exponent) {
+    return ((exponent + kExponentBias) << kMantissaBits) * kBothHalves;
+  }
+  /// Under this exponent, a mantissa counts whole numbers.
+  static constexpr std::uint32_t kWholeNumbers = power_of_two(kMantissaBits);
+
+  __device__ __forceinline__ static Two two(std::uint32_t bits) { return reinterpret_cast<Two&>(bits); }
+  __device__ __forceinline__ static Two of_row(Two pair, int row) {
+    return row == 0 ? Two(pair.x, pair.x) : Two(pair.y, pair.y);
+  }
+  /// (bits & mask) | other, in the one instruction that the compiler does not find with two constants.
+  __device__ __forceinline__ static std::uint32_t masked_into(std::uint32_t bits, std::uint32_t mask,
+                                                              std::uint32_t other) {
+    asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(bits) : "r"(bits), "r"(mask), "r"(other));
+    return bits;
+  }
+
+  /// Small floats at the top of each half, with their sign kept and the rest moved down to fit the exponent.
+  template <int Bits, int ExponentBits>
+  __device__ __forceinline__ static Two widened(std::uint32_t bits) {
+    constexpr int kShift = 15 - kMantissaBits - ExponentBits;
+    constexpr std::uint32_t kRest = (((1U << (Bits - 1)) - 1) << (16 - Bits) >> kShift) * kBothHalves;
+    return two(masked_into(bits, 0x8000 * kBothHalves, bits >> kShift & kRest));
+  }
+
+  /// The low byte of each half, plus a constant that is the same for codes and zero points.
+  __device__ __forceinline__ static Two shifted_integers(std::uint32_t bits) {
+    if constexpr (Kind == Codes::kInt8 && kIsBf16) {
+      // Eight bits do not fit the mantissa: (128 + the low seven) - (128 if the top bit is set, else 256).
+      return __hsub2_rn(two(masked_into(bits, 0x7F * kBothHalves, kWholeNumbers)),
+                        two(masked_into(~bits, 0x80 * kBothHalves, kWholeNumbers)));
+    } else {
+      return two(masked_into(bits, (Kind == Codes::kInt4 ? 0xF : 0xFF) * kBothHalves, kWholeNumbers));
+    }
+  }
+
+  /// The row pair's scales for each sixteen inputs.
+  __device__ __forceinline__ void load_scales(const std::uint8_t* record, std::uint32_t rows_kept,
+                                              Two (&scales)[4]) const {
+    const std::uint8_t* first = record + scale_offset_;
+    if constexpr (Kind == Codes::kNvFp4) {
+      constexpr int kGain = exponent_deficit(Codes::kFp8, Type) + exponent_deficit(Kind, Type) - nvfp4_deficit(Type);
+      constexpr int kSteps = kGain > kExponentBias ? 2 : 1;
+      const uint2 words = *reinterpret_cast<const uint2*>(first);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        scales[i] = widened<8, 4>((i < 2 ? words.x : words.y) << (i % 2 == 0 ? 8 : 0));
+        scales[i] = __hmul2_rn(scales[i], two(power_of_two(kGain / kSteps)));
+        if constexpr (kSteps == 2) scales[i] = __hmul2_rn(scales[i], two(power_of_two(kGain - kGain / 2)));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        // Only integers come in act-order.
+        const auto pair = *reinterpret_cast<const std::uint32_t*>(first + i / 2 * last_group_ * kRecordScaleBytes);
+        scales[i] = two(kInteger ? pair & rows_kept : pair);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void decode_record(const std::uint8_t* record, std::uint32_t rows_kept,
+                                                const Two (&zeros)[2], SliceFragments& out) const {
+    constexpr int kLoads = code_bytes(Kind) / (kRecordThreads * 16);
+    uint4 loaded[kLoads];
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      loaded[i] = *reinterpret_cast<const uint4*>(record + i * kRecordThreads * 16 + thread_offset_);
+    }
+    const auto* words = reinterpret_cast<const std::uint32_t*>(loaded);
+    Two scales[4];
+    load_scales(record, rows_kept, scales);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      // Register i is field `at` of both halves of a word.
+      constexpr int kBits = 4 * kLoads;
+      const std::uint32_t word = words[i / (16 / kBits)];
+      const int at = i % (16 / kBits) * kBits;
+      Two values;
+      if constexpr (kInteger) {
+        values = __hsub2_rn(shifted_integers(word >> at), of_row(zeros[i / 8], i % 2));
+      } else {
+        values = widened<kBits, kBits / 2>(word << (16 - kBits - at));
+      }
+      values = __hmul2_rn(values, of_row(scales[i / 4], i % 2));
+      out[i / 4][i % 4] = reinterpret_cast<std::uint32_t&>(values);
+    }
+  }
+
+  const bool has_zeros_;
+  const int thread_offset_;
+  const int scale_offset_;
+  const int zero_offset_;
+  const int last_group_;
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,154 @@
+#include "backends/cuda/packed/operands.hpp"
+#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/warp.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+/// Rows start on 16 bytes and are padded to them.
+__device__ const uint4* input_row(const Product& product, int index) {
+  return reinterpret_cast<const uint4*>(static_cast<const char*>(product.input) +
+                                        std::int64_t{index} * product.input_pitch);
+}
+
+/// A block for each pair.
+__global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant__ Bank bank, Phase phase) {
+  extern __shared__ uint4 staged[];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Product& product = bank.products[phase];
+  const Operand& operand = product.operand;
+  const int pair = blockIdx.x;
+  const int row = bank.row_of_pair[pair];
+  if (row < 0) return;
+  const int expert = bank.lookup.ids ? bank.lookup.expert_of(pair / bank.top_k, pair % bank.top_k) : 0;
+  const uint4* from = input_row(product, product.input_of_row != nullptr ? product.input_of_row[row] : row);
+  const auto* order = reinterpret_cast<const uint4*>(product.records.order + std::int64_t{expert} * operand.depth);
+  if (threadIdx.x < operand.depth / 8) prefetch_to_l1(order + threadIdx.x);
+  for (int i = threadIdx.x; i < ceil_div(product.depth, 8); i += kThreads) staged[i] = from[i];
+  __syncthreads();
+
+  const auto two = [&](std::uint32_t columns) {
+    const auto one = [&](std::uint32_t column) -> std::uint32_t {
+      return column == kNoColumn ? 0 : reinterpret_cast<const std::uint16_t*>(staged)[column];
+    };
+    return one(columns & 0xFFFF) | one(columns >> 16) << 16;
+  };
+  auto* to = reinterpret_cast<uint4*>(operand.rows + std::int64_t{row} * operand.pitch);
+  for (int i = threadIdx.x; i < operand.depth / 8; i += kThreads) {
+    const uint4 columns = order[i];
+    to[i] = {two(columns.x), two(columns.y), two(columns.z), two(columns.w)};
+  }
+}
+
+__device__ std::uint32_t four_to_e4m3(const float* values, float factor) {
+  std::uint16_t halves[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(halves[i])
+        : "f"(values[2 * i + 1] * factor), "f"(values[2 * i] * factor));
+  }
+  return halves[0] | std::uint32_t{halves[1]} << 16;
+}
+
+/// `Warps` warps for each input row, which `pairs_per_row` pairs share. A row has one scale: E4M3 spans 2^15 in normal
+/// numbers, and its scale must not depend on any other row.
+template <DType Type, int Warps>
+__global__ void __launch_bounds__(kThreads)
+    round_kernel(const __grid_constant__ Bank bank, Phase phase, int pairs_per_row) {
+  __shared__ float maxima[kThreads / kWarpSize];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const Product& product = bank.products[phase];
+  const Operand& operand = product.operand;
+  constexpr int kRowThreads = Warps * kWarpSize;
+  const int thread = threadIdx.x % kRowThreads;
+  const int unit = blockIdx.x * (kThreads / kRowThreads) + threadIdx.x / kRowThreads;
+  if (unit >= bank.rows / pairs_per_row) return;
+  const int index = product.input_of_row != nullptr ? unit : bank.row_of_pair[unit];
+  if (index < 0) return;
+  const int row = thread < pairs_per_row ? bank.row_of_pair[unit * pairs_per_row + thread] : kNone;
+
+  const uint4* from = input_row(product, index);
+  const int chunks = ceil_div(product.depth, 8);
+  const auto for_each_chunk = [&](auto visit) {
+#pragma unroll 4
+    for (int chunk = thread; chunk < chunks; chunk += kRowThreads) {
+      const uint4 bits = from[chunk];
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = chunk * 8 + i < product.depth ? load_float(&bits, Type, i) : 0;
+      visit(chunk, values);
+    }
+  };
+  float largest = 0;
+  for_each_chunk([&](int /*chunk*/, const float(&values)[8]) {
+#pragma unroll
+    for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  });
+  largest = warp_max(largest);
+  if constexpr (Warps > 1) {
+    maxima[warp_index()] = largest;
+    __syncthreads();
+    largest = warp_max(maxima[lane_index() % Warps]);
+  }
+  const float scale = fmaxf(largest / 448, 0x1p-120F);
+  if (row >= 0) operand.scale_of_row[row] = scale;
+  auto* to = reinterpret_cast<uint2*>(operand.rows + std::int64_t{index} * operand.pitch);
+  for_each_chunk([&, factor = 1 / scale](int chunk, const float(&values)[8]) {
+    to[chunk] = {four_to_e4m3(values, factor), four_to_e4m3(values + 4, factor)};
+  });
+}
+
+template <DType Type>
+void launch_round(const Bank& bank, Phase phase, Stream stream) {
+  const Product& product = bank.products[phase];
+  const int pairs_per_row = product.input_of_row == bank.token_of_row ? bank.top_k : 1;
+  const int rows = bank.rows / pairs_per_row;
+  constexpr int kWarps = kThreads / kWarpSize;
+  if (product.depth <= 1024) {
+    launch(round_kernel<Type, 1>, {dim3(ceil_div(rows, kWarps)), kThreads}, stream, bank, phase, pairs_per_row);
+  } else {
+    launch(round_kernel<Type, kWarps>, {dim3(rows), kThreads}, stream, bank, phase, pairs_per_row);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) widen_kernel(WeightReader input, Strided output, int hidden) {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  const auto group_size = static_cast<unsigned>(input.group_size);
+  for (unsigned column = threadIdx.x; column < hidden; column += kThreads) {
+    const float scale =
+        load_scale(input.scales.data, input.scales.dtype, input.scales.offset(0, blockIdx.x, column / group_size));
+    output.set_value(blockIdx.x, column, from_e4m3(input.code(0, blockIdx.x, column)) * scale);
+  }
+}
+
+}  // namespace
+
+void prepare_operands() {
+  check(cudaFuncSetAttribute(reorder_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 2 * (kMaxOrderedDepth + 1)),
+        "reserve shared memory for act-order");
+}
+
+void launch_operand(const Bank& bank, Phase phase, Stream stream) {
+  const Product& product = bank.products[phase];
+  if (product.records.order != nullptr) {
+    const std::size_t bytes = round_up(product.depth, 8) * 2;
+    launch(reorder_kernel, {dim3(bank.rows), kThreads, bytes}, stream, bank, phase);
+  } else if (product.operand.source == DType::kBF16) {
+    launch_round<DType::kBF16>(bank, phase, stream);
+  } else {
+    launch_round<DType::kF16>(bank, phase, stream);
+  }
+}
+
+void launch_widen(const WeightReader& input, const TensorView& output, Stream stream) {
+  launch(widen_kernel, {dim3(output.shape[0]), kThreads}, stream, input, Strided(output),
+         static_cast<int>(output.shape[1]));
+}
+
+}  // namespace moiety::cuda

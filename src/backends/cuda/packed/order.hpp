@@ -1,0 +1,18 @@
+// Act-order: the weights are sorted by group when they are packed, and each batch's rows are reordered to match.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "moiety/config.hpp"
+
+namespace moiety::cuda {
+
+/// [E, `depth`]: the input at each sorted position, or kNoColumn past the last. Waits for `stream`.
+std::vector<std::uint16_t> sorted_columns(const Projection& projection, std::int64_t depth, Stream stream);
+
+/// One slice of `first`, then one of `second`, and so on.
+std::vector<std::uint16_t> slices_in_turn(const std::vector<std::uint16_t>& first,
+                                          const std::vector<std::uint16_t>& second);
+
+}  // namespace moiety::cuda

@@ -1,0 +1,135 @@
+// What only the GPU does with quantised weights: FP8 activations, and repacking.
+#include <limits>
+
+#include "layer/scene.hpp"
+#include "support/quantized.hpp"
+
+namespace moiety::test {
+namespace {
+
+// Two roundings to E4M3, of about 3% each in the mean.
+constexpr double kFp8Tolerance = 0.08;
+
+class QuantizedOnGpu : public SceneTest {
+ protected:
+  void use(const std::string& coding, const Sizes& sizes, std::int64_t tokens) {
+    set_scene(sizes, tokens);
+    encode_randomly(tensors, weights, {coding_called(coding)});
+  }
+
+  TensorView reference_output(const Adapter& adapter, const Batch& call) {
+    ExpertsRig rig("reference", config, weights);
+    rig.experts.adapters().load(adapter);
+    return tensors.clone(rig.run(call), DType::kF32);
+  }
+};
+
+TEST_P(QuantizedOnGpu, Fp8ActivationsAgreeWithTheReference) {
+  options.fp8_activations = true;
+  for (const std::string coding : {"fp8_block", "fp8_row", "fp8_tensor"}) {
+    for (const auto& [tokens, dtype, hooked] : {std::tuple{5, DType::kBF16, false},
+                                                {90, DType::kF16, false},
+                                                {300, DType::kBF16, false},
+                                                {40, DType::kBF16, true}}) {
+      use(coding, {.experts = 4, .hidden = tokens == 5 ? 1101 : 264, .width = 200, .dtype = dtype, .shared_width = 136},
+          tokens);
+      options.adapters_as_hooks = hooked;
+      const Adapter adapter = make_adapter();
+      ExpertsRig rig = make_rig();
+      rig.experts.adapters().load(adapter);
+      const Batch call = using_adapters({0, -1});
+      const double error = token_error(rig.run(call), reference_output(adapter, call));
+      EXPECT_LE(error, kFp8Tolerance) << coding << ", " << tokens << " tokens";
+      EXPECT_GT(error, kTolerance / 2) << "the activations were not rounded: " << coding << ", " << tokens;
+    }
+  }
+}
+
+TEST_P(QuantizedOnGpu, AdaptersSeeUnroundedActivations) {
+  options.fp8_activations = true;
+  for (const float size : {0.01F, 100.F}) {
+    // With base weights of zero, the adapter is the whole output.
+    use("fp8_block", {.experts = 3, .hidden = 256, .width = 128}, 16);
+    for (const Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down}) {
+      fill(projection->quantization.scales, 0);
+    }
+    batch.input = tensors.random(DType::kBF16, shape_of(batch.input), size);
+    const Adapter adapter = make_adapter(32);
+    ExpertsRig rig = make_rig();
+    rig.experts.adapters().load(adapter);
+    const Batch call = using_adapters({0});
+    EXPECT_LE(token_error(rig.run(call), reference_output(adapter, call)), kTolerance) << size;
+  }
+}
+
+TEST_P(QuantizedOnGpu, Fp8ActivationsKeepATokensBitsInAnyBatch) {
+  options.fp8_activations = true;
+  use("fp8_block", {.experts = 4, .hidden = 384, .width = 256}, 400);
+  ExpertsRig rig = make_rig();
+  rig.experts.adapters().load(make_adapter());
+  const Batch all = using_adapters({0, -1, 0});
+  const auto first_rows = [&](std::int64_t tokens) {
+    const auto cut = [&](const TensorView& view) { return view.slice(0, 0, tokens); };
+    return rig.run({cut(all.input), {cut(all.routing.ids), cut(all.routing.weights)}, {cut(all.adapters.ids)}})
+        .slice(0, 0, 3);
+  };
+  const TensorView expected = first_rows(3);
+  for (const float padding : {1.F, 0.F, std::numeric_limits<float>::quiet_NaN(), 1e30F}) {
+    fill(all.input.slice(0, 3, 397), padding);
+    for (const std::int64_t tokens : {30, 100, 400}) {
+      EXPECT_TRUE(same_bits(first_rows(tokens), expected)) << tokens << " tokens, padded with " << padding;
+    }
+  }
+}
+
+TEST_P(QuantizedOnGpu, GateAndUpInOneOrderAgreeWithTheReference) {
+  for (const std::int64_t tokens : {3, 100, 300}) {
+    use("int4_act_order", {.experts = 4, .hidden = 200, .width = 136}, tokens);
+    weights.routed.up.quantization.group_index = weights.routed.gate.quantization.group_index;
+    expect_like_reference({make_adapter()});
+  }
+}
+
+TEST_P(QuantizedOnGpu, RepackedWeightsAreLittleLargerThanACheckpoints) {
+  // Bits for each weight on disk, with its share of the scales and zero points.
+  for (const auto& [coding, bits] : {std::pair{"int4", 4 + 16. / 128},
+                                     {"int4_zeros", 4 + 20. / 32},
+                                     {"int4_act_order", 4 + 20. / 32},
+                                     {"int8_row_zeros", 8.},
+                                     {"fp8_block", 8.},
+                                     {"mxfp4", 4 + 8. / 32},
+                                     {"nvfp4", 4 + 8. / 16}}) {
+    use(coding, {.experts = 2, .hidden = 2880, .width = 768}, 1);
+    EXPECT_LE(make_rig().experts.copied_bytes(), 1.1 * bits / 8 * 2 * 3 * 2880 * 768) << coding;
+  }
+}
+
+TEST_P(QuantizedOnGpu, ALoadedLayerKeepsOnlyTheRepackedWeights) {
+  LoadOptions load;
+  load.backend = backend();
+  const Layer layer = Layer::load("tests/cases/quant_awq4_g64/model", 0, load);
+  EXPECT_EQ(layer.weights().routed.up.weight.data, nullptr);
+  EXPECT_GT(layer.copied_bytes(), 0);
+}
+
+TEST_P(QuantizedOnGpu, RefusesWhatItLacksByName) {
+  use("int4", {}, 1);
+  encode_randomly(tensors, weights.routed.up = random_layer(tensors).routed.up, coding_called("int8"));
+  EXPECT_TRUE(throws(
+      "gate and up in one format, and they are int4 and int8", [&] { make_rig(); }, ErrorCode::kUnsupported));
+
+  use("int8_by_sixteens", {}, 1);
+  EXPECT_TRUE(throws(
+      "a multiple of 32 inputs, not 48", [&] { make_rig(); }, ErrorCode::kUnsupported));
+
+  set_scene({});
+  encode_randomly(tensors, weights, {{"fp8_small_groups", WeightFormat::kFp8, 64}});
+  options.fp8_activations = true;
+  EXPECT_TRUE(throws(
+      "a multiple of 128 inputs, not 64", [&] { make_rig(); }, ErrorCode::kUnsupported));
+}
+
+MOIETY_ON_BACKENDS(QuantizedOnGpu, "cuda");
+
+}  // namespace
+}  // namespace moiety::test
