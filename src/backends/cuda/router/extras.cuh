@@ -16,6 +16,7 @@ __device__ __forceinline__ void prefetch_extras(const LogitsJob& job) {
   prefetch(job.slots.occupied, job.slots.slots * sizeof(std::int32_t));
   prefetch(job.router_factors, job.slots.slots * sizeof(Factors));
   prefetch(job.shared_gate_factors, job.slots.slots * sizeof(Factors));
+  if (job.slots.ids) prefetch(job.slots.ids.data, size_of(job.slots.ids.dtype));
   if (job.shared_gate.column_stride == 1) prefetch(job.shared_gate.data, job.hidden * size_of(job.shared_gate.dtype));
 }
 
@@ -55,7 +56,10 @@ __device__ __forceinline__ void compute_extras(const LogitsJob& job, std::int64_
     }
   }
 
-  if (__syncthreads_or(adapted) != 0) {
+  const bool any_adapted = __syncthreads_or(adapted) != 0;
+  // The usual way out, which spares a jump into code that is not in the cache.
+  if (!any_adapted && !job.shared_weights) return;
+  if (any_adapted) {
 #pragma unroll 1
     for (int index = 0; index < count * kMatrices; ++index) {
       const int t = index / kMatrices;

@@ -1,5 +1,6 @@
 // The second stage: from a token's logits to its experts and their weights, by one warp.
 #include "backends/cuda/router/ptx.cuh"
+#include "backends/cuda/router/rehearsal.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/warp.cuh"
@@ -31,7 +32,7 @@ class Selection {
 
   __device__ __forceinline__ void run(std::int64_t token, bool stores) {
     load_logits(token);
-    if (config_.scoring == Scoring::kSoftmax) prepare_softmax();
+    if (config_.scoring == Scoring::kSoftmax && !softmax_of_chosen()) prepare_softmax();
     make_keys();
     if (has_groups()) remove_groups();
     const int expert = choose();
@@ -51,6 +52,11 @@ class Selection {
 
   __device__ __forceinline__ bool has_groups() const { return kOptions && config_.top_groups < config_.groups; }
   __device__ __forceinline__ bool is_mixer() const { return kOptions && config_.scoring == Scoring::kSparseMixer; }
+  // A softmax that is renormalised over the chosen needs no sum over the others.
+  __device__ __forceinline__ bool softmax_of_chosen() const {
+    return config_.scoring == Scoring::kTopKSoftmax ||
+           (!kOptions && config_.scoring == Scoring::kSoftmax && config_.renormalize);
+  }
   // In the end, lane j holds the token's choice j.
   __device__ __forceinline__ bool has_choice() const { return lane_index() < job_.top_k; }
 
@@ -193,9 +199,9 @@ class Selection {
 
   __device__ __forceinline__ float weight_of(int expert) const {
     const float logit = shared_.logits[expert];
-    float weight = is_mixer() ? mixer_weight_ : score_of(logit);
-    if (config_.scoring == Scoring::kTopKSoftmax) weight = expf(logit - warp_max(has_choice() ? logit : -INFINITY));
-    return config_.renormalize || config_.scoring == Scoring::kTopKSoftmax ? normalized(weight) : weight;
+    if (softmax_of_chosen()) return normalized(expf(logit - warp_max(has_choice() ? logit : -INFINITY)));
+    const float weight = is_mixer() ? mixer_weight_ : score_of(logit);
+    return config_.renormalize ? normalized(weight) : weight;
   }
 
   const SelectJob& job_;
@@ -226,14 +232,9 @@ __global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) select_kernel(cons
   }
   const std::int64_t token = std::int64_t{blockIdx.x} * kTokensPerBlock + warp_index();
   prefetch_parameter(job);
-  // A short batch's time here is mostly misses in the instruction cache. A rehearsal on stale logits takes them while
-  // the real ones are computed. Its loads bypass L1, so they leave nothing stale behind.
-#pragma unroll 1
-  for (int pass = job.rehearses ? 0 : 1; pass < 2; ++pass) {
-    if (pass == 1) wait_for_previous_kernel();
-    if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token, pass == 1);
-    __syncwarp();
-  }
+  rehearse_then_run(job.rehearses, [&](bool live) {
+    if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token, live);
+  });
 }
 
 template <int kPerLane>

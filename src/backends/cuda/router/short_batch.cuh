@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "backends/cuda/router/product.cuh"
+#include "backends/cuda/router/rehearsal.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/with_type.cuh"
@@ -41,7 +42,7 @@ __device__ __forceinline__ Stored<kType> load_stored(const Row& row, int column,
 
 template <DType kInput, DType kWeight, bool kPacked>
 __device__ __forceinline__ void sum_slice(float (&sums)[4], const LogitsJob& job, std::int64_t first_token,
-                                          int first_expert) {
+                                          int first_expert, bool live) {
   constexpr int kDepth = !kPacked ? 1 : kInput == DType::kF32 ? 2 : 4;
   const int begin = warp_index() * slice_columns(job.hidden);
   const int end = min(begin + slice_columns(job.hidden), round_up(job.hidden, kStepColumns));
@@ -50,7 +51,7 @@ __device__ __forceinline__ void sum_slice(float (&sums)[4], const LogitsJob& job
   const Row upper_row(job.input, token);
   const Row lower_row(job.input, token + 8);
   const Row expert_row(job.weight, expert);
-  const int data_end = min(end, job.hidden);
+  const int data_end = live ? min(end, job.hidden) : 0;
   const int upper_end = token < job.input.rows ? data_end : 0;
   const int lower_end = token + 8 < job.input.rows ? data_end : 0;
   const int expert_end = expert < job.experts ? data_end : 0;
@@ -90,31 +91,33 @@ __device__ __forceinline__ void multiply_short_batch(const LogitsJob& job, unsig
     prefetch_span(Row(job.weight, expert).data, job.hidden * size_of(job.weight.dtype), thread % kThreadsPerExpert,
                   kThreadsPerExpert);
   }
-  wait_for_previous_kernel();
 
-  float sums[4] = {};
-  with_float_type(job.input.dtype, [&](auto input) {
-    with_float_type(job.weight.dtype, [&](auto weight) {
-      constexpr DType kInput = decltype(input)::value;
-      constexpr DType kWeight = decltype(weight)::value;
-      if (packed) {
-        sum_slice<kInput, kWeight, true>(sums, job, first_token, first_expert);
-      } else {
-        sum_slice<kInput, kWeight, false>(sums, job, first_token, first_expert);
-      }
+  rehearse_then_run(job.input.rows <= kMmaTokens, [&](bool live) {
+    float sums[4] = {};
+    with_float_type(job.input.dtype, [&](auto input) {
+      with_float_type(job.weight.dtype, [&](auto weight) {
+        constexpr DType kInput = decltype(input)::value;
+        constexpr DType kWeight = decltype(weight)::value;
+        if (packed) {
+          sum_slice<kInput, kWeight, true>(sums, job, first_token, first_expert, live);
+        } else {
+          sum_slice<kInput, kWeight, false>(sums, job, first_token, first_expert, live);
+        }
+      });
     });
-  });
 #pragma unroll
-  for (int i = 0; i < 4; ++i) slice_sums[warp_index()][sum_token(i) * kMmaExperts + sum_expert(i)] = sums[i];
-  __syncthreads();
+    for (int i = 0; i < 4; ++i) slice_sums[warp_index()][sum_token(i) * kMmaExperts + sum_expert(i)] = sums[i];
+    __syncthreads();
 
-  const std::int64_t token = first_token + thread / kMmaExperts;
-  const int expert = first_expert + thread % kMmaExperts;
-  if (thread >= kOutputs || token >= job.input.rows || expert >= job.experts) return;
-  float total = 0;
+    const std::int64_t token = first_token + thread / kMmaExperts;
+    const int expert = first_expert + thread % kMmaExperts;
+    if (thread >= kOutputs) return;
+    float total = 0;
 #pragma unroll
-  for (int slice = 0; slice < kSlices; ++slice) total += slice_sums[slice][thread];
-  job.scratch.products[token * job.experts + expert] = total;
+    for (int slice = 0; slice < kSlices; ++slice) total += slice_sums[slice][thread];
+    if (live && token < job.input.rows && expert < job.experts)
+      job.scratch.products[token * job.experts + expert] = total;
+  });
 }
 
 }  // namespace moiety::cuda

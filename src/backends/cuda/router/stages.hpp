@@ -44,7 +44,7 @@ struct SelectJob {
   int top_k = 0;
   Strided ids;
   Strided weights;
-  bool rehearses = false;
+  bool rehearses = false;  // see rehearse_then_run
 };
 
 /// Once for each device and type of weights, before the first launch.

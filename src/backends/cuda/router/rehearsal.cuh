@@ -1,0 +1,20 @@
+#pragma once
+
+#include "backends/cuda/runtime/launch.cuh"
+
+namespace moiety::cuda {
+
+/// Waits for the previous kernel, and calls run(true). At a few tokens the router's time is mostly misses in the
+/// instruction cache, so if it `rehearses` it takes them before the wait, in run(false). That must store nothing, and
+/// leave nothing in L1 that the previous kernel may yet write.
+template <class Run>
+__device__ __forceinline__ void rehearse_then_run(bool rehearses, Run run) {
+#pragma unroll 1
+  for (int pass = rehearses ? 0 : 1; pass < 2; ++pass) {
+    if (pass == 1) wait_for_previous_kernel();
+    run(pass == 1);
+    if (pass == 0) __syncthreads();
+  }
+}
+
+}  // namespace moiety::cuda
