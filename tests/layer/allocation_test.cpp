@@ -12,11 +12,11 @@ std::atomic<std::int64_t> releases;
 
 }  // namespace
 
-void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
+[[gnu::noinline]] void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
   ++allocations;
   return std::malloc(bytes);
 }
-void* operator new(std::size_t bytes) {
+[[gnu::noinline]] void* operator new(std::size_t bytes) {
   if (void* memory = operator new(bytes, std::nothrow)) return memory;
   throw std::bad_alloc();
 }
@@ -24,7 +24,7 @@ void* operator new(std::size_t bytes) {
   releases += memory != nullptr;
   std::free(memory);
 }
-void operator delete(void* memory, std::size_t /*bytes*/) noexcept { operator delete(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*bytes*/) noexcept { operator delete(memory); }
 
 namespace moiety::test {
 namespace {
