@@ -1,4 +1,5 @@
 // What only the GPU does with quantised weights: FP8 activations, and repacking.
+#include <cstdlib>
 #include <limits>
 
 #include "layer/scene.hpp"
@@ -87,6 +88,26 @@ TEST_P(QuantizedOnGpu, GateAndUpInOneOrderAgreeWithTheReference) {
     use("int4_act_order", {.experts = 4, .hidden = 200, .width = 136}, tokens);
     weights.routed.up.quantization.group_index = weights.routed.gate.quantization.group_index;
     expect_like_reference({make_adapter()});
+  }
+}
+
+TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBits) {
+  for (const Coding& coding : all_codings()) {
+    if (!suits_gpu({coding})) continue;
+    use(coding.name, {.experts = 3, .hidden = 328, .width = 136, .biased = true, .shared_width = 72}, 70);
+    const std::vector<Adapter> adapters{make_adapter(8), make_adapter(88)};
+    const Batch call = using_adapters({0, -1, 1});
+    const auto output_with = [&](const char* tile) {
+      setenv("MOIETY_CUDA_TILE", tile, 1);
+      ExpertsRig rig = make_rig();
+      unsetenv("MOIETY_CUDA_TILE");
+      for (const Adapter& adapter : adapters) rig.experts.adapters().load(adapter);
+      return tensors.clone(rig.run(call), DType::kF32);
+    };
+    const TensorView expected = output_with("");
+    for (const char* tile : {"q32x128", "q32x256", "q96x128", "q144x256"}) {
+      EXPECT_TRUE(same_bits(output_with(tile), expected)) << coding.name << " in " << tile;
+    }
   }
 }
 

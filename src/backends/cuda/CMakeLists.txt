@@ -15,7 +15,7 @@ target_link_libraries(moiety_cuda PRIVATE CUDA::cudart_static)
 
 # One file for each dtype and entry of kTileShapes, so that they compile in parallel.
 foreach(type BF16 F16)
-  foreach(shape RANGE 8)
+  foreach(shape RANGE 9)
     configure_file(hopper/instance.cu.in experts_${type}_${shape}.cu @ONLY)
     target_sources(moiety_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/experts_${type}_${shape}.cu)
   endforeach()

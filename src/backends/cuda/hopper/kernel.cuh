@@ -21,6 +21,7 @@ struct BlockShape {
   static constexpr bool kFp8Tokens = kTileShapes[Index].fp8_tokens;
   static constexpr int kTokenSlices = std::max(kSlices, kTileShapes[Index].record_slices / (kFp8Tokens ? 2 : 1));
   static constexpr int kWeightBytes = kTileShapes[Index].weight_bytes();
+  static constexpr int kShrinkStrips = kTileShapes[Index].strips_per_shrink();
   static constexpr int kGroupRows = 64 * kBlocks;
   static constexpr int kWeightRows = kGroups * kGroupRows;
 
@@ -33,8 +34,9 @@ struct BlockShape {
   static constexpr int kThreads = (kPublisherWarp + 1 + kTokenWarps) * kWarpSize;
 
   // Large tiles, and decoded weights, need more than an even share of the registers.
-  static constexpr bool kMovesRegisters = kThreads == 512 && (kBlocks * kTileRows > 128 || kReadsRecords);
-  static constexpr int kLoaderRegisters = kBlocks > 1 && kReadsRecords ? 48 : 56;
+  static constexpr bool kMovesRegisters = kThreads >= 512 && (kBlocks * kTileRows > 128 || kReadsRecords);
+  static constexpr int kLoaderRegisters = kWeightRows > 128 && kReadsRecords ? 48 : 56;
+  static constexpr int kMultiplierRegisters = kGroups == 4 ? 96 : 256 - kLoaderRegisters;
 };
 
 template <class Shape>
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   let_next_kernel_start();
 
   if (warp < Shape::kMultiplyingWarps) {
-    if constexpr (Shape::kMovesRegisters) ptx::grow_registers<256 - Shape::kLoaderRegisters>();
+    if constexpr (Shape::kMovesRegisters) ptx::grow_registers<Shape::kMultiplierRegisters>();
     Multiplier<Shape, Type>(job, queues, stages, ring, staging[warp / 4], warp).run();
   } else {
     if constexpr (Shape::kMovesRegisters) ptx::shrink_registers<Shape::kLoaderRegisters>();

@@ -24,10 +24,21 @@ struct TileShape {
 
   constexpr int weight_rows() const { return 64 * groups * blocks; }
   constexpr int weight_bytes() const { return std::max(slices * weight_rows() * kSliceDepth * 2, record_bytes); }
-  constexpr int strips_per_shrink() const { return 4 * groups; }
+  constexpr int strips_per_shrink() const { return 4 * std::min(groups, 2); }
 };
 
-enum TileShapeIndex { k16x64, k16x128, k96x128, k144x256, kQ32x128, kQ96x128, kQ144x256, kF32x128, kF144x128 };
+enum TileShapeIndex {
+  k16x64,
+  k16x128,
+  k96x128,
+  k144x256,
+  kQ32x128,
+  kQ32x256,
+  kQ96x128,
+  kQ144x256,
+  kF32x128,
+  kF144x128
+};
 
 inline constexpr std::array kTileShapes{
     TileShape{"16x64", 16, 1, 1, 2, 10},
@@ -35,6 +46,7 @@ inline constexpr std::array kTileShapes{
     TileShape{"96x128", 96, 2, 1, 1, 7},
     TileShape{"144x256", 144, 2, 2, 1, 4},
     TileShape{"q32x128", 32, 2, 1, 1, 6, 4, 19 << 10},
+    TileShape{"q32x256", 32, 4, 1, 1, 4, 2, 35 << 10},
     TileShape{"q96x128", 96, 2, 1, 1, 5, 2, 18 << 10},
     TileShape{"q144x256", 144, 2, 2, 1, 4, 1, 19 << 10},
     TileShape{"f32x128", 32, 2, 1, 2, 5, 4, 33 << 10, true},

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/hopper/kernels.hpp"
 #include "core/text.hpp"
+#include "core/weight_reader.hpp"
 
 namespace moiety::cuda {
 
@@ -31,6 +32,8 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, int sms) {
   if (problem.quantized()) {
     const bool narrow = tokens <= kTileShapes[kQ32x128].tile_rows || mostly_holds(kQ32x128);
     if (problem.fp8_activations) return narrow ? kF32x128 : kF144x128;
+    // Decoding 4-bit weights is the limit, and four warpgroups hide more of its latency than two.
+    if (narrow && is_four_bit(weights.down.quantization.format) && pairs > 16 && !few_tickets) return kQ32x256;
     return narrow ? kQ32x128 : mostly_holds(kQ96x128) ? kQ96x128 : kQ144x256;
   }
   if (tokens <= kTileShapes[k16x128].tile_rows) return few_tickets ? k16x64 : k16x128;

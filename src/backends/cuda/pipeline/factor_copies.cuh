@@ -11,7 +11,7 @@ class ACopier {
  public:
   __device__ __forceinline__ ACopier(const Work& work, const Lanes& lanes) : lanes_(lanes), strips_(work.strips) {
 #pragma unroll
-    for (int index = 0; index < Shape::kMultiplyingWarps; ++index) {
+    for (int index = 0; index < Shape::kShrinkStrips; ++index) {
       const StripSource& strip = work.shrunk_strips[index];
       rows_[index] = strip.matrices[0] + std::int64_t{lanes.first_row} * strip.pitch + lanes.chunk * 16;
       half_pitches_[index] = 8 * strip.pitch;
@@ -24,7 +24,7 @@ class ACopier {
     static_assert(Lanes::kRowsAtOnce == 8, "a thread has one row in each half of a strip");
     const std::uint32_t first = tile + ptx::swizzled(lanes_.first_row, lanes_.chunk);
 #pragma unroll
-    for (int index = 0; index < Shape::kMultiplyingWarps; ++index) {
+    for (int index = 0; index < Shape::kShrinkStrips; ++index) {
       if (index >= strips_) break;
 #pragma unroll
       for (int i = 0; i < 2 * Shape::kSlices; ++i) {
@@ -41,8 +41,8 @@ class ACopier {
  private:
   const Lanes& lanes_;
   const int strips_;
-  const char* rows_[Shape::kMultiplyingWarps];
-  std::uint32_t half_pitches_[Shape::kMultiplyingWarps];
+  const char* rows_[Shape::kShrinkStrips];
+  std::uint32_t half_pitches_[Shape::kShrinkStrips];
   unsigned present_ = 0;  // a bit for each of this thread's rows that the adapter has
 };
 

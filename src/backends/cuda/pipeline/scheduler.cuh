@@ -78,7 +78,7 @@ class Scheduler {
     const Shrink shrink = job_.plan.shrinks[phase][index];
     const Tile tile = job_.plan.tiles[shrink.tile];
     const Product& product = job_.banks[bank].products[phase];
-    const int strips = min(strips_of(tile, phase) - shrink.first_strip, Shape::kMultiplyingWarps);
+    const int strips = min(strips_of(tile, phase) - shrink.first_strip, Shape::kShrinkStrips);
     StripSource source{};
     if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
     // Only the rows of these strips' adapters take part.
@@ -143,7 +143,7 @@ class Scheduler {
         kind == WorkKind::kShrink ? 0 : ceil_div(strips_of(tile, phase), Shape::kSlices * kStripsPerSlice);
     work.strips = strips_of(tile, phase);
     work.tile = tile_index;
-    work.tile_shrinks = ceil_div(strips_of(tile, phase), Shape::kMultiplyingWarps);
+    work.tile_shrinks = ceil_div(strips_of(tile, phase), Shape::kShrinkStrips);
     work.streams = job_.streams_weights && tile.siblings == 1;
   }
 
