@@ -24,6 +24,7 @@ struct Problem {
   int max_rank = 0;
   bool hooked = false;  ///< calls will carry hooks
   bool fp8_activations = false;
+  int max_sms = 0;  ///< 0 for all
 
   bool quantized() const { return routed.quantized() || shared.quantized(); }
 };

@@ -25,10 +25,15 @@ struct Batch {
   TensorView expert_map;      ///< optional, i32 or i64: the local expert for each id, or -1 where it is elsewhere
   TensorView shared_weights;  ///< optional, [T], any float type: scales the shared expert
   TensorView input_scales;    ///< multiply an E4M3 input: [T, 1] or [T, ceil(H / 128)], any float type or E8M0
+  /// Masked slabs, in place of `routing`: [E], i32 or i64. The input is E slabs of T / E rows, and the first
+  /// slab_counts[e] rows of slab e go to expert e, with weight 1. The other rows of the output are left as they are.
+  TensorView slab_counts;
+  /// About how many pairs reach these experts, where that is far below T k; 0 if unknown. It affects only the speed.
+  std::int64_t expected_pairs = 0;
 };
 
-/// Bits that the GPU sets where the CPU would throw. It treats the id as -1.
-enum Fault : std::uint32_t { kBadExpertId = 1, kBadAdapterId = 2 };
+/// Bits that the GPU sets where the CPU would throw. It treats a bad id as -1.
+enum Fault : std::uint32_t { kBadExpertId = 1, kBadAdapterId = 2, kOverCapacity = 4 };
 
 /// What a hook sees. For the shared expert k is 1. Rows of skipped pairs hold anything, and are not read afterwards.
 struct HookCall {

@@ -23,6 +23,9 @@ struct Options {
   /// Round the activations to FP8 for the products with FP8 weights. Adapters still see them unrounded. A back end
   /// that is weight-only refuses it.
   bool fp8_activations = false;
+  int max_sms = 0;  ///< on a GPU, leaves the other SMs to communication; 0 for all
+  /// `workspace_bytes` never exceeds it, and a batch that needs more runs in chunks; 0 for no limit.
+  std::size_t max_workspace_bytes = 0;
 };
 
 /// The experts alone, over weights and routing that the caller owns. Weights are read in place by their strides, so

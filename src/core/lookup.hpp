@@ -14,11 +14,20 @@ inline constexpr int kInvalid = -2;
 struct ExpertLookup {
   Strided ids;
   Strided map;
+  Strided slab_counts;
+  int slab_rows = 0;
   int local_experts = 0;
 
   ExpertLookup() = default;
   ExpertLookup(const Batch& batch, std::int64_t experts)
-      : ids(batch.routing.ids), map(batch.expert_map), local_experts(static_cast<int>(experts)) {}
+      : ids(batch.routing.ids),
+        map(batch.expert_map),
+        slab_counts(batch.slab_counts),
+        slab_rows(slab_counts && experts > 0 ? static_cast<int>(batch.input.shape[0] / experts) : 0),
+        local_experts(static_cast<int>(experts)) {}
+
+  /// Whether the batch names experts at all.
+  MOIETY_HOST_DEVICE bool any() const { return ids || slab_counts; }
 
   /// A local expert, kNone or kInvalid.
   MOIETY_HOST_DEVICE int local(std::int64_t id) const {
@@ -28,7 +37,11 @@ struct ExpertLookup {
     }
     return id >= kNone && id < local_experts ? static_cast<int>(id) : kInvalid;
   }
-  MOIETY_HOST_DEVICE int expert_of(std::int64_t token, int choice) const { return local(ids.index(token, choice)); }
+  MOIETY_HOST_DEVICE int expert_of(std::int64_t token, int choice) const {
+    if (!slab_counts) return local(ids.index(token, choice));
+    const int slab = static_cast<int>(token) / slab_rows;
+    return choice == 0 && token - std::int64_t{slab} * slab_rows < slab_counts.index(slab) ? slab : kNone;
+  }
 };
 
 struct SlotLookup {

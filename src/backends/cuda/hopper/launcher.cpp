@@ -1,6 +1,7 @@
 #include "backends/cuda/hopper/launcher.hpp"
 
 #include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "backends/cuda/hopper/tile_choice.hpp"
@@ -25,7 +26,7 @@ void for_each_product(Visit visit) {
 }  // namespace
 
 HopperLauncher::HopperLauncher(const Problem& problem)
-    : sms_(device_info(problem.device.index).sms),
+    : sms_(std::min(device_info(problem.device.index).sms, problem.max_sms > 0 ? problem.max_sms : INT_MAX)),
       forced_shape_(forced_tile_shape(problem)),
       kernels_(kernels_for(weights_dtype(problem), std::make_index_sequence<kTileShapes.size()>())) {
   for (const ExpertsKernel& kernel : kernels_) {
