@@ -11,6 +11,8 @@
 
 namespace moiety {
 
+class Communicator;
+
 /// How a layer runs. These belong to one layer, never to the process.
 struct Options {
   std::string backend = "auto";  ///< or "cuda", "cpu", "reference", or a registered name
@@ -26,6 +28,10 @@ struct Options {
   int max_sms = 0;  ///< on a GPU, leaves the other SMs to communication; 0 for all
   /// `workspace_bytes` never exceeds it, and a batch that needs more runs in chunks; 0 for no limit.
   std::size_t max_workspace_bytes = 0;
+  /// Shards the routed experts' adapters fully, over the ranks that hold the slices of these experts: each keeps a
+  /// slice of gate's and up's A, by rank, and of down's B, by output. A forward then has two all-reduces, so these
+  /// ranks must make the same calls.
+  std::shared_ptr<Communicator> adapter_group;
 };
 
 /// The experts alone, over weights and routing that the caller owns. Weights are read in place by their strides, so

@@ -13,9 +13,22 @@
 
 namespace moiety {
 
+/// Slice `index` of `count` nearly equal ones.
+struct Shard {
+  int index = 0;
+  int count = 1;
+
+  bool operator==(const Shard&) const = default;
+};
+
+/// A layer may be a part of the model's. Parts that hold each slice of each expert once add up to the whole.
 struct LayerOptions : Options {
   /// The routed experts that this layer holds, in order; empty for all. The others add nothing to the output.
   std::vector<int> local_experts;
+  /// The slice of their width I that it holds. Only slice 0 adds down's bias.
+  Shard shard;
+  /// The same for the shared expert; `shard` by default. Only slice 0 adds its down's bias, and latent_out's.
+  std::optional<Shard> shared_shard;
 };
 
 struct LoadOptions : LayerOptions {
@@ -51,7 +64,8 @@ class Layer {
  public:
   /// Loads layer `index` of the Hugging Face checkpoint in `folder`, reading nothing else of its weights.
   static Layer load(const std::filesystem::path& folder, int index, const LoadOptions& options = {});
-  /// Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only.
+  /// Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only, and
+  /// `routed` and `shared` their slices only.
   Layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options = {});
   Layer(Layer&&) noexcept;
   Layer& operator=(Layer&&) noexcept;
@@ -62,6 +76,9 @@ class Layer {
                              const AdapterLayout& layout = {}, Stream stream = {});
   /// Reads what `load_adapter` would load, and changes nothing. `adapters()` can then measure it, and load it.
   HostAdapter read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout = {}) const;
+  /// A loaded layer's part of an adapter for the whole layer, which is what `adapters()` takes. It may point into
+  /// `whole`.
+  HostAdapter part_of(const Adapter& whole, Stream stream = {}) const;
   AdapterPool& adapters();
 
   std::size_t workspace_bytes(std::int64_t tokens) const;
