@@ -10,7 +10,8 @@ enum class ErrorCode {
   kBadFile,      // missing, unreadable, malformed, or made for another model
   kUnsupported,  // valid, but not implemented by this build, back end or device
   kOutOfMemory,
-  kDevice,  // the GPU or its driver failed
+  kDevice,         // the GPU or its driver failed
+  kCommunication,  // another rank failed, or did not answer in time
 };
 
 /// What every moiety function throws. The message names the file or argument, and the cause.

@@ -19,6 +19,7 @@ from ._config import (
 from ._errors import (
     AssumptionWarning,
     BadFileError,
+    CommunicationError,
     DeviceError,
     Error,
     InvalidArgumentError,
@@ -40,6 +41,7 @@ __all__ = [
     "Backend",
     "BadFileError",
     "Call",
+    "CommunicationError",
     "DeviceError",
     "Error",
     "ExpertWeights",

@@ -22,9 +22,14 @@ class DeviceError(Error, RuntimeError):
     """The GPU or its driver failed."""
 
 
+class CommunicationError(Error, RuntimeError):
+    """Another rank failed, or did not answer in time."""
+
+
 class AssumptionWarning(UserWarning):
     """An adapter's files could not tell something, and moiety says what it assumed."""
 
 
 # By moiety::ErrorCode, for the extension.
-BY_CODE = dict(enumerate([InvalidArgumentError, BadFileError, UnsupportedError, OutOfMemoryError, DeviceError], 1))
+_IN_ORDER = [InvalidArgumentError, BadFileError, UnsupportedError, OutOfMemoryError, DeviceError, CommunicationError]
+BY_CODE = dict(enumerate(_IN_ORDER, 1))

@@ -6,7 +6,7 @@ namespace moiety::c_api {
 namespace {
 
 static_assert(MOIETY_INVALID_ARGUMENT == static_cast<int>(ErrorCode::kInvalidArgument));
-static_assert(MOIETY_DEVICE_ERROR == static_cast<int>(ErrorCode::kDevice));
+static_assert(MOIETY_COMMUNICATION_ERROR == static_cast<int>(ErrorCode::kCommunication));
 
 thread_local std::string last_error;
 

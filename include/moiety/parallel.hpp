@@ -1,0 +1,4 @@
+// A layer over several ranks.
+#pragma once
+
+#include "moiety/communicator.hpp"

@@ -1,0 +1,1 @@
+moiety_add_part(parallel communicator.cpp)
