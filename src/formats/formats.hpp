@@ -1,6 +1,7 @@
 // Files to canonical weights: all that the layer knows of them.
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -8,14 +9,22 @@
 #include <string>
 #include <vector>
 
+#include "core/cut.hpp"
 #include "moiety/adapter.hpp"
 #include "moiety/config.hpp"
 #include "moiety/quantize.hpp"
 
 namespace moiety::formats {
 
-/// What an adapter must fit: the family, the layer's number and its sizes.
+/// What an adapter must fit: the family, the layer's number, its sizes and the part that is held.
 struct LayerSpec;
+
+/// What a part of a layer holds of its experts.
+struct Slices {
+  Cut routed;   // of their width
+  Cut shared;   // of the shared expert's
+  Cut factors;  // of fully sharded adapters: the ranks of gate's and up's A, and the outputs of down's B
+};
 
 struct LayerRequest {
   std::filesystem::path folder;
@@ -23,6 +32,7 @@ struct LayerRequest {
   Device device;
   std::optional<DType> dtype;          // of plain experts, activations and adapters; the checkpoint's by default
   std::span<const int> local_experts;  // empty for all
+  Slices slices;
   std::optional<QuantizeOptions> quantize;
   int threads = 1;
 };
@@ -37,7 +47,7 @@ struct LoadedLayer {
 
 LoadedLayer load_layer(const LayerRequest& request);
 
-/// On the host, aligned, checked to be finite, and with the local experts only.
+/// On the host, aligned, checked to be finite, and with the layer's part only.
 struct LoadedFactors {
   Adapter adapter;
   std::vector<Tensor> storage;
@@ -45,5 +55,10 @@ struct LoadedFactors {
 };
 
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout);
+
+/// [E, out, in] of a target in the whole layer; zeros if there is no such matrix.
+std::array<std::int64_t, 3> whole_shape(const LayerSpec& spec, Target target);
+/// The layer's part of an adapter that has those shapes: views of it where they will do, and else copies on the host.
+LoadedFactors part_of(const Adapter& whole, const LayerSpec& spec, Stream stream);
 
 }  // namespace moiety::formats

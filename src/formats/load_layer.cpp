@@ -17,16 +17,16 @@ void evict(const TensorFolder& folder) {
 // Quantised projections are built as they are asked for. The copies of plain ones wait for `run`.
 class LayerCopier {
  public:
-  LayerCopier(const StoredLayer& stored, const LayerRequest& request, const TensorFolder& folder,
+  LayerCopier(const StoredLayer& stored, const LayerSpec& spec, const LayerRequest& request, const TensorFolder& folder,
               std::vector<Tensor>& storage)
-      : stored_(stored), request_(request), folder_(folder), storage_(storage) {}
+      : stored_(stored), spec_(spec), request_(request), folder_(folder), storage_(storage) {}
 
   ExpertWeights experts(Target gate, Target up, Target down, DType dtype) {
     if (stored_[gate].weights.empty() || stored_[up].weights.empty() || is_rounded(gate)) {
       return {projection(gate, dtype), projection(up, dtype), projection(down, dtype)};
     }
-    const auto [gate_weight, up_weight] = side_by_side(stored_[gate].weights, stored_[up].weights, dtype);
-    const auto [gate_bias, up_bias] = side_by_side(stored_[gate].biases, stored_[up].biases, {});
+    const auto [gate_weight, up_weight] = side_by_side(weights(gate), weights(up), dtype);
+    const auto [gate_bias, up_bias] = side_by_side(biases(gate), biases(up), {});
     return {{gate_weight, gate_bias}, {up_weight, up_bias}, projection(down, dtype)};
   }
 
@@ -34,10 +34,12 @@ class LayerCopier {
     const StoredProjection& stored = stored_[target];
     const Destination to{request_.device, dtype, request_.threads, storage_, [&] { evict(folder_); }};
     const std::string name = text("{}: {}", printable(folder_.file().string()), name_of(target));
-    Projection result = !stored.quantized.empty() ? unpack(stored.quantized, to)
-                        : is_rounded(target)      ? round_to_nearest(name, stored.weights, *request_.quantize, to)
-                                                  : Projection{stack(stored.weights, dtype)};
-    result.bias = stack(stored.biases, {});
+    const std::vector<Window> windows = spec_.windows_of(target);
+    Projection result = !stored.quantized.empty() ? unpack(stored.quantized, windows, to)
+                        : is_rounded(target)
+                            ? round_to_nearest(name, stored.weights, windows[0], *request_.quantize, to)
+                            : Projection{stack(weights(target), dtype)};
+    result.bias = stack(biases(target), {});
     return result;
   }
 
@@ -47,7 +49,7 @@ class LayerCopier {
     };
     const auto matrix = [&](Target target) {
       if (stored_[target].quantized.empty()) return only(stored_[target].weights);
-      return only({&dequantized_.emplace_back(dequantize(stored_[target].quantized.front())).view(), 1});
+      return only({&passing_.emplace_back(dequantize(stored_[target].quantized.front())).view(), 1});
     };
     return {.weight = matrix(Target::kRouter),
             .bias = only(stored_[Target::kRouter].biases),
@@ -70,6 +72,23 @@ class LayerCopier {
  private:
   bool is_rounded(Target target) const {
     return request_.quantize && Module{target}.is_routed() && !stored_[target].weights.empty();
+  }
+
+  // The layer's part of each expert's plain matrix.
+  std::vector<TensorView> weights(Target target) {
+    std::vector<TensorView> views = stored_[target].weights;
+    const std::vector<Window> windows = spec_.windows_of(target);
+    for (std::size_t i = 0; i < views.size(); ++i) views[i] = window_of(views[i], windows[i], passing_);
+    return views;
+  }
+
+  std::vector<TensorView> biases(Target target) {
+    std::vector<TensorView> views = stored_[target].biases;
+    const std::vector<Window> windows = spec_.windows_of(target);
+    for (std::size_t i = 0; i < views.size(); ++i) {
+      views[i] = window_of(views[i].repeat(0), {Selection::all(1), windows[i].rows}, passing_).select(0, 0);
+    }
+    return views;
   }
 
   // Room for `parts` times the rows of each of `views`. Without a dtype, it keeps theirs.
@@ -99,10 +118,11 @@ class LayerCopier {
   }
 
   const StoredLayer& stored_;
+  const LayerSpec& spec_;
   const LayerRequest& request_;
   const TensorFolder& folder_;
   std::vector<Tensor>& storage_;
-  std::vector<Tensor> dequantized_;
+  std::vector<Tensor> passing_;  // what transfers read that is not in the files
   std::vector<Transfer> transfers_;
 };
 
@@ -113,7 +133,7 @@ LoadedLayer load_layer(const LayerRequest& request) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
   }
   if (request.quantize) check_quantize_options(*request.quantize);
-  LayerSpec spec = layer_spec(read_model_spec(request.folder), request.index, request.local_experts);
+  LayerSpec spec = layer_spec(read_model_spec(request.folder), request.index, request.local_experts, request.slices);
   TensorFolder folder(request.folder, kModelStem);
   const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
   for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
@@ -123,9 +143,12 @@ LoadedLayer load_layer(const LayerRequest& request) {
   }
   const std::vector<TensorView>& plain = stored[Target::kDown].weights;
   spec.dtype = request.dtype.value_or(plain.empty() ? spec.model.quantized_dtype : plain.front().dtype);
+  // A range of act-order inputs would hold a few of every group. Gate and up can give the channels in any order.
+  if (request.slices.routed.divides()) spec.routed_orders = sorted_inputs(stored[Target::kDown].quantized);
+  if (request.slices.shared.divides()) spec.shared_orders = sorted_inputs(stored[Target::kSharedDown].quantized);
 
   LoadedLayer layer{.config = spec.model.config};
-  LayerCopier copier(stored, request, folder, layer.storage);
+  LayerCopier copier(stored, spec, request, folder, layer.storage);
   layer.weights = {
       .router = copier.router(),
       .routed = copier.experts(Target::kGate, Target::kUp, Target::kDown, spec.dtype),

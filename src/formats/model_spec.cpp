@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <set>
 
 #include "formats/file.hpp"
 #include "formats/limits.hpp"
@@ -235,21 +234,6 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   model.quantization = read_quantization(quantized["quantization_config"], model.file);
   if (declares_f16(outer) || declares_f16(config)) model.quantized_dtype = DType::kF16;
   return model;
-}
-
-LayerSpec layer_spec(ModelSpec model, int index, std::span<const int> local_experts) {
-  model.require_moe(index);
-  std::set<int> seen;
-  for (const int expert : local_experts) {
-    if (expert < 0 || expert >= model.experts) {
-      fail(ErrorCode::kInvalidArgument, "local_experts: {} is not one of the model's {} experts", expert,
-           model.experts);
-    }
-    if (!seen.insert(expert).second) fail(ErrorCode::kInvalidArgument, "local_experts: {} is given twice", expert);
-  }
-  std::vector<int> experts(local_experts.begin(), local_experts.end());
-  for (int expert = 0; local_experts.empty() && expert < model.experts; ++expert) experts.push_back(expert);
-  return {.model = std::move(model), .index = index, .local_experts = std::move(experts)};
 }
 
 std::string ranges_text(std::span<const int> numbers) {

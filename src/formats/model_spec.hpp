@@ -45,21 +45,7 @@ struct ModelSpec {
   void require_moe(int layer) const;
 };
 
-struct LayerSpec {
-  ModelSpec model;
-  int index = 0;
-  std::vector<int> local_experts;  // never empty
-  DType dtype = DType::kF32;
-
-  /// The experts of `target` that the layer holds: just 0 for what is no routed expert.
-  std::vector<int> experts_of(Target target) const {
-    return Module{target}.is_routed() ? local_experts : std::vector<int>{0};
-  }
-};
-
 ModelSpec read_model_spec(const std::filesystem::path& folder);
-/// With all experts if `local_experts` is empty.
-LayerSpec layer_spec(ModelSpec model, int index, std::span<const int> local_experts = {});
 
 /// "0-3, 5", of sorted numbers.
 std::string ranges_text(std::span<const int> numbers);

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/model_spec.hpp"
+#include "formats/layer_spec.hpp"
 #include "formats/quantized/stored_matrix.hpp"
 #include "formats/tensor_folder.hpp"
 

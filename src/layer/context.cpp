@@ -6,6 +6,8 @@
 #include <fstream>
 
 #include "core/text.hpp"
+#include "layer/part.hpp"
+#include "moiety/communicator.hpp"
 
 namespace moiety {
 
@@ -21,8 +23,13 @@ int usable_threads() {
 
 Context::Context(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : usable_threads()),
-      pool(AdapterRules(weights, options.max_rank), options.max_adapters, forwards),
+      pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, forwards),
+      adapter_group(pool.rules().sharding.divides() ? options.adapter_group : nullptr),
       fault_word_(DType::kI32, device(), {1}) {
+  if (adapter_group != nullptr && adapter_group->device() != device()) {
+    fail(ErrorCode::kInvalidArgument, "adapter_group: it is on {} and the layer on {}", adapter_group->device().name(),
+         device().name());
+  }
   runtime_of(device()).fill(faults(), 0, fault_word_.bytes(), {});
   synchronize(device());
 }

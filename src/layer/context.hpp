@@ -28,6 +28,8 @@ class Context {
   mutable SwapLock forwards;
   AdapterPool::Impl pool;
   AdapterPool adapters{pool};
+  /// Null unless the adapters are fully sharded.
+  const std::shared_ptr<Communicator> adapter_group;
 
  private:
   Tensor fault_word_;

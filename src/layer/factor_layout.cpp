@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "core/arena.hpp"
 #include "core/text.hpp"
@@ -55,7 +56,7 @@ void point_at(const TensorView& stored, const Adapter& adapter, FactorId id, Slo
   (id.is_b ? entry.b : entry.a) = stored.data;
   (id.is_b ? entry.b_expert_stride : entry.a_expert_stride) = stored.strides[0];
   (id.is_b ? entry.b_row_stride : entry.a_row_stride) = static_cast<std::int32_t>(stored.strides[1]);
-  entry.rank = static_cast<std::int32_t>(adapter.targets[id.target].a.shape[1]);
+  entry.rank = static_cast<std::int32_t>(adapter.targets[id.target].b.shape[2]);
   entry.scale = adapter.targets[id.target].scale;
 }
 
@@ -96,8 +97,8 @@ void check_scale(const Adapter& adapter, int target) {
 
 }  // namespace
 
-AdapterRules::AdapterRules(const LayerWeights& weights, int max_rank)
-    : dtype(weights.routed.dtype()), device(weights.routed.down.weight.device), max_rank(max_rank) {
+AdapterRules::AdapterRules(const LayerWeights& weights, int max_rank, Cut sharding)
+    : dtype(weights.routed.dtype()), device(weights.routed.down.weight.device), max_rank(max_rank), sharding(sharding) {
   const auto set = [&](Target target, const Projection& projection) {
     targets[static_cast<int>(target)] = shape_of(projection);
   };
@@ -120,9 +121,14 @@ void AdapterRules::check(const Adapter& adapter) const {
     if (matrix.experts == 0) fail(ErrorCode::kInvalidArgument, "adapter.{0}: this layer has no {0} matrix", target);
     const TensorView& factor = id.in(adapter);
     const std::int64_t experts = factor.shape[0] == 1 ? 1 : matrix.experts;
-    const std::int64_t rank = adapter.targets[id.target].a.shape[1];
-    check_shape(id.name(), factor, Holds::kFloats,
-                {experts, id.is_b ? matrix.out : kAnySize, id.is_b ? rank : matrix.in});
+    const Lora& lora = adapter.targets[id.target];
+    const bool by_output = shards(id.target) && static_cast<Target>(id.target) == Target::kDown;
+    const bool by_rank = shards(id.target) && !by_output;
+    if (by_rank) check_shape(FactorId{id.target, true}.name(), lora.b, Holds::kFloats, {kAnySize, kAnySize, kAnySize});
+    const std::int64_t rank = by_rank ? lora.b.shape[2] : lora.a.shape[1];
+    const std::int64_t a_rows = by_rank ? sharding.of(rank).count : kAnySize;
+    const std::int64_t b_rows = by_output ? sharding.of(matrix.out).count : matrix.out;
+    check_shape(id.name(), factor, Holds::kFloats, {experts, id.is_b ? b_rows : a_rows, id.is_b ? rank : matrix.in});
     if (rank < 1 || rank > max_rank) {
       fail(ErrorCode::kInvalidArgument, "adapter.{}: its rank is {}; expected 1 to the layer's max_rank of {}", target,
            rank, max_rank);
@@ -159,13 +165,39 @@ SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules) 
     if (factor.shape[1] == 1) factor.strides[1] = round_up(factor.shape[2], kRowMultiple);
     if (factor.shape[2] == 1) factor.strides[2] = 1;
     check_address(id.name(), factor);
-    if (const std::optional<std::string> reason = why_not_in_place(factor, rules)) {
+    if (const auto reason = factor.elements() > 0 ? why_not_in_place(factor, rules) : std::nullopt) {
       fail(ErrorCode::kInvalidArgument, "{}: cannot be read in place, as {}; load or replace would copy it",
            id.name().joined(), *reason);
     }
     point_at(factor, adapter, id, entries);
   });
   return entries;
+}
+
+HalfMaker::HalfMaker(const AdapterRules& rules) : sharding_(rules.sharding), max_rank_(rules.max_rank) {
+  if (!sharding_.divides()) return;
+  const std::int64_t rows = 2 * std::int64_t{max_rank_};
+  const std::int64_t row = round_up(max_rank_, kRowMultiple);
+  std::vector<float> values(rows * row);
+  for (int i = 0; i < max_rank_; ++i) values[(max_rank_ + i) * row + i] = 1;
+  identity_ = Tensor(rules.dtype, rules.device, {rows, row});
+  copy(identity_, TensorView::contiguous(values.data(), DType::kF32, {}, {rows, row}));
+}
+
+Halves<Factors> HalfMaker::halves_of(Target target, const Factors& entry) const {
+  const Range ranks = target == Target::kDown ? Range{0, entry.rank} : sharding_.of(entry.rank);
+  const TensorView& identity = identity_;
+  const auto row_stride = static_cast<std::int32_t>(identity.strides[0]);
+  Halves<Factors> halves{entry, entry};
+  halves.shrink.b = identity.select(0, max_rank_ - ranks.begin).data;
+  halves.shrink.b_expert_stride = 0;
+  halves.shrink.b_row_stride = row_stride;
+  halves.shrink.rank = static_cast<std::int32_t>(ranks.count);
+  halves.shrink.scale = 1;
+  halves.expand.a = identity.select(0, max_rank_).data;
+  halves.expand.a_expert_stride = 0;
+  halves.expand.a_row_stride = row_stride;
+  return halves;
 }
 
 void check_finite_as(DType dtype, const Adapter& adapter, Stream stream) {

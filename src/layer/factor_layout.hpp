@@ -6,10 +6,13 @@
 #include <span>
 
 #include "core/adapter_table.hpp"
+#include "core/cut.hpp"
 #include "core/runtime.hpp"
 #include "moiety/config.hpp"
 
 namespace moiety {
+
+inline constexpr int kRoutedTargets = static_cast<int>(Target::kDown) + 1;
 
 struct MatrixShape {
   std::int64_t experts = 0;  // 0 where the layer has no such matrix
@@ -23,8 +26,10 @@ struct AdapterRules {
   DType dtype;
   Device device;
   int max_rank;
+  Cut sharding;  // of fully sharded adapters: the ranks of gate's and up's A, and the outputs of down's B
 
-  AdapterRules(const LayerWeights& weights, int max_rank);
+  AdapterRules(const LayerWeights& weights, int max_rank, Cut sharding = {});
+  bool shards(int target) const { return sharding.divides() && target < kRoutedTargets; }
   /// Reads the shapes, types and scales only.
   void check(const Adapter& adapter) const;
 };
@@ -51,6 +56,27 @@ class PackedAdapter {
 
 /// The entries that read a checked adapter where it lies. Throws if kernels cannot.
 SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules);
+
+/// The steps of a fully sharded update before and after the ranks add up their results.
+template <class T>
+struct Halves {
+  T shrink{};  // to [max_rank]
+  T expand{};  // from it
+};
+
+/// States each half as an update whose other factor is the identity, so that no back end needs a kernel for them.
+class HalfMaker {
+ public:
+  explicit HalfMaker(const AdapterRules& rules);
+
+  Halves<Factors> halves_of(Target target, const Factors& entry) const;
+  std::size_t bytes() const { return identity_.bytes(); }
+
+ private:
+  Cut sharding_;
+  int max_rank_;
+  Tensor identity_;  // below `max_rank_` rows of zeros, which move a rank's results to their place
+};
 
 /// As `check_finite`, for values that will be rounded to `dtype`.
 void check_finite_as(DType dtype, const Adapter& adapter, Stream stream);

@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "formats/formats.hpp"
 #include "layer/block.hpp"
+#include "layer/part.hpp"
 #include "layer/setup_checks.hpp"
 
 namespace moiety {
@@ -56,6 +57,7 @@ struct Layer::Impl {
   static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
     check_options(options);
     check_layer(layer.config, layer.weights, options);
+    keep_to_part(layer.weights, options);
     return std::make_unique<Impl>(std::move(layer), options);
   }
 
@@ -84,6 +86,7 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
                            .device = device,
                            .dtype = options.dtype,
                            .local_experts = options.local_experts,
+                           .slices = slices_of(options),
                            .quantize = options.quantize,
                            .threads = options.threads > 0 ? options.threads : usable_threads()});
   layer.config.experts.no_combine = options.no_combine;
@@ -114,6 +117,13 @@ HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const Adapt
   formats::LoadedFactors factors = formats::load_adapter(folder, *impl_->spec, layout);
   naming(folder, [&] { impl_->block.context.pool.rules().check(factors.adapter); });
   return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
+}
+
+HostAdapter Layer::part_of(const Adapter& whole, Stream stream) const {
+  if (impl_->spec == nullptr) {
+    fail(ErrorCode::kUnsupported, "part_of: this layer was made from tensors; cut the adapter as you cut those");
+  }
+  return moiety::part_of(whole, *impl_->spec, impl_->block.context.pool.rules(), stream);
 }
 
 std::size_t Layer::workspace_bytes(std::int64_t tokens) const { return impl_->block.workspace_bytes(tokens); }

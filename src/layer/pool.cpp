@@ -10,7 +10,7 @@
 namespace moiety {
 
 AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, SwapLock& forwards)
-    : rules_(rules), runtime_(runtime_of(rules.device)), forwards_(forwards), slots_(capacity) {
+    : rules_(rules), runtime_(runtime_of(rules.device)), forwards_(forwards), half_maker_(rules), slots_(capacity) {
   if (capacity == 0) return;
   tables_ = Tensor(DType::kU8, rules.device, {static_cast<std::int64_t>(lay_out_tables(nullptr))});
   lay_out_tables(tables_.view().data);
@@ -22,7 +22,9 @@ std::size_t AdapterPool::Impl::lay_out_tables(void* memory) {
   Arena arena(memory);
   occupied_ = arena.take<std::int32_t>(capacity());
   for (int target = 0; target < kTargets; ++target) {
-    if (rules_.targets[target].experts > 0) table_of_[target] = arena.take<Factors>(capacity());
+    if (rules_.targets[target].experts == 0) continue;
+    table_of_[target] = arena.take<Factors>(capacity());
+    if (rules_.shards(target)) halves_of_[target] = {arena.take<Factors>(capacity()), arena.take<Factors>(capacity())};
   }
   return arena.used();
 }
@@ -88,11 +90,19 @@ void AdapterPool::Impl::unload(int id, Stream stream) {
 void AdapterPool::Impl::commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers,
                                Stream stream) {
   const std::int32_t occupied = slot.occupied ? 1 : 0;
-  std::array<Patch, kTargets + 1> patches;
+  std::array<Patch, 1 + kTargets + kRoutedTargets> patches;
+  std::array<Halves<Factors>, kRoutedTargets> halves;
   std::size_t count = 0;
   patches[count++] = {occupied_ + id, &occupied, sizeof(occupied)};
   for (int target = 0; target < kTargets; ++target) {
-    if (table_of_[target] != nullptr) patches[count++] = {table_of_[target] + id, &entries[target], sizeof(Factors)};
+    if (table_of_[target] == nullptr) continue;
+    if (rules_.shards(target)) {
+      halves[target] = half_maker_.halves_of(static_cast<Target>(target), entries[target]);
+      patches[count++] = {halves_of_[target].shrink + id, &halves[target].shrink, sizeof(Factors)};
+      patches[count++] = {halves_of_[target].expand + id, &halves[target].expand, sizeof(Factors)};
+    } else {
+      patches[count++] = {table_of_[target] + id, &entries[target], sizeof(Factors)};
+    }
   }
   {
     const std::lock_guard between_forwards(forwards_);

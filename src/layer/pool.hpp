@@ -23,11 +23,16 @@ class AdapterPool::Impl {
   int capacity() const { return static_cast<int>(slots_.size()); }
   std::vector<int> ids() const;
   std::size_t bytes() const;
-  std::size_t table_bytes() const { return tables_.bytes(); }
+  std::size_t table_bytes() const { return tables_.bytes() + half_maker_.bytes(); }
   const AdapterRules& rules() const { return rules_; }
 
   /// Null where the layer has no such matrix, or no slots.
   const Factors* table(Target target) const { return table_of_[static_cast<int>(target)]; }
+  /// For a target that is fully sharded. Its `table` then has no adapters.
+  Halves<const Factors*> halves(Target target) const {
+    const auto [shrink, expand] = halves_of_[static_cast<int>(target)];
+    return {shrink, expand};
+  }
   SlotLookup lookup(const AdapterChoice& choice) const { return {choice, occupied_, capacity()}; }
 
  private:
@@ -45,8 +50,10 @@ class AdapterPool::Impl {
   const AdapterRules rules_;
   const Runtime& runtime_;
   SwapLock& forwards_;
+  const HalfMaker half_maker_;
   Tensor tables_;
   std::array<Factors*, kTargets> table_of_{};
+  std::array<Halves<Factors*>, kRoutedTargets> halves_of_{};
   std::int32_t* occupied_ = nullptr;
 
   std::mutex change_mutex_;         // one change at a time

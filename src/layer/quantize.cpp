@@ -17,8 +17,9 @@ QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& op
   experts.reserve(weight.shape[0]);
   for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert) experts.push_back(weight.select(0, expert));
   std::vector<Tensor> storage;
-  const Projection projection =
-      formats::round_to_nearest("weight", experts, options, {weight.device, weight.dtype, usable_threads(), storage});
+  const formats::Window all{formats::Selection::all(weight.shape[1]), formats::Selection::all(weight.shape[2])};
+  const Projection projection = formats::round_to_nearest("weight", experts, all, options,
+                                                          {weight.device, weight.dtype, usable_threads(), storage});
   return {projection, storage[0], storage[1]};
 }
 

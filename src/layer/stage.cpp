@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "layer/sharded_runner.hpp"
 #include "layer/weight_checks.hpp"
 
 namespace moiety {
@@ -11,6 +12,10 @@ namespace {
 ExpertFactors tables_of(const Context& context, const ExpertWeights& weights, Target gate, Target up, Target down) {
   if (!weights.defined()) return {};
   return {context.pool.table(gate), context.pool.table(up), context.pool.table(down)};
+}
+
+bool shards_adapters(const Context& context, const ExpertWeights& routed) {
+  return context.adapter_group != nullptr && routed.defined();
 }
 
 bool has_fp8(const ExpertWeights& weights) {
@@ -50,7 +55,7 @@ Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWe
                .threads = context.threads,
                .max_adapters = context.pool.capacity(),
                .max_rank = context.pool.capacity() > 0 ? context.pool.rules().max_rank : 0,
-               .hooked = options.hooks.any(),
+               .hooked = options.hooks.any() || shards_adapters(context, routed),
                .fp8_activations = uses_fp8_activations(routed, shared, options),
                .max_sms = options.max_sms},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
@@ -60,6 +65,9 @@ Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWe
   if ((options.adapters_as_hooks || choice_.registered()) && context.pool.capacity() > 0) hook_adapters_in();
   runner_ = choice_.backend->prepare(problem_);
   if (runner_ == nullptr) fail(ErrorCode::kUnsupported, "the back end '{}' prepared no runner", choice_.name);
+  if (shards_adapters(context, routed)) {
+    runner_ = with_sharded_adapters(std::move(runner_), problem_, context, std::bind_front(&Stage::add_lora, this));
+  }
 }
 
 void Stage::hook_adapters_in() {

@@ -6,6 +6,7 @@
 
 #include "core/weight_reader.hpp"
 #include "formats/limits.hpp"
+#include "formats/quantized/unpack.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -90,6 +91,30 @@ bool round_matrix(const TensorView& from, const MatrixForm& form, DType dtype, c
   return true;
 }
 
+// The whole cells of `step` that a range touches, of an axis of `size`.
+Selection whole_cells(Range range, std::int64_t step, std::int64_t size) {
+  const std::int64_t begin = range.begin / step * step;
+  return {{begin, std::min(round_up(range.end(), step), size) - begin}};
+}
+
+// As `round_matrix`. A group's scale depends on all of it, so the groups that the window cuts are rounded whole.
+bool round_window(const TensorView& from, const MatrixForm& whole, Window window, DType dtype, const ExpertSlots& to) {
+  const Window cover{whole_cells(window.rows.range, whole.block_rows, whole.out),
+                     whole_cells(window.columns.range, whole.group_size, whole.in)};
+  const MatrixForm form = form_of(whole, cover);
+  std::vector<Tensor> unused;
+  const TensorView values = window_of(from, cover, unused);
+  if (form.out == window.rows.size() && form.in == window.columns.size()) return round_matrix(values, form, dtype, to);
+
+  const Tensor codes(to.codes.dtype, {}, {form.out, stored_columns(form.format, form.in)});
+  const Tensor scales(form.scale_dtype, {}, {ceil_div(form.out, form.block_rows), ceil_div(form.in, form.group_size)});
+  if (!round_matrix(values, form, dtype, {.codes = codes, .scales = scales})) return false;
+  window.rows.range.begin -= cover.rows.range.begin;
+  window.columns.range.begin -= cover.columns.range.begin;
+  unpack_window({.form = form, .codes = codes, .scales = scales}, window, to);
+  return true;
+}
+
 }  // namespace
 
 void check_quantize_options(const QuantizeOptions& options) {
@@ -104,8 +129,8 @@ void check_quantize_options(const QuantizeOptions& options) {
   }
 }
 
-Projection round_to_nearest(std::string_view name, std::span<const TensorView> experts, const QuantizeOptions& options,
-                            const Destination& to) {
+Projection round_to_nearest(std::string_view name, std::span<const TensorView> experts, const Window& window,
+                            const QuantizeOptions& options, const Destination& to) {
   const std::int64_t out = experts.front().shape[0];
   const std::int64_t in = experts.front().shape[1];
   const bool fp8 = options.format == WeightFormat::kFp8;
@@ -115,11 +140,13 @@ Projection round_to_nearest(std::string_view name, std::span<const TensorView> e
                         .group_size = options.group_size == 0 ? in : std::min(options.group_size, in),
                         .block_rows = fp8 ? std::clamp<std::int64_t>(options.group_size, 1, out) : 1,
                         .scale_dtype = fp8 ? DType::kF32 : to.dtype};
-  return assemble(form, std::ssize(experts), {}, to, [&](std::int64_t expert, const ExpertSlots& slots) {
-    if (round_matrix(experts[expert], form, to.dtype, slots)) return;
-    fail(ErrorCode::kInvalidArgument, "{}: matrix {} cannot be quantised, as it holds a value that is not finite as {}",
-         name, expert, name_of(to.dtype));
-  });
+  return assemble(form_of(form, window), std::ssize(experts), {}, to,
+                  [&](std::int64_t expert, const ExpertSlots& slots) {
+                    if (round_window(experts[expert], form, window, to.dtype, slots)) return;
+                    fail(ErrorCode::kInvalidArgument,
+                         "{}: matrix {} cannot be quantised, as it holds a value that is not finite as {}", name,
+                         expert, name_of(to.dtype));
+                  });
 }
 
 }  // namespace moiety::formats

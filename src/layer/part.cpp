@@ -1,0 +1,65 @@
+#include "layer/part.hpp"
+
+#include <limits>
+#include <utility>
+
+#include "core/text.hpp"
+#include "layer/tensor_checks.hpp"
+#include "moiety/communicator.hpp"
+
+namespace moiety {
+namespace {
+
+// The GPU changes scales every 32 inputs at most, or every 128 with FP8 activations.
+constexpr std::int64_t kSliceUnit = 32;
+constexpr std::int64_t kFp8SliceUnit = 128;
+
+Cut cut_of(std::string_view name, const Shard& shard, const Options& options) {
+  check_range({name, "count"}, shard.count, 1, std::numeric_limits<int>::max());
+  check_range({name, "index"}, shard.index, 0, shard.count - 1);
+  return {shard.index, shard.count, options.fp8_activations ? kFp8SliceUnit : kSliceUnit};
+}
+
+}  // namespace
+
+Cut factor_cut(const Options& options) {
+  const Communicator* group = options.adapter_group.get();
+  if (group == nullptr || options.max_adapters == 0) return {};
+  if (group->size() > 1 && options.max_workspace_bytes > 0) {
+    fail(ErrorCode::kUnsupported,
+         "max_workspace_bytes: ranks would run different chunks, and fully sharded adapters need the same on all");
+  }
+  return {group->rank(), group->size()};
+}
+
+formats::Slices slices_of(const LayerOptions& options) {
+  const formats::Slices slices{.routed = cut_of("shard", options.shard, options),
+                               .shared = cut_of("shared_shard", options.shared_shard.value_or(options.shard), options),
+                               .factors = factor_cut(options)};
+  const Communicator* group = options.adapter_group.get();
+  if (group != nullptr && options.shard != Shard{group->rank(), group->size()}) {
+    fail(ErrorCode::kInvalidArgument, "adapter_group: this is its rank {} of {}, but the layer holds slice {} of {}",
+         group->rank(), group->size(), options.shard.index, options.shard.count);
+  }
+  return slices;
+}
+
+void keep_to_part(LayerWeights& weights, const LayerOptions& options) {
+  const formats::Slices slices = slices_of(options);
+  if (slices.routed.index > 0) weights.routed.down.bias = {};
+  if (slices.shared.index > 0) weights.shared.down.bias = weights.latent_out.bias = {};
+}
+
+HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, AdapterRules rules, Stream stream) {
+  rules.sharding = {};
+  for (int target = 0; target < kTargets; ++target) {
+    const auto [experts, out, in] = formats::whole_shape(spec, static_cast<Target>(target));
+    rules.targets[target] = {experts, out, in};
+  }
+  rules.check(whole);
+  check_finite_as(rules.dtype, whole, stream);  // so that every rank refuses it, or none
+  formats::LoadedFactors part = formats::part_of(whole, spec, stream);
+  return {part.adapter, std::move(part.storage)};
+}
+
+}  // namespace moiety

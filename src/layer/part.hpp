@@ -1,0 +1,22 @@
+// What follows from the options that make a layer one part of a model's.
+#pragma once
+
+#include "formats/formats.hpp"
+#include "layer/factor_layout.hpp"
+#include "moiety/layer.hpp"
+
+namespace moiety {
+
+/// How adapters are fully sharded; it does not divide if they are not.
+Cut factor_cut(const Options& options);
+
+/// Throws if the options do not describe a part.
+formats::Slices slices_of(const LayerOptions& options);
+
+/// Checks the options likewise, and drops the biases that another part adds.
+void keep_to_part(LayerWeights& weights, const LayerOptions& options);
+
+/// `rules` are the part's.
+HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, AdapterRules rules, Stream stream);
+
+}  // namespace moiety
