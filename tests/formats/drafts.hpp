@@ -12,6 +12,7 @@
 #include "formats/formats.hpp"
 #include "formats/json.hpp"
 #include "moiety/error.hpp"
+#include "support/case.hpp"
 #include "support/compare.hpp"
 #include "support/tensors.hpp"
 
@@ -22,7 +23,6 @@ using formats::Json;
 using formats::LoadedFactors;
 using formats::LoadedLayer;
 
-inline const fs::path kCases = "tests/cases";
 /// Before a name in the block of layer 1.
 inline const std::string kBlock = "model.layers.1.mlp.";
 inline const std::string kAdapterBlock = "base_model.model." + kBlock;

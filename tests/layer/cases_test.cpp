@@ -1,60 +1,13 @@
 // Checkpoints and adapters with the outputs that transformers and PEFT give.
 #include <algorithm>
-#include <fstream>
-#include <nlohmann/json.hpp>
 
-#include "formats/safetensors.hpp"
 #include "layer/scene.hpp"
+#include "support/case.hpp"
 
 namespace moiety::test {
 namespace {
 
-namespace fs = std::filesystem;
-
-// Under ctest, the working folder is the project's root.
-const fs::path kCases = "tests/cases";
-
-std::vector<std::string> case_names() {
-  std::vector<std::string> names;
-  std::error_code missing;
-  for (const fs::directory_entry& entry : fs::directory_iterator(kCases, missing)) {
-    if (fs::exists(entry.path() / "case.json")) names.push_back(entry.path().filename());
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
-struct Case {
-  explicit Case(const std::string& name)
-      : folder(kCases / name),
-        description(nlohmann::json::parse(std::ifstream(folder / "case.json"))),
-        file(folder / "expected.safetensors") {}
-
-  LayerRig load(const std::string& backend, LoadOptions options = {}) const {
-    options.backend = backend;
-    LayerRig rig(Layer::load(folder / "model", description.at("layer"), options));
-    for (const std::string name : description.at("adapters")) rig.layer.load_adapter(folder / "adapters" / name);
-    return rig;
-  }
-  LayerBatch batch() const { return {.input = input, .adapters = {.ids = adapter_ids}}; }
-
-  fs::path folder;
-  nlohmann::json description;
-  formats::SafetensorsFile file;
-  Tensor input = file.at("hidden_states").read();
-  Tensor adapter_ids = file.at("adapter_ids").read();
-  Tensor output = file.at("output").read();
-};
-
-class CaseTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
- protected:
-  void SetUp() override {
-    if (backend() == "cuda" && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
-  }
-  static const std::string& backend() { return std::get<1>(GetParam()); }
-
-  const Case given{std::get<0>(GetParam())};
-};
+using CaseTest = OnEveryCase;
 
 TEST_P(CaseTest, AgreesWithPeft) {
   LayerRig rig = given.load(backend());
@@ -83,9 +36,7 @@ TEST_P(CaseTest, AgreesWithPeftThroughHooks) {
   EXPECT_LE(token_error(given.load(backend(), options).run(given.batch()), given.output), kTolerance);
 }
 
-INSTANTIATE_TEST_SUITE_P(, CaseTest,
-                         testing::Combine(testing::ValuesIn(case_names()), testing::Values("reference", "cpu", "cuda")),
-                         [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); });
+MOIETY_ON_EVERY_CASE(CaseTest);
 
 using LoadedLayerTest = BackendTest;
 
@@ -115,7 +66,7 @@ TEST_P(LoadedLayerTest, CountsItsWeightsBytes) {
   LoadOptions options;
   options.backend = backend();
   options.max_adapters = 0;
-  const Layer layer = Layer::load(kCases / "mixtral/model", Case("mixtral").description.at("layer"), options);
+  const Layer layer = Layer::load(kCases / "mixtral/model", Case("mixtral").layer, options);
   const LayerWeights& weights = layer.weights();
   const std::size_t bytes = 2 * (3 * weights.routed.down.weight.elements() + weights.router.weight.elements());
   EXPECT_GE(layer.bytes(), bytes);
@@ -127,7 +78,7 @@ TEST_P(LoadedLayerTest, AFileThatThePoolRefusesIsNamedAndChangesNothing) {
   LoadOptions options;
   options.backend = backend();
   options.max_rank = 4;
-  LayerRig rig(Layer::load(given.folder / "model", given.description.at("layer"), options));
+  LayerRig rig(Layer::load(given.folder / "model", given.layer, options));
   EXPECT_EQ(rig.layer.load_adapter(given.folder / "adapters/fused_r4", 3).id, 3);
   const LayerBatch batch{.input = given.input, .adapters = {tensors.random_ids(shape_of(given.adapter_ids), 3, 3)}};
   const TensorView before = rig.run(batch);
