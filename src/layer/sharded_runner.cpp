@@ -23,17 +23,17 @@ class ShardedRunner final : public Runner {
   }
 
   void run(const Call& call) const override {
-    if (!context_.pool.lookup(call.batch.adapters).any()) return runner_->run(call);
-    // Each captures two pointers, which a std::function holds without allocating.
+    // A batch without adapters has hooks too, since a runner may round differently without them. Each captures two
+    // pointers, which a std::function holds without allocating.
     const Hooks hooks{
         .after_gate_up =
             [this, &call](const HookCall& hook) {
-              if (!hook.shared) add_gate_up(hook, call.workspace.data);
+              if (is_adapted(hook)) add_gate_up(hook, call.workspace.data);
               if (call.hooks.after_gate_up) call.hooks.after_gate_up(hook);
             },
         .after_down =
             [this, &call](const HookCall& hook) {
-              if (!hook.shared) add_down(hook, call.workspace.data);
+              if (is_adapted(hook)) add_down(hook, call.workspace.data);
               if (call.hooks.after_down) call.hooks.after_down(hook);
             },
     };
@@ -47,6 +47,9 @@ class ShardedRunner final : public Runner {
   bool release_quantized_weights() override { return runner_->release_quantized_weights(); }
 
  private:
+  bool is_adapted(const HookCall& hook) const {
+    return !hook.shared && context_.pool.lookup(hook.batch.adapters).any();
+  }
   int matrices() const { return first_ == Target::kGate ? 2 : 1; }
 
   std::size_t shrunk_bytes(std::int64_t tokens) const {

@@ -1,5 +1,4 @@
 // Parts of a layer, all in this process, against the whole.
-#include <fmt/ranges.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -371,7 +370,7 @@ TEST(Slices, BadOptionsAreRefusedWithTheirSizes) {
       LoadOptions options;
       options.backend = "reference";
       set(options);
-      Layer::load(model_of("qwen2_moe"), 1, options);
+      Layer::load(model_of("qwen3_moe"), 1, options);
     };
   };
   const auto group = std::make_shared<ThreadRank>(1, 2, Device());
@@ -415,7 +414,7 @@ TEST(Slices, OnlyTheOwnPartOfAnAdapterIsRead) {
 std::int64_t cached_bytes(const fs::path& file, std::optional<std::size_t> touched = {}) {
   const formats::MappedFile mapped(file);
   const std::string_view bytes = mapped.bytes();
-  if (touched) EXPECT_EQ(bytes[*touched], 0);
+  EXPECT_TRUE(!touched || bytes[*touched] == 0);
   std::vector<unsigned char> pages(ceil_div(bytes.size(), getpagesize()));
   EXPECT_EQ(mincore(const_cast<char*>(bytes.data()), bytes.size(), pages.data()), 0);
   return getpagesize() * std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; });
@@ -428,14 +427,14 @@ TEST(Slices, OnlyTheOwnPartOfACheckpointIsRead) {
   const fs::path& folder = draft.set(R"("hidden_size": 4096, "moe_intermediate_size": 2048)").save();
   std::string header;
   std::int64_t end = 0;
-  const auto add = [&](const std::string& name, const Shape& shape, std::int64_t bytes) {
+  const auto add = [&](const std::string& name, const std::string& shape, std::int64_t bytes) {
     header += text(R"({}"{}{}": {{"dtype": "BF16", "shape": [{}], "data_offsets": [{}, {}]}})", end == 0 ? "{" : ", ",
-                   kBlock, name, fmt::join(shape, ", "), end, end + bytes);
+                   kBlock, name, shape, end, end + bytes);
     end += bytes;
   };
-  add("gate.weight", {8, 4096}, 1 << 16);
-  add("experts.gate_up_proj", {8, 4096, 4096}, 16 * kMatrix);
-  add("experts.down_proj", {8, 4096, 2048}, 8 * kMatrix);
+  add("gate.weight", "8, 4096", 1 << 16);
+  add("experts.gate_up_proj", "8, 4096, 4096", 16 * kMatrix);
+  add("experts.down_proj", "8, 4096, 2048", 8 * kMatrix);
   const fs::path file = folder / "model.safetensors";
   write_bytes(file, safetensors_bytes(header + "}"));
   fs::resize_file(file, fs::file_size(file) + end);
