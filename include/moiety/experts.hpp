@@ -44,8 +44,10 @@ class Experts {
   Experts& operator=(Experts&&) noexcept;
   ~Experts();
 
-  /// Enough for any batch of up to `tokens` tokens.
+  /// Enough for any batch of up to `tokens` tokens with a routing.
   std::size_t workspace_bytes(std::int64_t tokens) const;
+  /// Enough for masked slabs of up to `rows` rows in all.
+  std::size_t slab_workspace_bytes(std::int64_t rows) const;
   /// Neither allocates nor synchronises, and can be captured in a CUDA graph. Threads may call it at once, each with
   /// its own workspace.
   void forward(const Batch& batch, Workspace workspace, Stream stream = {}) const;

@@ -158,7 +158,10 @@ typedef struct moiety_batch {
   moiety_tensor record_ids;     /* [T, k]: receives the routing */
   moiety_tensor record_weights; /* [T, k] */
   /* For the experts alone, with an input of MOIETY_F8_E4M3. */
-  moiety_tensor input_scales; /* [T, 1] or [T, ceil(H / 128)] */
+  moiety_tensor input_scales; /* [T, 1] or [T, ceil(H / 128)]; with slabs its first axis may be split as [E, T / E] */
+  /* For the experts alone. With slab_counts the input is E slabs of T / E rows, and there is no routing. */
+  moiety_tensor slab_counts; /* [E]: how many rows of each slab are in use. The other rows of the output stay */
+  int64_t expected_pairs;    /* about how many pairs reach these experts, or 0; it affects only the speed */
 } moiety_batch;
 void moiety_batch_init(moiety_batch* batch, size_t struct_size);
 
@@ -203,7 +206,8 @@ typedef struct moiety_options {
   int32_t group_size; /* of that format */
   /* For every layer. */
   int32_t fp8_activations;
-  int32_t reserved;
+  int32_t max_sms;
+  size_t max_workspace_bytes;
 } moiety_options;
 void moiety_options_init(moiety_options* options, size_t struct_size);
 
@@ -234,8 +238,10 @@ moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_con
 /** Call it after writing to the weights, so that any copy of them follows. Captured graphs stay valid. */
 moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream);
 
-/** Enough for any batch of up to `tokens` tokens. */
+/** Enough for any batch of up to `tokens` tokens, bar slabs. */
 moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes);
+/** For the experts alone: enough for masked slabs of up to `rows` rows in all. */
+moiety_status moiety_slab_workspace_bytes(const moiety_layer* layer, int64_t rows, size_t* bytes);
 /** With a workspace it neither allocates nor synchronises, can be captured in a CUDA graph, and can be called by
  * several threads at once, each with its own. A whole layer also takes null, and then uses its own, one call at a time.
  */
@@ -248,7 +254,7 @@ moiety_status moiety_reserve(moiety_layer* layer, int64_t tokens);
 moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
                            size_t workspace_bytes, moiety_stream stream);
 
-enum { MOIETY_FAULT_EXPERT_ID = 1, MOIETY_FAULT_ADAPTER_ID = 2 };
+enum { MOIETY_FAULT_EXPERT_ID = 1, MOIETY_FAULT_ADAPTER_ID = 2, MOIETY_FAULT_OVER_CAPACITY = 4 };
 /** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. */
 moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults);
 

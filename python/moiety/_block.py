@@ -35,6 +35,10 @@ class Options(TypedDict, total=False):
     """Apply adapters through the hooks in place of fusing them. It is slower."""
     fp8_activations: bool
     """Round the activations to FP8 for FP8 weights. A back end that is weight-only refuses it."""
+    max_sms: int
+    """On a GPU, leaves the other SMs to communication; 0, the default, for all."""
+    max_workspace_bytes: int
+    """A batch that needs more runs in chunks; 0, the default, for no limit."""
 
 
 def options_to_native(options: Options, **more: object) -> dict[str, object]:

@@ -177,10 +177,11 @@ class Requests(NamedTuple):
 
 
 class Fault(enum.IntFlag):
-    """What a GPU reports where the CPU would raise. It treats the id as -1."""
+    """What a GPU reports where the CPU would raise. It treats a bad id as -1."""
 
     BAD_EXPERT_ID = 1
     BAD_ADAPTER_ID = 2
+    OVER_CAPACITY = 4
 
 
 def number_of(field: str, name: str | None) -> int | None:

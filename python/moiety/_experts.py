@@ -15,6 +15,7 @@ from ._config import (
     dtype_name,
     weights_to_native,
 )
+from ._errors import InvalidArgumentError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,10 +48,14 @@ class Experts(Block[_native.Experts]):
     def config(self) -> ExpertsConfig:
         return self._config
 
+    def slab_workspace_bytes(self, rows: int) -> int:
+        """The scratch memory of a call with masked slabs of up to so many rows in all."""
+        return self._native.slab_workspace_bytes(rows)
+
     def __call__(
         self,
         x: ArrayT,
-        routing: Routing,
+        routing: Routing | None = None,
         adapter_ids: Ids | int | Requests | None = None,
         *,
         out: ArrayT | None = None,
@@ -59,6 +64,8 @@ class Experts(Block[_native.Experts]):
         expert_map: Ids | None = None,
         shared_weights: Array | None = None,
         input_scales: Array | None = None,
+        slab_counts: Ids | None = None,
+        expected_pairs: int = 0,
         workspace: Array | None = None,
     ) -> ArrayT:
         """As calling a `Layer`, with the routing given.
@@ -66,6 +73,10 @@ class Experts(Block[_native.Experts]):
         `expert_map` holds the local expert for each id, or -1 where it is elsewhere. `shared_weights` [T] scales the
         shared expert. An `x` of float8_e4m3fn is multiplied by `input_scales`, [T, 1] or [T, ceil(H / 128)], and its
         output has the experts' dtype.
+
+        With `slab_counts` [E] in place of a routing, `x` is masked slabs, [E, capacity, H]: the first `slab_counts[e]`
+        rows of slab e go to expert e. The other rows of the output are not written. `expected_pairs` is about how many
+        pairs reach these experts, where that is far below what the batch has room for; it affects only the speed.
         """
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
@@ -76,6 +87,14 @@ class Experts(Block[_native.Experts]):
             arrays["shared_weights"] = as_floats(shared_weights, "shared_weights")
         if input_scales is not None:
             arrays["input_scales"] = as_floats(input_scales, "input_scales")
+        if slab_counts is not None:
+            arrays["slab_counts"] = as_ids(slab_counts, "slab_counts")
+            if x.ndim == 3 and x.shape[:1] != arrays["slab_counts"].shape:
+                raise InvalidArgumentError(f"slab_counts: expected one count for each of the {len(x)} slabs of x")
+        elif routing is None:
+            raise InvalidArgumentError("routing: give it, or slab_counts")
+        if expected_pairs:
+            arrays["expected_pairs"] = expected_pairs
         output: ArrayT = self._output(kind, x, out, None if input_scales is None else self._dtype)
         arrays["output"] = output
         self._native.forward(arrays, self._stream())

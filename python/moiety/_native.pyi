@@ -51,6 +51,7 @@ class Block:
 class Experts(Block):
     @staticmethod
     def create(config: _Values, weights: _Values, options: _Values, /) -> Experts: ...
+    def slab_workspace_bytes(self, rows: int, /) -> int: ...
 
 class Layer(Block):
     @staticmethod

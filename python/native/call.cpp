@@ -44,8 +44,8 @@ TensorView PythonCall::take(nb::handle object, std::string_view name, Role role)
   if (role.ids == Role::kAdapterIds && nb::isinstance<nb::int_>(object)) return one_adapter(object);
   const Array array = object.is(input_object_) && !role.written ? input_ : Array(object, name, role.written);
   const int trailing = role.trailing + (name == "output" && callee_.no_combine ? 1 : 0);
-  const TensorView view =
-      role.trailing < 0 ? array.view() : array.by_token(input_.sizes().first(input_.ndim - 1), trailing);
+  const bool keeps_axes = role.trailing < 0 || (name == "input_scales" && has_slabs());
+  const TensorView view = keeps_axes ? array.view() : array.by_token(input_.sizes().first(input_.ndim - 1), trailing);
 
   // Floats cross only when the input does: otherwise one on the host is more likely a mistake, which the layer names.
   const bool may_cross = on_host(input_.device) || (!is_float(view.dtype) && !role.written);
@@ -70,7 +70,8 @@ std::int64_t PythonCall::tokens() const {
 }
 
 void PythonCall::check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const {
-  if (is_float(ids.dtype)) return;
+  // The masked rows of slabs may hold any adapter id.
+  if (is_float(ids.dtype) || (kind == Role::kAdapterIds && has_slabs())) return;
   const Tensor values(DType::kI64, Device{}, std::span(ids.shape.begin(), ids.ndim));
   copy(values, ids);
   const std::span all(static_cast<const std::int64_t*>(values.view().data), ids.elements());
@@ -82,6 +83,13 @@ void PythonCall::check_ids(const TensorView& ids, std::string_view name, Role::I
   if (kind == Role::kSegments) {
     if (!all.empty() && (all.front() < 0 || all.back() > tokens() || !std::is_sorted(all.begin(), all.end()))) {
       refuse(name, "entries cannot fall, and must lie from 0 to the number of tokens, " + std::to_string(tokens()));
+    }
+    return;
+  }
+  if (kind == Role::kSlabCounts) {
+    const std::int64_t capacity = tokens() / callee_.experts;
+    if (std::ranges::any_of(all, [&](std::int64_t count) { return count < 0 || count > capacity; })) {
+      refuse(name, "expected counts from 0 to the capacity, " + std::to_string(capacity));
     }
     return;
   }
@@ -97,9 +105,8 @@ void PythonCall::check_ids(const TensorView& ids, std::string_view name, Role::I
 TensorView PythonCall::stage(const TensorView& host, bool written) {
   const TensorView device = TensorView::contiguous(allocate(host.elements() * size_of(host.dtype)), host.dtype,
                                                    callee_.device, std::span(host.shape.begin(), host.ndim));
-  if (written) {
-    downloads_.push_back({host, device});
-  } else {
+  if (written) downloads_.push_back({host, device});
+  if (!written || has_slabs()) {
     const nb::gil_scoped_release unlocked;
     copy(device, host, stream_);
   }

@@ -19,7 +19,7 @@ struct Callee {
 
 class PythonCall {
  public:
-  /// `arrays` has the names of `for_each_field`, and perhaps "workspace".
+  /// `arrays` has the names of `for_each_field`, and perhaps "workspace" and "expected_pairs".
   PythonCall(const Callee& callee, nb::dict arrays, Stream stream);
   PythonCall(const PythonCall&) = delete;
   PythonCall& operator=(const PythonCall&) = delete;
@@ -33,6 +33,10 @@ class PythonCall {
       for_each_field(result, [&, array = value](std::string_view name, TensorView& view, Role role) {
         if (name == wanted) view = take(array, name, role);
       });
+      if constexpr (std::is_same_v<AnyBatch, Batch>) {
+        if (wanted == "expected_pairs" && !nb::try_cast(value, result.expected_pairs))
+          refuse(wanted, "expected an integer");
+      }
     }
     return result;
   }
@@ -55,6 +59,7 @@ class PythonCall {
   TensorView take(nb::handle object, std::string_view name, Role role);
   TensorView one_adapter(nb::handle id) const;
   std::int64_t tokens() const;
+  bool has_slabs() const { return arrays_.contains("slab_counts"); }
   void check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const;
   TensorView stage(const TensorView& host, bool written);
   void* allocate(std::size_t bytes);

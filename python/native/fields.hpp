@@ -13,7 +13,7 @@ namespace moiety::python {
 
 /// How a call treats one of its tensors.
 struct Role {
-  enum Ids { kNoIds, kAdapterIds, kSegments, kExpertIds, kLocalExperts };
+  enum Ids { kNoIds, kAdapterIds, kSegments, kExpertIds, kLocalExperts, kSlabCounts };
   int trailing = -1;  // its axes after those of the tokens; -1 if it has no entry for each token
   bool written = false;
   Ids ids = kNoIds;
@@ -97,6 +97,7 @@ void for_each_field(Batch& batch, auto visit) {
   visit("expert_map", batch.expert_map, Role{.ids = Role::kLocalExperts});
   visit("shared_weights", batch.shared_weights, Role{.trailing = 0});
   visit("input_scales", batch.input_scales, Role{.trailing = 1});
+  visit("slab_counts", batch.slab_counts, Role{.ids = Role::kSlabCounts});
 }
 
 void for_each_field(LayerBatch& batch, auto visit) {

@@ -53,6 +53,8 @@ AnyOptions to_options(const nb::dict& values) {
   read("max_rank", options.max_rank);
   read("adapters_as_hooks", options.adapters_as_hooks);
   read("fp8_activations", options.fp8_activations);
+  read("max_sms", options.max_sms);
+  read("max_workspace_bytes", options.max_workspace_bytes);
   if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) read("local_experts", options.local_experts);
   options.hooks = {to_hook(nb::object(values["after_gate_up"])), to_hook(nb::object(values["after_down"]))};
   return options;
@@ -119,6 +121,15 @@ AdapterLayout to_layout(const LayoutNumbers& numbers) {
   return layout;
 }
 
+std::size_t workspace_bytes_for(const auto& level, const auto& batch) {
+  return level.workspace_bytes(batch.input.shape[0]);
+}
+
+std::size_t workspace_bytes_for(const Experts& experts, const Batch& batch) {
+  const std::int64_t rows = batch.input.shape[0];
+  return batch.slab_counts.defined() ? experts.slab_workspace_bytes(rows) : experts.workspace_bytes(rows);
+}
+
 template <class Level>
 struct Bound {
   Level level;
@@ -138,7 +149,7 @@ struct Bound {
   void run(nb::dict arrays, std::uintptr_t stream) const {
     PythonCall call(callee, std::move(arrays), to_stream(stream));
     const auto batch = call.batch<AnyBatch>();
-    const Workspace workspace = call.workspace(level.workspace_bytes(batch.input.shape[0]));
+    const Workspace workspace = call.workspace(workspace_bytes_for(level, batch));
     const Unlocked unlocked;
     (level.*kMethod)(batch, workspace, to_stream(stream));
     call.finish();
@@ -209,6 +220,8 @@ void bind_experts(nb::module_& module) {
                     return std::make_unique<Bound<Experts>>(Experts(config, weights.routed, weights.shared, options),
                                                             weights.routed.experts(), config.no_combine);
                   })
+      .def("slab_workspace_bytes",
+           [](const Bound<Experts>& self, std::int64_t rows) { return self.level.slab_workspace_bytes(rows); })
       .def("forward", &Bound<Experts>::run<Batch, &Experts::forward>);
 }
 

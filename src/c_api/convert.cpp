@@ -68,6 +68,7 @@ void pair_batch(auto& c, auto& batch, auto pair) {
   pair(c.expert_map, batch.expert_map, "expert_map");
   pair(c.shared_weights, batch.shared_weights, "shared_weights");
   pair(c.input_scales, batch.input_scales, "input_scales");
+  pair(c.slab_counts, batch.slab_counts, "slab_counts");
 }
 
 void read(const moiety_tensor& tensor, TensorView& view, const char* name) { view = from_c(tensor, name); }
@@ -160,7 +161,7 @@ Batch experts_batch_from_c(const moiety_batch* given) {
     fail(ErrorCode::kInvalidArgument,
          "batch: the experts alone have no router, so no router_logits and nothing to record");
   }
-  Batch batch;
+  Batch batch{.expected_pairs = c.expected_pairs};
   pair_batch(c, batch, read);
   return batch;
 }
@@ -172,6 +173,9 @@ LayerBatch layer_batch_from_c(const moiety_batch* given) {
          "batch: expert_map and shared_weights are for the experts alone; a whole layer makes its own");
   }
   if (c.input_scales.ndim != 0) fail(ErrorCode::kInvalidArgument, "batch: input_scales are for the experts alone");
+  if (c.slab_counts.ndim != 0 || c.expected_pairs != 0) {
+    fail(ErrorCode::kInvalidArgument, "batch: slab_counts and expected_pairs are for the experts alone");
+  }
   LayerBatch batch;
   pair_common(c, batch, batch.replay, read);
   read(c.router_logits, batch.router_logits, "router_logits");
@@ -183,6 +187,7 @@ LayerBatch layer_batch_from_c(const moiety_batch* given) {
 moiety_batch to_c(const Batch& batch) {
   moiety_batch c{sizeof(c)};
   pair_batch(c, batch, write);
+  c.expected_pairs = batch.expected_pairs;
   return c;
 }
 

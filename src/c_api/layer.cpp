@@ -33,6 +33,8 @@ LoadOptions load_options(const moiety_options* given) {
   if (c.quantize != MOIETY_WEIGHTS_PLAIN)
     options.quantize = {to_enum(c.quantize, WeightFormat::kFp4, "quantize"), c.group_size};
   options.fp8_activations = c.fp8_activations != 0;
+  options.max_sms = c.max_sms;
+  options.max_workspace_bytes = c.max_workspace_bytes;
   return options;
 }
 
@@ -135,6 +137,14 @@ moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream) 
 moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes) {
   return guarded([&] {
     *required(bytes, "bytes") = on_either(layer, [&](const auto& level) { return level.workspace_bytes(tokens); });
+  });
+}
+
+moiety_status moiety_slab_workspace_bytes(const moiety_layer* layer, int64_t rows, size_t* bytes) {
+  return guarded([&] {
+    const auto* experts = std::get_if<Experts>(&required(layer, "layer")->level);
+    if (experts == nullptr) fail(ErrorCode::kInvalidArgument, "layer: slabs are for the experts alone");
+    *required(bytes, "bytes") = experts->slab_workspace_bytes(rows);
   });
 }
 

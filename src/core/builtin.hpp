@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "core/adapter_table.hpp"
+#include "core/spelling.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety {
@@ -18,6 +19,7 @@ struct Fused {
   ExpertFactors shared;
   TensorView addend;                // optional, [T, H], any float type: added to the output, last
   std::uint32_t* faults = nullptr;  // on the device; a GPU back end ORs `Fault` bits into it
+  bool masked = false;  // the batch is slabs, perhaps spelled out: a token whose first choice is skipped is not written
 };
 
 struct RouterProblem {
@@ -71,6 +73,11 @@ class BuiltinBackend : public Backend {
  public:
   virtual std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const = 0;
   virtual void add_lora(const LoraUpdate& update) const = 0;
+  /// By default on the host, where the batch is already checked.
+  virtual void spell_out(const Spelling& spelling, Device /*device*/, std::uint32_t* /*faults*/,
+                         Stream /*stream*/) const {
+    for (int row = 0; row < spelling.tokens; ++row) spelling.write(row);
+  }
 };
 
 }  // namespace moiety

@@ -85,7 +85,9 @@ Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
   if (shared_) scratch.routed = take(DType::kF32, {tokens, hidden()});
   scratch.router = take_bytes(router_->workspace_bytes(tokens));
   std::size_t stage_bytes = 0;
-  for (const Stage* stage : stages_) stage_bytes = std::max(stage_bytes, stage->runner().workspace_bytes(tokens));
+  for (const Stage* stage : stages_) {
+    stage_bytes = std::max(stage_bytes, stage->capped_workspace_bytes(tokens, {}, arena.used()));
+  }
   scratch.stage = take_bytes(stage_bytes);
   scratch.bytes = arena.used();
   return scratch;

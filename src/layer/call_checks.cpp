@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/arena.hpp"
+#include "core/spelling.hpp"
 #include "core/text.hpp"
 #include "layer/tensor_checks.hpp"
 
@@ -78,12 +79,32 @@ void CallChecks::adapters(const AdapterChoice& choice) const {
   check_tensor("seg_indptr", choice.seg_indptr, Holds::kIds, device, {choice.req_to_lora.shape[0] + 1});
 }
 
+void CallChecks::slabs(const Batch& batch, std::int64_t experts) const {
+  check_tensor("slab_counts", batch.slab_counts, Holds::kIds, input_.device, {experts});
+  if (batch.routing.ids.defined() || batch.routing.weights.defined() || batch.expert_map.defined()) {
+    fail(ErrorCode::kInvalidArgument,
+         "slab_counts: slabs name their experts, so they take no routing and no expert_map");
+  }
+  if (config_.no_combine)
+    fail(ErrorCode::kInvalidArgument,
+         "slab_counts: a slab's row has only one term, so make the experts without no_combine");
+  if (tokens() % experts != 0) {
+    fail(ErrorCode::kInvalidArgument, "input: its {} rows are not {} equal slabs, one for each expert", tokens(),
+         experts);
+  }
+}
+
 void check_tokens(std::int64_t tokens, int top_k) {
   // Back ends number a batch's pairs, the shared expert's included, in 32 bits.
   check_range("the number of tokens", tokens, 0, std::numeric_limits<std::int32_t>::max() / (top_k + 1));
 }
 
 void check_expert_ids(const char* name, const ExpertLookup& experts, int top_k) {
+  for (std::int64_t slab = 0; slab < experts.slab_counts.rows; ++slab) {
+    if (fits_slab(experts.slab_counts.index(slab), experts.slab_rows)) continue;
+    fail(ErrorCode::kInvalidArgument, "slab_counts: entry {} is {}; expected 0 to the capacity, {}", slab,
+         experts.slab_counts.index(slab), experts.slab_rows);
+  }
   for (std::int64_t token = 0; token < experts.ids.rows; ++token) {
     for (int choice = 0; choice < top_k; ++choice) {
       const std::int64_t id = experts.ids.index(token, choice);
@@ -98,11 +119,11 @@ void check_expert_ids(const char* name, const ExpertLookup& experts, int top_k) 
   }
 }
 
-void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens) {
+void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens, const ExpertLookup& experts) {
   check_segments(slots.seg_indptr, tokens);
   if (!slots.any()) return;
   for (std::int64_t token = 0; token < tokens; ++token) {
-    if (slots.slot_of(token) != kInvalid) continue;
+    if (slots.slot_of(token) != kInvalid || (experts.slab_counts && experts.expert_of(token, 0) == kNone)) continue;
     const std::int64_t id = slots.id_of(token);
     const std::string cause = slots.slots == 0              ? "the layer was made with max_adapters = 0"
                               : id < 0 || id >= slots.slots ? text("ids run from -1 (none) to {}", slots.slots - 1)
@@ -114,16 +135,16 @@ void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens) {
 
 std::size_t with_room_to_align(std::size_t needed) { return needed == 0 ? 0 : needed + Arena::kAlignment; }
 
-Workspace align_workspace(Workspace workspace, std::size_t needed, std::int64_t tokens) {
+Workspace align_workspace(Workspace workspace, std::size_t needed, std::int64_t tokens, const char* sized_by) {
   if (needed == 0) return {};
   const std::size_t given = workspace.data == nullptr ? 0 : workspace.bytes;
   if (given < with_room_to_align(needed)) {
-    fail(ErrorCode::kInvalidArgument, "workspace: {} tokens need {} bytes, got {}; see workspace_bytes", tokens,
-         with_room_to_align(needed), given);
+    fail(ErrorCode::kInvalidArgument, "workspace: {} tokens need {} bytes, got {}; see {}", tokens,
+         with_room_to_align(needed), given, sized_by);
   }
   const auto address = reinterpret_cast<std::uintptr_t>(workspace.data);
   const std::size_t skipped = round_up(address, Arena::kAlignment) - address;
-  return {static_cast<std::byte*>(workspace.data) + skipped, given - skipped};
+  return {static_cast<std::byte*>(workspace.data) + skipped, needed};
 }
 
 }  // namespace moiety

@@ -23,6 +23,8 @@ int usable_threads() {
 
 Context::Context(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : usable_threads()),
+      max_sms(options.max_sms),
+      max_workspace_bytes(options.max_workspace_bytes),
       pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, forwards),
       adapter_group(pool.rules().sharding.divides() ? options.adapter_group : nullptr),
       fault_word_(DType::kI32, device(), {1}) {

@@ -24,6 +24,8 @@ class Context {
   std::size_t bytes() const { return pool.table_bytes() + fault_word_.bytes(); }
 
   const int threads;
+  const int max_sms;
+  const std::size_t max_workspace_bytes;
   /// On a GPU it keeps another thread's swap from falling between the launches of one forward.
   mutable SwapLock forwards;
   AdapterPool::Impl pool;

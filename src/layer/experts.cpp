@@ -1,5 +1,7 @@
 #include "moiety/experts.hpp"
 
+#include <limits>
+
 #include "backends/backends.hpp"
 #include "core/text.hpp"
 #include "layer/call_checks.hpp"
@@ -18,12 +20,21 @@ struct Experts::Impl {
     const Problem& problem = stage.problem();
     const CallChecks checks(batch.input, problem.device, problem.routed.hidden(), problem.config,
                             batch.input.dtype == DType::kF8E4M3 ? Holds::kE4M3 : Holds::kFloats);
+    if (batch.slab_counts.defined()) {
+      if (problem.shared.defined()) {
+        fail(ErrorCode::kInvalidArgument,
+             "slab_counts: a token may lie in several slabs, so its shared expert must run apart from these experts");
+      }
+      checks.slabs(batch, problem.routed.experts());
+    } else {
+      checks.routing("routing", batch.routing);
+    }
+    check_range("expected_pairs", batch.expected_pairs, 0, std::numeric_limits<std::int32_t>::max());
     check_input_scales(batch);
     if (batch.input_scales.defined() && !context.on_host() && stage.choice().backend.get() != &cuda_backend()) {
       fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", stage.choice().name);
     }
     checks.output(batch.output);
-    checks.routing("routing", batch.routing);
     checks.adapters(batch.adapters);
     check_optional("expert_map", batch.expert_map, Holds::kIds, problem.device, {kAnySize});
     if (batch.expert_map.defined() && batch.expert_map.shape[0] == 0) {
@@ -35,16 +46,9 @@ struct Experts::Impl {
     }
   }
 
-  // The fast back ends read FP8 themselves, but their hooks do not.
-  bool widens_input() const {
-    return context.on_host() && (stage.problem().hooked || stage.choice().backend.get() != &cpu_backend());
-  }
-  // The workspace starts with that room.
-  std::size_t input_bytes(std::int64_t tokens) const {
-    return widens_input() ? widened_input_bytes(tokens, stage.problem().routed.hidden()) : 0;
-  }
-  std::size_t needed_bytes(std::int64_t tokens) const {
-    return input_bytes(tokens) + stage.runner().workspace_bytes(tokens);
+  std::size_t needed_bytes(std::int64_t tokens, bool slabs) const {
+    check_tokens(tokens, stage.problem().config.top_k);
+    return tokens == 0 ? 0 : stage.capped_workspace_bytes(tokens, {.slabs = slabs, .fp8_input = true});
   }
 
   Context context;
@@ -56,6 +60,7 @@ Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const
   check_options(options);
   check_experts(config, routed, shared);
   impl_ = std::make_unique<Impl>(config, routed, shared, options);
+  impl_->needed_bytes(1, false);  // refuses a cap that no batch fits
 }
 
 Experts::Experts(Experts&&) noexcept = default;
@@ -63,8 +68,11 @@ Experts& Experts::operator=(Experts&&) noexcept = default;
 Experts::~Experts() = default;
 
 std::size_t Experts::workspace_bytes(std::int64_t tokens) const {
-  check_tokens(tokens, impl_->stage.problem().config.top_k);
-  return tokens == 0 ? 0 : with_room_to_align(impl_->needed_bytes(tokens));
+  return with_room_to_align(impl_->needed_bytes(tokens, false));
+}
+
+std::size_t Experts::slab_workspace_bytes(std::int64_t rows) const {
+  return with_room_to_align(impl_->needed_bytes(rows, true));
 }
 
 void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) const {
@@ -73,17 +81,17 @@ void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) co
   impl_->check(batch);
   const std::int64_t tokens = batch.input.shape[0];
   if (tokens == 0) return;
-  workspace = align_workspace(workspace, impl_->needed_bytes(tokens), tokens);
-  const std::size_t input_bytes = impl_->input_bytes(tokens);
-  const Workspace rest{static_cast<std::byte*>(workspace.data) + input_bytes, workspace.bytes - input_bytes};
+  const bool slabs = batch.slab_counts.defined();
+  workspace = align_workspace(workspace, impl_->needed_bytes(tokens, slabs), tokens,
+                              slabs ? "slab_workspace_bytes" : "workspace_bytes");
 
   const SwapLock::Reading no_swaps(context.forwards);
   if (context.on_host()) {
-    check_expert_ids("routing", {batch, stage.problem().routed.experts()}, stage.problem().config.top_k);
-    check_adapter_ids(context.pool.lookup(batch.adapters), tokens);
+    const ExpertLookup experts(batch, stage.problem().routed.experts());
+    check_expert_ids("routing", experts, stage.problem().config.top_k);
+    check_adapter_ids(context.pool.lookup(batch.adapters), tokens, experts);
   }
-  const bool widens = batch.input_scales.defined() && impl_->widens_input();
-  stage.run(widens ? with_widened_input(batch, workspace.data) : batch, rest, stream);
+  stage.run(batch, workspace, stream);
 }
 
 void Experts::weights_changed(Stream stream) {

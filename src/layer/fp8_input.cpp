@@ -14,8 +14,15 @@ void check_input_scales(const Batch& batch) {
     fail(ErrorCode::kInvalidArgument, "input_scales: only an input of f8_e4m3 has them, and it is {}",
          name_of(input.dtype));
   }
-  const std::int64_t groups = batch.input_scales.shape[1] == 1 ? 1 : ceil_div(input.shape[1], kInputScaleGroup);
-  check_tensor("input_scales", batch.input_scales, Holds::kScales, input.device, {input.shape[0], groups});
+  const TensorView& scales = batch.input_scales;
+  const bool by_slab = batch.slab_counts.defined() && scales.ndim == 3;
+  const std::int64_t groups = scales.shape[by_slab ? 2 : 1] == 1 ? 1 : ceil_div(input.shape[1], kInputScaleGroup);
+  if (by_slab) {
+    const std::int64_t slabs = batch.slab_counts.shape[0];
+    check_tensor("input_scales", scales, Holds::kScales, input.device, {slabs, input.shape[0] / slabs, groups});
+  } else {
+    check_tensor("input_scales", scales, Holds::kScales, input.device, {input.shape[0], groups});
+  }
 }
 
 std::size_t widened_input_bytes(std::int64_t tokens, std::int64_t hidden) {

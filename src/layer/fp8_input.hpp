@@ -8,7 +8,7 @@
 
 namespace moiety {
 
-/// Checks `batch.input_scales` against the input, whose shape is already checked.
+/// Checks `batch.input_scales` against the input and any slabs, whose shapes are already checked.
 void check_input_scales(const Batch& batch);
 
 /// The workspace that a widened input takes, a multiple of the workspace's alignment.

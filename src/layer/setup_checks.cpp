@@ -2,6 +2,7 @@
 
 #include <bitset>
 #include <cmath>
+#include <limits>
 
 #include "core/text.hpp"
 #include "layer/tensor_checks.hpp"
@@ -128,6 +129,7 @@ std::int64_t check_latent(const ExpertsConfig& config, const LayerWeights& weigh
 
 void check_options(const Options& options) {
   check_range("threads", options.threads, 0, kMaxThreads);
+  check_range("max_sms", options.max_sms, 0, std::numeric_limits<int>::max());
   check_range("max_adapters", options.max_adapters, 0, kMaxAdapters);
   check_range("max_rank", options.max_rank, options.max_adapters > 0 ? 1 : 0, kMaxRank);
 }

@@ -1,8 +1,12 @@
 #include "layer/stage.hpp"
 
+#include <algorithm>
 #include <utility>
 
+#include "backends/backends.hpp"
 #include "core/text.hpp"
+#include "layer/call_checks.hpp"
+#include "layer/fp8_input.hpp"
 #include "layer/sharded_runner.hpp"
 #include "layer/weight_checks.hpp"
 
@@ -27,6 +31,10 @@ bool uses_fp8_activations(const ExpertWeights& routed, const ExpertWeights& shar
   if (!options.fp8_activations || has_fp8(routed) || has_fp8(shared)) return options.fp8_activations;
   if (!routed.defined()) return false;  // a latent layer's shared expert may be plain
   fail(ErrorCode::kInvalidArgument, "fp8_activations: they need FP8 weights, and these experts have none");
+}
+
+Workspace after(Workspace workspace, std::size_t bytes) {
+  return {static_cast<std::byte*>(workspace.data) + bytes, workspace.bytes - bytes};
 }
 
 }  // namespace
@@ -57,7 +65,7 @@ Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWe
                .max_rank = context.pool.capacity() > 0 ? context.pool.rules().max_rank : 0,
                .hooked = options.hooks.any() || shards_adapters(context, routed),
                .fp8_activations = uses_fp8_activations(routed, shared, options),
-               .max_sms = options.max_sms},
+               .max_sms = context.max_sms},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
       routed_factors_(tables_of(context, routed, Target::kGate, Target::kUp, Target::kDown)),
       shared_factors_(shared_factors),
@@ -121,8 +129,81 @@ void Stage::release_quantized_weights(std::vector<const void*>& released) {
   }
 }
 
+// The fast back ends read FP8 themselves, but their hooks on the host do not.
+bool Stage::widens(BatchForm form) const {
+  return form.fp8_input && context_.on_host() && (problem_.hooked || choice_.backend.get() != &cpu_backend());
+}
+
+std::int64_t Stage::input_width() const {
+  return (problem_.routed.defined() ? problem_.routed : problem_.shared).hidden();
+}
+
+std::size_t Stage::workspace_bytes(std::int64_t tokens, BatchForm form) const {
+  if (!form.slabs)
+    return (widens(form) ? widened_input_bytes(tokens, input_width()) : 0) + runner_->workspace_bytes(tokens);
+  const std::optional<std::size_t> bytes = widens(form) ? std::nullopt : runner_->slab_workspace_bytes(tokens);
+  return bytes ? *bytes : chunk_bytes(tokens, form);
+}
+
+std::size_t Stage::chunk_bytes(std::int64_t tokens, BatchForm form) const {
+  Arena arena;
+  take_spelling(arena, tokens, problem_.config.top_k, input_width(), form.slabs);
+  return arena.used() + workspace_bytes(tokens, {.fp8_input = form.fp8_input});
+}
+
+std::size_t Stage::capped_workspace_bytes(std::int64_t tokens, BatchForm form, std::size_t besides) const {
+  const std::size_t whole = workspace_bytes(tokens, form);
+  const std::size_t cap = context_.max_workspace_bytes / Arena::kAlignment * Arena::kAlignment;
+  if (context_.max_workspace_bytes == 0 || with_room_to_align(besides + whole) <= cap) return whole;
+  const std::size_t least =
+      round_up(with_room_to_align(besides + std::min(whole, chunk_bytes(1, form))), Arena::kAlignment);
+  if (least > cap) {
+    fail(ErrorCode::kInvalidArgument, "max_workspace_bytes: it is {}, and even in chunks {} tokens need {}",
+         context_.max_workspace_bytes, tokens, least);
+  }
+  return cap - besides - Arena::kAlignment;
+}
+
 void Stage::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {
-  Fused fused{.addend = addend, .faults = context_.faults()};
+  const std::int64_t tokens = batch.input.shape[0];
+  const BatchForm form{.slabs = batch.slab_counts.defined(), .fp8_input = batch.input_scales.defined()};
+  const bool readable = !form.slabs || (!widens(form) && runner_->slab_workspace_bytes(1).has_value());
+  if (readable && workspace_bytes(tokens, form) <= workspace.bytes) {
+    run_whole(batch, form, workspace, stream, addend);
+  } else {
+    run_in_chunks(batch, form, workspace, stream, addend);
+  }
+}
+
+void Stage::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                          const TensorView& addend) const {
+  const std::int64_t tokens = batch.input.shape[0];
+  const auto bytes_for = [&](std::int64_t length) { return chunk_bytes(length, form); };
+  const std::int64_t length = chunk_length(tokens, workspace.bytes, bytes_for);
+  if (bytes_for(length) > workspace.bytes) {
+    fail(ErrorCode::kInvalidArgument, "workspace: even one token needs {} bytes, got {}", bytes_for(1),
+         workspace.bytes);
+  }
+  for (std::int64_t first = 0; first < tokens; first += length) {
+    const Chunk chunk{first, std::min(length, tokens - first)};
+    Arena arena(workspace.data);
+    Spelling spelling = take_spelling(arena, length, problem_.config.top_k, input_width(), form.slabs);
+    const Batch piece = chunk_of(batch, chunk, problem_.routed.experts(), spelling);
+    if (form.slabs || spelling.adapter_ids != nullptr) {
+      choice_.builtin->spell_out(spelling, problem_.device, context_.faults(), stream);
+    }
+    run_whole(piece, form, after(workspace, arena.used()), stream, chunk.of(addend));
+  }
+}
+
+void Stage::run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                      const TensorView& addend) const {
+  if (widens(form)) {
+    const std::size_t bytes = widened_input_bytes(batch.input.shape[0], input_width());
+    return run_whole(with_widened_input(batch, workspace.data), {.slabs = form.slabs}, after(workspace, bytes), stream,
+                     addend);
+  }
+  Fused fused{.addend = addend, .faults = context_.faults(), .masked = form.slabs};
   if (fuses_adapters_) {
     fused.slots = context_.pool.lookup(batch.adapters);
     fused.routed = routed_factors_;

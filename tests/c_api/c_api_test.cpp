@@ -296,6 +296,27 @@ TEST_P(CInterface, RunsTheExpertsAloneWithAPool) {
   EXPECT_EQ(faults, backend() == "cuda" ? std::uint32_t{MOIETY_FAULT_ADAPTER_ID} : 0);
 }
 
+TEST_P(CInterface, TakesSlabsWithinLimits) {
+  const Batch slabs{.input = tensors.to(device(), tensors.random(DType::kF32, {24, 64})),
+                    .output = tensors.dirty(DType::kF32, {24, 64}, device()),
+                    .slab_counts = ids({3, 0, 1, 2, 0, 0, 3, 1}),
+                    .expected_pairs = 10};
+  ExpertsRig rig(backend(), {.top_k = 2}, {.routed = host_weights.routed});
+  options.max_sms = 1;
+  options.max_workspace_bytes = rig.experts.workspace_bytes(4);
+  ASSERT_OK(make(moiety_experts_create, {.routed = weights.routed}));
+  std::size_t bytes = 0;
+  ASSERT_OK(moiety_slab_workspace_bytes(layer.get(), 24, &bytes));
+  EXPECT_EQ(bytes, options.max_workspace_bytes);
+  batch = to_c(slabs);
+  ASSERT_OK(forward());
+  EXPECT_TRUE(same_bits(output, rig.run(slabs)));
+
+  ASSERT_OK(make(moiety_layer_create, {.router = weights.router, .routed = weights.routed}));
+  EXPECT_TRUE(fails(moiety_slab_workspace_bytes(layer.get(), 24, &bytes), "for the experts alone"));
+  EXPECT_TRUE(fails(moiety_forward(layer.get(), &batch, nullptr, 0, nullptr), "for the experts alone"));
+}
+
 TEST_P(CInterface, FollowsAnUpdateOfTheWeights) {
   ASSERT_OK(make_experts());
   host_weights.routed.down.weight = tensors.random(DType::kBF16, {8, 64, 32});

@@ -46,6 +46,53 @@ def test_own_workspace(backend):
     assert same(experts(*problem.inputs(rig), workspace=workspace), experts(*problem.inputs(rig)))
 
 
+def test_slabs_match_numpy_and_leave_other_rows(rig):
+    experts, adapter = problem.experts(rig, max_sms=3), problem.adapter()
+    slot = experts.load_adapter(adapter)
+    capacity = problem.TOKENS
+    slabs = np.full((problem.EXPERTS, capacity, problem.HIDDEN), np.nan, np.float32)
+    adapter_ids = np.full(slabs.shape[:2], 999)
+    counts = np.zeros(problem.EXPERTS, np.int32)
+    rows = np.zeros_like(problem.ids)
+    for (token, choice), expert in np.ndenumerate(problem.ids):
+        rows[token, choice] = counts[expert]
+        counts[expert] += 1
+    slabs[problem.ids, rows], adapter_ids[problem.ids, rows] = problem.x[:, None], slot
+
+    def run(ids):
+        out = rig.array(np.full_like(slabs, 7))
+        experts(rig.array(slabs), None, ids, slab_counts=rig.array(counts), expected_pairs=24, out=out)
+        assert (host(out)[np.arange(capacity) >= counts[:, None]] == 7).all()
+        return host(out)[problem.ids, rows] * problem.weights[..., None]
+
+    assert token_error(run(None), problem.terms()) < TOLERANCE
+    assert token_error(run(rig.array(adapter_ids)) - run(None), problem.terms(adapter) - problem.terms()) < TOLERANCE
+    with pytest.raises(moiety.InvalidArgumentError, match="capacity, 12"):
+        experts(rig.array(slabs), slab_counts=[0, 13, 0, 0])
+    with pytest.raises(moiety.InvalidArgumentError, match="each of the 2 slabs"):
+        experts(rig.array(slabs[:2]), slab_counts=counts)
+    with pytest.raises(moiety.InvalidArgumentError, match="routing: give it"):
+        experts(rig.array(slabs))
+
+
+def test_slabs_of_fp8_with_transposed_scales(backend):
+    rig = Rig(backend, "torch")
+    weights = moiety.ExpertWeights.fused(rig.weight(problem.random(2, 16, 256)), rig.weight(problem.random(2, 256, 8)))
+    experts = moiety.Experts(moiety.ExpertsConfig(1), weights, backend=backend)
+    codes = rig.array(problem.random(2, 3, 256) * 16).to(torch.float8_e4m3fn)
+    scales = rig.array(np.arange(1, 13, dtype=np.float32).reshape(2, 2, 3) / 8).transpose(1, 2)
+    widened = codes.float() * scales.repeat_interleave(128, 2)
+    y = experts(codes, slab_counts=[3, 3], input_scales=scales)
+    assert token_error(y, experts(widened, slab_counts=[3, 3])) < TOLERANCE
+
+
+def test_a_capped_workspace_changes_no_bit(rig):
+    experts = problem.experts(rig)
+    capped = problem.experts(rig, max_workspace_bytes=experts.workspace_bytes(5))
+    assert capped.workspace_bytes(problem.TOKENS) == capped.slab_workspace_bytes(10**6) == experts.workspace_bytes(5)
+    assert same(capped(*problem.inputs(rig)), experts(*problem.inputs(rig)))
+
+
 def test_keeps_the_memory_of_a_parameter(backend):
     rig = Rig(backend, "torch")
     gate_up, down = (torch.nn.Parameter(rig.weight(weight)) for weight in (problem.gate_up, problem.down))

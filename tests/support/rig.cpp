@@ -46,8 +46,13 @@ TensorView ExpertsRig::run(const Batch& batch) {
                     .output = output_for(tensors, device, config, batch.input, batch.output),
                     .expert_map = scratch.to(device, batch.expert_map),
                     .shared_weights = scratch.to(device, batch.shared_weights),
-                    .input_scales = scratch.to(device, batch.input_scales)};
-  experts.forward(moved, scratch.workspace(experts.workspace_bytes(batch.input.shape[0]), device));
+                    .input_scales = scratch.to(device, batch.input_scales),
+                    .slab_counts = scratch.to(device, batch.slab_counts),
+                    .expected_pairs = batch.expected_pairs};
+  const std::int64_t tokens = batch.input.shape[0];
+  const std::size_t bytes =
+      batch.slab_counts.defined() ? experts.slab_workspace_bytes(tokens) : experts.workspace_bytes(tokens);
+  experts.forward(moved, scratch.workspace(bytes, device));
   synchronize(device);
   return moved.output;
 }

@@ -89,6 +89,7 @@ void ExpertPass::run(const Call& call) {
 
   const bool linear = !set_.up.defined();
   parallel_for(set_.threads, tokens_.count, [&](std::int64_t token) {
+    if (call.fused.masked && experts.expert_of(tokens_.first + token, 0) < 0) return;
     if (call.batch.input_scales.defined()) return widen_fp8(call.batch, tokens_.first + token, inputs_, token);
     (linear ? activations_ : inputs_).set(token, {call.batch.input, tokens_.first + token});
   });

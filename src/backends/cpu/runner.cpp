@@ -81,6 +81,7 @@ class CpuRunner final : public Runner {
     const Batch& batch = call.batch;
     const int top_k = routed_ ? config_.top_k : 0;
     const ExpertLookup experts(batch, routed_ ? routed_->source.experts() : 0);
+    if (call.fused.masked && experts.expert_of(token, 0) < 0) return;
     std::optional<float> weights[kMaxTopK];  // none for a skipped pair
     for (int choice = 0; choice < top_k; ++choice) {
       if (experts.expert_of(token, choice) < 0) continue;

@@ -7,7 +7,7 @@ set(MOIETY_CUDA_ARCH_FLAGS "-gencode=arch=compute_90a,code=sm_90a" CACHE INTERNA
 
 moiety_add_part(cuda
   backend.cpp layout.cpp runner.cpp
-  plan/long_plan.cu plan/short_plan.cu combine/combine.cu staged/activate.cu
+  plan/long_plan.cu plan/short_plan.cu combine/combine.cu staged/activate.cu staged/spell_out.cu
   packed/operands.cu packed/order.cpp packed/pack.cu packed/weights.cpp
   hopper/launcher.cpp hopper/tile_choice.cpp hopper/weights.cpp)
 target_compile_options(moiety_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>)

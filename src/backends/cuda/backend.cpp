@@ -5,6 +5,7 @@
 #include "backends/cuda/router/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
+#include "backends/cuda/staged/spell_out.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -37,6 +38,10 @@ class CudaBackend final : public BuiltinBackend {
     return cuda::make_router(problem);
   }
   void add_lora(const LoraUpdate& update) const override { cuda::add_lora(update); }
+  void spell_out(const Spelling& spelling, Device device, std::uint32_t* faults, Stream stream) const override {
+    const cuda::DeviceGuard guard(device.index);
+    cuda::launch_spell_out(spelling, faults, stream);
+  }
 };
 
 }  // namespace

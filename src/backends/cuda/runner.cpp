@@ -206,6 +206,7 @@ class CudaRunner final : public Runner {
                       terms(kShared, batch.shared_weights)},
             .routed_scale = config.routed_scaling_factor,
             .separate = separate,
+            .masked = call.fused.masked,
             .addend = Strided(call.fused.addend),
             .output = Strided(separate ? batch.output.select(1, 0) : batch.output),
             .output_choice_stride = separate ? batch.output.strides[1] : 0};

@@ -104,6 +104,10 @@ class Pass {
 
   int choices() const { return choices_; }
 
+  int expert_of(std::int64_t token, int choice) const {
+    return shared_ ? 0 : ExpertLookup(call_->batch, weights_.experts()).expert_of(token, choice);
+  }
+
   /// What one expert adds to one element of a token's output.
   double term(std::int64_t token, int choice, std::int64_t column) const {
     if (expert_of(token, choice) < 0) return 0;
@@ -121,10 +125,6 @@ class Pass {
   };
 
   bool weights_input() const { return !shared_ && problem_.config.weight_on_input; }
-
-  int expert_of(std::int64_t token, int choice) const {
-    return shared_ ? 0 : ExpertLookup(call_->batch, weights_.experts()).expert_of(token, choice);
-  }
 
   double routing_weight(std::int64_t token, int choice) const {
     const Strided weights(shared_ ? call_->batch.shared_weights : call_->batch.routing.weights);
@@ -211,6 +211,7 @@ class ReferenceRunner final : public Runner {
   }
 
   void write_output(const Call& call, const Pass& routed, const Pass& shared, std::int64_t token) const {
+    if (call.fused.masked && routed.expert_of(token, 0) < 0) return;
     const TensorView& output = call.batch.output;
     for (std::int64_t column = 0; column < output.shape[output.ndim - 1]; ++column) {
       if (problem_.config.no_combine) {

@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   find_rows(first_choice);
   const int shared_row = shared.rows != nullptr ? __ldcg(shared.row_of_pair + token) : kNone;
   wait_for_previous_kernel();
-  if (feature >= combine.hidden) return;
+  if (feature >= combine.hidden || (combine.masked && rows[0] < 0)) return;
 
   Eight<Type> shared_values;
   if (shared_row >= 0) shared_values.load(combine, shared, shared_row, token, feature);

@@ -22,6 +22,7 @@ struct Combine {
   Terms terms[kBanks];
   float routed_scale;
   bool separate;  // each routed term is an output row of its own
+  bool masked;    // a token whose first choice is skipped is not written
   Strided addend;
   Strided output;
   std::int64_t output_choice_stride;

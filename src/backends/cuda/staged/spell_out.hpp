@@ -1,0 +1,11 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/spelling.hpp"
+
+namespace moiety::cuda {
+
+void launch_spell_out(const Spelling& spelling, std::uint32_t* faults, Stream stream);
+
+}  // namespace moiety::cuda
