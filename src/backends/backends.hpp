@@ -7,6 +7,8 @@ namespace moiety {
 
 /// In a build without nvcc it refuses every problem, and says why.
 const BuiltinBackend& cuda_backend();
+/// The same, with the portable kernel even on Hopper.
+const BuiltinBackend& portable_cuda_backend();
 const BuiltinBackend& cpu_backend();
 const BuiltinBackend& reference_backend();
 

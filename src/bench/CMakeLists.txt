@@ -6,7 +6,8 @@ set_source_files_properties(host_rates.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
 if(MOIETY_CUDA)
   target_sources(moiety_bench PRIVATE cuda_machine.cu cuda_rates.cu)
-  target_compile_options(moiety_bench PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")
+  string(REPLACE _90 _90a flags "${MOIETY_CUDA_ARCH_FLAGS}")  # Hopper's matrix rate needs wgmma
+  target_compile_options(moiety_bench PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
   target_link_libraries(moiety PRIVATE ${CMAKE_DL_LIBS})
 else()
   target_sources(moiety_bench PRIVATE no_cuda_machine.cpp)

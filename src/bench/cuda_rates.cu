@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "backends/cuda/runtime/mma.cuh"
 #include "bench/cuda_support.cuh"
 #include "bench/timing.hpp"
 
@@ -126,10 +127,10 @@ __global__ void __launch_bounds__(128 * kWarpgroups) multiply_tiles(std::uint32_
   constexpr int kTileValues = (kTileM + kTileN) * kTileK;
   __shared__ alignas(128) std::uint16_t values[kTiles * kTileValues];
   for (int i = threadIdx.x; i < kTiles * kTileValues; i += blockDim.x) values[i] = to_bf16(random_value(i, 3));
+  float sums[kTileM * kTileN / 128] = {};
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncthreads();
-
-  float sums[kTileM * kTileN / 128] = {};
   for (int repeat = 0; repeat < kRepeats; ++repeat) {
     asm volatile("wgmma.fence.sync.aligned;" : MOIETY_64_SUMS::"memory");
 #pragma unroll
@@ -146,10 +147,19 @@ __global__ void __launch_bounds__(128 * kWarpgroups) multiply_tiles(std::uint32_
     }
     asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" : MOIETY_64_SUMS::"memory");
   }
+#else
+  __syncthreads();
+  const uint4 a = reinterpret_cast<const uint4*>(values)[threadIdx.x];
+  const uint2 b = reinterpret_cast<const uint2*>(values + kTileValues)[threadIdx.x];
+  for (int repeat = 0; repeat < kRepeats * kTiles; ++repeat) {
+#pragma unroll
+    for (int i = 0; i < kTileN / 8; ++i) cuda::ptx::mma<DType::kBF16>(sums + 4 * i, a, b);
+  }
+#endif
   if (sums[0] == 1) *sink = 1;
 }
 
-double wgmma_rate(cudaStream_t stream, int processors, std::uint32_t* sink) {
+double tensor_core_rate(cudaStream_t stream, int processors, std::uint32_t* sink) {
   const double time =
       burst_median_us(stream, [&] { multiply_tiles<<<processors, 128 * kWarpgroups, 0, stream>>>(sink); });
   return 2.0 * kTileM * kTileN * kTileK * kTiles * kRepeats * kWarpgroups * processors / time;
@@ -202,7 +212,8 @@ Rates measure_cuda_rates(const Machine& machine, DType dtype, bool try_cublas) {
   auto* sink = static_cast<std::uint32_t*>(sink_memory.view().data);
   const double bandwidth = read_bandwidth(machine, processors, sink);
   if (const auto rate = try_cublas ? cublas_rate(machine, dtype) : std::nullopt) return {bandwidth, *rate, "cuBLAS"};
-  return {bandwidth, wgmma_rate(cuda::native(machine.stream()), processors, sink), "a wgmma loop, for want of cuBLAS"};
+  return {bandwidth, tensor_core_rate(cuda::native(machine.stream()), processors, sink),
+          "a tensor-core loop, for want of cuBLAS"};
 }
 
 }  // namespace moiety::bench

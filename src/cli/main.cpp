@@ -87,7 +87,8 @@ struct RunCommand {
         ->type_name("FILE")
         ->required();
     add_processor(command, request.options.device, request.options.threads);
-    command.add_option("--backend", request.options.backend, "auto, cuda, cpu or reference")->type_name("NAME");
+    command.add_option("--backend", request.options.backend, "auto, cuda, cuda-sm80, cpu or reference")
+        ->type_name("NAME");
     add_choice(command, "--dtype", request.options.dtype,
                {{"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}},
                "Of the experts in memory. Default: the checkpoint's");

@@ -31,7 +31,7 @@ struct Experts::Impl {
     }
     check_range("expected_pairs", batch.expected_pairs, 0, std::numeric_limits<std::int32_t>::max());
     check_input_scales(batch);
-    if (batch.input_scales.defined() && !context.on_host() && stage.choice().backend.get() != &cuda_backend()) {
+    if (batch.input_scales.defined() && !context.on_host() && stage.choice().registered()) {
       fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", stage.choice().name);
     }
     checks.output(batch.output);

@@ -45,8 +45,8 @@ class Registry {
 
  private:
   mutable std::mutex mutex_;
-  std::vector<BackendChoice> entries_{choice_of(cuda_backend()), choice_of(cpu_backend()),
-                                      choice_of(reference_backend())};
+  std::vector<BackendChoice> entries_{choice_of(cuda_backend()), choice_of(portable_cuda_backend()),
+                                      choice_of(cpu_backend()), choice_of(reference_backend())};
 };
 
 std::optional<std::string> why_not(const BackendChoice& entry, const Problem& problem) {
@@ -88,7 +88,8 @@ BackendChoice choose_backend(const std::string& name, const Problem& problem) {
   check_backend_name(name);
   std::string reasons;
   for (BackendChoice& entry : Registry::instance().entries()) {
-    if (name == kAuto ? entry.builtin == &reference_backend() : entry.name != name) continue;
+    const bool only_by_name = entry.builtin == &reference_backend() || entry.builtin == &portable_cuda_backend();
+    if (name == kAuto ? only_by_name : entry.name != name) continue;
     const std::optional<std::string> reason = why_not(entry, problem);
     if (!reason) {
       if (entry.registered())
@@ -105,7 +106,8 @@ Device default_device_for(const std::string& name) {
   if (name == cpu_backend().name() || name == reference_backend().name()) return {};
   const Device best = Device::best();
   // Asking for a GPU that is not there gives the reason.
-  return name == cuda_backend().name() ? Device{DeviceKind::kCuda, best.index} : best;
+  const bool names_gpu = name == cuda_backend().name() || name == portable_cuda_backend().name();
+  return names_gpu ? Device{DeviceKind::kCuda, best.index} : best;
 }
 
 Problem with_adapters_as_hooks(Problem problem) {

@@ -87,7 +87,7 @@ TEST_P(GraphTest, FollowsWeightsThatChangeAfterTheCapture) {
   }
 }
 
-MOIETY_ON_BACKENDS(GraphTest, "cuda");
+MOIETY_ON_BACKENDS(GraphTest, "cuda", "cuda-sm80");
 
 }  // namespace
 }  // namespace moiety::test

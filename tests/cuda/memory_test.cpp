@@ -93,7 +93,7 @@ TEST_P(MemoryTest, StaysFlatOverAThousandSwaps) {
   }
 }
 
-MOIETY_ON_BACKENDS(MemoryTest, "cuda");
+MOIETY_ON_BACKENDS(MemoryTest, "cuda", "cuda-sm80");
 
 }  // namespace
 }  // namespace moiety::test

@@ -96,7 +96,7 @@ TEST_P(StreamsTest, WildIdsCountAsNoneAndSetTheirBits) {
   }
 }
 
-MOIETY_ON_BACKENDS(StreamsTest, "cuda");
+MOIETY_ON_BACKENDS(StreamsTest, "cuda", "cuda-sm80");
 
 }  // namespace
 }  // namespace moiety::test

@@ -172,7 +172,7 @@ MOIETY_ON_FAST_BACKENDS(Registered);
 TEST(Registry, ListsEachNameOnceAndKeepsTheBuiltInNames) {
   register_backend(std::make_shared<Borrowing>());
   register_backend(std::make_shared<Borrowing>());
-  EXPECT_EQ(backend_names(), (std::vector<std::string>{"cuda", "cpu", "reference", "borrowing"}));
+  EXPECT_EQ(backend_names(), (std::vector<std::string>{"cuda", "cuda-sm80", "cpu", "reference", "borrowing"}));
   const std::shared_ptr<const Backend> builtin(std::shared_ptr<void>(), &reference_backend());
   EXPECT_TRUE(throws("the name 'reference' is reserved", [&] { register_backend(builtin); }));
   EXPECT_TRUE(throws("null", [] { register_backend(nullptr); }));

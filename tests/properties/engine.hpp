@@ -1,4 +1,4 @@
-// What the properties are checked on: the cpu back end with each instruction set, and the cuda back end.
+// What the properties are checked on: the cpu back end with each instruction set, and both CUDA kernels.
 #pragma once
 
 #include <cstdlib>
@@ -14,7 +14,7 @@ struct Engine {
   std::string backend;
   const cpu::Isa* isa = nullptr;
 
-  std::string name() const { return isa == nullptr ? backend : backend + "_" + isa->name; }
+  std::string name() const { return isa == nullptr ? name_in_tests(backend) : backend + "_" + isa->name; }
   bool available() const { return isa == nullptr ? has_gpu() : isa->kernels != nullptr; }
 
   /// Whether it rounds inputs and intermediate values to the weights' type. Sums are always f32.

@@ -29,8 +29,8 @@ std::vector<Case> all_cases() {
   std::vector<Case> cases;
   for (const Scenario& scenario : scenarios) {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
-    if (!suits_gpu(scenario.codings)) continue;
-    if (scenario.sizes.dtype != DType::kF32) cases.push_back({{"cuda"}, scenario});
+    if (!suits_gpu(scenario.codings) || scenario.sizes.dtype == DType::kF32) continue;
+    for (const char* backend : {"cuda", "cuda-sm80"}) cases.push_back({{backend}, scenario});
   }
   return cases;
 }

@@ -15,7 +15,7 @@ namespace moiety::test {
 class BackendTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (backend() == "cuda" && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
+    if (is_gpu(backend()) && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
   }
   static const std::string& backend() { return GetParam(); }
   static Device device() { return device_of(backend()); }
@@ -39,8 +39,9 @@ testing::AssertionResult throws(const std::string& part, Action action, ErrorCod
 
 }  // namespace moiety::test
 
-#define MOIETY_ON_BACKENDS(Suite, ...) \
-  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), [](const auto& info) { return info.param; })
+#define MOIETY_ON_BACKENDS(Suite, ...)                            \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), \
+                           [](const auto& info) { return name_in_tests(info.param); })
 #define MOIETY_ON_EVERY_BACKEND(Suite) MOIETY_ON_BACKENDS(Suite, "reference", "cpu", "cuda")
 /// For tests that compare with the reference.
 #define MOIETY_ON_FAST_BACKENDS(Suite) MOIETY_ON_BACKENDS(Suite, "cpu", "cuda")

@@ -53,7 +53,7 @@ struct Case {
 class OnEveryCase : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
-    if (backend() == "cuda" && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
+    if (is_gpu(backend()) && !has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
   }
   static const std::string& backend() { return std::get<1>(GetParam()); }
 
@@ -62,7 +62,8 @@ class OnEveryCase : public testing::TestWithParam<std::tuple<std::string, std::s
 
 }  // namespace moiety::test
 
-#define MOIETY_ON_EVERY_CASE(Suite)                                                                            \
-  INSTANTIATE_TEST_SUITE_P(                                                                                    \
-      , Suite, testing::Combine(testing::ValuesIn(case_names()), testing::Values("reference", "cpu", "cuda")), \
-      [](const auto& info) { return std::get<0>(info.param) + "_" + std::get<1>(info.param); })
+#define MOIETY_ON_EVERY_CASE(Suite)                                                                                \
+  INSTANTIATE_TEST_SUITE_P(                                                                                        \
+      , Suite,                                                                                                     \
+      testing::Combine(testing::ValuesIn(case_names()), testing::Values("reference", "cpu", "cuda", "cuda-sm80")), \
+      [](const auto& info) { return std::get<0>(info.param) + "_" + name_in_tests(std::get<1>(info.param)); })

@@ -29,7 +29,7 @@ LayerBatch inputs_on(Tensors& tensors, Device device, LayerBatch batch) {
 
 bool has_gpu() { return Device::best().kind == DeviceKind::kCuda; }
 
-Device device_of(const std::string& backend) { return backend == "cuda" ? Device::best() : Device(); }
+Device device_of(const std::string& backend) { return is_gpu(backend) ? Device::best() : Device(); }
 
 ExpertsRig::ExpertsRig(const std::string& backend, const ExpertsConfig& config, const LayerWeights& host_weights,
                        Options options)

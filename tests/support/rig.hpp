@@ -7,7 +7,10 @@
 
 namespace moiety::test {
 
-/// The GPU for "cuda", and else the CPU.
+inline bool is_gpu(const std::string& backend) { return backend.starts_with("cuda"); }
+/// A test's name can hold no hyphen.
+inline std::string name_in_tests(const std::string& backend) { return backend == "cuda-sm80" ? "cuda_sm80" : backend; }
+/// The GPU for its back ends, and else the CPU.
 Device device_of(const std::string& backend);
 bool has_gpu();
 

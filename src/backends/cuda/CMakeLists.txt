@@ -3,23 +3,36 @@ if(NOT MOIETY_CUDA)
   return()
 endif()
 
-set(MOIETY_CUDA_ARCH_FLAGS "-gencode=arch=compute_90a,code=sm_90a" CACHE INTERNAL "")
-
 moiety_add_part(cuda
-  backend.cpp layout.cpp runner.cpp
+  backend.cpp job_sizes.cpp launcher.cpp layout.cpp plain_weights.cpp runner.cpp tile_choice.cpp
   plan/long_plan.cu plan/short_plan.cu combine/combine.cu staged/activate.cu staged/spell_out.cu
   packed/operands.cu packed/order.cpp packed/pack.cu packed/weights.cpp
-  hopper/launcher.cpp hopper/tile_choice.cpp hopper/weights.cpp)
-target_compile_options(moiety_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>)
+  hopper/tensor_map.cpp)
+target_compile_options(moiety_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")
 target_link_libraries(moiety_cuda PRIVATE CUDA::cudart_static)
 
+list(JOIN MOIETY_CUDA_ARCHITECTURE_LIST ", " architectures)
+configure_file(architectures.hpp.in ${PROJECT_BINARY_DIR}/generated/backends/cuda/architectures.hpp @ONLY)
+
 # One file for each dtype and entry of kTileShapes, so that they compile in parallel.
-foreach(type BF16 F16)
-  foreach(shape RANGE 9)
-    configure_file(hopper/instance.cu.in experts_${type}_${shape}.cu @ONLY)
-    target_sources(moiety_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/experts_${type}_${shape}.cu)
+function(moiety_add_experts_kernels engine flags)
+  set(sources)
+  foreach(type BF16 F16)
+    foreach(shape IN LISTS ARGN)
+      configure_file(instance.cu.in experts_${type}_${shape}.cu @ONLY)
+      list(APPEND sources ${CMAKE_CURRENT_BINARY_DIR}/experts_${type}_${shape}.cu)
+    endforeach()
   endforeach()
-endforeach()
+  moiety_add_part(${engine} ${sources})
+  target_compile_options(moiety_${engine} PRIVATE ${flags})
+  target_link_libraries(moiety_${engine} PRIVATE CUDA::cudart_static)
+endfunction()
+
+moiety_add_experts_kernels(portable "${MOIETY_CUDA_ARCH_FLAGS}" P32x128 P96x128 P128x256)
+if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
+  moiety_add_experts_kernels(hopper -gencode=arch=compute_90a,code=sm_90a
+    16x64 16x128 96x128 144x256 Q16x64 Q32x128 Q32x256 Q96x128 Q144x256 F16x64 F32x128 F144x128)
+endif()
 
 add_subdirectory(runtime)
 add_subdirectory(router)

@@ -12,17 +12,27 @@ constexpr const char* kReason = "this build of moiety has no CUDA support: build
 
 class AbsentBackend final : public BuiltinBackend {
  public:
-  std::string name() const override { return "cuda"; }
+  explicit AbsentBackend(const char* name) : name_(name) {}
+
+  std::string name() const override { return name_; }
   std::optional<std::string> why_not(const Problem& /*problem*/) const override { return kReason; }
   std::unique_ptr<Runner> prepare(const Problem& /*problem*/) const override { refuse(); }
   std::unique_ptr<Router> prepare_router(const RouterProblem& /*problem*/) const override { refuse(); }
   void add_lora(const LoraUpdate& /*update*/) const override { refuse(); }
+
+ private:
+  const char* name_;
 };
 
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const AbsentBackend backend;
+  static const AbsentBackend backend("cuda");
+  return backend;
+}
+
+const BuiltinBackend& portable_cuda_backend() {
+  static const AbsentBackend backend("cuda-sm80");
   return backend;
 }
 

@@ -13,13 +13,15 @@ namespace {
 
 class CudaBackend final : public BuiltinBackend {
  public:
-  std::string name() const override { return "cuda"; }
+  explicit CudaBackend(bool always_portable) : always_portable_(always_portable) {}
+
+  std::string name() const override { return always_portable_ ? "cuda-sm80" : "cuda"; }
 
   std::optional<std::string> why_not(const Problem& problem) const override {
     if (problem.device.kind != DeviceKind::kCuda) return text("it runs on a GPU, not on {}", problem.device.name());
-    const cuda::DeviceInfo& gpu = cuda::device_info(problem.device.index);
-    if (!cuda::is_supported(gpu)) {
-      return text("it needs a Hopper GPU (compute capability 9.0), and {} has {}.{}", gpu.name, gpu.major, gpu.minor);
+    if (auto reason = cuda::why_unusable(cuda::device_info(problem.device.index))) return reason;
+    if (problem.fp8_activations && engine_for(problem) == cuda::Engine::kPortable) {
+      return "fp8_activations need the Hopper kernel: the portable one is weight-only";
     }
     if (cuda::weights_dtype(problem) == DType::kF32) {
       return "it takes bf16 or f16 weights, not f32: load them with one of those as dtype, or run on the CPU";
@@ -33,7 +35,9 @@ class CudaBackend final : public BuiltinBackend {
   }
   bool reads_quantized_weights() const override { return true; }
 
-  std::unique_ptr<Runner> prepare(const Problem& problem) const override { return cuda::make_runner(problem); }
+  std::unique_ptr<Runner> prepare(const Problem& problem) const override {
+    return cuda::make_runner(problem, engine_for(problem));
+  }
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {
     return cuda::make_router(problem);
   }
@@ -42,12 +46,25 @@ class CudaBackend final : public BuiltinBackend {
     const cuda::DeviceGuard guard(device.index);
     cuda::launch_spell_out(spelling, faults, stream);
   }
+
+ private:
+  cuda::Engine engine_for(const Problem& problem) const {
+    const bool hopper = !always_portable_ && cuda::device_info(problem.device.index).major == 9;
+    return hopper ? cuda::Engine::kHopper : cuda::Engine::kPortable;
+  }
+
+  bool always_portable_;
 };
 
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const CudaBackend backend;
+  static const CudaBackend backend(false);
+  return backend;
+}
+
+const BuiltinBackend& portable_cuda_backend() {
+  static const CudaBackend backend(true);
   return backend;
 }
 

@@ -15,6 +15,10 @@ enum Phase { kUpPhase, kDownPhase, kPhases };
 inline constexpr int kSliceDepth = 64;  // of K, in an operand tile. A step of the pipeline has one slice or a few
 inline constexpr int kStripRanks = 16;
 inline constexpr int kStripsPerSlice = kSliceDepth / kStripRanks;
+inline constexpr int kSliceRowBytes = kSliceDepth * 2;
+inline constexpr int kStripSliceBytes = kStripRanks * kSliceRowBytes;  // of A
+inline constexpr int kMaxStripsPerShrink = 8;
+inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
 /// Sixteen ranks of one adapter, for rows [low, high) of a tile. Adapters of any rank are made of these.
@@ -81,15 +85,25 @@ struct Operand {
   DType source;
 };
 
+/// Plain weights. Pitches are in bytes.
+struct WeightRows {
+  const char* matrices[2];
+  std::int64_t expert_pitch;
+  int row_pitch;
+};
+
 /// The gate and up product of a bank, or its down product.
 struct Product {
   int depth;     // K; 0 if the bank has no such product
   int features;  // of each matrix
-  int parts;     // blocks of weight rows, each a ticket for each tile
-  bool paired;   // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
+  int parts;     // blocks of weight rows
+  int parts_per_ticket;
+  int tickets;  // for each tile
+  bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
   bool gate_is_second;
   bool follows_up;  // its input comes from the same launch
 
+  WeightRows weights;
   Records records;  // of quantised weights
   Operand operand;
 
@@ -124,9 +138,20 @@ struct Bank {
   Product products[kPhases];
 };
 
+/// How shared memory is cut into stages.
+struct StageSizes {
+  int count;
+  int bytes;
+  int weight_bytes;
+  int token_slices;
+  int tile_slices;  // in a step of plain weights, or of B
+};
+
 struct Job {
   int tokens;
   int tile_rows;
+  StageSizes stages;
+  int steps_of_notice;  // how long before its end a ticket asks for the next
   int strips_per_shrink;
   int shrinks_per_row;
   int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies

@@ -6,8 +6,8 @@
 #include <limits>
 
 #include "backends/cuda/combine/combine.hpp"
-#include "backends/cuda/hopper/launcher.hpp"
-#include "backends/cuda/hopper/tile_choice.hpp"
+#include "backends/cuda/job_sizes.hpp"
+#include "backends/cuda/launcher.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/packed/operands.hpp"
 #include "backends/cuda/plan/plan.hpp"
@@ -64,7 +64,7 @@ void prepare_operands_of(Phase phase, const Job& job, Stream stream) {
 
 class CudaRunner final : public Runner {
  public:
-  explicit CudaRunner(const Problem& problem) : problem_(problem), launcher_(problem) {
+  CudaRunner(const Problem& problem, Engine engine) : problem_(problem), launcher_(problem, engine) {
     prepare_long_plan();
     prepare_short_plan();
     prepare_operands();
@@ -92,12 +92,15 @@ class CudaRunner final : public Runner {
     } else {
       copy(layout.input, given, call.stream);
     }
-    const TileShape& shape = launcher_.shape_for(problem_, given.shape[0]);
-    describe_job(call, shape, layout);
+    const std::int64_t pairs =
+        call.batch.expected_pairs > 0 ? call.batch.expected_pairs : layout.job.banks[kRouted].rows;
+    const TileShape& shape = launcher_.shape_for(problem_, given.shape[0], pairs);
+    describe_job(call, layout);
+    launcher_.fit_job(shape, pairs, layout.job);
 
     if (is_short(layout.job)) {
       layout.job.plan.blocks = kBanks;
-      launch_short_plan(layout.job, launcher_.head_start(layout.job), call.stream);
+      launch_short_plan(layout.job, head_start_of(layout.job), call.stream);
     } else {
       launch_long_plan(layout.job, call.stream);
     }
@@ -117,11 +120,8 @@ class CudaRunner final : public Runner {
     return problem_.hooked || std::ranges::any_of(job.banks, has_operand);
   }
 
-  void describe_job(const Call& call, const TileShape& shape, Layout& layout) const {
+  void describe_job(const Call& call, Layout& layout) const {
     Job& job = layout.job;
-    job.tile_rows = shape.tile_rows;
-    job.strips_per_shrink = shape.strips_per_shrink();
-    choose_order(problem_, job);
     job.first_phase = kUpPhase;
     job.last_phase = kDownPhase;
     job.activation = problem_.config.activation;
@@ -134,9 +134,9 @@ class CudaRunner final : public Runner {
       describe_products(bank, bank == kRouted ? call.fused.routed : call.fused.shared, layout);
       for (int phase = 0; phase < kPhases; ++phase) {
         Product& product = job.banks[bank].products[phase];
-        product.records = launcher_.records(shape, bank, phase);
+        product.records = launcher_.records(bank, phase);
+        product.weights = launcher_.plain_weights(bank, phase);
         describe_operand(product, layout.input.dtype);
-        product.parts = ceil_div(product.features * (product.paired ? 2 : 1), shape.weight_rows());
       }
     }
   }
@@ -213,14 +213,14 @@ class CudaRunner final : public Runner {
   }
 
   Problem problem_;
-  HopperLauncher launcher_;
+  Launcher launcher_;
 };
 
 }  // namespace
 
-std::unique_ptr<Runner> make_runner(const Problem& problem) {
+std::unique_ptr<Runner> make_runner(const Problem& problem, Engine engine) {
   const DeviceGuard guard(problem.device.index);
-  return std::make_unique<CudaRunner>(problem);
+  return std::make_unique<CudaRunner>(problem, engine);
 }
 
 }  // namespace moiety::cuda

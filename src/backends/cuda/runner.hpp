@@ -2,10 +2,11 @@
 
 #include <memory>
 
+#include "backends/cuda/tile_shapes.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {
 
-std::unique_ptr<Runner> make_runner(const Problem& problem);
+std::unique_ptr<Runner> make_runner(const Problem& problem, Engine engine);
 
 }  // namespace moiety::cuda

@@ -14,29 +14,24 @@ namespace moiety::cuda {
 /// Leaves the base product in `sums`, with the scales of weights and tokens applied.
 template <class Shape, DType Type, int N>
 __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, int rows, int warp,
-                                              Stages<Shape>& stages, RingBarriers<Shape::kStages>& ring,
-                                              typename Stages<Shape>::At& at, Sums<Shape>& sums) {
+                                              Stages<Shape>& stages, Sums<Shape>& sums) {
   static_assert(Shape::kBlocks == 1, "two blocks leave no registers for the partial sums");
   constexpr int kSums = N / 2;
   constexpr int kCodeBytes = code_bytes(Codes::kFp8Products);
   constexpr int kRecordBytes = kCodeBytes + kRecordScaleBytes;
   const Records& records = product.records;
   const float2 matrix_scales = reinterpret_cast<const float2*>(records.matrix_scales)[work.expert];
-  const int step_slices = records.slices_per_step;
+  const int group_offset = warp / 4 * records.step_slices * 2 * kRecordBytes;
+  const float* token_scales = product.operand.scale_of_row + work.first_row;
+  if (threadIdx.x % kRecordThreads * 16 < rows) prefetch_to_l1(token_scales + threadIdx.x % kRecordThreads * 16);
   auto& totals = sums.values[0];
   float partial[kSums];
 #pragma unroll
   for (int i = 0; i < kSums; ++i) totals[i] = partial[i] = 0;
 
-  int slice = 0;
-#pragma unroll 1
-  for (int left = records.slices; left > 0; left -= 2) {
-    if (slice == 0) {
-      ring.wait_until_full(at);
-      ptx::fence_async_proxy();
-    }
+  const auto run_slice = [&](int slice, bool ends_step) __attribute__((always_inline)) {
     // Two records make one row of the token tile.
-    const std::uint8_t* record = stages.weight_tiles[at.index] + (warp / 4 * step_slices + slice) * kRecordBytes;
+    const std::uint8_t* record = stages.records() + group_offset + slice * 2 * kRecordBytes;
     std::uint32_t fragments[4][4];
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -47,9 +42,7 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
     const std::uint32_t both =
         reinterpret_cast<const std::uint32_t*>(record + kCodeBytes)[threadIdx.x % kRecordThreads / 4];
     const float scales[2] = {load_float(&both, Type, 0), load_float(&both, Type, 1)};
-    const std::uint64_t tokens = ptx::descriptor(stages.tokens(at, slice / 2));
-    slice += 2;
-    const bool ends_step = slice == step_slices || left == 2;
+    const std::uint64_t tokens = ptx::descriptor(stages.tokens() + slice * Stages<Shape>::kTokenSliceBytes);
     ptx::pin<kSums>(partial);
     ptx::wgmma_fence();
 #pragma unroll
@@ -59,16 +52,18 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     ptx::pin<kSums>(partial);
-    if (ends_step) ring.empty[at.index].arrive_as_warp();
+    if (ends_step) stages.empty().arrive_as_warp();
 #pragma unroll
     for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partial[i], scales[i / 2 % 2], totals[i]);
-    if (ends_step) {
-      slice = 0;
-      at.advance();
-    }
-  }
+  };
+  stages.for_each_step(
+      {records.walked_slices(), records.step_slices}, [&](int /*first*/, int slices) __attribute__((always_inline)) {
+        stages.wait_until_full();
+        ptx::fence_async_proxy();
+        for_each_slice(
+            slices, [&](int slice) __attribute__((always_inline)) { run_slice(slice, slice + 1 == slices); });
+      });
 
-  const float* token_scales = product.operand.scale_of_row + work.first_row;
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
     const float scale = token_scales[min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, rows - 1)];

@@ -42,8 +42,6 @@ __device__ __forceinline__ void bulk_load(std::uint32_t to, const void* from, in
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
-/// Lets wgmma and TMA see what ordinary instructions wrote to shared memory.
-__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Registers>
 __device__ __forceinline__ void shrink_registers() {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 #include "moiety/tensor.hpp"
 
@@ -30,21 +29,6 @@ template <int Count, int Size>
 __device__ __forceinline__ void pin(float (&sums)[Size]) {
 #pragma unroll
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
-}
-
-/// Calls `use` with the narrowest multiple of `Step` that holds `rows`, as a constant. Further columns will hold junk.
-template <int High, int Step = 8, int Low = Step, class Use>
-__device__ __forceinline__ void with_width(int rows, Use use) {
-  if constexpr (Low == High) {
-    use(std::integral_constant<int, Low>());
-  } else {
-    constexpr int kMiddle = (Low + High) / (2 * Step) * Step;
-    if (rows <= kMiddle) {
-      with_width<kMiddle, Step, Low>(rows, use);
-    } else {
-      with_width<High, Step, kMiddle + Step>(rows, use);
-    }
-  }
 }
 
 /// d[64, N] = a[64, 16] b[N, 16]^T, plus d if `accumulate`. A thread holds N / 2 sums, the first ones of `d`.

@@ -17,6 +17,8 @@ __device__ __forceinline__ void with_codes(Codes codes, Use use) {
   switch (codes) {
     case Codes::kInt4:
       return use(std::integral_constant<Codes, Codes::kInt4>());
+    case Codes::kCentredInt4:
+      return use(std::integral_constant<Codes, Codes::kCentredInt4>());
     case Codes::kInt8:
       return use(std::integral_constant<Codes, Codes::kInt8>());
     case Codes::kFp8:
@@ -36,30 +38,45 @@ class Decoder {
         thread_offset_((warp % 4 * kWarpSize + lane_index()) * 16),
         scale_offset_(code_bytes(Kind) + (warp % 4 * 8 + lane_index() / 4) * (Kind == Codes::kNvFp4 ? 8 : 4)),
         zero_offset_(records.zeros_offset(0) + (warp % 4 * 8 + lane_index() / 4) * 2),
-        last_group_(records.groups - 1) {}
+        last_group_(kCentred ? 0 : records.groups - 1) {}
 
-  /// Decodes two records in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
-  __device__ __forceinline__ void decode(const std::uint8_t* const (&records)[2], const std::uint32_t (&rows_kept)[2],
-                                         SliceFragments (&out)[2]) const {
-    Two zeros[2][2];
-    if constexpr (kInteger) {
+  __device__ __forceinline__ static int record_bytes(const Records& records) {
+    return kCentred ? code_bytes(Kind) + kRecordScaleBytes : records.bytes;
+  }
+
+  /// Decodes a record in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
+  __device__ __forceinline__ void decode(const std::uint8_t* record, std::uint32_t rows_kept,
+                                         SliceFragments& out) const {
+    constexpr int kLoads = code_bytes(Kind) / (kRecordThreads * 16);
+    constexpr int kWordPairs = 4 / kLoads;
+    uint4 loaded[kLoads];
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        zeros[i / 2][i % 2] = shifted_integers((Kind == Codes::kInt4 ? 8 : 128) * kBothHalves);
-      if (has_zeros_) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const std::uint8_t* pair = records[i / 2] + zero_offset_ + i % 2 * last_group_ * kRecordZeroBytes;
-          zeros[i / 2][i % 2] = shifted_integers(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), 0, 0x4140));
-        }
-      }
+    for (int i = 0; i < kLoads; ++i) {
+      loaded[i] = *reinterpret_cast<const uint4*>(record + i * kRecordThreads * 16 + thread_offset_);
     }
+    const auto* words = reinterpret_cast<const std::uint32_t*>(loaded);
+    Two scales[4];
+    load_scales(record, rows_kept, scales);
+    const Two zeros[2] = {load_zeros(record, 0), load_zeros(record, last_group_)};
 #pragma unroll
-    for (int i = 0; i < 2; ++i) decode_record(records[i], rows_kept[i], zeros[i], out[i]);
+    for (int i = 0; i < 16; ++i) {
+      const Two codes = unpacked(words[i / kWordPairs], i % kWordPairs);
+      const Two scale = of_row(scales[i / 4], i % 2);
+      Two values;
+      if constexpr (kCentred && kIsBf16) {
+        // The zero point is a power of two, so its product with the scale is exact.
+        values = __hfma2(codes, scale, of_row(__hmul2_rn(scales[0], two(kMiddle | 0x8000 * kBothHalves)), i % 2));
+      } else if constexpr (is_integer(Kind)) {
+        values = __hmul2_rn(__hsub2_rn(codes, of_row(zeros[i / 8], i % 2)), scale);
+      } else {
+        values = __hmul2_rn(codes, scale);
+      }
+      out[i / 4][i % 4] = reinterpret_cast<std::uint32_t&>(values);
+    }
   }
 
  private:
-  static constexpr bool kInteger = Kind == Codes::kInt4 || Kind == Codes::kInt8;
+  static constexpr bool kCentred = Kind == Codes::kCentredInt4;
   static constexpr bool kIsBf16 = Type == DType::kBF16;
   using Two = std::conditional_t<kIsBf16, __nv_bfloat162, __half2>;
   static constexpr int kMantissaBits = kIsBf16 ? 7 : 10;
@@ -69,8 +86,10 @@ class Decoder {
   static constexpr std::uint32_t power_of_two(int exponent) {
     return ((exponent + kExponentBias) << kMantissaBits) * kBothHalves;
   }
-  /// Under this exponent, a mantissa counts whole numbers.
-  static constexpr std::uint32_t kWholeNumbers = power_of_two(kMantissaBits);
+  /// Under this exponent, a mantissa counts evenly through eight bits. Codes and zero points both get it.
+  static constexpr std::uint32_t kCounting = kIsBf16 ? 0 : power_of_two(kMantissaBits);
+  /// A row pair's zero points, where there are none in the record.
+  static constexpr std::uint32_t kMiddle = is_int4(Kind) ? 0x00800008 : 0x00800080;
 
   __device__ __forceinline__ static Two two(std::uint32_t bits) { return reinterpret_cast<Two&>(bits); }
   __device__ __forceinline__ static Two of_row(Two pair, int row) {
@@ -91,15 +110,25 @@ class Decoder {
     return two(masked_into(bits, 0x8000 * kBothHalves, bits >> kShift & kRest));
   }
 
-  /// The low byte of each half, plus a constant that is the same for codes and zero points.
-  __device__ __forceinline__ static Two shifted_integers(std::uint32_t bits) {
-    if constexpr (Kind == Codes::kInt8 && kIsBf16) {
-      // Eight bits do not fit the mantissa: (128 + the low seven) - (128 if the top bit is set, else 256).
-      return __hsub2_rn(two(masked_into(bits, 0x7F * kBothHalves, kWholeNumbers)),
-                        two(masked_into(~bits, 0x80 * kBothHalves, kWholeNumbers)));
+  /// Pair `index` of a word's codes.
+  __device__ __forceinline__ static Two unpacked(std::uint32_t word, int index) {
+    if constexpr (is_int4(Kind)) {
+      return two(masked_into(word >> index / 2 * 8, (index % 2 == 0 ? 0x0F : 0xF0) * kBothHalves, kCounting));
+    } else if constexpr (Kind == Codes::kInt8) {
+      return two(__byte_perm(word, kCounting, index == 0 ? 0x5250 : 0x5351));
+    } else if constexpr (Kind == Codes::kFp8) {
+      return widened<8, 4>(word << (8 - index * 8));
+    } else if constexpr (kIsBf16) {
+      return two(take_fp4_pair(word, index));
     } else {
-      return two(masked_into(bits, (Kind == Codes::kInt4 ? 0xF : 0xFF) * kBothHalves, kWholeNumbers));
+      return widened<4, 2>(word << (12 - index * 4));
     }
+  }
+
+  __device__ __forceinline__ Two load_zeros(const std::uint8_t* record, int group) const {
+    if (!is_integer(Kind) || kCentred || !has_zeros_) return two(kMiddle | kCounting);
+    const std::uint8_t* pair = record + zero_offset_ + group * kRecordZeroBytes;
+    return two(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), kCounting, 0x5150));
   }
 
   /// The row pair's scales for each sixteen inputs.
@@ -121,36 +150,8 @@ class Decoder {
       for (int i = 0; i < 4; ++i) {
         // Only integers come in act-order.
         const auto pair = *reinterpret_cast<const std::uint32_t*>(first + i / 2 * last_group_ * kRecordScaleBytes);
-        scales[i] = two(kInteger ? pair & rows_kept : pair);
+        scales[i] = two(is_integer(Kind) && !kCentred ? pair & rows_kept : pair);
       }
-    }
-  }
-
-  __device__ __forceinline__ void decode_record(const std::uint8_t* record, std::uint32_t rows_kept,
-                                                const Two (&zeros)[2], SliceFragments& out) const {
-    constexpr int kLoads = code_bytes(Kind) / (kRecordThreads * 16);
-    uint4 loaded[kLoads];
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      loaded[i] = *reinterpret_cast<const uint4*>(record + i * kRecordThreads * 16 + thread_offset_);
-    }
-    const auto* words = reinterpret_cast<const std::uint32_t*>(loaded);
-    Two scales[4];
-    load_scales(record, rows_kept, scales);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      // Register i is field `at` of both halves of a word.
-      constexpr int kBits = 4 * kLoads;
-      const std::uint32_t word = words[i / (16 / kBits)];
-      const int at = i % (16 / kBits) * kBits;
-      Two values;
-      if constexpr (kInteger) {
-        values = __hsub2_rn(shifted_integers(word >> at), of_row(zeros[i / 8], i % 2));
-      } else {
-        values = widened<kBits, kBits / 2>(word << (16 - kBits - at));
-      }
-      values = __hmul2_rn(values, of_row(scales[i / 4], i % 2));
-      out[i / 4][i % 4] = reinterpret_cast<std::uint32_t&>(values);
     }
   }
 

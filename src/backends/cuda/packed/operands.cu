@@ -44,13 +44,16 @@ __global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant
 }
 
 __device__ std::uint32_t four_to_e4m3(const float* values, float factor) {
-  std::uint16_t halves[2];
+  std::uint16_t halves[2] = {};
+  // Only the Hopper kernel takes FP8 activations.
+#if __CUDA_ARCH__ >= 890
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
         : "=h"(halves[i])
         : "f"(values[2 * i + 1] * factor), "f"(values[2 * i] * factor));
   }
+#endif
   return halves[0] | std::uint32_t{halves[1]} << 16;
 }
 

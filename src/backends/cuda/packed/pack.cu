@@ -39,9 +39,11 @@ __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __gr
   frexpf(largest, &exponent);
   // f16 has little range below 1, so its scales go as high as keeps them and the weights finite.
   if (packing.dtype == DType::kF16) exponent -= codes == Codes::kFp4 ? 1 : 6;
+  // In bf16, scales that make up for subnormal integers must stay finite.
+  if (packing.dtype == DType::kBF16 && is_integer(codes)) exponent += 6;
   exponent = min(exponent, 127);
   packing.exponents[index] = exponent;
-  matrix_scales[index] = ldexpf(1, exponent);
+  matrix_scales[index] = ldexpf(1, exponent - excess_bits(codes, blockIdx.y));
 }
 
 class RecordWriter {
@@ -58,6 +60,7 @@ class RecordWriter {
     const int bits = code_bytes(records_.codes) / 512;
     const int per_word = 16 / bits;
     const bool undecoded = records_.codes == Codes::kFp8Products;
+    const bool fp4_for_bf16 = bits == 4 && !is_integer(records_.codes) && packing_.dtype == DType::kBF16;
     for (int word = 0; word < 16 / per_word; ++word) {
       std::uint32_t value = 0;
       for (int field = 0; field < 2 * per_word; ++field) {
@@ -68,7 +71,11 @@ class RecordWriter {
                       : (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
         if (feature(half) >= packing_.features || first_column_ + position >= packing_.depth) continue;
         const std::uint32_t code = packing_.matrices[half].code(expert_, feature(half), column_at(position, half));
-        value |= code << field * bits;
+        if (fp4_for_bf16) {
+          value |= place_fp4_pair(((code & 8) << 12 | (code & 7) << 6) << field / 4 * 16, field % 4);
+        } else {
+          value |= code << field * bits;
+        }
       }
       reinterpret_cast<std::uint32_t*>(record_)[(word / 4 * kRecordThreads + threadIdx.x) * 4 + word % 4] = value;
     }
@@ -96,7 +103,8 @@ class RecordWriter {
     store_float(record_ + records_.scales_offset(group), packing_.dtype, row_pair * 2 + half,
                 ldexpf(matrix.scale(expert_, row, group_at(group * 32)), exponent));
     if (records_.has_zeros) {
-      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
+      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32))
+                                                                    << excess_bits(records_.codes, half);
     }
   }
 

@@ -14,6 +14,7 @@ namespace moiety::cuda {
 enum class Codes {
   kNone,  // plain weights, which have no records
   kInt4,
+  kCentredInt4,  // with 8 as its zero point, one order, and one group in a slice: it takes the fewest instructions
   kInt8,
   kFp8,
   kFp8Products,  // FP8 that is not decoded, but multiplied by FP8 tokens
@@ -30,10 +31,31 @@ MOIETY_HOST_DEVICE constexpr int code_bytes(Codes codes) {
   return codes == Codes::kInt8 || codes == Codes::kFp8 || codes == Codes::kFp8Products ? 4096 : 2048;
 }
 
-/// A float code is decoded by moving its bits into a 16-bit float, which leaves it too small by this power of two.
+MOIETY_HOST_DEVICE constexpr bool is_int4(Codes codes) { return codes == Codes::kInt4 || codes == Codes::kCentredInt4; }
+MOIETY_HOST_DEVICE constexpr bool is_integer(Codes codes) { return is_int4(codes) || codes == Codes::kInt8; }
+
+/// A code is decoded by moving its bits into a 16-bit float, which leaves it too small by this power of two. In bf16
+/// an integer becomes a subnormal number: the first 256 of them are evenly spaced.
 MOIETY_HOST_DEVICE constexpr int exponent_deficit(Codes codes, DType dtype) {
   const int bias = dtype == DType::kBF16 ? 127 : 15;
+  if (is_integer(codes)) return dtype == DType::kBF16 ? 133 : 0;
   return codes == Codes::kFp8 ? bias - 7 : codes == Codes::kFp4 || codes == Codes::kNvFp4 ? bias - 1 : 0;
+}
+
+/// A row pair's second row has the high half of each byte of int4. It is decoded where it lies, this many bits too
+/// high.
+MOIETY_HOST_DEVICE constexpr int excess_bits(Codes codes, int half) { return is_int4(codes) ? 4 * half : 0; }
+
+/// Two FP4 codes as two bf16 have these bits. A word holds four such pairs, placed to need few shifts.
+inline constexpr std::uint32_t kFp4InBf16 = 0x81C081C0;
+
+MOIETY_HOST_DEVICE constexpr std::uint32_t take_fp4_pair(std::uint32_t word, int index) {
+  if (index == 3) return (word << 4 & 0x81808180) | (word >> 4 & 0x00400040);
+  return (index == 0 ? word : index == 1 ? word << 6 : word >> 6 | word << 26) & kFp4InBf16;
+}
+MOIETY_HOST_DEVICE constexpr std::uint32_t place_fp4_pair(std::uint32_t pair, int index) {
+  if (index == 3) return (pair & 0x81808180) >> 4 | (pair & 0x00400040) << 4;
+  return index == 0 ? pair : index == 1 ? pair >> 6 : pair << 6 | pair >> 26;
 }
 
 /// Decoded NVFP4 weights are too small by this power of two, since their scales must stay finite in 16 bits.
@@ -50,13 +72,13 @@ struct Records {
   bool has_zeros;
   const std::uint16_t* order;  // for act-order, [E, walked_slices() * 64]: the input at each position
   bool two_orders;             // gate and up differ in it, so each slice is multiplied once for each
-  int slices_per_step;         // for the tile shape in use
+  int step_slices;             // for the tile shape in use
 
-  MOIETY_HOST_DEVICE int walked_slices() const { return two_orders ? 2 * slices : slices; }
-  /// FP8 tokens take half the room.
-  MOIETY_HOST_DEVICE int token_slices_per_step() const {
-    return slices_per_step / (codes == Codes::kFp8Products ? 2 : 1);
+  /// The K loop counts slices of tokens. One of FP8 tokens is twice as deep, and meets two records.
+  MOIETY_HOST_DEVICE int walked_slices() const {
+    return codes == Codes::kFp8Products ? slices / 2 : two_orders ? 2 * slices : slices;
   }
+  MOIETY_HOST_DEVICE int slice_bytes() const { return codes == Codes::kFp8Products ? 2 * bytes : bytes; }
   MOIETY_HOST_DEVICE int scales_offset(int group) const { return code_bytes(codes) + group * kRecordScaleBytes; }
   MOIETY_HOST_DEVICE int zeros_offset(int group) const { return scales_offset(groups) + group * kRecordZeroBytes; }
 };

@@ -86,6 +86,9 @@ PackedWeights::PackedWeights(const Projection& gate, const Projection& other, bo
     order_ = Tensor(DType::kU8, device, {other.experts() * records.walked_slices() * kSliceDepth * 2});
     records.order = static_cast<std::uint16_t*>(order_.view().data);
   }
+  if (records.codes == Codes::kInt4 && one_group && !records.has_zeros && !records.two_orders) {
+    records.codes = Codes::kCentredInt4;
+  }
   packing_ = {.matrices = {WeightReader(first), WeightReader(other)},
               .paired = paired,
               .experts = static_cast<int>(other.experts()),

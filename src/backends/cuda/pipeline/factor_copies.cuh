@@ -5,71 +5,74 @@
 
 namespace moiety::cuda {
 
-/// A shrink's strips of A. Strip i fills the rows that multiplying warp i reads first.
-template <class Shape, class Lanes>
+/// A shrink's strips of A. A slice takes only the room of its strips, so a stage may hold many.
+template <class Shape>
 class ACopier {
  public:
-  __device__ __forceinline__ ACopier(const Work& work, const Lanes& lanes) : lanes_(lanes), strips_(work.strips) {
-#pragma unroll
-    for (int index = 0; index < Shape::kShrinkStrips; ++index) {
-      const StripSource& strip = work.shrunk_strips[index];
-      rows_[index] = strip.matrices[0] + std::int64_t{lanes.first_row} * strip.pitch + lanes.chunk * 16;
-      half_pitches_[index] = 8 * strip.pitch;
-      present_ |= ((lanes.first_row < strip.ranks ? 1 : 0) | (lanes.first_row + 8 < strip.ranks ? 2 : 0)) << 2 * index;
-    }
-  }
+  using Lanes = CopyLanes<Shape::kWeightWarps>;
 
-  /// Copies one step, of which `left` elements of K remain.
-  __device__ __forceinline__ void copy(int left, std::uint32_t tile) {
-    static_assert(Lanes::kRowsAtOnce == 8, "a thread has one row in each half of a strip");
-    const std::uint32_t first = tile + ptx::swizzled(lanes_.first_row, lanes_.chunk);
+  __device__ __forceinline__ ACopier(const Product& product, const Work& work, const Lanes& lanes)
+      : work_(work), lanes_(lanes), strips_(work.strips), depth_(product.depth) {}
+
+  __device__ __forceinline__ void operator()(const Stages<Shape>& stages, int first_slice, int slices) const {
+#pragma unroll 2
+    for (int index = 0; index < strips_; ++index) {
+      const StripSource& strip = work_.shrunk_strips[index];
+      const int pitch = strip.pitch;
+      const int ranks = strip.ranks - lanes_.first_row;
+      const char* from =
+          strip.matrices[0] + std::int64_t{lanes_.first_row} * pitch + first_slice * kSliceRowBytes + lanes_.chunk * 16;
+      for_each_slice(slices, [&](int slice) {
+        const std::uint32_t to = stages.weights() + (slice * strips_ + index) * kStripSliceBytes;
+        const int bytes = lanes_.bytes_of(depth_ - (first_slice + slice) * kSliceDepth);
 #pragma unroll
-    for (int index = 0; index < Shape::kShrinkStrips; ++index) {
-      if (index >= strips_) break;
-#pragma unroll
-      for (int i = 0; i < 2 * Shape::kSlices; ++i) {
-        const int half = i % 2;
-        const int slice = i / 2;
-        const int row = slice * Shape::kWeightRows + index / 4 * Shape::kGroupRows + index % 4 * kStripRanks + half * 8;
-        ptx::copy16(first + row * ptx::kRowBytes, rows_[index] + half * half_pitches_[index] + slice * ptx::kRowBytes,
-                    (present_ >> (2 * index + half) & 1) != 0 ? lanes_.bytes_of(left - slice * kSliceDepth) : 0);
-      }
-      rows_[index] += Shape::kSlices * ptx::kRowBytes;
+        for (int row = 0; row < kStripRanks; row += Lanes::kRowsAtOnce) {
+          ptx::copy16(to + lanes_.place(row), from + row * pitch + slice * kSliceRowBytes, row < ranks ? bytes : 0);
+        }
+      });
     }
+    stages.full().arrive_after_copies();
   }
 
  private:
+  const Work& work_;
   const Lanes& lanes_;
   const int strips_;
-  const char* rows_[Shape::kShrinkStrips];
-  std::uint32_t half_pitches_[Shape::kShrinkStrips];
-  unsigned present_ = 0;  // a bit for each of this thread's rows that the adapter has
+  const int depth_;
 };
 
-/// A strip's columns of B, for one block of weight rows. What the strip does not cover is written as zeros.
+/// Fills this thread's chunk in every row of a block of weights. `sources` are where that chunk is in the first row of
+/// each matrix, or null. What lies past the matrix or past `bytes` is written as zeros.
+template <class Shape, class Lanes>
+__device__ __forceinline__ void copy_weight_rows(const char* const (&sources)[2], int pitch, int bytes,
+                                                 const Product& product, int part, const Lanes& lanes,
+                                                 std::uint32_t tile) {
+  const bool paired = product.paired;
+  const int stride = paired ? 8 : 16;  // features, from one sixteen rows of the tile to the next
+#pragma unroll
+  for (int row = 0; row < 16; row += Lanes::kRowsAtOnce) {
+    const char* matrix = paired && row >= 8 ? sources[1] : sources[0];
+    const int feature = part * (Shape::kWeightRows / 16) * stride + (paired ? row % 8 : row) + lanes.first_row;
+    const int left = matrix != nullptr ? product.features - feature : 0;
+    // A copy of no bytes still takes an address.
+    const char* from = left > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(product.shrunk);
+    const std::int64_t advance = left > 0 ? std::int64_t{stride} * pitch : 0;
+    const std::uint32_t to = tile + lanes.place(row);
+#pragma unroll
+    for (int i = 0; i < Shape::kWeightRows / 16; ++i, from += advance) {
+      ptx::copy16(to + i * 16 * kSliceRowBytes, from, i * stride < left ? bytes : 0);
+    }
+  }
+}
+
+/// A strip's columns of B, for one block of weight rows.
 template <class Shape, class Lanes>
 __device__ __forceinline__ void copy_b_strip(const StripSource& strip, const Product& product, int part,
                                              const Lanes& lanes, std::uint32_t tile) {
-  static_assert(Lanes::kRowsAtOnce == 8, "a thread has one row in each group of eight");
-  const int bytes = min(max(strip.ranks - lanes.chunk % 2 * 8, 0), 8) * 2;
-  const bool paired = product.paired;
-  const int pitch = strip.pitch;
-  const int stride = paired ? 8 : 16;  // features, from one pair of groups to the next
-  const std::uint32_t to = tile + ptx::swizzled(lanes.first_row, lanes.chunk);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const char* matrix = strip.matrices[paired ? half : 0];
-    const int feature = part * (Shape::kWeightRows / 16) * stride + (paired ? 0 : half * 8) + lanes.first_row;
-    const int left = matrix != nullptr ? product.features - feature : 0;
-    // A copy of no bytes still takes an address.
-    const char* from = left > 0 ? matrix + std::int64_t{feature} * pitch + lanes.chunk % 2 * 16
-                                : static_cast<const char*>(product.shrunk);
-    const int advance = left > 0 ? stride * pitch : 0;
-#pragma unroll
-    for (int i = 0; i < Shape::kWeightRows / 16; ++i, from += advance) {
-      ptx::copy16(to + (2 * i + half) * 8 * ptx::kRowBytes, from, i * stride < left ? bytes : 0);
-    }
-  }
+  const int half = lanes.chunk % 2;
+  const auto source = [&](const char* matrix) { return matrix != nullptr ? matrix + half * 16 : nullptr; };
+  copy_weight_rows<Shape>({source(strip.matrices[0]), source(strip.matrices[1])}, strip.pitch,
+                          min(max(strip.ranks - half * 8, 0), 8) * 2, product, part, lanes, tile);
 }
 
 }  // namespace moiety::cuda

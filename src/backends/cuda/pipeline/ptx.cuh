@@ -3,9 +3,16 @@
 
 #include <cstdint>
 
-#include "moiety/tensor.hpp"
+#include "backends/cuda/job.hpp"
 
 namespace moiety::cuda::ptx {
+
+/// Only the Hopper kernel is compiled for sm_90a.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+inline constexpr bool kHopper = true;
+#else
+inline constexpr bool kHopper = false;
+#endif
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
@@ -32,13 +39,27 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
   __device__ __forceinline__ void wait(int parity) {
-    asm volatile(
-        "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra AGAIN; }" ::"r"(
-            address()),
-        "r"(parity)
-        : "memory");
+    if constexpr (kHopper) {
+      asm volatile(
+          "{ .reg .pred over; AGAIN: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra AGAIN; }" ::"r"(
+              address()),
+          "r"(parity)
+          : "memory");
+    } else {
+      // This test never suspends the warp, and spinning on it would take shared memory's time from the others.
+      asm volatile(
+          "{ .reg .pred over; AGAIN: mbarrier.test_wait.parity.shared.b64 over, [%0], %1; @over bra DONE;"
+          " nanosleep.u32 20; bra AGAIN; DONE: }" ::"r"(address()),
+          "r"(parity)
+          : "memory");
+    }
   }
 };
+
+/// Lets wgmma and TMA see what ordinary instructions wrote to shared memory.
+__device__ __forceinline__ void fence_async_proxy() {
+  if constexpr (kHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -75,16 +96,26 @@ __device__ __forceinline__ std::uint32_t transpose_8x8(std::uint32_t fragment) {
   return fragment;
 }
 
-/// Stores 8x8 matrices transposed. Lane 8m + i gives the address of row i of matrix m.
-__device__ __forceinline__ void store_transposed(std::uint32_t row, std::uint32_t m0, std::uint32_t m1) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(m0), "r"(m1)
-               : "memory");
-}
-__device__ __forceinline__ void store_transposed(std::uint32_t row, std::uint32_t m0, std::uint32_t m1,
-                                                 std::uint32_t m2, std::uint32_t m3) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(m0), "r"(m1),
-               "r"(m2), "r"(m3)
-               : "memory");
+/// Stores 8x8 matrices transposed. place(m, i) is the address of row i of matrix m.
+template <int Count, class Place>
+__device__ __forceinline__ void store_transposed(const std::uint32_t (&matrices)[Count], Place place) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  if constexpr (!kHopper) {
+#pragma unroll
+    for (int m = 0; m < Count; ++m) {
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(place(m, lane / 4) + lane % 4 * 4), "r"(transpose_8x8(matrices[m]))
+                   : "memory");
+    }
+  } else if constexpr (Count == 2) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(place(lane / 8 % 2, lane % 8)),
+                 "r"(matrices[0]), "r"(matrices[1])
+                 : "memory");
+  } else {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(place(lane / 8, lane % 8)),
+        "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+        : "memory");
+  }
 }
 
 // Unlike fminf and fmaxf, these keep a NaN, so a clamp cannot turn one into a plausible number.
@@ -102,9 +133,8 @@ __device__ __forceinline__ float fast_tanh(float value) {
 }
 
 /// An operand tile has rows of 128 bytes along K, whose 16-byte chunks are permuted against bank conflicts.
-inline constexpr int kRowBytes = 128;
 __device__ __forceinline__ std::uint32_t swizzled(int row, int chunk) {
-  return row * kRowBytes + (chunk ^ (row & 7)) * 16;
+  return row * kSliceRowBytes + (chunk ^ (row & 7)) * 16;
 }
 
 }  // namespace moiety::cuda::ptx

@@ -47,11 +47,15 @@ struct alignas(16) StripSource {
   std::int16_t high;
 };
 
-inline constexpr int kMaxStripsPerShrink = 8;
+/// Slices of K, in steps of which the last may be short.
+struct Run {
+  int slices;
+  int step_slices;
+};
 
 enum class WorkKind { kShrink, kMultiply, kNoMore };
 
-/// One ticket: a block of weight rows, or a few strips of A, times rows of one tile.
+/// A block of weight rows, or a few strips of A, times rows of one tile.
 struct alignas(16) Work {
   WorkKind kind;
   int bank;
@@ -60,12 +64,13 @@ struct alignas(16) Work {
   int part;
   int first_row;
   int rows;
-  int depth_steps;
-  int step_slices;  // in each of those
-  int expand_steps;
-  int strips;  // that it shrinks, or that it expands
+  Run base;
+  Run expand;
+  int notice_slice;  // the step that begins there asks for the next ticket; -1 if this one goes on
+  int strips;        // that it shrinks, or that it expands
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
+  bool same_tile;    // as the work before it, which has waited for the inputs
   bool reads_records;
   bool streams;  // its weights should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
@@ -92,25 +97,28 @@ struct Queues {
     if (lane_index() == 0) wanted.init(1);
   }
 
-  template <class Run>
-  __device__ __forceinline__ void for_each_work(Run run) {
+  template <class Visit>
+  __device__ __forceinline__ void for_each_work(Visit visit) {
     for (Cursor<kWorks> at;; at.advance()) {
       work_ring.wait_until_full(at);
       if (works[at.index].kind == WorkKind::kNoMore) return;
-      run(works[at.index], at);
+      visit(works[at.index], at);
     }
   }
 
-  /// For a loading warp: calls run(the step's strips) at each expand step.
-  template <int Slices, class Run>
-  __device__ __forceinline__ void for_each_expand_step(int steps, Cursor<kStripBatches>& at, Run run) {
-    constexpr int kStripsPerStep = Slices * kStripsPerSlice;
-    constexpr int kBatchSteps = kWarpSize / kStripsPerStep;
-    for (int first = 0; first < steps; first += kBatchSteps, at.advance()) {
+  /// For a loading warp: calls step(its strips, its slices) at each step of an expand.
+  template <class Shape, class Step>
+  __device__ __forceinline__ void for_each_expand_step(Run run, Cursor<kStripBatches>& at, Step step) {
+    constexpr int kBatchSlices = kWarpSize / kStripsPerSlice;
+    const int step_slices = Shape::kStepSlices == 1 ? 1 : run.step_slices;
+    for (int left = run.slices; left > 0; left -= kBatchSlices, at.advance()) {
       strip_ring.wait_until_full(at);
-      const int count = min(steps - first, kBatchSteps);
+      const int slices = min(left, kBatchSlices);
 #pragma unroll 1
-      for (int step = 0; step < count; ++step) run(&strips[at.index][step * kStripsPerStep]);
+      for (int first = 0; first < slices; first += step_slices) {
+        step(&strips[at.index][first * kStripsPerSlice],
+             Shape::kStepSlices == 1 ? 1 : min(slices - first, step_slices));
+      }
       strip_ring.empty[at.index].arrive_as_warp();
     }
   }

@@ -27,14 +27,12 @@ class RowWriter {
  public:
   __device__ __forceinline__ RowWriter(StagingTurns<Shape>& staging, const Product& product, const Work& work, int warp)
       : staging_(staging), group_(warp / 4), pitch_(product.output_pitch) {
-    const int lane = lane_index();
-    const int thread = warp % 4 * kWarpSize + lane;
+    const int thread = warp % 4 * kWarpSize + lane_index();
     const int row = thread / kChunks;
     const int feature = (work.part * Shape::kGroups + group_) * kFeatures + thread % kChunks * 8;
     rows_ = feature < product.features && row < 16 ? work.rows - row : 0;
     to_ = static_cast<std::uint16_t*>(product.output) + (work.first_row + row) * pitch_ + feature;
-    write_offset_ = Paired ? lane % 16 * kPitch + warp % 4 * 16
-                           : (lane / 16 * 8 + lane % 8) * kPitch + warp % 4 * 32 + lane / 8 % 2 * 16;
+    write_offset_ = warp % 4 * (Paired ? 16 : 32);
     read_offset_ = row * kPitch + thread % kChunks * 16;
   }
 
@@ -43,11 +41,13 @@ class RowWriter {
 #pragma unroll
     for (int block = 0; block < Shape::kBlocks; ++block) {
       const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(block, eight, half); };
-      const std::uint32_t row = ptx::shared_address(buffer) + write_offset_ + block * (Paired ? 64 : 128);
+      const std::uint32_t first = ptx::shared_address(buffer) + write_offset_ + block * (Paired ? 64 : 128);
       if constexpr (Paired) {
-        ptx::store_transposed(row, packed(0, 0), packed(1, 0));
+        ptx::store_transposed({packed(0, 0), packed(1, 0)},
+                              [&](int eight, int row) { return first + (eight * 8 + row) * kPitch; });
       } else {
-        ptx::store_transposed(row, packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1));
+        ptx::store_transposed({packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1)},
+                              [&](int m, int row) { return first + (m / 2 * 8 + row) * kPitch + m % 2 * 16; });
       }
     }
     ptx::sync_threads(1 + group_, 128);

@@ -17,9 +17,7 @@ class Scheduler {
   __device__ void run() {
     int ticket = draw();
     read_plan();
-    for (int parity = 0;; parity ^= 1, work_at_.advance()) {
-      queues_.work_ring.wait_until_empty(work_at_);
-      if (!post(first_lane(ticket), queues_.works[work_at_.index])) return;
+    for (int parity = 0; post(first_lane(ticket)); parity ^= 1) {
       // Drawing early would take work from blocks that are free sooner.
       queues_.wanted.wait(parity);
       ticket = draw();
@@ -38,7 +36,7 @@ class Scheduler {
     for (int phase = 0; phase < kPhases; ++phase) {
       const bool runs = phase >= job_.first_phase && phase <= job_.last_phase;
       const int shrinks = runs ? block_.shrinks[phase] : 0;
-      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].parts : 0;
+      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].tickets : 0;
       const int shrinks_so_far = inclusive_sum(shrinks);
       const int multiplies_before = inclusive_sum(multiplies) - multiplies;
       const int lead = job_.shrink_lead[phase];
@@ -52,9 +50,9 @@ class Scheduler {
   }
 
   /// Returns false when there are no more tickets.
-  __device__ bool post(int ticket, Work& work) {
+  __device__ bool post(int ticket) {
     if (ticket >= phase_end_[kDownPhase]) {
-      work.kind = WorkKind::kNoMore;
+      next_work().kind = WorkKind::kNoMore;
       announce();
       return false;
     }
@@ -64,21 +62,21 @@ class Scheduler {
     const int shrink = ticket - of_phase(first_shrink_ticket_);
     if (const unsigned found = __ballot_sync(kAllLanes, shrink >= 0 && shrink < of_phase(block_.shrinks))) {
       const int lane = __ffs(found) - 1;
-      post_shrink(work, from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_shrink + shrink));
+      post_shrink(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_shrink + shrink));
     } else {
       const int multiply = ticket - of_phase(first_multiply_ticket_);
       const int lane = __popc(__ballot_sync(kAllLanes, multiply >= 0)) - 1;
-      post_multiply(work, from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_tile),
-                    from_lane(lane, multiply));
+      post_multiplies(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_tile),
+                      from_lane(lane, multiply));
     }
     return true;
   }
 
-  __device__ void post_shrink(Work& work, int bank, int phase, int index) {
+  __device__ void post_shrink(int bank, int phase, int index) {
     const Shrink shrink = job_.plan.shrinks[phase][index];
     const Tile tile = job_.plan.tiles[shrink.tile];
     const Product& product = job_.banks[bank].products[phase];
-    const int strips = min(strips_of(tile, phase) - shrink.first_strip, Shape::kShrinkStrips);
+    const int strips = min(strips_of(tile, phase) - shrink.first_strip, job_.strips_per_shrink);
     StripSource source{};
     if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
     // Only the rows of these strips' adapters take part.
@@ -86,43 +84,59 @@ class Scheduler {
     const int high = from_lane(strips - 1, source.high);
     source.low -= low;
     source.high -= low;
+    Work& work = next_work();
     if (lane_index() < kMaxStripsPerShrink) work.shrunk_strips[lane_index()] = source;
     if (lane_index() == 0) {
       describe(work, WorkKind::kShrink, bank, phase, shrink.tile, tile);
       work.first_row = tile.first_row + low;
       work.rows = high - low;
       work.strips = strips;
+      const int fitting = job_.stages.weight_bytes / kStripSliceBytes / strips;
+      work.base = {ceil_div(product.depth, kSliceDepth), min(fitting, job_.stages.token_slices)};
+      work.notice_slice = notice_slice(work);
     }
     announce();
   }
 
-  __device__ void post_multiply(Work& work, int bank, int phase, int first_tile, int index) {
+  // A ticket has several parts where one would be over before the next is ready.
+  __device__ void post_multiplies(int bank, int phase, int first_tile, int index) {
     const Product& product = job_.banks[bank].products[phase];
-    int tile_index = first_tile + index / product.parts;
-    int part = index % product.parts;
+    const int tickets = product.tickets;
+    int tile_index = first_tile + index / tickets;
+    int ticket = index % tickets;
     Tile tile = job_.plan.tiles[tile_index];
     if (tile.siblings > 1) {
       // The tiles of an expert take turns at each block of weights, so that they share it in L2.
-      const int turn = index - (tile.first_sibling - first_tile) * product.parts;
-      const int first = turn / (kTilesInTurn * product.parts) * kTilesInTurn;
+      const int turn = index - (tile.first_sibling - first_tile) * tickets;
+      const int first = turn / (kTilesInTurn * tickets) * kTilesInTurn;
       const int tiles = min(tile.siblings - first, kTilesInTurn);
-      tile_index = tile.first_sibling + first + (turn - first * product.parts) % tiles;
-      part = (turn - first * product.parts) / tiles;
+      tile_index = tile.first_sibling + first + (turn - first * tickets) % tiles;
+      ticket = (turn - first * tickets) / tiles;
       tile = job_.plan.tiles[tile_index];
     }
     const int strips = strips_of(tile, phase);
-    if (lane_index() == 0) {
-      describe(work, WorkKind::kMultiply, bank, phase, tile_index, tile);
-      work.part = part;
-    }
-    announce();
+    const int first_part = ticket * product.parts_per_ticket;
+    const int end_part = min(first_part + product.parts_per_ticket, product.parts);
+    StripSource source{};
+    for (int part = first_part; part < end_part; ++part) {
+      Work& work = next_work();
+      if (lane_index() == 0) {
+        describe(work, WorkKind::kMultiply, bank, phase, tile_index, tile);
+        describe_multiply(work, product, strips);
+        work.part = part;
+        work.same_tile = part > first_part;
+        work.notice_slice = part + 1 == end_part ? notice_slice(work) : -1;
+      }
+      announce();
 
-    for (int first = 0; first < strips; first += kWarpSize, strip_at_.advance()) {
-      StripSource source{};
-      if (first + lane_index() < strips) source = locate<false>(product, tile, first + lane_index());
-      queues_.strip_ring.wait_until_empty(strip_at_);
-      queues_.strips[strip_at_.index][lane_index()] = source;
-      queues_.strip_ring.full[strip_at_.index].arrive_as_warp();
+      for (int first = 0; first < strips; first += kWarpSize, strip_at_.advance()) {
+        if (part == first_part || strips > kWarpSize) {
+          source = first + lane_index() < strips ? locate<false>(product, tile, first + lane_index()) : StripSource{};
+        }
+        queues_.strip_ring.wait_until_empty(strip_at_);
+        queues_.strips[strip_at_.index][lane_index()] = source;
+        queues_.strip_ring.full[strip_at_.index].arrive_as_warp();
+      }
     }
   }
 
@@ -133,18 +147,30 @@ class Scheduler {
     work.expert = tile.expert;
     work.first_row = tile.first_row;
     work.rows = tile.rows;
-    const Product& product = job_.banks[bank].products[phase];
-    const bool packed = Shape::kReadsRecords && kind == WorkKind::kMultiply && product.records.codes != Codes::kNone;
-    work.reads_records = packed;
-    work.step_slices = packed ? product.records.token_slices_per_step() : Shape::kSlices;
-    work.depth_steps = packed ? ceil_div(product.records.walked_slices(), product.records.slices_per_step)
-                              : ceil_div(product.depth, Shape::kSlices * kSliceDepth);
-    work.expand_steps =
-        kind == WorkKind::kShrink ? 0 : ceil_div(strips_of(tile, phase), Shape::kSlices * kStripsPerSlice);
-    work.strips = strips_of(tile, phase);
+    work.expand = {0, 1};
     work.tile = tile_index;
-    work.tile_shrinks = ceil_div(strips_of(tile, phase), Shape::kShrinkStrips);
+    work.tile_shrinks = (strips_of(tile, phase) + job_.strips_per_shrink - 1) >> (__ffs(job_.strips_per_shrink) - 1);
+    work.same_tile = false;
+    work.reads_records = false;
     work.streams = job_.streams_weights && tile.siblings == 1;
+  }
+
+  __device__ void describe_multiply(Work& work, const Product& product, int strips) const {
+    const Records& records = product.records;
+    const int tile_slices = job_.stages.tile_slices;
+    work.reads_records = Shape::kReadsRecords && records.codes != Codes::kNone;
+    work.base = work.reads_records
+                    ? Run{records.walked_slices(), records.step_slices}
+                    : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
+    work.expand = {ceil_div(strips, kStripsPerSlice), tile_slices};
+  }
+
+  __device__ int notice_slice(const Work& work) const {
+    const auto steps_of = [](Run run) {
+      return Shape::kStepSlices == 1 ? run.slices : ceil_div(run.slices, run.step_slices);
+    };
+    const int steps = steps_of(work.base);
+    return min(max(steps + steps_of(work.expand) - job_.steps_of_notice, 0), steps - 1) * work.base.step_slices;
   }
 
   template <bool ForShrink>
@@ -182,7 +208,14 @@ class Scheduler {
   __device__ static int strips_of(const Tile& tile, int phase) {
     return phase == kUpPhase ? tile.strips[kUpPhase] : tile.strips[kDownPhase];
   }
-  __device__ void announce() { queues_.work_ring.full[work_at_.index].arrive_as_warp(); }
+  __device__ Work& next_work() {
+    queues_.work_ring.wait_until_empty(work_at_);
+    return queues_.works[work_at_.index];
+  }
+  __device__ void announce() {
+    queues_.work_ring.full[work_at_.index].arrive_as_warp();
+    work_at_.advance();
+  }
 
   static constexpr int kTilesInTurn = 16;  // more would push their own tokens out of L2
 

@@ -5,23 +5,68 @@
 
 namespace moiety::cuda {
 
-/// A stage holds `Shape::kSlices` slices of K, for `Shape::kWeightRows` weight rows and up to `Shape::kTileRows`
-/// tokens.
-/// Quantised weights are smaller, so a stage may hold more slices of them.
+/// One warp's place in the ring. A stage holds the operands of one step: weights, and then tokens.
 template <class Shape>
-struct Stages {
-  using At = Cursor<Shape::kStages>;
+class Stages {
+ public:
+  static constexpr int kWeightSliceBytes = Shape::kWeightRows * kSliceRowBytes;  // of plain weights
+  static constexpr int kTokenSliceBytes = Shape::kTileRows * kSliceRowBytes;
 
-  alignas(1024) std::uint8_t weight_tiles[Shape::kStages][Shape::kWeightBytes];
-  alignas(1024) std::uint8_t token_tiles[Shape::kStages][Shape::kTokenSlices][Shape::kTileRows * ptx::kRowBytes];
+  __device__ __forceinline__ Stages(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
+      : sizes_(sizes), barriers_(barriers), memory_(memory) {}
 
-  __device__ __forceinline__ std::uint32_t weights(At at, int slice) const {
-    return ptx::shared_address(weight_tiles[at.index]) + slice * Shape::kWeightRows * ptx::kRowBytes;
+  __device__ __forceinline__ const std::uint8_t* records() const { return memory_ + index_ * sizes_.bytes; }
+  __device__ __forceinline__ std::uint32_t weights() const { return ptx::shared_address(records()); }
+  __device__ __forceinline__ std::uint32_t tokens() const { return weights() + sizes_.weight_bytes; }
+
+  __device__ __forceinline__ ptx::Barrier& full() const { return barriers_.full[index_]; }
+  __device__ __forceinline__ ptx::Barrier& empty() const { return barriers_.empty[index_]; }
+  __device__ __forceinline__ void wait_until_full() const { full().wait(parity_); }
+  __device__ __forceinline__ void wait_until_empty() const { empty().wait(parity_ ^ 1); }
+
+  __device__ __forceinline__ void advance() {
+    if (++index_ == sizes_.count) {
+      index_ = 0;
+      parity_ ^= 1;
+    }
   }
-  __device__ __forceinline__ std::uint32_t tokens(At at, int slice) const {
-    return ptx::shared_address(token_tiles[at.index]) + slice * sizeof(token_tiles[0][0]);
+
+  /// Calls step(its first slice, its slices) for each step of `run`, each on the next stage.
+  template <class Step>
+  __device__ __forceinline__ void for_each_step(Run run, Step step) {
+    const int step_slices = Shape::kStepSlices == 1 ? 1 : run.step_slices;
+    __builtin_assume(run.slices > 0);
+#pragma unroll 1
+    for (int first = 0; first < run.slices; first += step_slices, advance()) {
+      step(first, Shape::kStepSlices == 1 ? 1 : min(run.slices - first, step_slices));
+    }
   }
+
+  /// The same for a warp that reads the stages, and has finished with each when `step(its slices)` returns.
+  template <class Step>
+  __device__ __forceinline__ void consume(Run run, Step step) {
+    for_each_step(
+        run, [&](int /*first*/, int slices) __attribute__((always_inline)) {
+          wait_until_full();
+          step(slices);
+          empty().arrive_as_warp();
+        });
+  }
+
+ private:
+  const StageSizes& sizes_;
+  RingBarriers<kMaxStages>& barriers_;
+  std::uint8_t* const memory_;
+  int index_ = 0;
+  int parity_ = 0;
 };
+
+template <int Stride = 1, class Visit>
+__device__ __forceinline__ void for_each_slice(int slices, Visit visit) {
+  __builtin_assume(slices > 0);
+#pragma unroll 1
+  for (int slice = 0; slice < slices; slice += Stride) visit(slice);
+}
 
 /// Eight threads copy a row of an operand tile, 16 bytes each.
 template <int Warps>
@@ -30,8 +75,14 @@ struct CopyLanes {
   int first_row;
   int chunk;
 
-  __device__ explicit CopyLanes(int warp) : first_row(warp * 4 + lane_index() / 8), chunk(lane_index() % 8) {}
+  __device__ explicit CopyLanes(int warp) : first_row(warp * 4 + lane_index() / 8), chunk(lane_index() % 8) {
+    __builtin_assume(first_row >= 0 && first_row < kRowsAtOnce);
+  }
 
+  /// Where this thread writes in a tile, `rows` below its first row. `rows` is a multiple of kRowsAtOnce.
+  __device__ __forceinline__ std::uint32_t place(int rows) const {
+    return ptx::swizzled(first_row + rows % 8, chunk) + rows / 8 * 8 * kSliceRowBytes;
+  }
   /// How much of this thread's chunk lies within the `elements` that remain of a row.
   __device__ __forceinline__ int bytes_of(int elements) const { return min(max(elements - chunk * 8, 0), 8) * 2; }
 };

@@ -38,6 +38,11 @@ template <class Shape>
 struct Sums {
   float values[Shape::kBlocks][Shape::kTileRows / 2];
 
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < Shape::kBlocks * Shape::kTileRows / 2; ++i) values[i % Shape::kBlocks][i / Shape::kBlocks] = 0;
+  }
+
   /// Visits a copy of each sixteen tokens that begin below `rows`, with the code of `visit` repeated for each.
   template <int Blocks = Shape::kBlocks, class Visit>
   __device__ __forceinline__ void unrolled(int rows, Visit visit) const {

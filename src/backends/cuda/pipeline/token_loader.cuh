@@ -8,9 +8,8 @@ namespace moiety::cuda {
 template <class Shape>
 class TokenLoader {
  public:
-  __device__ TokenLoader(const Job& job, Queues& queues, Stages<Shape>& stages, RingBarriers<Shape::kStages>& ring,
-                         int warp)
-      : job_(job), queues_(queues), stages_(stages), ring_(ring), lanes_(warp) {}
+  __device__ TokenLoader(const Job& job, Queues& queues, Stages<Shape> stages, int warp)
+      : job_(job), queues_(queues), stages_(stages), lanes_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
@@ -50,65 +49,62 @@ class TokenLoader {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
       sources[i] = of_row != nullptr ? of_row[row] : row;
     }
-    shrunk_is_ready_ = product.follows_up && wait_for(work, true);
+    if (!work.same_tile) shrunk_is_ready_ = product.follows_up && wait_for(work, true);
     const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
-    const char* from = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
-    const int slices = Shape::kReadsRecords ? work.step_slices : Shape::kSlices;
-    int left = replaced ? operand.depth : product.depth;
-    for (int step = work.depth_steps; step > 0; --step, left -= slices * kSliceDepth, from += slices * ptx::kRowBytes) {
-      ring_.wait_until_empty(at_);
+    const char* input = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
+    const int depth = replaced ? operand.depth : product.depth;
+    stages_.for_each_step(work.base, [&](int first, int slices) {
+      stages_.wait_until_empty();
+      for_each_slice(slices, [&](int slice) {
+        const char* from = input + (first + slice) * kSliceRowBytes;
+        const int bytes = lanes_.bytes_of(depth - (first + slice) * kSliceDepth);
+        for_each_row(rows, slice, [&](int round, int /*row*/, std::uint32_t to) {
+          ptx::copy16(to, from + std::uint64_t{sources[round]} * pitch, bytes);
+        });
+      });
+      stages_.full().arrive_after_copies();
+    });
+  }
+
+  /// Calls copy(round, row, where it goes) for this thread's rows of a slice.
+  template <class Copy>
+  __device__ __forceinline__ void for_each_row(int rows, int slice, Copy copy) const {
+    const std::uint32_t tile = stages_.tokens() + slice * Stages<Shape>::kTokenSliceBytes;
 #pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
-#pragma unroll
-        for (int slice = 0; slice < Shape::kTokenSlices; ++slice) {
-          if (row >= rows || slice >= slices) continue;
-          ptx::copy16(stages_.tokens(at_, slice) + ptx::swizzled(row, lanes_.chunk),
-                      from + std::uint64_t{sources[i]} * pitch + slice * ptx::kRowBytes,
-                      lanes_.bytes_of(left - slice * kSliceDepth));
-        }
-      }
-      ring_.full[at_.index].arrive_after_copies();
-      at_.advance();
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = lanes_.first_row + round * Lanes::kRowsAtOnce;
+      if (row < rows) copy(round, row, tile + lanes_.place(round * Lanes::kRowsAtOnce));
     }
   }
 
   // Rows of other adapters are written as zeros and not read, so a strip adds exactly nothing to them.
   __device__ __forceinline__ void gather_shrunk(const Work& work) {
-    const int steps = work.expand_steps;
-    if (steps == 0) return;
-    if (!shrunk_is_ready_) wait_for(work, false);
+    if (work.expand.slices == 0) return;
+    if (!shrunk_is_ready_) shrunk_is_ready_ = wait_for(work, false);
     constexpr int kPitch = kStripRanks * 2;
     const int rows = work.rows;
     const std::int64_t block_pitch = std::int64_t{job_.banks[work.bank].rows} * kPitch;
     const char* first = static_cast<const char*>(work.product(job_).shrunk) +
                         std::int64_t{work.first_row + lanes_.first_row} * kPitch + lanes_.chunk % 2 * 16;
-    queues_.for_each_expand_step<Shape::kSlices>(steps, strip_at_, [&](const StripSource* strips) {
-      ring_.wait_until_empty(at_);
-#pragma unroll
-      for (int slice = 0; slice < Shape::kSlices; ++slice) {
+    queues_.for_each_expand_step<Shape>(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
+      stages_.wait_until_empty();
+      for_each_slice(slices, [&](int slice) {
         const StripSource strip = strips[slice * kStripsPerSlice + lanes_.chunk / 2];
         const char* from = first + strip.block * block_pitch;
-#pragma unroll
-        for (int i = 0; i < kRounds; ++i) {
-          const int row = lanes_.first_row + i * Lanes::kRowsAtOnce;
-          if (row >= rows) continue;
-          ptx::copy16(stages_.tokens(at_, slice) + ptx::swizzled(row, lanes_.chunk),
-                      from + i * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high ? 16 : 0);
-        }
-      }
-      ring_.full[at_.index].arrive_after_copies();
-      at_.advance();
+        for_each_row(rows, slice, [&](int round, int row, std::uint32_t to) {
+          ptx::copy16(to, from + round * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high ? 16 : 0);
+        });
+      });
+      stages_.full().arrive_after_copies();
+      stages_.advance();
     });
   }
 
   const Job& job_;
   Queues& queues_;
-  Stages<Shape>& stages_;
-  RingBarriers<Shape::kStages>& ring_;
+  Stages<Shape> stages_;
   const Lanes lanes_;
   bool shrunk_is_ready_ = false;
-  typename Stages<Shape>::At at_;
   Cursor<Queues::kStripBatches> strip_at_;
 };
 

@@ -14,13 +14,11 @@ void launch_long_plan(const Job& job, Stream stream);
 /// Whether a warp has a lane for each pair. In such a batch the plan's latency is much of the whole time.
 inline bool is_short(const Job& job) { return job.banks[kRouted].rows <= 32 && job.tokens <= 32; }
 
-/// The first bytes of each gate and up row of the chosen experts. Fetching them into L2 keeps memory busy while the
-/// plan is made.
+/// The first bytes of each gate and up row, or block of records, of the chosen experts. Fetching them into L2 keeps
+/// memory busy while the plan is made.
 struct HeadStart {
-  const char* matrices[2];
-  int matrix_count;
-  std::int64_t expert_pitch;  // bytes
-  std::int64_t row_pitch;
+  WeightRows weights;
+  int matrices;
   int rows;
   int row_bytes;  // 0 for no head start
 };

@@ -116,15 +116,18 @@ __device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSiz
   if (row < kPhases) job.plan.tickets[row] = 0;
 }
 
-/// Block (x, y) fetches for pair y, with eight threads to a row.
-__device__ void fetch_head_start(const Bank& bank, const HeadStart& head, int first, int step) {
+/// Block (x, y) fetches for pair y.
+__device__ void fetch_head_start(const Bank& bank, const HeadStart& head, unsigned first, unsigned step) {
+  constexpr unsigned kPieceBytes = 64;
   const int expert = bank.lookup.expert_of(blockIdx.y / bank.top_k, blockIdx.y % bank.top_k);
   if (expert < 0) return;
+  const unsigned pieces = head.row_bytes / kPieceBytes;
 #pragma unroll 1
-  for (int i = first; i < head.matrix_count * head.rows; i += step) {
-    const int matrix = i >= head.rows ? 1 : 0;
-    const char* row = head.matrices[matrix] + expert * head.expert_pitch + (i - matrix * head.rows) * head.row_pitch;
-    for (int offset = threadIdx.x % 8 * 64; offset < head.row_bytes; offset += 512) prefetch_to_l2(row + offset);
+  for (unsigned i = first; i < head.rows * pieces; i += step) {
+    const std::int64_t offset = expert * head.weights.expert_pitch + std::int64_t{i / pieces} * head.weights.row_pitch +
+                                i % pieces * kPieceBytes;
+    prefetch_to_l2(head.weights.matrices[0] + offset);
+    if (head.matrices == 2) prefetch_to_l2(head.weights.matrices[1] + offset);
   }
 }
 
@@ -139,8 +142,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   wait_for_previous_kernel();
   if (blockIdx.x > 0) {
-    fetch_head_start(job.banks[kRouted], head, ((blockIdx.x - 1) * kThreads + threadIdx.x) / 8,
-                     (gridDim.x - 1) * kThreads / 8);
+    fetch_head_start(job.banks[kRouted], head, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
   } else if (const int bank = first_lane(warp_index()); plans && bank < kBanks) {
     plan_bank(job, bank, sorted[bank]);
   }

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/lora/low_rank.cuh"
 #include "backends/cuda/router/ptx.cuh"
+#include "backends/cuda/runtime/mma.cuh"
 
 namespace moiety::cuda {
 
@@ -80,8 +81,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], const Fragment<kTok
       const uint4& upper = upper_token.parts[i];
       const uint4& lower = lower_token.parts[i];
       const uint4& weight = expert.parts[j];
-      router_ptx::mma<kPart>(sums, {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
-      router_ptx::mma<kPart>(sums, {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
+      ptx::mma<kPart>(sums, {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
+      ptx::mma<kPart>(sums, {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
     }
   }
 }

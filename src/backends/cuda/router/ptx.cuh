@@ -1,8 +1,6 @@
 // The router's instructions, all of them sm_80's.
 #pragma once
 
-#include "moiety/tensor.hpp"
-
 namespace moiety::cuda::router_ptx {
 
 /// Copies 16 bytes, or writes zeros without reading.
@@ -21,22 +19,6 @@ __device__ __forceinline__ void wait_for_copies() {
 __device__ __forceinline__ uint4* dynamic_shared() {
   extern __shared__ uint4 router_tiles[];
   return router_tiles;
-}
-
-/// sums[16 x 8] += a[16 x 16] * b[8 x 16]^T
-template <DType kType>
-__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint2 b) {
-#define MOIETY_MMA(type)                                                              \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-  if constexpr (kType == DType::kF16) {
-    MOIETY_MMA("f16");
-  } else {
-    MOIETY_MMA("bf16");
-  }
-#undef MOIETY_MMA
 }
 
 }  // namespace moiety::cuda::router_ptx

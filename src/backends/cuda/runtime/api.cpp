@@ -72,7 +72,12 @@ const DeviceInfo& device_info(int index) {
   return census().devices[index];
 }
 
-bool is_supported(const DeviceInfo& info) { return info.major == 9 && info.minor == 0; }
+std::optional<std::string> why_unusable(const DeviceInfo& info) {
+  if (is_built_for(info.major, info.minor)) return std::nullopt;
+  const std::string has = text("{} has compute capability {}.{}", info.name, info.major, info.minor);
+  if (info.major < 8) return has + ", and moiety needs 8.0 or later";
+  return text("{}, which this build lacks: build moiety with -DMOIETY_CUDA_ARCHITECTURES={}0", has, info.major);
+}
 
 void launch_untyped(const void* kernel, LaunchShape shape, Stream stream, const void* const* arguments) {
   cudaLaunchAttribute overlap{};
@@ -84,7 +89,9 @@ void launch_untyped(const void* kernel, LaunchShape shape, Stream stream, const 
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = native(stream);
   config.attrs = &overlap;
-  config.numAttrs = 1;
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current GPU");
+  config.numAttrs = device_info(device).major >= 9 ? 1 : 0;  // older GPUs run one kernel after another
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launch a kernel");
 }
 

@@ -4,8 +4,10 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
+#include "backends/cuda/architectures.hpp"
 #include "moiety/device.hpp"
 
 namespace moiety::cuda {
@@ -40,8 +42,16 @@ struct DeviceInfo {
 const DeviceInfo& device_info(int index);
 /// 0 when there is no driver.
 int device_count();
-/// Whether this build has kernels for the GPU.
-bool is_supported(const DeviceInfo& info);
+
+/// Whether this build has kernels for a compute capability. Code for X.0 runs on every X.Y.
+constexpr bool is_built_for(int major, int minor) {
+  for (const int built : kArchitectures) {
+    if (built / 10 == major && built % 10 <= minor) return true;
+  }
+  return false;
+}
+/// The reason why this build cannot use the GPU, if there is one.
+std::optional<std::string> why_unusable(const DeviceInfo& info);
 
 struct LaunchShape {
   dim3 grid;

@@ -106,10 +106,8 @@ class CudaRuntime final : public Runtime {
 }  // namespace cuda
 
 const Runtime& cuda_runtime(int index) {
-  const cuda::DeviceInfo& info = cuda::device_info(index);
-  if (!cuda::is_supported(info)) {
-    fail(ErrorCode::kUnsupported, "cuda:{} ({}) has compute capability {}.{}, and moiety needs 9.0", index, info.name,
-         info.major, info.minor);
+  if (const auto reason = cuda::why_unusable(cuda::device_info(index))) {
+    fail(ErrorCode::kUnsupported, "cuda:{} cannot be used: {}", index, *reason);
   }
   // Never destroyed: a static tensor may release its memory at any point of the process's end.
   static const auto* const runtimes = [] {
@@ -122,7 +120,7 @@ const Runtime& cuda_runtime(int index) {
 
 std::optional<int> first_usable_gpu() {
   for (int index = 0; index < cuda::device_count(); ++index) {
-    if (cuda::is_supported(cuda::device_info(index))) return index;
+    if (!cuda::why_unusable(cuda::device_info(index))) return index;
   }
   return std::nullopt;
 }

@@ -1,20 +1,19 @@
 #pragma once
 
-#include <cuda.h>
-
+#include "backends/cuda/job.hpp"
 #include "moiety/config.hpp"
 
 namespace moiety::cuda {
 
-/// The weights of one product, where TMA can read them: in place if their strides allow it, else in a padded copy.
-class TmaWeights {
+/// The weights of one product, where the kernels can read them: in place if their strides allow it, else in a padded
+/// copy.
+class PlainWeights {
  public:
-  TmaWeights() = default;
+  PlainWeights() = default;
   /// `gate` is optional.
-  TmaWeights(const TensorView& gate, const TensorView& other);
+  PlainWeights(const TensorView& gate, const TensorView& other);
 
-  /// Its box is one slice of K by `rows` weight rows, with gate and up taking turns in eights.
-  CUtensorMap map(int rows) const;
+  WeightRows rows() const;
   /// TMA's strides are unsigned, so whichever matrix lies first in memory comes first in a box.
   bool gate_is_second() const { return gate_is_second_; }
   /// In that order, where they are read. The second may be undefined.

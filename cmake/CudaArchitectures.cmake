@@ -1,0 +1,33 @@
+# The option MOIETY_CUDA_ARCHITECTURES. Sets MOIETY_CUDA_ARCHITECTURE_LIST, and nvcc's MOIETY_CUDA_ARCH_FLAGS.
+set(MOIETY_CUDA_ARCHITECTURES native CACHE STRING "GPUs to build for: native, all, or a list such as 80;90")
+
+# Code for X.0 runs on every X.Y, so one of each major version is enough.
+function(moiety_find_architectures result)
+  if(MOIETY_CUDA_ARCHITECTURES STREQUAL "all")
+    execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
+    string(REGEX MATCHALL "(8|9|1[0-9])0" found "${known}")
+  elseif(MOIETY_CUDA_ARCHITECTURES STREQUAL "native")
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE present ERROR_QUIET)
+    string(REGEX MATCHALL "(8|9|1[0-9])\\.[0-9]" found "${present}")
+    list(TRANSFORM found REPLACE "\\..*" 0)
+    if(NOT found)
+      set(found 90)
+      message(STATUS "No GPU of compute capability 8.0 or later is visible: set MOIETY_CUDA_ARCHITECTURES to choose")
+    endif()
+  else()
+    string(REPLACE "," ";" found "${MOIETY_CUDA_ARCHITECTURES}")
+    if(NOT found MATCHES "^((8|9|1[0-9])[0-9](;|$))+$")
+      message(FATAL_ERROR "MOIETY_CUDA_ARCHITECTURES: expected native, all, or numbers from 80 on, such as 80;90, "
+                          "and got '${MOIETY_CUDA_ARCHITECTURES}'")
+    endif()
+  endif()
+  list(REMOVE_DUPLICATES found)
+  set(${result} ${found} PARENT_SCOPE)
+endfunction()
+
+moiety_find_architectures(MOIETY_CUDA_ARCHITECTURE_LIST)
+message(STATUS "CUDA kernels are built for: ${MOIETY_CUDA_ARCHITECTURE_LIST}")
+set(MOIETY_CUDA_ARCH_FLAGS "")
+foreach(architecture IN LISTS MOIETY_CUDA_ARCHITECTURE_LIST)
+  list(APPEND MOIETY_CUDA_ARCH_FLAGS -gencode=arch=compute_${architecture},code=sm_${architecture})
+endforeach()

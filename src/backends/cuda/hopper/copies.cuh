@@ -1,0 +1,61 @@
+// Base weights into the stages, by TMA.
+#pragma once
+
+#include "backends/cuda/hopper/ptx.cuh"
+#include "backends/cuda/pipeline/weight_loader.cuh"
+#include "backends/cuda/tile_shapes.hpp"
+
+namespace moiety::cuda {
+
+template <class Shape>
+struct BulkCopies {
+  const WeightMaps& maps;
+
+  __device__ __forceinline__ void prefetch_maps(const Job& job) const {
+    if (lane_index() >= int{kBanks} * kPhases) return;
+    const int bank = lane_index() / kPhases;
+    const int phase = lane_index() % kPhases;
+    const Product& product = job.banks[bank].products[phase];
+    if (product.depth > 0 && product.records.codes == Codes::kNone) ptx::prefetch_map(maps.of[bank][phase]);
+  }
+
+  __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
+    constexpr int kSliceBytes = Stages<Shape>::kWeightSliceBytes;
+    const CUtensorMap* map = &maps.of[work.bank][work.phase];
+    const int row = product.paired ? 0 : work.part * Shape::kWeightRows;
+    const int row_group = product.paired ? work.part * (Shape::kWeightRows / 16) : 0;
+    const int expert = work.expert;
+    const std::uint64_t policy = ptx::cache_policy(work.streams);
+    return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
+      ptx::expect_bytes(stages.full(), slices * kSliceBytes);
+      for_each_slice(slices, [&](int slice) {
+        ptx::tma_load(stages.weights() + slice * kSliceBytes, *map, stages.full(), policy,
+                      (first + slice) * kSliceDepth, row, 0, row_group, expert);
+      });
+    });
+  }
+
+  __device__ __forceinline__ auto of_records(const RecordSource<Shape>& source, const Work& work, int warp) const {
+    const std::uint64_t policy = ptx::cache_policy(work.streams);
+    return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
+      source.for_each_piece(first, slices, [&](int offset, const std::uint8_t* from, int bytes) {
+        ptx::expect_bytes(stages.full(), bytes);
+        ptx::bulk_load(stages.weights() + offset, from, bytes, stages.full(), policy);
+      });
+    });
+  }
+
+ private:
+  template <class Start>
+  __device__ __forceinline__ static auto by_one_thread(int warp, Start start) {
+    return [=](const Stages<Shape>& stages, int first, int slices) {
+      // No lane may fall a whole round of the ring behind the one that arrives for it.
+      __syncwarp();
+      if (lane_index() != 0) return;
+      if (warp == 0) start(stages, first, slices);
+      ptx::arrive_for_all_lanes(stages.full());
+    };
+  }
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,20 @@
+// How a job is cut into steps and tickets. Results do not depend on any of it.
+#pragma once
+
+#include <cstdint>
+
+#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/tile_shapes.hpp"
+
+namespace moiety::cuda {
+
+/// Cuts `room` bytes of shared memory into stages, and sets the step of each product.
+void size_stages(const TileShape& shape, int room, Job& job);
+
+/// Sets the size of the tickets, their order and their use of L2. The routed experts expect `pairs`.
+void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job);
+
+/// What is worth fetching while a short plan is made.
+HeadStart head_start_of(const Job& job);
+
+}  // namespace moiety::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/packed/weights.hpp"
+#include "backends/cuda/plain_weights.hpp"
+#include "backends/cuda/tile_choice.hpp"
+#include "moiety/backend.hpp"
+
+namespace moiety::cuda {
+
+/// One engine's experts kernel in every tile shape, bound to one problem's weights.
+class Launcher {
+ public:
+  Launcher(const Problem& problem, Engine engine);
+
+  /// `pairs` is how many the routed experts may expect.
+  const TileShape& shape_for(const Problem& problem, std::int64_t tokens, std::int64_t pairs) const;
+  /// Completes a job that has its products with all that depends on the shape.
+  void fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const;
+  void launch(const TileShape& shape, const Job& job, Stream stream) const;
+
+  bool gate_is_second(int bank) const { return plain_[bank][kUpPhase].gate_is_second(); }
+  WeightRows plain_weights(int bank, int phase) const { return plain_[bank][phase].rows(); }
+  const Records& records(int bank, int phase) const { return packed_[bank][phase].records(); }
+  std::size_t copied_bytes() const;
+  void refresh_copies(Stream stream) const;
+  void forget_quantized_sources();
+
+ private:
+  Gpu gpu_;
+  std::optional<int> forced_shape_;
+  // A product has one of these.
+  PlainWeights plain_[kBanks][kPhases];
+  PackedWeights packed_[kBanks][kPhases];
+  std::array<ExpertsKernel, kTileShapes.size()> kernels_;
+  std::array<WeightMaps, kTileShapes.size()> maps_{};
+};
+
+}  // namespace moiety::cuda

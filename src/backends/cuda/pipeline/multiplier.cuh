@@ -1,0 +1,105 @@
+// The warps that multiply. Weights are the multiply's M side and tokens its N side, so a tile pays for its own tokens
+// only, and every width sums over K in the same order.
+#pragma once
+
+#include "backends/cuda/pipeline/decoded_steps.cuh"
+#include "backends/cuda/pipeline/epilogue.cuh"
+
+namespace moiety::cuda {
+
+/// Steps whose operands both lie in the stages as 16-bit tiles, as one group of four warps sees them.
+struct TileSteps {
+  Run run;
+  int weight_offset;  // of the group's rows in the first slice, in bytes
+  int slice_pitch;
+  int first_row;  // of the tokens
+  int rows;
+  bool continues_sums;
+};
+
+template <class Shape, DType Type, class Steps>
+class Multiplier {
+ public:
+  __device__ Multiplier(const Job& job, Queues& queues, Stages<Shape> stages, Staging<Shape>& staging, int warp)
+      : job_(job), queues_(queues), stages_(stages), epilogue_(job, staging, warp), warp_(warp) {}
+
+  __device__ __forceinline__ void run() {
+    queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) __attribute__((always_inline)) {
+      if (work.kind == WorkKind::kShrink) {
+        shrink(work);
+      } else {
+        multiply(work);
+      }
+      queues_.stored[at.index].arrive_as_warp();
+    });
+  }
+
+ private:
+  __device__ __forceinline__ static Run uniform(Run run) {
+    return {first_lane(run.slices), first_lane(run.step_slices)};
+  }
+
+  // A warp has one strip, and a group multiplies only the rows of its four. A warp without a strip multiplies whatever
+  // lies there, and stores nothing.
+  __device__ __forceinline__ void shrink(const Work& work) {
+    const int strips = first_lane(work.strips);
+    const int first_strip = warp_ / 4 * 4;
+    if (first_strip >= strips) return stages_.consume(uniform(work.base), [](int /*slices*/) {});
+    const int first_row = first_lane(work.shrunk_strips[first_strip].low / Steps::kWidthStep * Steps::kWidthStep);
+    const int rows = first_lane(work.shrunk_strips[min(first_strip + 3, strips - 1)].high - first_row);
+    Steps::template run_tiles<1>(
+        {uniform(work.base), first_strip * kStripSliceBytes, strips * kStripSliceBytes, first_row, rows, false},
+        stages_, sums_);
+    epilogue_.finish_shrink(sums_, work, first_row, rows);
+  }
+
+  __device__ __forceinline__ void multiply(const Work& work) {
+    const int rows = first_lane(work.rows);
+    const bool packed = Shape::kReadsRecords && first_lane(work.reads_records) != 0;
+    if constexpr (Shape::kReadsRecords) {
+      if (packed) multiply_records(work, rows);
+    }
+    // Plain weights fill their last step with zeros, so that they and the expand make one run.
+    const Run expand = uniform(work.expand);
+    const Run run{(packed ? 0 : first_lane(work.base.slices)) + expand.slices, expand.step_slices};
+    if (!packed || run.slices > 0) {
+      Steps::template run_tiles<Shape::kBlocks>(
+          {run, warp_ / 4 * Shape::kGroupRows * kSliceRowBytes, Stages<Shape>::kWeightSliceBytes, 0, rows, packed},
+          stages_, sums_);
+    }
+    epilogue_.finish_multiply(sums_, work, rows);
+  }
+
+  __device__ __forceinline__ void multiply_records(const Work& work, int rows) {
+    const Product& product = job_.banks[first_lane(work.bank)].products[first_lane(work.phase)];
+    if constexpr (Shape::kFp8Tokens) {
+      Steps::run_fp8(product, work, rows, warp_, stages_, sums_);
+    } else {
+      run_decoded_steps<Shape, Type, Steps>(product.records, work.expert, rows, warp_, stages_, sums_);
+    }
+  }
+
+  const Job& job_;
+  Queues& queues_;
+  Stages<Shape> stages_;
+  Epilogue<Shape, Type> epilogue_;
+  const int warp_;
+  Sums<Shape> sums_{};
+};
+
+/// Calls `use` with the narrowest multiple of `Step` that holds `rows`, as a constant. Further columns will hold junk.
+template <int High, int Step, int Low = Step, class Use>
+__device__ __forceinline__ void with_width(int rows, Use use) {
+  if constexpr (Low == High) {
+    use(std::integral_constant<int, Low>());
+  } else {
+    constexpr int kMiddle = (Low + High) / (2 * Step) * Step;
+    if (rows <= kMiddle) {
+      with_width<kMiddle, Step, Low>(rows, use);
+    } else {
+      with_width<High, Step, kMiddle + Step>(rows, use);
+    }
+  }
+}
+
+}  // namespace moiety::cuda

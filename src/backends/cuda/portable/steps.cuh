@@ -1,0 +1,84 @@
+// The K loops on mma.sync. A warp's sums lie as wgmma leaves them, so the two kernels share their epilogues.
+#pragma once
+
+#include "backends/cuda/pipeline/multiplier.cuh"
+#include "backends/cuda/runtime/mma.cuh"
+
+namespace moiety::cuda {
+
+template <class Shape, DType Type>
+class MmaSteps {
+ public:
+  static constexpr int kWidthStep = 16;
+
+  template <int Blocks>
+  __device__ __forceinline__ static void run_tiles(const TileSteps& steps, Stages<Shape>& stages, Sums<Shape>& sums) {
+    if (!steps.continues_sums) sums.clear();
+    const int lane = lane_index();
+    const std::uint32_t weight_place =
+        steps.weight_offset + ptx::swizzled(warp_index() % 4 * 16 + lane % 16, lane / 16);
+    with_width<Shape::kTileRows, kWidthStep>(
+        steps.rows, [&](auto width) __attribute__((always_inline)) {
+          stages.consume(
+              steps.run, [&](int slices) __attribute__((always_inline)) {
+                std::uint32_t weights = stages.weights() + weight_place;
+                std::uint32_t tokens = stages.tokens() + steps.first_row * kSliceRowBytes + token_place();
+                for_each_slice(
+                    slices, [&](int /*slice*/) __attribute__((always_inline)) {
+                      multiply_slice<Blocks, width.value>(tokens, sums, [&](int block, int k) {
+                        return ptx::load_matrices(along_k(weights, k) + block * 64 * kSliceRowBytes);
+                      });
+                      weights += steps.slice_pitch;
+                      tokens += Stages<Shape>::kTokenSliceBytes;
+                    });
+              });
+        });
+  }
+
+  __device__ __forceinline__ static void begin_step() {}
+
+  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
+                                                        int rows, Sums<Shape>& sums) {
+    static_assert(Shape::kBlocks == 1, "two blocks leave no registers to decode in");
+    with_width<Shape::kTileRows, kWidthStep>(
+        rows, [&](auto width) __attribute__((always_inline)) {
+#pragma unroll
+          for (int slice = 0; slice < 2; ++slice) {
+            multiply_slice<1, width.value>(tokens + token_place() + slice * Stages<Shape>::kTokenSliceBytes, sums,
+                                           [&](int /*block*/, int k) {
+                                             const auto& a = fragments[slice][k];
+                                             return uint4{a[0], a[1], a[2], a[3]};
+                                           });
+          }
+        });
+  }
+
+ private:
+  /// This lane's row of the four matrices that hold sixteen tokens by sixteen inputs.
+  __device__ __forceinline__ static std::uint32_t token_place() {
+    return ptx::swizzled(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
+  }
+  /// Moves an address in a tile's first sixteen inputs to its k-th sixteen.
+  __device__ __forceinline__ static std::uint32_t along_k(std::uint32_t address, int k) { return address ^ k * 32; }
+
+  template <int Blocks, int N, class Weights>
+  __device__ __forceinline__ static void multiply_slice(std::uint32_t tokens, Sums<Shape>& sums, Weights weights) {
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+      uint4 a[Blocks];
+#pragma unroll
+      for (int block = 0; block < Blocks; ++block) a[block] = weights(block, k);
+#pragma unroll
+      for (int row = 0; row < N; row += 16) {
+        const uint4 b = ptx::load_matrices(along_k(tokens, k) + row * kSliceRowBytes);
+#pragma unroll
+        for (int block = 0; block < Blocks; ++block) {
+          ptx::mma<Type>(&sums.values[block][row / 2], a[block], {b.x, b.y});
+          ptx::mma<Type>(&sums.values[block][row / 2 + 4], a[block], {b.z, b.w});
+        }
+      }
+    }
+  }
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,77 @@
+#include "backends/cuda/tile_choice.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+
+#include "core/text.hpp"
+#include "core/weight_reader.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kLeastSharedKb = 99;  // of any GPU from sm_80 on
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+}  // namespace
+
+bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
+  const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDecoded;
+  const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedKb << 10;
+  return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
+}
+
+int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t pairs, const Gpu& gpu) {
+  const bool routed = problem.routed.defined();
+  const ExpertWeights& weights = routed ? problem.routed : problem.shared;
+  if (!routed) pairs = tokens;
+  // A tile should hold all of an expert's rows. The margin is for the experts that get more than the mean.
+  const auto holds = [&](int shape) {
+    const int rows = kTileShapes[shape].tile_rows;
+    return tokens <= rows || pairs <= weights.experts() * (rows * 3 / 4);
+  };
+  // There should be a few tickets for each SM.
+  const bool few_tickets = std::min(pairs, weights.experts()) * ceil_div(2 * weights.width(), 128) < 2 * gpu.sms;
+  if (gpu.engine == Engine::kPortable) {
+    if (holds(kP32x128)) return kP32x128;
+    return holds(kP96x128) || !can_run(kTileShapes[kP128x256], problem, gpu) ? kP96x128 : kP128x256;
+  }
+  if (problem.quantized()) {
+    const bool narrow = holds(kQ32x128);
+    if (problem.fp8_activations) return narrow ? kF32x128 : kF144x128;
+    if (narrow && is_four_bit(weights.down.quantization.format) && pairs > 16 && !few_tickets) return kQ32x256;
+    return narrow ? kQ32x128 : holds(kQ96x128) ? kQ96x128 : kQ144x256;
+  }
+  if (tokens <= kTileShapes[k16x128].tile_rows) return few_tickets ? k16x64 : k16x128;
+  return holds(k96x128) ? k96x128 : k144x256;
+}
+
+std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu) {
+  const std::string_view name = variable("MOIETY_CUDA_TILE");
+  if (name.empty()) return std::nullopt;
+  std::string known;
+  for (int index = 0; index < std::ssize(kTileShapes); ++index) {
+    if (!can_run(kTileShapes[index], problem, gpu)) continue;
+    if (kTileShapes[index].name == name) return index;
+    known += text("{}{}", known.empty() ? "" : ", ", kTileShapes[index].name);
+  }
+  fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_TILE: '{}' is not one of {}", name, known);
+}
+
+int usable_shared_bytes(int available, Engine engine) {
+  const std::string_view value = variable("MOIETY_CUDA_SHARED_KB");
+  if (value.empty() || engine != Engine::kPortable) return available;
+  int kilobytes = 0;
+  const char* end = std::from_chars(value.begin(), value.end(), kilobytes).ptr;
+  if (end != value.end() || kilobytes < kLeastSharedKb || kilobytes > available >> 10) {
+    fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_SHARED_KB: expected {} to {}, got '{}'", kLeastSharedKb,
+         available >> 10, value);
+  }
+  return kilobytes << 10;
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "backends/cuda/tile_shapes.hpp"
+#include "moiety/backend.hpp"
+
+namespace moiety::cuda {
+
+/// What of a GPU a layer uses.
+struct Gpu {
+  Engine engine;
+  int sms;
+  int shared_bytes;  // for each block
+};
+
+bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu);
+
+/// The entry of kTileShapes for a batch in which the routed experts expect `pairs`. Results do not depend on it.
+int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t pairs, const Gpu& gpu);
+
+/// The entry that the variable MOIETY_CUDA_TILE names, for tests and measurements.
+std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu);
+/// The variable MOIETY_CUDA_SHARED_KB lets the portable kernel be tested as a smaller GPU would run it.
+int usable_shared_bytes(int available, Engine engine);
+
+}  // namespace moiety::cuda
