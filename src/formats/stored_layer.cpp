@@ -175,7 +175,8 @@ class LayerFinder {
       return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
     };
     if (Leaves leaves = weight_leaves(module); is_quantized(model_, leaves)) {
-      projection.quantized.push_back(find_matrix(folder_, model_, module, std::move(leaves), target, expert));
+      const bool in_out = is_stack(module) && leaves.contains(kWeight) && stacks_are_in_out();
+      projection.quantized.push_back(find_matrix(folder_, model_, module, std::move(leaves), target, expert, in_out));
     } else {
       projection.weights.push_back(own_part(plain_weight(module, expert)));
     }

@@ -172,6 +172,64 @@ TEST_F(QuantizedCheckpoint, Fp8ScalesMayBeOneForAMatrixOrPowersOfTwo) {
   EXPECT_TRUE(same_values(load(floats).weights.routed.down, load(bytes).weights.routed.down));
 }
 
+TEST_F(QuantizedCheckpoint, Fp8ExpertsMayBeStackedEitherWayRound) {
+  const std::string experts = "model.language_model.layers.1.mlp.experts.";
+  const QuantizeOptions blocks{WeightFormat::kFp8, 32};
+  const QuantizedProjection gate_up = quantize(tensors.random(DType::kBF16, {4, 128, 128}), blocks);
+  const QuantizedProjection down = quantize(tensors.random(DType::kBF16, {4, 128, 64}), blocks);
+  for (const int axis : {1, 2}) {
+    Draft draft(model_of("qwen3_moe"));
+    draft.set(R"("model_type": "qwen3_vl_moe")");
+    draft.set(R"("text_config": {"model_type": "qwen3_vl_moe_text", "num_hidden_layers": 2, "num_experts": 4,
+                                 "num_experts_per_tok": 2, "hidden_size": 128, "moe_intermediate_size": 64})");
+    draft.tensors = {{experts + "gate_up_proj", gate_up.weight.view().transpose(1, axis)},
+                     {experts + "gate_up_proj_scale_inv", gate_up.scales.view().transpose(1, axis)},
+                     {experts + "down_proj", down.weight.view().transpose(1, axis)},
+                     {experts + "down_proj_scale_inv", down.scales.view().transpose(1, axis)}};
+    draft.put("model.language_model.layers.1.mlp.gate.weight", {4, 128});
+    const LoadedLayer layer =
+        load_model(configure(draft, R"("quant_method": "fp8", "weight_block_size": [32, 32])").save());
+    const TensorView both = dequantized(tensors, gate_up.projection);
+    EXPECT_TRUE(same_bits(dequantized(tensors, layer.weights.routed.gate), both.slice(1, 0, 64)));
+    EXPECT_TRUE(same_bits(dequantized(tensors, layer.weights.routed.up), both.slice(1, 64, 64)));
+    EXPECT_TRUE(same_values(layer.weights.routed.down, down.projection));
+  }
+}
+
+TEST_F(QuantizedCheckpoint, Int8MayBeSignedBytes) {
+  Draft draft(model_of("quant_ct_fp8_channel"));
+  for (auto& [name, tensor] : draft.tensors) {
+    if (tensor.dtype == DType::kF8E4M3) tensor.dtype = DType::kU8;
+  }
+  const auto load_signed = [&](const std::string& symmetric) {
+    configure(draft, R"("quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"all":
+      {"weights": {"type": "int", "num_bits": 8, "strategy": "channel", "symmetric": )" +
+                         symmetric + "}}}");
+    const fs::path file = draft.save() / "model.safetensors";
+    std::string bytes = read_bytes(file);
+    const std::string unsigned_bytes = R"("dtype":"U8")";
+    for (std::size_t at = 0; (at = bytes.find(unsigned_bytes, at)) != std::string::npos;) bytes[at + 9] = 'I';
+    write_bytes(file, bytes);
+    return load_model(file.parent_path(), 0);
+  };
+  const std::vector<std::int64_t> codes = ids_of(draft.tensors.at(kUp + "weight"));
+  const std::vector<float> scales = values_of(draft.tensors.at(kUp + "weight_scale"));
+  std::vector<float> expected(codes.size());
+  for (std::size_t i = 0; i < codes.size(); ++i) {
+    expected[i] = static_cast<float>(static_cast<std::int8_t>(codes[i])) * scales[i / 96];
+  }
+  EXPECT_EQ(values_of(dequantized(tensors, load_signed("true").weights.routed.up).select(0, 1)), expected);
+  EXPECT_TRUE(refused(
+      {"asymmetric 8-bit integers"}, [&] { load_signed("false"); }, kLacking));
+}
+
+TEST_F(QuantizedCheckpoint, ADenseSparsityConfigSaysNothing) {
+  Draft draft(model_of("quant_ct_mxfp4"));
+  configure(draft, R"("quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized",
+                      "sparsity_config": {"format": "dense", "global_sparsity": 0.15, "targets": ["Linear"]})");
+  EXPECT_TRUE(same_weights(load(draft), load("quant_ct_mxfp4")));
+}
+
 TEST_F(QuantizedCheckpoint, ModelOptMayHaveOnlyItsSideFile) {
   const std::string name = "quant_nvfp4_modelopt";
   Draft draft(model_of(name));
@@ -196,7 +254,7 @@ TEST_F(QuantizedCheckpoint, VariantsInTheConfigAreRefusedByName) {
       {kSymmetric, R"("quant_method": "gptq", "group_size": 33)", "groups of 33"},
       {"quant_awq4_g64", R"("quant_method": "awq", "version": "gemv")", "version 'gemv'"},
       {"quant_awq4_g64", R"("quant_method": "awq", "zero_point": false)", "zero_point 'false'"},
-      {"quant_ct_mxfp4", compressed + R"("format": "int-quantized")", "format 'int-quantized'"},
+      {"quant_ct_mxfp4", compressed + R"("format": "marlin-24")", "format 'marlin-24'"},
       {"quant_ct_mxfp4", compressed + R"("transform_config": {"config_groups": 1})", "transform_config"},
       {"quant_ct_mxfp4", compressed + R"("sparsity_config": {"format": "sparse-24"})", "sparsity_config"},
       {"quant_fp8_block", R"("quant_method": "fp8", "fmt": "e5m2")", "fmt 'e5m2'"},

@@ -98,10 +98,11 @@ void read_awq(QuantizationSpec& spec, const Settings& config) {
 
 void read_compressed_tensors(QuantizationSpec& spec, const Settings& config) {
   allow(spec, config, "format",
-        {"pack-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized",
-         "mixed-precision"});
+        {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
+         "mxfp4-pack-quantized", "mixed-precision"});
   forbid(spec, config, "transform_config");
-  forbid(spec, config, "sparsity_config");
+  // A dense one only reports how many weights happen to be zero.
+  if (config["sparsity_config"]["format"].dump() != "\"dense\"") forbid(spec, config, "sparsity_config");
   const auto* groups = config["config_groups"].as<Json::Object>();
   if (groups == nullptr) return;
   for (const auto& [name, group] : *groups) {

@@ -33,21 +33,28 @@ class ModuleReader {
     form_ = {.out = out, .in = in};
   }
 
-  StoredMatrix read(Target target, int expert) {
+  StoredMatrix read(Target target, int expert, bool in_out) {
     const std::string_view any_name = leaves_.begin()->second;
     if (!spec_.refusal.empty()) {
       unsupported(spec_.file, "quantised weights with {} are not supported: tensor {}", spec_.refusal,
                   in_quotes(any_name));
     }
     if (module_.is_routed() && module_.expert == kAllExperts) {
-      if (spec_.method != "mxfp4" || !has("blocks")) refuse(any_name, "experts stacked in one tensor");
-      read_blocks(expert);
+      if (spec_.method == "mxfp4" && has("blocks")) {
+        read_blocks(expert);
+      } else if (spec_.method == "fp8" && has("scale_inv")) {
+        read_fp8_stack(expert, in_out);
+      } else {
+        refuse(any_name, "experts stacked in one tensor");
+      }
     } else if (spec_.method == "gptq") {
       read_gptq();
     } else if (spec_.method == "awq") {
       read_awq();
     } else if (spec_.method == "compressed-tensors" && has("weight_packed")) {
       read_compressed();
+    } else if (spec_.method == "compressed-tensors" && has("weight") && peek("weight").dtype == "I8") {
+      read_signed_bytes();
     } else if (spec_.method == "modelopt" && has("weight_scale_2")) {
       read_nvfp4(take("weight"), scalar(take("weight_scale_2")));
     } else {
@@ -66,6 +73,8 @@ class ModuleReader {
 
   bool has(std::string_view leaf) const { return leaves_.contains(leaf); }
 
+  const StoredTensor& peek(std::string_view leaf) const { return folder_.at(leaves_.find(leaf)->second); }
+
   const StoredTensor& take(std::string_view leaf) {
     const auto found = leaves_.extract(leaf);
     if (found.empty()) {
@@ -80,11 +89,14 @@ class ModuleReader {
     if (std::ranges::count(dtypes, tensor.dtype) == 0) {
       refuse(tensor.name, text("{} in place of {}", in_quotes(tensor.dtype), *dtypes.begin()));
     }
-    if (tensor.shape != shape) {
-      bad_file(*tensor.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(tensor.name),
-               sizes_text(tensor.shape), sizes_text(shape));
-    }
+    check_shape(tensor, shape);
     return tensor.view();
+  }
+
+  static void check_shape(const StoredTensor& tensor, const Shape& shape) {
+    if (tensor.shape == shape) return;
+    bad_file(*tensor.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(tensor.name),
+             sizes_text(tensor.shape), sizes_text(shape));
   }
 
   template <class T, std::size_t kCount>
@@ -243,16 +255,50 @@ class ModuleReader {
                kMxGroup);
   }
 
+  // No view has their dtype, so the file's reader has not checked their size.
+  void read_signed_bytes() {
+    const StoredTensor& codes = take("weight");
+    check_shape(codes, {form_.out, form_.in});
+    if (std::ssize(codes.bytes) != form_.out * form_.in) {
+      bad_file(*codes.file, "tensor {} needs {} bytes for its shape and dtype, but its offsets span {}",
+               in_quotes(codes.name), form_.out * form_.in, codes.bytes.size());
+    }
+    set_codes(codes, WeightFormat::kInt8, Packing::kSignedRows,
+              TensorView::contiguous(codes.bytes.data(), DType::kU8, {}, {form_.out, form_.in}));
+    const Scheme scheme = read_byte_scales(take("weight_scale"));
+    if (scheme.needs_zeros) refuse(codes.name, "asymmetric 8-bit integers that are not packed");
+    read_order("weight_g_idx", scheme);
+  }
+
   // weight_scale_inv multiplies too, despite its name.
   void read_fp8() {
     const StoredTensor& codes = take("weight");
     set_codes(codes, WeightFormat::kFp8, Packing::kRows, view(codes, {"F8_E4M3"}, {form_.out, form_.in}));
-    const StoredTensor& tensor = take(has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
-    if (tensor.shape.size() > 2) refuse(tensor.name, text("scales of {} axes", tensor.shape.size()));
-    const TensorView scales = view(tensor, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, tensor.shape);
-    if (read_grid(tensor, scales.ndim == 1 ? scales.repeat(1) : scales, 8).needs_zeros) {
+    if (read_byte_scales(take(has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale")).needs_zeros) {
       refuse(codes.name, "asymmetric 8-bit floats");
     }
+  }
+
+  // The scales lie as the weights do.
+  void read_fp8_stack(int expert, bool in_out) {
+    const auto own = [&](const TensorView& stack) { return stack.select(0, expert).transpose(0, in_out ? 1 : 0); };
+    const StoredTensor& codes = take("weight");
+    const Shape shape{model_.experts, in_out ? form_.in : form_.out, in_out ? form_.out : form_.in};
+    set_codes(codes, WeightFormat::kFp8, Packing::kRows, own(view(codes, {"F8_E4M3"}, shape)));
+    const StoredTensor& scales = take("scale_inv");
+    if (scales.shape.size() != 3) refuse(scales.name, text("stacked scales of {} axes", scales.shape.size()));
+    read_grid(scales, own(view_scales(scales, {model_.experts, scales.shape[1], scales.shape[2]})), 8);
+  }
+
+  TensorView view_scales(const StoredTensor& tensor, const Shape& shape) const {
+    return view(tensor, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, shape);
+  }
+
+  // Of codes that are a byte each: by matrix, row, group or block.
+  Scheme read_byte_scales(const StoredTensor& tensor) {
+    if (tensor.shape.size() > 2) refuse(tensor.name, text("scales of {} axes", tensor.shape.size()));
+    const TensorView scales = view_scales(tensor, tensor.shape);
+    return read_grid(tensor, scales.ndim == 1 ? scales.repeat(1) : scales, 8);
   }
 
   void check_leftovers() const {
@@ -300,14 +346,15 @@ std::string describe(const MatrixForm& form) {
 }
 
 bool is_quantized(const ModelSpec& model, const Leaves& leaves) {
-  constexpr std::string_view kTelling[] = {"qweight", "weight_packed", "blocks", "weight_scale", "weight_scale_inv"};
+  constexpr std::string_view kTelling[] = {"qweight",      "weight_packed",    "blocks",
+                                           "weight_scale", "weight_scale_inv", "scale_inv"};
   return !model.quantization.method.empty() &&
          std::ranges::any_of(kTelling, [&](std::string_view leaf) { return leaves.contains(leaf); });
 }
 
 StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,
-                         Target target, int expert) {
-  return ModuleReader(folder, model, module, std::move(leaves)).read(target, expert);
+                         Target target, int expert, bool in_out) {
+  return ModuleReader(folder, model, module, std::move(leaves)).read(target, expert, in_out);
 }
 
 }  // namespace moiety::formats

@@ -30,9 +30,10 @@ struct MatrixForm {
 std::string describe(const MatrixForm& form);
 
 enum class Packing {
-  kRows,  // as in `Projection`
-  kGptq,  // i32 [in / p, out], for p codes in a word
-  kAwq,   // i32 [in, out / 8], with the codes of a word interleaved, and its zero points' too
+  kRows,        // as in `Projection`
+  kSignedRows,  // the same in two's complement
+  kGptq,        // i32 [in / p, out], for p codes in a word
+  kAwq,         // i32 [in, out / 8], with the codes of a word interleaved, and its zero points' too
 };
 
 /// Views into the mapped files, which may be unaligned.
@@ -54,8 +55,9 @@ struct StoredMatrix {
 /// Whether these are the tensors of a quantised module. It opens no shard.
 bool is_quantized(const ModelSpec& model, const Leaves& leaves);
 
-/// One expert's matrix of `target`, which `module` holds. Throws if one of `leaves` would not be applied.
+/// One expert's matrix of `target`, which `module` holds. Throws if one of `leaves` would not be applied. `in_out`
+/// says that the module's weight is a stack of [in, out] matrices.
 StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,
-                         Target target, int expert);
+                         Target target, int expert, bool in_out);
 
 }  // namespace moiety::formats

@@ -83,9 +83,13 @@ void unpack_codes(const StoredMatrix& matrix, const Window& window, const Tensor
       visit(stored_row(matrix, window.rows[row]), static_cast<std::uint8_t*>(to.data) + row * to.shape[1]);
     }
   };
-  if (matrix.packing == Packing::kRows) {
+  if (matrix.form.format == WeightFormat::kFp8) {  // which may lie transposed
+    copy_window(to, matrix.codes.slice(0, matrix.first_row, matrix.form.out, matrix.row_step), window);
+  } else if (matrix.packing == Packing::kRows || matrix.packing == Packing::kSignedRows) {
     for_each_row([&](std::int64_t row, std::uint8_t* bytes) {
       select_codes(matrix.codes.select(0, row).data, 0, columns, bits, bytes);
+      if (matrix.packing == Packing::kRows) return;
+      for (std::uint8_t& code : std::span(bytes, columns.size())) code ^= 0x80;
     });
   } else if (matrix.packing == Packing::kGptq) {
     // Little-endian words of one output's codes are that row's bytes.
