@@ -14,6 +14,7 @@ enum class Sparse {
   kAll,
   kStep,         // decoder_sparse_step and mlp_only_layers
   kAfterDense,   // first_k_dense_replace
+  kByMlpType,    // mlp_layer_types or first_k_dense_replace
   kInterleaved,  // moe_layers or interleave_moe_layer_step
   kListed,       // layers_block_type or hybrid_override_pattern
 };

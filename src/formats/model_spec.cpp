@@ -76,7 +76,11 @@ std::vector<bool> sparse_layers(const Settings& config, const Family& family) {
   } else if (family.sparse == Sparse::kInterleaved) {
     const std::int64_t step = config.integer("interleave_moe_layer_step", 1, kMaxSize, 1);
     mark_every(step, step - 1);
-  } else if (family.sparse == Sparse::kAfterDense) {
+  } else if (family.sparse == Sparse::kByMlpType && config.has("mlp_layer_types")) {
+    const std::vector<std::string> kinds = config.strings("mlp_layer_types");
+    if (std::ssize(kinds) < layers) config.reject("mlp_layer_types", text("the kinds of {} layers", layers));
+    for (std::int64_t layer = 0; layer < layers; ++layer) sparse[layer] = kinds[layer] == "sparse";
+  } else if (family.sparse == Sparse::kAfterDense || family.sparse == Sparse::kByMlpType) {
     mark_every(1, config.integer("first_k_dense_replace", 0, kMaxSize, family.dense_layers));
   } else {
     mark_every(1, 0);

@@ -105,6 +105,7 @@ QWEN_VISION = {
 }
 LATENT_ATTENTION = {"q_lora_rank": 4, "kv_lora_rank": 4, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
 DEEPSEEK = SMALL | LATENT_ATTENTION | {"moe_intermediate_size": 12, "first_k_dense_replace": 1}
+INDEXER = {"q_lora_rank": 8, "index_head_dim": 8, "index_n_heads": 1, "index_topk": 4}
 KIMI = DEEPSEEK | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}
 NEMOTRON = SMALL | {
     "moe_intermediate_size": 40,
@@ -355,6 +356,8 @@ CASES = {
         DEEPSEEK | {"n_routed_experts": 4, "n_shared_experts": 1, "n_group": 2, "topk_group": 1},
         {"fused_r2": fused(2, 4)},
     ),
+    "deepseek_v32": Case("deepseek_v32", KIMI | INDEXER | {"n_group": 2, "topk_group": 1}, {"fused_r2": fused(2, 4)}),
+    "glm_moe_dsa": Case("glm_moe_dsa", KIMI | INDEXER, {"fused_r2": fused(2, 4)}),
     "glm4_moe": Case(
         "glm4_moe",
         SMALL | {"moe_intermediate_size": 12, "n_routed_experts": 6, "norm_topk_prob": False},

@@ -56,14 +56,15 @@ TEST(ConfigTest, AbsentKeysTakeEachFamilysDefaults) {
     std::string moe_layers;
   };
   const Defaults expected[] = {
-      {"qwen2_moe", 4, false, 1, 1, 1, 7, "0-5"},   {"qwen3_moe", 8, false, 1, 1, 1, 0, "0-5"},
-      {"qwen3_next", 10, true, 1, 1, 1, 7, "0-5"},  {"qwen3_5_moe", 8, true, 1, 1, 1, 7, "0-5"},
-      {"qwen3_vl_moe", 4, true, 1, 1, 1, 0, "0-5"}, {"mixtral", 2, true, 1, 1, 1, 0, "0-5"},
-      {"granitemoe", 2, false, 1, 1, 1, 0, "0-5"},  {"olmoe", 8, false, 1, 1, 1, 0, "0-5"},
-      {"gpt_oss", 4, false, 1, 1, 1, 0, "0-5"},     {"deepseek_v3", 8, true, 2.5, 8, 4, 5, "3-5"},
-      {"kimi_k2", 8, true, 2.5, 8, 4, 5, "3-5"},    {"glm4_moe", 8, true, 1, 1, 1, 5, "1-5"},
-      {"nemotron_h", 2, true, 1, 1, 1, 9, "1, 3"},  {"llama4_text", 1, false, 1, 1, 1, 3, "0-5"},
-      {"phimoe", 2, false, 1, 1, 1, 0, "0-5"},
+      {"qwen2_moe", 4, false, 1, 1, 1, 7, "0-5"},    {"qwen3_moe", 8, false, 1, 1, 1, 0, "0-5"},
+      {"qwen3_next", 10, true, 1, 1, 1, 7, "0-5"},   {"qwen3_5_moe", 8, true, 1, 1, 1, 7, "0-5"},
+      {"qwen3_vl_moe", 4, true, 1, 1, 1, 0, "0-5"},  {"mixtral", 2, true, 1, 1, 1, 0, "0-5"},
+      {"granitemoe", 2, false, 1, 1, 1, 0, "0-5"},   {"olmoe", 8, false, 1, 1, 1, 0, "0-5"},
+      {"gpt_oss", 4, false, 1, 1, 1, 0, "0-5"},      {"deepseek_v3", 8, true, 2.5, 8, 4, 5, "3-5"},
+      {"kimi_k2", 8, true, 2.5, 8, 4, 5, "3-5"},     {"glm4_moe", 8, true, 1, 1, 1, 5, "1-5"},
+      {"nemotron_h", 2, true, 1, 1, 1, 9, "1, 3"},   {"llama4_text", 1, false, 1, 1, 1, 3, "0-5"},
+      {"phimoe", 2, false, 1, 1, 1, 0, "0-5"},       {"deepseek_v32", 8, true, 2.5, 8, 4, 5, "3-5"},
+      {"glm_moe_dsa", 8, true, 2.5, 1, 1, 5, "3-5"},
   };
   for (const Defaults& row : expected) {
     SCOPED_TRACE(row.family);
@@ -100,6 +101,7 @@ TEST(ConfigTest, EachRuleFindsTheSparseLayers) {
   const std::array<std::string, 3> rules[] = {
       {"qwen3_moe", R"("decoder_sparse_step": 2, "mlp_only_layers": [3, 99])", "1, 5"},
       {"glm4_moe", R"("first_k_dense_replace": 4, "num_nextn_predict_layers": 1)", "4-5"},
+      {"glm_moe_dsa", R"("mlp_layer_types": ["dense", "sparse", "dense", "dense", "dense", "sparse"])", "1, 5"},
       {"llama4", R"("interleave_moe_layer_step": 3)", "2, 5"},
       {"llama4", R"("interleave_moe_layer_step": 3, "moe_layers": [4, 0])", "0, 4"},
       {"nemotron_h", R"("layers_block_type": ["moe", "mamba", "moe"])", "0, 2"},
