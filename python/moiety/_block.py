@@ -59,7 +59,7 @@ def wait_for(weights: Mapping[str, Any]) -> None:
             torch.cuda.current_stream(device).synchronize()
 
 
-def _adapter_to_native(adapter: Adapter) -> _native.Adapter:
+def adapter_to_native(adapter: Adapter) -> _native.Adapter:
     if isinstance(adapter, _native.HostAdapter):
         return adapter
     if not isinstance(adapter, Mapping) or not all(isinstance(lora, Lora) for lora in adapter.values()):
@@ -121,7 +121,7 @@ class Block(Generic[NativeT]):
 
     def adapter_bytes(self, adapter: Adapter | None = None) -> int:
         """The memory that loading `adapter` would take, or without it the memory that the loaded ones take."""
-        return self._native.adapter_bytes() if adapter is None else self._native.bytes_for(_adapter_to_native(adapter))
+        return self._native.adapter_bytes() if adapter is None else self._native.bytes_for(adapter_to_native(adapter))
 
     def workspace_bytes(self, tokens: int) -> int:
         """The scratch memory of a call with up to so many tokens."""
@@ -133,7 +133,7 @@ class Block(Generic[NativeT]):
         Its targets are "gate", "up", "down", "shared_gate", "shared_up", "shared_down", "router",
         "shared_expert_gate", "latent_in" and "latent_out". If it raises, nothing has changed.
         """
-        targets = _adapter_to_native(adapter)
+        targets = adapter_to_native(adapter)
         with self._pool_lock:
             id = self._native.load(targets, id, self._stream())
             self._attached.pop(id, None)
@@ -148,7 +148,7 @@ class Block(Generic[NativeT]):
 
         They must have the weights' dtype and device, and stay finite: NaN would harm other adapters' tokens.
         """
-        targets = _adapter_to_native(adapter)
+        targets = adapter_to_native(adapter)
         with self._pool_lock:
             self._native.attach(targets, id, check_finite, self._stream())
             self._attached[id] = targets

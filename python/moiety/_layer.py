@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._arrays import Array, ArrayT, Ids, KindName, Tensors, as_floats, as_written, kind_named, kind_of, torch_using_gpu
-from ._block import Adapter, Block, Options, options_to_native, wait_for
+from ._block import Adapter, Block, Options, adapter_to_native, options_to_native, wait_for
 from ._config import (
     Columns,
     GateUp,
@@ -57,11 +57,15 @@ class Layer(Block[_native.Layer]):
         weights: LayerWeights,
         *,
         local_experts: Iterable[int] | None = None,
+        shard: tuple[int, int] | None = None,
+        shared_shard: tuple[int, int] | None = None,
         **options: Unpack[Options],
     ) -> None:
         """Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only."""
         arrays = weights_to_native(vars(weights))
-        native_options = options_to_native(options, local_experts=_expert_list(local_experts))
+        native_options = options_to_native(
+            options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+        )
         wait_for(arrays)
         self._adopt(_native.Layer.create(config_to_native(config), arrays, native_options), arrays, native_options)
 
@@ -87,6 +91,8 @@ class Layer(Block[_native.Layer]):
         subfolder: str = "",
         no_combine: bool = False,
         local_experts: Iterable[int] | None = None,
+        shard: tuple[int, int] | None = None,
+        shared_shard: tuple[int, int] | None = None,
         **options: Unpack[Options],
     ) -> Layer:
         """Loads one layer of the Hugging Face checkpoint in a folder, or of a hub name's.
@@ -94,9 +100,12 @@ class Layer(Block[_native.Layer]):
         A hub name downloads only the shards that the layer needs. `device` is "cpu", "cuda", "cuda:N" or a
         torch.device; by default a usable GPU, or else the CPU. `dtype` is that of the experts in memory; by default the
         checkpoint's. `local_experts` are the routed experts to hold; the others add nothing to the output. `quantize`
-        and `group_size` round the routed experts as they are read, as `moiety.quantize` does.
+        and `group_size` round the routed experts as they are read, as `moiety.quantize` does. `shard` is the slice of
+        their width to hold, as (index, count). `shared_shard` is the shared expert's; by default the same.
         """
-        native_options = options_to_native(options, local_experts=_expert_list(local_experts))
+        native_options = options_to_native(
+            options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+        )
         if quantize is not None:
             native_options["quantize"] = rounding_to_native(quantize, group_size)
         device_name, layer = _device_name(device), operator.index(layer)
@@ -173,6 +182,10 @@ class Layer(Block[_native.Layer]):
         for note in adapter.notes:
             warnings.warn(note, AssumptionWarning, stacklevel=3)
         return adapter
+
+    def part_of(self, adapter: Adapter, /) -> _native.HostAdapter:
+        """What a layer with `local_experts` or a `shard` loads of an adapter for the whole layer."""
+        return self._native.part_of(adapter_to_native(adapter), self._stream())
 
     def replace_adapter(self, id: int, adapter: Source | Adapter, /, **options: Any) -> None:
         """`load_adapter` into slot `id`. A call, or a replay of a captured one, sees the old adapter or the new."""

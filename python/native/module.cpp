@@ -55,7 +55,16 @@ AnyOptions to_options(const nb::dict& values) {
   read("fp8_activations", options.fp8_activations);
   read("max_sms", options.max_sms);
   read("max_workspace_bytes", options.max_workspace_bytes);
-  if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) read("local_experts", options.local_experts);
+  if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) {
+    read("local_experts", options.local_experts);
+    const auto read_shard = [&](const char* name) {
+      std::optional<std::pair<int, int>> given;
+      read(name, given);
+      return given ? std::optional(Shard{given->first, given->second}) : std::nullopt;
+    };
+    options.shard = read_shard("shard").value_or(Shard());
+    options.shared_shard = read_shard("shared_shard");
+  }
   options.hooks = {to_hook(nb::object(values["after_gate_up"])), to_hook(nb::object(values["after_down"]))};
   return options;
 }
@@ -252,6 +261,12 @@ HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const Lay
   return self.level.read_adapter(folder, to_layout(layout));
 }
 
+HostAdapter part_of(const Bound<Layer>& self, nb::handle targets, std::uintptr_t stream) {
+  const Adapter whole = to_adapter(targets);
+  const Unlocked unlocked;
+  return self.level.part_of(whole, to_stream(stream));
+}
+
 void bind_layer(nb::module_& module) {
   using Self = Bound<Layer>;
   bind_level<Layer>(module, "Layer")
@@ -280,6 +295,7 @@ void bind_layer(nb::module_& module) {
       .def("forward", &Self::run<LayerBatch, &Layer::forward>)
       .def("route", &Self::run<LayerBatch, &Layer::route>)
       .def("read_adapter", read_adapter)
+      .def("part_of", part_of, nb::keep_alive<0, 2>())
       .def("update_weights", update_weights)
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
       .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })

@@ -189,6 +189,21 @@ def test_no_combine_and_local_experts(rig):
     assert token_error(halves[0] + halves[1], case.output) < TOLERANCE
 
 
+def test_slices_take_their_part_of_an_adapter(rig):
+    x = rig.array(case.x)
+    whole = case.load("reference")
+    experts, hidden, width = whole.weights()["routed.down"].shape
+    random = np.random.default_rng(0)
+    a, b = (random.standard_normal(shape, np.float32) for shape in [(experts, 2, width), (1, hidden, 2)])
+    whole.replace_adapter(0, {"down": moiety.Lora(a, b)})
+    parts = [case.load(rig.backend, shard=(index, 3)) for index in range(3)]
+    for part in parts:
+        own = part.part_of({"down": moiety.Lora(rig.array(a.copy()), rig.array(b.copy()))})
+        gc.collect()
+        part.replace_adapter(0, own)
+    assert token_error(sum(host(part(x, case.ids)) for part in parts), whole(case.x, case.ids)) < TOLERANCE
+
+
 def test_from_tensors(rig):
     problem = Problem()
     router = problem.random(problem.EXPERTS, problem.HIDDEN)
@@ -309,6 +324,7 @@ def test_bad_call(backend, arguments, message):
         ({"dtype": "int8"}, ValueError, "dtype: expected one of"),
         ({"threads": "two"}, ValueError, "threads: it cannot be 'two'"),
         ({"local_experts": []}, ValueError, "local_experts: it is empty"),
+        ({"shard": 2}, ValueError, "shard: it cannot be 2"),
         ({"revision": "main"}, ValueError, "local path"),
         ({"max_adapter": 1}, TypeError, "unexpected keyword argument 'max_adapter'"),
     ],
