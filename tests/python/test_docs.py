@@ -26,7 +26,9 @@ def test_example(example):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/quantisation.md", "docs/slabs.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/quantisation.md", "docs/sharding.md", "docs/slabs.md"]
+)
 def test_python_in(page, in_a_checkout, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # the examples must run without it
     exec(compile("".join(blocks(page, "python")), page, "exec"), {})
