@@ -1,5 +1,6 @@
 // moiety._native. The package wraps it; _native.pyi gives its signatures.
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -12,6 +13,7 @@
 
 #include "call.hpp"
 #include "callbacks.hpp"
+#include "moiety/dense.hpp"
 #include "moiety/inspect.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
@@ -308,6 +310,19 @@ void bind_layer(nb::module_& module) {
       .def_prop_ro("bytes", [](const Self& self) { return self.level.bytes(); });
 }
 
+nb::tuple read_dense(const Path& folder, int dtype) {
+  const DenseWeights weights = [&] {
+    const Unlocked unlocked;
+    return read_dense_weights(folder, static_cast<DType>(dtype));
+  }();
+  std::map<std::string, View> views;
+  for (const auto& [name, values] : weights.dequantized) {
+    const auto release = [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); };
+    views[name] = {values, nb::capsule(new Tensor(values), release)};
+  }
+  return nb::make_tuple(weights.files, views);
+}
+
 void bind_files(nb::module_& module) {
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) {
@@ -316,6 +331,7 @@ void bind_files(nb::module_& module) {
         return notes;
       });
   module.def("files_for_layer", files_for_layer);
+  module.def("read_dense_weights", read_dense);
   module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {
     const Unlocked unlocked;
     return inspect(folder, {model.value_or(Path()), to_layout(layout)}).json;

@@ -2,7 +2,7 @@ moiety_add_part(formats
   # files
   file.cpp json.cpp patterns.cpp safetensors.cpp settings.cpp tensor_folder.cpp
   # models
-  families.cpp layer_spec.cpp load_layer.cpp model_spec.cpp names.cpp stored_layer.cpp window.cpp
+  dense.cpp families.cpp layer_spec.cpp load_layer.cpp model_spec.cpp names.cpp stored_layer.cpp window.cpp
   # quantised weights
   quantized/assemble.cpp quantized/rounding.cpp quantized/schemes.cpp quantized/stored_matrix.cpp quantized/unpack.cpp
   # adapters

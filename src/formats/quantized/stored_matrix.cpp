@@ -33,6 +33,16 @@ class ModuleReader {
     form_ = {.out = out, .in = in};
   }
 
+  ModuleReader(TensorFolder& folder, const ModelSpec& model, std::string_view name, Leaves leaves, MatrixShape shape)
+      : folder_(folder),
+        model_(model),
+        spec_(model.quantization),
+        module_{Target::kRouter},  // any lone matrix
+        label_(in_quotes(name)),
+        leaves_(std::move(leaves)) {
+    form_ = {.out = shape.out, .in = shape.in};
+  }
+
   StoredMatrix read(Target target, int expert, bool in_out) {
     const std::string_view any_name = leaves_.begin()->second;
     if (!spec_.refusal.empty()) {
@@ -78,8 +88,8 @@ class ModuleReader {
   const StoredTensor& take(std::string_view leaf) {
     const auto found = leaves_.extract(leaf);
     if (found.empty()) {
-      bad_file(folder_.file(), "{} is quantised (quant_method {}), but lacks its {}", describe(module_),
-               in_quotes(spec_.method), leaf);
+      bad_file(folder_.file(), "{} is quantised (quant_method {}), but lacks its {}", label_, in_quotes(spec_.method),
+               leaf);
     }
     return folder_.at(found.mapped());
   }
@@ -330,6 +340,7 @@ class ModuleReader {
   const ModelSpec& model_;
   const QuantizationSpec& spec_;
   Module module_;
+  std::string label_ = describe(module_);
   Leaves leaves_;
   StoredMatrix matrix_;
   MatrixForm& form_ = matrix_.form;
@@ -355,6 +366,11 @@ bool is_quantized(const ModelSpec& model, const Leaves& leaves) {
 StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,
                          Target target, int expert, bool in_out) {
   return ModuleReader(folder, model, module, std::move(leaves)).read(target, expert, in_out);
+}
+
+StoredMatrix find_dense_matrix(TensorFolder& folder, const ModelSpec& model, std::string_view name, Leaves leaves,
+                               MatrixShape shape) {
+  return ModuleReader(folder, model, name, std::move(leaves), shape).read(Target::kRouter, 0, false);
 }
 
 }  // namespace moiety::formats

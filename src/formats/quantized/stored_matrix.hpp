@@ -59,5 +59,8 @@ bool is_quantized(const ModelSpec& model, const Leaves& leaves);
 /// says that the module's weight is a stack of [in, out] matrices.
 StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,
                          Target target, int expert, bool in_out);
+/// The same for the module `name` outside the MoE blocks.
+StoredMatrix find_dense_matrix(TensorFolder& folder, const ModelSpec& model, std::string_view name, Leaves leaves,
+                               MatrixShape shape);
 
 }  // namespace moiety::formats

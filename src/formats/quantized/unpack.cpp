@@ -214,8 +214,10 @@ Tensor dequantize(const StoredMatrix& matrix) {
   const WeightReader reader(unpack({&matrix, 1}, {&all, 1}, {.dtype = DType::kF32, .threads = 1, .storage = storage}));
   Tensor values(DType::kF32, {}, {matrix.form.out, matrix.form.in});
   auto* to = static_cast<float*>(values.view().data);
+  const std::int64_t in = matrix.form.in;
+#pragma omp parallel for if (matrix.form.out * in > 1 << 20)
   for (std::int64_t row = 0; row < matrix.form.out; ++row) {
-    for (std::int64_t column = 0; column < matrix.form.in; ++column) *to++ = reader.value(0, row, column);
+    for (std::int64_t column = 0; column < in; ++column) to[row * in + column] = reader.value(0, row, column);
   }
   return values;
 }

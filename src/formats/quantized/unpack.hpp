@@ -19,7 +19,7 @@ Projection unpack(std::span<const StoredMatrix> experts, std::span<const Window>
 /// Each expert's inputs sorted by group, or nothing if they are all sorted already.
 ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts);
 
-/// Its values, as [out, in] f32 on the host: for a router, which is never kept quantised.
+/// Its values, as [out, in] f32 on the host: for a router or a dense module, which are never kept quantised.
 Tensor dequantize(const StoredMatrix& matrix);
 
 }  // namespace moiety::formats
