@@ -31,6 +31,10 @@ _LACKING = {"bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e8m0": "float8_e
 
 
 class NumPy:
+    def is_tracing(self) -> bool:
+        """Whether a compiler is following the call, with arrays that have no memory."""
+        return False
+
     def floats(self, array: Any, name: str) -> Any:
         """An input, with its tokens evenly spaced."""
         return array if array.ndim < 3 else np.ascontiguousarray(array)
@@ -78,7 +82,10 @@ class NumPy:
 
 class Torch:
     def __init__(self) -> None:
-        self.torch = torch = importlib.import_module("torch")
+        import torch  # a statement, which torch.compile can follow
+
+        self.torch = torch
+        self.is_tracing = torch.compiler.is_compiling
         self.empty_like = torch.empty_like
         self.id_types = (torch.int32, torch.int64)
 
@@ -107,7 +114,8 @@ class Torch:
     def written(self, tensor: Any, name: str) -> Any:
         if tensor.requires_grad:
             self._refuse_gradient(name)
-        self.torch.autograd.graph.increment_version(tensor)  # so that autograd notices if it had saved the old values
+        if not self.is_tracing():
+            self.torch.autograd.graph.increment_version(tensor)  # so that autograd notices, had it saved the old values
         return tensor
 
     def held(self, tensor: Any) -> Any:

@@ -13,6 +13,7 @@ from ._config import ExpertsConfig, Fault, Lora, Requests, Routing
 from ._errors import InvalidArgumentError
 from ._extending import Hook, hook_to_native
 from ._fork import end_threads_before_forks
+from ._handles import handle_for
 
 Adapter = Mapping[str, Lora] | _native.HostAdapter
 NativeT = TypeVar("NativeT", bound="_native.Block")
@@ -91,6 +92,7 @@ class Block(Generic[NativeT]):
         self._borrowed = borrowed  # the weights and hooks that `native` uses without owning them
         self._terms = config.top_k if config.no_combine else 0
         self._gpu = int(native.device.partition(":")[2] or -1)
+        self._handle = handle_for(self)
         self._attached: dict[int, object] = {}
         self._pool_lock = threading.Lock()  # keeps `_attached` in step with the pool
         if self._gpu < 0:
@@ -168,6 +170,14 @@ class Block(Generic[NativeT]):
 
     def _stream(self) -> int:
         return 0 if self._gpu < 0 else current_stream(self._gpu)
+
+    def _forward(self, kind: Kind, arrays: dict[str, Any]) -> None:
+        if kind.is_tracing():
+            from ._torch import forward
+
+            forward(self._handle, arrays)
+        else:
+            self._native.forward(arrays, self._stream())
 
     def _output(self, kind: Kind, x: Any, out: Array | None, dtype: str | None = None) -> Any:
         if out is not None:

@@ -97,7 +97,7 @@ class Experts(Block[_native.Experts]):
             arrays["expected_pairs"] = expected_pairs
         output: ArrayT = self._output(kind, x, out, None if input_scales is None else self._dtype)
         arrays["output"] = output
-        self._native.forward(arrays, self._stream())
+        self._forward(kind, arrays)
         return output
 
     def __repr__(self) -> str:

@@ -219,7 +219,7 @@ class Layer(Block[_native.Layer]):
             arrays |= self._router_arrays(router_logits, record)
         output: ArrayT = self._output(kind, x, out)
         arrays["output"] = output
-        self._native.forward(arrays, self._stream())
+        self._forward(kind, arrays)
         return output
 
     def route(
