@@ -7,7 +7,7 @@ CMAKE_ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
-PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py*)
+PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py* python/moiety/*/*.py)
 
 .PHONY: all package demo test lint clean always
 .NOTPARALLEL: # Ninja runs the jobs

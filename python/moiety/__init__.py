@@ -33,6 +33,7 @@ from ._layer import Layer
 from ._native import HostAdapter, best_device
 from ._native import __version__ as __version__
 from ._quantize import quantize
+from ._transformers import accelerate, accelerated_layers, load_model, restore
 
 __all__ = [
     "Activation",
@@ -66,9 +67,13 @@ __all__ = [
     "Runner",
     "Tensors",
     "UnsupportedError",
+    "accelerate",
+    "accelerated_layers",
     "backend_names",
     "best_device",
     "inspect",
+    "load_model",
     "quantize",
     "register_backend",
+    "restore",
 ]

@@ -72,6 +72,19 @@ def model_folder(source: Source, layer: int, revision: str | None, subfolder: st
     return repository.folder
 
 
+def whole_model_folder(source: Source, revision: str | None) -> Path:
+    if folder := _local_folder(source, revision, ""):
+        return folder
+    repository = _Repository(str(source), revision, "", "config.json")
+    for file in ("generation_config.json", "hf_quant_config.json", "model.safetensors.index.json"):
+        repository.download_if_there(file)
+    if not (repository.folder / "model.safetensors.index.json").exists():
+        repository.download("model.safetensors", _NO_PICKLES)
+    for file in inspect(repository.folder)["missing_files"]:
+        repository.download(file, _NO_PICKLES)
+    return repository.folder
+
+
 def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path:
     if folder := _local_folder(source, revision, subfolder):
         return folder

@@ -118,11 +118,15 @@ def test_tiny_model(tiny, backend):
 
 
 @pytest.fixture(scope="module")
-def granite(tmp_path_factory):
+def checkpoint():
     try:
-        checkpoint = snapshot_download(GRANITE)
+        return snapshot_download(GRANITE)
     except Exception as error:
         pytest.skip(f"cannot download {GRANITE}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+
+
+@pytest.fixture(scope="module")
+def granite(checkpoint, tmp_path_factory):
     layer = 5
     token_ids = transformers.AutoTokenizer.from_pretrained(checkpoint)(TEXT, return_tensors="pt").input_ids
     model = load(checkpoint, num_hidden_layers=layer + 1)  # later layers cannot change this one's input
@@ -134,3 +138,47 @@ def test_published_checkpoint(granite, backend):
     output, effect = granite.errors(backend)
     print(f"{backend}: {int(granite.clear.sum())} of {len(granite.x)} tokens, output {output:.1e}, effect {effect:.1e}")
     assert max(output, effect) < TOLERANCE
+
+
+QUESTION = "The capital of France is"
+ANSWERS = {"pirate": " full of gold, matey", "poet": " a dream of rain and"}
+
+
+def trained(model, tokenizer):
+    """With an adapter for each answer. They are on the last layer only, which keeps the training short."""
+    targets = [f"layers.23.block_sparse_moe.experts.{name}" for name in (GATE_UP, DOWN)]
+    config = {"target_modules": r".*\.23\.self_attn\.v_proj", "target_parameters": targets, "task_type": "CAUSAL_LM"}
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, **config), "pirate")
+    model.add_adapter("poet", peft.LoraConfig(r=8, **config))
+    for name, answer in ANSWERS.items():
+        model.set_adapter(name)
+        optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], lr=0.03)
+        ids = tokenizer(QUESTION + answer, return_tensors="pt").input_ids
+        for _ in range(3):
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.eval()
+
+
+def test_published_model_generates_the_same_text(checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+    model = load(checkpoint)
+    model.set_experts_implementation("grouped_mm")
+    model = trained(model, tokenizer)
+
+    def generate(count=1, **options):
+        prompts = tokenizer([QUESTION] * count, return_tensors="pt")
+        return tokenizer.batch_decode(model.generate(**prompts, max_new_tokens=6, do_sample=False, **options))
+
+    with model.disable_adapter():
+        expected = generate()
+    for name in ANSWERS:
+        model.set_adapter(name)
+        expected += generate()
+    print(expected)
+    assert "Paris" in expected[0]
+    assert len(set(expected)) == 3
+    assert len(moiety.accelerated_layers(moiety.accelerate(model))) == 24
+    assert generate(3, adapter_names=["__base__", *ANSWERS]) == expected

@@ -1,0 +1,80 @@
+"""Whole models of transformers and PEFT on moiety. Those libraries are imported only when one of these is called."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._block import Options
+from .._files import Source
+from .._quantize import RoundedFormat
+from .registration import register
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+ModelT = TypeVar("ModelT")
+
+register()
+
+
+def accelerate(
+    model: ModelT, /, *, device: object = None, cpu_layers: bool | Iterable[int] = False, **options: Unpack[Options]
+) -> ModelT:
+    """Makes the experts of a transformers or PEFT model run on moiety, in place, and returns the model.
+
+    A PEFT model then takes `adapter_names`, with a name or "__base__" for each sequence. `cpu_layers` puts the experts
+    of those layers, or with True of all, on the CPU, and `device` moves everything else. A layer that moiety cannot run
+    is left with a warning, and if that is every layer it raises. Calling it again copies the adapters anew.
+    """
+    from . import takeover
+
+    takeover.accelerate(model, device, cpu_layers, options)
+    return model
+
+
+def restore(model: ModelT, /) -> ModelT:
+    """Undoes `accelerate`, and returns the model. Experts on the CPU go back to their layer's device."""
+    from . import takeover
+
+    takeover.restore(model)
+    return model
+
+
+def accelerated_layers(model: object, /) -> dict[str, str]:
+    """The name of each module that `accelerate` or `load_model` has put on moiety, and its device."""
+    from . import takeover
+
+    return takeover.accelerated_layers(model)
+
+
+def load_model(
+    source: Source,
+    /,
+    adapters: Mapping[str, Source] | None = None,
+    *,
+    device: object = None,
+    cpu_layers: bool | Iterable[int] = False,
+    dtype: object = None,
+    quantize: RoundedFormat | None = None,
+    group_size: int = 128,
+    revision: str | None = None,
+    attn_implementation: str | None = None,
+    progress: bool = True,
+    **options: Unpack[Options],
+) -> Any:
+    """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
+
+    Each MoE block is a `Layer`, so quantised experts stay packed, and every layout of adapter that it reads works.
+    `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. `cpu_layers` puts the
+    MoE blocks of those layers, or with True of all, on the CPU. The other arguments are `Layer.from_pretrained`'s, but
+    `attn_implementation` is transformers'.
+    """
+    from . import loading
+
+    layer_options = {"quantize": quantize, "group_size": group_size, **options}
+    checkpoint = loading.Checkpoint(source, revision, dtype)
+    model = checkpoint.load(device, cpu_layers, attn_implementation, progress, layer_options)
+    for name, adapter in (adapters or {}).items():
+        model.load_adapter(adapter, name)
+    return model

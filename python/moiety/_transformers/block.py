@@ -1,0 +1,126 @@
+"""One MoE block of a transformers model, with its experts on moiety. Its router and shared expert stay as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._block import Options
+from .._errors import UnsupportedError
+from .experts import BY_INTERFACE, ModuleExperts
+from .names import check_count
+from .patches import Patches, has_own_forward
+from .weights import check_supported
+from .wrappers import run_for_each_adapter, unwrap
+
+_ATTRIBUTE = "_moiety_block"
+
+
+def _places(parent: Any) -> Iterator[tuple[Any, str, Any]]:
+    """Each module under `parent` that PEFT has wrapped or could wrap, with its own parent and its name there."""
+    for name, child in parent.named_children():
+        yield parent, name, child
+        yield from _places(unwrap(child)[1])
+
+
+class AcceleratedBlock:
+    def __init__(self, block: Any, name: str, options: Options) -> None:
+        """Takes over the experts that are the block's child `name`, or raises and leaves the block as it was."""
+        module = unwrap(getattr(block, name))[1]
+        self.experts = ModuleExperts(module, options)
+        check_supported(module, self.experts.layout)
+        if not (has_own_forward(block) and has_own_forward(module)):
+            raise UnsupportedError("another library has replaced its forward method")
+        self._block, self._name = block, name
+        self._input_shape: Sequence[int] = ()
+        self._patches, self._wrapper_patches = Patches(), Patches()
+        self._hook = block.register_forward_pre_hook(self._before_block, with_kwargs=True)
+        vars(block)[_ATTRIBUTE] = self
+        vars(module).pop(BY_INTERFACE, None)
+        self._patches.add(module, "forward", self.experts.forward)
+        self._patches.add(module, "_apply", self.experts.moved)
+        if self.experts.layout.llama4:
+            self._patches.add(block, "forward", self._forward_llama4)
+        try:
+            self.prepare()
+        except BaseException:
+            self.release()
+            raise
+
+    @staticmethod
+    def of(block: Any) -> AcceleratedBlock | None:
+        found: AcceleratedBlock | None = vars(block).get(_ATTRIBUTE)
+        return found
+
+    def prepare(self) -> None:
+        self._adopt_wrappers()
+        self.experts.prepare()
+
+    def release(self) -> None:
+        self._hook.remove()
+        self._patches.undo()
+        self._wrapper_patches.undo()
+        self.experts.release()
+        del vars(self._block)[_ATTRIBUTE]
+
+    def _adopt_wrappers(self) -> None:
+        """They stay in the model, since PEFT knows its adapters by them, and hands them `adapter_names`."""
+        places = list(_places(self._block))
+        outermost = getattr(self._block, self._name)
+        wrappers, module = unwrap(outermost)
+        if module is not self.experts.module:
+            raise UnsupportedError("the block's experts were replaced; call moiety.restore(model) before doing that")
+        if wrappers != list(self.experts.wrappers):
+            self.experts.set_wrappers(wrappers)
+        self._wrapper_patches.undo()
+        for _, _, child in places:
+            if "lora_A" in child._modules:
+                forward = self._forward_experts if child is outermost else self._forward_neighbour
+                self._wrapper_patches.add(child, "forward", partial(forward, child))
+        self._places = places
+
+    def _before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        self._input_shape = (arguments[0] if arguments else keywords["hidden_states"]).shape
+        for parent, name, child in self._places:
+            if parent._modules[name] is not child:
+                self._adopt_wrappers()
+                break
+
+    def _check_names(self, names: Sequence[str], x: Any) -> None:
+        shape = self._input_shape
+        if len(shape) != 3 or shape[0] * shape[1] != x.numel() // x.shape[-1]:
+            raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")
+        check_count(names, shape[0])
+
+    def _forward_experts(self, wrapper: Any, x: Any, *routing: Any, adapter_names: Sequence[str] | None = None) -> Any:
+        if adapter_names is not None:
+            self._check_names(adapter_names, x)
+        if not self.experts.needs_gradient(x, *routing):
+            return self.experts(x, routing[0], routing[1], adapter_names)
+        if adapter_names is None:
+            return type(wrapper).forward(wrapper, x, *routing)
+        return run_for_each_adapter(self.experts.wrappers, adapter_names, partial(self.experts.original, x, *routing))
+
+    def _forward_neighbour(self, layer: Any, x: Any, *others: Any, **keywords: Any) -> Any:
+        """An adapted router or shared expert. PEFT cannot mix adapters on parameters, or on flattened sequences."""
+        names = keywords.pop("adapter_names", None)
+        if names is not None and (hasattr(layer, "parameter_name") or x.ndim == 2):
+            self._check_names(names, x)
+            if hasattr(layer, "parameter_name"):
+                wrappers, module = unwrap(layer)
+                return run_for_each_adapter(wrappers, names, partial(module, x, *others, **keywords))
+            names = [name for name in names for _ in range(len(x) // len(names))]
+        if names is not None:
+            keywords["adapter_names"] = names
+        return type(layer).forward(layer, x, *others, **keywords)
+
+    def _forward_llama4(self, hidden_states: Any) -> tuple[Any, Any]:
+        """Llama 4's own block sends every token to every expert. This one gives them a routing, as others do."""
+        block = self._block
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = block.router(x)
+        weights, ids = torch.topk(scores, block.top_k)
+        return block.shared_expert(x) + block.experts(x, ids, weights), logits

@@ -1,0 +1,58 @@
+"""Makes `experts_implementation="moiety"` known to transformers, whenever that is imported, without importing it."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+NAME = "moiety"
+_INTERFACE = "transformers.integrations.moe"
+
+
+def _experts_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    from .experts import forward_by_interface
+
+    return forward_by_interface(module, *arguments, **keywords)
+
+
+def _register(module: ModuleType) -> None:
+    if interface := getattr(module, "ExpertsInterface", None):
+        interface.register(NAME, _experts_forward)
+
+
+class _RegisterOnImport:
+    """An import finder that leaves the finding to the others, and registers once the module has run."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != _INTERFACE or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == _INTERFACE:
+                _register(module)
+
+        loader.exec_module = execute_and_register
+        return spec
+
+
+def register() -> None:
+    if module := sys.modules.get(_INTERFACE):
+        _register(module)
+    else:
+        sys.meta_path.insert(0, _RegisterOnImport())

@@ -1,0 +1,129 @@
+"""`accelerate` and `restore`: finds a model's MoE blocks, and takes them over or gives them back."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._block import Options, options_to_native
+from .._errors import InvalidArgumentError, UnsupportedError
+from .block import AcceleratedBlock
+from .loaded import LoadedBlock
+from .placement import layers_on_cpu
+from .weights import changing_weights, has_interface
+from .wrappers import hooks_removed_after_errors, unwrap
+
+_PEFT_HOOKS = "_enable_peft_forward_hooks"
+
+
+@dataclass(frozen=True)
+class _Found:
+    path: str
+    block: Any
+    name: str
+
+    @property
+    def layer(self) -> int:
+        return next((int(part) for part in self.path.split(".") if part.isdecimal()), 0)
+
+    @property
+    def module(self) -> Any:
+        """With PEFT's wrappers."""
+        return getattr(self.block, self.name)
+
+
+def _find_experts(parent: Any, prefix: str = "") -> Iterator[_Found]:
+    for name, child in parent.named_children():
+        module = unwrap(child)[1]
+        if name == "experts" or has_interface(module):
+            yield _Found(prefix + name, parent, name)
+        else:
+            yield from _find_experts(module, f"{prefix}{name}.")
+
+
+def _tuners(model: Any) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ == "LoraModel"]
+
+
+def _place(module: Any, device: Any, on_cpu: set[Any]) -> None:
+    """Moves the rest without those, which may not fit there."""
+    if module in on_cpu:
+        module.to("cpu")
+        return
+    if device is not None:
+        module._apply(lambda tensor: tensor.to(device), recurse=False)
+    for child in module.children():
+        _place(child, device, on_cpu)
+
+
+def _return_from_cpu(found: _Found) -> None:
+    """transformers' code needs the experts beside their router."""
+    own = set(found.module.parameters())
+    beside = next((parameter for parameter in found.block.parameters() if parameter not in own), None)
+    if beside is not None and all(parameter.is_cpu for parameter in own) and not beside.is_meta:
+        found.module.to(beside.device)
+
+
+def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], options: Options) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError(f"model: expected a transformers or PEFT model, got {type(model).__name__}")
+    options_to_native(options)
+    if any(isinstance(module, LoadedBlock) for module in model.modules()):
+        raise InvalidArgumentError("model: it is from moiety.load_model, and runs on moiety already")
+    everything = list(_find_experts(model))
+    if not everything:
+        raise UnsupportedError(f"model: {type(model).__name__} has no experts that moiety knows how to run")
+    offloaded = layers_on_cpu(cpu_layers, {found.layer for found in everything})
+    if offloaded and any(hasattr(module, "_hf_hook") for module in model.modules()):
+        raise UnsupportedError("cpu_layers: a device_map has placed this model; load it on the CPU, and pass device")
+    with changing_weights():
+        _place(model, device, {found.module for found in everything if found.layer in offloaded})
+
+    refused: dict[str, list[_Found]] = {}
+    for found in everything:
+        block = AcceleratedBlock.of(found.block)
+        if block is not None and not options:
+            block.prepare()
+            continue
+        if block is not None:
+            block.release()
+        try:
+            AcceleratedBlock(found.block, found.name, options)
+        except UnsupportedError as error:
+            refused.setdefault(str(error), []).append(found)
+            _return_from_cpu(found)
+
+    reasons = "; ".join(
+        f"{group[0].path}{f' and {len(group) - 1} more' if group[1:] else ''}: {reason}"
+        for reason, group in refused.items()
+    )
+    taken = len(everything) - sum(map(len, refused.values()))
+    if not taken:
+        raise UnsupportedError(f"moiety can run none of this model's MoE layers. {reasons}")
+    for tuner in _tuners(model):
+        vars(tuner)[_PEFT_HOOKS] = partial(hooks_removed_after_errors, tuner)
+    if refused:
+        warnings.warn(f"moiety left some MoE layers to transformers. {reasons}", stacklevel=3)
+    logging.getLogger("moiety").info("took %d of %d MoE layers: %s", taken, len(everything), accelerated_layers(model))
+
+
+def restore(model: Any) -> None:
+    for found in _find_experts(model):
+        if block := AcceleratedBlock.of(found.block):
+            with changing_weights():
+                _return_from_cpu(found)
+            block.release()
+    for tuner in _tuners(model):
+        vars(tuner).pop(_PEFT_HOOKS, None)
+
+
+def accelerated_layers(model: Any) -> dict[str, str]:
+    loaded = {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedBlock)}
+    blocks = {found.path: AcceleratedBlock.of(found.block) for found in _find_experts(model)}
+    return loaded | {path: str(block.experts.device) for path, block in blocks.items() if block is not None}

@@ -1,0 +1,93 @@
+"""What moiety knows of PEFT's `ParamWrapper`, which wraps a module once for each parameter that it adapts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from .._config import Lora
+from .._errors import InvalidArgumentError
+
+
+def is_wrapper(module: Any) -> bool:
+    return type(module).__name__ == "ParamWrapper"
+
+
+def unwrap(module: Any) -> tuple[list[Any], Any]:
+    """PEFT's layers from the outside in, and the module inside them."""
+    wrappers = []
+    while "base_layer" in module._modules:
+        wrappers.append(module)
+        module = module._modules["base_layer"]
+    return wrappers, module
+
+
+def active_adapters(wrapper: Any) -> tuple[str, ...]:
+    """Those that the wrapper adds to its parameter in a call without `adapter_names`."""
+    if wrapper._disable_adapters:
+        if wrapper.merged_adapters:
+            wrapper.unmerge()
+        return ()
+    return () if wrapper.merged_adapters else tuple(wrapper.active_adapters)
+
+
+def check_mixable(wrappers: Sequence[Any]) -> None:
+    for wrapper in wrappers:
+        if wrapper.merged_adapters:
+            raise InvalidArgumentError("adapter_names: an adapter is merged; call unmerge_adapter first")
+
+
+def hooked_names(wrapper: Any) -> Sequence[str] | None:
+    """The `adapter_names` that PEFT would pass to the wrapper now."""
+    names = None
+    for hook in wrapper._forward_pre_hooks.values():
+        names = getattr(hook, "keywords", {}).get("adapter_names", names)
+    return names
+
+
+def lora_of(wrapper: Any, names: Sequence[str], transposed: bool) -> Lora:
+    """The sum of these adapters' updates, for a parameter that is [E, in, out] if `transposed`."""
+    terms: list[Any] = []
+    for name in names:
+        a = wrapper.lora_A[name].weight.detach().unflatten(0, (wrapper.num_experts, -1))
+        b = wrapper.lora_B[name].weight.detach().unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+        # PEFT adds B A to the parameter as it is stored if it has swapped its features, and else the transpose.
+        if wrapper._did_swap_in_out_features == transposed:
+            a, b = b.mT, a.mT
+        terms.append((a, b, wrapper.scaling[name]))
+    if len(terms) == 1:
+        return Lora(*terms[0])
+    return Lora(torch.cat([a for a, _, _ in terms], 1), torch.cat([scale * b for _, b, scale in terms], 2))
+
+
+def run_for_each_adapter(wrappers: Sequence[Any], names: Sequence[str], run: Callable[[], Any]) -> Any:
+    """A mixed batch by PEFT's own code. `run` gives a tensor or a tuple of them, with rows in the order of `names`."""
+    check_mixable(wrappers)
+    merged: list[Any] = []
+    for name in dict.fromkeys(names):
+        with ExitStack() as adapted:
+            for wrapper in wrappers:
+                adapted.enter_context(wrapper._activate_lora([] if wrapper.disable_adapters else [name]))
+            result = run()
+        parts = result if isinstance(result, tuple) else (result,)
+        chosen = torch.tensor([other == name for other in names], device=parts[0].device)
+        rows = chosen.repeat_interleave(len(parts[0]) // len(names))
+        merged = [
+            torch.where(rows.view(-1, *[1] * (part.ndim - 1)), part, earlier)
+            for part, earlier in zip(parts, merged or parts, strict=True)
+        ]
+    return tuple(merged) if isinstance(result, tuple) else merged[0]
+
+
+@contextmanager
+def hooks_removed_after_errors(tuner: Any, *arguments: Any, **keywords: Any) -> Iterator[None]:
+    """PEFT's own context leaves its hooks after an exception, and later calls would get the failed one's adapters."""
+    hooks = type(tuner)._enable_peft_forward_hooks(tuner, *arguments, **keywords)
+    hooks.__enter__()
+    try:
+        yield
+    finally:
+        hooks.__exit__(None, None, None)

@@ -1,0 +1,109 @@
+"""The torch operators: `opcheck`, and layers and models under `torch.compile`."""
+
+import copy
+
+import pytest
+import torch
+from helpers import HAS_GPU, Case, Problem, Rig
+from models import NAMES, assert_close, assert_differ, logits, one_at_a_time, plain, randomize, with_adapters
+
+import moiety
+from moiety import _torch
+
+BACKEND = "cuda" if HAS_GPU else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(function, **options):
+    """All but the generation of code, which takes long and has no part in running an operator."""
+    return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
+
+
+@pytest.fixture
+def scene():
+    case, rig = Case(), Rig(BACKEND, "torch")
+    return case.load(BACKEND), rig.array(case.x), rig.array(case.ids)
+
+
+def test_opcheck(scene):
+    layer, x, ids = scene
+    arrays = {"input": x, "adapter_ids": ids, "output": torch.zeros_like(x)}
+    torch.library.opcheck(torch.ops.moiety.forward, _torch.operands(layer._handle, arrays))
+
+    experts = moiety.accelerate(plain("qwen3_moe")).model.layers[0].mlp.experts
+    arguments = experts.forward.__self__._handle, x.cpu(), [torch.rand(len(x), 8).topk(3).indices, x.cpu()[:, :3]], None
+    torch.library.opcheck(torch.ops.moiety.module_forward, arguments)
+
+
+def test_layer(scene):
+    layer, x, ids = scene
+
+    def run(x, ids):
+        routing = layer.empty_routing(x)
+        return layer(x * 2, ids, record=routing) + layer(x, 1), routing.ids
+
+    fast = compiled(run, dynamic=True)
+    torch.testing.assert_close(fast(x, ids), run(x, ids), rtol=0, atol=0)
+    layer.replace_adapter(1, Case().adapters[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(fast(x[:7].clone(), ids[:7].clone()), run(x[:7], ids[:7]), rtol=0, atol=0)
+
+
+def test_experts_in_place():
+    problem, rig = Problem(), Rig(BACKEND, "torch")
+    experts = problem.experts(rig)
+    x, routing = problem.inputs(rig)
+    expected = experts(x, routing)
+    compiled(lambda x, routing: experts(x, routing, out=x))(x, routing)
+    assert torch.equal(x, expected)
+
+
+def test_inductor_and_its_cuda_graphs(scene):
+    layer, x, ids = scene
+    fast = compiled(lambda x, ids: layer(x, ids), backend="inductor", mode="reduce-overhead" if HAS_GPU else None)
+    for shift in range(4):
+        layer.replace_adapter(0, Case().adapters[shift])
+        assert torch.equal(fast(x, ids.roll(shift)), layer(x, ids.roll(shift)))
+
+
+def test_a_compiled_model_follows_its_adapters():
+    reference = with_adapters(plain("qwen3_moe"))
+    model = moiety.accelerate(copy.deepcopy(reference))
+    fast = compiled(model)
+    before = logits(fast)
+    assert_close(before, logits(reference))
+    for each in (model, reference):
+        torch.manual_seed(1)
+        randomize(each, "blue")
+        each.set_adapter("blue")
+    assert_differ(logits(fast), before)
+    assert_close(logits(fast), logits(reference))
+
+
+def test_a_compiled_model_mixes_adapters():
+    """As in `generate` with a static cache, which compiles the model inside PEFT's."""
+    model = with_adapters(plain("qwen3_moe"))
+    other = ["blue", "blue", "red", "__base__"]
+    expected = [one_at_a_time(model, logits, names) for names in (NAMES, other)]
+    moiety.accelerate(model).get_base_model().model.compile(fullgraph=True, backend="aot_eager")
+    logits(model)
+    for names, wanted in zip((NAMES, other), expected, strict=True):
+        assert_close(logits(model, adapter_names=names), wanted)
+
+
+def test_experts_implementation_compiles():
+    model = plain("qwen3_moe", experts_implementation="moiety")
+    assert_close(logits(compiled(model)), logits(plain("qwen3_moe")))
+
+
+def test_a_loaded_model_compiles():
+    case = Case()
+    model = moiety.load_model(case.model, {"red": case.adapters[1], "blue": case.adapters[3]}, progress=False)
+    expected = logits(model, adapter_names=NAMES), logits(model)
+    model.model.compile(fullgraph=True, backend="aot_eager")
+    assert_close(logits(model), expected[1], 0.02)
+    assert_close(logits(model, adapter_names=NAMES), expected[0], 0.02)

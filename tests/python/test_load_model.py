@@ -1,0 +1,178 @@
+"""`moiety.load_model`: whole models whose MoE blocks are moiety's layers."""
+
+import importlib
+import shutil
+
+import pytest
+import torch
+from helpers import CASES, TOLERANCE, Case, token_error
+from models import (
+    BASE,
+    NAMES,
+    assert_close,
+    batch,
+    logits,
+    one_at_a_time,
+    plain,
+    tokens,
+    with_adapters,
+)
+from safetensors.torch import load_file, save_file
+
+import moiety
+
+pytestmark = pytest.mark.filterwarnings("ignore::moiety.AssumptionWarning")
+
+
+def load(folder, adapters=None, **options):
+    return moiety.load_model(folder, adapters, **{"device": "cpu", "dtype": "float32", "progress": False, **options})
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return {name: folder / name for name in model.peft_config}
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *(
+            "deepseek_v2",
+            "deepseek_v3",
+            "glm4_moe",
+            "gpt_oss",
+            "granitemoe",
+            "kimi_k25",
+            "llama4_multimodal",
+            "mixtral",
+        ),
+        *("nemotron_h_latent", "olmoe", "phimoe", "qwen2_moe", "qwen3_5_moe", "qwen3_next_sharded", "qwen3_vl_moe"),
+    ],
+)
+def test_mixed_batch(family, tmp_path):
+    reference = plain(family)
+    attention = [name for name, _ in reference.named_modules() if name.endswith("o_proj") and "vis" not in name]
+    reference = with_adapters(reference, attention)
+    model = load(CASES / family / "model", saved(reference, tmp_path))
+    assert_close(logits(model, adapter_names=NAMES), one_at_a_time(reference, logits))
+    assert torch.equal(tokens(model, adapter_names=NAMES), one_at_a_time(reference, tokens))
+
+
+@pytest.mark.parametrize(
+    "name", [*sorted(path.name for path in CASES.glob("quant_*/") if path.is_dir()), "qwen3_moe_layouts", "kimi_k2"]
+)
+def test_blocks_give_what_peft_gave_on_the_dequantised_weights(name):
+    case = Case(name)
+    model = moiety.load_model(case.model, {str(i): path for i, path in enumerate(case.adapters)}, progress=False)
+    block = model.get_submodule(next(path for path in moiety.accelerated_layers(model) if f".{case.layer}." in path))
+    outputs = []
+    block.register_forward_pre_hook(lambda *_: torch.tensor(case.x[:, None], device=model.device))
+    block.register_forward_hook(lambda _, __, y: outputs.append(y[0] if isinstance(y, tuple) else y) or 1 / 0)
+    names = [BASE if id < 0 else str(id) for id in case.ids]
+    with pytest.raises(ZeroDivisionError):  # the later layers have no use for that output
+        model(torch.ones(len(names), 1, dtype=torch.long, device=model.device), adapter_names=names)
+    assert token_error(outputs[0][:, 0], case.output) < TOLERANCE
+    assert block.layer.bytes == moiety.Layer.from_pretrained(case.model, case.layer).bytes
+    assert not list(block.parameters())
+
+
+FORMATS = {
+    "quant_awq4_g64": lambda formats: formats.Awq(64, []),
+    "quant_gptq4_act_order_asym": lambda formats: formats.Gptq(4, 32, sym=False, desc_act=True),
+    "quant_gptq8_v2_channel": lambda formats: formats.Gptq(8, -1, sym=False, checkpoint_format="gptq_v2"),
+    "quant_fp8_block": lambda formats: formats.BlockFp8(),
+    "quant_ct_int4_asym_act_order": lambda formats: formats.CtInt(4, 32, [], symmetric=False, actorder="group"),
+    "quant_ct_fp8_channel": lambda formats: formats.CtFp8("channel", []),
+    "quant_ct_nvfp4": lambda formats: formats.CtNvfp4([]),
+    "quant_nvfp4_modelopt": lambda formats: formats.ModelOptNvfp4([]),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_quantised_attention_is_dequantised(name, tmp_path, monkeypatch):
+    """Published checkpoints quantise it too. The cases' writer does that here, and says what its codes stand for."""
+    monkeypatch.syspath_prepend(CASES)
+    folder = shutil.copytree(CASES / name / "model", tmp_path / "model", copy_function=shutil.copyfile)
+    tensors = load_file(folder / "model.safetensors")
+    module = "model.layers.0.self_attn." + ("q_a_proj" if name == "quant_fp8_block" else "q_proj")
+    shape = tensors.pop(f"{module}.weight").shape
+    form = FORMATS[name](importlib.import_module("quant_formats"))
+    stored, expected = form.pack(name, f"{module}.weight", torch.randn(shape))
+    save_file(tensors | {key: value.contiguous() for key, value in stored.items()}, folder / "model.safetensors")
+    torch.testing.assert_close(load(folder).get_submodule(module).weight, expected)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """With adapters on attention, on a dense layer's neighbours and on the router."""
+    reference = with_adapters(plain("qwen2_moe"), ["q_proj", "shared_expert_gate", "lm_head"], ["mlp.gate.weight"])
+    return reference, saved(reference, tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture
+def model(trained):
+    return load(CASES / "qwen2_moe" / "model", trained[1])
+
+
+def test_choosing_and_swapping(model, trained):
+    reference, folders = trained
+    expected = one_at_a_time(reference, logits)
+    assert_close(logits(model)[1], expected[1])
+    assert_close(one_at_a_time(model, logits), expected)
+    assert (model.adapters, model.active_adapters()) == (["red", "blue"], ["red"])
+
+    model.load_adapter(folders["blue"], "red")
+    assert_close(logits(model)[2], expected[2])
+    model.delete_adapter("red")
+    assert_close(logits(model)[1], expected[1])
+    model.load_adapter(folders["red"], "c")
+    assert_close(logits(model, adapter_names=["c", BASE, "blue", "c"]), expected)
+
+
+def test_beams_and_samples(model, trained):
+    expected = one_at_a_time(trained[0], tokens, num_beams=3)
+    assert torch.equal(tokens(model, adapter_names=NAMES, num_beams=3), expected)
+    sampling = {"max_new_tokens": 4, "do_sample": True, "top_k": 1, "num_return_sequences": 2, "eos_token_id": None}
+    assert torch.equal(
+        model.generate(**batch(), **sampling, adapter_names=NAMES)[1::2], tokens(model, adapter_names=NAMES)
+    )
+
+
+def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
+    before = logits(model, adapter_names=NAMES)
+    broken = shutil.copytree(trained[1]["blue"], tmp_path / "broken")
+    tensors = load_file(broken / "adapter_model.safetensors")
+    del tensors[next(name for name in tensors if "q_proj.lora_B" in name)]
+    save_file(tensors, broken / "adapter_model.safetensors")
+    embeddings = torch.zeros(1, 2, model.config.hidden_size, requires_grad=True)
+    for attempt, message in [
+        (lambda: model.load_adapter(broken, "red"), r"q_proj\.lora_B\.weight' is missing"),
+        (lambda: model.load_adapter(Case("mixtral").adapters[1], "red"), "another model|shape"),
+        (lambda: logits(model, adapter_names=["red", "typo", "red", "red"]), "no adapter is called 'typo'"),
+        (lambda: tokens(model, adapter_names=["red", "blue"]), "each of 4 sequences, got 2"),
+        (lambda: model(inputs_embeds=embeddings), "no backward pass"),
+        (lambda: model.half(), "cannot be moved or cast"),
+        (lambda: model.save_pretrained(tmp_path), "cannot be saved"),
+        (lambda: moiety.accelerate(model), "already"),
+    ]:
+        with pytest.raises(moiety.Error, match=message):
+            attempt()
+    assert torch.equal(logits(model, adapter_names=NAMES), before)
+
+
+def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
+    folder = shutil.copytree(CASES / "mixtral" / "model", tmp_path / "model", copy_function=shutil.copyfile)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(moiety.BadFileError, match=r"'model\.norm\.weight' is missing"):
+        load(folder)
+
+
+def test_quantising_at_load_shows_progress(capsys):
+    folder = CASES / "mixtral" / "model"
+    exact = logits(load(folder))
+    assert not capsys.readouterr().err
+    rounded = logits(load(folder, quantize="int8", group_size=32, progress=True))
+    assert "Loading MoE layers: 100%" in capsys.readouterr().err
+    assert 1e-4 < token_error(rounded, exact) < 0.1
