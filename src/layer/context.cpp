@@ -3,23 +3,16 @@
 #include <omp.h>
 
 #include <algorithm>
-#include <fstream>
 
+#include "backends/cpu/quota.hpp"
 #include "core/text.hpp"
 #include "layer/part.hpp"
 #include "moiety/communicator.hpp"
 
 namespace moiety {
 
-// OpenMP heeds the affinity mask and OMP_NUM_THREADS, but not a container's quota.
-int usable_threads() {
-  std::int64_t threads = omp_get_max_threads();
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
-  std::int64_t quota = 0;
-  std::int64_t period = 0;
-  if (limit >> quota >> period && quota > 0 && period > 0) threads = std::min(threads, ceil_div(quota, period));
-  return static_cast<int>(threads);
-}
+// OpenMP's default heeds OMP_NUM_THREADS and torch.set_num_threads, but neither a later affinity mask nor a quota.
+int usable_threads() { return cpu::threads_within_quota(std::min(omp_get_max_threads(), omp_get_num_procs())); }
 
 Context::Context(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : usable_threads()),

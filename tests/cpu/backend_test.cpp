@@ -1,8 +1,16 @@
 // What is particular to the cpu back end: its choice of kernels, its copies and its threads.
+#include <omp.h>
+#include <sched.h>
+
+#include <atomic>
 #include <cfenv>
+#include <filesystem>
+#include <fstream>
 #include <map>
 
 #include "backends/cpu/plan.hpp"
+#include "backends/cpu/quota.hpp"
+#include "layer/context.hpp"
 #include "properties/engine.hpp"
 #include "support/backends.hpp"
 
@@ -98,6 +106,52 @@ double greatest_share(const std::vector<std::int64_t>& ids, int top_k, std::int6
   }
   EXPECT_EQ(std::ssize(visits), pairs * kPanels);
   return static_cast<double>(greatest) / static_cast<double>(total);
+}
+
+TEST(CpuThreads, DoEachTaskOnceAlsoWithFewerThreadsThanAskedFor) {
+  for (const int count : {0, 1, 3, 5, 7, 161, 5000}) {
+    std::vector<std::atomic<int>> visits(count);
+    const auto visit_all = [&] { cpu::parallel_for(5, count, [&](std::int64_t index) { ++visits[index]; }); };
+    visit_all();
+#pragma omp parallel num_threads(2)
+#pragma omp single
+    visit_all();
+    EXPECT_EQ(std::count(visits.begin(), visits.end(), 2), count);
+  }
+}
+
+TEST(CpuThreads, FollowTheAffinityMask) {
+  cpu_set_t all;
+  ASSERT_EQ(sched_getaffinity(0, sizeof(all), &all), 0);
+  cpu_set_t one{};
+  CPU_SET(sched_getcpu(), &one);
+  const int wanted = omp_get_max_threads();
+  omp_set_num_threads(4);
+  ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
+  EXPECT_EQ(usable_threads(), 1);
+  sched_setaffinity(0, sizeof(all), &all);
+  omp_set_num_threads(wanted);
+}
+
+TEST(CpuThreads, KeepWithinTheQuotaOfEveryEnclosingCgroup) {
+  const std::filesystem::path root = testing::TempDir() + "moiety_cgroups_" + std::to_string(getpid());
+  const auto write = [&](const std::string& name, const char* content) {
+    std::filesystem::create_directories((root / name).parent_path());
+    std::ofstream(root / name) << content;
+    return cpu::threads_within_quota(16, root);
+  };
+  EXPECT_EQ(write("proc/self/cgroup", "0::/jobs/mine\n"), 16);
+  EXPECT_EQ(write("sys/fs/cgroup/jobs/mine/cpu.max", "max 100000\n"), 16);
+  EXPECT_EQ(write("sys/fs/cgroup/jobs/other/cpu.max", "100000 100000\n"), 16);
+  EXPECT_EQ(write("sys/fs/cgroup/jobs/mine/cpu.max", "850000 100000\n"), 8);
+  EXPECT_EQ(write("sys/fs/cgroup/jobs/cpu.max", "400000 100000\n"), 4);
+  EXPECT_EQ(write("sys/fs/cgroup/cpu.max", "50000 100000\n"), 1);
+
+  EXPECT_EQ(write("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/mine\n"), 16);
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n"), 16);
+  EXPECT_EQ(write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000\n"), 3);
+  std::filesystem::remove_all(root);
 }
 
 TEST(CpuPlan, SharesOutOneTokenAndOneHotExpert) {

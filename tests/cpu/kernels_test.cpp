@@ -47,13 +47,13 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
 
   // One Sums for each row of `inputs`.
   std::vector<Sums> multiply(const Multiplier& multiplier, const Panel& panel, const TensorView& inputs) {
-    return multiply(multiplier, multiplier.multiply, panel, inputs);
+    return multiply(multiplier, multiplier.multiply, panel, WeightFormat::kPlain, inputs);
   }
-  std::vector<Sums> multiply(const QuantizedPanel& panel, const TensorView& inputs) {
-    return multiply(kernels().f32, kernels().multiply_quantized, panel, inputs);
+  std::vector<Sums> multiply(const Multiplier& multiplier, const QuantizedPanel& panel, const TensorView& inputs) {
+    return multiply(multiplier, multiplier.multiply_quantized, panel, panel.format, inputs);
   }
   template <class Kernel, class AnyPanel>
-  std::vector<Sums> multiply(const Multiplier& multiplier, Kernel kernel, const AnyPanel& panel,
+  std::vector<Sums> multiply(const Multiplier& multiplier, Kernel kernel, const AnyPanel& panel, WeightFormat format,
                              const TensorView& inputs) {
     const int tokens = static_cast<int>(inputs.shape[0]);
     Arena counter;
@@ -66,13 +66,27 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
       operands.set(token, {inputs, token});
       pointers.push_back(operands[token]);
     }
+    Inputs given{pointers.data(), tokens};
+    const std::int64_t depth = round_up(inputs.shape[1], kPanelWidth);
+    std::vector<Sums> interleaved(2 * memory_.size());
+    if (multiplier.interleave != nullptr && tokens % 2 != 0) {  // so that tests meet both ways
+      given.interleaved = reinterpret_cast<std::byte*>(interleaved.data());
+      multiplier.interleave(format, given, 0, depth, depth);
+    }
     std::vector<Sums> sums(tokens);
-    kernel(panel, pointers.data(), tokens, sums.data());
+    kernel(panel, given, sums.data());
     return sums;
   }
 
   // Small integers make every sum exact, in any order and in any type.
   void expect_exact_product(const Multiplier& multiplier, DType dtype, int rows, int depth, int tokens) {
+    for (const auto kernel : {multiplier.multiply, multiplier.expand}) {
+      expect_exact_product(multiplier, kernel, dtype, rows, depth, tokens);
+      if (multiplier.expand == multiplier.multiply) break;
+    }
+  }
+  void expect_exact_product(const Multiplier& multiplier, decltype(Multiplier::multiply) kernel, DType dtype, int rows,
+                            int depth, int tokens) {
     const std::size_t bytes = rows * depth * size_of(dtype);
     const Fenced memory(bytes);
     const auto weight = [](int row, int column) { return (row * 5 + column * 3) % 17 - 8; };
@@ -82,8 +96,9 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
     std::vector<float> inputs(tokens * depth);
     for (float& input : inputs) input = static_cast<float>(tensors.pick(-9, 9));
 
-    const std::vector<Sums> sums = multiply(multiplier, {memory.last(bytes), depth * size_of(dtype), depth, rows},
-                                            TensorView::contiguous(inputs.data(), DType::kF32, {}, {tokens, depth}));
+    const std::vector<Sums> sums =
+        multiply(multiplier, kernel, Panel{memory.last(bytes), depth * size_of(dtype), depth, rows},
+                 WeightFormat::kPlain, TensorView::contiguous(inputs.data(), DType::kF32, {}, {tokens, depth}));
     for (int i = 0; i < tokens * rows; ++i) {
       const int token = i / rows;
       const int row = i % rows;
@@ -91,6 +106,29 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
       for (int j = 0; j < depth; ++j) expected += static_cast<float>(weight(row, j)) * inputs[token * depth + j];
       ASSERT_EQ(sums[token].values[row], expected) << name_of(dtype) << ", depth " << depth << ", row " << row << " of "
                                                    << rows << ", token " << token << " of " << tokens;
+    }
+  }
+
+  void expect_dequantized(const Multiplier& multiplier, const Projection& projection, const std::string& coding) {
+    const QuantizedWeights quantized(projection, 1);
+    const QuantizedPanel panel = quantized.panel(0, 0);
+    const std::int64_t depth = projection.in();
+    SCOPED_TRACE(coding + ", depth " + std::to_string(depth));
+    const TensorView inputs = tensors.random(DType::kBF16, {19, depth});
+    const std::vector<Sums> together = multiply(multiplier, panel, inputs);
+    std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
+    const bool rounds = multiplier.operand_size == 2;
+    for (float& weight : weights) weight = rounds ? from_bf16(to_bf16(weight)) : weight;
+    // With f32 scales a weight may differ in its last place, and then round the other way.
+    const double bound = rounds && panel.scale_dtype == DType::kF32 ? 1e-3 : 2e-5;
+    for (const int count : {1, 2, 3, 4, 5, 6, 18}) {
+      const std::vector<float> input = test::values_of(inputs.select(0, count - 1));
+      const Sums sums = multiply(multiplier, panel, inputs.slice(0, 0, count)).back();
+      for (int row = 0; row < projection.out(); ++row) {
+        ASSERT_EQ(sums.values[row], together[count - 1].values[row]);
+        ASSERT_NEAR(sums.values[row], std::inner_product(input.begin(), input.end(), &weights[row * depth], 0.0),
+                    bound);
+      }
     }
   }
 
@@ -113,6 +151,9 @@ TEST_P(CpuKernels, MultiplyEveryShapeAndReadNothingPastTheWeights) {
                                           {&kernels().fastest_bf16, DType::kBF16}}) {
     for (int depth = 1; depth <= 70; ++depth) expect_exact_product(*multiplier, dtype, 5, depth, depth % 13 + 1);
     for (int rows = 1; rows <= kPanelWidth; ++rows) expect_exact_product(*multiplier, dtype, rows, 259, rows % 7 + 1);
+    for (int tokens = 1; tokens <= 50; ++tokens) {
+      expect_exact_product(*multiplier, dtype, tokens % 3 == 0 ? 16 : 32, tokens % 4 < 2 ? 16 : 100, tokens);
+    }
     for (const int depth : {1024, 1025, 2048, 2049, 4099}) {
       for (const int tokens : {1, 13}) expect_exact_product(*multiplier, dtype, 9, depth, tokens);
     }
@@ -139,7 +180,7 @@ TEST_P(CpuKernels, WidenEvery16BitWeightExactly) {
 TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
   for (const test::Coding& coding : test::all_codings()) {
     if (coding.act_order) continue;
-    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {21, 1171}}) {
+    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {32, 400}, {21, 1171}}) {
       Projection projection{tensors.dirty(DType::kBF16, {1, rows, depth})};
       test::encode_randomly(tensors, projection, coding);
       std::list<Fenced> fences;
@@ -148,20 +189,8 @@ TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
         const std::size_t bytes = view->elements() * size_of(view->dtype);
         view->data = std::memcpy(fences.emplace_back(bytes).last(bytes), view->data, bytes);
       }
-      const QuantizedPanel panel = QuantizedWeights(projection, 1).panel(0, 0);
-      const TensorView inputs = tensors.random(DType::kF32, {7, depth});
-      const std::vector<Sums> together = multiply(panel, inputs);
-      const std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
-      for (int count = 1; count < 7; ++count) {
-        const std::vector<float> input = test::values_of(inputs.select(0, count - 1));
-        const Sums sums = multiply(panel, inputs.slice(0, 0, count)).back();
-        for (int row = 0; row < rows; ++row) {
-          ASSERT_EQ(sums.values[row], together[count - 1].values[row]) << coding.name << ", depth " << depth;
-          ASSERT_NEAR(sums.values[row], std::inner_product(input.begin(), input.end(), &weights[row * depth], 0.0),
-                      2e-5)
-              << coding.name << ", depth " << depth;
-        }
-      }
+      expect_dequantized(kernels().f32, projection, coding.name);
+      if (!needs_f32_operands(projection)) expect_dequantized(kernels().fastest_bf16, projection, coding.name);
     }
   }
 }
@@ -181,7 +210,7 @@ TEST_P(CpuKernels, WidenEvery8BitFloatExactly) {
       const Projection projection{code, {}, {WeightFormat::kFp8, DType::kBF16, 1, 1, 1, scale}};
       const float expected = WeightReader(projection).value(0, 0, 0);
       if (expected > 0x1p119F) continue;  // the kernels fold 2^8 into the scale
-      const float actual = multiply(QuantizedWeights(projection, 1).panel(0, 0), one)[0].values[0];
+      const float actual = multiply(kernels().f32, QuantizedWeights(projection, 1).panel(0, 0), one)[0].values[0];
       ASSERT_TRUE(std::isnan(expected) ? std::isnan(actual) : actual == expected) << bits << ": " << actual;
     }
   }

@@ -1,6 +1,6 @@
 # Fails if an object compiled with wide -m flags defines code that the linker may share with the rest of the library,
 # where a narrower processor would then run it.
-list(FILTER OBJECTS INCLUDE REGEX "kernels/avx")
+list(FILTER OBJECTS INCLUDE REGEX "kernels/a[mv]x")
 if(NOT OBJECTS)
   message(FATAL_ERROR "no objects to check")
 endif()

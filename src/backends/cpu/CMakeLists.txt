@@ -1,5 +1,5 @@
-moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp plan.cpp quantized_weights.cpp router.cpp rows.cpp
-  runner.cpp weights.cpp kernels/portable.cpp)
+moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp parallel.cpp plan.cpp quantized_weights.cpp quota.cpp
+  router.cpp rows.cpp runner.cpp weights.cpp kernels/portable.cpp)
 target_link_libraries(moiety_cpu PRIVATE OpenMP::OpenMP_CXX)
 # Whatever the build type: unoptimised, the kernels are a hundred times slower.
 target_compile_options(moiety_cpu PRIVATE -O3)
@@ -7,10 +7,10 @@ target_compile_options(moiety_cpu PRIVATE -O3)
 target_compile_options(moiety_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(moiety_cpu PRIVATE kernels/avx2.cpp kernels/avx512.cpp)
+  target_sources(moiety_cpu PRIVATE kernels/amx.cpp kernels/avx2.cpp kernels/avx512.cpp)
   set(avx2 -mavx2 -mfma -mf16c)
   set_property(SOURCE kernels/avx2.cpp PROPERTY COMPILE_OPTIONS ${avx2})
-  set_property(SOURCE kernels/avx512.cpp
-    PROPERTY COMPILE_OPTIONS ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16)
+  set_property(SOURCE kernels/avx512.cpp kernels/amx.cpp
+    PROPERTY COMPILE_OPTIONS ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vbmi -mavx512bf16)
   set_property(SOURCE isa.cpp PROPERTY COMPILE_DEFINITIONS MOIETY_X86_KERNELS)
 endif()

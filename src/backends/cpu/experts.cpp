@@ -1,5 +1,7 @@
 #include "backends/cpu/experts.hpp"
 
+#include <cstring>
+
 #include "backends/cpu/isa.hpp"
 #include "backends/cpu/lora.hpp"
 #include "core/weight_reader.hpp"
@@ -22,6 +24,16 @@ void gather(const Operands& operands, int pairs_per_operand, std::span<const Pai
   for (const Pair& pair : pairs) *to++ = operands[pair.index / pairs_per_operand];
 }
 
+void prefetch(const Panel& panel, std::int64_t value_size) {
+  const std::int64_t bytes = panel.depth * value_size;
+  const int rows_at_once = panel.row_bytes <= bytes + kCacheLine ? panel.rows : 1;
+  for (int row = 0; row < panel.rows; row += rows_at_once) {
+    for (std::int64_t offset = 0; offset < (rows_at_once - 1) * panel.row_bytes + bytes; offset += kCacheLine) {
+      __builtin_prefetch(panel.data + row * panel.row_bytes + offset, 0, 2);
+    }
+  }
+}
+
 void widen_fp8(const Batch& batch, std::int64_t token, const Operands& to, std::int64_t index) {
   static_assert(kInputScaleGroup % kPanelWidth == 0);
   const WeightReader reader = fp8_input_reader(batch);
@@ -40,10 +52,28 @@ const ExpertWeights& weights_of(const Problem& problem, bool shared) {
   return shared ? problem.shared : problem.routed;
 }
 
-// Quantised weights need operands of f32, and all products of a set share their operands' form.
+// All products of a set share their operands' form.
 const Multiplier& multiplier_for(const Kernels& kernels, const ExpertWeights& weights) {
-  return weights.quantized() ? exact_multiplier(kernels, weights.dtype())
-                             : fastest_multiplier(kernels, weights.dtype());
+  const bool exact =
+      needs_f32_operands(weights.gate) || needs_f32_operands(weights.up) || needs_f32_operands(weights.down);
+  return exact ? exact_multiplier(kernels, weights.dtype()) : fastest_multiplier(kernels, weights.dtype());
+}
+
+// So few are quickly interleaved again for each panel, which spares a step that all threads wait for.
+constexpr int kFewPairs = 4;
+
+std::int64_t padded_depth(const Weights& weights) { return round_up(weights.inputs(), kPanelWidth); }
+
+bool interleave_alike(const Weights& gate, const Weights& up) {
+  return gate.format() == up.format() && !gate.reorders() && !up.reorders();
+}
+
+template <class Value>
+void pick(const std::byte* from, std::span<const std::int32_t> order, std::byte* to) {
+  Value values[kPanelWidth] = {};
+  for (std::size_t i = 0; i < order.size(); ++i)
+    std::memcpy(values + i, from + order[i] * sizeof(Value), sizeof(Value));
+  std::memcpy(to, values, sizeof(values));
 }
 
 std::int64_t reordered_depth(const Weights& weights) { return weights.reorders() ? weights.inputs() : 0; }
@@ -75,6 +105,14 @@ ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
   shrunk_ = {arena, set.multiplier, pairs, set.max_rank};
   reordered_gate_ = {arena, set.multiplier, pairs, reordered_depth(set.gate)};
   reordered_ = {arena, set.multiplier, pairs, std::max(reordered_depth(set.up), reordered_depth(set.down))};
+  if (set.multiplier.interleave != nullptr && pairs > kFewPairs) {
+    const std::int64_t bytes = Plan::most_places(pairs, set.source.experts()) * set.multiplier.operand_size;
+    interleaved_gate_ = interleaved_ =
+        arena.take<std::byte>(bytes * std::max(padded_depth(set.up), padded_depth(set.down)));
+    if (set.gate.defined() && !interleave_alike(set.gate, set.up)) {
+      interleaved_gate_ = arena.take<std::byte>(bytes * padded_depth(set.gate));
+    }
+  }
   outputs_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.source.hidden()});
   if (set.hooked && set.up.defined()) {
     hook_gate_up_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.gate.defined() ? 2 * width : width});
@@ -104,18 +142,21 @@ void ExpertPass::run(const Call& call) {
 void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
   const SlotLookup& slots = call.fused.slots;
   const Strided input_weights = set_.weight_on_input ? Strided(call.batch.routing.weights) : Strided();
-  const Product gate{set_.gate, factors.gate, inputs_, set_.top_k, shrunk_gate_, reordered_gate_, input_weights};
-  const Product up{set_.up, factors.up, inputs_, set_.top_k, shrunk_, reordered_, input_weights};
+  const Product gate{set_.gate,    factors.gate,    inputs_,           set_.top_k,
+                     shrunk_gate_, reordered_gate_, interleaved_gate_, input_weights};
+  const Product up{set_.up, factors.up, inputs_, set_.top_k, shrunk_, reordered_, interleaved_, input_weights};
   const bool gated = set_.gate.defined();
   const std::int64_t width = set_.source.width();
 
   reorder(gate);
   reorder(up);
-  parallel_for(set_.threads, std::ssize(plan_.segments()), [&](std::int64_t index) {
-    const Segment segment = plan_.segments()[index];
-    shrink(up, slots, segment);
+  parallel_for(set_.threads, 2 * std::ssize(plan_.segments()), [&](std::int64_t index) {
+    const Segment segment = plan_.segments()[index / 2];
+    if (index % 2 == 0) return shrink(up, slots, segment);
     if (gated && !gate.shares_shrink(up, segment)) shrink(gate, slots, segment);
   });
+  interleave(up);
+  if (gate.interleaved != up.interleaved) interleave(gate);
 
   // A hook sees whole rows, so it splits the product from the activation.
   const bool staged = static_cast<bool>(call.hooks.after_gate_up);
@@ -144,11 +185,13 @@ void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
 
 void ExpertPass::run_down(const Call& call, const ExpertFactors& factors) {
   const SlotLookup& slots = call.fused.slots;
-  const Product down{set_.down, factors.down, activations_, 1, shrunk_, reordered_, {}};
+  const Product down{set_.down, factors.down, activations_, 1, shrunk_, reordered_, interleaved_, {}};
   reorder(down);
   parallel_for(set_.threads, std::ssize(plan_.segments()),
                [&](std::int64_t index) { shrink(down, slots, plan_.segments()[index]); });
+  interleave(down);
   plan_.for_each_panel(set_.threads, set_.source.hidden(), [&](const Tile& tile, std::int64_t column) {
+    for (const Pair& pair : tile.pairs) row_of(outputs_, pair).prefetch(column);
     Sums sums[kTilePairs];
     project(down, slots, tile, column, sums);
     store(outputs_, tile, column, sums);
@@ -160,14 +203,35 @@ void ExpertPass::reorder(const Product& product) const {
   if (!product.weights.reorders()) return;
   const std::int64_t depth = product.weights.inputs();
   plan_.for_each_panel(set_.threads, depth, [&](const Tile& tile, std::int64_t column) {
-    const std::int32_t* order = product.weights.quantized()->order(tile.expert()) + column;
-    const int width = panel_width(column, depth);
+    const std::span order(product.weights.quantized()->order(tile.expert()) + column, panel_width(column, depth));
+    const int size = set_.multiplier.operand_size;
     for (const Pair& pair : tile.pairs) {
-      const auto* input = reinterpret_cast<const float*>(product.inputs[pair.index / product.pairs_per_input]);
-      Sums values;
-      for (int i = 0; i < width; ++i) values.values[i] = input[order[i]];
-      product.reordered.set(pair.index, column, depth, values);
+      (size == sizeof(float) ? pick<float> : pick<std::uint16_t>)(product.inputs[pair.index / product.pairs_per_input],
+                                                                  order, product.reordered[pair.index] + column * size);
     }
+  });
+}
+
+// What the weights are multiplied by. `operands` has room for a tile's.
+Inputs ExpertPass::inputs_of(const Product& product, const Tile& tile, const std::byte** operands) const {
+  if (product.weights.reorders()) {
+    gather(product.reordered, 1, tile.pairs, operands);
+  } else {
+    gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+  }
+  if (product.interleaved == nullptr || plan_.widest_tile() <= kFewPairs) return {operands, tile.size()};
+  const std::int64_t offset = tile.place * padded_depth(product.weights) * set_.multiplier.operand_size;
+  return {operands, tile.size(), product.interleaved + offset};
+}
+
+void ExpertPass::interleave(const Product& product) const {
+  if (product.interleaved == nullptr || plan_.widest_tile() <= kFewPairs) return;
+  constexpr std::int64_t kRun = 16;  // panels at a time
+  const std::int64_t depth = padded_depth(product.weights);
+  plan_.for_each_panel(set_.threads, ceil_div(depth, kRun), [&](const Tile& tile, std::int64_t column) {
+    const std::byte* operands[kTilePairs];
+    set_.multiplier.interleave(product.weights.format(), inputs_of(product, tile, operands), column * kRun,
+                               std::min(depth, (column + kPanelWidth) * kRun), depth);
   });
 }
 
@@ -180,7 +244,7 @@ void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment
   for (int row = 0; row < update.rank(); row += kPanelWidth) {
     Sums sums[kSegmentPairs];
     std::fill_n(sums, size, Sums{});
-    set_.multiplier.multiply(update.a(0, product.weights.inputs()).panel(row), operands, size, sums);
+    set_.multiplier.multiply(update.a(0, product.weights.inputs()).panel(row), {operands, size}, sums);
     for (int i = 0; i < size; ++i) {
       scale(sums[i], update.scale());
       product.shrunk.set(segment[i].index, row, update.rank(), sums[i]);
@@ -191,26 +255,31 @@ void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment
 // sums = input weight * (W input + B shrunk) + bias
 void ExpertPass::project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column,
                          Sums* sums, const Product* shrunk_with) const {
-  const std::byte* operands[kTilePairs];
-  if (product.weights.reorders()) {
-    gather(product.reordered, 1, tile.pairs, operands);
-  } else {
-    gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+  const auto update_of = [&](Segment segment) {
+    return LowRank(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());
+  };
+  for (const Segment segment : tile.segments) {
+    if (const LowRank update = update_of(segment); update.rank() > 0) {
+      prefetch(update.b(product.weights.outputs()).panel(column), size_of(set_.source.dtype()));
+    }
   }
+
+  const std::byte* operands[kTilePairs];
+  const Inputs inputs = inputs_of(product, tile, operands);
   std::fill_n(sums, tile.size(), Sums{});
   if (const QuantizedWeights* quantized = product.weights.quantized()) {
-    set_.kernels.multiply_quantized(quantized->panel(tile.expert(), column), operands, tile.size(), sums);
+    set_.multiplier.multiply_quantized(quantized->panel(tile.expert(), column), inputs, sums);
   } else {
-    set_.multiplier.multiply(product.weights.matrix(tile.expert()).panel(column), operands, tile.size(), sums);
+    set_.multiplier.multiply(product.weights.matrix(tile.expert()).panel(column), inputs, sums);
   }
 
   for (const Segment segment : tile.segments) {
-    const LowRank update(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());
+    const LowRank update = update_of(segment);
     if (update.rank() == 0) continue;
     const bool shared = shrunk_with != nullptr && product.shares_shrink(*shrunk_with, segment);
     gather(shared ? shrunk_with->shrunk : product.shrunk, 1, segment, operands);
-    set_.multiplier.multiply(update.b(product.weights.outputs()).panel(column), operands,
-                             static_cast<int>(segment.size()), sums + (segment.data() - tile.pairs.data()));
+    set_.multiplier.expand(update.b(product.weights.outputs()).panel(column),
+                           {operands, static_cast<int>(segment.size())}, sums + (segment.data() - tile.pairs.data()));
   }
 
   if (product.input_weights) {

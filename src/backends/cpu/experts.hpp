@@ -57,6 +57,7 @@ class ExpertPass {
     int pairs_per_input;
     const Operands& shrunk;
     const Operands& reordered;  // for each pair, if the weights have their own order of inputs
+    std::byte* interleaved;     // for each tile, if the kernels want that
     Strided input_weights;
 
     bool shares_shrink(const Product& other, Segment segment) const {
@@ -68,6 +69,8 @@ class ExpertPass {
   void run_gate_up(const Call& call, const ExpertFactors& factors);
   void run_down(const Call& call, const ExpertFactors& factors);
   void reorder(const Product& product) const;
+  Inputs inputs_of(const Product& product, const Tile& tile, const std::byte** operands) const;
+  void interleave(const Product& product) const;
   void shrink(const Product& product, const SlotLookup& slots, Segment segment) const;
   void project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column, Sums* sums,
                const Product* shrunk_with = nullptr) const;
@@ -82,6 +85,8 @@ class ExpertPass {
   Operands shrunk_;
   Operands reordered_gate_;
   Operands reordered_;
+  std::byte* interleaved_gate_ = nullptr;
+  std::byte* interleaved_ = nullptr;
   TensorView outputs_;
   TensorView hook_gate_up_;      // these two only with hooks: [tokens, k, 2I or I]
   TensorView hook_activations_;  // [tokens, k, I]

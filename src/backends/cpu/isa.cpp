@@ -8,26 +8,48 @@
 
 #ifdef MOIETY_X86_KERNELS
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace moiety::cpu {
 namespace {
 
-std::array<Isa, 3> detect() {
-  const Kernels* avx2 = nullptr;
-  const Kernels* avx512 = nullptr;
 #ifdef MOIETY_X86_KERNELS
-  // The built-in also checks that the system saves the wide registers, but not every compiler's knows F16C.
+// The built-in also checks that the system saves the wide registers, but not every compiler's knows F16C or AMX.
+bool has_avx2() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) avx2 = &kAvx2Kernels;
-  if (avx2 != nullptr && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512bf16")) {
-    avx512 = &kAvx512Kernels;
-  }
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+}
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512bf16");
+}
+
+// Linux saves tile registers only for a process that asks. Old kernels and some sandboxes refuse.
+bool obtain_amx() {
+  constexpr unsigned kBf16AndTiles = 1U << 22 | 1U << 24;
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_avx512() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kBf16AndTiles) == kBf16AndTiles && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
 #endif
-  return {{{"portable", &kPortableKernels}, {"avx2", avx2}, {"avx512", avx512}}};
+
+std::array<Isa, 4> detect() {
+  std::array<Isa, 4> sets{{{"portable", &kPortableKernels}, {"avx2"}, {"avx512"}, {"amx"}}};
+#ifdef MOIETY_X86_KERNELS
+  static Kernels amx = kAvx512Kernels;
+  amx.fastest_bf16 = kAmxMultiplier;
+  if (has_avx2()) sets[1].kernels = &kAvx2Kernels;
+  if (has_avx512()) sets[2].kernels = &kAvx512Kernels;
+  if (obtain_amx()) sets[3].kernels = &amx;
+#endif
+  return sets;
 }
 
 }  // namespace
@@ -45,7 +67,7 @@ const Isa& chosen_isa() {
     if (isa.kernels != nullptr) widest = &isa;
     if (cap == isa.name) return *widest;
   }
-  fail(ErrorCode::kInvalidArgument, "{} is '{}', but must be portable, avx2 or avx512", kIsaVariable, cap);
+  fail(ErrorCode::kInvalidArgument, "{} is '{}', but must be portable, avx2, avx512 or amx", kIsaVariable, cap);
 }
 
 const Multiplier& exact_multiplier(const Kernels& kernels, DType weights) {

@@ -15,7 +15,7 @@ struct Isa {
   const Kernels* kernels;  ///< null if this processor cannot run them
 };
 
-/// "portable", "avx2" and "avx512", narrowest first, on every processor.
+/// "portable", "avx2", "avx512" and "amx", narrowest first, on every processor.
 std::span<const Isa> instruction_sets();
 /// The widest that the processor and kIsaVariable allow. Throws if that names none.
 const Isa& chosen_isa();

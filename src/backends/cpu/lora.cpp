@@ -25,7 +25,7 @@ void add_low_rank(const Multiplier& multiplier, const LowRank& update, const Row
       operands.set(0, column, a.depth, sums);
     }
     for (int row = 0; row < rank; row += kPanelWidth) {
-      multiplier.multiply(a.panel(row), &operand, 1, &shrunk[row / kPanelWidth]);
+      multiplier.multiply(a.panel(row), {&operand, 1}, &shrunk[row / kPanelWidth]);
     }
   }
   for (int row = 0; row < rank; row += kPanelWidth) operands.set(0, row, rank, shrunk[row / kPanelWidth]);
@@ -33,7 +33,7 @@ void add_low_rank(const Multiplier& multiplier, const LowRank& update, const Row
   const Matrix b = update.b(values.size());
   for (std::int64_t column = 0; column < values.size(); column += kPanelWidth) {
     Sums term{};
-    multiplier.multiply(b.panel(column), &operand, 1, &term);
+    multiplier.expand(b.panel(column), {&operand, 1}, &term);
     Sums sums = values.read(column);
     add(sums, term, weight * update.scale());
     values.write(column, sums);

@@ -1,5 +1,7 @@
 #include "backends/cpu/plan.hpp"
 
+#include <bit>
+
 namespace moiety::cpu {
 namespace {
 
@@ -34,8 +36,11 @@ void Plan::add_tile(std::span<const Pair> pairs) {
   for_each_run(pairs, &Pair::slot, kSegmentPairs, [&](Segment segment) {
     if (segment.front().slot >= 0) segments_[segment_count_++] = segment;
   });
-  Tile& tile = tiles_[tile_count_++] = {pairs, segments().subspan(first_segment), cost_};
+  Tile& tile = tiles_[tile_count_++] = {pairs, segments().subspan(first_segment), cost_, places_};
   cost_ += tile.cost();
+  const unsigned last_bundle = (tile.size() - 1) % kBundleTokens + 1;
+  places_ += tile.size() - last_bundle + std::bit_ceil(last_bundle);
+  widest_tile_ = std::max(widest_tile_, tile.size());
 }
 
 }  // namespace moiety::cpu

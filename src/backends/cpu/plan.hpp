@@ -14,7 +14,7 @@ namespace moiety::cpu {
 
 inline constexpr int kTilePairs = 96;
 /// Few, since segments are the tasks of the shrink.
-inline constexpr int kSegmentPairs = 12;
+inline constexpr int kSegmentPairs = kBundleTokens;
 
 struct Pair {
   int expert;
@@ -32,6 +32,7 @@ struct Tile {
   std::span<const Pair> pairs;
   std::span<const Segment> segments;  ///< those of its pairs that have an adapter
   std::int64_t start;                 ///< the cost of one panel of every earlier tile
+  std::int64_t place;                 ///< the interleaved operands of every earlier tile
 
   int expert() const { return pairs.front().expert; }
   int size() const { return static_cast<int>(pairs.size()); }
@@ -54,6 +55,12 @@ class Plan {
   void build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots);
 
   std::span<const Segment> segments() const { return {segments_, segment_count_}; }
+
+  int widest_tile() const { return widest_tile_; }
+  /// Enough for the interleaved operands of every tile.
+  static std::int64_t most_places(std::int64_t pairs, std::int64_t experts) {
+    return pairs + std::min(pairs, experts * (kBundleTokens / 2));
+  }
 
   /// Of multiplying every tile by so many panels.
   std::int64_t cost(std::int64_t panels) const { return cost_ * panels; }
@@ -91,6 +98,8 @@ class Plan {
   std::size_t segment_count_ = 0;
   std::size_t tile_count_ = 0;
   std::int64_t cost_ = 0;
+  std::int64_t places_ = 0;
+  int widest_tile_ = 0;
 };
 
 }  // namespace moiety::cpu

@@ -22,6 +22,11 @@ GroupRows group_rows(const TensorView& view, std::int64_t expert) {
   return {rows.data, rows.data + (rows.rows - 1) * rows.row_bytes + rows.depth * size, rows.row_bytes, size};
 }
 
+// No step of a kernel may straddle the end of a whole row's group.
+std::int64_t group_size_of(const Quantization& form) {
+  return form.group_size < form.in ? form.group_size : round_up(form.in, kPanelWidth);
+}
+
 void reorder_row(const std::uint8_t* from, std::int64_t stride, std::span<const std::int32_t> order, bool four_bit,
                  std::uint8_t* to) {
   if (!four_bit) {
@@ -36,6 +41,13 @@ void reorder_row(const std::uint8_t* from, std::int64_t stride, std::span<const 
 }
 
 }  // namespace
+
+bool needs_f32_operands(const Projection& projection) {
+  if (!projection.quantized()) return false;
+  const std::int64_t group_size = group_size_of(projection.quantization);
+  const bool nvfp4 = projection.quantization.format == WeightFormat::kFp4 && group_size == kGroupMultiple;
+  return group_size % kPanelWidth != 0 && !nvfp4;
+}
 
 void QuantizedWeights::Part::allocate() {
   copy = Tensor(source.dtype, source.device, std::span(source.shape).first(source.ndim));
@@ -67,7 +79,7 @@ QuantizedPanel QuantizedWeights::panel(std::int64_t expert, std::int64_t first_r
   return {.format = form.format,
           .codes = codes.panel(first_row),
           .first_row = first_row,
-          .group_size = round_up(std::min(form.group_size, form.in), kGroupMultiple),
+          .group_size = group_size_of(form),
           .block_rows = form.block_rows,
           .scale_dtype = form.scales.dtype,
           .scales = group_rows(scales_.view(), expert),

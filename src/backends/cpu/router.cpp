@@ -37,7 +37,7 @@ class Logits {
       const std::byte* operands[kTaskTokens];
       Sums sums[kTaskTokens] = {};
       for (int i = 0; i < count; ++i) operands[i] = inputs[first + i];
-      multiplier_->multiply(matrix.panel(column), operands, count, sums);
+      multiplier_->multiply(matrix.panel(column), {operands, count}, sums);
       for (int i = 0; i < count; ++i) Row(values_, first + i).write(column, sums[i]);
     });
   }

@@ -35,6 +35,12 @@ class Row {
   /// The panel that starts at `column`, padded with zeros.
   Sums read(std::int64_t column) const;
   void write(std::int64_t column, const Sums& sums) const;
+  /// Of contiguous f32.
+  void prefetch(std::int64_t column) const {
+    const float* values = static_cast<const float*>(data_) + offset_ + column;
+    __builtin_prefetch(values, 1, 2);
+    __builtin_prefetch(values + panel_width(column, size_) - 1, 1, 2);
+  }
 
  private:
   void* data_;
@@ -62,7 +68,7 @@ class Operands {
         stride_(round_up(depth, kPanelWidth) * multiplier.operand_size | 64),
         data_(arena.take<std::byte>(depth == 0 ? 0 : count * stride_)) {}
 
-  const std::byte* operator[](std::int64_t index) const { return data_ + index * stride_; }
+  std::byte* operator[](std::int64_t index) const { return data_ + index * stride_; }
 
   /// Sets the panel that starts at `column`, of an operand that ends at `depth`.
   void set(std::int64_t index, std::int64_t column, std::int64_t depth, Sums& sums) const {

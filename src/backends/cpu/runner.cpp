@@ -41,7 +41,10 @@ class CpuRunner final : public Runner {
       Passes chunk = passes(arena, tokens);
       if (chunk.routed) chunk.routed->run(call);
       if (chunk.shared) chunk.shared->run(call);
-      parallel_for(threads_, tokens.count, [&](std::int64_t row) { combine(call, chunk, row, first + row); });
+      const int pieces = static_cast<int>(ceil_div(threads_, tokens.count));  // so that few tokens use every thread
+      parallel_for(threads_, tokens.count * pieces, [&](std::int64_t task) {
+        combine(call, chunk, task / pieces, first + task / pieces, static_cast<int>(task % pieces), pieces);
+      });
       first += tokens.count;
     }
   }
@@ -76,8 +79,9 @@ class CpuRunner final : public Runner {
     return result;
   }
 
-  // `row` is the token's place in the chunk.
-  void combine(const Call& call, const Passes& chunk, std::int64_t row, std::int64_t token) const {
+  // `row` is the token's place in the chunk. It does one of the `pieces` runs of its columns.
+  void combine(const Call& call, const Passes& chunk, std::int64_t row, std::int64_t token, int piece,
+               int pieces) const {
     const Batch& batch = call.batch;
     const int top_k = routed_ ? config_.top_k : 0;
     const ExpertLookup experts(batch, routed_ ? routed_->source.experts() : 0);
@@ -90,7 +94,9 @@ class CpuRunner final : public Runner {
     }
     const float shared_weight = batch.shared_weights.defined() ? Strided(batch.shared_weights).value(token) : 1;
 
-    for (std::int64_t column = 0; column < batch.output.shape[batch.output.ndim - 1]; column += kPanelWidth) {
+    const std::int64_t panels = ceil_div(batch.output.shape[batch.output.ndim - 1], kPanelWidth);
+    const std::int64_t end = panels * (piece + 1) / pieces * kPanelWidth;
+    for (std::int64_t column = panels * piece / pieces * kPanelWidth; column < end; column += kPanelWidth) {
       Sums sums{};
       for (int choice = 0; choice < top_k; ++choice) {
         if (weights[choice]) add(sums, Row(chunk.routed->outputs(), row, choice).read(column), *weights[choice]);

@@ -26,6 +26,7 @@ class Weights {
   bool defined() const { return source_.weight.defined(); }
   std::int64_t outputs() const { return source_.out(); }
   std::int64_t inputs() const { return source_.in(); }
+  WeightFormat format() const { return source_.quantization.format; }
   /// Null for plain weights.
   const QuantizedWeights* quantized() const { return quantized_ ? &*quantized_ : nullptr; }
   bool reorders() const { return quantized_ && quantized_->reorders(); }

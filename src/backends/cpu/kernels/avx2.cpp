@@ -78,8 +78,8 @@ struct Unpack {
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels{kMultiplier<F32Weights<Avx2>>, kMultiplier<F16Weights>,
-                                     kMultiplier<Bf16Weights>,      kMultiplier<Bf16Weights>,
-                                     multiply_quantized<Unpack>,    Activator<Avx2>::activate};
+constinit const Kernels kAvx2Kernels{kMultiplier<F32Weights<Avx2>, Unpack>, kMultiplier<F16Weights, Unpack>,
+                                     kMultiplier<Bf16Weights, Unpack>, kMultiplier<Bf16Weights, Unpack>,
+                                     Activator<Avx2>::activate};
 
 }  // namespace moiety::cpu

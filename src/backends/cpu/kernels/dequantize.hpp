@@ -1,8 +1,8 @@
 // Quantised weights in the product of multiply.hpp.
 //
-// Codes become f32 weights in registers, and are then summed exactly as f32 weights are. A few tokens take them
-// straight from there. Many would pay for that again in each pass, so for them four rows at a time go through L1. The
-// weights and the order of the sums are the same both ways, and so are the bits.
+// Codes become weights in registers, and are then summed exactly as plain weights are. A few tokens take them straight
+// from there. Many would pay for that again in each pass, so for them four rows at a time go through L1. The weights
+// and the order of the sums are the same both ways, and so are the bits.
 //
 // An `Unpack` widens the codes of one vector of weights, reading no more than their bytes:
 //   Isa, F16, Bf16    the instruction set, and its formats for those types
@@ -12,9 +12,12 @@
 //   nibbles           to Codes
 //   e2m1              to Floats
 // A `Code` is one format:
+//   Unpack, Format          the Format is that of the weights which it gives
 //   kBits
-//   kFactor           what its scales must be multiplied by
-//   load(from, scale, offset)
+//   kFactor                 what its scales must be multiplied by
+//   kGroups                 how many groups one step may span
+//   group(scale, offset)    a Group: what `load` needs of those entries of a GroupTable
+//   load(from, group)
 #pragma once
 
 #include "backends/cpu/kernels/multiply.hpp"
@@ -25,17 +28,31 @@ namespace {  // NOLINT(google-build-namespaces): each instruction set needs its 
 template <class Unpacker, int kCodeBits>
 struct CodeBase {
   using Unpack = Unpacker;
-  using Isa = typename Unpack::Isa;
-  using Floats = typename Isa::Floats;
+  using Format = F32Weights<typename Unpack::Isa>;
+  using Floats = typename Format::Register;
   static constexpr int kBits = kCodeBits;
   static constexpr float kFactor = 1;
+  static constexpr int kGroups = 1;
+
+  struct Group {
+    Floats scale;
+    Floats offset;
+  };
+  [[gnu::always_inline]] static Group group(const float* scale, const float* offset) {
+    return {*scale - Floats{}, *offset - Floats{}};
+  }
 };
 
-template <class Unpack, int kBits, class Floats = typename Unpack::Isa::Floats>
+template <class Unpack, int kBits>
 struct IntegerCode : CodeBase<Unpack, kBits> {
-  [[gnu::always_inline]] static Floats load(const std::byte* from, Floats scale, Floats offset) {
-    const auto codes = kBits == 4 ? Unpack::nibbles(from) : Unpack::bytes(from);
-    return Unpack::Isa::fma(__builtin_convertvector(codes, Floats), scale, offset);
+  using Floats = typename Unpack::Isa::Floats;
+
+  [[gnu::always_inline]] static Floats load(const std::byte* from, const auto& group) {
+    if constexpr (kBits == 4) {
+      return Unpack::Isa::fma(__builtin_convertvector(Unpack::nibbles(from), Floats), group.scale, group.offset);
+    } else {
+      return Unpack::Isa::fma(__builtin_convertvector(Unpack::bytes(from), Floats), group.scale, group.offset);
+    }
   }
 };
 
@@ -50,47 +67,57 @@ struct Fp8Code : CodeBase<Unpack, 8> {
     halves ^= (halves + 0x80) & 0x4000;
     return Unpack::F16::load(reinterpret_cast<const std::byte*>(&halves));
   }
-  [[gnu::always_inline]] static Floats load(const std::byte* from, Floats scale, Floats /*offset*/) {
-    return unscaled(from) * scale;
+  [[gnu::always_inline]] static Floats load(const std::byte* from, const auto& group) {
+    return unscaled(from) * group.scale;
   }
 };
 
 template <class Unpack, class Floats = typename Unpack::Isa::Floats>
 struct Fp4Code : CodeBase<Unpack, 4> {
-  [[gnu::always_inline]] static Floats load(const std::byte* from, Floats scale, Floats /*offset*/) {
-    return Unpack::e2m1(from) * scale;
+  [[gnu::always_inline]] static Floats load(const std::byte* from, const auto& group) {
+    return Unpack::e2m1(from) * group.scale;
   }
 };
 
 constexpr int kQuantizedBlockDepth = kBlockBytes / sizeof(float);
 
-// The scales, and the offsets that stand for the zero points, of the groups that a tile's rows have in one block.
-template <class Unpack>
+// The scales, and the offsets that stand for the zero points, of the groups that some rows have in one block.
+template <class Unpack, int kRows>
 struct GroupTable {
   using Floats = typename Unpack::Isa::Floats;
   static constexpr int kStep = sizeof(Floats) / sizeof(float);
   static constexpr int kSize = kQuantizedBlockDepth / kGroupMultiple + kStep;
 
-  [[gnu::noinline]] void fill(int index, const QuantizedPanel& panel, int row, std::int64_t first_group, int groups,
-                              float factor) {
-    const std::int64_t own_row = panel.first_row + row;
-    const std::int64_t scale_row = panel.block_rows == 1 ? own_row : own_row / panel.block_rows;
-    for (int group = 0; group < groups; group += kStep) {
-      Floats padded;
-      const Floats scale = widen(panel.scale_dtype, read(panel.scales, scale_row, first_group + group, padded)) *
-                           (panel.global_scale * factor);
-      Floats zero = panel.default_zero - Floats{};
-      if (panel.zeros.data != nullptr) {
-        zero = __builtin_convertvector(Unpack::bytes(read(panel.zeros, own_row, first_group + group, padded)), Floats);
+  // Entries 0 to `groups` of each row, of which the last is zero.
+  [[gnu::noinline]] void fill(const QuantizedPanel& source, int first_row, int spacing, std::int64_t first_group,
+                              int groups, float factor) {
+    const QuantizedPanel panel = source;  // which the stores below cannot change
+    for (int index = 0; index < kRows; ++index) {
+      const std::int64_t row = panel.first_row + least(first_row + index * spacing, panel.codes.rows - 1);
+      const std::int64_t scale_row = panel.block_rows == 1 ? row : row / panel.block_rows;
+      for (int group = 0; group < groups; group += kStep) {
+        Floats padded;
+        const Floats scale = widen(panel.scale_dtype, read(panel.scales, scale_row, first_group + group, padded)) *
+                             (panel.global_scale * factor);
+        Floats zero = panel.default_zero - Floats{};
+        if (panel.zeros.data != nullptr) {
+          zero = __builtin_convertvector(Unpack::bytes(read(panel.zeros, row, first_group + group, padded)), Floats);
+        }
+        const Floats offset = -zero * scale;
+        __builtin_memcpy(scales[index] + group, &scale, sizeof(scale));
+        __builtin_memcpy(offsets[index] + group, &offset, sizeof(offset));
       }
-      const Floats offset = -zero * scale;
-      __builtin_memcpy(scales[index] + group, &scale, sizeof(scale));
-      __builtin_memcpy(offsets[index] + group, &offset, sizeof(offset));
+      scales[index][groups] = offsets[index][groups] = 0;
     }
   }
 
-  alignas(Floats) float scales[kTileRows][kSize];
-  alignas(Floats) float offsets[kTileRows][kSize];
+  template <class Code>
+  [[gnu::always_inline]] auto group(int index, int entry) const {
+    return Code::group(scales[index] + entry, offsets[index] + entry);
+  }
+
+  alignas(Floats) float scales[kRows][kSize];
+  alignas(Floats) float offsets[kRows][kSize];
 
  private:
   // A vector of entries. Those past the row's end mean nothing.
@@ -113,84 +140,104 @@ struct GroupTable {
   }
 };
 
+// How the steps of one block of the depth fall into groups.
+template <class Code>
+struct Steps {
+  static constexpr int kStep = Code::Format::kStep;
+  static constexpr int kStepBytes = kStep * Code::kBits / 8;
+
+  Steps(const QuantizedPanel& panel, std::int64_t begin) {
+    const int depth = static_cast<int>(least<std::int64_t>(kQuantizedBlockDepth, panel.codes.depth - begin));
+    first_group = begin / panel.group_size;
+    groups = static_cast<int>((begin + depth - 1) / panel.group_size - first_group + 1);
+    whole = depth / kStep;
+    tail_bytes = (depth % kStep * Code::kBits + 7) / 8;
+    run = static_cast<int>(panel.group_size * Code::kGroups / kStep);
+    first_run = static_cast<int>(((first_group + Code::kGroups) * panel.group_size - begin) / kStep);
+  }
+
+  int all() const { return whole + (tail_bytes != 0 ? 1 : 0); }
+
+  std::int64_t first_group;
+  int groups;
+  int whole;
+  int tail_bytes;  // of a further step
+  int run;         // the steps that share their groups
+  int first_run;
+};
+
 // A tile's rows in one block of the depth.
 template <class Code>
 class CodeRows {
  public:
-  using Floats = typename Code::Floats;
-  static constexpr int kStep = sizeof(Floats) / sizeof(float);
-  static constexpr int kStepBytes = kStep * Code::kBits / 8;
-
-  CodeRows(const QuantizedPanel& panel, int first_row, int spacing, std::int64_t begin) {
-    const std::int64_t depth = least<std::int64_t>(kQuantizedBlockDepth, panel.codes.depth - begin);
-    const std::int64_t first_group = begin / panel.group_size;
-    const int groups = static_cast<int>((begin + depth - 1) / panel.group_size - first_group + 1);
-    steps_ = static_cast<int>(depth / kStep);
-    group_steps_ = static_cast<int>(panel.group_size / kStep);
-    first_end_ = static_cast<int>(((first_group + 1) * panel.group_size - begin) / kStep);
-    last_group_ = groups - 1;
-    tail_bytes_ = static_cast<int>(depth % kStep * Code::kBits + 7) / 8;
+  CodeRows(const QuantizedPanel& panel, const Steps<Code>& steps, int first_row, int spacing, std::int64_t begin)
+      : steps_(steps) {
     for (int index = 0; index < kTileRows; ++index) {
       const int row = least(first_row + index * spacing, panel.codes.rows - 1);
       rows_[index] = panel.codes.data + row * panel.codes.row_bytes + begin * Code::kBits / 8;
-      table_.fill(index, panel, row, first_group, groups, Code::kFactor);
     }
+    table_.fill(panel, first_row, spacing, steps.first_group, steps.groups, Code::kFactor);
   }
-
-  int padded_depth() const { return (steps_ + (tail_bytes_ != 0 ? 1 : 0)) * kStep; }
 
   // Calls visit(step, load) for each step, where load(row) gives that row's weights. Those past the depth are finite
   // if the scale is, and meet an operand's zeros.
   template <class Visit>
   [[gnu::always_inline]] void for_each_step(const Visit& visit) const {
-    const auto visit_at = [&](const TileRows& rows, std::int64_t offset, std::int64_t step, int group)
-        __attribute__((always_inline)) {
-      visit(
-          step, [&](int row) __attribute__((always_inline)) {
-            return Code::load(rows[row] + offset, table_.scales[row][group] - Floats{},
-                              table_.offsets[row][group] - Floats{});
-          });
-    };
     const TileRows rows{rows_[0], rows_[1], rows_[2], rows_[3]};
-    const int steps = steps_;
+    const int whole = steps_.whole;
     std::int64_t step = 0;
-    for (int group = 0, end = first_end_; step < steps; ++group, end += group_steps_) {
+    for (int entry = 0, end = steps_.first_run; step < whole; entry += Code::kGroups, end += steps_.run) {
       prefetch(rows, step * kStepBytes + kLongRow);
-      for (const int last = least(end, steps); step < last; ++step) visit_at(rows, step * kStepBytes, step, group);
+      const typename Code::Group groups[] = {group(0, entry), group(1, entry), group(2, entry), group(3, entry)};
+      for (const int last = least(end, whole); step < last; ++step) {
+        visit(
+            step, [&](int row) __attribute__((always_inline)) {
+              return Code::load(rows[row] + step * kStepBytes, groups[row]);
+            });
+      }
     }
-    if (tail_bytes_ == 0) return;
+    if (steps_.tail_bytes == 0) return;
     std::byte padded[kTileRows][kStepBytes] = {};
-    for (int row = 0; row < kTileRows; ++row) __builtin_memcpy(padded[row], rows[row] + step * kStepBytes, tail_bytes_);
-    visit_at({padded[0], padded[1], padded[2], padded[3]}, 0, step, last_group_);
+    for (int row = 0; row < kTileRows; ++row) {
+      __builtin_memcpy(padded[row], rows[row] + step * kStepBytes, steps_.tail_bytes);
+    }
+    const int last = (steps_.groups - 1) / Code::kGroups * Code::kGroups;
+    visit(
+        step, [&](int row) __attribute__((always_inline)) { return Code::load(padded[row], group(row, last)); });
   }
 
  private:
-  GroupTable<typename Code::Unpack> table_;
+  static constexpr int kStepBytes = Steps<Code>::kStepBytes;
+
+  [[gnu::always_inline]] auto group(int row, int entry) const { return table_.template group<Code>(row, entry); }
+
+  GroupTable<typename Code::Unpack, kTileRows> table_;
   TileRows rows_;
-  int steps_;
-  int group_steps_;
-  int first_end_;  // the step at which the first group ends
-  int last_group_;
-  int tail_bytes_;
+  const Steps<Code>& steps_;
 };
 
 // Decoding needs some of the registers that a full tile has.
-template <class Isa>
-constexpr int kFewTokens = Isa::kTileTokens * 2 / 3;
+template <class Code>
+constexpr int kFewTokens = Code::Format::Isa::kTileTokens * 2 / 3;
 
-template <class Code, int kTokens = kFewTokens<typename Code::Isa>>
-void multiply_few(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
+template <class Code, int kTokens = kFewTokens<Code>>
+void multiply_few(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  using Format = typename Code::Format;
   if constexpr (kTokens > 1) {
-    if (tokens < kTokens) return multiply_few<Code, kTokens - 1>(panel, operands, tokens, sums);
+    if (inputs.tokens < kTokens) return multiply_few<Code, kTokens - 1>(panel, inputs, sums);
   }
   // Each of a tile's rows comes from its own quarter of the panel, so that memory is read in four long runs.
   const int tiles = (panel.codes.rows + kTileRows - 1) / kTileRows;
+  const Steps<Code> first_steps(panel, 0);
   for (int first = 0; first < tiles; ++first) {
     for (std::int64_t begin = 0; begin < panel.codes.depth; begin += kQuantizedBlockDepth) {
-      const CodeRows<Code> rows(panel, first, tiles, begin);
+      const Steps<Code> steps = begin == 0 ? first_steps : Steps<Code>(panel, begin);
+      const CodeRows<Code> rows(panel, steps, first, tiles, begin);
       const std::byte* starts[kTokens];
-      for (int token = 0; token < kTokens; ++token) starts[token] = operands[token] + begin * sizeof(float);
-      Tile<F32Weights<typename Code::Isa>, kTokens> tile;
+      for (int token = 0; token < kTokens; ++token) {
+        starts[token] = inputs.operands[token] + begin * Format::kOperandSize;
+      }
+      Tile<Format, kTokens> tile;
       rows.for_each_step([&](std::int64_t step, const auto& load)
                              __attribute__((always_inline)) { tile.add(load, starts, step); });
       tile.finish(sums, first, tiles);
@@ -199,28 +246,29 @@ void multiply_few(const QuantizedPanel& panel, const std::byte* const* operands,
 }
 
 template <class Code>
-void multiply_many(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
-  using Isa = typename Code::Isa;
-  using Floats = typename Isa::Floats;
+void multiply_many(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  using Format = typename Code::Format;
+  using Register = typename Format::Register;
   // A cache line more than a block, so that the rows do not crowd into the same sets.
-  Floats weights[kTileRows][(kBlockBytes + kCacheLine) / sizeof(Floats)];
-  const int passes = (tokens + Isa::kTileTokens - 1) / Isa::kTileTokens;
+  Register weights[kTileRows][(kQuantizedBlockDepth * Format::kOperandSize + kCacheLine) / sizeof(Register)];
+  const int passes = (inputs.tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
   for (std::int64_t begin = 0; begin < panel.codes.depth; begin += kQuantizedBlockDepth) {
+    const Steps<Code> steps(panel, begin);
     for (int first_row = 0; first_row < panel.codes.rows; first_row += kTileRows) {
-      const CodeRows<Code> rows(panel, first_row, 1, begin);
+      const CodeRows<Code> rows(panel, steps, first_row, 1, begin);
       rows.for_each_step([&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (int row = 0; row < kTileRows; ++row) weights[row][step] = load(row);
       });
-      const Block block{
-          .panel = {reinterpret_cast<const std::byte*>(weights), sizeof(weights[0]), rows.padded_depth(), kTileRows},
-          .end_row = 1,
-          .spacing = 1,
-          .operand_offset = begin * std::int64_t{sizeof(float)},
-          .first_column = first_row};
+      const Block block{.panel = {reinterpret_cast<const std::byte*>(weights), sizeof(weights[0]),
+                                  steps.all() * Format::kStep, kTileRows},
+                        .end_row = 1,
+                        .spacing = 1,
+                        .operand_offset = begin * Format::kOperandSize,
+                        .first_column = first_row};
       for (int pass = 0, first = 0; pass < passes; ++pass) {
-        const int count = (tokens - first) / (passes - pass);
-        multiply_tile<F32Weights<Isa>>(block, operands + first, count, sums + first);
+        const int count = (inputs.tokens - first) / (passes - pass);
+        multiply_tile<Format>(block, inputs.operands + first, count, sums + first);
         first += count;
       }
     }
@@ -228,19 +276,24 @@ void multiply_many(const QuantizedPanel& panel, const std::byte* const* operands
 }
 
 template <class Code>
-void multiply_codes(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
-  if (tokens <= kFewTokens<typename Code::Isa>) return multiply_few<Code>(panel, operands, tokens, sums);
-  multiply_many<Code>(panel, operands, tokens, sums);
+void multiply_codes(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  if (inputs.tokens <= kFewTokens<Code>) return multiply_few<Code>(panel, inputs, sums);
+  multiply_many<Code>(panel, inputs, sums);
 }
 
-template <class Unpack>
-void multiply_quantized(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
-  const auto multiply = panel.format == WeightFormat::kInt4   ? multiply_codes<IntegerCode<Unpack, 4>>
+// With operands of f32.
+template <class Unpack, class Int4 = IntegerCode<Unpack, 4>, class Fp4 = Fp4Code<Unpack>>
+void multiply_quantized(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  const auto multiply = panel.format == WeightFormat::kInt4   ? multiply_codes<Int4>
                         : panel.format == WeightFormat::kInt8 ? multiply_codes<IntegerCode<Unpack, 8>>
                         : panel.format == WeightFormat::kFp8  ? multiply_codes<Fp8Code<Unpack>>
-                                                              : multiply_codes<Fp4Code<Unpack>>;
-  multiply(panel, operands, tokens, sums);
+                                                              : multiply_codes<Fp4>;
+  multiply(panel, inputs, sums);
 }
+
+template <class Format, class... Unpacking>
+constexpr Multiplier kMultiplier{Format::kOperandSize, Format::pack, multiply<Format>, multiply<Format>,
+                                 multiply_quantized<Unpacking...>};
 
 }  // namespace
 }  // namespace moiety::cpu

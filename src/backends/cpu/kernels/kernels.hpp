@@ -11,6 +11,8 @@
 
 namespace moiety::cpu {
 
+inline constexpr int kCacheLine = 64;
+
 /// Kernels produce this many output columns at a time.
 inline constexpr int kPanelWidth = 32;
 
@@ -52,24 +54,40 @@ struct QuantizedPanel {
   float global_scale;
 };
 
-/// Multiplies by one format of weights. The other side of the product is an operand: a token's values in the form that
-/// suits the kernel, aligned to 64 bytes and padded with zeros to a multiple of kPanelWidth.
+/// The other side of a product. An operand is a token's values in the form that suits the kernel, aligned to 64 bytes
+/// and padded with zeros to a multiple of kPanelWidth.
+struct Inputs {
+  const std::byte* const* operands;
+  int tokens;
+  /// Optional: all of them after `Multiplier::interleave`. It saves time and changes no bit.
+  std::byte* interleaved = nullptr;
+};
+
+/// Interleaved operands lie in bundles of this many tokens. The last is padded to a power of two.
+inline constexpr int kBundleTokens = 16;
+
+/// Multiplies by weights of one type: sums[t].values[n] += row n . operands[t], in an order that depends only on the
+/// weights' shape and format. Values past the panel's rows are left meaningless.
 struct Multiplier {
   int operand_size;  ///< bytes for each value
   /// Writes kPanelWidth values of an operand.
   void (*pack)(const Sums& values, std::byte* operand);
-  /// sums[t].values[n] += row n . operands[t], in an order that depends only on the depth. Values past the
-  /// panel's rows are left meaningless.
-  void (*multiply)(const Panel& panel, const std::byte* const* operands, int tokens, Sums* sums);
+  void (*multiply)(const Panel& panel, const Inputs& inputs, Sums* sums);
+  /// The same for rows as short as an adapter's rank.
+  void (*expand)(const Panel& panel, const Inputs& inputs, Sums* sums);
+  /// With operands of 16 bits, a group is a multiple of kPanelWidth, or 16 codes of FP4.
+  void (*multiply_quantized)(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums);
+  /// Null unless the kernels read tokens side by side. It does the values from `begin` to `end`, of operands of
+  /// `depth`, for weights of `format`. All three are multiples of kPanelWidth.
+  void (*interleave)(WeightFormat format, const Inputs& inputs, std::int64_t begin, std::int64_t end,
+                     std::int64_t depth);
 };
 
 struct Kernels {
   Multiplier f32;
   Multiplier f16;
   Multiplier bf16;          ///< its operands are f32, like those of the two above
-  Multiplier fastest_bf16;  ///< may round its operands to bf16
-  /// As Multiplier::multiply, with operands of f32.
-  void (*multiply_quantized)(const QuantizedPanel& panel, const std::byte* const* operands, int tokens, Sums* sums);
+  Multiplier fastest_bf16;  ///< may round its operands, and dequantised weights, to bf16
   /// Replaces `up` by the activation. `gate` may be null.
   void (*activate)(const Activation& activation, const Sums* gate, Sums* up, int tokens);
 };
@@ -77,5 +95,7 @@ struct Kernels {
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kAvx512Kernels;
+/// Takes the place of AVX-512's `fastest_bf16`.
+extern const Multiplier kAmxMultiplier;
 
 }  // namespace moiety::cpu

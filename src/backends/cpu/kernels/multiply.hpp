@@ -25,7 +25,6 @@ namespace {  // NOLINT(google-build-namespaces): each instruction set needs its 
 using Quad = float __attribute__((vector_size(16)));
 
 constexpr int kTileRows = 4;
-constexpr int kCacheLine = 64;
 constexpr int kLongRow = 512;  // bytes
 // Of each operand at a time, so that a tile's operands stay in L1 while the panel streams by.
 constexpr int kBlockBytes = 4096;
@@ -77,11 +76,13 @@ struct Block {
 using TileRows = const std::byte* [kTileRows];
 
 // The address may lie outside the matrix, hence integer arithmetic.
+[[gnu::always_inline]] inline void prefetch(const std::byte* from, std::int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead), 0, 2);
+}
+
 [[gnu::always_inline]] inline void prefetch(const TileRows& rows, std::int64_t ahead) {
 #pragma GCC unroll 4
-  for (const std::byte* row : rows) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(row) + ahead), 0, 2);
-  }
+  for (const std::byte* row : rows) prefetch(row, ahead);
 }
 
 template <class Format, int kTokens>
@@ -175,7 +176,8 @@ void multiply_tile(const Block& block, const std::byte* const* operands, int tok
 }
 
 template <class Format>
-void multiply(const Panel& panel, const std::byte* const* operands, int tokens, Sums* sums) {
+void multiply(const Panel& panel, const Inputs& inputs, Sums* sums) {
+  const int tokens = inputs.tokens;
   constexpr std::int64_t kBlockDepth = kBlockBytes / Format::kOperandSize;
   const auto bytes_of = [](std::int64_t depth) { return depth * Format::kStepBytes / Format::kStep; };
   const int passes = (tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
@@ -200,16 +202,13 @@ void multiply(const Panel& panel, const std::byte* const* operands, int tokens, 
           .ahead_step = (kCacheLine + passes - 1) / passes};
       for (int pass = 0, first = 0; pass < passes; ++pass) {
         const int count = (tokens - first) / (passes - pass);
-        multiply_tile<Format>(block, operands + first, count, sums + first);
+        multiply_tile<Format>(block, inputs.operands + first, count, sums + first);
         first += count;
         block.ahead += bytes_of(depth) / passes;
       }
     }
   }
 }
-
-template <class Format>
-constexpr Multiplier kMultiplier{Format::kOperandSize, Format::pack, multiply<Format>};
 
 }  // namespace
 }  // namespace moiety::cpu

@@ -96,8 +96,8 @@ struct Unpack {
 
 }  // namespace
 
-constinit const Kernels kPortableKernels{kMultiplier<F32Weights<Portable>>, kMultiplier<F16Weights>,
-                                         kMultiplier<Bf16Weights>,          kMultiplier<Bf16Weights>,
-                                         multiply_quantized<Unpack>,        Activator<Portable>::activate};
+constinit const Kernels kPortableKernels{kMultiplier<F32Weights<Portable>, Unpack>, kMultiplier<F16Weights, Unpack>,
+                                         kMultiplier<Bf16Weights, Unpack>, kMultiplier<Bf16Weights, Unpack>,
+                                         Activator<Portable>::activate};
 
 }  // namespace moiety::cpu

@@ -1,0 +1,304 @@
+// Products in bf16 with AMX.
+//
+// Weights are the left side, sixteen rows by 32 inputs at a time, so plain ones are read where they lie. Tokens are the
+// right side, interleaved by pairs of inputs. A token's column of sums does not depend on the others, nor on how many
+// there are. So even one token is multiplied here, and it has the bits that it has among many.
+#include "backends/cpu/kernels/amx_instructions.hpp"
+#include "backends/cpu/kernels/avx512.hpp"
+
+namespace moiety::cpu {
+namespace {
+
+constexpr int kStep = Bf16Pairs::kStep;
+constexpr int kHalf = 16;  // of a panel's rows: those of one register
+constexpr int kBlockDepth = kQuantizedBlockDepth;
+
+// Of the next bundle, with its padding.
+int bundle_width(int tokens) {
+  return tokens > kBundleTokens / 2 ? kBundleTokens : tokens > 4 ? 8 : tokens > 2 ? 4 : tokens;
+}
+
+template <class Use>
+void with_width(int width, const Use& use) {
+  if (width == 1) return use.template operator()<1>();
+  if (width == 2) return use.template operator()<2>();
+  if (width == 4) return use.template operator()<4>();
+  if (width == 8) return use.template operator()<8>();
+  use.template operator()<kBundleTokens>();
+}
+
+// Writes [(end - begin) / 2][bundle_width(tokens)][2] values.
+void interleave_bundle(WeightFormat format, const std::byte* const* operands, int tokens, std::int64_t begin,
+                       std::int64_t end, std::byte* to) {
+  const bool four_bit = format == WeightFormat::kInt4 || format == WeightFormat::kFp4;
+  const __m512i order = lanes<std::uint16_t>([](int lane) { return input_at(Order::kEveryFourth, lane); });
+  with_width(bundle_width(tokens), [&]<int kWidth> {
+    const std::byte* rows[kWidth];
+    for (int token = 0; token < kWidth; ++token) rows[token] = operands[least(token, tokens - 1)];
+    auto* out = reinterpret_cast<__m512i*>(to);
+    for (std::int64_t offset = 2 * begin, last = 2 * end; offset < last; offset += sizeof(__m512i)) {
+      __m512i values[kWidth];
+#pragma GCC unroll 16
+      for (int token = 0; token < kWidth; ++token) {
+        values[token] = load_vector<__m512i>(rows[token] + offset);
+        if (four_bit) values[token] = _mm512_permutexvar_epi16(order, values[token]);
+      }
+      zip(values);
+#pragma GCC unroll 16
+      for (const __m512i& vector : values) *out++ = vector;
+    }
+  });
+}
+
+void interleave(WeightFormat format, const Inputs& inputs, std::int64_t begin, std::int64_t end, std::int64_t depth) {
+  for (int first = 0; first < inputs.tokens; first += kBundleTokens) {
+    const int tokens = least(kBundleTokens, inputs.tokens - first);
+    interleave_bundle(format, inputs.operands + first, tokens, begin, end,
+                      inputs.interleaved + 2 * (first * depth + begin * bundle_width(tokens)));
+  }
+}
+
+// A panel by one bundle or two, in the tile registers:
+//   0, 1   the sums of the panel's halves with the first bundle
+//   2, 3   those with the second
+//   4, 5   the halves' weights
+//   6, 7   the bundles
+// A load waits for the last reader of its register. So with one bundle, odd steps use the idle 2, 3 and 7.
+class Pass {
+ public:
+  Pass(int rows, int tokens) : tall_(rows > kHalf), wide_(tokens > kBundleTokens) {
+    tokens_[0] = least(tokens, kBundleTokens);
+    tokens_[1] = wide_ ? tokens - kBundleTokens : tokens;
+    amx::Shapes shapes;
+    for (int side = 0; side < 2; ++side) {
+      pitch_[side] = 4 * bundle_width(tokens_[side]);
+      shapes.rows[side] = shapes.rows[2 + side] = shapes.rows[4 + side] =
+          side == 1 && tall_ ? rows - kHalf : least(rows, kHalf);
+      shapes.rows[6 + side] = kStep / 2;
+      shapes.row_bytes[4 + side] = 2 * kStep;
+      shapes.row_bytes[6 + side] = pitch_[side];
+    }
+    shapes.row_bytes[0] = shapes.row_bytes[1] = pitch_[0];
+    shapes.row_bytes[2] = shapes.row_bytes[3] = wide_ ? pitch_[1] : 2 * kStep;
+    amx::configure(shapes);
+  }
+
+  // The next steps read these bundles, from input `begin` on.
+  void seek(const std::byte* bundles, std::int64_t begin, std::int64_t depth) {
+    next_[0] = bundles + begin / 2 * pitch_[0];
+    next_[1] = wide_ ? bundles + depth / 2 * pitch_[0] + begin / 2 * pitch_[1] : next_[0];
+  }
+
+  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
+    if (wide_) {
+      step<4, 5, 6>(weights, row_bytes);
+      amx::load<7>(advance(1), pitch_[1]);
+      amx::multiply_add<2, 4, 7>();
+      if (tall_) amx::multiply_add<3, 5, 7>();
+    } else if ((odd_ = !odd_)) {
+      step<2, 3, 7>(weights, row_bytes);
+    } else {
+      step<4, 5, 6>(weights, row_bytes);
+    }
+  }
+
+  [[gnu::always_inline]] void finish(Sums* sums) const {
+    __m512i stored[4][kHalf];
+    amx::store<0>(stored[0], pitch_[0]);
+    if (tall_) amx::store<1>(stored[1], pitch_[0]);
+    if (wide_) amx::store<2>(stored[2], pitch_[1]);
+    if (wide_ && tall_) amx::store<3>(stored[3], pitch_[1]);
+    for (int bundle = 0; bundle <= int{wide_}; ++bundle) {
+      for (int half = 0; half <= int{tall_}; ++half) {
+        add(stored[2 * bundle + half], tokens_[bundle], half * kHalf, sums + bundle * kBundleTokens);
+      }
+    }
+  }
+
+ private:
+  [[gnu::always_inline]] const std::byte* advance(int bundle) {
+    const std::byte* current = next_[bundle];
+    next_[bundle] += kStep / 2 * pitch_[bundle];
+    return current;
+  }
+
+  template <int kLow, int kHigh, int kBundle>
+  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
+    amx::load<kBundle>(advance(0), pitch_[0]);
+    amx::load<kLow>(weights, row_bytes);
+    amx::multiply_add<0, kLow, kBundle>();
+    if (!tall_) return;
+    amx::load<kHigh>(static_cast<const std::byte*>(weights) + kHalf * row_bytes, row_bytes);
+    amx::multiply_add<1, kHigh, kBundle>();
+  }
+
+  [[gnu::noinline]] static void add(const __m512i* stored, int tokens, int column, Sums* sums) {
+    with_width(bundle_width(tokens), [&]<int kWidth> {
+      __m512i values[kWidth];
+#pragma GCC unroll 16
+      for (int i = 0; i < kWidth; ++i) values[i] = stored[i];
+      unzip(values);
+#pragma GCC unroll 16
+      for (int token = 0; token < kWidth; ++token) {
+        if (token < tokens) add_to(sums[token].values + column, __m512(values[token]));
+      }
+    });
+  }
+
+  bool tall_;
+  bool wide_;
+  bool odd_ = false;
+  int tokens_[2];
+  std::int64_t pitch_[2];
+  const std::byte* next_[2] = {};
+};
+
+// Calls multiply_block(pass, begin, first) for each block of the depth in each pass, and tells it which pass is first.
+template <class MultiplyBlock>
+void for_each_block(WeightFormat format, const Panel& panel, const Inputs& inputs, Sums* sums,
+                    const MultiplyBlock& multiply_block) {
+  const std::int64_t depth = (panel.depth + kStep - 1) / kStep * kStep;
+  const int pass_tokens = (inputs.interleaved != nullptr ? 2 : 1) * kBundleTokens;
+  for (int first = 0; first < inputs.tokens; first += pass_tokens) {
+    const int tokens = least(pass_tokens, inputs.tokens - first);
+    Pass pass(panel.rows, tokens);
+    for (std::int64_t begin = 0; begin < depth; begin += kBlockDepth) {
+      alignas(kCacheLine) std::byte own[kBlockDepth * kBundleTokens * 2];
+      if (inputs.interleaved != nullptr) {
+        pass.seek(inputs.interleaved + 2 * first * depth, begin, depth);
+      } else {
+        interleave_bundle(format, inputs.operands + first, tokens, begin, least(begin + kBlockDepth, depth), own);
+        pass.seek(own, 0, 0);
+      }
+      multiply_block(pass, begin, first == 0);
+    }
+    pass.finish(sums + first);
+  }
+  amx::release();
+}
+
+// Copies the ends of a panel's rows, from `offset` on, and fills `to` with zeros.
+template <int kVectors>
+void copy_ends(const Panel& panel, std::int64_t offset, int bytes, __m512i (&to)[kPanelWidth][kVectors]) {
+  for (int row = 0; row < panel.rows; ++row) {
+    for (int i = 0; i < kVectors; ++i) {
+      const int left = bytes - i * kCacheLine;
+      const std::uint64_t wanted = left <= 0 ? 0 : ~std::uint64_t{0} >> (kCacheLine - least(left, kCacheLine));
+      to[row][i] = _mm512_maskz_loadu_epi8(wanted, panel.data + row * panel.row_bytes + offset + i * kCacheLine);
+    }
+  }
+}
+
+// From a row's start to what is prefetched while its `offset` is read. Past the row's end that is in the next panel.
+std::int64_t ahead_of(const Panel& panel, std::int64_t length, std::int64_t offset) {
+  const std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
+  return ahead < length ? ahead : ahead - length + kPanelWidth * panel.row_bytes;
+}
+
+void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
+  const std::int64_t length = 2 * panel.depth;
+  for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin, bool first) {
+    const std::int64_t end = least(2 * (begin + kBlockDepth), length);
+    std::int64_t offset = 2 * begin;
+    for (; offset + kCacheLine <= end; offset += kCacheLine) {
+      if (first) {
+        const std::int64_t ahead = ahead_of(panel, length, offset);
+        for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, ahead);
+      }
+      pass.step(panel.data + offset, panel.row_bytes);
+    }
+    if (offset == end) return;
+    __m512i padded[kPanelWidth][1];
+    copy_ends(panel, offset, static_cast<int>(end - offset), padded);
+    pass.step(padded, sizeof(padded[0]));
+  });
+}
+
+// Tile registers load only from memory. So a round of steps is decoded into L1, and then multiplied.
+constexpr int kRoundSteps = 4;
+
+// Aligned runs of kRun steps share their groups.
+template <class Code, int kRun>
+[[gnu::noinline]] void multiply_decoded(const QuantizedPanel& source, std::int64_t begin, Pass& callers) {
+  constexpr int kStepBytes = Steps<Code>::kStepBytes;
+  constexpr int kRoundBytes = kRoundSteps * kStepBytes;
+  const Panel panel = source.codes;
+  const std::int64_t length = (panel.depth * Code::kBits + 7) / 8;
+  const Steps<Code> steps(source, begin);
+  GroupTable<Unpack, kPanelWidth> table;
+  table.fill(source, 0, 1, steps.first_group, steps.groups, Code::kFactor);
+
+  Pass pass = callers;  // in registers
+  __m512i staged[kRoundSteps][kPanelWidth];
+  __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
+  int entry = 0;
+  int run_end = steps.first_run;
+  for (int first = 0; first < steps.all(); first += kRoundSteps) {
+    int entries[kRoundSteps / kRun];
+#pragma GCC unroll 4
+    for (int run = 0; run < kRoundSteps / kRun; ++run) {
+      if (first + run * kRun == run_end && run_end < steps.all()) {
+        entry += Code::kGroups;
+        run_end += steps.run;
+      }
+      entries[run] = entry;
+    }
+
+    const std::int64_t offset = begin * Code::kBits / 8 + first * kStepBytes;
+    const std::int64_t ahead = ahead_of(panel, length, offset) - offset;
+    const std::byte* from = panel.data + offset;
+    std::int64_t row_bytes = panel.row_bytes;
+    if (first + kRoundSteps > steps.whole || panel.rows < kPanelWidth) {
+      __builtin_memset(padded, 0, sizeof(padded));
+      copy_ends(panel, offset, static_cast<int>(least<std::int64_t>(kRoundBytes, length - offset)), padded);
+      from = reinterpret_cast<const std::byte*>(padded);
+      row_bytes = kRoundBytes;
+    }
+
+#pragma GCC unroll 4
+    for (int row = 0; row < kPanelWidth; ++row, from += row_bytes) {
+      for (int line = 0; line < kRoundBytes; line += kCacheLine) prefetch(from, ahead + line);
+#pragma GCC unroll 4
+      for (int run = 0; run < kRoundSteps / kRun; ++run) {
+        const auto group = table.group<Code>(row, entries[run]);
+#pragma GCC unroll 4
+        for (int step = run * kRun; step < (run + 1) * kRun; ++step) {
+          staged[step][row] = __m512i(Code::load(from + step * kStepBytes, group));
+        }
+      }
+    }
+    for (int step = 0; step < least(kRoundSteps, steps.all() - first); ++step) pass.step(staged[step], sizeof(__m512i));
+  }
+  callers = pass;
+}
+
+// The entries of the next panel.
+void prefetch_next(const GroupRows& rows, const QuantizedPanel& panel) {
+  if (rows.data == nullptr || panel.block_rows != 1) return;
+  const std::int64_t bytes = least(kPanelWidth * rows.row_bytes, panel.codes.depth * kPanelWidth / 8);
+  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+    prefetch(rows.data, (panel.first_row + kPanelWidth) * rows.row_bytes + offset);
+  }
+}
+
+void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  void (*multiply_block)(const QuantizedPanel&, std::int64_t, Pass&) = nullptr;
+  with_rounded_code<Order::kEveryFourth>(panel, [&]<class Code>(Code) {
+    multiply_block = multiply_decoded<Code, 1>;
+    if constexpr (Code::kBits == 4 && Code::kGroups == 1) {  // these build a table for each run
+      if (panel.group_size % (2 * kStep) == 0) multiply_block = multiply_decoded<Code, 2>;
+      if (panel.group_size % (4 * kStep) == 0) multiply_block = multiply_decoded<Code, 4>;
+    }
+  });
+  prefetch_next(panel.scales, panel);
+  prefetch_next(panel.zeros, panel);
+  for_each_block(panel.format, panel.codes, inputs, sums,
+                 [&](Pass& pass, std::int64_t begin, bool /*first*/) { multiply_block(panel, begin, pass); });
+}
+
+}  // namespace
+
+constinit const Multiplier kAmxMultiplier{Bf16Pairs::kOperandSize, Bf16Pairs::pack, multiply_plain, expand_pairs,
+                                          multiply_coded,          interleave};
+
+}  // namespace moiety::cpu
