@@ -71,10 +71,19 @@ class HostMachine final : public Machine {
   }
 
   void plain_copy(void* to, const void* from, std::size_t bytes) const override { std::memcpy(to, from, bytes); }
-  Timer record(std::function<void()> work) const override { return wall_timer(std::move(work)); }
+  // A server's last cache can hold all the weights that a short batch reads. A model's other layers would push them
+  // out.
+  Timer record(std::function<void()> work) const override {
+    if (!flush_) flush_ = cache_flush(threads_, free_bytes() / 4);
+    return [flush = flush_, timer = wall_timer(std::move(work))] {
+      flush();
+      return timer();
+    };
+  }
 
  private:
   int threads_;
+  mutable std::function<void()> flush_;
 };
 
 }  // namespace

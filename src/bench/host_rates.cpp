@@ -5,12 +5,16 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <vector>
 
+#include "backends/cpu/isa.hpp"
 #include "bench/timing.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>
+
+#include "backends/cpu/kernels/amx_instructions.hpp"
 #endif
 
 namespace moiety::bench {
@@ -41,26 +45,40 @@ void read_lines(const std::uint8_t* data, std::int64_t bytes, int streams) {
   keep(sum);
 }
 
-double read_bandwidth(int threads, std::size_t most_bytes) {
-  std::int64_t wanted = 512 << 20;
+std::int64_t cache_bytes() {
 #ifdef _SC_LEVEL3_CACHE_SIZE
-  wanted = std::max<std::int64_t>(wanted, 8 * sysconf(_SC_LEVEL3_CACHE_SIZE));
+  return sysconf(_SC_LEVEL3_CACHE_SIZE);
+#else
+  return 0;
 #endif
-  const std::int64_t share = std::min<std::int64_t>(wanted, most_bytes) / threads;
-  const Tensor buffer(DType::kU8, {}, {threads, share});
-  auto* data = static_cast<std::uint8_t*>(buffer.view().data);
-#pragma omp parallel for num_threads(threads)
-  for (int thread = 0; thread < threads; ++thread) std::memset(data + thread * share, 1, share);
+}
 
-  double best = 0;
-  for (const int streams : {1, 7}) {
-    const double time = least_time([&] {
+// A buffer of which each thread reads its own share.
+class Sweep {
+ public:
+  Sweep(int threads, std::int64_t bytes)
+      : threads_(threads), share_(bytes / threads), buffer_(DType::kU8, {}, {threads, share_}) {
 #pragma omp parallel for num_threads(threads)
-      for (int thread = 0; thread < threads; ++thread) read_lines(data + thread * share, share, streams);
-    });
-    best = std::max(best, buffer.bytes() / time);
+    for (int thread = 0; thread < threads; ++thread) std::memset(start_of(thread), 1, share_);
   }
-  return best;
+
+  std::size_t bytes() const { return buffer_.bytes(); }
+  void read(int streams) const {
+#pragma omp parallel for num_threads(threads_)
+    for (int thread = 0; thread < threads_; ++thread) read_lines(start_of(thread), share_, streams);
+  }
+
+ private:
+  std::uint8_t* start_of(int thread) const { return static_cast<std::uint8_t*>(buffer_.view().data) + thread * share_; }
+
+  int threads_;
+  std::int64_t share_;
+  Tensor buffer_;
+};
+
+double read_bandwidth(int threads, std::size_t most_bytes) {
+  const Sweep sweep(threads, std::min<std::int64_t>(std::max<std::int64_t>(512 << 20, 8 * cache_bytes()), most_bytes));
+  return sweep.bytes() / std::min(least_time([&] { sweep.read(1); }), least_time([&] { sweep.read(7); }));
 }
 
 // A macro, because a template cannot take its target instruction set from its arguments.
@@ -87,6 +105,23 @@ void portable_steps() { MOIETY_REPEAT_STEP(4, sum * factor + factor); }
 [[gnu::target("avx512f,avx512bf16")]] void avx512_bf16_steps() {
   MOIETY_REPEAT_STEP(16, _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(factor), reinterpret_cast<__m512bh>(factor)));
 }
+
+constexpr int kAmxSlowness = 16;  // it takes so many cycles, so its run has fewer steps
+
+void amx_steps() {
+  namespace amx = cpu::amx;
+  amx::Shapes shapes;
+  std::fill_n(shapes.rows, 8, 16);
+  std::fill_n(shapes.row_bytes, 8, 64);
+  amx::configure(shapes);
+  for (int i = 0; i < kSteps / kAmxSlowness * kChains / 4; ++i) {
+    amx::multiply_add<0, 4, 6>();
+    amx::multiply_add<1, 5, 6>();
+    amx::multiply_add<2, 4, 7>();
+    amx::multiply_add<3, 5, 7>();
+  }
+  amx::release();
+}
 #endif
 
 struct Instruction {
@@ -103,11 +138,19 @@ std::vector<Instruction> usable_instructions([[maybe_unused]] DType dtype) {
   if (__builtin_cpu_supports("avx512bf16") && dtype == DType::kBF16) {
     usable.push_back({"AVX-512 BF16", 32, avx512_bf16_steps});
   }
+  if (cpu::instruction_sets().back().kernels != nullptr && dtype == DType::kBF16) {
+    usable.push_back({"AMX BF16", 16 * 16 * 32 / kAmxSlowness, amx_steps});
+  }
 #endif
   return usable;
 }
 
 }  // namespace
+
+std::function<void()> cache_flush(int threads, std::size_t most_bytes) {
+  const std::int64_t bytes = std::min<std::int64_t>(std::max<std::int64_t>(64 << 20, 2 * cache_bytes()), most_bytes);
+  return [sweep = std::make_shared<Sweep>(threads, bytes)] { sweep->read(1); };
+}
 
 Rates measure_host_rates(DType dtype, int threads, std::size_t most_bytes) {
   Rates rates{.bytes_per_us = read_bandwidth(threads, most_bytes)};
