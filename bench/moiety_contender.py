@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
+from int4 import Int4
 from report import OURS
 from workload import ADAPTERS, Case, Contender, Forward, Model
 
@@ -17,7 +18,15 @@ if TYPE_CHECKING:
 def _experts(model: Model) -> moiety.Experts:
     import moiety  # here, so that the peers can be timed without it
 
-    weights = moiety.ExpertWeights.fused(model.gate_up, model.down)
+    if isinstance(model.down, Int4):
+        gate_up = zip(model.gate_up.codes.chunk(2, dim=1), model.gate_up.scales.chunk(2, dim=1), strict=True)
+        gate, up, down = (
+            moiety.Quantized("int4", codes, scales, group_size=model.down.group_size)
+            for codes, scales in (*gate_up, (model.down.codes, model.down.scales))
+        )
+        weights = moiety.ExpertWeights(gate=gate, up=up, down=down)
+    else:
+        weights = moiety.ExpertWeights.fused(model.gate_up, model.down)
     experts = moiety.Experts(moiety.ExpertsConfig(top_k=model.shape.top_k), weights)
     factors = model.factors
     for slot in range(ADAPTERS):
@@ -31,7 +40,7 @@ def _forward(case: Case, with_adapters: bool) -> Forward:
     import moiety
 
     experts = _experts(case.model)
-    workspace = torch.empty(experts.workspace_bytes(case.tokens), dtype=torch.uint8, device=case.model.down.device)
+    workspace = torch.empty(experts.workspace_bytes(case.tokens), dtype=torch.uint8, device=case.model.device)
     return lambda batch: experts(
         batch.x,
         moiety.Routing(batch.expert_ids, batch.weights),

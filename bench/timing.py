@@ -6,6 +6,7 @@ import contextlib
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -88,9 +89,13 @@ class CheckedGraph:
         return total / len(self._outputs)
 
 
-def interleaved_medians(graphs: Sequence[CheckedGraph], rounds: int) -> list[float]:
+class Timed(Protocol):
+    def time_us(self) -> float: ...
+
+
+def interleaved_medians(graphs: Sequence[Timed], rounds: int) -> list[float]:
     """The graphs take turns, forwards and then backwards, so that a drift of the clock rate treats them alike."""
-    times: dict[CheckedGraph, list[float]] = {graph: [] for graph in graphs}
+    times: dict[Timed, list[float]] = {graph: [] for graph in graphs}
     for index in range(rounds):
         for graph in reversed(graphs) if index % 2 else graphs:
             times[graph].append(graph.time_us())

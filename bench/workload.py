@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -50,13 +51,23 @@ class Factors:
     down_b: Tensor  # [slots, E, H, r]
 
 
+def windows(size: tuple[int, ...], draw: Callable[[int], Tensor]) -> Tensor:
+    """Matrices that each start at their own place in one run of values, since a CPU draws random numbers slowly."""
+    count, each = math.prod(size[:-2]), math.prod(size[-2:])
+    return draw(each + count - 1).unfold(0, each, 1).contiguous().view(size)
+
+
 class Model:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         def random(*size: int, gain: float = 1.0) -> Tensor:
-            return torch.empty(size, dtype=DTYPE, device=device).normal_(std=gain / size[-1] ** 0.5)
+            def draw(*drawn: int) -> Tensor:
+                return torch.empty(drawn, dtype=DTYPE, device=device).normal_(std=gain / size[-1] ** 0.5)
+
+            return windows(size, draw) if device.type == "cpu" else draw(*size)
 
         experts, hidden, width = shape.experts, shape.hidden, shape.width
         self.shape = shape
+        self.device = device
         self.gate_up = random(experts, 2 * width, hidden)
         self.down = random(experts, hidden, width)
         # The adapters' effect is about as large as the experts' output.
@@ -90,7 +101,7 @@ class Batch:
     """Tokens of one adapter lie together, as those of one request do: SGLang's hooks take adapters by request."""
 
     def __init__(self, model: Model, tokens: int) -> None:
-        shape, device = model.shape, model.down.device
+        shape, device = model.shape, model.device
         self.x = torch.randn(tokens, shape.hidden, dtype=DTYPE, device=device)
         self.expert_ids = torch.rand(tokens, shape.experts).topk(shape.top_k).indices.int().to(device)
         self.weights = ((torch.rand(tokens, shape.top_k) + 0.5) / shape.top_k).to(device)

@@ -1,0 +1,112 @@
+"""Times moiety, transformers, PEFT and llama.cpp's ggml on the CPU, in one process and on the same inputs.
+
+docs/cpu.md says what it needs and how each peer is run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import moiety_contender
+import torch
+import transformers_peer
+from ggml_peer import Ggml
+from int4 import Int4
+from timing import check, interleaved_medians
+from torch import Tensor
+from workload import SHAPES, Case, Contender, Model
+
+GROUP_SIZES = {"bf16": None, "int4": 128, "int4-g32": 32}
+
+
+@cache
+def filler() -> Tensor:
+    """Reading it empties even a server's caches, as a model's other layers would."""
+    return torch.ones(160 << 20)
+
+
+class CheckedCalls:
+    """A contender's calls for a case's batches, known to give the right output."""
+
+    def __init__(self, case: Case, contender: Contender) -> None:
+        self._forward = contender.make()
+        self._batches = case.batches[: contender.most_batches]
+        outputs = [self._forward(batch) for batch in self._batches]
+        if outputs[0].ndim == 3:
+            outputs = [(y * batch.weights[..., None]).sum(1) for y, batch in zip(outputs, self._batches, strict=True)]
+        check(case, contender, outputs)
+
+    def time_us(self) -> float:
+        """For one batch."""
+        filler().sum()
+        start = time.perf_counter()
+        for batch in self._batches:
+            self._forward(batch)
+        return (time.perf_counter() - start) * 1e6 / len(self._batches)
+
+
+def in_format(plain: Model, weights: str) -> Model:
+    model = copy.copy(plain)
+    if group_size := GROUP_SIZES[weights]:
+        model.gate_up, model.down = Int4(plain.gate_up, group_size), Int4(plain.down, group_size)
+    return model
+
+
+def measure(case: Case, peers: list[Contender], rounds: int) -> dict[str, float]:
+    """The time of each name's fastest settings, in µs."""
+    without, adapted = moiety_contender.contenders(case)
+    contenders = [without, replace(adapted, name="moiety, 8 adapters"), *peers]
+    batches = max(8 // case.tokens, 1)  # as in `moiety bench`
+    contenders = [replace(each, most_batches=min(batches, each.most_batches or batches)) for each in contenders]
+    times: dict[str, float] = {}
+    medians = interleaved_medians([CheckedCalls(case, each) for each in contenders], rounds)
+    for contender, median in zip(contenders, medians, strict=True):
+        times[contender.name] = min(median, times.get(contender.name, median))
+    return times
+
+
+def print_table(title: str, token_counts: list[int], cases: list[dict[str, float]]) -> None:
+    print(f"\n{title:24}" + "".join(f"{f'T={tokens}':>11}" for tokens in token_counts) + "  geometric mean")
+    for name in cases[0]:
+        times = [case[name] for case in cases]
+        print(
+            f"{name:24}" + "".join(f"{each:11.0f}" for each in [*times, statistics.geometric_mean(times)]), flush=True
+        )
+
+
+def list_of(kind: Callable[[str], object]) -> Callable[[str], list[object]]:
+    return lambda text: [kind(each) for each in text.split(",")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3")
+    parser.add_argument("--tokens", type=list_of(int), default=[1, 16, 256])
+    parser.add_argument("--weights", choices=GROUP_SIZES, nargs="+", default=list(GROUP_SIZES))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--ggml", type=Path, nargs="+", default=[], help="folders that hold libggml-cpu.so")
+    parser.add_argument("--no-transformers", action="store_true")
+    options = parser.parse_args()
+
+    libraries = [Ggml(folder) for folder in options.ggml]
+    plain = Model(SHAPES[options.shape], torch.device("cpu"))
+    print(f"{options.shape}, {torch.get_num_threads()} threads; times in µs")
+    for weights in options.weights:
+        model = in_format(plain, weights)
+        peers = [contender for library in libraries for contender in library.contenders(model)]
+        if weights == "bf16" and not options.no_transformers:
+            peers += transformers_peer.contenders(model)
+        cases = [measure(Case(model, tokens), peers, options.rounds) for tokens in options.tokens]
+        print_table(weights, options.tokens, cases)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
