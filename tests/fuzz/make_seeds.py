@@ -43,6 +43,18 @@ def quantised_seed(model):
     return RULE.join([text, listing(tensors)]).encode()
 
 
+def stacked_fp8_seed():
+    model = CASES / "qwen3_vl_moe" / "model"
+    config = json.loads(compact(model / "config.json"))
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [4, 16]}
+    tensors = tensors_in(model)
+    for name in [name for name in tensors if ".experts." in name]:
+        experts, rows, columns = tensors[name]["shape"]
+        tensors[name]["dtype"] = "F8_E4M3"
+        tensors[f"{name}_scale_inv"] = {"dtype": "F32", "shape": [experts, -(-rows // 4), -(-columns // 16)]}
+    return RULE.join([json.dumps(config), listing(tensors)]).encode()
+
+
 def small_safetensors(dtype, size):
     header = {
         "__metadata__": {"format": "pt"},
@@ -57,6 +69,8 @@ def small_safetensors(dtype, size):
 def seeds():
     for dtype, size in {"F32": 4, "F16": 2, "BF16": 2, "I32": 4, "I64": 8, "F8_E4M3": 1}.items():
         yield "safetensors", dtype, small_safetensors(dtype, size)
+    yield "config", "stacked_fp8", stacked_fp8_seed()
+    yield "config", "signed_bytes", quantised_seed(CASES / "quant_ct_fp8_channel" / "model").replace(b"F8_E4M3", b"I8")
     for model in CASES.glob("*/model"):
         if model.parent.name.startswith("quant_"):
             yield "config", model.parent.name, quantised_seed(model)
