@@ -73,7 +73,8 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
     for (Product& product : bank.products) {
       if (product.depth > 0) size_tickets_of(shape, index == kRouted ? pairs : bank.rows, bank.experts, sms, product);
     }
-    input_bytes = std::max(input_bytes, std::int64_t{job.tokens} * bank.products[kUpPhase].depth * 2);
+    const std::int64_t tokens = index == kRouted ? std::min<std::int64_t>(job.tokens, pairs) : job.tokens;
+    input_bytes = std::max(input_bytes, tokens * bank.products[kUpPhase].depth * 2);
   }
   job.strips_per_shrink = shape.tile_rows <= kNarrowRows ? 4 : kMaxStripsPerShrink;
   // About the time that the scheduler needs to have the next work ready.

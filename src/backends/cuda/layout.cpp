@@ -2,13 +2,13 @@
 
 #include <limits>
 
+#include "backends/cuda/plan/plan.hpp"
 #include "core/arena.hpp"
 #include "core/text.hpp"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kFewestTileRows = 16;
 constexpr int kFewestStripsPerShrink = 4;
 
 TensorView take_rows(Arena& arena, DType dtype, Device device, std::int64_t tokens, int top_k, std::int64_t width) {
@@ -64,11 +64,11 @@ BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights&
 
 }  // namespace
 
-Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace) {
+Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* workspace) {
   const int strips_per_matrix = problem.max_adapters > 0 ? ceil_div(problem.max_rank, kStripRanks) : 0;
   const int shrinks_per_row = ceil_div(2 * strips_per_matrix, kFewestStripsPerShrink);
   // Rows and list entries are counted in 32 bits. Such a batch would need hundreds of gigabytes in any case.
-  const std::int64_t most_tokens = std::numeric_limits<int>::max() / 16 / (problem.config.top_k + 1);
+  const std::int64_t most_tokens = std::numeric_limits<int>::max() / 16 / (top_k + 1);
   if (tokens > most_tokens / ceil_div(shrinks_per_row + 1, 16)) {
     fail(ErrorCode::kUnsupported, "a batch of {} tokens is too long for one call on the GPU: split it", tokens);
   }
@@ -85,7 +85,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace) {
     if (!weights.defined()) continue;
     Bank& bank = job.banks[index];
     bank.experts = static_cast<int>(weights.experts());
-    bank.top_k = index == kRouted ? problem.config.top_k : 1;
+    bank.top_k = index == kRouted ? top_k : 1;
     bank.rows = job.tokens * bank.top_k;
     bank.experts_per_block = ceil_div(bank.experts, kMaxPlanBlocks - 1);
     bank.first_tile = tiles;
@@ -98,6 +98,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace) {
   }
 
   job.plan.tickets = arena.take<int>(kPhases);
+  layout.live_rows = arena.take<int>(1);
   job.plan.summaries = arena.take<PlanBlock>(kMaxPlanBlocks);
   job.plan.tiles = arena.take<Tile>(tiles);
   job.plan.progress = arena.take<Progress>(tiles);

@@ -25,10 +25,11 @@ struct Layout {
   Job job;           // with its sizes and its lists, but nothing of the tile shape, the weights or the batch
   TensorView input;  // for a batch whose own input the kernel cannot read
   BankBuffers buffers[kBanks];
+  int* live_rows;
   std::size_t bytes;
 };
 
-/// It holds for every tile shape. With a null workspace only `bytes` means anything.
-Layout lay_out(const Problem& problem, std::int64_t tokens, void* workspace);
+/// It holds for every tile shape. Slabs have a `top_k` of 1. With a null workspace only `bytes` means anything.
+Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* workspace);
 
 }  // namespace moiety::cuda

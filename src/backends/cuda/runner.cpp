@@ -13,6 +13,7 @@
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/staged/activate.hpp"
+#include "backends/cuda/staged/convert_input.hpp"
 #include "core/builtin.hpp"
 
 namespace moiety::cuda {
@@ -56,9 +57,14 @@ void describe_operand(Product& product, DType dtype) {
   }
 }
 
-void prepare_operands_of(Phase phase, const Job& job, Stream stream) {
-  for (const Bank& bank : job.banks) {
-    if (bank.products[phase].operand.rows != nullptr) launch_operand(bank, phase, stream);
+LiveRows live_rows_of(const Layout& layout) {
+  const Bank& routed = layout.job.banks[kRouted];
+  return routed.lookup.slab_counts ? LiveRows{layout.live_rows, routed.token_of_row} : LiveRows{};
+}
+
+void prepare_operands_of(Phase phase, const Layout& layout, Stream stream) {
+  for (const Bank& bank : layout.job.banks) {
+    if (bank.products[phase].operand.rows != nullptr) launch_operand(bank, phase, live_rows_of(layout), stream);
   }
 }
 
@@ -70,7 +76,14 @@ class CudaRunner final : public Runner {
     prepare_operands();
   }
 
-  std::size_t workspace_bytes(std::int64_t tokens) const override { return lay_out(problem_, tokens, nullptr).bytes; }
+  std::size_t workspace_bytes(std::int64_t tokens) const override {
+    return lay_out(problem_, tokens, problem_.config.top_k, nullptr).bytes;
+  }
+  // Hooks expect a routing.
+  std::optional<std::size_t> slab_workspace_bytes(std::int64_t rows) const override {
+    if (problem_.hooked || problem_.shared.defined()) return std::nullopt;
+    return lay_out(problem_, rows, 1, nullptr).bytes;
+  }
   std::size_t copied_bytes() const override { return launcher_.copied_bytes(); }
   void weights_changed(Stream stream) override {
     const DeviceGuard guard(problem_.device.index);
@@ -84,17 +97,12 @@ class CudaRunner final : public Runner {
   void run(const Call& call) const override {
     const DeviceGuard guard(problem_.device.index);
     const TensorView& given = call.batch.input;
-    Layout layout = lay_out(problem_, given.shape[0], call.workspace.data);
-    if (can_gather(given, layout.input.dtype)) {
-      layout.input = given;
-    } else if (given.dtype == DType::kF8E4M3) {
-      launch_widen(fp8_input_reader(call.batch), layout.input, call.stream);
-    } else {
-      copy(layout.input, given, call.stream);
-    }
-    const std::int64_t pairs =
-        call.batch.expected_pairs > 0 ? call.batch.expected_pairs : layout.job.banks[kRouted].rows;
-    const TileShape& shape = launcher_.shape_for(problem_, given.shape[0], pairs);
+    const int top_k = call.batch.slab_counts.defined() ? 1 : problem_.config.top_k;
+    Layout layout = lay_out(problem_, given.shape[0], top_k, call.workspace.data);
+    const bool converts = !can_gather(given, layout.input.dtype);
+    if (!converts) layout.input = given;
+    const auto [pairs, most_rows] = expected_load(problem_, call.batch);
+    const TileShape& shape = launcher_.shape_for(problem_, most_rows, pairs);
     describe_job(call, layout);
     launcher_.fit_job(shape, pairs, layout.job);
 
@@ -102,9 +110,10 @@ class CudaRunner final : public Runner {
       layout.job.plan.blocks = kBanks;
       launch_short_plan(layout.job, head_start_of(layout.job), call.stream);
     } else {
-      launch_long_plan(layout.job, call.stream);
+      launch_long_plan(layout.job, layout.live_rows, call.stream);
     }
-    prepare_operands_of(kUpPhase, layout.job, call.stream);
+    if (converts) launch_convert_input(call.batch, live_rows_of(layout), layout.input, call.stream);
+    prepare_operands_of(kUpPhase, layout, call.stream);
     if (runs_by_phase(layout.job)) {
       run_by_phase(call, shape, layout);
     } else {
@@ -179,7 +188,7 @@ class CudaRunner final : public Runner {
       }
       launch_activate(buffers.gate_up, buffers.activations, problem_.config.activation, call.stream);
     }
-    prepare_operands_of(kDownPhase, layout.job, call.stream);
+    prepare_operands_of(kDownPhase, layout, call.stream);
     run_phase(kDownPhase);
     for (int bank = 0; bank < kBanks; ++bank) {
       const BankBuffers& buffers = layout.buffers[bank];
@@ -207,6 +216,7 @@ class CudaRunner final : public Runner {
             .routed_scale = config.routed_scaling_factor,
             .separate = separate,
             .masked = call.fused.masked,
+            .live = live_rows_of(layout),
             .addend = Strided(call.fused.addend),
             .output = Strided(separate ? batch.output.select(1, 0) : batch.output),
             .output_choice_stride = separate ? batch.output.strides[1] : 0};

@@ -25,6 +25,21 @@ bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
   return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
 }
 
+Load expected_load(const Problem& problem, const Batch& batch) {
+  const std::int64_t tokens = batch.input.shape[0];
+  const bool slabs = batch.slab_counts.defined();
+  const std::int64_t room = slabs ? tokens : tokens * problem.config.top_k;
+  if (!slabs && (batch.expected_pairs == 0 || batch.expected_pairs >= room)) return {room, tokens};
+
+  // Without a hint, slabs get the tiles that are never far from the best.
+  constexpr std::int64_t kUnknownRows = 64;
+  const std::int64_t experts = problem.routed.experts();
+  const std::int64_t pairs = std::min(room, batch.expected_pairs > 0 ? batch.expected_pairs : kUnknownRows * experts);
+  // A shared expert takes every token. A routed one seldom gets three times the mean.
+  if (problem.shared.defined()) return {pairs, tokens};
+  return {pairs, std::min(slabs ? tokens / experts : tokens, 3 * ceil_div(pairs, experts))};
+}
+
 int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t pairs, const Gpu& gpu) {
   const bool routed = problem.routed.defined();
   const ExpertWeights& weights = routed ? problem.routed : problem.shared;

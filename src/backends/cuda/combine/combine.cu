@@ -1,22 +1,28 @@
 #include "backends/cuda/combine/combine.hpp"
-#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/rehearsal.cuh"
+#include "backends/cuda/runtime/warp.cuh"
 
 namespace moiety::cuda {
 namespace {
 
 constexpr int kThreads = 128;
 constexpr int kFeatures = 8;  // for each thread
-constexpr int kTermsInFlight = 8;
+static_assert(kMaxTopK <= kWarpSize);
 
 template <DType Type>
 struct alignas(16) Eight {
   static constexpr int kWords = size_of(Type) / 2;
   uint4 words[kWords];
 
-  __device__ void load(const Combine& combine, const Terms& terms, int row, int pair, int feature) {
-    const std::int64_t offset = (Type == DType::kF32 ? pair : row) * combine.row_pitch + feature;
+  Eight() = default;
+  /// Zeros for a row below 0.
+  __device__ Eight(const Combine& combine, const Terms& terms, int row, int feature) {
+    const uint4* from =
+        static_cast<const uint4*>(terms.rows) +
+        (std::uint64_t{static_cast<unsigned>(row)} * static_cast<unsigned>(combine.row_pitch) + feature) / kFeatures *
+            kWords;
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = __ldcs(static_cast<const uint4*>(terms.rows) + offset / 8 * kWords + i);
+    for (int i = 0; i < kWords; ++i) words[i] = row >= 0 ? __ldcs(from + i) : uint4{};
   }
   __device__ void add_to(float (&sums)[kFeatures], float weight) const {
 #pragma unroll
@@ -25,18 +31,18 @@ struct alignas(16) Eight {
 };
 
 template <DType Type>
-__device__ void store_packed(void* to, const float (&sums)[kFeatures]) {
+__device__ void store_packed(void* to, const float (&sums)[kFeatures], bool live = true) {
   Eight<Type> packed;
 #pragma unroll
   for (int i = 0; i < kFeatures; ++i) store_float(packed.words, Type, i, sums[i]);
 #pragma unroll
-  for (int i = 0; i < packed.kWords; ++i) static_cast<uint4*>(to)[i] = packed.words[i];
+  for (int i = 0; i < packed.kWords; ++i) {
+    if (live) static_cast<uint4*>(to)[i] = packed.words[i];
+  }
 }
 
-__device__ void store(const Combine& combine, int token, int choice, int feature, const float (&sums)[kFeatures]) {
+__device__ void store(const Combine& combine, char* to, int feature, const float (&sums)[kFeatures]) {
   const Strided& output = combine.output;
-  char* to = static_cast<char*>(output.data) +
-             (output.offset(token, feature) + choice * combine.output_choice_stride) * size_of(output.dtype);
   if (output.column_stride == 1 && feature + kFeatures <= combine.hidden &&
       reinterpret_cast<std::uintptr_t>(to) % 16 == 0) {
     if (output.dtype == DType::kBF16) return store_packed<DType::kBF16>(to, sums);
@@ -49,80 +55,114 @@ __device__ void store(const Combine& combine, int token, int choice, int feature
   }
 }
 
+__device__ float read_past_l1(const Strided& values, int row, int column) {
+  const std::int64_t at = values.offset(row, column);
+  if (values.dtype == DType::kF32) return __ldcg(static_cast<const float*>(values.data) + at);
+  const std::uint16_t bits = __ldcg(static_cast<const std::uint16_t*>(values.data) + at);
+  return load_float(&bits, values.dtype, 0);
+}
+
+struct Term {
+  int row = kNone;
+  float weight = 0;
+};
+
+// The experts kernel lets this one start only after the plan has ended, so the plan and the batch can be read ahead of
+// the wait.
 template <DType Type>
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combine combine, int slices) {
-  let_next_kernel_start();
-  const int feature = (blockIdx.x % slices * kThreads + threadIdx.x) * kFeatures;
-  const int output_row = blockIdx.x / slices;
+__device__ Term find_term(const Terms& terms, int token, int choice, int top_k) {
+  const int pair = token * top_k + choice;
+  const int row = __ldcg(terms.row_of_pair + pair);
+  const float weight = terms.weights ? read_past_l1(terms.weights, token, choice) : 1;
+  return row < 0 ? Term{} : Term{Type == DType::kF32 ? pair : row, weight};
+}
+
+/// Lane i of each warp finds term i. `InFlight` terms are loaded at once. For `Usual`, see `is_usual`.
+template <DType Type, int InFlight, bool Usual>
+__device__ void combine_row(const Combine& combine, int output_row, int feature, bool rehearses) {
   const int token = combine.separate ? output_row / combine.top_k : output_row;
-  const int first_choice = combine.separate ? output_row % combine.top_k : 0;
-  const int end_choice = combine.separate ? first_choice + 1 : combine.top_k;
+  const int first_choice = output_row - token * (combine.separate ? combine.top_k : 1);
+  const int terms = combine.separate ? 1 : combine.top_k;
   const Terms& routed = combine.terms[kRouted];
   const Terms& shared = combine.terms[kShared];
+  const Term own =
+      lane_index() < terms ? find_term<Type>(routed, token, first_choice + lane_index(), combine.top_k) : Term{};
+  const Term shared_term = shared.rows != nullptr ? find_term<Type>(shared, token, 0, 1) : Term{};
+  const std::int64_t offset = combine.output.offset(token, feature) + first_choice * combine.output_choice_stride;
+  char* to = static_cast<char*>(combine.output.data) + offset * size_of(Usual ? Type : combine.output.dtype);
+  const bool masked = combine.masked && first_lane(own.row) < 0;
+  const bool written = feature < combine.hidden && !masked;
 
-  // The experts kernel lets this one start only after the plan has ended, so the plan can be read ahead of the wait.
-  int rows[kTermsInFlight];
-  const auto find_rows = [&](int first) {
+  rehearse_then_run(Usual && rehearses, [&](bool live) {
+    live = live && written;
+    const Eight<Type> shared_values(combine, shared, live ? shared_term.row : kNone, feature);
+    float sums[kFeatures] = {};
+#pragma unroll 1
+    for (int first = 0; first < terms; first += InFlight) {
+      Eight<Type> values[InFlight];
 #pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
-      rows[i] = first + i < end_choice ? __ldcg(routed.row_of_pair + token * combine.top_k + first + i) : kNone;
-    }
-  };
-  prefetch_parameter(combine);
-  find_rows(first_choice);
-  const int shared_row = shared.rows != nullptr ? __ldcg(shared.row_of_pair + token) : kNone;
-  wait_for_previous_kernel();
-  if (feature >= combine.hidden || (combine.masked && rows[0] < 0)) return;
-
-  Eight<Type> shared_values;
-  if (shared_row >= 0) shared_values.load(combine, shared, shared_row, token, feature);
-  float sums[kFeatures] = {};
-  for (int first = first_choice; first < end_choice; find_rows(first += kTermsInFlight)) {
-    Eight<Type> values[kTermsInFlight];
-    float weights[kTermsInFlight];
-#pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
-      if (rows[i] >= 0) values[i].load(combine, routed, rows[i], token * combine.top_k + first + i, feature);
-    }
-    // One dtype for all the loads, so that none waits for another's conversion.
-    const auto load_weights = [&](DType dtype) {
-#pragma unroll
-      for (int i = 0; i < kTermsInFlight; ++i) {
-        const int choice = min(first + i, end_choice - 1);
-        weights[i] = routed.weights ? load_float(routed.weights.data, dtype, routed.weights.offset(token, choice)) : 1;
+      for (int i = 0; i < InFlight; ++i) {
+        const int row = from_lane(first + i, own.row);
+        values[i] = {combine, routed, live ? row : kNone, feature};
       }
-    };
-    if (routed.weights.dtype == DType::kF32) {
-      load_weights(DType::kF32);
-    } else if (routed.weights.dtype == DType::kBF16) {
-      load_weights(DType::kBF16);
-    } else {
-      load_weights(DType::kF16);
+#pragma unroll
+      for (int i = 0; i < InFlight; ++i) values[i].add_to(sums, __shfl_sync(kAllLanes, own.weight, first + i));
     }
 #pragma unroll
-    for (int i = 0; i < kTermsInFlight; ++i) {
-      if (rows[i] >= 0) values[i].add_to(sums, weights[i]);
+    for (float& sum : sums) sum = __fmul_rn(sum, combine.routed_scale);
+    if (shared_term.row >= 0) shared_values.add_to(sums, shared_term.weight);
+    if (Usual) return store_packed<Type>(to, sums, live);
+    if (!live) return;
+    if (combine.addend) {
+#pragma unroll
+      for (int i = 0; i < kFeatures; ++i) sums[i] += combine.addend.value(token, min(feature + i, combine.hidden - 1));
     }
-  }
-#pragma unroll
-  for (float& sum : sums) sum = __fmul_rn(sum, combine.routed_scale);
-  if (shared_row >= 0) shared_values.add_to(sums, shared.weights ? shared.weights.value(token) : 1);
-  if (combine.addend) {
-#pragma unroll
-    for (int i = 0; i < kFeatures; ++i) sums[i] += combine.addend.value(token, min(feature + i, combine.hidden - 1));
-  }
-  store(combine, token, first_choice, feature, sums);
+    store(combine, to, feature, sums);
+  });
+}
+
+template <DType Type, int InFlight, bool Usual>
+__global__ void __launch_bounds__(kThreads, !Usual         ? 4
+                                            : InFlight > 2 ? 8
+                                                           : 12)
+    combine_kernel(const __grid_constant__ Combine combine, int rows, int rows_at_once, unsigned slices,
+                   bool rehearses) {
+  let_next_kernel_start();
+  prefetch_parameter(combine);
+  const int feature = (blockIdx.x % slices * kThreads + threadIdx.x) * kFeatures;
+  combine.live.for_each(rows, blockIdx.x / slices, rows_at_once,
+                        [&](int row) { combine_row<Type, InFlight, Usual>(combine, row, feature, rehearses); });
+  wait_for_previous_kernel();  // slabs may be empty
+}
+
+/// Whether there is no addend, and the output is made of aligned runs of eight values of the rows' type.
+bool is_usual(const Combine& combine) {
+  const Strided& output = combine.output;
+  return !combine.addend && output.dtype == combine.row_dtype && output.column_stride == 1 &&
+         (combine.hidden | output.row_stride | combine.output_choice_stride) % kFeatures == 0 &&
+         reinterpret_cast<std::uintptr_t>(output.data) % 16 == 0;
+}
+
+template <DType Type>
+auto kernel_for(const Combine& combine) {
+  if (!is_usual(combine)) return combine_kernel<Type, 8, false>;
+  return combine.separate || combine.top_k <= 2 ? combine_kernel<Type, 2, true> : combine_kernel<Type, 8, true>;
 }
 
 }  // namespace
 
 void launch_combine(const Combine& combine, Stream stream) {
-  const int slices = ceil_div(combine.hidden, kThreads * kFeatures);
-  const unsigned output_rows = combine.tokens * (combine.separate ? combine.top_k : 1);
-  const auto kernel = combine.row_dtype == DType::kBF16  ? combine_kernel<DType::kBF16>
-                      : combine.row_dtype == DType::kF16 ? combine_kernel<DType::kF16>
-                                                         : combine_kernel<DType::kF32>;
-  launch(kernel, {dim3(output_rows * slices), kThreads}, stream, combine, slices);
+  const unsigned slices = ceil_div(combine.hidden, kThreads * kFeatures);
+  const int rows = combine.tokens * (combine.separate ? combine.top_k : 1);
+  const int rows_at_once = combine.live.at_once(rows, slices * kThreads);
+  const unsigned blocks = rows_at_once * slices;
+  // Only blocks that start before the experts end have time to spare.
+  constexpr unsigned kMostRehearsing = 1024;
+  const auto kernel = combine.row_dtype == DType::kBF16  ? kernel_for<DType::kBF16>(combine)
+                      : combine.row_dtype == DType::kF16 ? kernel_for<DType::kF16>(combine)
+                                                         : combine_kernel<DType::kF32, 4, false>;
+  launch(kernel, {dim3(blocks), kThreads}, stream, combine, rows, rows_at_once, slices,
+         blocks <= kMostRehearsing && combine.live.count == nullptr);
 }
 
 }  // namespace moiety::cuda

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "backends/cuda/job.hpp"
+#include "backends/cuda/staged/live_rows.hpp"
 
 namespace moiety::cuda {
 
@@ -23,6 +24,7 @@ struct Combine {
   float routed_scale;
   bool separate;  // each routed term is an output row of its own
   bool masked;    // a token whose first choice is skipped is not written
+  LiveRows live;
   Strided addend;
   Strided output;
   std::int64_t output_choice_stride;

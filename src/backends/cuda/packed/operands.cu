@@ -13,17 +13,12 @@ __device__ const uint4* input_row(const Product& product, int index) {
                                         std::int64_t{index} * product.input_pitch);
 }
 
-/// A block for each pair.
-__global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant__ Bank bank, Phase phase) {
-  extern __shared__ uint4 staged[];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+__device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) {
   const Product& product = bank.products[phase];
   const Operand& operand = product.operand;
-  const int pair = blockIdx.x;
   const int row = bank.row_of_pair[pair];
   if (row < 0) return;
-  const int expert = bank.lookup.ids ? bank.lookup.expert_of(pair / bank.top_k, pair % bank.top_k) : 0;
+  const int expert = bank.lookup.any() ? bank.lookup.expert_of(pair / bank.top_k, pair % bank.top_k) : 0;
   const uint4* from = input_row(product, product.input_of_row != nullptr ? product.input_of_row[row] : row);
   const auto* order = reinterpret_cast<const uint4*>(product.records.order + std::int64_t{expert} * operand.depth);
   if (threadIdx.x < operand.depth / 8) prefetch_to_l1(order + threadIdx.x);
@@ -43,6 +38,18 @@ __global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant
   }
 }
 
+/// A block for each pair.
+__global__ void __launch_bounds__(kThreads)
+    reorder_kernel(const __grid_constant__ Bank bank, Phase phase, LiveRows live) {
+  extern __shared__ uint4 staged[];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  live.for_each(bank.rows, blockIdx.x, gridDim.x, [&](int pair) {
+    reorder(bank, phase, pair, staged);
+    __syncthreads();
+  });
+}
+
 __device__ std::uint32_t four_to_e4m3(const float* values, float factor) {
   std::uint16_t halves[2] = {};
   // Only the Hopper kernel takes FP8 activations.
@@ -60,17 +67,11 @@ __device__ std::uint32_t four_to_e4m3(const float* values, float factor) {
 /// `Warps` warps for each input row, which `pairs_per_row` pairs share. A row has one scale: E4M3 spans 2^15 in normal
 /// numbers, and its scale must not depend on any other row.
 template <DType Type, int Warps>
-__global__ void __launch_bounds__(kThreads)
-    round_kernel(const __grid_constant__ Bank bank, Phase phase, int pairs_per_row) {
-  __shared__ float maxima[kThreads / kWarpSize];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+__device__ void round_row(const Bank& bank, Phase phase, int pairs_per_row, int unit, float* maxima) {
   const Product& product = bank.products[phase];
   const Operand& operand = product.operand;
   constexpr int kRowThreads = Warps * kWarpSize;
   const int thread = threadIdx.x % kRowThreads;
-  const int unit = blockIdx.x * (kThreads / kRowThreads) + threadIdx.x / kRowThreads;
-  if (unit >= bank.rows / pairs_per_row) return;
   const int index = product.input_of_row != nullptr ? unit : bank.row_of_pair[unit];
   if (index < 0) return;
   const int row = thread < pairs_per_row ? bank.row_of_pair[unit * pairs_per_row + thread] : kNone;
@@ -106,27 +107,31 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+template <DType Type, int Warps>
+__global__ void __launch_bounds__(kThreads)
+    round_kernel(const __grid_constant__ Bank bank, Phase phase, int pairs_per_row, LiveRows live) {
+  __shared__ float maxima[kThreads / kWarpSize];
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  constexpr int kRows = kThreads / kWarpSize / Warps;
+  live.for_each(bank.rows / pairs_per_row, blockIdx.x * kRows + warp_index() / Warps, gridDim.x * kRows, [&](int unit) {
+    round_row<Type, Warps>(bank, phase, pairs_per_row, unit, maxima);
+    if constexpr (Warps > 1) __syncthreads();
+  });
+}
+
 template <DType Type>
-void launch_round(const Bank& bank, Phase phase, Stream stream) {
+void launch_round(const Bank& bank, Phase phase, const LiveRows& live, Stream stream) {
   const Product& product = bank.products[phase];
   const int pairs_per_row = product.input_of_row == bank.token_of_row ? bank.top_k : 1;
   const int rows = bank.rows / pairs_per_row;
   constexpr int kWarps = kThreads / kWarpSize;
   if (product.depth <= 1024) {
-    launch(round_kernel<Type, 1>, {dim3(ceil_div(rows, kWarps)), kThreads}, stream, bank, phase, pairs_per_row);
+    launch(round_kernel<Type, 1>, {dim3(ceil_div(live.at_once(rows, kWarpSize), kWarps)), kThreads}, stream, bank,
+           phase, pairs_per_row, live);
   } else {
-    launch(round_kernel<Type, kWarps>, {dim3(rows), kThreads}, stream, bank, phase, pairs_per_row);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads) widen_kernel(WeightReader input, Strided output, int hidden) {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  const auto group_size = static_cast<unsigned>(input.group_size);
-  for (unsigned column = threadIdx.x; column < hidden; column += kThreads) {
-    const float scale =
-        load_scale(input.scales.data, input.scales.dtype, input.scales.offset(0, blockIdx.x, column / group_size));
-    output.set_value(blockIdx.x, column, from_e4m3(input.code(0, blockIdx.x, column)) * scale);
+    launch(round_kernel<Type, kWarps>, {dim3(live.at_once(rows, kThreads)), kThreads}, stream, bank, phase,
+           pairs_per_row, live);
   }
 }
 
@@ -137,21 +142,16 @@ void prepare_operands() {
         "reserve shared memory for act-order");
 }
 
-void launch_operand(const Bank& bank, Phase phase, Stream stream) {
+void launch_operand(const Bank& bank, Phase phase, const LiveRows& live, Stream stream) {
   const Product& product = bank.products[phase];
   if (product.records.order != nullptr) {
     const std::size_t bytes = round_up(product.depth, 8) * 2;
-    launch(reorder_kernel, {dim3(bank.rows), kThreads, bytes}, stream, bank, phase);
+    launch(reorder_kernel, {dim3(live.at_once(bank.rows, kThreads)), kThreads, bytes}, stream, bank, phase, live);
   } else if (product.operand.source == DType::kBF16) {
-    launch_round<DType::kBF16>(bank, phase, stream);
+    launch_round<DType::kBF16>(bank, phase, live, stream);
   } else {
-    launch_round<DType::kF16>(bank, phase, stream);
+    launch_round<DType::kF16>(bank, phase, live, stream);
   }
-}
-
-void launch_widen(const WeightReader& input, const TensorView& output, Stream stream) {
-  launch(widen_kernel, {dim3(output.shape[0]), kThreads}, stream, input, Strided(output),
-         static_cast<int>(output.shape[1]));
 }
 
 }  // namespace moiety::cuda

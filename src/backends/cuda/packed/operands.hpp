@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/job.hpp"
-#include "core/weight_reader.hpp"
+#include "backends/cuda/staged/live_rows.hpp"
 
 namespace moiety::cuda {
 
@@ -15,9 +15,6 @@ inline constexpr std::uint16_t kNoColumn = 0xFFFF;
 void prepare_operands();
 
 /// Fills the product's `Operand` for this batch: reorders each row by its expert's order, or rounds it to FP8.
-void launch_operand(const Bank& bank, Phase phase, Stream stream);
-
-/// An input of E4M3 with its scales, to 16 bits.
-void launch_widen(const WeightReader& input, const TensorView& output, Stream stream);
+void launch_operand(const Bank& bank, Phase phase, const LiveRows& live, Stream stream);
 
 }  // namespace moiety::cuda

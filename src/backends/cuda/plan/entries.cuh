@@ -39,19 +39,33 @@ __device__ __forceinline__ void write_strips(const Product& product, int first_r
   }
 }
 
-__device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int row) {
-  const int token = pair / bank.top_k;
+__device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int token, int row) {
   bank.row_of_pair[pair] = row;
   bank.token_of_row[row] = token;
   if (bank.pair_of_row != nullptr) bank.pair_of_row[row] = pair;
   if (bank.weight_of_row != nullptr)
-    bank.weight_of_row[row] = job.routing_weights.value(token, pair - token * bank.top_k);
+    bank.weight_of_row[row] = job.routing_weights ? job.routing_weights.value(token, pair - token * bank.top_k) : 1;
+}
+
+/// `ExpertLookup::local` for a batch without a map.
+template <class Id>
+__device__ __forceinline__ int checked_expert(const Bank& bank, Id id) {
+  return id >= kNone && id < bank.experts ? static_cast<int>(id) : kInvalid;
+}
+
+template <class Visit>
+__device__ __forceinline__ void for_each_bit(unsigned bits, Visit visit) {
+#pragma unroll 1
+  for (; bits != 0; bits &= bits - 1) visit(__ffs(bits) - 1);
+}
+
+__device__ __forceinline__ const void* address_of(const Strided& ids, int row, int column) {
+  return static_cast<const char*>(ids.data) + ids.offset(row, column) * (ids.dtype == DType::kI64 ? 8 : 4);
 }
 
 /// So that a token's adapter id arrives together with its expert ids.
 __device__ __forceinline__ void prefetch_token(const Job& job, int token) {
-  const Strided& ids = job.slots.ids;
-  prefetch_to_l1(static_cast<const char*>(ids.data) + ids.offset(token, 0) * size_of(ids.dtype));
+  if (job.slots.ids) prefetch_to_l1(address_of(job.slots.ids, token, 0));
 }
 
 /// Other layers' weights have pushed the pool's tables out of L2, and they are read in a chain of dependent loads.

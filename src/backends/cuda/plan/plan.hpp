@@ -5,14 +5,19 @@
 
 namespace moiety::cuda {
 
+inline constexpr int kFewestTileRows = 16;  // of any tile shape
+
 /// Each once for a device, before its first plan.
 void prepare_long_plan();
 void prepare_short_plan();
 
-void launch_long_plan(const Job& job, Stream stream);
+/// `live_rows` receives how many of the routed bank's rows are in use. With slabs, masked rows get no `row_of_pair`.
+void launch_long_plan(const Job& job, int* live_rows, Stream stream);
 
 /// Whether a warp has a lane for each pair. In such a batch the plan's latency is much of the whole time.
-inline bool is_short(const Job& job) { return job.banks[kRouted].rows <= 32 && job.tokens <= 32; }
+inline bool is_short(const Job& job) {
+  return job.banks[kRouted].rows <= 32 && job.tokens <= 32 && !job.banks[kRouted].lookup.slab_counts;
+}
 
 /// The first bytes of each gate and up row, or block of records, of the chosen experts. Fetching them into L2 keeps
 /// memory busy while the plan is made.

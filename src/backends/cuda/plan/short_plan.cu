@@ -45,7 +45,7 @@ __device__ Key sort_pairs(const Job& job, const Bank& bank, Key (&sorted)[kWarpS
   int slot = kNone;
   if (pair < bank.rows) {
     const int token = pair / bank.top_k;
-    if (job.slots.ids) prefetch_token(job, token);
+    prefetch_token(job, token);
     expert = bank.lookup.ids ? bank.lookup.expert_of(token, pair - token * bank.top_k) : 0;
     slot = job.slots.slot_of(token);
     const unsigned faults = (expert == kInvalid ? kBadExpertId : 0) | (slot == kInvalid ? kBadAdapterId : 0);
@@ -57,7 +57,7 @@ __device__ Key sort_pairs(const Job& job, const Bank& bank, Key (&sorted)[kWarpS
   for (int other = 0; other < kWarpSize; ++other) row += from_lane(other, key.bits) < key.bits;
   sorted[row] = key;
   if (expert >= 0) {
-    write_row(job, bank, pair, row);
+    write_row(job, bank, pair, pair / bank.top_k, row);
   } else if (pair < bank.rows) {
     bank.row_of_pair[pair] = kNone;
   }

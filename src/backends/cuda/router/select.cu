@@ -1,8 +1,8 @@
 // The second stage: from a token's logits to its experts and their weights, by one warp.
 #include "backends/cuda/router/ptx.cuh"
-#include "backends/cuda/router/rehearsal.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/rehearsal.cuh"
 #include "backends/cuda/runtime/warp.cuh"
 
 namespace moiety::cuda {

@@ -5,9 +5,9 @@
 #include <type_traits>
 
 #include "backends/cuda/router/product.cuh"
-#include "backends/cuda/router/rehearsal.cuh"
 #include "backends/cuda/router/stages.hpp"
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/rehearsal.cuh"
 #include "backends/cuda/runtime/with_type.cuh"
 
 namespace moiety::cuda {

@@ -4,7 +4,7 @@
 
 namespace moiety::cuda {
 
-/// Waits for the previous kernel, and calls run(true). At a few tokens the router's time is mostly misses in the
+/// Waits for the previous kernel, and calls run(true). A short kernel's time is mostly misses in the
 /// instruction cache, so if it `rehearses` it takes them before the wait, in run(false). That must store nothing, and
 /// leave nothing in L1 that the previous kernel may yet write.
 template <class Run>

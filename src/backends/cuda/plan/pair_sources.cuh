@@ -1,0 +1,262 @@
+// The ways in which a block of the long plan finds the pairs of its own experts.
+//
+// scan(live, own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair) for each pair
+// that has no expert. Its results, summed over the block, are the pairs of earlier blocks. rescan(own) repeats the
+// first calls. Only a source that `kRehearses` is given a `live` of false.
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/plan/entries.cuh"
+#include "core/spelling.hpp"
+
+namespace moiety::cuda {
+
+inline constexpr int kMaxPlanThreads = 1024;
+inline constexpr int kMaxBlockExperts = ceil_div(kMaxExperts, kMaxPlanBlocks - 1);
+
+/// A block's run of experts.
+struct Share {
+  const Job& job;
+  const Bank& bank;
+  int first_expert;
+  int experts;
+
+  __device__ bool owns(int expert) const { return static_cast<unsigned>(expert - first_expert) < experts; }
+  __device__ bool follows(int expert) const { return static_cast<unsigned>(expert) < first_expert; }
+  __device__ void report(Fault fault) const { atomicOr(job.faults, fault); }
+  /// A slot, or kNone.
+  __device__ int slot_of(int token) const {
+    const int slot = job.slots.slot_of(token);
+    if (slot == kInvalid) report(kBadAdapterId);
+    return max(slot, kNone);
+  }
+};
+
+struct OwnPair {
+  unsigned pair;
+  int token;
+  int expert;  // counted from the block's first
+  int slot;
+};
+
+/// For decode, where latency is all: a thread keeps four choices of one token in registers.
+class HeldPairs {
+ public:
+  static constexpr bool kRehearses = true;
+  static constexpr int kChoices = 4;
+
+  static int threads_for(const Job& job) {
+    return job.tokens * ceil_div(std::max(job.banks[kRouted].top_k, 1), kChoices);
+  }
+
+  __device__ explicit HeldPairs(const Share& share) : share_(share) {
+    const int top_k = share.bank.top_k;
+    const unsigned threads_each = ceil_div(top_k, kChoices);
+    token_ = threadIdx.x / threads_each;
+    first_choice_ = threadIdx.x % threads_each * kChoices;
+    choices_ = token_ < share.job.tokens ? min(top_k - first_choice_, kChoices) : 0;
+    if (choices_ == 0) return;
+    if (share.bank.lookup.ids) prefetch_to_l2(address_of(share.bank.lookup.ids, token_, first_choice_));
+    if (share.job.slots.ids) prefetch_to_l2(address_of(share.job.slots.ids, token_, 0));
+  }
+
+  template <class Own, class Skipped>
+  __device__ int scan(bool live, Own own, Skipped skipped) {
+    const int choices = live ? choices_ : 0;
+    if (choices > 0) prefetch_token(share_.job, token_);
+    int experts[kChoices];
+    read_experts(choices, experts);
+    slot_ = choices > 0 ? share_.slot_of(token_) : 0;
+    own_ = own_experts_ = 0;
+    unsigned without_expert = 0;
+    int earlier = 0;
+#pragma unroll
+    for (int i = 0; i < kChoices; ++i) {
+      own_ |= share_.owns(experts[i]) << i;
+      own_experts_ |= (experts[i] - share_.first_expert & 0xFFU) << 8 * i;
+      without_expert |= (i < choices && experts[i] < 0) << i;
+      earlier += share_.follows(experts[i]);
+    }
+    if (!live && threadIdx.x == 0) {
+      own_ = 1;
+      own_experts_ = 0;
+      slot_ = share_.job.slots.any() && share_.job.slots.slots > 0 ? 0 : kNone;
+    }
+    rescan(own);
+    if (without_expert != 0 && share_.first_expert == 0) {
+      if (min(min(experts[0], experts[1]), min(experts[2], experts[3])) == kInvalid) share_.report(kBadExpertId);
+      for_each_bit(without_expert, [&](int i) { skipped(first_pair() + i); });
+    }
+    return earlier;
+  }
+
+  template <class Own>
+  __device__ void rescan(Own own) const {
+    for_each_bit(own_, [&](int i) {
+      own({first_pair() + i, token_, static_cast<int>(own_experts_ >> 8 * i & 0xFF), slot_});
+    });
+  }
+
+ private:
+  __device__ unsigned first_pair() const { return token_ * share_.bank.top_k + first_choice_; }
+
+  // Every load is issued before the first is used.
+  __device__ void read_experts(int choices, int (&experts)[kChoices]) const {
+    const ExpertLookup& lookup = share_.bank.lookup;
+    const Strided& ids = lookup.ids;
+    const std::int64_t first = ids.offset(token_, first_choice_);
+    std::int64_t given[kChoices];
+    const auto load = [&](const auto* from) {
+#pragma unroll
+      for (int i = 0; i < kChoices; ++i) given[i] = i < choices ? from[first + i * ids.column_stride] : kNone;
+    };
+    if (!ids) {
+#pragma unroll
+      for (int i = 0; i < kChoices; ++i) experts[i] = i < choices ? 0 : kNone;
+      return;
+    }
+    if (ids.dtype == DType::kI32) {
+      load(static_cast<const std::int32_t*>(ids.data));
+    } else {
+      load(static_cast<const std::int64_t*>(ids.data));
+    }
+    // Apart, so that a batch without a map does not jump over four lookups.
+    if (lookup.map) {
+#pragma unroll
+      for (int i = 0; i < kChoices; ++i) experts[i] = lookup.local(given[i]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChoices; ++i) experts[i] = checked_expert(share_.bank, given[i]);
+    }
+  }
+
+  const Share& share_;
+  int token_;
+  int first_choice_;
+  int choices_;
+  int slot_ = kNone;
+  unsigned own_ = 0;          // a bit for each choice
+  unsigned own_experts_ = 0;  // a byte for each choice
+};
+
+/// For any number of pairs, which it reads twice.
+class SiftedPairs {
+ public:
+  static constexpr bool kRehearses = false;
+
+  __device__ explicit SiftedPairs(const Share& share) : share_(share), bank_(share.bank) {}
+
+  template <class Own, class Skipped>
+  __device__ int scan(bool /*live*/, Own own, Skipped skipped) const {
+    const Job& job = share_.job;
+    for (int token = threadIdx.x; token < min(job.tokens, 4 * blockDim.x); token += blockDim.x)
+      prefetch_token(job, token);
+    return visit(share_.first_expert == 0, own, skipped);
+  }
+
+  template <class Own>
+  __device__ void rescan(Own own) const {
+    visit(false, own, [](unsigned /*pair*/) {});
+  }
+
+ private:
+  template <class Own, class Skipped>
+  __device__ int visit(bool with_skipped, Own own, Skipped skipped) const {
+    const ExpertLookup& lookup = bank_.lookup;
+    const Strided& ids = lookup.ids;
+    const auto with = [&](auto read) { return sift(read, with_skipped, own, skipped); };
+    const bool dense = ids && !lookup.map && ids.column_stride == 1 && ids.row_stride == bank_.top_k;
+    if (dense && ids.dtype == DType::kI32) {
+      return with(
+          [&](unsigned pair) { return checked_expert(bank_, static_cast<const std::int32_t*>(ids.data)[pair]); });
+    }
+    if (dense) {
+      return with(
+          [&](unsigned pair) { return checked_expert(bank_, static_cast<const std::int64_t*>(ids.data)[pair]); });
+    }
+    return with(
+        [&](unsigned pair) { return ids ? lookup.local(ids.index(pair / bank_.top_k, pair % bank_.top_k)) : 0; });
+  }
+
+  // Most pairs belong to other blocks. Sifting a batch first keeps many loads in flight and the warp together.
+  template <class Read, class Own, class Skipped>
+  __device__ int sift(Read read, bool with_skipped, Own own, Skipped skipped) const {
+    constexpr int kBatch = 16;
+    int earlier = 0;
+    for (unsigned first = threadIdx.x; first < bank_.rows; first += kBatch * blockDim.x) {
+      unsigned chosen = 0;
+      const auto look_at = [&](int i, int expert) {
+        chosen |= static_cast<unsigned>(share_.owns(expert) || (with_skipped && expert < 0)) << i;
+        earlier += share_.follows(expert);
+      };
+      if (first + (kBatch - 1) * blockDim.x < bank_.rows) {
+        int experts[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) experts[i] = read(first + i * blockDim.x);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) look_at(i, experts[i]);
+      } else {
+#pragma unroll 4
+        for (int i = 0; first + i * blockDim.x < bank_.rows; ++i) look_at(i, read(first + i * blockDim.x));
+      }
+      for_each_bit(chosen, [&](int i) {
+        const unsigned pair = first + i * blockDim.x;
+        const int expert = read(pair);
+        if (expert >= 0) {
+          const int token = pair / bank_.top_k;
+          own({pair, token, expert - share_.first_expert, share_.slot_of(token)});
+        } else {
+          if (expert == kInvalid) share_.report(kBadExpertId);
+          skipped(pair);
+        }
+      });
+    }
+    return earlier;
+  }
+
+  const Share& share_;
+  const Bank& bank_;
+};
+
+/// The rows of slabs that are in use, each a pair. It never touches a masked one, so none counts as skipped.
+class SlabRows {
+ public:
+  static constexpr bool kRehearses = false;
+
+  __device__ explicit SlabRows(const Share& share) : share_(share), lookup_(share.bank.lookup) {}
+
+  template <class Own, class Skipped>
+  __device__ int scan(bool /*live*/, Own own, Skipped /*skipped*/) const {
+    int earlier = 0;
+    for (int slab = threadIdx.x; slab < share_.first_expert; slab += blockDim.x) earlier += count_of(slab);
+    rescan(own);
+    return earlier;
+  }
+
+  // Few rows are the rule, so each slab gets a team of threads.
+  template <class Own>
+  __device__ void rescan(Own own) const {
+    const unsigned team = blockDim.x / share_.experts;
+    const int expert = threadIdx.x / team;
+    if (expert >= share_.experts) return;
+    const int slab = share_.first_expert + expert;
+    const int first = slab * lookup_.slab_rows;
+    for (int token = first + threadIdx.x % team, end = first + count_of(slab); token < end; token += team) {
+      own({static_cast<unsigned>(token), token, expert, share_.slot_of(token)});
+    }
+  }
+
+ private:
+  __device__ int count_of(int slab) const {
+    const std::int64_t count = lookup_.slab_counts.index(slab);
+    if (fits_slab(count, lookup_.slab_rows)) return static_cast<int>(count);
+    share_.report(kOverCapacity);
+    return count < 0 ? 0 : lookup_.slab_rows;
+  }
+
+  const Share& share_;
+  const ExpertLookup& lookup_;
+};
+
+}  // namespace moiety::cuda
