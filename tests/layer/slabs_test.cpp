@@ -162,7 +162,7 @@ TEST_P(SlabTest, ACountBeyondTheCapacityIsAFault) {
     for (const std::vector<std::int64_t>& bad : {std::vector<std::int64_t>{3, 0, 1L << 32, 1}, {3, -1, 5, 1}}) {
       Batch call = batch;
       call.slab_counts = tensors.ids({4}, bad, DType::kI64);
-      if (backend() == "cuda") {
+      if (device().kind == DeviceKind::kCuda) {
         EXPECT_TRUE(same_bits(run(call, kOverCapacity), clamped));
       } else {
         EXPECT_TRUE(throws("expected 0 to the capacity, 5", [&] { run(call); }));

@@ -36,6 +36,8 @@ const BuiltinBackend& portable_cuda_backend() {
   return backend;
 }
 
+std::vector<std::string> cuda_tile_names(const Problem& /*problem*/) { return {}; }
+
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 
 std::optional<int> first_usable_gpu() { return std::nullopt; }

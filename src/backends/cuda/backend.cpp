@@ -1,4 +1,5 @@
 #include "backends/backends.hpp"
+#include "backends/cuda/launcher.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/lora/lora.hpp"
 #include "backends/cuda/packed/weights.hpp"
@@ -47,12 +48,12 @@ class CudaBackend final : public BuiltinBackend {
     cuda::launch_spell_out(spelling, faults, stream);
   }
 
- private:
   cuda::Engine engine_for(const Problem& problem) const {
     const bool hopper = !always_portable_ && cuda::device_info(problem.device.index).major == 9;
     return hopper ? cuda::Engine::kHopper : cuda::Engine::kPortable;
   }
 
+ private:
   bool always_portable_;
 };
 
@@ -61,6 +62,16 @@ class CudaBackend final : public BuiltinBackend {
 const BuiltinBackend& cuda_backend() {
   static const CudaBackend backend(false);
   return backend;
+}
+
+std::vector<std::string> cuda_tile_names(const Problem& problem) {
+  if (problem.device.kind != DeviceKind::kCuda) return {};
+  const cuda::Gpu gpu = cuda::gpu_of(problem, CudaBackend(false).engine_for(problem));
+  std::vector<std::string> names;
+  for (const cuda::TileShape& shape : cuda::kTileShapes) {
+    if (cuda::can_run(shape, problem, gpu)) names.emplace_back(shape.name);
+  }
+  return names;
 }
 
 const BuiltinBackend& portable_cuda_backend() {

@@ -33,13 +33,13 @@ void for_each_product(Visit visit) {
   }
 }
 
+}  // namespace
+
 Gpu gpu_of(const Problem& problem, Engine engine) {
   const DeviceInfo& info = device_info(problem.device.index);
   return {engine, std::min(info.sms, problem.max_sms > 0 ? problem.max_sms : INT_MAX),
           usable_shared_bytes(static_cast<int>(info.shared_bytes_per_block), engine)};
 }
-
-}  // namespace
 
 Launcher::Launcher(const Problem& problem, Engine engine)
     : gpu_(gpu_of(problem, engine)),

@@ -9,6 +9,8 @@
 
 namespace moiety::cuda {
 
+Gpu gpu_of(const Problem& problem, Engine engine);
+
 /// One engine's experts kernel in every tile shape, bound to one problem's weights.
 class Launcher {
  public:
