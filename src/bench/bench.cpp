@@ -10,6 +10,7 @@ namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 20;
 constexpr int kMaxThreads = 1024;
+constexpr std::int64_t kLongBatch = 40960;
 
 struct Part {
   const char* name;
@@ -35,7 +36,22 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
     if (kind.format == WeightFormat::kInt4) parts.push_back({"act-order", measure_act_order, shapes, tokens});
     return parts;
   }
-  fail(ErrorCode::kInvalidArgument, "suite: expected standard or costs, got '{}'", request.suite);
+  if (request.suite == "traffic") {
+    const std::vector<std::string> unusual{"512x10x2048x512", "60x4x2048x704"};
+    const std::vector<std::int64_t> prefill =
+        on_cpu ? std::vector<std::int64_t>{1000} : std::vector<std::int64_t>{1000, 4096};
+    std::vector<std::int64_t> odd{2, 3, 33, 1000};
+    if (!on_cpu) odd.push_back(kLongBatch);
+    std::vector<Part> parts{{"routes", measure_routes, shapes, tokens},
+                            {"adapters", measure_adapter_kinds, shapes, tokens},
+                            {"requests", measure_requests, shapes, prefill},
+                            {"odd sizes", measure_uniform, shapes, odd}};
+    if (!on_cpu) parts.push_back({"capped workspace", measure_capped, shapes, {kLongBatch}});
+    if (request.shapes.empty()) parts.push_back({"unusual shapes", measure_uniform, unusual, tokens});
+    return parts;
+  }
+  if (request.suite == "slabs") return {{"slabs", measure_slabs, {"dsv3-ep8", "dsv3-ep32"}, {16, 128}}};
+  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic or slabs, got '{}'", request.suite);
 }
 
 std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {
@@ -73,6 +89,9 @@ std::unique_ptr<Machine> machine_of(const Request& request) {
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   const WeightKind kind = kind_of(request);
   const std::vector<Part> parts = parts_of(request, kind);
+  if (request.every_tile && request.device.kind == DeviceKind::kCpu) {
+    fail(ErrorCode::kInvalidArgument, "every-tile: only a GPU has tile shapes");
+  }
   const std::unique_ptr<Machine> machine = machine_of(request);
   for (const Part& part : parts) {
     const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
@@ -81,7 +100,7 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   }
 
   progress << "measuring the rates of " << machine->name() << std::endl;
-  Results results{{machine->name(), request.weights, measure_rates(*machine, kind)}, progress};
+  Results results{{machine->name(), request.weights, measure_rates(*machine, kind)}, progress, request.every_tile};
   progress << heading_of(results.report) << std::endl;
   for (const Part& part : parts) {
     for (const std::string& shape : part.shapes) {

@@ -12,13 +12,14 @@ namespace moiety::bench {
 
 struct Request {
   Device device;
-  std::string suite = "standard";  ///< or "costs"
-  /// "qwen3", "mixtral", "dsv3", "gpt-oss", or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
+  std::string suite = "standard";  ///< or "costs", "traffic", "slabs"
+  /// Names that Shape::parse knows, or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
   std::vector<std::string> shapes;
   std::vector<std::int64_t> tokens;  ///< empty for the suite's own
   std::string weights = "bf16";      ///< or any that WeightKind::called knows; "f32" on the CPU only
   int threads = 0;                   ///< on the CPU; 0 for as many as the process may use
   bool json = false;
+  bool every_tile = false;  ///< on a GPU, also time each tile shape
 };
 
 /// Writes a table, or JSON, to `out`, and a line for each step to `progress`. A bad request throws `Error` before

@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <functional>
 
-#include "bench/workload.hpp"
+#include "bench/batches.hpp"
 
 namespace moiety::bench {
 
@@ -15,5 +15,7 @@ using Forward = std::function<void(const Batch&, Workspace, Stream)>;
 /// The timer gives the time for one batch.
 Timer checked_timer(const Model& model, const Batches& batches, std::size_t workspace_bytes, const Forward& forward);
 Timer checked_timer(const Model& model, const Batches& batches, const Experts& experts);
+/// A cheaper check, for batches whose output is already right: that `experts` give a few tokens the same bits again.
+Timer same_bits_timer(const Model& model, const Batches& batches, const Experts& experts);
 
 }  // namespace moiety::bench

@@ -2,11 +2,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdlib>
-#include <optional>
 
 #include "bench/check.hpp"
-#include "bench/suites.hpp"
+#include "bench/contenders.hpp"
 #include "bench/timing.hpp"
 #include "moiety/layer.hpp"
 
@@ -15,13 +13,6 @@ namespace {
 
 constexpr int kRounds = 20;
 constexpr std::uint64_t kRouterSeed = 2000;
-
-/// The project's aim: at most `factor` times the baseline, plus `extra_us`.
-struct Aim {
-  const char* name;
-  double factor = 1;
-  double extra_us = 0;
-};
 
 /// The feature's, then those of one or more baselines.
 using Timers = std::vector<Timer>;
@@ -36,7 +27,7 @@ void compare(const Model& model, const Aim& aim, std::int64_t tokens, Results& r
     cost.time_us = times[0];
     cost.baseline_us = *fastest;
     if (!baselines.empty()) cost.baseline = baselines[fastest - times.begin() - 1];
-    cost.target_us = aim.factor * cost.baseline_us + aim.extra_us;
+    cost.target_us = aim.target_us(cost.baseline_us);
   });
   results.add(cost);
 }
@@ -67,22 +58,6 @@ void adopt_routing(const Layer& layer, const Batches& batches, Stream stream) {
   }
   synchronize(layer.device(), stream);
 }
-
-// Layers that are made while it lives use this tile shape, or choose their own if it is empty.
-class ForcedTile {
- public:
-  explicit ForcedTile(const char* name) {
-    if (const char* value = std::getenv(kVariable)) before_ = value;
-    setenv(kVariable, name, 1);
-  }
-  ForcedTile(const ForcedTile&) = delete;
-  ForcedTile& operator=(const ForcedTile&) = delete;
-  ~ForcedTile() { before_ ? setenv(kVariable, before_->c_str(), 1) : unsetenv(kVariable); }
-
- private:
-  static constexpr const char* kVariable = "MOIETY_CUDA_TILE";
-  std::optional<std::string> before_;
-};
 
 // Experts with the model's adapters loaded.
 struct Contender {

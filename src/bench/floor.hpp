@@ -10,8 +10,13 @@
 
 namespace moiety::bench {
 
-/// The rank of every adapter, on gate, up and down.
+/// The usual rank of an adapter, on gate, up and down.
 inline constexpr std::int64_t kRank = 16;
+
+struct AdapterForm {
+  std::int64_t rank = kRank;
+  bool shared_outer = false;  ///< gate's and up's A, and down's B, serve all experts
+};
 
 struct Shape {
   std::string name;
@@ -20,7 +25,7 @@ struct Shape {
   std::int64_t hidden = 0;
   std::int64_t width = 0;
 
-  /// A name from the standard suite, or ExKxHxI.
+  /// A name from a suite, or ExKxHxI.
   static Shape parse(std::string_view name);
 
   double expert_values() const { return 3.0 * static_cast<double>(hidden * width); }
@@ -28,7 +33,7 @@ struct Shape {
     return 2 * kind.bytes(width, hidden) + kind.bytes(hidden, width);
   }
   /// One adapter's factors for one expert.
-  double factor_values() const { return 3.0 * static_cast<double>(kRank * (hidden + width)); }
+  double factor_values(std::int64_t rank = kRank) const { return 3.0 * static_cast<double>(rank * (hidden + width)); }
 };
 
 struct Rates {
@@ -40,8 +45,9 @@ struct Rates {
 };
 
 /// The longer of two times: to read the experts and factors that the batch hits, and to multiply by them.
-/// `expert_ids` is [T, k], and `adapter_ids` is [T], with -1 for none.
+/// `expert_ids` is [T, k], and `adapter_ids` is [T], with -1 for none. Adapters beyond `forms` have the usual one.
 double floor_us(const Shape& shape, const WeightKind& kind, const Rates& rates,
-                std::span<const std::int32_t> expert_ids, std::span<const std::int32_t> adapter_ids);
+                std::span<const std::int32_t> expert_ids, std::span<const std::int32_t> adapter_ids,
+                std::span<const AdapterForm> forms = {});
 
 }  // namespace moiety::bench

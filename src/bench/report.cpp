@@ -12,6 +12,9 @@ namespace {
 
 constexpr const char* kRowColumns = "{:<16} {:>6} {:>8}";
 constexpr const char* kCostColumns = "{:<26} {:<16} {:>6}";
+constexpr double kTileTolerance = 1.05;
+
+const char* verdict(double time_us, double target_us) { return time_us <= target_us ? "met" : "MISSED"; }
 
 struct Mean {
   int cases = 0;
@@ -63,15 +66,26 @@ bool Report::complete() const {
 
 std::string line_of(const Row& row) {
   const std::string key = text(kRowColumns, row.shape, row.tokens, row.adapters);
-  if (!row.error.empty()) return key + "  FAILED: " + row.error;
-  return key + text(" {:>11.1f} {:>11.1f} {:>6.2f}", row.time_us, row.floor_us, row.time_us / row.floor_us);
+  if (!row.error.empty()) return key + "  FAILED: " + row.traffic + (row.traffic.empty() ? "" : ": ") + row.error;
+  std::string line = key + text(" {:>11.1f} {:>11.1f} {:>6.2f}", row.time_us, row.floor_us, row.time_us / row.floor_us);
+  if (!row.traffic.empty()) {
+    const bool aims = row.target_us > 0;
+    line += text(" {:>11} {:<6}  {}", aims ? text("{:.1f}", row.target_us) : "-",
+                 aims ? verdict(row.time_us, row.target_us) : "", row.traffic);
+  }
+  if (row.tiles.empty()) return line;
+  const double best = std::ranges::min(row.tiles, {}, &std::pair<std::string, double>::second).second;
+  line +=
+      text("\n    {:.3f} times the best tile ({}):", row.time_us / best, verdict(row.time_us, kTileTolerance * best));
+  for (const auto& [name, time_us] : row.tiles) line += text("  {} {:.1f}", name, time_us);
+  return line;
 }
 
 std::string line_of(const Cost& cost) {
   const std::string key = text(kCostColumns, cost.name, cost.shape, cost.tokens > 0 ? text("{}", cost.tokens) : "-");
   if (!cost.error.empty()) return key + "  FAILED: " + cost.error;
   return key + text(" {:>11.1f} {:>11.1f} {:>6.3f} {:>11.1f}  {}{}", cost.time_us, cost.baseline_us,
-                    cost.time_us / cost.baseline_us, cost.target_us, cost.time_us <= cost.target_us ? "met" : "MISSED",
+                    cost.time_us / cost.baseline_us, cost.target_us, verdict(cost.time_us, cost.target_us),
                     cost.baseline.empty() ? "" : ", against " + cost.baseline);
 }
 
@@ -90,7 +104,9 @@ void print_table(const Report& report, std::ostream& out) {
     for (const Cost& cost : report.costs) out << line_of(cost) << '\n';
     out << '\n';
   }
-  out << text(kRowColumns, "shape", "tokens", "adapters") << "     time_us    floor_us  ratio\n";
+  const bool has_traffic = std::ranges::any_of(report.rows, [](const Row& row) { return !row.traffic.empty(); });
+  out << text(kRowColumns, "shape", "tokens", "adapters") << "     time_us    floor_us  ratio"
+      << (has_traffic ? "   target_us         traffic\n" : "\n");
   for (const Row& row : report.rows) out << line_of(row) << '\n';
   out << '\n';
   for (const auto& [adapters, mean] : geometric_means(report.rows)) {
@@ -106,8 +122,15 @@ void print_json(const Report& report, std::ostream& out) {
                 entry.tokens);
   };
   const std::string rows = json_objects(report.rows, [&](const Row& row) {
-    return text(R"({}, "adapters": {})", case_of(row), row.adapters) +
-           json_times({{"time_us", row.time_us}, {"floor_us", row.floor_us}}, row.error);
+    std::string fields = text(R"({}, "adapters": {})", case_of(row), row.adapters);
+    if (!row.traffic.empty()) fields += R"(, "traffic": )" + json_string(row.traffic);
+    if (row.target_us > 0) fields += text(R"(, "target_us": {:.6g})", row.target_us);
+    if (!row.tiles.empty() && row.error.empty()) {
+      fields += R"(, "tiles": )" + json_objects(row.tiles, [](const auto& tile) {
+                  return text(R"("name": {}, "time_us": {:.6g})", json_string(tile.first), tile.second);
+                });
+    }
+    return fields + json_times({{"time_us", row.time_us}, {"floor_us", row.floor_us}}, row.error);
   });
   const std::string costs = json_objects(report.costs, [&](const Cost& cost) {
     return text(R"("name": {}, {})", json_string(cost.name), case_of(cost)) +

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "bench/floor.hpp"
@@ -17,7 +18,10 @@ struct Row {
   int adapters = 0;
   double time_us = 0;
   double floor_us = 0;
-  std::string error;  ///< why there are no times
+  std::string error;                                  ///< why there are no times
+  std::string traffic;                                ///< empty for that of the standard suite
+  double target_us = 0;                               ///< 0 for none
+  std::vector<std::pair<std::string, double>> tiles;  ///< the time with each tile shape forced
 };
 
 /// A time with a feature against the time without it.

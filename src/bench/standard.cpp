@@ -1,6 +1,4 @@
-#include "bench/check.hpp"
-#include "bench/suites.hpp"
-#include "bench/timing.hpp"
+#include "bench/contenders.hpp"
 
 namespace moiety::bench {
 
@@ -14,20 +12,10 @@ Rates measure_rates(const Machine& machine, const WeightKind& kind) {
 }
 
 void measure_floors(const Model& model, TokenCounts token_counts, Results& results) {
-  constexpr int kRounds = 7;
-  Experts experts = model.experts();
-  const std::vector<int> slots = model.load_adapters(experts.adapters());
+  Contenders contenders(model, results);
+  const std::vector<int> slots = contenders.load_adapters(model);
   for (const std::int64_t tokens : token_counts) {
-    for (const int adapters : {0, kAdapters}) {
-      Row row{.shape = model.shape().name, .tokens = tokens, .adapters = adapters};
-      row.error = error_of([&] {
-        const Batches batches(model, tokens, std::span(slots).first(adapters));
-        const Timer timer = checked_timer(model, batches, experts);
-        row.floor_us = batches.floor_us(model, results.report.rates);
-        row.time_us = interleaved_medians({&timer, 1}, kRounds).front();
-      });
-      results.add(row);
-    }
+    for (const int adapters : {0, kAdapters}) contenders.measure(model, tokens, std::span(slots).first(adapters));
   }
 }
 

@@ -7,17 +7,27 @@
 #include <span>
 #include <string>
 
+#include "bench/batches.hpp"
 #include "bench/report.hpp"
-#include "bench/workload.hpp"
 
 namespace moiety::bench {
 
 struct Results {
   Report report;
   std::ostream& progress;
+  bool every_tile = false;  ///< rows also time each tile shape that can be forced
 
   void add(const Row& row) { progress << line_of(report.rows.emplace_back(row)) << std::endl; }
   void add(const Cost& cost) { progress << line_of(report.costs.emplace_back(cost)) << std::endl; }
+};
+
+/// The project's aim: at most `factor` times a baseline, plus `extra_us`.
+struct Aim {
+  const char* name = "";
+  double factor = 1;
+  double extra_us = 0;
+
+  double target_us(double baseline_us) const { return factor * baseline_us + extra_us; }
 };
 
 using TokenCounts = std::span<const std::int64_t>;
@@ -38,6 +48,18 @@ void measure_replace(const Model& model, TokenCounts token_counts, Results& resu
 void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results);
 /// The model's integer weights with act-order, against the same without.
 void measure_act_order(const Model& model, TokenCounts token_counts, Results& results);
+
+// These time the experts with adapters against the floor, each under its own kind of traffic.
+void measure_uniform(const Model& model, TokenCounts token_counts, Results& results);
+/// Skewed routes, and all tokens on the same experts.
+void measure_routes(const Model& model, TokenCounts token_counts, Results& results);
+/// Adapters of other numbers, ranks and layouts.
+void measure_adapter_kinds(const Model& model, TokenCounts token_counts, Results& results);
+void measure_requests(const Model& model, TokenCounts token_counts, Results& results);
+/// With a cap on the workspace.
+void measure_capped(const Model& model, TokenCounts token_counts, Results& results);
+/// The model is one rank's experts, and gets as many pairs as a rank with these tokens sends.
+void measure_slabs(const Model& model, TokenCounts token_counts, Results& results);
 
 /// What `work` threw, or nothing.
 template <class Work>

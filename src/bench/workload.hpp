@@ -1,8 +1,9 @@
-// Random weights, adapters and batches, on the device.
+// Random weights and adapters, on the device.
 #pragma once
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "bench/machine.hpp"
@@ -18,6 +19,8 @@ class Model {
   Model(const Machine& machine, const Shape& shape, const WeightKind& kind);
   /// Throws unless the model, a pool of its adapters and batches of `tokens` fit in the machine's free memory.
   static void require_memory(const Machine& machine, const Shape& shape, const WeightKind& kind, std::int64_t tokens);
+  /// The same weights, with these adapters.
+  Model with_adapters(const std::vector<AdapterForm>& forms) const;
 
   const Machine& machine() const { return machine_; }
   const Shape& shape() const { return shape_; }
@@ -26,6 +29,7 @@ class Model {
   ExpertsConfig config() const { return {.top_k = static_cast<int>(shape_.top_k)}; }
   const ExpertWeights& weights() const { return weights_; }
   const Adapter& adapter(int index) const { return adapters_[index]; }
+  const std::vector<AdapterForm>& adapter_forms() const { return forms_; }
 
   Options options(int slots = Options{}.max_adapters) const;
   /// The experts with a pool of that many slots, all free.
@@ -34,7 +38,8 @@ class Model {
   std::vector<int> load_adapters(AdapterPool& pool) const;
 
  private:
-  TensorView random_matrices(DType dtype, std::int64_t rows, std::int64_t columns, float gain);
+  TensorView random_matrices(std::int64_t count, std::int64_t rows, std::int64_t columns, float gain);
+  void draw_adapters(const std::vector<AdapterForm>& forms);
 
   const Machine& machine_;
   Shape shape_;
@@ -42,28 +47,13 @@ class Model {
   std::vector<Tensor> memory_;
   ExpertWeights weights_;
   std::vector<Adapter> adapters_;
+  std::vector<AdapterForm> forms_;
 };
 
-/// Batches of one size that run in turn, each with its own routing, so that none finds its weights in a cache.
-/// The inputs and routings depend only on the shape and the size.
-struct Batches {
-  /// Each token draws one of the model's first `slots.size()` adapters, which lies in that slot. A slot of -1 is no
-  /// adapter. Without slots, the batches carry no adapter ids at all.
-  Batches(const Model& model, std::int64_t tokens, std::span<const int> slots = {});
-
-  Batch operator[](std::int64_t index) const;
-  /// The mean over the batches.
-  double floor_us(const Model& model, const Rates& rates) const;
-
-  std::int64_t count;
-  std::int64_t tokens;
-  Tensor input;                        ///< [count, T, H]
-  Tensor output;                       ///< [count, T, H]
-  Tensor expert_ids;                   ///< [count, T, k]
-  Tensor weights;                      ///< [count, T, k]
-  Tensor slot_ids;                     ///< [count, T]
-  std::vector<std::int32_t> adapters;  ///< [count * T]: the model's adapter for each token, or -1
-};
+/// How many batches of that size run in turn.
+std::int64_t batches_for(Device device, std::int64_t tokens);
+/// Throws unless the machine has so much memory free.
+void require_bytes(const Machine& machine, const std::string& what, double bytes);
 
 /// A contiguous copy on the host, as float or std::int32_t.
 template <class T>

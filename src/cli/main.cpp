@@ -141,11 +141,11 @@ struct BenchCommand {
   explicit BenchCommand(CLI::App& app)
       : command(*app.add_subcommand("bench", "Time the layer against the hardware's floor")) {
     add_processor(command, device, request.threads);
-    command.add_option("--suite", request.suite, "standard, or costs: those of routing, the pool and swaps")
+    command.add_option("--suite", request.suite, "standard, costs (of features), traffic (uneven batches) or slabs")
         ->type_name("NAME");
     command
         .add_option("--shape", request.shapes,
-                    "qwen3, mixtral, dsv3, gpt-oss, or sizes as ExKxHxI. Default: the suite's")
+                    "qwen3, mixtral, dsv3, gpt-oss, dsv3-ep8, dsv3-ep32, or sizes as ExKxHxI. Default: the suite's")
         ->type_name("NAME,...")
         ->delimiter(',');
     add_number(command, "--tokens", request.tokens, "Batch sizes. Default: the suite's")
@@ -153,6 +153,7 @@ struct BenchCommand {
         ->delimiter(',');
     command.add_option("--weights", request.weights, "bf16, fp16, int4, int8, fp8, mxfp4, nvfp4, or on the CPU f32")
         ->type_name("FORMAT");
+    command.add_flag("--every-tile", request.every_tile, "On a GPU, also time each tile shape");
     command.add_flag("--json", request.json, "Print JSON");
   }
 

@@ -57,6 +57,15 @@ TEST(Floor, OnAGpuFp8WeightsMultiplyAtTheFp8RateAndAdaptersDoNot) {
   EXPECT_DOUBLE_EQ(floor_us(shape, *WeightKind::called("fp8"), rates, zero, zero), 600 + 1056);
 }
 
+TEST(Floor, FollowsRanksAndCountsSharedFactorsOnce) {
+  const Shape shape = Shape::parse("4x2x100x10");
+  const std::vector<std::int32_t> experts{0, 1, 1, 2, 3, -1};
+  const std::vector<std::int32_t> adapters{0, 0, 1};
+  const std::vector<AdapterForm> forms{{2, true}, {5}};  // 600 shared and 60 for each expert; 1650 for each
+  EXPECT_DOUBLE_EQ(floor_us(shape, {}, {2, 1e9}, experts, adapters, forms), 4 * 3000 + 600 + 3 * 60 + 1650);
+  EXPECT_DOUBLE_EQ(floor_us(shape, {}, {1e9, 2}, experts, adapters, forms), 5 * 3000 + 2 * 600 + 4 * 60 + 1650);
+}
+
 TEST(Timing, TakesTurnsAndIgnoresAnOutlier) {
   std::string order;
   const std::array<Timer, 2> timers{[&] { return (order += 'a').size() == 1 ? 900.0 : 1.0; },
@@ -82,7 +91,7 @@ TEST(Report, GivesNoTimeForAFailedCase) {
 
 TEST(Request, IsRefusedWithTheReason) {
   const std::pair<Request, const char*> requests[] = {
-      {{.suite = "all"}, "suite: expected standard or costs, got 'all'"},
+      {{.suite = "all"}, "suite: expected standard, costs, traffic or slabs, got 'all'"},
       {{.shapes = {"llama"}}, "got 'llama'"},
       {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
       {{.shapes = {"2x4x64x32"}}, "at most E"},
@@ -90,7 +99,8 @@ TEST(Request, IsRefusedWithTheReason) {
       {{.tokens = {0}}, "tokens: expected 1 to"},
       {{.weights = "int3"}, "'int3' is not supported"},
       {{.device = {DeviceKind::kCuda}, .weights = "f32"}, "'f32' is not supported on cuda:0"},
-      {{.threads = -1}, "threads"}};
+      {{.threads = -1}, "threads"},
+      {{.every_tile = true}, "only a GPU"}};
   for (const auto& entry : requests) {
     std::ostringstream out;
     EXPECT_THAT([&] { return run(entry.first, out, out); }, ThrowsMessage<Error>(HasSubstr(entry.second)));
@@ -226,6 +236,40 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   EXPECT_EQ(names.erase("tile choice") + names.erase("tile choice, with adapters"),
             device_.kind == DeviceKind::kCpu ? 0 : 2);
   EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
+}
+
+TEST_P(OnDevice, DrawsUnevenRoutes) {
+  const Model model(*machine_, Shape::parse("64x2x8x8"), {});
+  const auto busiest = [&](Traffic::Routes routes) {
+    const auto ids =
+        download<std::int32_t>(Batches(model, 500, {}, {.routes = routes})[0].routing.ids, machine_->stream());
+    std::vector<int> rows(64);
+    for (std::size_t i = 0; i < ids.size(); ++i) rows[ids[i]] += ids[i] != ids[i ^ 1] ? 1 : 1000;
+    return std::ranges::max(rows);
+  };
+  EXPECT_LT(busiest(Traffic::kUniform), 40);
+  EXPECT_NEAR(busiest(Traffic::kZipf), 190, 40);
+  EXPECT_EQ(busiest(Traffic::kSameExperts), 500);
+}
+
+TEST_P(OnDevice, TimesTrafficAndSlabsAgainstTheirTargets) {
+  const Model model(*machine_, Shape::parse("2x2x16x8"), {});
+  std::ostringstream progress;
+  Results results{{.rates = {1, 1}}, progress, true};
+  for (const auto measure : {measure_routes, measure_adapter_kinds, measure_requests, measure_capped, measure_slabs}) {
+    measure(model, std::array<std::int64_t, 1>{3}, results);
+  }
+  ASSERT_TRUE(results.report.complete()) << progress.str();
+  std::ostringstream out;
+  print_json(results.report, out);
+  const auto rows = nlohmann::json::parse(out.str())["rows"];
+  ASSERT_EQ(rows.size(), 15);
+  EXPECT_EQ(rows[3]["adapters"], 64);
+  EXPECT_EQ(rows[14]["traffic"], "capacity 4096, FP8 input");
+  EXPECT_EQ(rows[0].contains("tiles"), device_.kind == DeviceKind::kCuda);
+  const auto& measured = results.report.rows;
+  EXPECT_DOUBLE_EQ(measured[0].target_us, 1.3 * measured[0].floor_us + 12);
+  EXPECT_DOUBLE_EQ(measured[14].target_us, 1.25 * measured[11].floor_us) << "the capacity is no part of the floor";
 }
 
 INSTANTIATE_TEST_SUITE_P(Bench, OnDevice, testing::Values("cpu", "cuda"),

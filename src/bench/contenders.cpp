@@ -1,0 +1,84 @@
+#include "bench/contenders.hpp"
+
+#include <cstdlib>
+
+#include "backends/backends.hpp"
+#include "bench/check.hpp"
+#include "bench/timing.hpp"
+
+namespace moiety::bench {
+namespace {
+
+constexpr const char* kTileVariable = "MOIETY_CUDA_TILE";
+constexpr int kRounds = 7;
+
+Experts make_experts(const Model& model, std::size_t max_workspace_bytes) {
+  Options options = model.options();
+  options.max_workspace_bytes = max_workspace_bytes;
+  return {model.config(), model.weights(), {}, options};
+}
+
+}  // namespace
+
+ForcedTile::ForcedTile(const std::string& name) {
+  if (const char* value = std::getenv(kTileVariable)) before_ = value;
+  setenv(kTileVariable, name.c_str(), 1);
+}
+
+ForcedTile::~ForcedTile() { before_ ? setenv(kTileVariable, before_->c_str(), 1) : unsetenv(kTileVariable); }
+
+Contenders::Contenders(const Model& model, Results& results, std::size_t max_workspace_bytes)
+    : results_(results), experts_(make_experts(model, max_workspace_bytes)) {
+  if (!results.every_tile) return;
+  for (const std::string& name : cuda_tile_names(
+           {.device = experts_.device(), .routed = model.weights(), .fp8_activations = model.kind().fp8_activations})) {
+    const ForcedTile forced(name);
+    twins_.emplace_back(name, make_experts(model, max_workspace_bytes));
+  }
+}
+
+std::vector<int> Contenders::load_adapters(const Model& model) {
+  const Stream stream = model.machine().stream();
+  const auto unload_all = [&](AdapterPool& pool) {
+    for (const int slot : pool.ids()) pool.unload(slot, stream);
+  };
+  unload_all(experts_.adapters());
+  const std::vector<int> slots = model.load_adapters(experts_.adapters());
+  for (auto& [name, twin] : twins_) {
+    unload_all(twin.adapters());
+    model.load_adapters(twin.adapters());
+  }
+  return slots;
+}
+
+void Contenders::measure(const Model& model, std::int64_t tokens, std::span<const int> slots, const Traffic& traffic,
+                         const std::optional<Aim>& aim) const {
+  Row row{.shape = model.shape().name,
+          .tokens = tokens,
+          .adapters = static_cast<int>(slots.size()),
+          .traffic = traffic.name};
+  row.error = error_of([&] {
+    const Batches batches(model, tokens, slots, traffic);
+    std::vector<Timer> timers{checked_timer(model, batches, experts_)};
+    row.floor_us = batches.floor_us(model, results_.report.rates);
+    if (aim) row.target_us = aim->target_us(row.floor_us);
+
+    // A shape that is far behind is timed only once.
+    constexpr double kFarBehind = 1.3;
+    const double estimate = twins_.empty() ? 0 : timers[0]();
+    std::vector<std::size_t> close;
+    for (const auto& [name, twin] : twins_) {
+      const Timer timer = same_bits_timer(model, batches, twin);
+      row.tiles.emplace_back(name, timer());
+      if (row.tiles.back().second > kFarBehind * estimate) continue;
+      close.push_back(row.tiles.size() - 1);
+      timers.push_back(timer);
+    }
+    const std::vector<double> times = interleaved_medians(timers, kRounds);
+    row.time_us = times[0];
+    for (std::size_t i = 0; i < close.size(); ++i) row.tiles[close[i]].second = times[i + 1];
+  });
+  results_.add(row);
+}
+
+}  // namespace moiety::bench
