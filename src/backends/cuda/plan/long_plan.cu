@@ -4,7 +4,7 @@
 
 #include "backends/cuda/plan/pair_sources.cuh"
 #include "backends/cuda/plan/plan.hpp"
-#include "backends/cuda/runtime/rehearsal.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -67,28 +67,23 @@ class Planner {
         bins_per_expert_(job_.slots.any() ? job_.slots.slots + 1 : 1),
         live_rows_(live_rows) {}
 
-  __device__ void run(bool rehearses) {
+  __device__ void run() {
     // The pool's tables may be read ahead of the wait, but the caller's ranks may not.
     if (!job_.slots.ranks) count_slot_strips();
     clear();
     __syncthreads();
-    rehearse_then_run(Source::kRehearses && rehearses, [&](bool live) {
-      live_ = live;
-      if (live && job_.slots.ranks) count_slot_strips();
-      count();
-      __syncthreads();
-      for (int expert = warp_index(); expert < share_.experts; expert += warps()) sum_bins(expert);
-      __syncthreads();
-      if (warp_index() == 0) place_experts();
-      __syncthreads();
-      for (int tile = warp_index(); tile < totals_.first_tile[share_.experts]; tile += warps()) describe_tile(tile);
-      __syncthreads();
-      if (threadIdx.x == blockDim.x - 1 && live) summarize();
-      scatter();
-      if (live) return;
-      __syncthreads();
-      clear();
-    });
+    wait_for_previous_kernel();
+    if (job_.slots.ranks) count_slot_strips();
+    count();
+    __syncthreads();
+    for (int expert = warp_index(); expert < share_.experts; expert += warps()) sum_bins(expert);
+    __syncthreads();
+    if (warp_index() == 0) place_experts();
+    __syncthreads();
+    for (int tile = warp_index(); tile < totals_.first_tile[share_.experts]; tile += warps()) describe_tile(tile);
+    __syncthreads();
+    if (threadIdx.x == blockDim.x - 1) summarize();
+    scatter();
   }
 
  private:
@@ -128,7 +123,6 @@ class Planner {
     if (threadIdx.x * kWarpSize < bins_per_expert_ - 1) prefetch_to_l1(job_.slots.occupied + threadIdx.x * kWarpSize);
     int bins_in_use = 0;
     int earlier = source_.scan(
-        live_,
         [&](const OwnPair& own) {
           atomicAdd(bin_of(own), 1);
           bins_in_use = max(bins_in_use, own.slot + 2);
@@ -189,8 +183,7 @@ class Planner {
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
         const int end = tile.strips[phase] + (both_ends >> 16 * phase & 0xFFFF);
-        write_strips(bank_.products[phase], tile.first_row, end, live_ ? strips.of(phase) : StripCounts{}, bin - 1, low,
-                     high);
+        write_strips(bank_.products[phase], tile.first_row, end, strips.of(phase), bin - 1, low, high);
         tile.strips[phase] += both_totals >> 16 * phase & 0xFFFF;
       }
     }
@@ -216,7 +209,7 @@ class Planner {
     list_strips(bins_of(expert), begin, tile);
 
     const int index = first_tile() + local_tile;
-    if (lane_index() == 0 && live_) {
+    if (lane_index() == 0) {
       job_.plan.tiles[index] = tile;
       job_.plan.progress[index] = {};
     }
@@ -229,7 +222,7 @@ class Planner {
     const int first = from_lane(phase * kHalf, lane == 0 ? atomicAdd(&totals_.shrinks[phase], shrinks) : 0);
     Shrink* list = job_.plan.shrinks[phase] + first_shrink() + first;
 #pragma unroll 1
-    for (int i = lane; live_ && i < shrinks; i += kHalf) list[i] = {index, i * job_.strips_per_shrink};
+    for (int i = lane; i < shrinks; i += kHalf) list[i] = {index, i * job_.strips_per_shrink};
   }
 
   __device__ void summarize() const {
@@ -248,7 +241,7 @@ class Planner {
     if (totals_.first_tile[share_.experts] == 0) return;
     source_.rescan([&](const OwnPair& own) {
       const int row = totals_.first_row[own.expert] + atomicSub(bin_of(own), 1) - 1;
-      if (live_) write_row(job_, bank_, own.pair, own.token, row);
+      write_row(job_, bank_, own.pair, own.token, row);
     });
   }
 
@@ -260,18 +253,16 @@ class Planner {
   int* const bins_;
   const int bins_per_expert_;
   int* const live_rows_;
-  bool live_ = true;  // false in the rehearsal
 };
 
 template <class Source>
-__global__ void __launch_bounds__(kMaxPlanThreads)
-    long_plan_kernel(const __grid_constant__ Job job, int* live_rows, bool rehearses) {
+__global__ void __launch_bounds__(kMaxPlanThreads) long_plan_kernel(const __grid_constant__ Job job, int* live_rows) {
   __shared__ Totals totals;
   extern __shared__ int bins[];
   let_next_kernel_start();
   prefetch_parameter(job);
   const Share share = share_of_block(job);
-  Planner<Source>(share, totals, bins, live_rows).run(rehearses);
+  Planner<Source>(share, totals, bins, live_rows).run();
 }
 
 }  // namespace
@@ -290,7 +281,7 @@ void launch_long_plan(const Job& job, int* live_rows, Stream stream) {
   const auto start = [&](auto kernel, int threads) {
     // A warp for each expert, so that they are described at once.
     threads = std::min(round_up(std::max(threads, experts * kWarpSize), 4 * kWarpSize), kMaxPlanThreads);
-    launch(kernel, {dim3(job.plan.blocks), threads, bins * sizeof(int)}, stream, job, live_rows, true);
+    launch(kernel, {dim3(job.plan.blocks), threads, bins * sizeof(int)}, stream, job, live_rows);
   };
   if (routed.lookup.slab_counts) return start(long_plan_kernel<SlabRows>, 4 * kWarpSize * experts);
   const int holding = HeldPairs::threads_for(job);

@@ -1,8 +1,8 @@
 // The ways in which a block of the long plan finds the pairs of its own experts.
 //
-// scan(live, own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair) for each pair
+// scan(own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair) for each pair
 // that has no expert. Its results, summed over the block, are the pairs of earlier blocks. rescan(own) repeats the
-// first calls. Only a source that `kRehearses` is given a `live` of false.
+// first calls.
 #pragma once
 
 #include <algorithm>
@@ -43,7 +43,6 @@ struct OwnPair {
 /// For decode, where latency is all: a thread keeps four choices of one token in registers.
 class HeldPairs {
  public:
-  static constexpr bool kRehearses = true;
   static constexpr int kChoices = 4;
 
   static int threads_for(const Job& job) {
@@ -62,26 +61,19 @@ class HeldPairs {
   }
 
   template <class Own, class Skipped>
-  __device__ int scan(bool live, Own own, Skipped skipped) {
-    const int choices = live ? choices_ : 0;
-    if (choices > 0) prefetch_token(share_.job, token_);
+  __device__ int scan(Own own, Skipped skipped) {
+    if (choices_ > 0) prefetch_token(share_.job, token_);
     int experts[kChoices];
-    read_experts(choices, experts);
-    slot_ = choices > 0 ? share_.slot_of(token_) : 0;
-    own_ = own_experts_ = 0;
+    read_experts(experts);
+    if (choices_ > 0) slot_ = share_.slot_of(token_);
     unsigned without_expert = 0;
     int earlier = 0;
 #pragma unroll
     for (int i = 0; i < kChoices; ++i) {
       own_ |= share_.owns(experts[i]) << i;
       own_experts_ |= (experts[i] - share_.first_expert & 0xFFU) << 8 * i;
-      without_expert |= (i < choices && experts[i] < 0) << i;
+      without_expert |= (i < choices_ && experts[i] < 0) << i;
       earlier += share_.follows(experts[i]);
-    }
-    if (!live && threadIdx.x == 0) {
-      own_ = 1;
-      own_experts_ = 0;
-      slot_ = share_.job.slots.any() && share_.job.slots.slots > 0 ? 0 : kNone;
     }
     rescan(own);
     if (without_expert != 0 && share_.first_expert == 0) {
@@ -102,18 +94,18 @@ class HeldPairs {
   __device__ unsigned first_pair() const { return token_ * share_.bank.top_k + first_choice_; }
 
   // Every load is issued before the first is used.
-  __device__ void read_experts(int choices, int (&experts)[kChoices]) const {
+  __device__ void read_experts(int (&experts)[kChoices]) const {
     const ExpertLookup& lookup = share_.bank.lookup;
     const Strided& ids = lookup.ids;
     const std::int64_t first = ids.offset(token_, first_choice_);
     std::int64_t given[kChoices];
     const auto load = [&](const auto* from) {
 #pragma unroll
-      for (int i = 0; i < kChoices; ++i) given[i] = i < choices ? from[first + i * ids.column_stride] : kNone;
+      for (int i = 0; i < kChoices; ++i) given[i] = i < choices_ ? from[first + i * ids.column_stride] : kNone;
     };
     if (!ids) {
 #pragma unroll
-      for (int i = 0; i < kChoices; ++i) experts[i] = i < choices ? 0 : kNone;
+      for (int i = 0; i < kChoices; ++i) experts[i] = i < choices_ ? 0 : kNone;
       return;
     }
     if (ids.dtype == DType::kI32) {
@@ -143,12 +135,10 @@ class HeldPairs {
 /// For any number of pairs, which it reads twice.
 class SiftedPairs {
  public:
-  static constexpr bool kRehearses = false;
-
   __device__ explicit SiftedPairs(const Share& share) : share_(share), bank_(share.bank) {}
 
   template <class Own, class Skipped>
-  __device__ int scan(bool /*live*/, Own own, Skipped skipped) const {
+  __device__ int scan(Own own, Skipped skipped) const {
     const Job& job = share_.job;
     for (int token = threadIdx.x; token < min(job.tokens, 4 * blockDim.x); token += blockDim.x)
       prefetch_token(job, token);
@@ -222,12 +212,10 @@ class SiftedPairs {
 /// The rows of slabs that are in use, each a pair. It never touches a masked one, so none counts as skipped.
 class SlabRows {
  public:
-  static constexpr bool kRehearses = false;
-
   __device__ explicit SlabRows(const Share& share) : share_(share), lookup_(share.bank.lookup) {}
 
   template <class Own, class Skipped>
-  __device__ int scan(bool /*live*/, Own own, Skipped /*skipped*/) const {
+  __device__ int scan(Own own, Skipped /*skipped*/) const {
     int earlier = 0;
     for (int slab = threadIdx.x; slab < share_.first_expert; slab += blockDim.x) earlier += count_of(slab);
     rescan(own);
