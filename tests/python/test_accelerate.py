@@ -96,6 +96,7 @@ def lone_experts(family, name, **settings):
         ("lfm2_moe", "Lfm2MoeExperts", {}),
         ("minimax_m3_vl", "MiniMaxM3VLExperts", {}),
         ("mixtral", "MixtralExperts", {"hidden_act": "gelu"}),
+        ("mixtral", "MixtralExperts", {"hidden_act": "quick_gelu"}),
         ("openai_privacy_filter", "OpenAIPrivacyFilterExperts", {}),
     ],
 )
@@ -302,6 +303,7 @@ def test_restore_and_save(family, calls, tmp_path):
 def test_restore_gives_peft_back(pair):
     reference, model = pair
     assert torch.equal(logits(moiety.restore(model)), logits(reference))
+    moiety.restore(moiety.accelerate(model).get_base_model())
     with pytest.raises(ValueError, match="does not support mixed"):
         logits(model, adapter_names=NAMES)
 

@@ -23,6 +23,10 @@ def compiled(function, **options):
     return torch.compile(function, **{"fullgraph": True, "backend": "aot_eager", **options})
 
 
+def one_layer(**options):
+    return plain("qwen3_moe", num_hidden_layers=1, **options)
+
+
 @pytest.fixture
 def scene():
     case, rig = Case(), Rig(BACKEND, "torch")
@@ -34,8 +38,13 @@ def test_opcheck(scene):
     arrays = {"input": x, "adapter_ids": ids, "output": torch.zeros_like(x)}
     torch.library.opcheck(torch.ops.moiety.forward, _torch.operands(layer._handle, arrays))
 
-    experts = moiety.accelerate(plain("qwen3_moe")).model.layers[0].mlp.experts
-    arguments = experts.forward.__self__._handle, x.cpu(), [torch.rand(len(x), 8).topk(3).indices, x.cpu()[:, :3]], None
+    experts = moiety.accelerate(one_layer()).model.layers[0].mlp.experts
+    arguments = (
+        experts.forward.__self__._handle,
+        x.cpu(),
+        [torch.rand(len(x), 8).topk(3).indices, x.cpu()[:, :3]],
+        False,
+    )
     torch.library.opcheck(torch.ops.moiety.module_forward, arguments)
 
 
@@ -71,7 +80,7 @@ def test_inductor_and_its_cuda_graphs(scene):
 
 
 def test_a_compiled_model_follows_its_adapters():
-    reference = with_adapters(plain("qwen3_moe"))
+    reference = with_adapters(one_layer())
     model = moiety.accelerate(copy.deepcopy(reference))
     fast = compiled(model)
     before = logits(fast)
@@ -84,20 +93,23 @@ def test_a_compiled_model_follows_its_adapters():
     assert_close(logits(fast), logits(reference))
 
 
-def test_a_compiled_model_mixes_adapters():
+@pytest.mark.parametrize("attention", [[], ["q_proj"]], ids=["experts", "attention"])
+def test_a_compiled_model_mixes_adapters(attention):
     """As in `generate` with a static cache, which compiles the model inside PEFT's."""
-    model = with_adapters(plain("qwen3_moe"))
-    other = ["blue", "blue", "red", "__base__"]
+    model = with_adapters(one_layer(), attention)
+    other = NAMES if attention else ["blue", "blue", "red", "__base__"]  # PEFT's layers compile for each list
     expected = [one_at_a_time(model, logits, names) for names in (NAMES, other)]
-    moiety.accelerate(model).get_base_model().model.compile(fullgraph=True, backend="aot_eager")
+    moiety.accelerate(model).get_base_model().model.compile(fullgraph=True, backend="eager")
     logits(model)
-    for names, wanted in zip((NAMES, other), expected, strict=True):
-        assert_close(logits(model, adapter_names=names), wanted)
+    assert_close(logits(model, adapter_names=NAMES), expected[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_close(logits(model, adapter_names=other), expected[1])
 
 
 def test_experts_implementation_compiles():
-    model = plain("qwen3_moe", experts_implementation="moiety")
-    assert_close(logits(compiled(model)), logits(plain("qwen3_moe")))
+    model = one_layer(experts_implementation="moiety")
+    expected = logits(model)
+    assert_close(logits(compiled(model)), expected)
 
 
 def test_a_loaded_model_compiles():

@@ -111,6 +111,15 @@ check(layer, layer.load_adapter("org/adapter"), 1)
     assert result.returncode == 0, result.stderr
 
 
+def test_a_whole_model_takes_every_shard(hub):
+    result = hub.run("""
+for revision in ("main", "old"):
+    assert not moiety.inspect(moiety._files.whole_model_folder("org/model", revision))["missing_files"]
+""")
+    assert result.returncode == 0, result.stderr
+    assert hub.downloaded == {f"org/model/{file}" for file in [*sharded_model(), *files_in(case.model)]}
+
+
 def test_revision_and_subfolder(hub):
     result = hub.run("""
 layer = moiety.Layer.from_pretrained("org/model", layer=1, device="cpu", revision="old")

@@ -46,7 +46,8 @@ def test_weights_are_read_in_place(family):
 
 
 def test_padded_weights_follow_a_merge():
-    model = moiety.accelerate(with_adapters(plain("deepseek_v3")).to("cuda", torch.bfloat16))
+    model = plain("qwen3_moe", moe_intermediate_size=20, ignore_mismatched_sizes=True, initializer_range=0.2)
+    model = moiety.accelerate(with_adapters(model).to("cuda", torch.bfloat16))
     name = next(iter(moiety.accelerated_layers(model)))
     assert model.get_submodule(name).get_base_layer().forward.__self__.prepare().copied_bytes
     expected = logits(model)

@@ -22,6 +22,7 @@ _FUNCTIONS: dict[ActivationKind, Callable[[Any, float], Any]] = {
     "gelu_tanh": lambda values, _: functional.gelu(values, approximate="tanh"),
     "relu2": lambda values, _: functional.relu(values).square(),
 }
+_QUICK_GELU = 1.702
 _MAGNITUDES = (0.1, 0.5, 1, 2, 3, 6, 12, 50, 1e3, 1e5)
 
 
@@ -30,7 +31,7 @@ def _numbers(module: Any, *names: str) -> list[float]:
 
 
 def _candidates(module: Any) -> Iterator[Activation]:
-    alphas = [1.0, *_numbers(module, "alpha", "swiglu_alpha")]
+    alphas = [1.0, _QUICK_GELU, *_numbers(module, "alpha", "swiglu_alpha")]
     limits = [math.inf, *_numbers(module, "limit", "swiglu_limit")]
     return itertools.starmap(Activation, itertools.product(_FUNCTIONS, alphas, limits, (0.0, 1.0)))
 

@@ -14,7 +14,7 @@ from .experts import BY_INTERFACE, ModuleExperts
 from .names import check_count
 from .patches import Patches, has_own_forward
 from .weights import check_supported
-from .wrappers import run_for_each_adapter, unwrap
+from .wrappers import hooked_names, run_for_each_adapter, unwrap
 
 _ATTRIBUTE = "_moiety_block"
 
@@ -36,6 +36,7 @@ class AcceleratedBlock:
             raise UnsupportedError("another library has replaced its forward method")
         self._block, self._name = block, name
         self._input_shape: Sequence[int] = ()
+        self._name_count = 0  # of the present call
         self._patches, self._wrapper_patches = Patches(), Patches()
         self._hook = block.register_forward_pre_hook(self._before_block, with_kwargs=True)
         vars(block)[_ATTRIBUTE] = self
@@ -66,6 +67,14 @@ class AcceleratedBlock:
         self.experts.release()
         del vars(self._block)[_ATTRIBUTE]
 
+    def take_names(self) -> None:
+        """Takes `adapter_names` out of PEFT's hooks, for which a compiler would make a graph for each list of names."""
+        names = hooked_names(getattr(self._block, self._name), unhook=True)
+        self.experts.adapter_names, self._name_count = names, len(names or ())
+
+    def drop_names(self) -> None:
+        self.experts.adapter_names, self._name_count = None, 0
+
     def _adopt_wrappers(self) -> None:
         """They stay in the model, since PEFT knows its adapters by them, and hands them `adapter_names`."""
         places = list(_places(self._block))
@@ -89,26 +98,27 @@ class AcceleratedBlock:
                 self._adopt_wrappers()
                 break
 
-    def _check_names(self, names: Sequence[str], x: Any) -> None:
+    def _check_names(self, count: int, x: Any) -> None:
         shape = self._input_shape
         if len(shape) != 3 or shape[0] * shape[1] != x.numel() // x.shape[-1]:
             raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")
-        check_count(names, shape[0])
+        check_count(count, shape[0])
 
     def _forward_experts(self, wrapper: Any, x: Any, *routing: Any, adapter_names: Sequence[str] | None = None) -> Any:
-        if adapter_names is not None:
-            self._check_names(adapter_names, x)
+        """The experts find the names themselves, even where PEFT's hook passes them here too."""
+        if adapter_names is not None or self._name_count:
+            self._check_names(self._name_count if adapter_names is None else len(adapter_names), x)
         if not self.experts.needs_gradient(x, *routing):
-            return self.experts(x, routing[0], routing[1], adapter_names)
-        if adapter_names is None:
-            return type(wrapper).forward(wrapper, x, *routing)
-        return run_for_each_adapter(self.experts.wrappers, adapter_names, partial(self.experts.original, x, *routing))
+            return self.experts(x, *routing)
+        if names := adapter_names or self.experts.adapter_names:
+            return run_for_each_adapter(self.experts.wrappers, names, partial(self.experts.original, x, *routing))
+        return type(wrapper).forward(wrapper, x, *routing)
 
     def _forward_neighbour(self, layer: Any, x: Any, *others: Any, **keywords: Any) -> Any:
         """An adapted router or shared expert. PEFT cannot mix adapters on parameters, or on flattened sequences."""
         names = keywords.pop("adapter_names", None)
         if names is not None and (hasattr(layer, "parameter_name") or x.ndim == 2):
-            self._check_names(names, x)
+            self._check_names(len(names), x)
             if hasattr(layer, "parameter_name"):
                 wrappers, module = unwrap(layer)
                 return run_for_each_adapter(wrappers, names, partial(module, x, *others, **keywords))

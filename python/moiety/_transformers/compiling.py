@@ -7,35 +7,25 @@ Python.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 
 from .. import _handles
 
-_SEPARATOR = "\n"
 
-
-def _run(handle: int, x: torch.Tensor, routing: list[torch.Tensor], names: str | None) -> Any:
+def _run(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:
     with torch.no_grad():
-        return _handles.find(handle).run_compiled(
-            x.contiguous(), routing, None if names is None else names.split(_SEPARATOR)
-        )
+        return _handles.find(handle).run_untraced(x.contiguous(), *routing, adapted=adapted)
 
 
-def _run_fake(handle: int, x: torch.Tensor, *others: object) -> torch.Tensor:
+def _run_fake(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
 torch.library.define(
     "moiety::module_forward",
-    "(SymInt handle, Tensor x, Tensor[] routing, str? names) -> Tensor",
+    "(SymInt handle, Tensor x, Tensor[] routing, bool adapted) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 torch.library.impl("moiety::module_forward", "CompositeExplicitAutograd", _run)
 torch.library.register_fake("moiety::module_forward", _run_fake)
-
-
-def run_module(handle: int, x: Any, routing: list[Any], names: Sequence[str] | None) -> Any:
-    return torch.ops.moiety.module_forward(handle, x, routing, None if names is None else _SEPARATOR.join(names))
+module_forward = torch.ops.moiety.module_forward

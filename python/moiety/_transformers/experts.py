@@ -14,8 +14,9 @@ from .._block import Options
 from .._config import Routing
 from .._errors import UnsupportedError
 from .._experts import Experts
-from . import compiling, weights
+from . import weights
 from .changes import Stamp, stamp, unwatch, watch
+from .compiling import module_forward
 from .names import token_ids
 from .registration import NAME
 from .slots import Slots
@@ -32,7 +33,8 @@ class ModuleExperts:
         self.module = module
         self.layout = Layout.of(module)
         self.wrappers: Sequence[Any] = ()
-        self._names = self.layout.parameters
+        self.adapter_names: Sequence[str] | None = None  # of the present call, where PEFT's hooks do not pass them
+        self._parameter_names = self.layout.parameters
         self._options = options
         self._handle = _handles.handle_for(self)
         self._forget_experts()
@@ -96,13 +98,13 @@ class ModuleExperts:
 
     def _find_places(self, top_k: int) -> list[object]:
         places: list[object] = [top_k]
-        for name in self._names:
+        for name in self._parameter_names:
             parameter = self.module._parameters.get(name)
             places.append(None if parameter is None else (parameter.data_ptr(), parameter.shape, parameter.stride()))
         return places
 
     def _stamps(self) -> list[Stamp]:
-        return [stamp(self.module._parameters[name]) for name in self._names]
+        return [stamp(self.module._parameters[name]) for name in self._parameter_names]
 
     def _current(self, top_k: int) -> Experts:
         if self._experts is None or self._find_places(top_k) != self._places:
@@ -125,28 +127,23 @@ class ModuleExperts:
             self._unwatch()
         return needed
 
-    def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, names: Sequence[str] | None = None) -> Any:
+    def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool = True) -> Any:
         if torch.compiler.is_compiling():
-            return compiling.run_module(self._handle, x, [expert_ids, expert_weights], names)
-        return self.run(x, expert_ids, expert_weights, names)
+            return module_forward(self._handle, x, [expert_ids, expert_weights], adapted)
+        return self.run_untraced(x, expert_ids, expert_weights, adapted=adapted)
 
-    def run_compiled(self, x: Any, routing: Sequence[Any], names: Sequence[str] | None) -> Any:
-        # torch does not compile again for hooks that a module has gained, as it does with PEFT's `adapter_names`.
-        if names is None and self.wrappers:
-            names = hooked_names(self.wrappers[0])
-        return self.run(x, routing[0], routing[1], names)
-
-    def run(self, x: Any, expert_ids: Any, expert_weights: Any, names: Sequence[str] | None) -> Any:
+    def run_untraced(self, x: Any, expert_ids: Any, expert_weights: Any, *, adapted: bool) -> Any:
         experts = self._current(expert_ids.shape[-1])
         device = self.module._parameters["down_proj"].device
-        adapter_ids = self._adapter_ids(experts, names, x.numel() // x.shape[-1], device) if self.wrappers else None
+        adapter_ids = self._adapter_ids(experts, x.numel() // x.shape[-1], device) if adapted else None
         if x.device == device:
             return experts(x, Routing(expert_ids, expert_weights), adapter_ids)
         routing = Routing(expert_ids.to(device), expert_weights.to(device))
         return experts(x.to(device), routing, adapter_ids).to(x.device)
 
-    def _adapter_ids(self, experts: Experts, names: Sequence[str] | None, tokens: int, device: Any) -> Any:
+    def _adapter_ids(self, experts: Experts, tokens: int, device: Any) -> Any:
         wrappers = self.wrappers
+        names = self.adapter_names or hooked_names(wrappers[0])
         if self._slots is None:
             self._slots = Slots(experts, self.layout, wrappers)
         if names is None:
@@ -178,18 +175,18 @@ class ModuleExperts:
         """Stands for the module's `forward`. While PEFT's own code runs, it has parametrised the module."""
         if "parametrizations" in self.module._modules or self.needs_gradient(hidden_states, top_k_weights):
             return self.original(hidden_states, top_k_index, top_k_weights)
-        return self(hidden_states, top_k_index, top_k_weights)
+        return self(hidden_states, top_k_index, top_k_weights, adapted=False)
 
 
-@torch.compiler.assume_constant_result  # so a compiler runs it, where it could not trace it
+@torch.compiler.disable
 def _take_over(module: Any) -> None:
-    if BY_INTERFACE not in vars(module):
-        vars(module)[BY_INTERFACE] = ModuleExperts(module, {})
+    vars(module)[BY_INTERFACE] = ModuleExperts(module, {})
 
 
 def forward_by_interface(module: Any, *inputs: Any, **keywords: Any) -> Any:
     """What `experts_implementation="moiety"` calls."""
-    _take_over(module)
+    if not hasattr(module, BY_INTERFACE):
+        _take_over(module)
     if "parametrizations" in module._modules and not torch.is_grad_enabled():
         warnings.warn(
             "PEFT adds its adapters to the experts' weights in every call, so they do not run on moiety; "

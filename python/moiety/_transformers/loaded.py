@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from .._config import Columns, GateUp, Orientation
 from .._errors import AssumptionWarning, InvalidArgumentError, UnsupportedError
 from .._files import Source, adapter_folder, layout_to_native
 from .._layer import Layer
-from . import compiling
+from .compiling import module_forward
 from .dense_adapters import DenseAdapters
 from .names import BASE, check_count, token_ids
 from .selection import Selection
@@ -38,17 +39,14 @@ class LoadedBlock(torch.nn.Module):
                 "a model from moiety.load_model has no backward pass; to train, use transformers and moiety.accelerate"
             )
         if torch.compiler.is_compiling():
-            output = compiling.run_module(self._handle, hidden_states, [], None)
+            output = module_forward(self._handle, hidden_states, [], True)
         else:
-            output = self.run(hidden_states)
+            output = self.run_untraced(hidden_states)
         return (output, None) if self._returns_pair else output
 
-    def run_compiled(self, x: Any, *unused: object) -> Any:
-        return self.run(x)
-
-    def run(self, x: Any) -> Any:
+    def run_untraced(self, x: Any, adapted: bool = True) -> Any:
         selection = self._selection
-        name = selection.for_all()
+        name = selection.for_all() if adapted else BASE
         if name is None:
             ids = tuple(map(selection.ids.__getitem__, selection.for_each(len(x))))
             adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device)
@@ -79,17 +77,24 @@ class LoadedModel(torch.nn.Module):
             raise InvalidArgumentError(f"adapter_names: expected a list with a name for each sequence, got {names!r}")
         self._check_loaded(names, "adapter_names")
         inputs = [*arguments[:1], *(keywords.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
-        check_count(names, next((len(tensor) for tensor in inputs if tensor is not None), len(names)))
+        check_count(len(names), next((len(tensor) for tensor in inputs if tensor is not None), len(names)))
         self._select(list(names), generating)
         try:
             return method(*arguments, **keywords)
         finally:
             self._select(None, False)
 
-    def __call__(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
-        if adapter_names is None:
-            return super().__call__(*arguments, **keywords)
-        return self._run_with(adapter_names, False, super().__call__, *arguments, **keywords)
+    @staticmethod
+    def forward_over(original: Any) -> Any:
+        """The model's `forward`. It keeps the signature of transformers' own, which `generate` reads."""
+
+        @functools.wraps(original)
+        def forward(model: Any, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
+            if adapter_names is None:
+                return original(model, *arguments, **keywords)
+            return model._run_with(adapter_names, False, functools.partial(original, model), *arguments, **keywords)
+
+        return forward
 
     def generate(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
         if adapter_names is None:

@@ -102,7 +102,7 @@ class Checkpoint:
         for index, (layers_path, name) in self._places.items():
             block = LoadedBlock(layers[index], selection, returns_pair)
             model.set_submodule(f"{layers_path}.{index}.{name}", block)
-        model.__class__ = _subclass(LoadedModel, self._class)
+        model.__class__ = _subclass(LoadedModel, self._class, forward=LoadedModel.forward_over(self._class.forward))
         model._adopt(selection, list(layers.values()), DenseAdapters(model, layers_path, moe_layers, selection))
         return model.eval()
 

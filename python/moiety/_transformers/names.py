@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,11 +12,9 @@ from .._errors import InvalidArgumentError
 BASE = "__base__"
 
 
-def check_count(names: Sequence[str], sequences: int) -> None:
-    if len(names) != sequences:
-        raise InvalidArgumentError(
-            f"adapter_names: expected a name for each of {sequences} sequences, got {len(names)}"
-        )
+def check_count(names: int, sequences: int) -> None:
+    if names != sequences:
+        raise InvalidArgumentError(f"adapter_names: expected a name for each of {sequences} sequences, got {names}")
 
 
 @functools.lru_cache(maxsize=32)

@@ -28,5 +28,5 @@ class Selection:
         names = self.names or ()
         copies = max(sequences // len(names), 1) if self.generating else 1
         names = names if copies == 1 else [name for name in names for _ in range(copies)]
-        check_count(names, sequences)
+        check_count(len(names), sequences)
         return names

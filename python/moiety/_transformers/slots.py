@@ -43,7 +43,7 @@ class Slots:
         known = [tuple(names) for names, _, _ in self._tables]
         if known != self._known:
             self._known = known
-            self._unload([choice for choice, copy in self._copies.items() if self._state(choice) != copy.state])
+            self._unload([choice for choice in self._copies if not self._state(choice)])
         return [self._id(choice, choices) for choice in choices]
 
     def refresh(self) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from .block import AcceleratedBlock
 from .loaded import LoadedBlock
 from .placement import layers_on_cpu
 from .weights import changing_weights, has_interface
-from .wrappers import hooks_removed_after_errors, unwrap
+from .wrappers import unwrap
 
 _PEFT_HOOKS = "_enable_peft_forward_hooks"
 
@@ -49,6 +50,30 @@ def _find_experts(parent: Any, prefix: str = "") -> Iterator[_Found]:
 
 def _tuners(model: Any) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ == "LoraModel"]
+
+
+@torch.compiler.disable  # the blocks must really have the names while a graph runs, so this is never only traced
+def _for_each(blocks: list[Any], method: Callable[[AcceleratedBlock], None]) -> None:
+    for block in filter(None, map(AcceleratedBlock.of, blocks)):
+        method(block)
+
+
+@contextmanager
+def _peft_hooks(tuner: Any, blocks: list[Any], *arguments: Any, **keywords: Any) -> Iterator[None]:
+    """PEFT's own context leaves its hooks after an exception, and later calls would get the failed one's adapters."""
+    mixed = keywords.get("adapter_names") is not None
+    if mixed and not keywords["adapter_names"]:
+        raise InvalidArgumentError("adapter_names: it is empty; expected a name for each sequence")
+    hooks = getattr(type(tuner), _PEFT_HOOKS)(tuner, *arguments, **keywords)
+    hooks.__enter__()
+    try:
+        if mixed:
+            _for_each(blocks, AcceleratedBlock.take_names)
+        yield
+    finally:
+        hooks.__exit__(None, None, None)
+        if mixed:
+            _for_each(blocks, AcceleratedBlock.drop_names)
 
 
 def _place(module: Any, device: Any, on_cpu: set[Any]) -> None:
@@ -107,7 +132,7 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
     if not taken:
         raise UnsupportedError(f"moiety can run none of this model's MoE layers. {reasons}")
     for tuner in _tuners(model):
-        vars(tuner)[_PEFT_HOOKS] = partial(hooks_removed_after_errors, tuner)
+        vars(tuner)[_PEFT_HOOKS] = partial(_peft_hooks, tuner, [found.block for found in everything])
     if refused:
         warnings.warn(f"moiety left some MoE layers to transformers. {reasons}", stacklevel=3)
     logging.getLogger("moiety").info("took %d of %d MoE layers: %s", taken, len(everything), accelerated_layers(model))

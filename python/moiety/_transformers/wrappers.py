@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -40,11 +40,14 @@ def check_mixable(wrappers: Sequence[Any]) -> None:
             raise InvalidArgumentError("adapter_names: an adapter is merged; call unmerge_adapter first")
 
 
-def hooked_names(wrapper: Any) -> Sequence[str] | None:
-    """The `adapter_names` that PEFT would pass to the wrapper now."""
+def hooked_names(wrapper: Any, *, unhook: bool = False) -> Sequence[str] | None:
+    """The `adapter_names` that PEFT's hooks would pass to the wrapper now."""
     names = None
-    for hook in wrapper._forward_pre_hooks.values():
-        names = getattr(hook, "keywords", {}).get("adapter_names", names)
+    for key, hook in list(wrapper._forward_pre_hooks.items()):
+        if "adapter_names" in getattr(hook, "keywords", ()):
+            names = hook.keywords["adapter_names"]
+            if unhook:
+                del wrapper._forward_pre_hooks[key]
     return names
 
 
@@ -80,14 +83,3 @@ def run_for_each_adapter(wrappers: Sequence[Any], names: Sequence[str], run: Cal
             for part, earlier in zip(parts, merged or parts, strict=True)
         ]
     return tuple(merged) if isinstance(result, tuple) else merged[0]
-
-
-@contextmanager
-def hooks_removed_after_errors(tuner: Any, *arguments: Any, **keywords: Any) -> Iterator[None]:
-    """PEFT's own context leaves its hooks after an exception, and later calls would get the failed one's adapters."""
-    hooks = type(tuner)._enable_peft_forward_hooks(tuner, *arguments, **keywords)
-    hooks.__enter__()
-    try:
-        yield
-    finally:
-        hooks.__exit__(None, None, None)
