@@ -5,10 +5,12 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "moiety/experts.hpp"
+#include "moiety/parallel.hpp"
 #include "moiety/quantize.hpp"
 
 namespace moiety {
@@ -29,6 +31,8 @@ struct LayerOptions : Options {
   Shard shard;
   /// The same for the shared expert; `shard` by default. Only slice 0 adds its down's bias, and latent_out's.
   std::optional<Shard> shared_shard;
+  /// With a group, the three above follow from it, and the layer's output is the whole's.
+  ParallelOptions parallel;
 };
 
 struct LoadOptions : LayerOptions {
@@ -46,6 +50,27 @@ struct LayerBatch {
   TensorView router_logits;  ///< optional, [T, E]: used in place of the router's product W x and its adapter
   Routing replay;            ///< optional: used in place of the router
   Routing record;            ///< optional: receives the routing, without routed_scaling_factor
+  /// For a reduce-scatter: how many of the tokens each rank gets, in order. The output holds this rank's only.
+  std::span<const std::int64_t> token_counts;
+};
+
+/// A call between its steps. Other work, and steps of other calls, may come between them, in the same order on every
+/// rank. Its batch, workspace and layer must outlive it. Steps that are left out run when it is destroyed.
+class PendingCall {
+ public:
+  class Impl;
+  explicit PendingCall(std::unique_ptr<Impl> impl);
+  PendingCall(PendingCall&&) noexcept;
+  PendingCall& operator=(PendingCall&&) noexcept;
+  ~PendingCall();
+
+  /// Waits for the tokens, runs this rank's experts, and starts to return the results.
+  void run_experts();
+  /// Waits for the results, and fills the output.
+  void combine();
+
+ private:
+  std::unique_ptr<Impl> impl_;  // null if the dispatch did it all
 };
 
 struct LoadedAdapter {
@@ -88,6 +113,12 @@ class Layer {
   /// than `reserve` was told.
   void forward(const LayerBatch& batch, Stream stream = {});
   void reserve(std::int64_t tokens);
+  /// The first step of `forward`: routes, and starts to send the tokens. With a group, the workspace may be empty
+  /// outside a CUDA graph's capture.
+  PendingCall dispatch(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
+  /// In place of `dispatch`, for a rank that cannot make its batch while the others call. It fails as a bad batch
+  /// would.
+  PendingCall decline(const std::string& reason, Stream stream = {}) const;
   /// The router alone: fills `batch.record`, and ignores `batch.output`.
   void route(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
 

@@ -162,6 +162,9 @@ typedef struct moiety_batch {
   /* For the experts alone. With slab_counts the input is E slabs of T / E rows, and there is no routing. */
   moiety_tensor slab_counts; /* [E]: how many rows of each slab are in use. The other rows of the output stay */
   int64_t expected_pairs;    /* about how many pairs reach these experts, or 0; it affects only the speed */
+  /* For a reduce-scatter: how many of the tokens each of `token_count_ranks` ranks gets. */
+  const int64_t* token_counts;
+  size_t token_count_ranks;
 } moiety_batch;
 void moiety_batch_init(moiety_batch* batch, size_t struct_size);
 
@@ -178,6 +181,64 @@ typedef struct moiety_hook_call {
 
 /** Anything but MOIETY_OK ends the forward, which returns MOIETY_CALLBACK_FAILED. */
 typedef moiety_status (*moiety_hook)(void* user, const moiety_hook_call* call);
+
+/* ---- Several ranks ---- */
+
+/** Layers keep what it stands for alive, so it may be destroyed once they are made. */
+typedef struct moiety_communicator moiety_communicator;
+
+typedef struct moiety_message {
+  void* data;
+  size_t bytes;
+  int32_t peer; /* it may be this rank */
+} moiety_message;
+
+/** A transport of your own. `exchange` and `all_reduce` start a transfer, and set a ticket that `wait` gets once; one
+ * that finishes them at once needs no `wait`. None may wait for ever. `abort` and `release` are optional. */
+typedef struct moiety_transport {
+  size_t struct_size;
+  void* user;
+  int32_t rank;
+  int32_t size;
+  moiety_device device;
+  moiety_status (*exchange)(void* user, const moiety_message* sends, size_t send_count, const moiety_message* receives,
+                            size_t receive_count, moiety_stream stream, int64_t* ticket);
+  moiety_status (*all_reduce)(void* user, const moiety_tensor* values, moiety_stream stream, int64_t* ticket);
+  moiety_status (*wait)(void* user, int64_t ticket, moiety_stream stream);
+  void (*abort)(void* user);
+  void (*release)(void* user);
+} moiety_transport;
+void moiety_transport_init(moiety_transport* transport, size_t struct_size);
+moiety_status moiety_communicator_create(const moiety_transport* transport, moiety_communicator** communicator);
+
+enum { MOIETY_NCCL_ID_BYTES = 128 };
+/** One rank fills `id`, and gives it to the others by any means. Then all connect at once. */
+moiety_status moiety_make_nccl_id(void* id);
+moiety_status moiety_connect_nccl(const void* id, int32_t rank, int32_t size, moiety_device device,
+                                  double timeout_seconds, moiety_communicator** communicator);
+/** Fails if a transfer has, as one in a replayed graph may. It does not wait. */
+moiety_status moiety_communicator_check(const moiety_communicator* communicator);
+void moiety_communicator_destroy(moiety_communicator* communicator);
+
+enum { MOIETY_PAYLOAD_PLAIN, MOIETY_PAYLOAD_FP8, MOIETY_PAYLOAD_NVFP4 };
+enum { MOIETY_ALL_REDUCE, MOIETY_REDUCE_SCATTER, MOIETY_NO_REDUCTION };
+enum { MOIETY_OVERLAP_NONE, MOIETY_OVERLAP_SINGLE_BATCH, MOIETY_OVERLAP_TWO_BATCH };
+
+typedef struct moiety_parallel {
+  size_t struct_size;
+  const moiety_communicator* expert_group;
+  const moiety_communicator* tensor_group;
+  const char* dispatcher;         /* null for "standard" */
+  const int32_t* placement;       /* optional: the experts of each rank of expert_group, end to end */
+  const size_t* placement_counts; /* how many each of them has */
+  int32_t capacity;
+  int32_t peer_capacity;
+  int32_t payload;
+  int32_t reduction;
+  int32_t overlap;
+  int32_t fully_sharded_adapters;
+} moiety_parallel;
+void moiety_parallel_init(moiety_parallel* parallel, size_t struct_size);
 
 /* ---- Layers ---- */
 
@@ -208,6 +269,7 @@ typedef struct moiety_options {
   int32_t fp8_activations;
   int32_t max_sms;
   size_t max_workspace_bytes;
+  const moiety_parallel* parallel; /* for a whole layer; null for one rank */
 } moiety_options;
 void moiety_options_init(moiety_options* options, size_t struct_size);
 
@@ -250,6 +312,13 @@ moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, voi
 /** Sizes a whole layer's own workspace for up to `tokens` tokens, so that such calls allocate nothing and can be
  * captured. */
 moiety_status moiety_reserve(moiety_layer* layer, int64_t tokens);
+/** moiety_forward in steps, between which other work may come. The batch's tensors, the workspace and the layer must
+ * last until moiety_combine, which ends the call whatever it returns, and runs the experts if they have not run. */
+typedef struct moiety_pending_call moiety_pending_call;
+moiety_status moiety_dispatch(moiety_layer* layer, const moiety_batch* batch, void* workspace, size_t workspace_bytes,
+                              moiety_stream stream, moiety_pending_call** call);
+moiety_status moiety_run_experts(moiety_pending_call* call);
+moiety_status moiety_combine(moiety_pending_call* call);
 /** The router alone: fills `record_ids` and `record_weights`. It needs a workspace. */
 moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
                            size_t workspace_bytes, moiety_stream stream);

@@ -2,6 +2,7 @@
 
 from ._arrays import Array, Tensors
 from ._block import Options
+from ._communicator import Communicator
 from ._config import (
     Activation,
     ExpertsConfig,
@@ -32,6 +33,16 @@ from ._files import inspect
 from ._layer import Layer
 from ._native import HostAdapter, best_device
 from ._native import __version__ as __version__
+from ._parallel import (
+    DispatchCall,
+    Dispatcher,
+    LayerOptions,
+    PendingCall,
+    Rows,
+    dispatcher_names,
+    register_dispatcher,
+    register_fused_dispatch,
+)
 from ._quantize import quantize
 from ._transformers import accelerate, accelerated_layers, load_model, restore
 
@@ -43,7 +54,10 @@ __all__ = [
     "BadFileError",
     "Call",
     "CommunicationError",
+    "Communicator",
     "DeviceError",
+    "DispatchCall",
+    "Dispatcher",
     "Error",
     "ExpertWeights",
     "Experts",
@@ -54,16 +68,19 @@ __all__ = [
     "InvalidArgumentError",
     "Layer",
     "LayerConfig",
+    "LayerOptions",
     "LayerWeights",
     "Lora",
     "Options",
     "OutOfMemoryError",
+    "PendingCall",
     "Problem",
     "Quantized",
     "Requests",
     "RouterConfig",
     "RouterWeights",
     "Routing",
+    "Rows",
     "Runner",
     "Tensors",
     "UnsupportedError",
@@ -71,9 +88,12 @@ __all__ = [
     "accelerated_layers",
     "backend_names",
     "best_device",
+    "dispatcher_names",
     "inspect",
     "load_model",
     "quantize",
     "register_backend",
+    "register_dispatcher",
+    "register_fused_dispatch",
     "restore",
 ]

@@ -32,6 +32,9 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "gate_up": get_args(GateUp),
     "dtype": ("float32", "float16", "bfloat16"),
     "format": ("plain", *get_args(WeightFormat)),
+    "payload": ("plain", "fp8", "nvfp4"),
+    "reduction": ("all_reduce", "reduce_scatter", "none"),
+    "overlap": ("none", "single_batch", "two_batch"),
 }
 _SHORT_DTYPES = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
 

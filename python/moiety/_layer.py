@@ -1,14 +1,28 @@
 from __future__ import annotations
 
+import math
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._arrays import Array, ArrayT, Ids, KindName, Tensors, as_floats, as_written, kind_named, kind_of, torch_using_gpu
-from ._block import Adapter, Block, Options, adapter_to_native, options_to_native, wait_for
+from ._arrays import (
+    NUMPY,
+    Array,
+    ArrayT,
+    Ids,
+    Kind,
+    KindName,
+    Tensors,
+    as_floats,
+    as_written,
+    kind_named,
+    kind_of,
+    torch_using_gpu,
+)
+from ._block import Adapter, Block, adapter_to_native, wait_for
 from ._config import (
     Columns,
     GateUp,
@@ -26,6 +40,7 @@ from ._config import (
 )
 from ._errors import AssumptionWarning, InvalidArgumentError
 from ._files import Source, adapter_folder, layout_to_native, model_folder
+from ._parallel import LayerOptions, PendingCall, Ranks, reason_of
 from ._quantize import RoundedFormat, rounding_to_native
 
 if TYPE_CHECKING:
@@ -49,7 +64,7 @@ def _expert_list(local_experts: Iterable[int] | None) -> list[int]:
 
 
 class Layer(Block[_native.Layer]):
-    """A whole MoE block: router, routed experts and shared expert. Threads may call it at once."""
+    """A whole MoE block: router, routed experts and shared expert. Without groups, threads may call it at once."""
 
     def __init__(
         self,
@@ -59,13 +74,16 @@ class Layer(Block[_native.Layer]):
         local_experts: Iterable[int] | None = None,
         shard: tuple[int, int] | None = None,
         shared_shard: tuple[int, int] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[LayerOptions],
     ) -> None:
         """Over weights that the caller owns, as `Experts` is. `weights.routed` holds the local experts only."""
-        arrays = weights_to_native(vars(weights))
-        native_options = options_to_native(
-            options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
-        )
+        self._ranks = Ranks(options, getattr(weights.router.weight, "device", "cpu"))
+        self._cuts_adapters = False
+        with self._ranks.together():
+            arrays = weights_to_native(vars(weights))
+            native_options = self._ranks.options_to_native(
+                options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+            )
         wait_for(arrays)
         self._adopt(_native.Layer.create(config_to_native(config), arrays, native_options), arrays, native_options)
 
@@ -93,7 +111,7 @@ class Layer(Block[_native.Layer]):
         local_experts: Iterable[int] | None = None,
         shard: tuple[int, int] | None = None,
         shared_shard: tuple[int, int] | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[LayerOptions],
     ) -> Layer:
         """Loads one layer of the Hugging Face checkpoint in a folder, or of a hub name's.
 
@@ -102,16 +120,20 @@ class Layer(Block[_native.Layer]):
         checkpoint's. `local_experts` are the routed experts to hold; the others add nothing to the output. `quantize`
         and `group_size` round the routed experts as they are read, as `moiety.quantize` does. `shard` is the slice of
         their width to hold, as (index, count). `shared_shard` is the shared expert's; by default the same.
+        `expert_group` and `tensor_group` spread the layer over several ranks; see `LayerOptions`.
         """
-        native_options = options_to_native(
-            options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
-        )
-        if quantize is not None:
-            native_options["quantize"] = rounding_to_native(quantize, group_size)
-        device_name, layer = _device_name(device), operator.index(layer)
-        dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
-        folder = model_folder(source, layer, revision, subfolder)
         self = cls.__new__(cls)
+        self._ranks = Ranks(options, device)
+        self._cuts_adapters = bool(self._ranks.groups)
+        with self._ranks.together():
+            native_options = self._ranks.options_to_native(
+                options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+            )
+            if quantize is not None:
+                native_options["quantize"] = rounding_to_native(quantize, group_size)
+            device_name, layer = _device_name(device), operator.index(layer)
+            dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
+            folder = model_folder(source, layer, revision, subfolder)
         self._adopt(
             _native.Layer.read(folder, layer, device_name, dtype_number, no_combine, native_options), {}, native_options
         )
@@ -153,13 +175,33 @@ class Layer(Block[_native.Layer]):
         fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
         `columns` and `gate_up` override that. If it raises, nothing has changed.
         """
-        if isinstance(adapter, (str, os.PathLike)):
-            adapter = self._read_adapter(adapter, revision, subfolder, layout_to_native(orientation, columns, gate_up))
-        elif revision or subfolder or orientation or columns or gate_up:
-            raise InvalidArgumentError(
-                "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
-            )
-        return super().load_adapter(adapter, id=id)
+        with self._ranks.together(self._stream()):
+            if isinstance(adapter, (str, os.PathLike)):
+                layout = layout_to_native(orientation, columns, gate_up)
+                adapter = self._read_adapter(adapter, revision, subfolder, layout)
+            elif revision or subfolder or orientation or columns or gate_up:
+                raise InvalidArgumentError(
+                    "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
+                )
+            part = self._own_part(adapter)
+            if self._ranks.groups:
+                super().adapter_bytes(part)  # raises what the arrays' conversion would
+        return super().load_adapter(part, id=id)
+
+    def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
+        if self._ranks.groups:
+            with self._ranks.together(self._stream()):
+                super().adapter_bytes(adapter)
+                if check_finite:
+                    _native.check_finite(adapter_to_native(adapter), self._stream())
+        super().attach_adapter(id, adapter, check_finite=check_finite and not self._ranks.groups)
+
+    def adapter_bytes(self, adapter: Adapter | None = None) -> int:
+        return super().adapter_bytes(None if adapter is None else self._own_part(adapter))
+
+    def _own_part(self, adapter: Adapter) -> Adapter:
+        """A layer that was loaded over groups takes arrays for the whole layer."""
+        return self.part_of(adapter) if self._cuts_adapters and isinstance(adapter, Mapping) else adapter
 
     def read_adapter(
         self,
@@ -203,6 +245,7 @@ class Layer(Block[_native.Layer]):
         replay: Routing | None = None,
         record: Routing | None = None,
         workspace: Array | None = None,
+        token_counts: Sequence[int] | None = None,
     ) -> ArrayT:
         """Runs `x` [..., H] on torch's current stream, and returns an array of its kind, dtype and device.
 
@@ -210,8 +253,23 @@ class Layer(Block[_native.Layer]):
         none. `out` receives the output and may be `x`. Slots whose entry in `enabled` is 0 act as none, and `ranks`
         limits how many of each slot's ranks are read. `router_logits` [..., E] replaces the router's product, and
         `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is scratch memory of
-        `workspace_bytes`, for a caller who wants to own it.
+        `workspace_bytes`, for a caller who wants to own it. `token_counts` says how many tokens a reduce-scatter gives
+        each rank; by default nearly equal numbers.
         """
+        in_steps = bool(self._ranks.groups) and not (hasattr(x, "is_cuda") and kind_of(x, "x").is_tracing())
+        if in_steps or self._ranks.scatters or token_counts is not None:
+            return self.dispatch(
+                x,
+                adapter_ids,
+                out=out,
+                enabled=enabled,
+                ranks=ranks,
+                router_logits=router_logits,
+                replay=replay,
+                record=record,
+                workspace=workspace,
+                token_counts=token_counts,
+            ).combine()
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
         arrays = self._arrays(x, adapter_ids, enabled, ranks, replay, workspace)
@@ -221,6 +279,49 @@ class Layer(Block[_native.Layer]):
         arrays["output"] = output
         self._forward(kind, arrays)
         return output
+
+    def dispatch(
+        self,
+        x: ArrayT,
+        adapter_ids: Ids | int | Requests | None = None,
+        *,
+        out: ArrayT | None = None,
+        enabled: Ids | None = None,
+        ranks: Ids | None = None,
+        router_logits: Array | None = None,
+        replay: Routing | None = None,
+        record: Routing | None = None,
+        workspace: Array | None = None,
+        token_counts: Sequence[int] | None = None,
+    ) -> PendingCall[ArrayT]:
+        """The first step of a call: it routes, and starts to send the tokens. The result has the other two."""
+        kind: Kind = NUMPY
+        try:
+            kind = kind_of(x, "x")
+            x = kind.floats(x, "x")
+            arrays = self._arrays(x, adapter_ids, enabled, ranks, replay, workspace)
+            arrays |= self._router_arrays(router_logits, record)
+            counts = self._ranks.token_counts(token_counts, math.prod(x.shape[:-1]))
+            if self._ranks.scatters and out is None:
+                out = kind.empty(x, (counts[self._ranks.rank], x.shape[-1]))
+            output: ArrayT = self._output(kind, x, out)
+            steps = self._native.prepare_steps(arrays | {"output": output}, counts, self._stream())
+        except Exception as error:
+            if not self._ranks.groups:
+                raise
+            return self._decline(error, kind, x)
+        steps.dispatch()
+        return PendingCall(self, steps, output)
+
+    def _decline(self, error: Exception, kind: Kind, x: ArrayT) -> PendingCall[ArrayT]:
+        """The other ranks are making this call, so this one must serve their tokens or tell them."""
+        no_tokens = kind.empty(x, (0, self.hidden_size), "float32")
+        steps = self._native.prepare_steps({"input": no_tokens}, [], self._stream())
+        try:
+            steps.decline(reason_of(error))
+        except InvalidArgumentError:
+            raise error from None
+        return PendingCall(self, steps, x, error)
 
     def route(
         self,

@@ -38,6 +38,9 @@ PythonCall::~PythonCall() {
   if (bytes <= kMostBytesKept) spare_buffers = std::move(buffers_);
 }
 
+void PythonCall::suspend() const { current_call = outer_; }
+void PythonCall::resume() { outer_ = std::exchange(current_call, this); }
+
 PythonCall* PythonCall::current() { return current_call; }
 
 TensorView PythonCall::take(nb::handle object, std::string_view name, Role role) {

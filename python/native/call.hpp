@@ -44,6 +44,10 @@ class PythonCall {
   /// Brings outputs back to the host. Call it without the GIL.
   void finish() const;
 
+  /// For a call in steps, which is `current` only during them and when it is destroyed.
+  void suspend() const;
+  void resume();
+
   /// The innermost call on this thread, if any.
   static PythonCall* current();
   nb::handle input() const { return input_object_; }

@@ -17,6 +17,7 @@
 #include "moiety/inspect.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
+#include "parallel.hpp"
 
 namespace moiety::python {
 namespace {
@@ -59,6 +60,7 @@ AnyOptions to_options(const nb::dict& values) {
   read("max_workspace_bytes", options.max_workspace_bytes);
   if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) {
     read("local_experts", options.local_experts);
+    options.parallel = to_parallel_options(values);
     const auto read_shard = [&](const char* name) {
       std::optional<std::pair<int, int>> given;
       read(name, given);
@@ -296,6 +298,13 @@ void bind_layer(nb::module_& module) {
                   })
       .def("forward", &Self::run<LayerBatch, &Layer::forward>)
       .def("route", &Self::run<LayerBatch, &Layer::route>)
+      .def(
+          "prepare_steps",
+          [](const Self& self, nb::dict arrays, std::vector<std::int64_t> token_counts, std::uintptr_t stream) {
+            return std::make_unique<Steps>(self.level, self.callee, std::move(arrays), std::move(token_counts),
+                                           to_stream(stream));
+          },
+          nb::keep_alive<0, 1>())
       .def("read_adapter", read_adapter)
       .def("part_of", part_of, nb::keep_alive<0, 2>())
       .def("update_weights", update_weights)
@@ -348,8 +357,12 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = moiety_version();
   module.def("best_device", [] { return moiety::Device::best().name(); });
   module.def("quantize", quantize_array);
+  module.def("check_finite", [](nb::handle targets, std::uintptr_t stream) {
+    moiety::check_finite(to_adapter(targets), to_stream(stream));
+  });
   bind_views(module);
   bind_backends(module);
+  bind_parallel(module);
   bind_experts(module);
   bind_layer(module);
   bind_files(module);

@@ -1,5 +1,5 @@
 moiety_add_part(bench batches.cpp bench.cpp check.cpp contenders.cpp costs.cpp floor.cpp host_machine.cpp host_rates.cpp
-  quantized.cpp report.cpp standard.cpp timing.cpp traffic.cpp weight_kind.cpp workload.cpp)
+  packing.cpp quantized.cpp report.cpp standard.cpp timing.cpp traffic.cpp weight_kind.cpp workload.cpp)
 target_link_libraries(moiety_bench PRIVATE OpenMP::OpenMP_CXX)
 # The processor's peak does not depend on the build type.
 set_source_files_properties(host_rates.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -17,6 +17,7 @@ struct Part {
   void (*measure)(const Model&, TokenCounts, Results&);
   std::vector<std::string> shapes;
   std::vector<std::int64_t> tokens;
+  void (*measure_without_weights)(const Machine&, const Shape&, DType, TokenCounts, Results&) = nullptr;
 };
 
 std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
@@ -51,7 +52,9 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
     return parts;
   }
   if (request.suite == "slabs") return {{"slabs", measure_slabs, {"dsv3-ep8", "dsv3-ep32"}, {16, 128}}};
-  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic or slabs, got '{}'", request.suite);
+  if (request.suite == "dispatch") return {{"packing", nullptr, {"dsv3"}, {tokens.back()}, measure_packing}};
+  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic, slabs or dispatch, got '{}'",
+       request.suite);
 }
 
 std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {
@@ -95,8 +98,10 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   const std::unique_ptr<Machine> machine = machine_of(request);
   for (const Part& part : parts) {
     const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
-    for (const std::string& shape : part.shapes)
-      Model::require_memory(*machine, Shape::parse(shape), kind, most_tokens);
+    for (const std::string& name : part.shapes) {
+      const Shape shape = Shape::parse(name);
+      if (part.measure != nullptr) Model::require_memory(*machine, shape, kind, most_tokens);
+    }
   }
 
   progress << "measuring the rates of " << machine->name() << std::endl;
@@ -105,6 +110,10 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   for (const Part& part : parts) {
     for (const std::string& shape : part.shapes) {
       progress << part.name << ": preparing " << shape << std::endl;
+      if (part.measure == nullptr) {
+        part.measure_without_weights(*machine, Shape::parse(shape), kind.dtype, part.tokens, results);
+        continue;
+      }
       const std::string error =
           error_of([&] { part.measure(Model(*machine, Shape::parse(shape), kind), part.tokens, results); });
       if (!error.empty()) results.add(Row{.shape = shape, .error = text("{}: {}", part.name, error)});

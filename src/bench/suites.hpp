@@ -61,6 +61,10 @@ void measure_capped(const Model& model, TokenCounts token_counts, Results& resul
 /// The model is one rank's experts, and gets as many pairs as a rank with these tokens sends.
 void measure_slabs(const Model& model, TokenCounts token_counts, Results& results);
 
+/// The dispatchers' packing, unpacking and summing, against plain copies.
+void measure_packing(const Machine& machine, const Shape& shape, DType dtype, TokenCounts token_counts,
+                     Results& results);
+
 /// What `work` threw, or nothing.
 template <class Work>
 std::string error_of(Work work) {

@@ -181,6 +181,7 @@ LayerBatch layer_batch_from_c(const moiety_batch* given) {
   read(c.router_logits, batch.router_logits, "router_logits");
   read(c.record_ids, batch.record.ids, "record_ids");
   read(c.record_weights, batch.record.weights, "record_weights");
+  if (c.token_count_ranks > 0) batch.token_counts = {required(c.token_counts, "token_counts"), c.token_count_ranks};
   return batch;
 }
 

@@ -4,6 +4,7 @@
 #include "c_api/convert.hpp"
 #include "c_api/growable.hpp"
 #include "c_api/handle.hpp"
+#include "c_api/parallel.hpp"
 
 using namespace moiety;
 using namespace moiety::c_api;
@@ -33,6 +34,7 @@ LoadOptions load_options(const moiety_options* given) {
   if (c.quantize != MOIETY_WEIGHTS_PLAIN)
     options.quantize = {to_enum(c.quantize, WeightFormat::kFp4, "quantize"), c.group_size};
   options.fp8_activations = c.fp8_activations != 0;
+  options.parallel = from_c(c.parallel);
   options.max_sms = c.max_sms;
   options.max_workspace_bytes = c.max_workspace_bytes;
   return options;
@@ -112,6 +114,7 @@ moiety_status moiety_experts_create(const moiety_config* config, const moiety_we
                                    given.latent_in.bias, given.latent_out.weight, given.latent_out.bias}) {
       if (view.defined()) fail(ErrorCode::kInvalidArgument, "weights: the experts alone take only routed and shared");
     }
+    if (chosen.parallel.any()) fail(ErrorCode::kInvalidArgument, "parallel: it is for a whole layer");
     if (!chosen.local_experts.empty()) {
       fail(ErrorCode::kInvalidArgument, "local_experts: the experts alone take an expert_map with each batch");
     }

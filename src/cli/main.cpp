@@ -141,7 +141,9 @@ struct BenchCommand {
   explicit BenchCommand(CLI::App& app)
       : command(*app.add_subcommand("bench", "Time the layer against the hardware's floor")) {
     add_processor(command, device, request.threads);
-    command.add_option("--suite", request.suite, "standard, costs (of features), traffic (uneven batches) or slabs")
+    command
+        .add_option("--suite", request.suite,
+                    "standard, costs (of features), traffic (uneven batches), slabs or dispatch")
         ->type_name("NAME");
     command
         .add_option("--shape", request.shapes,

@@ -46,6 +46,8 @@ struct LoadedLayer {
 };
 
 LoadedLayer load_layer(const LayerRequest& request);
+/// The routed experts of each MoE layer of the checkpoint.
+int count_experts(const std::filesystem::path& folder);
 
 /// On the host, aligned, checked to be finite, and with the layer's part only.
 struct LoadedFactors {

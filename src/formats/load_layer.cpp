@@ -128,6 +128,8 @@ class LayerCopier {
 
 }  // namespace
 
+int count_experts(const std::filesystem::path& folder) { return read_model_spec(folder).experts; }
+
 LoadedLayer load_layer(const LayerRequest& request) {
   if (request.dtype && !is_float(*request.dtype)) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));

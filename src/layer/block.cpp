@@ -5,11 +5,15 @@
 #include "core/arena.hpp"
 #include "core/text.hpp"
 #include "layer/tensor_checks.hpp"
+#include "parallel/registry.hpp"
 
 namespace moiety {
 namespace {
 
 bool is_latent(const LayerWeights& weights) { return weights.latent_in.weight.defined(); }
+bool shared_runs_apart(const LayerWeights& weights, const ParallelOptions& parallel) {
+  return is_latent(weights) || (parallel.any() && !takes_same_tokens(parallel));
+}
 bool given(const Routing& routing) { return routing.ids.defined() || routing.weights.defined(); }
 
 Tensor make_expert_map(const std::vector<int>& local_experts, std::int64_t experts, Device device) {
@@ -22,35 +26,28 @@ Tensor make_expert_map(const std::vector<int>& local_experts, std::int64_t exper
   return map;
 }
 
+Workspace take_bytes(Arena& arena, std::size_t bytes) { return {arena.take<std::byte>(bytes), bytes}; }
+
 void copy_if_elsewhere(const TensorView& to, const TensorView& from, Stream stream) {
   if (to.defined() && to != from) copy(to, from, stream);
 }
 
 }  // namespace
 
-struct Block::Scratch {
-  Routing routing;
-  TensorView shared_weights;
-  TensorView latent;  // [T, D]: the routed experts' input, then their output
-  TensorView routed;  // [T, H]: that output after latent_out, for the shared expert to add
-  Workspace router;
-  Workspace stage;
-  std::size_t bytes = 0;
-};
-
 Block::Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
     : config(config),
       weights(weights),
       context(weights, options),
       expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], context.device())),
-      experts_(context, config.experts, weights.routed, is_latent(weights) ? ExpertWeights() : weights.shared, options),
+      experts_(context, config.experts, weights.routed,
+               shared_runs_apart(weights, options.parallel) ? ExpertWeights() : weights.shared, options),
       stages_{&experts_} {
   const BuiltinBackend& builtin = *experts_.choice().builtin;
   if (is_latent(weights)) {
     stages_.push_back(&latent_in_.emplace(context, weights.latent_in, Target::kLatentIn, builtin.name()));
     stages_.push_back(&latent_out_.emplace(context, weights.latent_out, Target::kLatentOut, builtin.name()));
   }
-  if (is_latent(weights) && weights.shared.defined()) {
+  if (shared_runs_apart(weights, options.parallel) && weights.shared.defined()) {
     Options on_builtin = options;
     on_builtin.backend = builtin.name();
     const ExpertsConfig shared_only{.activation = config.experts.activation};
@@ -68,27 +65,31 @@ Block::Block(const LayerConfig& config, const LayerWeights& weights, const Layer
   });
 }
 
-Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
-  Arena arena(memory);
+Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
   const auto take = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
     TensorView view = TensorView::contiguous(nullptr, dtype, context.device(), shape);
     view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
     return view;
   };
-  const auto take_bytes = [&](std::size_t bytes) { return Workspace{arena.take<std::byte>(bytes), bytes}; };
 
   Scratch scratch;
   scratch.routing.ids = take(DType::kI32, {tokens, config.experts.top_k});
   scratch.routing.weights = take(DType::kF32, {tokens, config.experts.top_k});
   if (weights.router.shared_gate.defined()) scratch.shared_weights = take(DType::kF32, {tokens});
   if (latent_in_) scratch.latent = take(DType::kF32, {tokens, weights.routed.hidden()});
-  if (shared_) scratch.routed = take(DType::kF32, {tokens, hidden()});
-  scratch.router = take_bytes(router_->workspace_bytes(tokens));
+  if (shared_) scratch.carried = take(DType::kF32, {tokens, hidden()});
+  if (tokens > 0) scratch.router = take_bytes(arena, router_->workspace_bytes(tokens));
+  return scratch;
+}
+
+Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
+  Arena arena(memory);
+  Scratch scratch = take_scratch(arena, tokens);
   std::size_t stage_bytes = 0;
   for (const Stage* stage : stages_) {
     stage_bytes = std::max(stage_bytes, stage->capped_workspace_bytes(tokens, {}, arena.used()));
   }
-  scratch.stage = take_bytes(stage_bytes);
+  scratch.stage = take_bytes(arena, stage_bytes);
   scratch.bytes = arena.used();
   return scratch;
 }
@@ -117,6 +118,7 @@ void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) con
 void Block::check_forward(const LayerBatch& batch) const {
   const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
   checks.output(batch.output);
+  if (!batch.token_counts.empty()) fail(ErrorCode::kInvalidArgument, "token_counts: they are for a reduce-scatter");
   check_routing(batch, checks);
 }
 
@@ -169,18 +171,26 @@ void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream)
   if (batch.input.shape[0] == 0) return;
   const Scratch scratch = lay_out(workspace, batch.input.shape[0]);
   const SwapLock::Reading no_swaps(context.forwards);
+  run_experts(routed_batch(batch, scratch, stream), scratch, stream);
+}
+
+Batch Block::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {
   check_ids(batch);
-  const Batch routed{.input = batch.input,
-                     .routing = find_routing(batch, scratch, scratch.shared_weights, stream),
-                     .adapters = batch.adapters,
-                     .output = batch.output,
-                     .expert_map = expert_map_,
-                     .shared_weights = scratch.shared_weights};
-  if (latent_in_) {
-    run_latent_chain(routed, scratch, stream);
-  } else {
-    experts_.run(routed, scratch.stage, stream);
-  }
+  const bool empty = batch.input.shape[0] == 0;
+  return {.input = batch.input,
+          .routing = empty ? scratch.routing : find_routing(batch, scratch, scratch.shared_weights, stream),
+          .adapters = batch.adapters,
+          .output = batch.output,
+          .expert_map = expert_map_,
+          .shared_weights = scratch.shared_weights};
+}
+
+void Block::run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const {
+  if (!latent_in_) return experts_.run(batch, scratch.stage, stream);
+  const Chunk tokens{0, batch.input.shape[0]};
+  run_latent_chain(batch,
+                   {.latent = tokens.of(scratch.latent), .carried = tokens.of(scratch.carried), .stage = scratch.stage},
+                   stream);
 }
 
 void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
@@ -192,13 +202,14 @@ void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream 
   Batch routed = step(scratch.latent, scratch.latent);
   routed.routing = batch.routing;
   routed.expert_map = batch.expert_map;
+  routed.expected_pairs = batch.expected_pairs;
   experts_.run(routed, scratch.stage, stream);
 
-  latent_out_->run(step(scratch.latent, shared_ ? scratch.routed : batch.output), scratch.stage, stream);
+  latent_out_->run(step(scratch.latent, shared_ ? scratch.carried : batch.output), scratch.stage, stream);
   if (!shared_) return;
   Batch shared = step(batch.input, batch.output);
   shared.shared_weights = batch.shared_weights;
-  shared_->run(shared, scratch.stage, stream, scratch.routed);
+  shared_->run(shared, scratch.stage, stream, scratch.carried);
 }
 
 void Block::weights_changed(Stream stream) {

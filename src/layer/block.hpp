@@ -35,9 +35,22 @@ class Block {
   Context context;
 
  private:
-  struct Scratch;
+  friend class ParallelBlock;
+  friend class PendingCall::Impl;
+
+  struct Scratch {
+    Routing routing;
+    TensorView shared_weights;
+    TensorView latent;   // [T, D]: the routed experts' input, then their output
+    TensorView carried;  // [T, H]: of the routed experts and a separate shared one, the result that the other adds
+    Workspace router;
+    Workspace stage;
+    std::size_t bytes = 0;
+  };
 
   std::int64_t hidden() const { return weights.router.weight.shape[1]; }
+  /// All but `stage`.
+  Scratch take_scratch(Arena& arena, std::int64_t tokens) const;
   Scratch lay_out(void* memory, std::int64_t tokens) const;
   Scratch lay_out(Workspace workspace, std::int64_t tokens) const;
   void check_routing(const LayerBatch& batch, const CallChecks& checks) const;
@@ -45,13 +58,16 @@ class Block {
   /// Records the routing too, and fills `shared_weights` if that is given.
   Routing find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
                        Stream stream) const;
+  Batch routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const;
+  /// All that follows the router. The batch may be shorter than `scratch`.
+  void run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const;
   void run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const;
 
   Tensor expert_map_;
   Stage experts_;
   std::optional<Stage> latent_in_;
   std::optional<Stage> latent_out_;
-  std::optional<Stage> shared_;  // of a latent layer; otherwise `experts_` runs it
+  std::optional<Stage> shared_;  // of a latent layer, or where tokens leave the rank; otherwise `experts_` runs it
   std::vector<Stage*> stages_;
   std::unique_ptr<Router> router_;
 };

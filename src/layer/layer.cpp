@@ -4,9 +4,10 @@
 
 #include "core/text.hpp"
 #include "formats/formats.hpp"
-#include "layer/block.hpp"
+#include "layer/parallel_call.hpp"
 #include "layer/part.hpp"
 #include "layer/setup_checks.hpp"
+#include "parallel/registry.hpp"
 
 namespace moiety {
 namespace {
@@ -46,6 +47,19 @@ auto naming(const std::filesystem::path& folder, Step step) {
   }
 }
 
+Device default_device_of(const LayerOptions& options) {
+  return options.parallel.any() ? Peers(options.parallel).device() : default_device_for(options.backend);
+}
+
+// Nothing in the tensors tells a slice from the whole, which every rank would add.
+void check_shared_is_sliced(const LayerWeights& weights, const LayerOptions& options, Shard slice) {
+  if (!weights.shared.defined() || slice.count == 1 || options.shared_shard) return;
+  fail(ErrorCode::kInvalidArgument,
+       "shared_shard: with the same tokens on every rank, this one must hold slice {} of {} of the shared expert; set "
+       "shared_shard to say that it does",
+       slice.index, slice.count);
+}
+
 }  // namespace
 
 struct Layer::Impl {
@@ -61,6 +75,24 @@ struct Layer::Impl {
     return std::make_unique<Impl>(std::move(layer), options);
   }
 
+  /// `make(options)` gives the part of the layer that those name, and `count_experts()` the whole's experts.
+  template <class CountExperts, class Make>
+  static std::unique_ptr<Impl> set_up(const LayerOptions& options, CountExperts count_experts, Make make) {
+    if (!options.parallel.any()) {
+      check_parallel_options(options.parallel);
+      return make(options);
+    }
+    const auto peers = std::make_shared<const Peers>(options.parallel);
+    return peers->together({}, [&] {
+      check_parallel_options(options.parallel);
+      const Placement placement(options.parallel.placement, count_experts(), *peers);
+      const LayerOptions part = with_part_of_rank(options, *peers, placement);
+      std::unique_ptr<Impl> impl = make(part);
+      impl->parallel.emplace(impl->block, peers, placement, part);
+      return impl;
+    });
+  }
+
   std::unique_lock<std::mutex> lock_workspace() {
     block.context.forwards.refuse_reentry();
     return std::unique_lock(workspace_mutex);
@@ -69,32 +101,45 @@ struct Layer::Impl {
   std::vector<Tensor> storage;
   std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
   Block block;
+  std::optional<ParallelBlock> parallel;
   std::mutex workspace_mutex;
   OwnWorkspace workspace;
 };
 
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
-  // These fail before gigabytes are read.
-  check_options(options);
-  check_backend_name(options.backend);
-  const Device device = options.device ? *options.device : default_device_for(options.backend);
-  runtime_of(device);
+  const auto load_part = [&](const LayerOptions& part) {
+    // These fail before gigabytes are read.
+    check_options(part);
+    check_backend_name(part.backend);
+    const Device device = options.device ? *options.device : default_device_of(part);
+    runtime_of(device);
 
-  formats::LoadedLayer layer =
-      formats::load_layer({.folder = folder,
-                           .index = index,
-                           .device = device,
-                           .dtype = options.dtype,
-                           .local_experts = options.local_experts,
-                           .slices = slices_of(options),
-                           .quantize = options.quantize,
-                           .threads = options.threads > 0 ? options.threads : usable_threads()});
-  layer.config.experts.no_combine = options.no_combine;
-  return Layer(Impl::make(std::move(layer), options));
+    formats::LoadedLayer layer = formats::load_layer({.folder = folder,
+                                                      .index = index,
+                                                      .device = device,
+                                                      .dtype = options.dtype,
+                                                      .local_experts = part.local_experts,
+                                                      .slices = slices_of(part),
+                                                      .quantize = options.quantize,
+                                                      .threads = part.threads > 0 ? part.threads : usable_threads()});
+    layer.config.experts.no_combine = options.no_combine;
+    return Impl::make(std::move(layer), part);
+  };
+  return Layer(Impl::set_up(
+      options, [&] { return formats::count_experts(folder); }, load_part));
 }
 
 Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
-    : Layer(Impl::make({.config = config, .weights = weights}, options)) {}
+    : Layer(Impl::set_up(
+          options,
+          [&] {
+            check_range("router.weight's number of experts", weights.router.weight.shape[0], 1, kMaxExperts);
+            return static_cast<int>(weights.router.weight.shape[0]);
+          },
+          [&](const LayerOptions& part) {
+            if (options.parallel.any()) check_shared_is_sliced(weights, options, *part.shared_shard);
+            return Impl::make({.config = config, .weights = weights}, part);
+          })) {}
 
 Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Layer::Layer(Layer&&) noexcept = default;
@@ -103,9 +148,10 @@ Layer::~Layer() = default;
 
 LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::optional<int> id,
                                   const AdapterLayout& layout, Stream stream) {
-  HostAdapter adapter = read_adapter(folder, layout);
-  return {naming(folder, [&] { return impl_->block.context.pool.store(id, adapter, stream); }),
-          std::move(adapter.notes)};
+  AdapterPool::Impl& pool = impl_->block.context.pool;
+  HostAdapter adapter = pool.together(stream, [&] { return read_adapter(folder, layout); });
+  const auto store = [&] { return pool.together(stream, [&] { return pool.store(id, adapter, stream); }); };
+  return {naming(folder, store), std::move(adapter.notes)};
 }
 
 HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout) const {
@@ -126,19 +172,41 @@ HostAdapter Layer::part_of(const Adapter& whole, Stream stream) const {
   return moiety::part_of(whole, *impl_->spec, impl_->block.context.pool.rules(), stream);
 }
 
-std::size_t Layer::workspace_bytes(std::int64_t tokens) const { return impl_->block.workspace_bytes(tokens); }
+std::size_t Layer::workspace_bytes(std::int64_t tokens) const {
+  return impl_->parallel ? impl_->parallel->workspace_bytes(tokens) : impl_->block.workspace_bytes(tokens);
+}
 
 void Layer::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  if (impl_->parallel) return dispatch(batch, workspace, stream).combine();
   impl_->block.check_forward(batch);
   impl_->block.forward(batch, workspace, stream);
 }
 
 void Layer::forward(const LayerBatch& batch, Stream stream) {
-  impl_->block.check_forward(batch);
-  const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
   const bool capturing = runtime_of(device()).is_capturing(stream);
+  if (impl_->parallel && !capturing) return forward(batch, {}, stream);  // in memory that the group's layers share
+  if (!impl_->parallel) impl_->block.check_forward(batch);
+  const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
   const std::unique_lock lock = impl_->lock_workspace();
-  impl_->block.forward(batch, impl_->workspace.at_least(bytes, device(), capturing), stream);
+  const Workspace own = impl_->workspace.at_least(bytes, device(), capturing);
+  impl_->parallel ? forward(batch, own, stream) : impl_->block.forward(batch, own, stream);
+}
+
+PendingCall Layer::dispatch(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  if (!impl_->parallel) {
+    forward(batch, workspace, stream);
+    return PendingCall(nullptr);
+  }
+  auto call = std::make_unique<PendingCall::Impl>(*impl_->parallel, stream);
+  call->dispatch(batch, workspace);
+  return PendingCall(std::move(call));
+}
+
+PendingCall Layer::decline(const std::string& reason, Stream stream) const {
+  if (!impl_->parallel) fail(ErrorCode::kInvalidArgument, "{}", reason);
+  auto call = std::make_unique<PendingCall::Impl>(*impl_->parallel, stream);
+  call->decline(std::make_exception_ptr(Error(ErrorCode::kInvalidArgument, reason)));
+  return PendingCall(std::move(call));
 }
 
 void Layer::reserve(std::int64_t tokens) {
@@ -151,16 +219,21 @@ void Layer::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
 }
 
 std::size_t Layer::bytes() const {
-  std::size_t sum = impl_->block.bytes();
+  std::size_t sum = impl_->block.bytes() + (impl_->parallel ? impl_->parallel->bytes() : 0);
   for (const Tensor& tensor : impl_->storage) sum += tensor.bytes();
   return sum;
+}
+
+std::uint32_t Layer::take_faults(Stream stream) {
+  const std::uint32_t faults = impl_->block.context.take_faults(stream);
+  if (impl_->parallel) impl_->parallel->peers().check();
+  return faults;
 }
 
 AdapterPool& Layer::adapters() { return impl_->block.context.adapters; }
 const LayerConfig& Layer::config() const { return impl_->block.config; }
 const LayerWeights& Layer::weights() const { return impl_->block.weights; }
 void Layer::weights_changed(Stream stream) { impl_->block.weights_changed(stream); }
-std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.context.take_faults(stream); }
 Device Layer::device() const { return impl_->block.context.device(); }
 const std::string& Layer::backend() const { return impl_->block.backend(); }
 std::size_t Layer::copied_bytes() const { return impl_->block.copied_bytes(); }

@@ -8,6 +8,19 @@
 #include "layer/tensor_checks.hpp"
 
 namespace moiety {
+namespace {
+
+Claim describe_change(int id, bool occupied, const SlotEntries& entries, const AdapterRules& rules) {
+  Claim claim{text("step: {} an adapter\nadapter id: {}\n", occupied ? "loading" : "unloading", id)};
+  for (int target = 0; target < kTargets; ++target) {
+    if (rules.shards(target)) continue;
+    claim.everywhere +=
+        text("rank of the adapter's {}: {}\n", name_of(static_cast<Target>(target)), entries[target].rank);
+  }
+  return claim;
+}
+
+}  // namespace
 
 AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, SwapLock& forwards)
     : rules_(rules), runtime_(runtime_of(rules.device)), forwards_(forwards), half_maker_(rules), slots_(capacity) {
@@ -32,6 +45,9 @@ std::size_t AdapterPool::Impl::lay_out_tables(void* memory) {
 void AdapterPool::Impl::check_change(std::optional<int> id, Stream stream) const {
   if (capacity() == 0) fail(ErrorCode::kInvalidArgument, "this layer takes no adapters: its max_adapters is 0");
   forwards_.refuse_reentry();
+  if (peers != nullptr && peers->open_calls > 0) {
+    fail(ErrorCode::kInvalidArgument, "adapters cannot change between a call's dispatch and its combine");
+  }
   if (id) check_range("adapter id", *id, 0, capacity() - 1);
   if (runtime_.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "adapters cannot change during a CUDA graph's capture; do it between replays");
@@ -89,6 +105,7 @@ void AdapterPool::Impl::unload(int id, Stream stream) {
 
 void AdapterPool::Impl::commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers,
                                Stream stream) {
+  if (peers != nullptr) peers->agree(describe_change(id, slot.occupied, entries, rules_), stream);
   const std::int32_t occupied = slot.occupied ? 1 : 0;
   std::array<Patch, 1 + kTargets + kRoutedTargets> patches;
   std::array<Halves<Factors>, kRoutedTargets> halves;
@@ -130,10 +147,18 @@ std::size_t AdapterPool::Impl::bytes() const {
   return sum;
 }
 
-int AdapterPool::load(const Adapter& adapter, Stream stream) { return impl_->store(std::nullopt, adapter, stream); }
-void AdapterPool::replace(int id, const Adapter& adapter, Stream stream) { impl_->store(id, adapter, stream); }
-void AdapterPool::attach(int id, const Adapter& adapter, Stream stream) { impl_->attach(id, adapter, stream); }
-void AdapterPool::unload(int id, Stream stream) { impl_->unload(id, stream); }
+int AdapterPool::load(const Adapter& adapter, Stream stream) {
+  return impl_->together(stream, [&] { return impl_->store(std::nullopt, adapter, stream); });
+}
+void AdapterPool::replace(int id, const Adapter& adapter, Stream stream) {
+  impl_->together(stream, [&] { impl_->store(id, adapter, stream); });
+}
+void AdapterPool::attach(int id, const Adapter& adapter, Stream stream) {
+  impl_->together(stream, [&] { impl_->attach(id, adapter, stream); });
+}
+void AdapterPool::unload(int id, Stream stream) {
+  impl_->together(stream, [&] { impl_->unload(id, stream); });
+}
 int AdapterPool::capacity() const { return impl_->capacity(); }
 std::vector<int> AdapterPool::ids() const { return impl_->ids(); }
 std::size_t AdapterPool::bytes() const { return impl_->bytes(); }

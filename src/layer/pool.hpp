@@ -6,6 +6,7 @@
 
 #include "layer/factor_layout.hpp"
 #include "layer/swap_lock.hpp"
+#include "parallel/peers.hpp"
 
 namespace moiety {
 
@@ -34,6 +35,15 @@ class AdapterPool::Impl {
     return {shrink, expand};
   }
   SlotLookup lookup(const AdapterChoice& choice) const { return {choice, occupied_, capacity()}; }
+
+  /// Runs a change, or a step towards one. If it fails, the other ranks' changes do too.
+  template <class Step>
+  auto together(Stream stream, Step step) const {
+    return peers == nullptr ? step() : peers->together(stream, step);
+  }
+
+  /// Of a layer over several ranks, which then commit each change all together or not at all.
+  const Peers* peers = nullptr;
 
  private:
   struct Slot {

@@ -91,7 +91,7 @@ TEST(Report, GivesNoTimeForAFailedCase) {
 
 TEST(Request, IsRefusedWithTheReason) {
   const std::pair<Request, const char*> requests[] = {
-      {{.suite = "all"}, "suite: expected standard, costs, traffic or slabs, got 'all'"},
+      {{.suite = "all"}, "suite: expected standard, costs, traffic, slabs or dispatch, got 'all'"},
       {{.shapes = {"llama"}}, "got 'llama'"},
       {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
       {{.shapes = {"2x4x64x32"}}, "at most E"},

@@ -1,11 +1,13 @@
 """The examples, and the code in the README and the usage pages."""
 
+import os
 import re
 import shlex
 import sys
 
 import pytest
 from helpers import ROOT, command, python
+from ranks import World
 
 
 def blocks(page, languages):
@@ -32,6 +34,22 @@ def test_example(example):
 def test_python_in(page, in_a_checkout, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # the examples must run without it
     exec(compile("".join(blocks(page, "python")), page, "exec"), {})
+
+
+def run_the_parallel_page(me):
+    code = "".join(blocks("docs/parallel.md", "python")).replace('dist.init_process_group("gloo")', "")
+    os.chdir(ROOT)
+    names = {}
+    exec(compile(code, "docs/parallel.md", "exec"), names)
+    return f"| 32 | {names['step_us'](32, 128, 128):,} |"
+
+
+def test_python_on_two_ranks():
+    world = World(2)
+    try:
+        assert world.run(run_the_parallel_page)[0] in (ROOT / "docs/parallel.md").read_text()
+    finally:
+        world.stop()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/command.md"])

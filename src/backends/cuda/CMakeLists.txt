@@ -35,6 +35,7 @@ if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
     16x64 16x128 96x128 144x256 Q16x64 Q32x128 Q32x256 Q96x128 Q144x256 F16x64 F32x128 F144x128)
 endif()
 
+add_subdirectory(exchange)
 add_subdirectory(runtime)
 add_subdirectory(router)
 add_subdirectory(lora)

@@ -1,5 +1,6 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "backends/backends.hpp"
+#include "core/exchange.hpp"
 #include "core/runtime.hpp"
 #include "moiety/error.hpp"
 
@@ -39,6 +40,15 @@ const BuiltinBackend& portable_cuda_backend() {
 std::vector<std::string> cuda_tile_names(const Problem& /*problem*/) { return {}; }
 
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
+
+const ExchangeKernels& cuda_exchange_kernels() { refuse(); }
+
+NcclId make_nccl_id() { refuse(); }
+
+std::shared_ptr<Communicator> connect_nccl(const NcclId& /*id*/, int /*rank*/, int /*size*/, Device /*device*/,
+                                           std::chrono::duration<double> /*timeout*/) {
+  refuse();
+}
 
 std::optional<int> first_usable_gpu() { return std::nullopt; }
 

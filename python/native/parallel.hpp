@@ -1,0 +1,42 @@
+// Communicators, dispatchers written in Python, and calls in steps.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "call.hpp"
+
+namespace moiety::python {
+
+ParallelOptions to_parallel_options(const nb::dict& values);
+
+/// A call whose arrays are converted. Making it sends nothing.
+class Steps {
+ public:
+  Steps(const Layer& layer, const Callee& callee, nb::dict arrays, std::vector<std::int64_t> token_counts,
+        Stream stream);
+  ~Steps();
+
+  void dispatch();
+  void decline(const std::string& reason);
+  void run_experts();
+  void combine();
+
+ private:
+  template <class Step>
+  void resumed(Step step);
+
+  const Layer& layer_;
+  Stream stream_;
+  std::vector<std::int64_t> token_counts_;
+  PythonCall call_;
+  LayerBatch batch_;
+  Workspace workspace_;
+  std::optional<PendingCall> pending_;
+};
+
+void bind_parallel(nb::module_& module);
+
+}  // namespace moiety::python
