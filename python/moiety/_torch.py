@@ -11,38 +11,30 @@ from . import _handles
 _WRITTEN = ("output", "record.ids", "record.weights", "workspace")
 
 
-def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], adapter: int) -> None:
-    arrays: dict[str, Any] = dict(zip(names.split(), (*read, *written), strict=True))
-    if adapter != -1:
-        arrays["adapter_ids"] = adapter
+def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], numbers: list[int]) -> None:
     block = _handles.find(handle)
-    block._native.forward(arrays, block._stream())
+    block._native.forward(dict(zip(names.split(), (*read, *written, *numbers), strict=True)), block._stream())
 
 
 def _run_fake(*arguments: object) -> None:
     """The operator only writes to its arguments."""
 
 
-# `names` has a word for each tensor of `read` and then of `written`. `adapter` is one id for all tokens.
+# `names` has a word for each entry of the three lists.
 torch.library.define(
-    "moiety::forward", "(SymInt handle, str names, Tensor[] read, Tensor(a!)[] written, SymInt adapter) -> ()"
+    "moiety::forward", "(SymInt handle, str names, Tensor[] read, Tensor(a!)[] written, SymInt[] numbers) -> ()"
 )
 torch.library.impl("moiety::forward", "CompositeExplicitAutograd", _run)
 torch.library.register_fake("moiety::forward", _run_fake)
 
 
-def operands(handle: int, arrays: dict[str, Any]) -> tuple[int, str, list[Any], list[Any], int]:
+def operands(handle: int, arrays: dict[str, Any]) -> tuple[Any, ...]:
     """The operator's arguments for a call with these arrays."""
-    adapter = arrays.get("adapter_ids", -1)
-    read = [name for name, array in arrays.items() if name not in _WRITTEN and not isinstance(array, int)]
     written = [name for name in arrays if name in _WRITTEN]
-    return (
-        handle,
-        " ".join(read + written),
-        [arrays[name] for name in read],
-        [arrays[name] for name in written],
-        adapter if isinstance(adapter, int) else -1,
-    )
+    numbers = [name for name in arrays if isinstance(arrays[name], (int, torch.SymInt))]
+    read = [name for name in arrays if name not in written + numbers]
+    lists = [[arrays[name] for name in names] for names in (read, written, numbers)]
+    return handle, " ".join(read + written + numbers), *lists
 
 
 def forward(handle: int, arrays: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ def test_experts_in_place():
     experts = problem.experts(rig)
     x, routing = problem.inputs(rig)
     expected = experts(x, routing)
-    compiled(lambda x, routing: experts(x, routing, out=x))(x, routing)
+    compiled(lambda x, routing: experts(x, routing, out=x, expected_pairs=24))(x, routing)
     assert torch.equal(x, expected)
 
 
