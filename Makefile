@@ -9,7 +9,7 @@ PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
 PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py* python/moiety/*/*.py)
 
-.PHONY: all package demo test lint clean always
+.PHONY: all package demo test test-sglang lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
@@ -24,6 +24,11 @@ test: package .venv/.group-test
 	cmake --build build
 	ctest --test-dir build --output-on-failure
 	$(PYTHON_IN_VENV) -m pytest
+	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-sglang; \
+	else echo "SGLang needs Python 3.11 or later, so its plug-in is not tested."; fi
+
+test-sglang: package .venv/.sglang
+	$(PYTHON_IN_VENV) -m pytest tests/sglang
 
 lint: package .venv/.group-lint
 	scripts/lint
@@ -45,6 +50,10 @@ build/bin/moiety: build/.configured always
 
 .venv/.group-%: pyproject.toml | .venv/.created
 	$(INSTALL) --group $*
+	@touch $@
+
+.venv/.sglang: .venv/.group-test .venv/.group-sglang-imports
+	$(INSTALL) --no-deps --group sglang
 	@touch $@
 
 # The wheel takes the library and the command from build/, so only the extension is compiled here.

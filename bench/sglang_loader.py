@@ -1,4 +1,4 @@
-"""Imports SGLang's MoE code from its installed package, without its server and its compiled `sgl_kernel` wheel."""
+"""Imports SGLang's code from its installed package, without its compiled `sgl_kernel` wheel."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from precompile import Compiler
 
 VERSION = "1.0.1"
 
-# Modules whose names start so run as they are. Every other one is replaced by stand-ins.
+# What the server's code imports on a GPU, of SGLang's dependencies that are built for one version of torch.
+_GPU_WHEELS = ("sgl_kernel",)
+# Without the server's code, modules whose names start so run as they are. Every other one is replaced by stand-ins.
 _REAL_MODULES = (
     "sglang.kernels.arch",
     "sglang.kernels.jit",
@@ -106,13 +108,14 @@ def _stand_in(module: str, name: str) -> Any:
 
 
 class _StandInImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, package: importlib.metadata.Distribution) -> None:
+    def __init__(self, package: importlib.metadata.Distribution, replaced: tuple[str, ...]) -> None:
         self._package = package
+        self._replaced = replaced
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.partition(".")[0] not in ("sglang", "sgl_kernel") or name.startswith(_REAL_MODULES):
+        if name.partition(".")[0] not in self._replaced or name.startswith(_REAL_MODULES):
             return None
         spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
         spec.submodule_search_locations = [str(self._package.locate_file(name.replace(".", "/")))]
@@ -129,12 +132,14 @@ def _suit_triton_3_6() -> None:
         kernel._unsafe_update_src(kernel.src.replace(": tl.constexpr = tl.cdiv(", " = tl.cdiv("))
 
 
-def install(compiler: Compiler) -> None:
-    """Makes SGLang's MoE modules importable, and hands their nvcc builds to `compiler`."""
+def install(compiler: Compiler, server_code: bool = False) -> None:
+    """Makes SGLang's MoE modules importable, or with `server_code` all, and hands their nvcc builds to `compiler`."""
     package = importlib.metadata.distribution("sglang")
     if package.version != VERSION:
         raise RuntimeError(f"this script knows SGLang {VERSION}, and {package.version} is installed")
-    sys.meta_path.insert(0, _StandInImporter(package))
+    replaced = _GPU_WHEELS if server_code else ("sglang", "sgl_kernel")
+    sys.meta_path.insert(0, _StandInImporter(package, replaced))
+    sys.modules["sgl_kernel.scalar_type"] = None  # type: ignore[assignment]  # SGLang does without it
     logging.getLogger("sglang").setLevel(logging.ERROR)
     for level in ("info", "warning"):
         setattr(logging.Logger, f"{level}_once", getattr(logging.Logger, level))

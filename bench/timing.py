@@ -12,10 +12,6 @@ import torch
 from torch import Tensor
 from workload import Case, Contender
 
-# Of the error's norm, over that of the output or of the adapter's effect, whichever is less. It leaves room for
-# peers that round to bf16 between all their steps; a wrong adapter or expert is off by far more.
-TOLERANCE = 0.03
-
 
 class WrongResult(Exception):
     pass
@@ -62,7 +58,7 @@ def check(case: Case, contender: Contender, outputs: Sequence[Tensor]) -> None:
         if contender.factors:
             scale = min(scale, torch.dist(expected, case.expected(index, token, None)), key=float)
         error = float(torch.dist(outputs[index][token].float(), expected) / scale)
-        if not error <= TOLERANCE:
+        if not error <= contender.tolerance:
             raise WrongResult(f"token {token} is off by {error:.3f} of its norm")
 
 

@@ -160,3 +160,6 @@ class Contender:
     factors: Factors | None = field(default=None, repr=False)  # the adapters that it applies
     settings: str = ""
     most_batches: int | None = None  # for one so slow that it leaves nothing in a cache
+    # Of the error's norm, over that of the output or of the adapter's effect, whichever is less. It leaves room for
+    # peers that round to bf16 between all their steps; a wrong adapter or expert is off by far more.
+    tolerance: float = 0.03

@@ -1,0 +1,81 @@
+"""What SGLang's `MoeRunnerConfig` asks for, in moiety's terms."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Set
+from typing import Any
+
+from .._config import Activation, ActivationKind, ExpertsConfig
+from .._errors import UnsupportedError
+
+# The fields that are followed, or that cannot change the result.
+_COMMON_FIELDS = {
+    *("layer", "layer_id", "runner_backend", "routing_method_type", "params_dtype", "silu_mul_keep_fp32"),
+    *("num_experts", "num_local_experts", "num_fused_shared_experts", "hidden_size", "intermediate_size_per_partition"),
+    *("top_k", "activation", "is_gated", "swiglu_limit", "gate_up_interleaved"),
+    *("inplace", "no_combine", "routed_scaling_factor"),
+}
+_FIELDS_BY_RUNNER = {
+    "deep_gemm": _COMMON_FIELDS,
+    "triton": _COMMON_FIELDS
+    | {"apply_router_weight_on_input", "no_combine_keep_router_weight", "gemm1_alpha", "gemm1_clamp_limit"},
+}
+_KINDS: dict[str, ActivationKind] = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2"}
+
+
+def refuse_other_fields(record: Any, known: Set[str]) -> None:
+    """So that a field which a later SGLang adds is never ignored."""
+    for field in dataclasses.fields(record):
+        value = getattr(record, field.name)
+        if field.name in known or value is field.default:
+            continue
+        if not isinstance(value, int | float | str) or value != field.default:
+            raise UnsupportedError(f"{type(record).__name__}.{field.name} is set, and moiety does not follow it")
+
+
+def check_runner(name: str, config: Any) -> None:
+    if name == "marlin":
+        raise UnsupportedError(
+            "the weights are in Marlin's tiles; for integer weights start with --quantization moe_wna16 (GPTQ, AWQ) "
+            "or --moe-runner-backend triton (compressed-tensors)"
+        )
+    if name not in _FIELDS_BY_RUNNER:
+        raise UnsupportedError(f"the runner is {name}; moiety stands in for triton and deep_gemm")
+    refuse_other_fields(config, _FIELDS_BY_RUNNER[name])
+
+
+def _activation(config: Any) -> Activation:
+    if config.activation not in _KINDS:
+        raise UnsupportedError(f"moiety has no activation {config.activation}")
+    limits = [
+        name for name in ("gemm1_alpha", "gemm1_clamp_limit", "swiglu_limit") if getattr(config, name) is not None
+    ]
+    if not limits:
+        return Activation(_KINDS[config.activation])
+    if config.activation == "silu" and config.is_gated:
+        if limits == ["swiglu_limit"]:
+            return Activation(limit=config.swiglu_limit)
+        if limits == ["gemm1_alpha", "gemm1_clamp_limit"]:
+            return Activation(alpha=config.gemm1_alpha, limit=config.gemm1_clamp_limit, up_offset=1)
+    raise UnsupportedError(f"moiety has no activation {config.activation} with only {' and '.join(limits)}")
+
+
+def experts_config(config: Any, all_to_all: bool) -> ExpertsConfig:
+    """After an all-to-all, and with `no_combine`, it is the model that applies the scaling factor."""
+    if all_to_all and (config.no_combine or config.apply_router_weight_on_input):
+        raise UnsupportedError("no_combine and apply_router_weight_on_input need the standard dispatcher")
+    scales = config.routed_scaling_factor is not None and not all_to_all and not config.no_combine
+    return ExpertsConfig(
+        top_k=config.top_k,
+        activation=_activation(config),
+        weight_on_input=config.apply_router_weight_on_input,
+        routed_scaling_factor=config.routed_scaling_factor if scales else 1.0,
+        no_combine=config.no_combine,
+    )
+
+
+def drops_routing_weights(config: Any) -> bool:
+    return bool(
+        config.no_combine and not config.no_combine_keep_router_weight and not config.apply_router_weight_on_input
+    )

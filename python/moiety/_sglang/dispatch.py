@@ -1,0 +1,103 @@
+"""One call: from the output of an SGLang dispatcher to the input of its combine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from sglang.srt.layers.moe.token_dispatcher import deepep, standard
+from sglang.srt.layers.moe.topk import TopKOutputChecker
+from sglang.srt.runtime_context import get_parallel
+
+from .._config import Requests, Routing
+from .._errors import UnsupportedError
+from .._experts import Experts
+from .config import check_runner, drops_routing_weights, refuse_other_fields
+
+_LORA_FIELDS = {
+    *("gate_up_lora_a_weights", "gate_up_lora_b_weights", "down_lora_a_weights", "down_lora_b_weights"),
+    *("seg_indptr", "req_to_lora", "token_lora_mapping", "lora_ranks", "adapter_enabled", "max_lora_rank"),
+    *("num_experts", "has_active_lora", "experts_shared_outer_loras", "cg_buffers", "lora_use_virtual_experts"),
+}
+
+
+def _run_standard(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
+    x, top, config = batch.hidden_states, batch.topk_output, runner.config
+    if not TopKOutputChecker.format_is_standard(top):
+        raise UnsupportedError(f"the routing is a {type(top).__name__}, without ids and weights")
+    if batch.hidden_states_scale is not None:
+        raise UnsupportedError("the standard dispatcher quantised the activations")
+    if config.no_combine:
+        out = None
+    elif config.inplace and runner.runner_backend.is_triton():
+        out = x
+    else:
+        with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
+            out = torch.empty_like(x)  # where the all-reduce that follows is fastest
+    weights = torch.ones_like(top.topk_weights) if drops_routing_weights(config) else top.topk_weights
+    routing = Routing(top.topk_ids, weights)
+    if lora is None:
+        return standard.StandardCombineInput(experts(x, routing, out=out))
+    # `has_active_lora` is false while a graph is captured, so the device alone decides which tokens have an adapter.
+    ids = lora.token_lora_mapping
+    if ids is None or ids.shape[0] != x.shape[0]:
+        ids = Requests(lora.seg_indptr, lora.req_to_lora)  # the rows after the last request are padding
+    out = experts(x, routing, ids, enabled=lora.adapter_enabled, ranks=lora.lora_ranks, out=out)
+    return standard.StandardCombineInput(out)
+
+
+def _run_rows(experts: Experts, batch: Any) -> Any:
+    out = experts(
+        batch.hidden_states,
+        Routing(batch.topk_ids, batch.topk_weights),
+        input_scales=batch.hidden_states_scale,
+        expected_pairs=sum(batch.num_recv_tokens_per_expert),
+    )
+    return deepep.DeepEPNormalCombineInput(out, batch.topk_ids, batch.topk_weights)
+
+
+def _run_slabs(experts: Experts, batch: Any) -> Any:
+    """The batch's routing is that of the tokens which this rank sent, and is for the combine."""
+    if getattr(batch, "per_token_scale", None) is not None:
+        raise UnsupportedError("the dispatcher sent NVFP4 activations")
+    out = experts(
+        batch.hidden_states,
+        slab_counts=batch.masked_m,
+        input_scales=batch.hidden_states_scale,
+        expected_pairs=batch.expected_m * batch.masked_m.shape[0],
+    )
+    return deepep.DeepEPLLCombineInput(out, batch.topk_ids, batch.topk_weights)
+
+
+# By class, since Mori's outputs have DeepEP's tags and other contents. NIXL uses DeepEP's class.
+_AFTER_ALL_TO_ALL = {
+    "DeepEPNormalDispatchOutput": _run_rows,
+    "DeepEPLLDispatchOutput": _run_slabs,
+    "MooncakeDispatchOutput": _run_slabs,
+    "PplxDispatchOutput": _run_slabs,
+}
+
+
+def is_all_to_all(batch: Any) -> bool:
+    return not isinstance(batch, standard.StandardDispatchOutput)
+
+
+def check_call(runner: Any, batch: Any, lora: Any) -> None:
+    check_runner(runner.runner_backend.value, runner.config)
+    if runner.down_gemm_overlap_args is not None:
+        raise UnsupportedError("single-batch overlap waits for signals from SGLang's own down projection")
+    if is_all_to_all(batch):
+        if type(batch).__name__ not in _AFTER_ALL_TO_ALL:
+            raise UnsupportedError(f"moiety does not read a {type(batch).__name__}")
+        if lora is not None:
+            raise UnsupportedError("SGLang's all-to-all does not carry adapter ids, so the rows' adapters are unknown")
+    if lora is not None:
+        refuse_other_fields(lora, _LORA_FIELDS)
+
+
+def run(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
+    if is_all_to_all(batch):
+        return _AFTER_ALL_TO_ALL[type(batch).__name__](experts, batch)
+    return _run_standard(experts, runner, batch, lora)

@@ -1,0 +1,80 @@
+"""Sets a model's layers up as soon as it is loaded, so that SGLang sizes its KV cache around any repacked copies."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.runtime_context import get_exec
+
+from .._errors import OutOfMemoryError, UnsupportedError
+from .._experts import Experts
+from . import switched_on
+from .config import check_runner
+from .log import LOGGER, log_fallback
+from .takeover import FREE_WEIGHTS, REFUSALS, Takeover
+from .weights import Pool
+
+_ALL_TO_ALLS = ("deepep", "mooncake", "nixl", "pplx")
+
+
+def _quant_info(layer: Any, runner: str) -> Any:
+    """None where the layer's method shows its weights only in a call."""
+    getter = getattr(layer.quant_method, f"get_{runner}_quant_info", None)
+    try:
+        return None if getter is None else getter(layer)
+    except (NotImplementedError, AttributeError):  # the second from a scheme of compressed-tensors
+        return None
+
+
+def _prepare(layer: Any, wrapper: Any, device: str) -> Experts | None:
+    runner, config = layer.runner_backend if wrapper is None else wrapper._lora_runner_backend, layer.moe_runner_config
+    if runner is None:
+        raise UnsupportedError(f"{type(layer.quant_method).__name__} runs the experts without a MoeRunner")
+    check_runner(runner.value, config)
+    all_to_all = not isinstance(layer.dispatcher, StandardDispatcher)
+    if all_to_all and get_moe_a2a_backend().value not in _ALL_TO_ALLS:
+        raise UnsupportedError(f"the all-to-all is {get_moe_a2a_backend().value}, not one of {', '.join(_ALL_TO_ALLS)}")
+    info = _quant_info(layer, runner.value)
+    if info is None or info.w13_weight.device.type != device:
+        return None
+    pool = Pool.of(wrapper) if wrapper is not None and wrapper.set_lora else None
+    return Takeover.of(config).experts(config, info, pool, all_to_all)
+
+
+def _may_free(model_runner: Any) -> bool:
+    if not switched_on(FREE_WEIGHTS):
+        return False
+    if model_runner.startup_weight_load is not None or get_exec().moe.enable_eplb:
+        raise UnsupportedError(f"{FREE_WEIGHTS}: SGLang needs its weights, to load them later or to move experts")
+    return True
+
+
+def prepare_model(model_runner: Any) -> None:
+    modules = list(model_runner.model.modules())
+    wrappers = {each.base_layer: each for each in modules if isinstance(each, FusedMoEWithLoRA)}
+    layers = [each for each in modules if isinstance(each, FusedMoE)]
+    free = _may_free(model_runner)
+    ready, refused, copied_bytes = 0, 0, 0
+    for layer in layers:
+        try:
+            experts = _prepare(layer, wrappers.get(layer), model_runner.device)
+        except REFUSALS as error:
+            log_fallback(str(error))
+            refused += 1
+            continue
+        except OutOfMemoryError as error:
+            raise OutOfMemoryError(f"{error}; {FREE_WEIGHTS}=1 keeps the repacked weights alone") from error
+        if experts is not None:
+            takeover = Takeover.of(layer.moe_runner_config)
+            if free:
+                takeover.free_originals(layer)
+            ready += 1
+            copied_bytes += 0 if takeover.freed else experts.copied_bytes
+    LOGGER.info(
+        f"moiety: of {len(layers)} MoE layers, {ready} are set up, {refused} stay with SGLang, and "
+        f"{len(layers) - ready - refused} wait for their first call. Second copies take {copied_bytes / 2**30:.2f} GiB"
+    )

@@ -1,0 +1,160 @@
+"""SGLang's expert weights and LoRA pool, as views that moiety reads."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+
+from .._config import ExpertWeights, Lora, Quantized, WeightFormat
+from .._errors import UnsupportedError
+from .config import refuse_other_fields
+
+_COMMON_FIELDS = {"w13_weight", "w2_weight", "w13_scale", "w2_scale", "block_shape", "w2_block_shape"}
+_FIELDS_BY_CLASS = {
+    "DeepGemmMoeQuantInfo": _COMMON_FIELDS | {"use_fp8"},
+    # Activations are scaled on the fly, so a checkpoint's a13_scale and a2_scale are not needed.
+    "TritonMoeQuantInfo": _COMMON_FIELDS
+    | {"b13", "b2", "w13_zp", "w2_zp", "a13_scale", "a2_scale", "per_channel_quant", "fuse_swiglu_interleaved"}
+    | {"use_fp8_w8a8", "use_int4_w4a16", "use_int8_w8a16"},
+}
+_TENSOR_FIELDS = ("w13_weight", "w2_weight", "w13_scale", "w2_scale", "w13_zp", "w2_zp", "b13", "b2")
+
+
+def check_quant_info(info: Any) -> None:
+    name = type(info).__name__
+    if name not in _FIELDS_BY_CLASS:
+        raise UnsupportedError(f"moiety does not read the weights of a {name}")
+    refuse_other_fields(info, _FIELDS_BY_CLASS[name])
+
+
+def addresses_of(info: Any) -> list[int]:
+    tensors = vars(info)
+    return [tensor.data_ptr() for name in _TENSOR_FIELDS if (tensor := tensors.get(name)) is not None]
+
+
+def _halves(tensor: Any, interleaved: bool) -> Any:
+    """Gate's and up's part of a tensor whose second axis runs over the rows of both."""
+    if tensor is None:
+        return None, None
+    return (tensor[:, 0::2], tensor[:, 1::2]) if interleaved else tensor.chunk(2, dim=1)
+
+
+def _split(both: Any, interleaved: bool) -> Any:
+    if not isinstance(both, Quantized):
+        return _halves(both, interleaved)
+    rows, block_rows = both.codes.shape[1], both.block_rows
+    if block_rows == rows:
+        scales, block_rows = (both.scales, both.scales), rows // 2
+    elif block_rows > 1 and (interleaved or rows // 2 % block_rows):
+        raise UnsupportedError(f"a block of {block_rows} rows with one scale spans both gate and up")
+    else:
+        scales = _halves(both.scales, interleaved)
+    parts = zip(_halves(both.codes, interleaved), scales, _halves(both.zeros, interleaved), strict=True)
+    return [
+        dataclasses.replace(both, codes=codes, scales=scales, zeros=zeros, block_rows=block_rows)
+        for codes, scales, zeros in parts
+    ]
+
+
+class Weights:
+    """All are views but for 4-bit zero points, which SGLang packs."""
+
+    def __init__(self, info: Any, config: Any) -> None:
+        self._info, self._dtype = info, config.params_dtype
+        self._zeros: list[tuple[Any, Any]] = []
+        self.format = self._format()
+        self.matrices = (info.w13_weight, info.w2_weight)
+        field = vars(info).get
+        first = self._matrix(info.w13_weight, info.w13_scale, field("w13_zp"), info.block_shape)
+        down = self._matrix(info.w2_weight, info.w2_scale, field("w2_zp"), field("w2_block_shape") or info.block_shape)
+        gate, up, gate_bias, up_bias = None, first, None, field("b13")
+        if up_bias is not None and config.apply_router_weight_on_input:
+            raise UnsupportedError("with apply_router_weight_on_input, SGLang weights the bias and moiety does not")
+        if config.is_gated:
+            alternate = field("fuse_swiglu_interleaved") or (
+                config.gemm1_alpha is not None and config.gate_up_interleaved
+            )
+            gate, up = _split(first, bool(alternate))
+            gate_bias, up_bias = _halves(up_bias, bool(alternate))
+        self.views = ExpertWeights(
+            gate=gate, up=up, down=down, gate_bias=gate_bias, up_bias=up_bias, down_bias=field("b2")
+        )
+        self.refresh()
+
+    def refresh(self) -> None:
+        for packed, zeros in self._zeros:
+            zeros[:, 0::2], zeros[:, 1::2] = packed & 15, packed >> 4
+
+    def _format(self) -> WeightFormat | None:
+        info, dtype = self._info, self._info.w13_weight.dtype
+        if dtype in (torch.bfloat16, torch.float16, torch.float32):
+            return None
+        if dtype == torch.float8_e4m3fn and info.w13_scale.dtype == info.w2_scale.dtype == torch.float32:
+            return "fp8"
+        if dtype == torch.uint8 and info.block_shape:
+            if vars(info).get("use_int4_w4a16"):
+                return "int4"
+            if vars(info).get("use_int8_w8a16"):
+                return "int8"
+        raise UnsupportedError(
+            f"moiety does not read weights of {dtype} with scales of {getattr(info.w13_scale, 'dtype', None)}"
+        )
+
+    def _matrix(self, codes: Any, scales: Any, zeros: Any, block: list[int] | None) -> Any:
+        if self.format is None:
+            return codes
+        experts, rows, columns = codes.shape
+        inputs = 2 * columns if self.format == "int4" else columns
+        if block:
+            block_rows, group_size = max(block[0], 1), block[1] if block[1] > 0 else inputs
+        else:
+            block_rows, group_size = 1 if vars(self._info).get("per_channel_quant") else rows, inputs
+            if scales.numel() != experts * rows // block_rows:
+                raise UnsupportedError(f"scales of shape {list(scales.shape)} are neither by expert nor by row")
+            scales = scales.view(experts, -1, 1)
+        if zeros is not None and self.format == "int4":
+            self._zeros.append((zeros, zeros.new_empty((experts, rows, zeros.shape[2]))))
+            zeros = self._zeros[-1][1]
+        return Quantized(
+            self.format, codes, scales, group_size=group_size, block_rows=block_rows, zeros=zeros, dtype=self._dtype
+        )
+
+
+class Pool(NamedTuple):
+    """One layer's part of SGLang's pool, with S slots of R ranks. An expert axis of 1 serves every expert."""
+
+    gate_up_a: Any  # [S, E, 2R, H]
+    gate_up_b: Any  # [S, E, 2I, R], with the adapter's scale in it
+    down_a: Any  # [S, E, R, I]
+    down_b: Any  # [S, E, H, R]
+
+    @classmethod
+    def of(cls, owner: Any) -> Pool:
+        """From a `LoRAInfo` or a `FusedMoEWithLoRA`."""
+        return cls(
+            owner.gate_up_lora_a_weights,
+            owner.gate_up_lora_b_weights,
+            owner.down_lora_a_weights,
+            owner.down_lora_b_weights,
+        )
+
+    @property
+    def slots(self) -> int:
+        return len(self.down_a)
+
+    @property
+    def rank(self) -> int:
+        return int(self.down_a.shape[2])
+
+    def addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self]
+
+    def adapter(self, slot: int, config: Any) -> dict[str, Lora]:
+        a, b, down = self.gate_up_a[slot], self.gate_up_b[slot], Lora(self.down_a[slot], self.down_b[slot])
+        if not config.is_gated:
+            return {"up": Lora(a, b), "down": down}
+        # The pool alternates B's rows whenever there is an alpha, whether or not the weights' rows do.
+        gate, up = map(Lora, _halves(a, False), _halves(b, config.gemm1_alpha is not None))
+        return {"gate": gate, "up": up, "down": down}
