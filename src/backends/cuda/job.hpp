@@ -96,7 +96,8 @@ struct WeightRows {
 struct Product {
   int depth;     // K; 0 if the bank has no such product
   int features;  // of each matrix
-  int parts;     // blocks of weight rows
+  int groups;    // of warps, that take part in a multiply; fewer make more and shorter tickets
+  int parts;     // their weight rows make one
   int parts_per_ticket;
   int tickets;  // for each tile
   bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
@@ -142,9 +143,7 @@ struct Bank {
 struct StageSizes {
   int count;
   int bytes;
-  int weight_bytes;
-  int token_slices;
-  int tile_slices;  // in a step of plain weights, or of B
+  int most_slices;  // of a multiply's step: a power of two
 };
 
 struct Job {
@@ -155,6 +154,8 @@ struct Job {
   int strips_per_shrink;
   int shrinks_per_row;
   int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
+  bool hoards;               // a block draws further tickets while it waits for the inputs of one
+  bool follows_operands;     // the kernel before this launch writes only operands, so all else can start beside it
   bool streams_weights;      // weights that one ticket reads should leave L2 first
   Phase first_phase;         // the phases of this launch
   Phase last_phase;

@@ -12,46 +12,75 @@ constexpr std::int64_t kRoomInL2 = 12 << 20;
 
 bool has_records(const Product& product) { return product.records.codes != Codes::kNone; }
 
-int weight_slice_bytes(const TileShape& shape, const Product& product) {
-  return has_records(product) ? shape.weight_rows() / kRecordRows * product.records.slice_bytes()
-                              : shape.weight_rows() * kSliceRowBytes;
+/// Of one group's weights.
+int slice_bytes(const TileShape& shape, const Product& product) {
+  return has_records(product) ? shape.blocks * product.records.slice_bytes() : shape.group_rows() * kSliceRowBytes;
 }
 
-int power_of_two_within(int value) { return static_cast<int>(std::bit_floor(static_cast<unsigned>(value))); }
+int slices_of(const Product& product) {
+  return has_records(product) ? product.records.walked_slices() : ceil_div(product.depth, kSliceDepth);
+}
 
-StageSizes stages_of_up_to(int most_slices, const TileShape& shape, int room, Job& job) {
-  const int tile_bytes = shape.weight_rows() * kSliceRowBytes;
-  // Narrow tiles have room for tokens to spare, which lets a shrink take many slices in a step.
-  StageSizes sizes{.weight_bytes = tile_bytes, .token_slices = shape.tile_rows <= kNarrowRows ? most_slices : 1};
+int parts_of(const TileShape& shape, const Product& product, int groups) {
+  return ceil_div(product.features * (product.paired ? 2 : 1), groups * shape.group_rows());
+}
+
+template <class Visit>
+void for_each_product(Job& job, Visit visit) {
   for (Bank& bank : job.banks) {
     for (Product& product : bank.products) {
-      if (product.depth == 0) continue;
-      const int slice_bytes = weight_slice_bytes(shape, product);
-      const int slices = std::max(power_of_two_within(std::min(shape.step_bytes / slice_bytes, most_slices)),
-                                  has_records(product) ? shape.fewest_record_slices() : 1);
-      product.records.step_slices = slices;
-      sizes.weight_bytes = std::max(sizes.weight_bytes, round_up(slices * slice_bytes, 1024));
-      sizes.token_slices = std::max(sizes.token_slices, slices);
+      if (product.depth > 0) visit(bank, product);
     }
   }
-  sizes.tile_slices = power_of_two_within(std::min(sizes.weight_bytes / tile_bytes, sizes.token_slices));
-  sizes.bytes = sizes.weight_bytes + sizes.token_slices * shape.tile_rows * kSliceRowBytes;
-  sizes.count = std::min(room / sizes.bytes, kMaxStages);
-  return sizes;
+}
+
+/// A product's expected tiles.
+struct Tiles {
+  std::int64_t tiles;
+  std::int64_t tile_rows;
+};
+
+/// About how many nanoseconds a part takes while `busy` SMs work. The constants are an H100's.
+double time_of_part(const TileShape& shape, const Product& product, int groups, Tiles load, std::int64_t busy) {
+  constexpr double kBytesOfGpu = 3000;  // in each nanosecond
+  constexpr double kBytesOfSm = 60;
+  constexpr double kSliceLatency = 80;  // a group's multiplies wait for each other
+  constexpr double kPartLatency = 900;
+  const double slice_time = shape.blocks * (40 + static_cast<double>(load.tile_rows));
+  const double multiplying =
+      slices_of(product) * std::max(groups * slice_time, kSliceLatency + slice_time - 40) + kPartLatency;
+  const double reading = slices_of(product) * groups * slice_bytes(shape, product) /
+                         std::min(kBytesOfSm, kBytesOfGpu / static_cast<double>(busy));
+  return std::max(multiplying, reading);
+}
+
+// Fewer groups spread a short batch over more SMs, and leave fewer idle in the last round.
+int choose_groups(const TileShape& shape, const Product& product, Tiles load, int sms) {
+  constexpr double kWorthwhile = 0.97;
+  const auto time_with = [&](int groups) {
+    const std::int64_t parts = load.tiles * parts_of(shape, product, groups);
+    const std::int64_t rounds = parts / sms;
+    const std::int64_t rest = parts % sms;
+    return static_cast<double>(rounds) * time_of_part(shape, product, groups, load, sms) +
+           (rest > 0 ? time_of_part(shape, product, groups, load, rest) : 0);
+  };
+  int best = shape.groups;
+  for (int groups = best / 2; groups > 0 && shape.blocks == 1; groups /= 2) {
+    if (time_with(groups) < kWorthwhile * time_with(best)) best = groups;
+  }
+  return best;
 }
 
 // A ticket should outlast the scheduler's work on the next, as long as that leaves several for each SM.
 void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, int sms, Product& product) {
   constexpr int kTicketsForEachSm = 6;
-  constexpr std::int64_t kTicketBytes = 96 << 10;
-  constexpr int kProductsInAByte = 96;  // an SM makes as many in the time of a byte from memory
+  constexpr double kTicketTime = 4000;
   const std::int64_t tiles = std::max({std::min<std::int64_t>(rows, experts), rows / shape.tile_rows, std::int64_t{1}});
-  const int slices = has_records(product) ? product.records.walked_slices() : ceil_div(product.depth, kSliceDepth);
-  const std::int64_t part_bytes =
-      slices * std::max<std::int64_t>(weight_slice_bytes(shape, product),
-                                      rows / tiles * shape.weight_rows() * kSliceDepth / kProductsInAByte);
-  product.parts = ceil_div(product.features * (product.paired ? 2 : 1), shape.weight_rows());
-  const std::int64_t most_parts = std::min(kTicketBytes / part_bytes, tiles * product.parts / sms / kTicketsForEachSm);
+  const Tiles load{tiles, rows / tiles};
+  product.groups = choose_groups(shape, product, load, sms);
+  product.parts = parts_of(shape, product, product.groups);
+  const auto lasting = static_cast<std::int64_t>(kTicketTime / time_of_part(shape, product, product.groups, load, sms));
+  const std::int64_t most_parts = std::min(lasting, tiles * product.parts / sms / kTicketsForEachSm);
   product.tickets = static_cast<int>(ceil_div(product.parts, std::max<std::int64_t>(most_parts, 1)));
   product.parts_per_ticket = ceil_div(product.parts, product.tickets);
 }
@@ -59,24 +88,37 @@ void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, int
 }  // namespace
 
 void size_stages(const TileShape& shape, int room, Job& job) {
+  constexpr int kAlignment = 1024;
+  int bytes = std::min(shape.stage_kb << 10, room / kFewestStages / kAlignment * kAlignment);
+  bytes = std::max(bytes, round_up(job.strips_per_shrink, 4) * kStripSliceBytes + shape.tile_rows * kSliceRowBytes);
+  for_each_product(job, [&](const Bank& /*bank*/, const Product& product) {
+    const auto with_tokens = [&](int group_bytes) {
+      return product.groups * group_bytes + shape.tile_rows * kSliceRowBytes;
+    };
+    bytes = std::max(bytes, with_tokens(shape.group_rows() * kSliceRowBytes));
+    if (has_records(product)) bytes = std::max(bytes, shape.batch_slices() * with_tokens(slice_bytes(shape, product)));
+  });
   job.tile_rows = shape.tile_rows;
-  for (int slices = shape.step_slices; slices > 0; slices /= 2) {
-    job.stages = stages_of_up_to(slices, shape, room, job);
-    if (job.stages.count >= kFewestStages) return;
-  }
+  job.stages.count = std::min(room / round_up(bytes, kAlignment), kMaxStages);
+  job.stages.bytes = room / job.stages.count / kAlignment * kAlignment;
+  job.stages.most_slices = 8;  // more would delay the first multiply
 }
 
 void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job) {
+  constexpr int kUsualAdapters = 8;
   std::int64_t input_bytes = 0;
-  for (int index = 0; index < kBanks; ++index) {
-    Bank& bank = job.banks[index];
-    for (Product& product : bank.products) {
-      if (product.depth > 0) size_tickets_of(shape, index == kRouted ? pairs : bank.rows, bank.experts, sms, product);
-    }
-    const std::int64_t tokens = index == kRouted ? std::min<std::int64_t>(job.tokens, pairs) : job.tokens;
-    input_bytes = std::max(input_bytes, tokens * bank.products[kUpPhase].depth * 2);
-  }
-  job.strips_per_shrink = shape.tile_rows <= kNarrowRows ? 4 : kMaxStripsPerShrink;
+  std::int64_t strips = 0;
+  for_each_product(job, [&](const Bank& bank, Product& product) {
+    const std::int64_t rows = &bank == &job.banks[kRouted] ? pairs : bank.rows;
+    size_tickets_of(shape, rows, bank.experts, sms, product);
+    input_bytes = std::max(input_bytes, std::min<std::int64_t>(job.tokens, rows) * bank.products[kUpPhase].depth * 2);
+    strips = std::max(strips, std::min<std::int64_t>(rows, bank.experts * kUsualAdapters) + rows / shape.tile_rows);
+  });
+  // One SM reads A slowly, so the shrinks should spread over all.
+  const std::int64_t most_strips = shape.groups == 1 ? 4 : kMaxStripsPerShrink;
+  job.strips_per_shrink = static_cast<int>(
+      std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(3 * strips, 2 * sms), 1, most_strips)));
+  job.hoards = false;
   // About the time that the scheduler needs to have the next work ready.
   job.steps_of_notice = shape.tile_rows <= kNarrowRows ? 1 : 3;
   // Shrinking just ahead of the multiplies saves reading the input twice, which matters only if it does not stay in L2.

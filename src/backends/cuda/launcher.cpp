@@ -65,7 +65,7 @@ Launcher::Launcher(const Problem& problem, Engine engine)
           "reserve shared memory for the experts");
     for_each_product([&](int bank, int phase) {
       if (engine != Engine::kHopper || !plain_[bank][phase].matrices()[0].defined()) return;
-      maps_[index].of[bank][phase] = tensor_map(plain_[bank][phase], shape.weight_rows());
+      maps_[index].of[bank][phase] = tensor_map(plain_[bank][phase], shape.group_rows());
     });
   }
 }
@@ -75,8 +75,8 @@ const TileShape& Launcher::shape_for(const Problem& problem, std::int64_t tokens
 }
 
 void Launcher::fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const {
-  size_stages(shape, gpu_.shared_bytes - kernels_[&shape - kTileShapes.data()].bytes_before_stages, job);
   size_tickets(shape, pairs, gpu_.sms, job);
+  size_stages(shape, gpu_.shared_bytes - kernels_[&shape - kTileShapes.data()].bytes_before_stages, job);
 }
 
 void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) const {

@@ -9,8 +9,6 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kFewestStripsPerShrink = 4;
-
 TensorView take_rows(Arena& arena, DType dtype, Device device, std::int64_t tokens, int top_k, std::int64_t width) {
   const std::int64_t pitch = round_up(width, 8);
   void* data = arena.take<std::byte>(tokens * top_k * pitch * size_of(dtype));
@@ -66,7 +64,7 @@ BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights&
 
 Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* workspace) {
   const int strips_per_matrix = problem.max_adapters > 0 ? ceil_div(problem.max_rank, kStripRanks) : 0;
-  const int shrinks_per_row = ceil_div(2 * strips_per_matrix, kFewestStripsPerShrink);
+  const int shrinks_per_row = 2 * strips_per_matrix;  // a shrink may take only one strip
   // Rows and list entries are counted in 32 bits. Such a batch would need hundreds of gigabytes in any case.
   const std::int64_t most_tokens = std::numeric_limits<int>::max() / 16 / (top_k + 1);
   if (tokens > most_tokens / ceil_div(shrinks_per_row + 1, 16)) {

@@ -62,9 +62,12 @@ LiveRows live_rows_of(const Layout& layout) {
   return routed.lookup.slab_counts ? LiveRows{layout.live_rows, routed.token_of_row} : LiveRows{};
 }
 
-void prepare_operands_of(Phase phase, const Layout& layout, Stream stream) {
+void prepare_operands_of(Phase phase, Layout& layout, Stream stream) {
+  layout.job.follows_operands = false;
   for (const Bank& bank : layout.job.banks) {
-    if (bank.products[phase].operand.rows != nullptr) launch_operand(bank, phase, live_rows_of(layout), stream);
+    if (bank.products[phase].operand.rows == nullptr) continue;
+    launch_operand(bank, phase, live_rows_of(layout), stream);
+    layout.job.follows_operands = true;
   }
 }
 

@@ -49,19 +49,13 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
     const int rows = kTileShapes[shape].tile_rows;
     return tokens <= rows || pairs <= weights.experts() * (rows * 3 / 4);
   };
-  // There should be a few tickets for each SM.
-  const bool few_tickets = std::min(pairs, weights.experts()) * ceil_div(2 * weights.width(), 128) < 2 * gpu.sms;
   if (gpu.engine == Engine::kPortable) {
     if (holds(kP32x128)) return kP32x128;
     return holds(kP96x128) || !can_run(kTileShapes[kP128x256], problem, gpu) ? kP96x128 : kP128x256;
   }
-  if (problem.quantized()) {
-    const bool narrow = holds(kQ32x128);
-    if (problem.fp8_activations) return narrow ? kF32x128 : kF144x128;
-    if (narrow && is_four_bit(weights.down.quantization.format) && pairs > 16 && !few_tickets) return kQ32x256;
-    return narrow ? kQ32x128 : holds(kQ96x128) ? kQ96x128 : kQ144x256;
-  }
-  if (tokens <= kTileShapes[k16x128].tile_rows) return few_tickets ? k16x64 : k16x128;
+  if (problem.quantized() && problem.fp8_activations) return holds(kF32x256) ? kF32x256 : kF144x128;
+  if (holds(kQ32x256)) return kQ32x256;
+  if (problem.quantized()) return holds(kQ96x256) ? kQ96x256 : kQ144x256;
   return holds(k96x128) ? k96x128 : k144x256;
 }
 

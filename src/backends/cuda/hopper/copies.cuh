@@ -20,18 +20,22 @@ struct BulkCopies {
   }
 
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
-    constexpr int kSliceBytes = Stages<Shape>::kWeightSliceBytes;
     const CUtensorMap* map = &maps.of[work.bank][work.phase];
-    const int row = product.paired ? 0 : work.part * Shape::kWeightRows;
-    const int row_group = product.paired ? work.part * (Shape::kWeightRows / 16) : 0;
+    const bool paired = product.paired;
+    const int first_group = work.first_group;
+    const int groups = work.groups;
     const int expert = work.expert;
     const std::uint64_t policy = ptx::cache_policy(work.streams);
     return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
-      ptx::expect_bytes(stages.full(), slices * kSliceBytes);
-      for_each_slice(slices, [&](int slice) {
-        ptx::tma_load(stages.weights() + slice * kSliceBytes, *map, stages.full(), policy,
-                      (first + slice) * kSliceDepth, row, 0, row_group, expert);
-      });
+      ptx::expect_bytes(stages.full(), slices * groups * Shape::kGroupSliceBytes);
+#pragma unroll 1
+      for (int group = 0; group < groups; ++group) {
+        const int row = (first_group + group) * Shape::kGroupRows;
+        for_each_slice(slices, [&](int slice) {
+          ptx::tma_load(stages.weights() + (slice * groups + group) * Shape::kGroupSliceBytes, *map, stages.full(),
+                        policy, (first + slice) * kSliceDepth, paired ? 0 : row, 0, paired ? row / 16 : 0, expert);
+        });
+      }
     });
   }
 

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/hopper/fp8_steps.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
+#include "backends/cuda/pipeline/eight_row_batches.cuh"
 #include "backends/cuda/pipeline/multiplier.cuh"
 
 namespace moiety::cuda {
@@ -10,40 +11,50 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class WgmmaSteps {
  public:
-  static constexpr int kWidthStep = 8;
+  static constexpr int kWarpsTogether = 4;
 
   template <int Blocks>
   __device__ __forceinline__ static void run_tiles(const TileSteps& steps, Stages<Shape>& stages, Sums<Shape>& sums) {
-    with_width<Shape::kTileRows, kWidthStep>(
+    with_width<Shape::kTileRows, Shape::kWidthStep>(
         steps.rows, [&](auto width) __attribute__((always_inline)) {
           run_tiles_of_width<Blocks, width.value>(steps, stages, sums);
         });
   }
 
-  __device__ __forceinline__ static void run_fp8(const Product& product, const Work& work, int rows, int warp,
+  __device__ __forceinline__ static void run_fp8(const Product& product, const Work& work, const RecordSteps& steps,
                                                  Stages<Shape>& stages, Sums<Shape>& sums) {
     with_width<Shape::kTileRows, kCoarseWidthStep>(
-        rows, [&](auto width) __attribute__((always_inline)) {
-          run_fp8_steps<Shape, Type, width.value>(product, work, rows, warp, stages, sums);
+        steps.rows, [&](auto width) __attribute__((always_inline)) {
+          run_fp8_steps<Shape, Type, width.value>(product, work, steps, stages, sums);
         });
+  }
+
+  /// With few rows a group is bound by latency, and mma.sync has less of it. Its results are the same, bit for bit.
+  template <class Use>
+  __device__ __forceinline__ static void with_batches_for(int rows, Use use) {
+    if constexpr (Shape::kBatchSlices == 2) {
+      if (rows <= 8) return use(EightRowBatches<Shape, Type>());
+    }
+    use(WgmmaSteps());
   }
 
   __device__ __forceinline__ static void begin_step() { ptx::fence_async_proxy(); }
 
   /// wgmma reads its registers until it has finished, so a group decodes while another one multiplies.
-  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
-                                                        int rows, Sums<Shape>& sums) {
+  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
+                                                        std::uint32_t tokens, const RecordSteps& steps,
+                                                        Sums<Shape>& sums) {
     constexpr bool kOneBlock = Shape::kBlocks == 1;
     const std::uint64_t first = ptx::descriptor(tokens);
     pin<Shape::kBlocks, Shape::kTileRows>(sums);
     with_width<Shape::kTileRows, kCoarseWidthStep>(
-        rows, [&](auto width) __attribute__((always_inline)) {
+        steps.rows, [&](auto width) __attribute__((always_inline)) {
           ptx::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < 8; ++i) {
+          for (int i = 0; i < 4 * Shape::kBatchRecords; ++i) {
             const int record = kOneBlock ? i / 4 : i % 2;
             const int k = kOneBlock ? i % 4 : i / 2;
-            const int offset = ptx::descriptor_offset(kOneBlock ? record * Shape::kTileRows : 0, k);
+            const int offset = ptx::descriptor_offset(0, k) - (kOneBlock ? record * (steps.token_pitch >> 4) : 0);
             ptx::Wgmma<width.value>::template run<Type>(sums.values[kOneBlock ? 0 : record], fragments[record][k],
                                                         first + offset, true);
           }
@@ -72,7 +83,8 @@ class WgmmaSteps {
     stages.for_each_step(
         steps.run, [&](int first, int slices) __attribute__((always_inline)) {
           std::uint64_t weights = ptx::descriptor(stages.weights() + steps.weight_offset);
-          std::uint64_t tokens = ptx::descriptor(stages.tokens() + steps.first_row * kSliceRowBytes);
+          std::uint64_t tokens =
+              ptx::descriptor(stages.tokens(0, steps.token_pitch) + steps.first_row * kSliceRowBytes);
           stages.wait_until_full();
           ptx::fence_async_proxy();
           for_each_slice(
@@ -86,8 +98,8 @@ class WgmmaSteps {
                       tokens + ptx::descriptor_offset(0, k), k > 0 || first + slice > 0 || steps.continues_sums);
                 }
                 ptx::wgmma_commit();
-                weights += steps.slice_pitch / 16;
-                tokens += Stages<Shape>::kTokenSliceBytes / 16;
+                weights += steps.weight_pitch / 16;
+                tokens -= steps.token_pitch / 16;
               });
           ptx::wgmma_wait<kPending>();
           if (kPending > 0 && first > 0 && lane_index() == 0) held->arrive();

@@ -13,6 +13,13 @@ __device__ const uint4* input_row(const Product& product, int index) {
                                         std::int64_t{index} * product.input_pitch);
 }
 
+/// The experts start beside these kernels, and read the plan at once. Before the up phase, it may still be unfinished.
+__device__ void follow_previous_kernel(Phase phase) {
+  if (phase == kDownPhase) let_next_kernel_start();
+  wait_for_previous_kernel();
+  if (phase == kUpPhase) let_next_kernel_start();
+}
+
 __device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) {
   const Product& product = bank.products[phase];
   const Operand& operand = product.operand;
@@ -42,8 +49,7 @@ __device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) 
 __global__ void __launch_bounds__(kThreads)
     reorder_kernel(const __grid_constant__ Bank bank, Phase phase, LiveRows live) {
   extern __shared__ uint4 staged[];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  follow_previous_kernel(phase);
   live.for_each(bank.rows, blockIdx.x, gridDim.x, [&](int pair) {
     reorder(bank, phase, pair, staged);
     __syncthreads();
@@ -111,8 +117,7 @@ template <DType Type, int Warps>
 __global__ void __launch_bounds__(kThreads)
     round_kernel(const __grid_constant__ Bank bank, Phase phase, int pairs_per_row, LiveRows live) {
   __shared__ float maxima[kThreads / kWarpSize];
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  follow_previous_kernel(phase);
   constexpr int kRows = kThreads / kWarpSize / Warps;
   live.for_each(bank.rows / pairs_per_row, blockIdx.x * kRows + warp_index() / Warps, gridDim.x * kRows, [&](int unit) {
     round_row<Type, Warps>(bank, phase, pairs_per_row, unit, maxima);

@@ -72,7 +72,6 @@ struct Records {
   bool has_zeros;
   const std::uint16_t* order;  // for act-order, [E, walked_slices() * 64]: the input at each position
   bool two_orders;             // gate and up differ in it, so each slice is multiplied once for each
-  int step_slices;             // for the tile shape in use
 
   /// The K loop counts slices of tokens. One of FP8 tokens is twice as deep, and meets two records.
   MOIETY_HOST_DEVICE int walked_slices() const {

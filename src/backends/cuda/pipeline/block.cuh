@@ -16,11 +16,14 @@ struct BlockShape {
   static constexpr int kTileRows = kTileShapes[Index].tile_rows;
   static constexpr int kGroups = kTileShapes[Index].groups;
   static constexpr int kBlocks = kTileShapes[Index].blocks;
-  static constexpr int kStepSlices = kTileShapes[Index].step_slices;
+  static constexpr int kWidthStep =
+      kTileShapes[Index].engine == Engine::kHopper ? 8 : 16;  // a multiply takes tokens in multiples of it
   static constexpr bool kReadsRecords = kTileShapes[Index].quantized != Quantized::kRefused;
   static constexpr bool kFp8Tokens = kTileShapes[Index].quantized == Quantized::kTimesFp8Tokens;
+  static constexpr int kBatchSlices = kTileShapes[Index].batch_slices();
+  static constexpr int kBatchRecords = kBatchSlices * kBlocks;
   static constexpr int kGroupRows = 64 * kBlocks;
-  static constexpr int kWeightRows = kGroups * kGroupRows;
+  static constexpr int kGroupSliceBytes = kGroupRows * kSliceRowBytes;  // of plain weights
 
   // The warps, in order.
   static constexpr int kMultiplyingWarps = 4 * kGroups;
@@ -47,10 +50,12 @@ class Block {
     constexpr int kLoadingWarps = Shape::kWeightWarps + Shape::kTokenWarps;
     if (warp_ == 0) memory().stage_barriers.init(kLoadingWarps * kWarpSize, Shape::kMultiplyingWarps);
     if (warp_ == 1) memory().queues.init(kLoadingWarps, Shape::kMultiplyingWarps);
+    // Without the wait, only a fence drops what L1 holds of an earlier plan.
+    if (warp_ == 2 && job.follows_operands) __threadfence();
     if (warp_ == 3) prefetch_parameter(job);
     ptx::fence_async_proxy();
     __syncthreads();
-    wait_for_previous_kernel();
+    if (!job.follows_operands) wait_for_previous_kernel();
     let_next_kernel_start();
   }
 

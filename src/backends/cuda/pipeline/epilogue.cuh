@@ -65,7 +65,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kBlocks; ++i) {
       const Strided& bias = product.bias[Paired ? i % 2 : 0];
-      const int feature = Sums<Shape>::feature_of(product, work.part, warp_, i / 2, i % 2);
+      const int feature = Sums<Shape>::feature_of(product, work.first_group, warp_, i / 2, i % 2);
       biases[i / 2][i % 2] = bias && feature < product.features ? bias.value(work.expert, feature) : 0;
     }
     RowWriter<Shape, Type, Paired> writer(staging_, product, work, warp_);
@@ -106,7 +106,7 @@ class Epilogue {
       float* to = static_cast<float*>(product.output) + pair * product.output_pitch;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int feature = Sums<Shape>::feature_of(product, work.part, warp_, block, half);
+        const int feature = Sums<Shape>::feature_of(product, work.first_group, warp_, block, half);
         const bool is_up = product.paired && (half == 1) != product.gate_is_second;
         if (feature < features) to[(is_up ? features : 0) + feature] = half == 0 ? first : second;
       }

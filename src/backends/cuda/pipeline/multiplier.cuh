@@ -11,7 +11,8 @@ namespace moiety::cuda {
 struct TileSteps {
   Run run;
   int weight_offset;  // of the group's rows in the first slice, in bytes
-  int slice_pitch;
+  int weight_pitch;   // from one slice to the next
+  int token_pitch;
   int first_row;  // of the tokens
   int rows;
   bool continues_sums;
@@ -39,21 +40,32 @@ class Multiplier {
     return {first_lane(run.slices), first_lane(run.step_slices)};
   }
 
-  // A warp has one strip, and a group multiplies only the rows of its four. A warp without a strip multiplies whatever
-  // lies there, and stores nothing.
+  // A warp has one strip. Warps that multiply together take only the rows of their strips; one of them that has no
+  // strip multiplies whatever lies there, and stores nothing.
   __device__ __forceinline__ void shrink(const Work& work) {
     const int strips = first_lane(work.strips);
-    const int first_strip = warp_ / 4 * 4;
-    if (first_strip >= strips) return stages_.consume(uniform(work.base), [](int /*slices*/) {});
-    const int first_row = first_lane(work.shrunk_strips[first_strip].low / Steps::kWidthStep * Steps::kWidthStep);
-    const int rows = first_lane(work.shrunk_strips[min(first_strip + 3, strips - 1)].high - first_row);
-    Steps::template run_tiles<1>(
-        {uniform(work.base), first_strip * kStripSliceBytes, strips * kStripSliceBytes, first_row, rows, false},
-        stages_, sums_);
+    const int first_strip = warp_ / Steps::kWarpsTogether * Steps::kWarpsTogether;
+    if (first_strip >= strips) return pass_over(work.base);
+    const int last_strip = min(first_strip + Steps::kWarpsTogether, strips) - 1;
+    const int first_row = first_lane(work.shrunk_strips[first_strip].low / Shape::kWidthStep * Shape::kWidthStep);
+    const int rows = first_lane(work.shrunk_strips[last_strip].high - first_row);
+    Steps::template run_tiles<1>({.run = uniform(work.base),
+                                  .weight_offset = warp_ / 4 * 4 * kStripSliceBytes,
+                                  .weight_pitch = strips * kStripSliceBytes,
+                                  .token_pitch = first_lane(work.token_pitch),
+                                  .first_row = first_row,
+                                  .rows = rows},
+                                 stages_, sums_);
     epilogue_.finish_shrink(sums_, work, first_row, rows);
   }
 
   __device__ __forceinline__ void multiply(const Work& work) {
+    const int groups = first_lane(work.groups);
+    if (warp_ / 4 >= groups) {
+      pass_over(work.base);
+      if (work.expand.slices > 0) pass_over(work.expand);
+      return;
+    }
     const int rows = first_lane(work.rows);
     const bool packed = Shape::kReadsRecords && first_lane(work.reads_records) != 0;
     if constexpr (Shape::kReadsRecords) {
@@ -63,19 +75,28 @@ class Multiplier {
     const Run expand = uniform(work.expand);
     const Run run{(packed ? 0 : first_lane(work.base.slices)) + expand.slices, expand.step_slices};
     if (!packed || run.slices > 0) {
-      Steps::template run_tiles<Shape::kBlocks>(
-          {run, warp_ / 4 * Shape::kGroupRows * kSliceRowBytes, Stages<Shape>::kWeightSliceBytes, 0, rows, packed},
-          stages_, sums_);
+      Steps::template run_tiles<Shape::kBlocks>({.run = run,
+                                                 .weight_offset = warp_ / 4 * Shape::kGroupSliceBytes,
+                                                 .weight_pitch = groups * Shape::kGroupSliceBytes,
+                                                 .token_pitch = first_lane(work.token_pitch),
+                                                 .rows = rows,
+                                                 .continues_sums = packed},
+                                                stages_, sums_);
     }
     epilogue_.finish_multiply(sums_, work, rows);
   }
 
+  __device__ __forceinline__ void pass_over(Run run) {
+    stages_.consume(uniform(run), [](int /*slices*/) {});
+  }
+
   __device__ __forceinline__ void multiply_records(const Work& work, int rows) {
     const Product& product = job_.banks[first_lane(work.bank)].products[first_lane(work.phase)];
+    const RecordSteps steps{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
     if constexpr (Shape::kFp8Tokens) {
-      Steps::run_fp8(product, work, rows, warp_, stages_, sums_);
+      Steps::run_fp8(product, work, steps, stages_, sums_);
     } else {
-      run_decoded_steps<Shape, Type, Steps>(product.records, work.expert, rows, warp_, stages_, sums_);
+      run_decoded_steps<Shape, Type, Steps>(product.records, work.expert, steps, stages_, sums_);
     }
   }
 

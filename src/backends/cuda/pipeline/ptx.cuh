@@ -65,10 +65,21 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// The copies take no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
+
+/// Writes 16 bytes: from memory if they are `wanted`, and else zeros.
+__device__ __forceinline__ void copy16(std::uint32_t to, const void* from, bool wanted = true) {
+  asm volatile(
+      "{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, zeros; }" ::"r"(
+          to),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
+
 /// Writes 16 bytes: the first `bytes` from memory, then zeros. It touches all 16, unless `bytes` is 0.
-/// It takes no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
-__device__ __forceinline__ void copy16(std::uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
+/// It takes ten instructions more than copy16.
+__device__ __forceinline__ void copy_first(std::uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ int load_acquire(const int* address) {

@@ -61,11 +61,13 @@ struct alignas(16) Work {
   int bank;
   int phase;
   int expert;
-  int part;
+  int groups;
+  int first_group;  // counts groups' worth of weight rows
   int first_row;
   int rows;
   Run base;
   Run expand;
+  int token_pitch;   // bytes from one slice to the next
   int notice_slice;  // the step that begins there asks for the next ticket; -1 if this one goes on
   int strips;        // that it shrinks, or that it expands
   int tile;
@@ -88,13 +90,13 @@ struct Queues {
   RingBarriers<kWorks> work_ring;
   RingBarriers<kStripBatches> strip_ring;
   ptx::Barrier stored[kWorks];  // the multiplying warps have stored this work's results
-  ptx::Barrier wanted;          // time to draw the next ticket
+  ptx::Barrier wanted;          // time to draw the next ticket: this one has its inputs, and is near its end
 
   __device__ void init(int loading_warps, int multiplying_warps) {
     work_ring.init(1, loading_warps + 1);
     strip_ring.init(1, loading_warps);
     if (lane_index() < kWorks) stored[lane_index()].init(multiplying_warps);
-    if (lane_index() == 0) wanted.init(1);
+    if (lane_index() == 0) wanted.init(2);
   }
 
   template <class Visit>
@@ -107,17 +109,15 @@ struct Queues {
   }
 
   /// For a loading warp: calls step(its strips, its slices) at each step of an expand.
-  template <class Shape, class Step>
+  template <class Step>
   __device__ __forceinline__ void for_each_expand_step(Run run, Cursor<kStripBatches>& at, Step step) {
     constexpr int kBatchSlices = kWarpSize / kStripsPerSlice;
-    const int step_slices = Shape::kStepSlices == 1 ? 1 : run.step_slices;
     for (int left = run.slices; left > 0; left -= kBatchSlices, at.advance()) {
       strip_ring.wait_until_full(at);
       const int slices = min(left, kBatchSlices);
 #pragma unroll 1
-      for (int first = 0; first < slices; first += step_slices) {
-        step(&strips[at.index][first * kStripsPerSlice],
-             Shape::kStepSlices == 1 ? 1 : min(slices - first, step_slices));
+      for (int first = 0; first < slices; first += run.step_slices) {
+        step(&strips[at.index][first * kStripsPerSlice], min(slices - first, run.step_slices));
       }
       strip_ring.empty[at.index].arrive_as_warp();
     }

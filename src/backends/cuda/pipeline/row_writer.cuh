@@ -29,7 +29,7 @@ class RowWriter {
       : staging_(staging), group_(warp / 4), pitch_(product.output_pitch) {
     const int thread = warp % 4 * kWarpSize + lane_index();
     const int row = thread / kChunks;
-    const int feature = (work.part * Shape::kGroups + group_) * kFeatures + thread % kChunks * 8;
+    const int feature = (work.first_group + group_) * kFeatures + thread % kChunks * 8;
     rows_ = feature < product.features && row < 16 ? work.rows - row : 0;
     to_ = static_cast<std::uint16_t*>(product.output) + (work.first_row + row) * pitch_ + feature;
     write_offset_ = warp % 4 * (Paired ? 16 : 32);

@@ -91,8 +91,12 @@ class Scheduler {
       work.first_row = tile.first_row + low;
       work.rows = high - low;
       work.strips = strips;
-      const int fitting = job_.stages.weight_bytes / kStripSliceBytes / strips;
-      work.base = {ceil_div(product.depth, kSliceDepth), min(fitting, job_.stages.token_slices)};
+      // Strips and rows take only their own room, so that few of them make a deep step.
+      work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSliceRowBytes;
+      const int read_past = (-strips & 3) * kStripSliceBytes;  // by warps without a strip
+      work.base = {ceil_div(product.depth, kSliceDepth),
+                   min((job_.stages.bytes - read_past) / (strips * kStripSliceBytes + work.token_pitch),
+                       job_.stages.most_slices)};
       work.notice_slice = notice_slice(work);
     }
     announce();
@@ -117,13 +121,24 @@ class Scheduler {
     const int strips = strips_of(tile, phase);
     const int first_part = ticket * product.parts_per_ticket;
     const int end_part = min(first_part + product.parts_per_ticket, product.parts);
+    const bool reads_records = Shape::kReadsRecords && product.records.codes != Codes::kNone;
+    const int token_pitch = round_up(tile.rows, 16) * kSliceRowBytes;
+    const int tile_slices = tile_step(product, token_pitch);
+    const Run base = reads_records
+                         ? Run{product.records.walked_slices(), record_step(product, token_pitch)}
+                         : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
+    const Run expand{ceil_div(strips, kStripsPerSlice), tile_slices};
     StripSource source{};
     for (int part = first_part; part < end_part; ++part) {
       Work& work = next_work();
       if (lane_index() == 0) {
         describe(work, WorkKind::kMultiply, bank, phase, tile_index, tile);
-        describe_multiply(work, product, strips);
-        work.part = part;
+        work.base = base;
+        work.expand = expand;
+        work.token_pitch = token_pitch;
+        work.reads_records = reads_records;
+        work.groups = product.groups;
+        work.first_group = part * product.groups;
         work.same_tile = part > first_part;
         work.notice_slice = part + 1 == end_part ? notice_slice(work) : -1;
       }
@@ -155,20 +170,22 @@ class Scheduler {
     work.streams = job_.streams_weights && tile.siblings == 1;
   }
 
-  __device__ void describe_multiply(Work& work, const Product& product, int strips) const {
-    const Records& records = product.records;
-    const int tile_slices = job_.stages.tile_slices;
-    work.reads_records = Shape::kReadsRecords && records.codes != Codes::kNone;
-    work.base = work.reads_records
-                    ? Run{records.walked_slices(), records.step_slices}
-                    : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
-    work.expand = {ceil_div(strips, kStripsPerSlice), tile_slices};
+  /// How many slices of `slice_bytes`, weights and tokens together, make a step.
+  __device__ int step_of(int slice_bytes) const {
+    const bool fits = (lane_index() + 1) * slice_bytes <= job_.stages.bytes && lane_index() < job_.stages.most_slices;
+    return __popc(__ballot_sync(kAllLanes, fits));
+  }
+  // A power of two, so that it divides a batch of strips.
+  __device__ int tile_step(const Product& product, int token_pitch) const {
+    return 1 << (31 - __clz(step_of(product.groups * Shape::kGroupSliceBytes + token_pitch)));
+  }
+  __device__ int record_step(const Product& product, int token_pitch) const {
+    return step_of(product.groups * Shape::kBlocks * product.records.slice_bytes() + token_pitch) &
+           -Shape::kBatchSlices;
   }
 
   __device__ int notice_slice(const Work& work) const {
-    const auto steps_of = [](Run run) {
-      return Shape::kStepSlices == 1 ? run.slices : ceil_div(run.slices, run.step_slices);
-    };
+    const auto steps_of = [](Run run) { return ceil_div(run.slices, run.step_slices); };
     const int steps = steps_of(work.base);
     return min(max(steps + steps_of(work.expand) - job_.steps_of_notice, 0), steps - 1) * work.base.step_slices;
   }

@@ -5,19 +5,19 @@
 
 namespace moiety::cuda {
 
-/// One warp's place in the ring. A stage holds the operands of one step: weights, and then tokens.
+/// One warp's place in the ring. A stage holds the operands of one step: slices of weights from its start
+/// upwards, and slices of tokens from its end downwards. So each kind of step divides it in its own way.
 template <class Shape>
 class Stages {
  public:
-  static constexpr int kWeightSliceBytes = Shape::kWeightRows * kSliceRowBytes;  // of plain weights
-  static constexpr int kTokenSliceBytes = Shape::kTileRows * kSliceRowBytes;
-
   __device__ __forceinline__ Stages(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
       : sizes_(sizes), barriers_(barriers), memory_(memory) {}
 
   __device__ __forceinline__ const std::uint8_t* records() const { return memory_ + index_ * sizes_.bytes; }
   __device__ __forceinline__ std::uint32_t weights() const { return ptx::shared_address(records()); }
-  __device__ __forceinline__ std::uint32_t tokens() const { return weights() + sizes_.weight_bytes; }
+  __device__ __forceinline__ std::uint32_t tokens(int slice, int pitch) const {
+    return weights() + sizes_.bytes - (slice + 1) * pitch;
+  }
 
   __device__ __forceinline__ ptx::Barrier& full() const { return barriers_.full[index_]; }
   __device__ __forceinline__ ptx::Barrier& empty() const { return barriers_.empty[index_]; }
@@ -34,11 +34,10 @@ class Stages {
   /// Calls step(its first slice, its slices) for each step of `run`, each on the next stage.
   template <class Step>
   __device__ __forceinline__ void for_each_step(Run run, Step step) {
-    const int step_slices = Shape::kStepSlices == 1 ? 1 : run.step_slices;
     __builtin_assume(run.slices > 0);
 #pragma unroll 1
-    for (int first = 0; first < run.slices; first += step_slices, advance()) {
-      step(first, Shape::kStepSlices == 1 ? 1 : min(run.slices - first, step_slices));
+    for (int first = 0; first < run.slices; first += run.step_slices, advance()) {
+      step(first, min(run.slices - first, run.step_slices));
     }
   }
 
@@ -85,6 +84,22 @@ struct CopyLanes {
   }
   /// How much of this thread's chunk lies within the `elements` that remain of a row.
   __device__ __forceinline__ int bytes_of(int elements) const { return min(max(elements - chunk * 8, 0), 8) * 2; }
+
+  /// Calls visit(slice, a function like ptx::copy16) for slices of rows that have `elements` left.
+  template <class Visit>
+  __device__ __forceinline__ void copy_slices(int slices, int elements, Visit visit) const {
+    const int whole = min(slices, max(elements, 0) / kSliceDepth);
+#pragma unroll 2
+    for (int slice = 0; slice < whole; ++slice) {
+      visit(slice, [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); });
+    }
+#pragma unroll 1
+    for (int slice = whole; slice < slices; ++slice) {
+      visit(slice, [bytes = bytes_of(elements - slice * kSliceDepth)](std::uint32_t to, const void* from, bool wanted) {
+        ptx::copy_first(to, from, wanted ? bytes : 0);
+      });
+    }
+  }
 };
 
 }  // namespace moiety::cuda

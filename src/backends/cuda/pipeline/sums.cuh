@@ -68,8 +68,9 @@ struct Sums {
   }
 
   /// The feature, within its matrix, of one half of a block of this thread.
-  __device__ __forceinline__ static int feature_of(const Product& product, int part, int warp, int block, int half) {
-    const int row = part * Shape::kWeightRows + warp / 4 * Shape::kGroupRows + block * 64 + warp % 4 * 16;
+  __device__ __forceinline__ static int feature_of(const Product& product, int first_group, int warp, int block,
+                                                   int half) {
+    const int row = (first_group + warp / 4) * Shape::kGroupRows + block * 64 + warp % 4 * 16;
     return (product.paired ? row / 2 : row + half * 8) + lane_index() / 4;
   }
 

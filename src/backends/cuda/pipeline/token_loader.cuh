@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/pipeline/stages.cuh"
+#include "backends/cuda/runtime/launch.cuh"
 
 namespace moiety::cuda {
 
@@ -12,6 +13,7 @@ class TokenLoader {
       : job_(job), queues_(queues), stages_(stages), lanes_(warp) {}
 
   __device__ __forceinline__ void run() {
+    if (job_.follows_operands) wait_for_previous_kernel();
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
       gather_inputs(work);
       gather_shrunk(work);
@@ -49,17 +51,20 @@ class TokenLoader {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
       sources[i] = of_row != nullptr ? of_row[row] : row;
     }
+    const bool asks = work.notice_slice >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
+    if (asks && job_.hoards) queues_.wanted.arrive();
     if (!work.same_tile) shrunk_is_ready_ = product.follows_up && wait_for(work, true);
+    if (asks && !job_.hoards) queues_.wanted.arrive();
     const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
     const char* input = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
     const int depth = replaced ? operand.depth : product.depth;
+    const int token_pitch = work.token_pitch;
     stages_.for_each_step(work.base, [&](int first, int slices) {
       stages_.wait_until_empty();
-      for_each_slice(slices, [&](int slice) {
+      lanes_.copy_slices(slices, depth - first * kSliceDepth, [&](int slice, auto copy) {
         const char* from = input + (first + slice) * kSliceRowBytes;
-        const int bytes = lanes_.bytes_of(depth - (first + slice) * kSliceDepth);
-        for_each_row(rows, slice, [&](int round, int /*row*/, std::uint32_t to) {
-          ptx::copy16(to, from + std::uint64_t{sources[round]} * pitch, bytes);
+        for_each_row(rows, stages_.tokens(slice, token_pitch), [&](int round, int /*row*/, std::uint32_t to) {
+          copy(to, from + std::uint64_t{sources[round]} * pitch, true);
         });
       });
       stages_.full().arrive_after_copies();
@@ -68,8 +73,7 @@ class TokenLoader {
 
   /// Calls copy(round, row, where it goes) for this thread's rows of a slice.
   template <class Copy>
-  __device__ __forceinline__ void for_each_row(int rows, int slice, Copy copy) const {
-    const std::uint32_t tile = stages_.tokens() + slice * Stages<Shape>::kTokenSliceBytes;
+  __device__ __forceinline__ void for_each_row(int rows, std::uint32_t tile, Copy copy) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int row = lanes_.first_row + round * Lanes::kRowsAtOnce;
@@ -86,13 +90,13 @@ class TokenLoader {
     const std::int64_t block_pitch = std::int64_t{job_.banks[work.bank].rows} * kPitch;
     const char* first = static_cast<const char*>(work.product(job_).shrunk) +
                         std::int64_t{work.first_row + lanes_.first_row} * kPitch + lanes_.chunk % 2 * 16;
-    queues_.for_each_expand_step<Shape>(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
+    queues_.for_each_expand_step(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
       stages_.wait_until_empty();
       for_each_slice(slices, [&](int slice) {
         const StripSource strip = strips[slice * kStripsPerSlice + lanes_.chunk / 2];
         const char* from = first + strip.block * block_pitch;
-        for_each_row(rows, slice, [&](int round, int row, std::uint32_t to) {
-          ptx::copy16(to, from + round * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high ? 16 : 0);
+        for_each_row(rows, stages_.tokens(slice, work.token_pitch), [&](int round, int row, std::uint32_t to) {
+          ptx::copy16(to, from + round * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high);
         });
       });
       stages_.full().arrive_after_copies();

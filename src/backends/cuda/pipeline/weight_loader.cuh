@@ -10,20 +10,22 @@ template <class Shape>
 class RecordSource {
  public:
   __device__ __forceinline__ RecordSource(const Records& records, const Work& work)
-      : record_bytes_(records.bytes),
+      : blocks_(work.groups * Shape::kBlocks),
+        record_bytes_(records.bytes),
         block_bytes_(records.slices * records.bytes),
-        step_bytes_(records.step_slices * records.slice_bytes()),
+        step_bytes_(work.base.step_slices * records.slice_bytes()),
         slice_bytes_(records.slice_bytes()),
-        last_block_(records.blocks - 1 - work.part * kBlocks),
+        last_block_(records.blocks - 1 - work.first_group * Shape::kBlocks),
         two_orders_(records.two_orders),
-        first_(records.data + (std::int64_t{work.expert} * records.blocks + work.part * kBlocks) * block_bytes_) {}
+        first_(records.data +
+               (std::int64_t{work.expert} * records.blocks + work.first_group * Shape::kBlocks) * block_bytes_) {}
 
   /// Calls copy(offset in the stage, source, bytes) for each contiguous piece of a step.
   template <class Copy>
   __device__ __forceinline__ void for_each_piece(int first_slice, int slices, Copy copy) const {
     const auto for_each_block = [&](int to, int from, int bytes) {
-#pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
+#pragma unroll 1
+      for (int block = 0; block < blocks_; ++block) {
         copy(block * step_bytes_ + to, first_ + min(block, last_block_) * block_bytes_ + from, bytes);
       }
     };
@@ -34,7 +36,7 @@ class RecordSource {
   }
 
  private:
-  static constexpr int kBlocks = Shape::kWeightRows / kRecordRows;
+  const int blocks_;
   const int record_bytes_;
   const int block_bytes_;
   const int step_bytes_;
@@ -82,11 +84,11 @@ class WeightLoader {
   }
 
   __device__ __forceinline__ void load_b(const Work& work) {
-    queues_.for_each_expand_step<Shape>(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
+    queues_.for_each_expand_step(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
       stages_.wait_until_empty();
       for_each_slice(slices, [&](int slice) {
-        copy_b_strip<Shape>(strips[slice * kStripsPerSlice + lanes_.chunk / 2], work.product(job_), work.part, lanes_,
-                            stages_.weights() + slice * Stages<Shape>::kWeightSliceBytes);
+        copy_b_strip<Shape>(strips[slice * kStripsPerSlice + lanes_.chunk / 2], work.product(job_), work, lanes_,
+                            stages_.weights() + slice * work.groups * Shape::kGroupSliceBytes);
       });
       stages_.full().arrive_after_copies();
       stages_.advance();

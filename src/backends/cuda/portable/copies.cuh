@@ -10,13 +10,14 @@ struct ThreadCopies {
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
     const CopyLanes<Shape::kWeightWarps> lanes(warp);
     const std::int64_t start = work.expert * product.weights.expert_pitch + lanes.chunk * 16;
-    return [=, &product, part = work.part](const Stages<Shape>& stages, int first, int slices) {
+    return [=, &product, first_group = work.first_group, groups = work.groups](const Stages<Shape>& stages, int first,
+                                                                               int slices) {
       const WeightRows& weights = product.weights;
       for_each_slice(slices, [&](int slice) {
         const std::int64_t offset = start + (first + slice) * kSliceRowBytes;
         copy_weight_rows<Shape>({weights.matrices[0] + offset, weights.matrices[1] + offset}, weights.row_pitch,
-                                lanes.bytes_of(product.depth - (first + slice) * kSliceDepth), product, part, lanes,
-                                stages.weights() + slice * Stages<Shape>::kWeightSliceBytes);
+                                lanes.bytes_of(product.depth - (first + slice) * kSliceDepth), product, first_group,
+                                groups, lanes, stages.weights() + slice * groups * Shape::kGroupSliceBytes);
       });
       stages.full().arrive_after_copies();
     };
@@ -27,7 +28,7 @@ struct ThreadCopies {
       source.for_each_piece(first, slices, [&](int offset, const std::uint8_t* from, int bytes) {
 #pragma unroll 4
         for (int at = (warp * kWarpSize + lane_index()) * 16; at < bytes; at += Shape::kWeightWarps * kWarpSize * 16) {
-          ptx::copy16(stages.weights() + offset + at, from + at, 16);
+          ptx::copy16(stages.weights() + offset + at, from + at);
         }
       });
       stages.full().arrive_after_copies();

@@ -1,6 +1,7 @@
 // The K loops on mma.sync. A warp's sums lie as wgmma leaves them, so the two kernels share their epilogues.
 #pragma once
 
+#include "backends/cuda/pipeline/eight_row_batches.cuh"
 #include "backends/cuda/pipeline/multiplier.cuh"
 #include "backends/cuda/runtime/mma.cuh"
 
@@ -9,7 +10,7 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class MmaSteps {
  public:
-  static constexpr int kWidthStep = 16;
+  static constexpr int kWarpsTogether = 1;
 
   template <int Blocks>
   __device__ __forceinline__ static void run_tiles(const TileSteps& steps, Stages<Shape>& stages, Sums<Shape>& sums) {
@@ -17,38 +18,42 @@ class MmaSteps {
     const int lane = lane_index();
     const std::uint32_t weight_place =
         steps.weight_offset + ptx::swizzled(warp_index() % 4 * 16 + lane % 16, lane / 16);
-    with_width<Shape::kTileRows, kWidthStep>(
+    with_width<Shape::kTileRows, Shape::kWidthStep>(
         steps.rows, [&](auto width) __attribute__((always_inline)) {
           stages.consume(
               steps.run, [&](int slices) __attribute__((always_inline)) {
                 std::uint32_t weights = stages.weights() + weight_place;
-                std::uint32_t tokens = stages.tokens() + steps.first_row * kSliceRowBytes + token_place();
+                std::uint32_t tokens =
+                    stages.tokens(0, steps.token_pitch) + steps.first_row * kSliceRowBytes + token_place();
                 for_each_slice(
                     slices, [&](int /*slice*/) __attribute__((always_inline)) {
                       multiply_slice<Blocks, width.value>(tokens, sums, [&](int block, int k) {
                         return ptx::load_matrices(along_k(weights, k) + block * 64 * kSliceRowBytes);
                       });
-                      weights += steps.slice_pitch;
-                      tokens += Stages<Shape>::kTokenSliceBytes;
+                      weights += steps.weight_pitch;
+                      tokens -= steps.token_pitch;
                     });
               });
         });
   }
 
+  template <class Use>
+  __device__ __forceinline__ static void with_batches_for(int rows, Use use) {
+    if (Shape::kTileRows <= 32 && rows <= 8) return use(EightRowBatches<Shape, Type>());
+    use(MmaSteps());
+  }
+
   __device__ __forceinline__ static void begin_step() {}
 
   __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
-                                                        int rows, Sums<Shape>& sums) {
+                                                        const RecordSteps& steps, Sums<Shape>& sums) {
     static_assert(Shape::kBlocks == 1, "two blocks leave no registers to decode in");
-    with_width<Shape::kTileRows, kWidthStep>(
-        rows, [&](auto width) __attribute__((always_inline)) {
+    with_width<Shape::kTileRows, Shape::kWidthStep>(
+        steps.rows, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll
           for (int slice = 0; slice < 2; ++slice) {
-            multiply_slice<1, width.value>(tokens + token_place() + slice * Stages<Shape>::kTokenSliceBytes, sums,
-                                           [&](int /*block*/, int k) {
-                                             const auto& a = fragments[slice][k];
-                                             return uint4{a[0], a[1], a[2], a[3]};
-                                           });
+            multiply_slice<1, width.value>(tokens + token_place() - slice * steps.token_pitch, sums,
+                                           [&](int /*block*/, int k) { return ptx::as_operand(fragments[slice][k]); });
           }
         });
   }
@@ -63,7 +68,8 @@ class MmaSteps {
 
   template <int Blocks, int N, class Weights>
   __device__ __forceinline__ static void multiply_slice(std::uint32_t tokens, Sums<Shape>& sums, Weights weights) {
-#pragma unroll
+    // Unrolled, the largest tile has so few registers to spare that ptxas moves its sums about.
+#pragma unroll(Blocks* N > 192 ? 1 : 4)
     for (int k = 0; k < 4; ++k) {
       uint4 a[Blocks];
 #pragma unroll

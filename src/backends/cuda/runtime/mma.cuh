@@ -23,6 +23,8 @@ __device__ __forceinline__ void mma(float* sums, uint4 a, uint2 b) {
 #undef MOIETY_MMA
 }
 
+__device__ __forceinline__ uint4 as_operand(const std::uint32_t (&a)[4]) { return {a[0], a[1], a[2], a[3]}; }
+
 /// Loads four 8x8 matrices from shared memory. Lane 8m + i gives the address of row i of matrix m.
 __device__ __forceinline__ uint4 load_matrices(std::uint32_t row) {
   uint4 matrices;
