@@ -105,7 +105,7 @@ TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBits) {
       return tensors.clone(rig.run(call), DType::kF32);
     };
     const TensorView expected = output_with("");
-    for (const char* tile : {"q16x64", "q32x128", "q32x256", "q96x128", "q144x256"}) {
+    for (const char* tile : {"q32x256", "q96x256", "q144x256"}) {
       EXPECT_TRUE(same_bits(output_with(tile), expected)) << coding.name << " in " << tile;
     }
   }

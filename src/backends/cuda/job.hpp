@@ -18,6 +18,8 @@ inline constexpr int kStripsPerSlice = kSliceDepth / kStripRanks;
 inline constexpr int kSliceRowBytes = kSliceDepth * 2;
 inline constexpr int kStripSliceBytes = kStripRanks * kSliceRowBytes;  // of A
 inline constexpr int kMaxStripsPerShrink = 8;
+inline constexpr int kMostTileRows = 144;
+inline constexpr int kMostScatteredRows = 96;  // of a tile shape; see Scatter
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
@@ -85,6 +87,14 @@ struct Operand {
   DType source;
 };
 
+/// Where an up product also writes its results, in the act-order of the down product. For long batches that is slower
+/// than a kernel which reorders whole rows.
+struct Scatter {
+  const std::uint16_t* positions;  // [E, features rounded up to 8]; null if it does not
+  std::uint8_t* rows;
+  std::uint32_t pitch;  // bytes
+};
+
 /// Plain weights. Pitches are in bytes.
 struct WeightRows {
   const char* matrices[2];
@@ -119,6 +129,7 @@ struct Product {
   int strips_per_row;
   void* shrunk;  // [strips_per_row, bank rows, kStripRanks]: the tokens times A
 
+  Scatter scatter;
   Output form;
   void* output;
   std::int64_t output_pitch;  // elements
@@ -154,7 +165,6 @@ struct Job {
   int strips_per_shrink;
   int shrinks_per_row;
   int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
-  bool hoards;               // a block draws further tickets while it waits for the inputs of one
   bool follows_operands;     // the kernel before this launch writes only operands, so all else can start beside it
   bool streams_weights;      // weights that one ticket reads should leave L2 first
   Phase first_phase;         // the phases of this launch

@@ -38,17 +38,18 @@ void for_each_product(Job& job, Visit visit) {
 struct Tiles {
   std::int64_t tiles;
   std::int64_t tile_rows;
+  std::int64_t shrinks;
 };
 
 /// About how many nanoseconds a part takes while `busy` SMs work. The constants are an H100's.
 double time_of_part(const TileShape& shape, const Product& product, int groups, Tiles load, std::int64_t busy) {
   constexpr double kBytesOfGpu = 3000;  // in each nanosecond
   constexpr double kBytesOfSm = 60;
-  constexpr double kSliceLatency = 80;  // a group's multiplies wait for each other
   constexpr double kPartLatency = 900;
-  const double slice_time = shape.blocks * (40 + static_cast<double>(load.tile_rows));
-  const double multiplying =
-      slices_of(product) * std::max(groups * slice_time, kSliceLatency + slice_time - 40) + kPartLatency;
+  const auto rows = static_cast<double>(load.tile_rows);
+  const double work = shape.blocks * (40 + rows);
+  const double waiting = 50 + 2 * rows;  // which other groups fill
+  const double multiplying = slices_of(product) * (groups * work + waiting / groups) + kPartLatency;
   const double reading = slices_of(product) * groups * slice_bytes(shape, product) /
                          std::min(kBytesOfSm, kBytesOfGpu / static_cast<double>(busy));
   return std::max(multiplying, reading);
@@ -59,8 +60,10 @@ int choose_groups(const TileShape& shape, const Product& product, Tiles load, in
   constexpr double kWorthwhile = 0.97;
   const auto time_with = [&](int groups) {
     const std::int64_t parts = load.tiles * parts_of(shape, product, groups);
-    const std::int64_t rounds = parts / sms;
-    const std::int64_t rest = parts % sms;
+    // Shrinks hold SMs too. That matters where a few more tickets make a second round.
+    const std::int64_t tickets = parts + (parts <= sms ? load.shrinks : 0);
+    const std::int64_t rounds = tickets / sms;
+    const std::int64_t rest = tickets % sms;
     return static_cast<double>(rounds) * time_of_part(shape, product, groups, load, sms) +
            (rest > 0 ? time_of_part(shape, product, groups, load, rest) : 0);
   };
@@ -72,11 +75,11 @@ int choose_groups(const TileShape& shape, const Product& product, Tiles load, in
 }
 
 // A ticket should outlast the scheduler's work on the next, as long as that leaves several for each SM.
-void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, int sms, Product& product) {
+void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, bool adapted, int sms, Product& product) {
   constexpr int kTicketsForEachSm = 6;
   constexpr double kTicketTime = 4000;
   const std::int64_t tiles = std::max({std::min<std::int64_t>(rows, experts), rows / shape.tile_rows, std::int64_t{1}});
-  const Tiles load{tiles, rows / tiles};
+  const Tiles load{tiles, rows / tiles, adapted ? tiles * (product.paired ? 2 : 1) : 0};
   product.groups = choose_groups(shape, product, load, sms);
   product.parts = parts_of(shape, product, product.groups);
   const auto lasting = static_cast<std::int64_t>(kTicketTime / time_of_part(shape, product, product.groups, load, sms));
@@ -110,7 +113,7 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
   std::int64_t strips = 0;
   for_each_product(job, [&](const Bank& bank, Product& product) {
     const std::int64_t rows = &bank == &job.banks[kRouted] ? pairs : bank.rows;
-    size_tickets_of(shape, rows, bank.experts, sms, product);
+    size_tickets_of(shape, rows, bank.experts, job.slots.any(), sms, product);
     input_bytes = std::max(input_bytes, std::min<std::int64_t>(job.tokens, rows) * bank.products[kUpPhase].depth * 2);
     strips = std::max(strips, std::min<std::int64_t>(rows, bank.experts * kUsualAdapters) + rows / shape.tile_rows);
   });
@@ -118,7 +121,6 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
   const std::int64_t most_strips = shape.groups == 1 ? 4 : kMaxStripsPerShrink;
   job.strips_per_shrink = static_cast<int>(
       std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(3 * strips, 2 * sms), 1, most_strips)));
-  job.hoards = false;
   // About the time that the scheduler needs to have the next work ready.
   job.steps_of_notice = shape.tile_rows <= kNarrowRows ? 1 : 3;
   // Shrinking just ahead of the multiplies saves reading the input twice, which matters only if it does not stay in L2.
@@ -129,7 +131,7 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
 }
 
 HeadStart head_start_of(const Job& job) {
-  constexpr std::int64_t kBytes = 12 << 20;  // what memory delivers until the experts ask for their first weights
+  constexpr std::int64_t kBytes = 5 << 20;  // more would hold up the plan's own loads
   const Bank& bank = job.banks[kRouted];
   const Product& up = bank.products[kUpPhase];
   if (up.depth == 0) return {};

@@ -63,11 +63,11 @@ Launcher::Launcher(const Problem& problem, Engine engine)
     if (!can_run(shape, problem, gpu_)) continue;
     check(cudaFuncSetAttribute(kernels_[index].entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
           "reserve shared memory for the experts");
-    for_each_product([&](int bank, int phase) {
-      if (engine != Engine::kHopper || !plain_[bank][phase].matrices()[0].defined()) return;
-      maps_[index].of[bank][phase] = tensor_map(plain_[bank][phase], shape.group_rows());
-    });
   }
+  for_each_product([&](int bank, int phase) {
+    if (engine != Engine::kHopper || !plain_[bank][phase].matrices()[0].defined()) return;
+    for (std::size_t i = 0; i < maps_.size(); ++i) maps_[i].of[bank][phase] = tensor_map(plain_[bank][phase], 64 << i);
+  });
 }
 
 const TileShape& Launcher::shape_for(const Problem& problem, std::int64_t tokens, std::int64_t pairs) const {
@@ -76,13 +76,18 @@ const TileShape& Launcher::shape_for(const Problem& problem, std::int64_t tokens
 
 void Launcher::fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const {
   size_tickets(shape, pairs, gpu_.sms, job);
-  size_stages(shape, gpu_.shared_bytes - kernels_[&shape - kTileShapes.data()].bytes_before_stages, job);
+  constexpr int kRoomForNeighbours = 3 << 10;  // so that a block can start beside those of the plan
+  size_stages(shape, gpu_.shared_bytes - kRoomForNeighbours - kernels_[&shape - kTileShapes.data()].bytes_before_stages,
+              job);
 }
 
 void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) const {
-  const std::size_t index = &shape - kTileShapes.data();
-  const ExpertsKernel& kernel = kernels_[index];
-  const std::array<const void*, 2> arguments{&job, &maps_[index]};
+  const ExpertsKernel& kernel = kernels_[&shape - kTileShapes.data()];
+  WeightMaps maps;
+  for_each_product([&](int bank, int phase) {
+    maps.of[bank][phase] = maps_[job.banks[bank].products[phase].groups * shape.blocks / 2].of[bank][phase];
+  });
+  const std::array<const void*, 2> arguments{&job, &maps};
   const std::size_t shared_bytes = kernel.bytes_before_stages + job.stages.count * job.stages.bytes;
   launch_untyped(kernel.entry, {dim3(gpu_.sms), kernel.threads, shared_bytes}, stream, arguments.data());
 }

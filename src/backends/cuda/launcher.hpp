@@ -36,7 +36,7 @@ class Launcher {
   PlainWeights plain_[kBanks][kPhases];
   PackedWeights packed_[kBanks][kPhases];
   std::array<ExpertsKernel, kTileShapes.size()> kernels_;
-  std::array<WeightMaps, kTileShapes.size()> maps_{};
+  std::array<WeightMaps, 3> maps_{};  // with boxes of 64, 128 and 256 rows
 };
 
 }  // namespace moiety::cuda

@@ -32,7 +32,7 @@ void take_operand(Arena& arena, const Problem& problem, const Projection& gate, 
   } else if (problem.fp8_activations && other.quantization.format == WeightFormat::kFp8) {
     operand.pitch = round_up(other.in(), 16);
     operand.rows = arena.take<std::uint8_t>(std::int64_t{input_rows} * operand.pitch);
-    operand.scale_of_row = arena.take<float>(bank.rows);
+    operand.scale_of_row = arena.take<float>(bank.rows + kMostTileRows);  // a tile reads past its last row
   }
 }
 

@@ -57,6 +57,20 @@ void describe_operand(Product& product, DType dtype) {
   }
 }
 
+/// Lets up write down's reordered operand, so that nothing needs to run between them.
+void scatter_activations(Bank& bank) {
+  Product& up = bank.products[kUpPhase];
+  Product& down = bank.products[kDownPhase];
+  if (up.depth == 0 || down.records.positions == nullptr) return;
+  up.scatter = {down.records.positions, down.operand.rows, down.operand.pitch};
+  down.operand.depth = down.depth;  // nothing writes the padding
+}
+
+bool needs_operand_kernel(const Bank& bank, Phase phase) {
+  const bool scattered = phase == kDownPhase && bank.products[kUpPhase].scatter.positions != nullptr;
+  return bank.products[phase].operand.rows != nullptr && !scattered;
+}
+
 LiveRows live_rows_of(const Layout& layout) {
   const Bank& routed = layout.job.banks[kRouted];
   return routed.lookup.slab_counts ? LiveRows{layout.live_rows, routed.token_of_row} : LiveRows{};
@@ -65,7 +79,7 @@ LiveRows live_rows_of(const Layout& layout) {
 void prepare_operands_of(Phase phase, Layout& layout, Stream stream) {
   layout.job.follows_operands = false;
   for (const Bank& bank : layout.job.banks) {
-    if (bank.products[phase].operand.rows == nullptr) continue;
+    if (!needs_operand_kernel(bank, phase)) continue;
     launch_operand(bank, phase, live_rows_of(layout), stream);
     layout.job.follows_operands = true;
   }
@@ -106,7 +120,7 @@ class CudaRunner final : public Runner {
     if (!converts) layout.input = given;
     const auto [pairs, most_rows] = expected_load(problem_, call.batch);
     const TileShape& shape = launcher_.shape_for(problem_, most_rows, pairs);
-    describe_job(call, layout);
+    describe_job(call, shape, layout);
     launcher_.fit_job(shape, pairs, layout.job);
 
     if (is_short(layout.job)) {
@@ -128,11 +142,11 @@ class CudaRunner final : public Runner {
  private:
   /// Whether something must happen between up and down.
   bool runs_by_phase(const Job& job) const {
-    const auto has_operand = [](const Bank& bank) { return bank.products[kDownPhase].operand.rows != nullptr; };
+    const auto has_operand = [](const Bank& bank) { return needs_operand_kernel(bank, kDownPhase); };
     return problem_.hooked || std::ranges::any_of(job.banks, has_operand);
   }
 
-  void describe_job(const Call& call, Layout& layout) const {
+  void describe_job(const Call& call, const TileShape& shape, Layout& layout) const {
     Job& job = layout.job;
     job.first_phase = kUpPhase;
     job.last_phase = kDownPhase;
@@ -150,6 +164,10 @@ class CudaRunner final : public Runner {
         product.weights = launcher_.plain_weights(bank, phase);
         describe_operand(product, layout.input.dtype);
       }
+      if (!problem_.hooked && shape.tile_rows <= kMostScatteredRows) scatter_activations(job.banks[bank]);
+    }
+    for (Bank& bank : job.banks) {
+      bank.products[kDownPhase].follows_up = bank.products[kUpPhase].depth > 0 && !runs_by_phase(job);
     }
   }
 
@@ -164,7 +182,6 @@ class CudaRunner final : public Runner {
       return read_from(down, layout.input.data, layout.input.strides[0], bank.token_of_row);
     }
     read_from(down, buffers.activations.data, buffers.activations.strides[1], bank.pair_of_row);
-    down.follows_up = !runs_by_phase(layout.job);
 
     Product& up = bank.products[kUpPhase];
     up.paired = weights.gated();

@@ -53,9 +53,9 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
     if (holds(kP32x128)) return kP32x128;
     return holds(kP96x128) || !can_run(kTileShapes[kP128x256], problem, gpu) ? kP96x128 : kP128x256;
   }
-  if (problem.quantized() && problem.fp8_activations) return holds(kF32x256) ? kF32x256 : kF144x128;
-  if (holds(kQ32x256)) return kQ32x256;
-  if (problem.quantized()) return holds(kQ96x256) ? kQ96x256 : kQ144x256;
+  if (problem.quantized() && problem.fp8_activations) return holds(kF32x128) ? kF32x128 : kF144x128;
+  if (problem.quantized()) return holds(kQ32x256) ? kQ32x256 : holds(kQ96x256) ? kQ96x256 : kQ144x256;
+  if (tokens <= kTileShapes[k16x128].tile_rows) return k16x128;
   return holds(k96x128) ? k96x128 : k144x256;
 }
 

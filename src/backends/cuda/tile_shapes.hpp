@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -36,13 +37,13 @@ struct TileShape {
 };
 
 enum TileShapeIndex {
-  k16x64,
+  k16x128,
   k96x128,
   k144x256,
   kQ32x256,
   kQ96x256,
   kQ144x256,
-  kF32x256,
+  kF32x128,
   kF144x128,
   kP32x128,
   kP96x128,
@@ -50,18 +51,20 @@ enum TileShapeIndex {
 };
 
 inline constexpr std::array kTileShapes{
-    TileShape{"16x64", Engine::kHopper, Quantized::kRefused, 16, 1, 1, 40},
+    TileShape{"16x128", Engine::kHopper, Quantized::kRefused, 16, 2, 1, 40},
     TileShape{"96x128", Engine::kHopper, Quantized::kRefused, 96, 2, 1, 28},
     TileShape{"144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50},
     TileShape{"q32x256", Engine::kHopper, Quantized::kDecoded, 32, 4, 1, 50},
     TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},
     TileShape{"q144x256", Engine::kHopper, Quantized::kDecoded, 144, 2, 2, 50},
-    TileShape{"f32x256", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 4, 1, 50},
+    TileShape{"f32x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 2, 1, 41},
     TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 35},
     TileShape{"p32x128", Engine::kPortable, Quantized::kDecoded, 32, 2, 1, 34},
     TileShape{"p96x128", Engine::kPortable, Quantized::kDecoded, 96, 2, 1, 34},
     TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},
 };
+
+static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows == kMostTileRows);
 
 /// The Hopper kernel's second parameter.
 struct WeightMaps {

@@ -21,21 +21,18 @@ struct BulkCopies {
 
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
     const CUtensorMap* map = &maps.of[work.bank][work.phase];
-    const bool paired = product.paired;
-    const int first_group = work.first_group;
-    const int groups = work.groups;
+    const int first_row = work.first_group * Shape::kGroupRows;
+    const int row = product.paired ? 0 : first_row;
+    const int sixteen = product.paired ? first_row / 16 : 0;
+    const int slice_bytes = work.groups * Shape::kGroupSliceBytes;
     const int expert = work.expert;
     const std::uint64_t policy = ptx::cache_policy(work.streams);
     return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
-      ptx::expect_bytes(stages.full(), slices * groups * Shape::kGroupSliceBytes);
-#pragma unroll 1
-      for (int group = 0; group < groups; ++group) {
-        const int row = (first_group + group) * Shape::kGroupRows;
-        for_each_slice(slices, [&](int slice) {
-          ptx::tma_load(stages.weights() + (slice * groups + group) * Shape::kGroupSliceBytes, *map, stages.full(),
-                        policy, (first + slice) * kSliceDepth, paired ? 0 : row, 0, paired ? row / 16 : 0, expert);
-        });
-      }
+      ptx::expect_bytes(stages.full(), slices * slice_bytes);
+      for_each_slice(slices, [&](int slice) {
+        ptx::tma_load(stages.weights() + slice * slice_bytes, *map, stages.full(), policy,
+                      (first + slice) * kSliceDepth, row, 0, sixteen, expert);
+      });
     });
   }
 

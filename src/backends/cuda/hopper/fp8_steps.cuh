@@ -38,9 +38,9 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
     const std::uint8_t* record = stages.records() + group_offset + slice * 2 * kRecordBytes;
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-      const uint4 words = reinterpret_cast<const uint4*>(
-          record + k / 2 * kRecordBytes)[k % 2 * kRecordThreads + threadIdx.x % kRecordThreads];
-      fragments[k][0] = words.x, fragments[k][1] = words.y, fragments[k][2] = words.z, fragments[k][3] = words.w;
+      ptx::load_shared(ptx::shared_address(record) + k / 2 * kRecordBytes +
+                           (k % 2 * kRecordThreads + threadIdx.x % kRecordThreads) * 16,
+                       fragments[k]);
     }
     both_scales = reinterpret_cast<const std::uint32_t*>(record + kCodeBytes)[threadIdx.x % kRecordThreads / 4];
   };
@@ -76,7 +76,7 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
 
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
-    const float scale = token_scales[min(i / 2 * 8 + lane_index() % 4 * 2 + i % 2, steps.rows - 1)];
+    const float scale = (token_scales + lane_index() % 4 * 2)[i / 2 * 8 + i % 2];
     float* first = &totals[i / 2 * 4 + i % 2];
     first[0] = first[0] * matrix_scales.x * scale;
     first[2] = first[2] * matrix_scales.y * scale;

@@ -28,8 +28,9 @@ __device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) 
   const int expert = bank.lookup.any() ? bank.lookup.expert_of(pair / bank.top_k, pair % bank.top_k) : 0;
   const uint4* from = input_row(product, product.input_of_row != nullptr ? product.input_of_row[row] : row);
   const auto* order = reinterpret_cast<const uint4*>(product.records.order + std::int64_t{expert} * operand.depth);
-  if (threadIdx.x < operand.depth / 8) prefetch_to_l1(order + threadIdx.x);
-  for (int i = threadIdx.x; i < ceil_div(product.depth, 8); i += kThreads) staged[i] = from[i];
+  for (int i = threadIdx.x * 2; i < operand.depth / 8; i += blockDim.x * 2) prefetch_to_l1(order + i);
+#pragma unroll 4
+  for (int i = threadIdx.x; i < ceil_div(product.depth, 8); i += blockDim.x) staged[i] = from[i];
   __syncthreads();
 
   const auto two = [&](std::uint32_t columns) {
@@ -39,7 +40,8 @@ __device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) 
     return one(columns & 0xFFFF) | one(columns >> 16) << 16;
   };
   auto* to = reinterpret_cast<uint4*>(operand.rows + std::int64_t{row} * operand.pitch);
-  for (int i = threadIdx.x; i < operand.depth / 8; i += kThreads) {
+#pragma unroll 4
+  for (int i = threadIdx.x; i < operand.depth / 8; i += blockDim.x) {
     const uint4 columns = order[i];
     to[i] = {two(columns.x), two(columns.y), two(columns.z), two(columns.w)};
   }
@@ -151,7 +153,11 @@ void launch_operand(const Bank& bank, Phase phase, const LiveRows& live, Stream 
   const Product& product = bank.products[phase];
   if (product.records.order != nullptr) {
     const std::size_t bytes = round_up(product.depth, 8) * 2;
-    launch(reorder_kernel, {dim3(live.at_once(bank.rows, kThreads)), kThreads, bytes}, stream, bank, phase, live);
+    // A block's loads wait for each other, so many rows go faster with more and smaller blocks.
+    constexpr int kManyRows = 1024;
+    const int threads =
+        bank.rows < kManyRows ? kThreads : std::clamp(round_up(product.depth / 32, kWarpSize), 64, kThreads);
+    launch(reorder_kernel, {dim3(live.at_once(bank.rows, threads)), threads, bytes}, stream, bank, phase, live);
   } else if (product.operand.source == DType::kBF16) {
     launch_round<DType::kBF16>(bank, phase, live, stream);
   } else {

@@ -27,6 +27,18 @@ std::vector<std::uint16_t> sorted_columns(const Projection& projection, std::int
   return columns;
 }
 
+std::vector<std::uint16_t> positions_in(const std::vector<std::uint16_t>& order, std::int64_t depth,
+                                        std::int64_t inputs) {
+  const std::int64_t pitch = round_up(inputs, 8);
+  std::vector<std::uint16_t> positions(std::ssize(order) / depth * pitch);
+  for (std::int64_t expert = 0; expert * depth < std::ssize(order); ++expert) {
+    for (std::int64_t at = 0; at < pitch; ++at) {
+      positions[expert * pitch + (at < inputs ? order[expert * depth + at] : at)] = static_cast<std::uint16_t>(at);
+    }
+  }
+  return positions;
+}
+
 std::vector<std::uint16_t> slices_in_turn(const std::vector<std::uint16_t>& first,
                                           const std::vector<std::uint16_t>& second) {
   std::vector<std::uint16_t> both;

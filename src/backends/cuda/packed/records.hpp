@@ -70,8 +70,9 @@ struct Records {
   int bytes;
   int groups;  // in a slice: 1 or 2
   bool has_zeros;
-  const std::uint16_t* order;  // for act-order, [E, walked_slices() * 64]: the input at each position
-  bool two_orders;             // gate and up differ in it, so each slice is multiplied once for each
+  const std::uint16_t* order;      // for act-order, [E, walked_slices() * 64]: the input at each position
+  const std::uint16_t* positions;  // for a lone matrix, the inverse of `order`
+  bool two_orders;                 // gate and up differ in it, so each slice is multiplied once for each
 
   /// The K loop counts slices of tokens. One of FP8 tokens is twice as deep, and meets two records.
   MOIETY_HOST_DEVICE int walked_slices() const {

@@ -85,6 +85,10 @@ PackedWeights::PackedWeights(const Projection& gate, const Projection& other, bo
     records.two_orders = paired && sorted_columns(first, depth, {}) != sorted_columns(other, depth, {});
     order_ = Tensor(DType::kU8, device, {other.experts() * records.walked_slices() * kSliceDepth * 2});
     records.order = static_cast<std::uint16_t*>(order_.view().data);
+    if (!paired) {
+      positions_ = Tensor(DType::kU8, device, {other.experts() * round_up(other.in(), 8) * 2});
+      records.positions = static_cast<std::uint16_t*>(positions_.view().data);
+    }
   }
   if (records.codes == Codes::kInt4 && one_group && !records.has_zeros && !records.two_orders) {
     records.codes = Codes::kCentredInt4;
@@ -116,8 +120,14 @@ std::vector<std::uint16_t> PackedWeights::current_order(Stream stream) const {
 void PackedWeights::repack(Stream stream) const {
   if (!has_source_) return;
   if (records().order != nullptr) {
+    const auto upload = [&](const Tensor& to, const std::vector<std::uint16_t>& values) {
+      copy(to, TensorView::contiguous(values.data(), DType::kU8, {}, {to.view().shape[0]}), stream);
+    };
     const std::vector<std::uint16_t> order = current_order(stream);
-    copy(order_, TensorView::contiguous(order.data(), DType::kU8, {}, {order_.view().shape[0]}), stream);
+    upload(order_, order);
+    if (records().positions != nullptr) {
+      upload(positions_, positions_in(order, std::int64_t{records().slices} * kSliceDepth, packing_.depth));
+    }
   }
   launch_pack(packing_, stream);
 }

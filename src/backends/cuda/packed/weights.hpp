@@ -18,7 +18,9 @@ class PackedWeights {
   static std::optional<std::string> why_not(const Projection& gate, const Projection& other, bool fp8_activations);
 
   const Records& records() const { return packing_.records; }
-  std::size_t bytes() const { return data_.bytes() + matrix_scales_.bytes() + exponents_.bytes() + order_.bytes(); }
+  std::size_t bytes() const {
+    return data_.bytes() + matrix_scales_.bytes() + exponents_.bytes() + order_.bytes() + positions_.bytes();
+  }
   void repack(Stream stream) const;
   /// From now on the records are the only copy.
   void forget_source() { has_source_ = false; }
@@ -33,6 +35,7 @@ class PackedWeights {
   Tensor matrix_scales_;
   Tensor exponents_;
   Tensor order_;
+  Tensor positions_;
 };
 
 }  // namespace moiety::cuda

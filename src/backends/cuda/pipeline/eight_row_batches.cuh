@@ -12,14 +12,18 @@ struct EightRowBatches {
 
   __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
                                                         const RecordSteps& steps, Sums<Shape>& sums) {
+    uint4 b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int slice = i / 2;
-      const int k = i % 2 * 2;
-      const uint4 b = ptx::load_matrices(tokens - slice * steps.token_pitch +
-                                         ptx::swizzled(lane_index() % 8, 2 * k + lane_index() / 8));
-      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[slice][k]), {b.x, b.y});
-      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[slice][k + 1]), {b.z, b.w});
+      b[i] = ptx::load_matrices(tokens - i / 2 * steps.token_pitch +
+                                ptx::swizzled(lane_index() % 8, i % 2 * 4 + lane_index() / 8));
+    }
+    // This changes no bit. Without it ptxas moves each load down to its use, and the warp waits for one after another.
+    b[0].x |= b[1].x & b[2].x & b[3].x & fragments[1][0][0] & steps.token_pitch & 1;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2]), {b[i].x, b[i].y});
+      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2 + 1]), {b[i].z, b[i].w});
     }
   }
 };

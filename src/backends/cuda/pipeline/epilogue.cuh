@@ -43,7 +43,7 @@ class Epilogue {
       RowWriter<Shape, Type, false> writer(staging_, product, work, warp_);
       sums.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
     } else if (bare && product.paired && !product.gate_is_second && is_plain_silu(job_.activation)) {
-      RowWriter<Shape, Type, true> writer(staging_, product, work, warp_);
+      RowWriter<Shape, Type, true, true> writer(staging_, product, work, warp_);
       sums.unrolled(rows, [&](Tokens& tokens) {
         tokens.for_each([](int /*block*/, int /*row*/, float& gate, float& up) { gate = plain_swiglu(gate, up); });
         writer.write(tokens);
@@ -68,7 +68,7 @@ class Epilogue {
       const int feature = Sums<Shape>::feature_of(product, work.first_group, warp_, i / 2, i % 2);
       biases[i / 2][i % 2] = bias && feature < product.features ? bias.value(work.expert, feature) : 0;
     }
-    RowWriter<Shape, Type, Paired> writer(staging_, product, work, warp_);
+    RowWriter<Shape, Type, Paired, true> writer(staging_, product, work, warp_);
     sums.rolled(rows, [&](Tokens& tokens) {
       const float* scales = product.scale_of_row;
       tokens.for_each([&](int block, int row, float& first, float& second) {

@@ -82,6 +82,20 @@ __device__ __forceinline__ void copy_first(std::uint32_t to, const void* from, i
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+/// One instruction. Left to itself the compiler keeps each product in two registers, and adds with two instructions.
+__device__ __forceinline__ const void* row_address(const void* first, std::uint32_t row, std::uint32_t pitch) {
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
+  return first;
+}
+
+/// One load, which the compiler cannot split.
+__device__ __forceinline__ void load_shared(std::uint32_t address, std::uint32_t (&words)[4]) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+
 __device__ __forceinline__ int load_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");

@@ -21,8 +21,8 @@ struct StagingTurns {
   __device__ __forceinline__ std::uint8_t* next() { return staging.buffers[turn ^= 1]; }
 };
 
-/// With `Paired` it writes the first halves only.
-template <class Shape, DType Type, bool Paired>
+/// With `Paired` it writes the first halves only. With `Scatters` it honours the product's Scatter.
+template <class Shape, DType Type, bool Paired, bool Scatters = false>
 class RowWriter {
  public:
   __device__ __forceinline__ RowWriter(StagingTurns<Shape>& staging, const Product& product, const Work& work, int warp)
@@ -33,6 +33,12 @@ class RowWriter {
     rows_ = feature < product.features && row < 16 ? work.rows - row : 0;
     to_ = static_cast<std::uint16_t*>(product.output) + (work.first_row + row) * pitch_ + feature;
     write_offset_ = warp % 4 * (Paired ? 16 : 32);
+    if (kCanScatter && product.scatter.positions != nullptr && rows_ > 0) {
+      const Scatter& scatter = product.scatter;
+      positions_ = reinterpret_cast<const uint4*>(scatter.positions + std::int64_t{work.expert} * pitch_ + feature);
+      scattered_pitch_ = scatter.pitch;
+      scattered_ = scatter.rows + std::int64_t{work.first_row + row} * scatter.pitch;
+    }
     read_offset_ = row * kPitch + thread % kChunks * 16;
   }
 
@@ -54,13 +60,26 @@ class RowWriter {
 #pragma unroll
     for (int row = 0; row < 16; row += 128 / kChunks) {
       if (tokens.first_row + row < rows_) {
-        *reinterpret_cast<uint4*>(to_ + (tokens.first_row + row) * pitch_) =
-            *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch);
+        const uint4 values = *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch);
+        *reinterpret_cast<uint4*>(to_ + (tokens.first_row + row) * pitch_) = values;
+        if (kCanScatter && scattered_ != nullptr) scatter(tokens.first_row + row, values);
       }
     }
   }
 
  private:
+  __device__ __forceinline__ void scatter(int row, const uint4& values) const {
+    auto* to = reinterpret_cast<std::uint16_t*>(scattered_ + row * scattered_pitch_);
+    const auto two = [&](std::uint32_t positions, std::uint32_t bits) {
+      to[positions & 0xFFFF] = bits;
+      to[positions >> 16] = bits >> 16;
+    };
+    const uint4 at = __ldg(positions_);
+    two(at.x, values.x), two(at.y, values.y), two(at.z, values.z), two(at.w, values.w);
+  }
+
+  static constexpr bool kCanScatter =
+      Scatters && Shape::kReadsRecords && !Shape::kFp8Tokens && Shape::kTileRows <= kMostScatteredRows;
   static constexpr int kFeatures = Shape::kGroupRows / (Paired ? 2 : 1);
   static constexpr int kChunks = kFeatures / 8;
   static constexpr int kPitch = Staging<Shape>::kPitch;
@@ -72,6 +91,9 @@ class RowWriter {
   std::uint16_t* to_;
   int write_offset_;
   int read_offset_;
+  std::uint8_t* scattered_ = nullptr;
+  std::uint32_t scattered_pitch_;
+  const uint4* positions_;
 };
 
 }  // namespace moiety::cuda

@@ -88,17 +88,16 @@ struct CopyLanes {
   /// Calls visit(slice, a function like ptx::copy16) for slices of rows that have `elements` left.
   template <class Visit>
   __device__ __forceinline__ void copy_slices(int slices, int elements, Visit visit) const {
-    const int whole = min(slices, max(elements, 0) / kSliceDepth);
-#pragma unroll 2
-    for (int slice = 0; slice < whole; ++slice) {
-      visit(slice, [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); });
-    }
-#pragma unroll 1
-    for (int slice = whole; slice < slices; ++slice) {
-      visit(slice, [bytes = bytes_of(elements - slice * kSliceDepth)](std::uint32_t to, const void* from, bool wanted) {
-        ptx::copy_first(to, from, wanted ? bytes : 0);
-      });
-    }
+    for_each_slice(slices, [&](int slice) {
+      const int left = elements - slice * kSliceDepth;
+      if (left >= kSliceDepth) {
+        visit(slice, [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); });
+      } else {
+        visit(slice, [bytes = bytes_of(left)](std::uint32_t to, const void* from, bool wanted) {
+          ptx::copy_first(to, from, wanted ? bytes : 0);
+        });
+      }
+    });
   }
 };
 

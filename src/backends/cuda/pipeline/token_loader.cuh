@@ -52,9 +52,8 @@ class TokenLoader {
       sources[i] = of_row != nullptr ? of_row[row] : row;
     }
     const bool asks = work.notice_slice >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
-    if (asks && job_.hoards) queues_.wanted.arrive();
     if (!work.same_tile) shrunk_is_ready_ = product.follows_up && wait_for(work, true);
-    if (asks && !job_.hoards) queues_.wanted.arrive();
+    if (asks) queues_.wanted.arrive();
     const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
     const char* input = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
     const int depth = replaced ? operand.depth : product.depth;
@@ -64,7 +63,7 @@ class TokenLoader {
       lanes_.copy_slices(slices, depth - first * kSliceDepth, [&](int slice, auto copy) {
         const char* from = input + (first + slice) * kSliceRowBytes;
         for_each_row(rows, stages_.tokens(slice, token_pitch), [&](int round, int /*row*/, std::uint32_t to) {
-          copy(to, from + std::uint64_t{sources[round]} * pitch, true);
+          copy(to, ptx::row_address(from, sources[round], pitch), true);
         });
       });
       stages_.full().arrive_after_copies();

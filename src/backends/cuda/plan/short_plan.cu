@@ -131,7 +131,8 @@ __device__ void fetch_head_start(const Bank& bank, const HeadStart& head, unsign
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+// With 32 registers for a thread, the largest block of the experts can start beside one of these.
+__global__ void __launch_bounds__(kThreads, 16)
     short_plan_kernel(const __grid_constant__ Job job, const __grid_constant__ HeadStart head) {
   __shared__ Key sorted[kBanks][kWarpSize];
   let_next_kernel_start();
