@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @cache
-def _experts(model: Model) -> moiety.Experts:
+def _experts(model: Model, backend: str) -> moiety.Experts:
     import moiety  # here, so that the peers can be timed without it
 
     if isinstance(model.down, Int4):
@@ -27,7 +27,7 @@ def _experts(model: Model) -> moiety.Experts:
         weights = moiety.ExpertWeights(gate=gate, up=up, down=down)
     else:
         weights = moiety.ExpertWeights.fused(model.gate_up, model.down)
-    experts = moiety.Experts(moiety.ExpertsConfig(top_k=model.shape.top_k), weights)
+    experts = moiety.Experts(moiety.ExpertsConfig(top_k=model.shape.top_k), weights, backend=backend)
     factors = model.factors
     for slot in range(ADAPTERS):
         gate, up = map(moiety.Lora, factors.gate_up_a[slot].chunk(2, dim=1), factors.gate_up_b[slot].chunk(2, dim=1))
@@ -36,10 +36,10 @@ def _experts(model: Model) -> moiety.Experts:
     return experts
 
 
-def _forward(case: Case, with_adapters: bool) -> Forward:
+def _forward(case: Case, backend: str, with_adapters: bool) -> Forward:
     import moiety
 
-    experts = _experts(case.model)
+    experts = _experts(case.model, backend)
     workspace = torch.empty(experts.workspace_bytes(case.tokens), dtype=torch.uint8, device=case.model.device)
     return lambda batch: experts(
         batch.x,
@@ -49,8 +49,8 @@ def _forward(case: Case, with_adapters: bool) -> Forward:
     )
 
 
-def contenders(case: Case) -> list[Contender]:
+def contenders(case: Case, backend: str = "auto") -> list[Contender]:
     return [
-        Contender(OURS, partial(_forward, case, False)),
-        Contender(OURS, partial(_forward, case, True), case.model.factors),
+        Contender(OURS, partial(_forward, case, backend, False)),
+        Contender(OURS, partial(_forward, case, backend, True), case.model.factors),
     ]

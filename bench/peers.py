@@ -155,8 +155,8 @@ class Comparison:
         progress(f"{case}: SGLang's best tiles are {self.tiles.get(case)}")
 
     def measure(self, case: Case) -> None:
-        ours, others = moiety_contender.contenders(case), transformers_peer.contenders(case.model)
-        contenders = self.wanted(ours + self.sglang(case) + others)
+        ours = moiety_contender.contenders(case, self.options.backend)
+        contenders = self.wanted(ours + self.sglang(case) + transformers_peer.contenders(case.model))
         for adapters in (0, ADAPTERS):
             floor = case.floor_us(self.report.rates, adapters > 0) if self.report.rates else None
             row = Row(case.model.shape.name, case.tokens, adapters, floor)
@@ -199,6 +199,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", type=names, metavar="NAME,...", help=f"of {', '.join(SHAPES)}; all by default")
     parser.add_argument("--tokens", type=counts, metavar="N,...")
+    parser.add_argument("--backend", default="auto", help="moiety's, such as cuda-sm80")
     parser.add_argument("--quick", action="store_true", help="qwen3 at 1 and 256 tokens, to try the set-up")
     parser.add_argument("--skip", type=names, default=[], metavar="NAME,...", help="columns to leave out, or 'tuned'")
     parser.add_argument("--budget-seconds", type=float, default=180, help="cases past it are left out, and named")

@@ -12,7 +12,7 @@ const BuiltinBackend& portable_cuda_backend();
 const BuiltinBackend& cpu_backend();
 const BuiltinBackend& reference_backend();
 
-/// The tile shapes that MOIETY_CUDA_TILE can force on `cuda_backend` for this problem; none on the CPU.
-std::vector<std::string> cuda_tile_names(const Problem& problem);
+/// The tile shapes that MOIETY_CUDA_TILE can force on a back end for this problem; none on the CPU.
+std::vector<std::string> cuda_tile_names(const std::string& backend, const Problem& problem);
 
 }  // namespace moiety

@@ -4,6 +4,7 @@
 
 #include "bench/suites.hpp"
 #include "core/text.hpp"
+#include "layer/registry.hpp"
 
 namespace moiety::bench {
 namespace {
@@ -92,10 +93,12 @@ std::unique_ptr<Machine> machine_of(const Request& request) {
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   const WeightKind kind = kind_of(request);
   const std::vector<Part> parts = parts_of(request, kind);
+  check_backend_name(request.backend);
   if (request.every_tile && request.device.kind == DeviceKind::kCpu) {
     fail(ErrorCode::kInvalidArgument, "every-tile: only a GPU has tile shapes");
   }
   const std::unique_ptr<Machine> machine = machine_of(request);
+  machine->backend = request.backend;
   for (const Part& part : parts) {
     const std::int64_t most_tokens = *std::max_element(part.tokens.begin(), part.tokens.end());
     for (const std::string& name : part.shapes) {

@@ -20,6 +20,7 @@ struct Request {
   int threads = 0;                   ///< on the CPU; 0 for as many as the process may use
   bool json = false;
   bool every_tile = false;  ///< on a GPU, also time each tile shape
+  std::string backend = "auto";
 };
 
 /// Writes a table, or JSON, to `out`, and a line for each step to `progress`. A bad request throws `Error` before

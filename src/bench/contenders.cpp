@@ -31,6 +31,7 @@ Contenders::Contenders(const Model& model, Results& results, std::size_t max_wor
     : results_(results), experts_(make_experts(model, max_workspace_bytes)) {
   if (!results.every_tile) return;
   for (const std::string& name : cuda_tile_names(
+           experts_.backend(),
            {.device = experts_.device(), .routed = model.weights(), .fp8_activations = model.kind().fp8_activations})) {
     const ForcedTile forced(name);
     twins_.emplace_back(name, make_experts(model, max_workspace_bytes));

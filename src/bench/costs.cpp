@@ -152,7 +152,7 @@ void measure_replace(const Model& model, TokenCounts /*token_counts*/, Results& 
 }
 
 void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results) {
-  constexpr std::array kTiles{"", "144x256", "96x128", "16x128", "16x64"};
+  constexpr std::array kTiles{"", "144x256", "96x128", "16x128"};
   constexpr std::int64_t kMostForShortTiles = 256;
   std::vector<Contender> contenders;
   for (const char* tile : kTiles) {
@@ -160,7 +160,7 @@ void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& 
     contenders.emplace_back(model);
   }
   for (const std::int64_t tokens : token_counts) {
-    const auto entered = std::span(contenders).first(kTiles.size() - (tokens > kMostForShortTiles ? 2 : 0));
+    const auto entered = std::span(contenders).first(kTiles.size() - (tokens > kMostForShortTiles ? 1 : 0));
     for (const int adapters : {0, kAdapters}) {
       const auto prepare = [&] {
         Timers timers;

@@ -42,6 +42,8 @@ class Machine {
   virtual void plain_copy(void* to, const void* from, std::size_t bytes) const = 0;
   /// On a GPU, captures `work` in a graph and times its replays.
   virtual Timer record(std::function<void()> work) const = 0;
+
+  std::string backend = "auto";  ///< for `Options::backend`
 };
 
 std::unique_ptr<Machine> host_machine(int threads);

@@ -91,7 +91,10 @@ void Model::require_memory(const Machine& machine, const Shape& shape, const Wei
 }
 
 Options Model::options(int slots) const {
-  return {.threads = machine_.threads(), .max_adapters = slots, .fp8_activations = kind_.fp8_activations};
+  return {.backend = machine_.backend,
+          .threads = machine_.threads(),
+          .max_adapters = slots,
+          .fp8_activations = kind_.fp8_activations};
 }
 
 Experts Model::experts(int slots) const { return Experts(config(), weights_, {}, options(slots)); }

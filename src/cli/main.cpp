@@ -48,6 +48,10 @@ CLI::Option* add_path(CLI::App& command, const std::string& flag, std::filesyste
       ->type_name("DIR");
 }
 
+void add_backend(CLI::App& command, std::string& backend) {
+  command.add_option("--backend", backend, "auto, cuda, cuda-sm80, cpu or reference")->type_name("NAME");
+}
+
 void add_processor(CLI::App& command, std::optional<Device>& device, int& threads) {
   command
       .add_option_function<std::string>(
@@ -87,8 +91,7 @@ struct RunCommand {
         ->type_name("FILE")
         ->required();
     add_processor(command, request.options.device, request.options.threads);
-    command.add_option("--backend", request.options.backend, "auto, cuda, cuda-sm80, cpu or reference")
-        ->type_name("NAME");
+    add_backend(command, request.options.backend);
     add_choice(command, "--dtype", request.options.dtype,
                {{"bf16", DType::kBF16}, {"f16", DType::kF16}, {"f32", DType::kF32}},
                "Of the experts in memory. Default: the checkpoint's");
@@ -141,6 +144,7 @@ struct BenchCommand {
   explicit BenchCommand(CLI::App& app)
       : command(*app.add_subcommand("bench", "Time the layer against the hardware's floor")) {
     add_processor(command, device, request.threads);
+    add_backend(command, request.backend);
     command
         .add_option("--suite", request.suite,
                     "standard, costs (of features), traffic (uneven batches), slabs or dispatch")

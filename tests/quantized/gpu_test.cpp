@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <limits>
 
+#include "backends/backends.hpp"
 #include "layer/scene.hpp"
 #include "support/quantized.hpp"
 
@@ -97,16 +98,21 @@ TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBits) {
     use(coding.name, {.experts = 3, .hidden = 328, .width = 136, .biased = true, .shared_width = 72}, 70);
     const std::vector<Adapter> adapters{make_adapter(8), make_adapter(88)};
     const Batch call = using_adapters({0, -1, 1});
-    const auto output_with = [&](const char* tile) {
-      setenv("MOIETY_CUDA_TILE", tile, 1);
-      ExpertsRig rig = make_rig();
+    const auto output_with = [&](const std::string& backend, const std::string& tile, const char* shared_kb = "") {
+      setenv("MOIETY_CUDA_TILE", tile.c_str(), 1);
+      setenv("MOIETY_CUDA_SHARED_KB", shared_kb, 1);
+      ExpertsRig rig(backend, config, weights, options);
       unsetenv("MOIETY_CUDA_TILE");
+      unsetenv("MOIETY_CUDA_SHARED_KB");
       for (const Adapter& adapter : adapters) rig.experts.adapters().load(adapter);
       return tensors.clone(rig.run(call), DType::kF32);
     };
-    const TensorView expected = output_with("");
-    for (const char* tile : {"q32x256", "q96x256", "q144x256"}) {
-      EXPECT_TRUE(same_bits(output_with(tile), expected)) << coding.name << " in " << tile;
+    const TensorView expected = output_with("cuda", "");
+    for (const char* backend : {"cuda", "cuda-sm80"}) {
+      for (const std::string& tile : cuda_tile_names(backend, {.device = device(), .routed = weights.routed})) {
+        EXPECT_TRUE(same_bits(output_with(backend, tile), expected)) << coding.name << " in " << tile;
+        EXPECT_TRUE(same_bits(output_with(backend, tile, "99"), expected)) << coding.name << " in small " << tile;
+      }
     }
   }
 }

@@ -37,7 +37,7 @@ const BuiltinBackend& portable_cuda_backend() {
   return backend;
 }
 
-std::vector<std::string> cuda_tile_names(const Problem& /*problem*/) { return {}; }
+std::vector<std::string> cuda_tile_names(const std::string& /*backend*/, const Problem& /*problem*/) { return {}; }
 
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 

@@ -64,9 +64,10 @@ const BuiltinBackend& cuda_backend() {
   return backend;
 }
 
-std::vector<std::string> cuda_tile_names(const Problem& problem) {
+std::vector<std::string> cuda_tile_names(const std::string& backend, const Problem& problem) {
   if (problem.device.kind != DeviceKind::kCuda) return {};
-  const cuda::Gpu gpu = cuda::gpu_of(problem, CudaBackend(false).engine_for(problem));
+  const cuda::Gpu gpu =
+      cuda::gpu_of(problem, CudaBackend(backend == portable_cuda_backend().name()).engine_for(problem));
   std::vector<std::string> names;
   for (const cuda::TileShape& shape : cuda::kTileShapes) {
     if (cuda::can_run(shape, problem, gpu)) names.emplace_back(shape.name);
