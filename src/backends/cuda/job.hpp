@@ -19,7 +19,7 @@ inline constexpr int kSliceRowBytes = kSliceDepth * 2;
 inline constexpr int kStripSliceBytes = kStripRanks * kSliceRowBytes;  // of A
 inline constexpr int kMaxStripsPerShrink = 8;
 inline constexpr int kMostTileRows = 144;
-inline constexpr int kMostScatteredRows = 96;  // of a tile shape; see Scatter
+inline constexpr int kMostScatteredRows = 32;  // of a tile shape; see Scatter
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
@@ -87,7 +87,7 @@ struct Operand {
   DType source;
 };
 
-/// Where an up product also writes its results, in the act-order of the down product. For long batches that is slower
+/// Where an up product also writes its results, in the act-order of the down product. For wider tiles that is slower
 /// than a kernel which reorders whole rows.
 struct Scatter {
   const std::uint16_t* positions;  // [E, features rounded up to 8]; null if it does not

@@ -58,13 +58,15 @@ double time_of_part(const TileShape& shape, const Product& product, int groups, 
 // Fewer groups spread a short batch over more SMs, and leave fewer idle in the last round.
 int choose_groups(const TileShape& shape, const Product& product, Tiles load, int sms) {
   constexpr double kWorthwhile = 0.97;
+  constexpr double kRefillTime = 1500;  // a short second round has no other work to hide its latency behind
   const auto time_with = [&](int groups) {
     const std::int64_t parts = load.tiles * parts_of(shape, product, groups);
     // Shrinks hold SMs too. That matters where a few more tickets make a second round.
     const std::int64_t tickets = parts + (parts <= sms ? load.shrinks : 0);
     const std::int64_t rounds = tickets / sms;
     const std::int64_t rest = tickets % sms;
-    return static_cast<double>(rounds) * time_of_part(shape, product, groups, load, sms) +
+    const double refill = rounds == 1 && rest > 0 ? kRefillTime : 0;
+    return refill + static_cast<double>(rounds) * time_of_part(shape, product, groups, load, sms) +
            (rest > 0 ? time_of_part(shape, product, groups, load, rest) : 0);
   };
   int best = shape.groups;

@@ -1,7 +1,5 @@
 #include "backends/cuda/plain_weights.hpp"
 
-#include <climits>
-
 #include "backends/cuda/runtime/api.hpp"
 #include "core/runtime.hpp"
 
@@ -9,6 +7,7 @@ namespace moiety::cuda {
 namespace {
 
 constexpr std::int64_t kElementBytes = 2;
+constexpr std::int64_t kMostRowStride = 1 << 26;  // sixteen rows must span less than 2 GB
 
 std::int64_t address_of(const TensorView& view) { return reinterpret_cast<std::intptr_t>(view.data); }
 
@@ -19,7 +18,7 @@ bool is_readable(const TensorView& matrix) {
     return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * kElementBytes);
   };
   return address_of(matrix) % 16 == 0 && matrix.strides[2] == 1 && axis_fits(0) && axis_fits(1) &&
-         (matrix.shape[1] == 1 || matrix.strides[1] < INT_MAX / kElementBytes);
+         (matrix.shape[1] == 1 || matrix.strides[1] < kMostRowStride);
 }
 
 bool are_readable_as_pair(const TensorView& first, const TensorView& second) {

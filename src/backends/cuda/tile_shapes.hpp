@@ -58,7 +58,7 @@ inline constexpr std::array kTileShapes{
     TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},
     TileShape{"q144x256", Engine::kHopper, Quantized::kDecoded, 144, 2, 2, 50},
     TileShape{"f32x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 2, 1, 41},
-    TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 35},
+    TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 50},
     TileShape{"p32x128", Engine::kPortable, Quantized::kDecoded, 32, 2, 1, 34},
     TileShape{"p96x128", Engine::kPortable, Quantized::kDecoded, 96, 2, 1, 34},
     TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},

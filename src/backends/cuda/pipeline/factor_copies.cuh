@@ -42,40 +42,67 @@ class ACopier {
   const int depth_;
 };
 
-/// Fills this thread's chunk in every row of a multiply's weights. `sources` are where that chunk is in the first row
-/// of each matrix, or null. What lies past the matrix or past `bytes` is written as zeros.
-template <class Shape, class Lanes>
-__device__ __forceinline__ void copy_weight_rows(const char* const (&sources)[2], int pitch, int bytes,
-                                                 const Product& product, int first_group, int groups,
-                                                 const Lanes& lanes, std::uint32_t tile) {
-  constexpr int kSixteens = Shape::kGroupRows / 16;
-  const bool paired = product.paired;
-  const int stride = paired ? 8 : 16;  // features, from one sixteen rows of the tile to the next
+/// Fills this thread's chunk in every row of a multiply's weights. What lies past the matrix is written as zeros.
+template <class Shape>
+class WeightRowCopier {
+ public:
+  using Lanes = CopyLanes<Shape::kWeightWarps>;
+
+  /// `sources` are where that chunk is in the first row of each matrix, or null for zeros.
+  __device__ __forceinline__ WeightRowCopier(const char* const (&sources)[2], int pitch, const Product& product,
+                                             const Work& work, const Lanes& lanes)
+      : lanes_(lanes), sixteens_(work.groups * kGroupSixteens), sixteen_pitch_(pitch * (product.paired ? 8 : 16)) {
+    const bool paired = product.paired;
+    const int shift = paired ? 3 : 4;  // from sixteen rows of the tile to features
 #pragma unroll
-  for (int row = 0; row < 16; row += Lanes::kRowsAtOnce) {
-    const char* matrix = paired && row >= 8 ? sources[1] : sources[0];
-    const int feature = first_group * kSixteens * stride + (paired ? row % 8 : row) + lanes.first_row;
-    const int left = matrix != nullptr && bytes != 0 ? product.features - feature : 0;
-    // A copy of no bytes still takes an address.
-    const char* from = left > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(product.shrunk);
-    const int advance = left > 0 ? pitch : 0;
-    const std::uint32_t to = tile + lanes.place(row);
-    const auto source = [&](int i) { return from + std::int64_t{i * stride} * advance; };
-    if (bytes % 16 == 0) {
-#pragma unroll 1
-      for (int first = 0; first < groups * kSixteens; first += kSixteens) {
-#pragma unroll
-        for (int i = first; i < first + kSixteens; ++i) {
-          ptx::copy16(to + i * 16 * kSliceRowBytes, source(i), i * stride < left);
-        }
-      }
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < groups * kSixteens; ++i)
-        ptx::copy_first(to + i * 16 * kSliceRowBytes, source(i), i * stride < left ? bytes : 0);
+    for (int round = 0; round < kRounds; ++round) {
+      const int row = round * Lanes::kRowsAtOnce;
+      const char* matrix = paired && row >= 8 ? sources[1] : sources[0];
+      const int feature = (work.first_group * kGroupSixteens << shift) + (paired ? row % 8 : row) + lanes.first_row;
+      present_[round] = matrix != nullptr ? (product.features - feature + (1 << shift) - 1) >> shift : 0;
+      // A copy of no bytes still takes an address.
+      rows_[round] =
+          present_[round] > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(product.shrunk);
     }
   }
-}
+
+  /// Takes `bytes` from `offset` bytes along each row.
+  __device__ __forceinline__ void copy(int offset, int bytes, std::uint32_t tile) const {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int present = bytes > 0 ? present_[round] : 0;
+      const std::uint32_t to = tile + lanes_.place(round * Lanes::kRowsAtOnce);
+      const char* from = rows_[round] + offset;
+      if (bytes % 16 == 0) {
+#pragma unroll 1
+        for (int first = 0; first < sixteens_; first += kGroupSixteens) {
+          const void* group = ptx::row_address(from, first, sixteen_pitch_);
+#pragma unroll
+          for (int i = 0; i < kGroupSixteens; ++i) {
+            ptx::copy16(to + (first + i) * kSixteenBytes, ptx::row_address(group, i, sixteen_pitch_),
+                        i < present - first);
+          }
+        }
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < sixteens_; ++i) {
+          ptx::copy_first(to + i * kSixteenBytes, ptx::row_address(from, i, sixteen_pitch_), i < present ? bytes : 0);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRounds = 16 / Lanes::kRowsAtOnce;
+  static constexpr int kGroupSixteens = Shape::kGroupRows / 16;
+  static constexpr int kSixteenBytes = 16 * kSliceRowBytes;
+
+  const Lanes lanes_;
+  const int sixteens_;
+  const std::uint32_t sixteen_pitch_;
+  const char* rows_[kRounds];
+  int present_[kRounds];  // how many of its rows the matrix has
+};
 
 /// A strip's columns of B.
 template <class Shape, class Lanes>
@@ -83,9 +110,8 @@ __device__ __forceinline__ void copy_b_strip(const StripSource& strip, const Pro
                                              const Lanes& lanes, std::uint32_t tile) {
   const int half = lanes.chunk % 2;
   const auto source = [&](const char* matrix) { return matrix != nullptr ? matrix + half * 16 : nullptr; };
-  copy_weight_rows<Shape>({source(strip.matrices[0]), source(strip.matrices[1])}, strip.pitch,
-                          min(max(strip.ranks - half * 8, 0), 8) * 2, product, work.first_group, work.groups, lanes,
-                          tile);
+  WeightRowCopier<Shape>({source(strip.matrices[0]), source(strip.matrices[1])}, strip.pitch, product, work, lanes)
+      .copy(0, min(max(strip.ranks - half * 8, 0), 8) * 2, tile);
 }
 
 }  // namespace moiety::cuda

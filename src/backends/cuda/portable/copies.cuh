@@ -10,14 +10,14 @@ struct ThreadCopies {
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
     const CopyLanes<Shape::kWeightWarps> lanes(warp);
     const std::int64_t start = work.expert * product.weights.expert_pitch + lanes.chunk * 16;
-    return [=, &product, first_group = work.first_group, groups = work.groups](const Stages<Shape>& stages, int first,
-                                                                               int slices) {
-      const WeightRows& weights = product.weights;
+    const WeightRows& weights = product.weights;
+    const WeightRowCopier<Shape> copier({weights.matrices[0] + start, weights.matrices[1] + start}, weights.row_pitch,
+                                        product, work, lanes);
+    return [=, depth = product.depth, slice_bytes = work.groups * Shape::kGroupSliceBytes](const Stages<Shape>& stages,
+                                                                                           int first, int slices) {
       for_each_slice(slices, [&](int slice) {
-        const std::int64_t offset = start + (first + slice) * kSliceRowBytes;
-        copy_weight_rows<Shape>({weights.matrices[0] + offset, weights.matrices[1] + offset}, weights.row_pitch,
-                                lanes.bytes_of(product.depth - (first + slice) * kSliceDepth), product, first_group,
-                                groups, lanes, stages.weights() + slice * groups * Shape::kGroupSliceBytes);
+        copier.copy((first + slice) * kSliceRowBytes, lanes.bytes_of(depth - (first + slice) * kSliceDepth),
+                    stages.weights() + slice * slice_bytes);
       });
       stages.full().arrive_after_copies();
     };
