@@ -161,7 +161,10 @@ void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
   check_routing(batch, checks);
   if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
   if (checks.tokens() == 0) return;
-  const Scratch scratch = lay_out(workspace, checks.tokens());
+  Arena counting;
+  take_scratch(counting, checks.tokens());
+  Arena arena(align_workspace(workspace, counting.used(), checks.tokens()).data);
+  const Scratch scratch = take_scratch(arena, checks.tokens());
   const SwapLock::Reading no_swaps(context.forwards);
   check_ids(batch);
   find_routing(batch, scratch, {}, stream);

@@ -1,7 +1,6 @@
 #include "parallel/call_memory.hpp"
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 #include "core/arena.hpp"
@@ -24,29 +23,27 @@ Tensor BufferPool::take(std::size_t bytes, Stream stream) {
   if (runtime_of(device_).is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "workspace: a CUDA graph's capture needs {} bytes more of it", bytes);
   }
-  Tensor outgrown;
+  // The smallest that fits. Failing that, a new one takes the place of the largest, so that the pool stops growing.
+  Tensor chosen;
   {
     const std::lock_guard lock(mutex_);
-    const auto fits = [&](const Idle& idle) { return idle.stream == stream.handle && idle.buffer.bytes() >= bytes; };
-    auto chosen = std::ranges::find_if(idle_, fits);
-    const bool found = chosen != idle_.end();
-    // A new buffer takes the place of the largest, so that the pool stops growing.
-    if (!found && !idle_.empty()) --chosen;
-    if (chosen != idle_.end()) {
-      outgrown = std::move(chosen->buffer);
-      idle_.erase(chosen);
+    std::vector<Tensor>& idle = idle_[stream.handle];
+    if (!idle.empty()) {
+      const auto found = std::min(std::ranges::lower_bound(idle, bytes, {}, &Tensor::bytes), idle.end() - 1);
+      chosen = std::move(*found);
+      idle.erase(found);
     }
-    if (found) return outgrown;
   }
-  outgrown = {};
+  if (chosen.bytes() >= bytes) return chosen;
+  chosen = {};
   return {DType::kU8, device_, {static_cast<std::int64_t>(bytes + bytes / 8)}};
 }
 
 void BufferPool::give_back(Tensor buffer, Stream stream) {
   const std::lock_guard lock(mutex_);
-  const auto larger =
-      std::ranges::find_if(idle_, [&](const Idle& idle) { return idle.buffer.bytes() > buffer.bytes(); });
-  idle_.insert(larger, {std::move(buffer), stream.handle});
+  std::vector<Tensor>& idle = idle_[stream.handle];
+  const auto larger = std::ranges::lower_bound(idle, buffer.bytes(), {}, &Tensor::bytes);
+  idle.insert(larger, std::move(buffer));
 }
 
 CallMemory::~CallMemory() {

@@ -1,6 +1,7 @@
 // Memory for a call whose size depends on the other ranks.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -20,14 +21,9 @@ class BufferPool {
   void give_back(Tensor buffer, Stream stream);
 
  private:
-  struct Idle {
-    Tensor buffer;
-    void* stream;
-  };
-
   Device device_;
   std::mutex mutex_;
-  std::vector<Idle> idle_;
+  std::map<void*, std::vector<Tensor>> idle_;  // by stream, smallest first
 };
 
 /// Hands out an aligned workspace, and then the pool's buffers.

@@ -1,6 +1,7 @@
 """Real processes on loopback, which stay up for many tests."""
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -52,6 +53,10 @@ def _serve(pipe, rank, size, backend, device, store):
             pipe.send((None, getattr(body, "__wrapped__", body)(me, **arguments)))
         except BaseException:
             pipe.send((f"rank {rank}: {traceback.format_exc()}", None))
+    del me
+    Rank.grid.cache_clear()
+    dist.destroy_process_group()
+    gc.collect()  # so that the communicators end too
 
 
 class World:
@@ -90,6 +95,16 @@ class World:
                 self.stop()  # the others may be waiting for it
                 raise AssertionError(error)
         return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        """Lets the processes end by themselves, and returns their exit codes."""
+        for pipe in self._pipes:
+            pipe.send(None)
+        for process in self.processes:
+            process.join(PATIENCE)
+        codes = [process.exitcode for process in self.processes]
+        self.stop()
+        return codes
 
     def stop(self):
         for process in self.processes:

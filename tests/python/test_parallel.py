@@ -28,8 +28,7 @@ Case = functools.cache(Case)
 def worlds():
     made = {}
     yield lambda *kind: made.setdefault(kind, World(*kind))
-    for world in made.values():
-        world.stop()
+    assert not any(code != 0 for world in made.values() for code in world.close())
 
 
 def fixture_of_worlds(name, sizes, *on_gpu):
@@ -38,9 +37,9 @@ def fixture_of_worlds(name, sizes, *on_gpu):
     return pytest.fixture(lambda request, worlds: worlds(*request.param), params=kinds, name=name)
 
 
-_me = fixture_of_worlds("me", [2, 3, 4], (2, "nccl"), (4, "gloo"))
+_me = fixture_of_worlds("me", [2, 3, 4], (2, "nccl"), (3, "gloo"), (4, "nccl"))
 _of_two = fixture_of_worlds("of_two", [2], (2, "nccl"))
-_of_four = fixture_of_worlds("of_four", [4], (4, "gloo"))
+_of_four = fixture_of_worlds("of_four", [4], (4, "nccl"))
 _of_two_gpus = fixture_of_worlds("of_two_gpus", [], (2, "nccl"))
 
 
@@ -254,6 +253,7 @@ def test_a_placement_moves_and_replicates_experts_and_routes_stay_logical(me, di
         output = layer(x, ids, record=routing)
         assert_close(output, case.output[mine])
         assert torch.equal(routing.ids, alone(me, case).route(x, ids).ids)
+        assert torch.equal(layer(x, ids, replay=layer.route(x, ids)), output)
         assert torch.equal(layer(x, ids, replay=routing), output)
 
 
