@@ -272,6 +272,14 @@ TEST_P(OnDevice, TimesTrafficAndSlabsAgainstTheirTargets) {
   EXPECT_DOUBLE_EQ(measured[14].target_us, 1.25 * measured[11].floor_us) << "the capacity is no part of the floor";
 }
 
+TEST_P(OnDevice, ChecksAndTimesPacking) {
+  std::ostringstream progress;
+  Results results{{.rates = {1, 1}}, progress};
+  measure_packing(*machine_, Shape::parse("40x4x200x8"), DType::kBF16, std::array<std::int64_t, 1>{5}, results);
+  ASSERT_TRUE(results.report.complete()) << progress.str();
+  EXPECT_EQ(results.report.costs.size(), 18);
+}
+
 INSTANTIATE_TEST_SUITE_P(Bench, OnDevice, testing::Values("cpu", "cuda"),
                          [](const auto& info) { return std::string(info.param); });
 

@@ -1,5 +1,7 @@
 // The C interface must give what the C++ one gives, bit for bit, and a status in place of every exception.
+#include <algorithm>
 #include <barrier>
+#include <cstring>
 #include <thread>
 
 #include "c_api/convert.hpp"

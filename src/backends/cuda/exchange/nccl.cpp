@@ -41,7 +41,7 @@ Nccl::Comm join(const NcclId& id, int rank, int size, Device device, Seconds tim
 // What the marks use. A captured graph may outlive the communicator, and then so does this.
 struct Marks {
   explicit Marks(Device device) : words(DType::kI32, device, {2}) {
-    progress->started = progress->finished = progress->aborted = 0;
+    new (progress) Progress();
     runtime_of(device).fill(counters(), 0, words.bytes(), {});
     synchronize(device);
   }
