@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
     """How a layer runs: keyword arguments wherever one is made."""
 
     backend: str
-    """"auto", or "cuda", "cpu", "reference", or a registered name."""
+    """"auto", or "cuda", "cuda-sm80", "cpu", "reference", or a registered name."""
     threads: int
     """On the CPU; 0, the default, for as many as the process may use."""
     max_adapters: int

@@ -6,6 +6,7 @@
 
 #include "core/text.hpp"
 #include "cuda/scene.hpp"
+#include "support/variable.hpp"
 
 namespace moiety::test {
 namespace {
@@ -93,7 +94,16 @@ TEST_P(MemoryTest, StaysFlatOverAThousandSwaps) {
   }
 }
 
-MOIETY_ON_BACKENDS(MemoryTest, "cuda", "cuda-sm80");
+TEST_P(MemoryTest, ASmallGpuRefusesAPoolThatItsPlanCannotCount) {
+  const ScopedVariable small("MOIETY_CUDA_SHARED_KB", "99");
+  const LayerWeights weights = random_layer(tensors, {.experts = 1024, .hidden = 8, .width = 8});
+  const auto make = [&](int slots) { ExpertsRig("cuda-sm80", {.top_k = 1}, weights, {.max_adapters = slots}); };
+  make(706);
+  EXPECT_TRUE(throws(
+      "allows a max_adapters of 706, not 707", [&] { make(707); }, ErrorCode::kUnsupported));
+}
+
+MOIETY_ON_BACKENDS(MemoryTest, "cuda");
 
 }  // namespace
 }  // namespace moiety::test

@@ -1,20 +1,23 @@
 // What the properties are checked on: the cpu back end with each instruction set, and both CUDA kernels.
 #pragma once
 
-#include <cstdlib>
 #include <string>
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
 #include "support/rig.hpp"
+#include "support/variable.hpp"
 
 namespace moiety::test {
 
 struct Engine {
   std::string backend;
   const cpu::Isa* isa = nullptr;
+  std::string shared_kb;  // of a smaller GPU
 
-  std::string name() const { return isa == nullptr ? name_in_tests(backend) : backend + "_" + isa->name; }
+  std::string name() const {
+    return isa == nullptr ? name_in_tests(backend) + (shared_kb.empty() ? "" : "_small") : backend + "_" + isa->name;
+  }
   bool available() const { return isa == nullptr ? has_gpu() : isa->kernels != nullptr; }
 
   /// Whether it rounds inputs and intermediate values to the weights' type. Sums are always f32.
@@ -31,19 +34,10 @@ inline std::vector<Engine> cpu_engines() {
 }
 
 /// While it lives, the cpu back end uses no wider an instruction set than this.
-class IsaCap {
+class IsaCap : ScopedVariable {
  public:
-  explicit IsaCap(const char* name) {
-    if (const char* previous = std::getenv(cpu::kIsaVariable)) previous_ = previous;
-    setenv(cpu::kIsaVariable, name, 1);
-  }
+  explicit IsaCap(const char* name) : ScopedVariable(cpu::kIsaVariable, name) {}
   explicit IsaCap(const Engine& engine) : IsaCap(engine.isa == nullptr ? "" : engine.isa->name) {}
-  IsaCap(const IsaCap&) = delete;
-  IsaCap& operator=(const IsaCap&) = delete;
-  ~IsaCap() { setenv(cpu::kIsaVariable, previous_.c_str(), 1); }
-
- private:
-  std::string previous_;
 };
 
 }  // namespace moiety::test

@@ -31,6 +31,7 @@ std::vector<Case> all_cases() {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
     if (!suits_gpu(scenario.codings) || scenario.sizes.dtype == DType::kF32) continue;
     for (const char* backend : {"cuda", "cuda-sm80"}) cases.push_back({{backend}, scenario});
+    cases.push_back({{.backend = "cuda-sm80", .shared_kb = "99"}, scenario});
   }
   return cases;
 }
@@ -60,6 +61,7 @@ TEST_P(Properties, Hold) {
   const auto& [engine, scenario] = GetParam();
   if (!engine.available()) GTEST_SKIP() << "this machine cannot run " << engine.name();
   const IsaCap cap(engine);
+  const ScopedVariable shared_kb("MOIETY_CUDA_SHARED_KB", engine.shared_kb);
   std::string report;
   try {
     auto& [sample, reference] = prepared(scenario);

@@ -1,10 +1,10 @@
 // What only the GPU does with quantised weights: FP8 activations, and repacking.
-#include <cstdlib>
 #include <limits>
 
 #include "backends/backends.hpp"
 #include "layer/scene.hpp"
 #include "support/quantized.hpp"
+#include "support/variable.hpp"
 
 namespace moiety::test {
 namespace {
@@ -99,11 +99,9 @@ TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBits) {
     const std::vector<Adapter> adapters{make_adapter(8), make_adapter(88)};
     const Batch call = using_adapters({0, -1, 1});
     const auto output_with = [&](const std::string& backend, const std::string& tile, const char* shared_kb = "") {
-      setenv("MOIETY_CUDA_TILE", tile.c_str(), 1);
-      setenv("MOIETY_CUDA_SHARED_KB", shared_kb, 1);
+      const ScopedVariable forced("MOIETY_CUDA_TILE", tile);
+      const ScopedVariable room("MOIETY_CUDA_SHARED_KB", shared_kb);
       ExpertsRig rig(backend, config, weights, options);
-      unsetenv("MOIETY_CUDA_TILE");
-      unsetenv("MOIETY_CUDA_SHARED_KB");
       for (const Adapter& adapter : adapters) rig.experts.adapters().load(adapter);
       return tensors.clone(rig.run(call), DType::kF32);
     };

@@ -24,6 +24,12 @@ class CudaBackend final : public BuiltinBackend {
     if (problem.fp8_activations && engine_for(problem) == cuda::Engine::kPortable) {
       return "fp8_activations need the Hopper kernel: the portable one is weight-only";
     }
+    const int experts = problem.routed.defined() ? static_cast<int>(problem.routed.experts()) : 1;
+    const int most_slots = cuda::most_slots_of_plan(experts, cuda::gpu_of(problem, engine_for(problem)).shared_bytes);
+    if (problem.max_adapters > most_slots) {
+      return text("with {} experts, this GPU's shared memory allows a max_adapters of {}, not {}", experts, most_slots,
+                  problem.max_adapters);
+    }
     if (cuda::weights_dtype(problem) == DType::kF32) {
       return "it takes bf16 or f16 weights, not f32: load them with one of those as dtype, or run on the CPU";
     }

@@ -85,7 +85,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* wor
     bank.experts = static_cast<int>(weights.experts());
     bank.top_k = index == kRouted ? top_k : 1;
     bank.rows = job.tokens * bank.top_k;
-    bank.experts_per_block = ceil_div(bank.experts, kMaxPlanBlocks - 1);
+    bank.experts_per_block = experts_per_plan_block(bank.experts);
     bank.first_tile = tiles;
     bank.first_shrink = shrinks;
     job.plan.blocks += ceil_div(bank.experts, bank.experts_per_block);

@@ -88,7 +88,7 @@ void prepare_operands_of(Phase phase, Layout& layout, Stream stream) {
 class CudaRunner final : public Runner {
  public:
   CudaRunner(const Problem& problem, Engine engine) : problem_(problem), launcher_(problem, engine) {
-    prepare_long_plan();
+    prepare_long_plan(static_cast<int>(device_info(problem.device.index).shared_bytes_per_block));
     prepare_short_plan();
     prepare_operands();
   }

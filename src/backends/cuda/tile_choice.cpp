@@ -4,13 +4,13 @@
 #include <charconv>
 #include <cstdlib>
 
+#include "backends/cuda/runtime/api.hpp"
 #include "core/text.hpp"
-#include "core/weight_reader.hpp"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kLeastSharedKb = 99;  // of any GPU from sm_80 on
+constexpr int kLeastSharedKb = kLeastSharedBytes >> 10;
 
 std::string_view variable(const char* name) {
   const char* value = std::getenv(name);
@@ -21,7 +21,7 @@ std::string_view variable(const char* name) {
 
 bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
   const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDecoded;
-  const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedKb << 10;
+  const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedBytes;
   return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
 }
 

@@ -145,7 +145,8 @@ void launch_round(const Bank& bank, Phase phase, const LiveRows& live, Stream st
 }  // namespace
 
 void prepare_operands() {
-  check(cudaFuncSetAttribute(reorder_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 2 * (kMaxOrderedDepth + 1)),
+  static_assert(2 * kMaxOrderedDepth <= kLeastSharedBytes);
+  check(cudaFuncSetAttribute(reorder_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 2 * kMaxOrderedDepth),
         "reserve shared memory for act-order");
 }
 

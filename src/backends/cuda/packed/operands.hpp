@@ -7,7 +7,7 @@
 namespace moiety::cuda {
 
 /// The longest row that can be reordered. Its positions are 16-bit, and it must fit shared memory.
-inline constexpr int kMaxOrderedDepth = 0xFFFF;
+inline constexpr int kMaxOrderedDepth = 48 << 10;
 /// In an order, a position that holds zero.
 inline constexpr std::uint16_t kNoColumn = 0xFFFF;
 

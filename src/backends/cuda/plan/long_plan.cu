@@ -9,8 +9,6 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kMaxBins = kMaxBlockExperts * (kMaxAdapters + 1);
-
 /// `StripCounts` of both phases, in a word.
 struct alignas(4) SlotStrips {
   static_assert(kMaxRank / kStripRanks < 256);
@@ -265,11 +263,17 @@ __global__ void __launch_bounds__(kMaxPlanThreads) long_plan_kernel(const __grid
   Planner<Source>(share, totals, bins, live_rows).run();
 }
 
+int room_for_bins(int shared_bytes) { return shared_bytes - round_up(static_cast<int>(sizeof(Totals)), 1024); }
+
 }  // namespace
 
-void prepare_long_plan() {
+int most_slots_of_plan(int experts, int shared_bytes) {
+  return room_for_bins(shared_bytes) / static_cast<int>(sizeof(int)) / experts_per_plan_block(std::max(experts, 1)) - 1;
+}
+
+void prepare_long_plan(int shared_bytes) {
   for (const auto kernel : {long_plan_kernel<HeldPairs>, long_plan_kernel<SiftedPairs>, long_plan_kernel<SlabRows>}) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxBins * sizeof(int)),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room_for_bins(shared_bytes)),
           "reserve shared memory for the plan");
   }
 }

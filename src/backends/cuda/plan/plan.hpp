@@ -7,8 +7,12 @@ namespace moiety::cuda {
 
 inline constexpr int kFewestTileRows = 16;  // of any tile shape
 
+inline int experts_per_plan_block(int experts) { return ceil_div(experts, kMaxPlanBlocks - 1); }
+/// A block counts each of its experts' adapters in shared memory.
+int most_slots_of_plan(int experts, int shared_bytes);
+
 /// Each once for a device, before its first plan.
-void prepare_long_plan();
+void prepare_long_plan(int shared_bytes);
 void prepare_short_plan();
 
 /// `live_rows` receives how many of the routed bank's rows are in use. With slabs, masked rows get no `row_of_pair`.

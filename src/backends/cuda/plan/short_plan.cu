@@ -132,7 +132,7 @@ __device__ void fetch_head_start(const Bank& bank, const HeadStart& head, unsign
 }
 
 // With 32 registers for a thread, the largest block of the experts can start beside one of these.
-__global__ void __launch_bounds__(kThreads, 16)
+__global__ void __maxnreg__(32)
     short_plan_kernel(const __grid_constant__ Job job, const __grid_constant__ HeadStart head) {
   __shared__ Key sorted[kBanks][kWarpSize];
   let_next_kernel_start();

@@ -35,6 +35,7 @@ struct LongBatchKernel {
 template <DType kInput, DType kWeight>
 LongBatchKernel long_batch_for() {
   using Stage = LongBatchStage<kInput, kWeight>;
+  static_assert(Stage::kCount * sizeof(Stage) <= kLeastSharedBytes);
   return {long_batch_kernel<kInput, kWeight>, Stage::kCount * sizeof(Stage)};
 }
 

@@ -30,6 +30,9 @@ class DeviceGuard {
 
 inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
+/// What a block can have on every GPU from sm_80 on.
+inline constexpr int kLeastSharedBytes = 99 << 10;
+
 struct DeviceInfo {
   std::string name;
   int major = 0;
