@@ -3,6 +3,7 @@
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/lora/lora.hpp"
 #include "backends/cuda/packed/weights.hpp"
+#include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/router/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
