@@ -82,11 +82,13 @@ Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
   return scratch;
 }
 
-Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
+Block::Scratch Block::lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const {
   Arena arena(memory);
   Scratch scratch = take_scratch(arena, tokens);
+  if (in_chunks) scratch.spelling = take_spelling(arena, tokens, config.experts.top_k, hidden(), false);
   std::size_t stage_bytes = 0;
   for (const Stage* stage : stages_) {
+    if (reach == Reach::kRouter) break;
     stage_bytes = std::max(stage_bytes, stage->capped_workspace_bytes(tokens, {}, arena.used()));
   }
   scratch.stage = take_bytes(arena, stage_bytes);
@@ -94,13 +96,50 @@ Block::Scratch Block::lay_out(void* memory, std::int64_t tokens) const {
   return scratch;
 }
 
-Block::Scratch Block::lay_out(Workspace workspace, std::int64_t tokens) const {
-  return lay_out(align_workspace(workspace, lay_out(nullptr, tokens).bytes, tokens).data, tokens);
+std::int64_t Block::tokens_routed_at_once(std::int64_t tokens) const {
+  const auto bytes_for = [&](std::int64_t length) {
+    Arena arena;
+    take_scratch(arena, length);
+    return arena.used();
+  };
+  const std::size_t room = context.max_workspace_bytes / 2;
+  return context.max_workspace_bytes == 0 || bytes_for(tokens) <= room ? tokens : chunk_length(tokens, room, bytes_for);
+}
+
+template <class Run>
+void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream stream, Reach reach, Run run) const {
+  const std::int64_t tokens = batch.input.shape[0];
+  const std::int64_t length = tokens_routed_at_once(tokens);
+  void* memory = align_workspace(workspace, lay_out(nullptr, length, length < tokens, reach).bytes, tokens).data;
+  const SwapLock::Reading no_swaps(context.forwards);
+  if (length == tokens) return run(batch, lay_out(memory, tokens, false, reach));
+
+  check_ids(batch);  // before anything is written
+  const Batch whole{.input = batch.input, .routing = batch.replay, .adapters = batch.adapters, .output = batch.output};
+  for (std::int64_t first = 0; first < tokens; first += length) {
+    const Chunk chunk{first, std::min(length, tokens - first)};
+    Scratch scratch = lay_out(memory, chunk.tokens, true, reach);
+    const Batch piece = chunk_of(whole, chunk, 0, scratch.spelling);
+    if (scratch.spelling.adapter_ids != nullptr) {
+      experts_.choice().builtin->spell_out(scratch.spelling, context.device(), context.faults(), stream);
+    }
+    run({.input = piece.input,
+         .adapters = piece.adapters,
+         .output = piece.output,
+         .router_logits = chunk.of(batch.router_logits),
+         .replay = piece.routing,
+         .record = {chunk.of(batch.record.ids), chunk.of(batch.record.weights)}},
+        scratch);
+  }
 }
 
 std::size_t Block::workspace_bytes(std::int64_t tokens) const {
   check_tokens(tokens, config.experts.top_k);
-  return tokens == 0 ? 0 : with_room_to_align(lay_out(nullptr, tokens).bytes);
+  if (tokens == 0) return 0;
+  const std::int64_t length = tokens_routed_at_once(tokens);
+  const std::size_t bytes = with_room_to_align(lay_out(nullptr, length, length < tokens, Reach::kExperts).bytes);
+  // A shorter batch may have longer chunks.
+  return length < tokens ? context.max_workspace_bytes : bytes;
 }
 
 void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
@@ -161,20 +200,17 @@ void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
   check_routing(batch, checks);
   if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
   if (checks.tokens() == 0) return;
-  Arena counting;
-  take_scratch(counting, checks.tokens());
-  Arena arena(align_workspace(workspace, counting.used(), checks.tokens()).data);
-  const Scratch scratch = take_scratch(arena, checks.tokens());
-  const SwapLock::Reading no_swaps(context.forwards);
-  check_ids(batch);
-  find_routing(batch, scratch, {}, stream);
+  for_each_chunk(batch, workspace, stream, Reach::kRouter, [&](const LayerBatch& chunk, const Scratch& scratch) {
+    check_ids(chunk);
+    find_routing(chunk, scratch, {}, stream);
+  });
 }
 
 void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
   if (batch.input.shape[0] == 0) return;
-  const Scratch scratch = lay_out(workspace, batch.input.shape[0]);
-  const SwapLock::Reading no_swaps(context.forwards);
-  run_experts(routed_batch(batch, scratch, stream), scratch, stream);
+  for_each_chunk(batch, workspace, stream, Reach::kExperts, [&](const LayerBatch& chunk, const Scratch& scratch) {
+    run_experts(routed_batch(chunk, scratch, stream), scratch, stream);
+  });
 }
 
 Batch Block::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {

@@ -38,6 +38,9 @@ class Block {
   friend class ParallelBlock;
   friend class PendingCall::Impl;
 
+  /// How far a call goes.
+  enum class Reach { kRouter, kExperts };
+
   struct Scratch {
     Routing routing;
     TensorView shared_weights;
@@ -45,14 +48,19 @@ class Block {
     TensorView carried;  // [T, H]: of the routed experts and a separate shared one, the result that the other adds
     Workspace router;
     Workspace stage;
+    Spelling spelling;  // where a batch is routed in chunks
     std::size_t bytes = 0;
   };
 
   std::int64_t hidden() const { return weights.router.weight.shape[1]; }
   /// All but `stage`.
   Scratch take_scratch(Arena& arena, std::int64_t tokens) const;
-  Scratch lay_out(void* memory, std::int64_t tokens) const;
-  Scratch lay_out(Workspace workspace, std::int64_t tokens) const;
+  Scratch lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const;
+  /// All of them, unless `take_scratch` would take over half of `max_workspace_bytes`.
+  std::int64_t tokens_routed_at_once(std::int64_t tokens) const;
+  /// Calls run(chunk of the batch, its scratch) for each so many tokens, between swaps.
+  template <class Run>
+  void for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream stream, Reach reach, Run run) const;
   void check_routing(const LayerBatch& batch, const CallChecks& checks) const;
   void check_ids(const LayerBatch& batch) const;
   /// Records the routing too, and fills `shared_weights` if that is given.

@@ -161,7 +161,7 @@ TEST_P(BadArguments, ToALayer) {
         }},
        {"threads: expected 0 to 1024, got -1", [](Parts& p) { p.options.threads = -1; }},
        {"max_rank: expected 1 to 1024, got 1025", [](Parts& p) { p.options.max_rank = 1025; }},
-       {"no back end 'tpu'; choose from auto, cuda, cpu, reference", [](Parts& p) { p.options.backend = "tpu"; }},
+       {"no back end 'tpu'; choose from auto, cuda, cuda-sm80, cpu", [](Parts& p) { p.options.backend = "tpu"; }},
        {"the back end 'cuda' cannot run this layer: ", [](Parts& p) { p.options.backend = "cuda"; },
         ErrorCode::kUnsupported}});
 }

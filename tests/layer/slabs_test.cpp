@@ -246,6 +246,23 @@ TEST_P(LimitTest, AWholeLayerKeepsToTheCap) {
   EXPECT_TRUE(same_bits(run(), whole));
 }
 
+TEST_P(LimitTest, ALayerRoutesALongBatchInChunks) {
+  constexpr std::int64_t kLong = 1001;
+  set_scene({.hidden = 64, .width = 8, .shared_width = 8, .shared_gate = true, .latent = 16}, kLong);
+  options.max_rank = 8;
+  const Adapter adapter = make_layer_adapter();
+  const LayerBatch call{
+      .input = batch.input,
+      .adapters = {.seg_indptr = tensors.ids({3}, {5, 500, 900}), .req_to_lora = tensors.ids({2}, {0, -1})}};
+  LayerRig whole = make_layer();
+  options.max_workspace_bytes = kLong * 64 * sizeof(float);  // less than the shared expert's addend alone
+  LayerRig capped = make_layer();
+  for (LayerRig* rig : {&whole, &capped}) rig->layer.adapters().load(adapter);
+  EXPECT_EQ(capped.layer.workspace_bytes(1'000'000), options.max_workspace_bytes);
+  EXPECT_TRUE(same_bits(capped.run(call), whole.run(call)));
+  EXPECT_TRUE(same_bits(capped.route(call).weights, whole.route(call).weights));
+}
+
 TEST_P(LimitTest, ThatCannotBeKeptAreRefused) {
   options.max_workspace_bytes = 300;
   EXPECT_TRUE(throws("max_workspace_bytes: it is 300", [&] { make_rig(); }));
