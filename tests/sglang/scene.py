@@ -36,7 +36,8 @@ class Scene:
     def __init__(self, format="plain", dtype=torch.float16, shape=SHAPE, tokens=8, **options):
         self.model = OneLayer(shape, format, dtype, DEVICE, **{"inplace": False, **options})
         self.config = self.model.layer.moe_runner_config
-        self.tolerance = 0.08 if format.startswith("fp8") and DEVICE == "cuda" else 0.02
+        self.fp8_activations = format.startswith("fp8") and DEVICE == "cuda"
+        self.tolerance = 0.08 if self.fp8_activations else 0.02
         self.x = torch.empty(tokens, shape.hidden, dtype=dtype, device=DEVICE)
         self.ids = torch.empty(tokens, shape.top_k, dtype=torch.int32, device=DEVICE)
         self.weights = torch.empty(tokens, shape.top_k, device=DEVICE)
@@ -111,6 +112,9 @@ class Scene:
         expected = self.expected(**maths)
         effect = (expected - self.expected(with_adapters=False, **maths)).norm(dim=-1)
         size = expected.norm(dim=-1)
-        size = torch.where(effect > 0, torch.minimum(size, effect), size)
+        if self.fp8_activations:  # their rounding grows with the output, and would swamp a smaller effect
+            assert ((effect == 0) | (effect > 3 * self.tolerance * size)).all()
+        else:
+            size = torch.where(effect > 0, torch.minimum(size, effect), size)
         assert (output.dtype, output.shape) == (self.x.dtype, expected.shape)
         assert float(((output - expected).norm(dim=-1) / size).max()) < self.tolerance
