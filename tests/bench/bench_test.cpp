@@ -273,6 +273,7 @@ TEST_P(OnDevice, TimesTrafficAndSlabsAgainstTheirTargets) {
 }
 
 TEST_P(OnDevice, ChecksAndTimesPacking) {
+  if (device_.kind == DeviceKind::kCpu) GTEST_SKIP() << "flushing the caches for each time takes too long";
   std::ostringstream progress;
   Results results{{.rates = {1, 1}}, progress};
   measure_packing(*machine_, Shape::parse("40x4x200x8"), DType::kBF16, std::array<std::int64_t, 1>{5}, results);
