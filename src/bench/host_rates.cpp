@@ -120,7 +120,6 @@ void amx_steps() {
     amx::multiply_add<2, 4, 7>();
     amx::multiply_add<3, 5, 7>();
   }
-  amx::release();
 }
 #endif
 

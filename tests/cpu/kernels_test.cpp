@@ -180,7 +180,7 @@ TEST_P(CpuKernels, WidenEvery16BitWeightExactly) {
 TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
   for (const test::Coding& coding : test::all_codings()) {
     if (coding.act_order) continue;
-    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {32, 400}, {21, 1171}}) {
+    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {32, 400}, {21, 1171}, {2, 6200}}) {
       Projection projection{tensors.dirty(DType::kBF16, {1, rows, depth})};
       test::encode_randomly(tensors, projection, coding);
       std::list<Fenced> fences;

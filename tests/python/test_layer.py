@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -372,3 +373,15 @@ assert child == 0 or os.waitpid(child, 0)[1] == 0
 """
     result = python("-c", program)
     assert result.returncode == 0, result.stderr
+
+
+def test_runs_on_the_threads_that_torch_has():
+    wanted = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        torch.ones(1 << 20).sum()
+        threads = set(os.listdir("/proc/self/task"))
+        case.load("cpu")(np.ones((600, 64), np.float32))
+        assert set(os.listdir("/proc/self/task")) <= threads
+    finally:
+        torch.set_num_threads(wanted)

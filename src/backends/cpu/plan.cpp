@@ -1,6 +1,8 @@
 #include "backends/cpu/plan.hpp"
 
+#include <array>
 #include <bit>
+#include <utility>
 
 namespace moiety::cpu {
 namespace {
@@ -19,15 +21,27 @@ void for_each_run(std::span<const Pair> pairs, int Pair::*field, std::size_t lon
 }  // namespace
 
 void Plan::build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots) {
-  std::size_t count = 0;
-  for (std::int64_t token = 0; token < tokens.count; ++token) {
-    const int slot = slots.slot_of(tokens.first + token);
-    for (int choice = 0; choice < top_k; ++choice) {
-      const int expert = experts.ids ? experts.expert_of(tokens.first + token, choice) : 0;
-      if (expert >= 0) pairs_[count++] = {expert, slot, token * top_k + choice};
+  const auto for_each_pair = [&](const auto& visit) {
+    for (std::int64_t token = 0; token < tokens.count; ++token) {
+      const int slot = slots.slot_of(tokens.first + token);
+      for (int choice = 0; choice < top_k; ++choice) {
+        const int expert = experts.ids ? experts.expert_of(tokens.first + token, choice) : 0;
+        if (expert >= 0) visit(Pair{expert, slot, token * top_k + choice});
+      }
     }
+  };
+  // Every thread waits for this, so it is a counting sort by expert.
+  std::array<std::size_t, kMaxExperts> places;
+  const std::span next = std::span(places).first(std::max(experts.local_experts, 1));
+  std::ranges::fill(next, 0);
+  for_each_pair([&](const Pair& pair) { ++next[pair.expert]; });
+  std::size_t count = 0;
+  for (std::size_t& place : next) count += std::exchange(place, count);
+  for_each_pair([&](const Pair& pair) { pairs_[next[pair.expert]++] = pair; });
+  if (slots.any()) {
+    std::size_t begin = 0;
+    for (const std::size_t end : next) std::sort(pairs_ + std::exchange(begin, end), pairs_ + end);
   }
-  std::sort(pairs_, pairs_ + count);
   for_each_run({pairs_, count}, &Pair::expert, kTilePairs, [&](std::span<const Pair> pairs) { add_tile(pairs); });
 }
 

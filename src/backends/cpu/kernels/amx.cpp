@@ -10,8 +10,8 @@ namespace moiety::cpu {
 namespace {
 
 constexpr int kStep = Bf16Pairs::kStep;
-constexpr int kHalf = 16;  // of a panel's rows: those of one register
-constexpr int kBlockDepth = kQuantizedBlockDepth;
+constexpr int kHalf = 16;          // of a panel's rows: those of one register
+constexpr int kBlockDepth = 2048;  // divides every Span
 
 // Of the next bundle, with its padding.
 int bundle_width(int tokens) {
@@ -81,6 +81,10 @@ class Pass {
     shapes.row_bytes[0] = shapes.row_bytes[1] = pitch_[0];
     shapes.row_bytes[2] = shapes.row_bytes[3] = wide_ ? pitch_[1] : 2 * kStep;
     amx::configure(shapes);
+    amx::zero<0>();
+    amx::zero<1>();
+    if (wide_) amx::zero<2>();
+    if (wide_) amx::zero<3>();
   }
 
   // The next steps read these bundles, from input `begin` on.
@@ -89,17 +93,28 @@ class Pass {
     next_[1] = wide_ ? bundles + depth / 2 * pitch_[0] + begin / 2 * pitch_[1] : next_[0];
   }
 
-  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
-    if (wide_) {
-      step<4, 5, 6>(weights, row_bytes);
-      amx::load<7>(advance(1), pitch_[1]);
-      amx::multiply_add<2, 4, 7>();
-      if (tall_) amx::multiply_add<3, 5, 7>();
-    } else if ((odd_ = !odd_)) {
-      step<2, 3, 7>(weights, row_bytes);
-    } else {
-      step<4, 5, 6>(weights, row_bytes);
+  // A step is both of these, each with its half of the weights.
+  [[gnu::always_inline]] void begin_step(const void* weights, std::int64_t row_bytes) {
+    odd_ = !wide_ && !odd_;
+    if (odd_) {
+      amx::load<7>(advance(0), pitch_[0]);
+      return multiply<0, 2, 7>(weights, row_bytes);
     }
+    amx::load<6>(advance(0), pitch_[0]);
+    multiply<0, 4, 6>(weights, row_bytes);
+    if (!wide_) return;
+    amx::load<7>(advance(1), pitch_[1]);
+    amx::multiply_add<2, 4, 7>();
+  }
+  [[gnu::always_inline]] void end_step(const void* weights, std::int64_t row_bytes) const {
+    if (!tall_) return;
+    if (odd_) return multiply<1, 3, 7>(weights, row_bytes);
+    multiply<1, 5, 6>(weights, row_bytes);
+    if (wide_) amx::multiply_add<3, 5, 7>();
+  }
+  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
+    begin_step(weights, row_bytes);
+    if (tall_) end_step(static_cast<const std::byte*>(weights) + kHalf * row_bytes, row_bytes);
   }
 
   [[gnu::always_inline]] void finish(Sums* sums) const {
@@ -122,14 +137,10 @@ class Pass {
     return current;
   }
 
-  template <int kLow, int kHigh, int kBundle>
-  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
-    amx::load<kBundle>(advance(0), pitch_[0]);
-    amx::load<kLow>(weights, row_bytes);
-    amx::multiply_add<0, kLow, kBundle>();
-    if (!tall_) return;
-    amx::load<kHigh>(static_cast<const std::byte*>(weights) + kHalf * row_bytes, row_bytes);
-    amx::multiply_add<1, kHigh, kBundle>();
+  template <int kSums, int kWeights, int kBundle>
+  [[gnu::always_inline]] static void multiply(const void* weights, std::int64_t row_bytes) {
+    amx::load<kWeights>(weights, row_bytes);
+    amx::multiply_add<kSums, kWeights, kBundle>();
   }
 
   [[gnu::noinline]] static void add(const __m512i* stored, int tokens, int column, Sums* sums) {
@@ -153,7 +164,7 @@ class Pass {
   const std::byte* next_[2] = {};
 };
 
-// Calls multiply_block(pass, begin, first) for each block of the depth in each pass, and tells it which pass is first.
+// Calls multiply_block(pass, begin) for each block of the depth in each pass.
 template <class MultiplyBlock>
 void for_each_block(WeightFormat format, const Panel& panel, const Inputs& inputs, Sums* sums,
                     const MultiplyBlock& multiply_block) {
@@ -170,11 +181,10 @@ void for_each_block(WeightFormat format, const Panel& panel, const Inputs& input
         interleave_bundle(format, inputs.operands + first, tokens, begin, least(begin + kBlockDepth, depth), own);
         pass.seek(own, 0, 0);
       }
-      multiply_block(pass, begin, first == 0);
+      multiply_block(pass, begin);
     }
     pass.finish(sums + first);
   }
-  amx::release();
 }
 
 // Copies the ends of a panel's rows, from `offset` on, and fills `to` with zeros.
@@ -189,20 +199,56 @@ void copy_ends(const Panel& panel, std::int64_t offset, int bytes, __m512i (&to)
   }
 }
 
-// From a row's start to what is prefetched while its `offset` is read. Past the row's end that is in the next panel.
-std::int64_t ahead_of(const Panel& panel, std::int64_t length, std::int64_t offset) {
-  const std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
-  return ahead < length ? ahead : ahead - length + kPanelWidth * panel.row_bytes;
-}
+// Prefetches the panel that follows this one, in four long runs: memory is fastest so, and a panel's own order is 32
+// short ones.
+class Lookahead {
+ public:
+  // Of rows of `length` bytes. A matrix's last panel is not followed.
+  Lookahead(const Panel& panel, std::int64_t length)
+      : data_(panel.data),
+        row_bytes_(panel.row_bytes),
+        length_(length),
+        row_(kPanelWidth * row_bytes_),
+        rows_left_(panel.rows == kPanelWidth ? kRunRows : 0) {}
+
+  [[gnu::always_inline]] void fetch_four_lines() {
+    if (rows_left_ == 0) return;
+#pragma GCC unroll 4
+    for (int run = 0; run < 4; ++run) prefetch(data_, row_ + offset_ + run * kRunRows * row_bytes_);
+    if ((offset_ += kCacheLine) < length_) return;
+    offset_ = 0;
+    row_ += row_bytes_;
+    --rows_left_;
+  }
+
+ private:
+  static constexpr int kRunRows = kPanelWidth / 4;
+
+  const std::byte* data_;
+  std::int64_t row_bytes_;
+  std::int64_t length_;
+  std::int64_t row_;
+  std::int64_t offset_ = 0;
+  int rows_left_;
+};
 
 void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
   const std::int64_t length = 2 * panel.depth;
-  for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin, bool first) {
+  static const bool linear = __builtin_strlen(getenv("LINEAR") ? getenv("LINEAR") : "") > 0;  // EXPERIMENT
+  Lookahead lookahead(panel, length);
+  const int passes = (inputs.tokens + 2 * kBundleTokens - 1) / (2 * kBundleTokens);
+  const int fetches = (kPanelWidth / 4 + passes - 1) / passes;  // in each step
+  int seen = 0;
+  for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin) {
     const std::int64_t end = least(2 * (begin + kBlockDepth), length);
     std::int64_t offset = 2 * begin;
+    seen += begin == 0;
     for (; offset + kCacheLine <= end; offset += kCacheLine) {
-      if (first) {
-        const std::int64_t ahead = ahead_of(panel, length, offset);
+      if (linear && panel.rows == kPanelWidth) {
+        for (int i = 0; i < fetches; ++i) lookahead.fetch_four_lines();
+      } else if (seen == 1 && (panel.rows == kPanelWidth || offset + kLongRow < length)) {
+        std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
+        if (ahead >= length) ahead += kPanelWidth * panel.row_bytes - length;
         for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, ahead);
       }
       pass.step(panel.data + offset, panel.row_bytes);
@@ -214,86 +260,86 @@ void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
   });
 }
 
-// Tile registers load only from memory. So a round of steps is decoded into L1, and then multiplied.
+// Tile registers load only from memory. So a round of steps is decoded into L1 while the last round is multiplied.
+// The two take turns every four rows: in longer turns each would wait for the other.
 constexpr int kRoundSteps = 4;
 
-// Aligned runs of kRun steps share their groups.
+// One block. Aligned runs of kRun steps share their groups.
 template <class Code, int kRun>
-[[gnu::noinline]] void multiply_decoded(const QuantizedPanel& source, std::int64_t begin, Pass& callers) {
-  constexpr int kStepBytes = Steps<Code>::kStepBytes;
+[[gnu::noinline]] void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& callers_pass,
+                                        Lookahead& callers_lookahead) {
+  constexpr int kStepBytes = Span<Code>::kStepBytes;
   constexpr int kRoundBytes = kRoundSteps * kStepBytes;
-  const Panel panel = source.codes;
+  const Panel panel = span.panel.codes;
   const std::int64_t length = (panel.depth * Code::kBits + 7) / 8;
-  const Steps<Code> steps(source, begin);
-  GroupTable<Unpack, kPanelWidth> table;
-  table.fill(source, 0, 1, steps.first_group, steps.groups, Code::kFactor);
+  const int first_step = static_cast<int>((begin - span.begin) / kStep);
+  const int end_step = least(first_step + kBlockDepth / kStep, span.steps);
 
-  Pass pass = callers;  // in registers
-  __m512i staged[kRoundSteps][kPanelWidth];
+  // Copies can stay in registers.
+  Pass pass = callers_pass;
+  Lookahead lookahead = callers_lookahead;
+  __m512i rounds[2][kRoundSteps][kPanelWidth];
+  int staged = 0;  // steps
   __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
-  int entry = 0;
-  int run_end = steps.first_run;
-  for (int first = 0; first < steps.all(); first += kRoundSteps) {
-    int entries[kRoundSteps / kRun];
-#pragma GCC unroll 4
-    for (int run = 0; run < kRoundSteps / kRun; ++run) {
-      if (first + run * kRun == run_end && run_end < steps.all()) {
-        entry += Code::kGroups;
-        run_end += steps.run;
-      }
-      entries[run] = entry;
-    }
+  for (int first = first_step; first < end_step; first += kRoundSteps) {
+    int runs[kRoundSteps / kRun];
+    for (int i = 0; i < kRoundSteps / kRun; ++i) runs[i] = least(first + i * kRun, end_step - 1) / span.run;
 
-    const std::int64_t offset = begin * Code::kBits / 8 + first * kStepBytes;
-    const std::int64_t ahead = ahead_of(panel, length, offset) - offset;
+    const std::int64_t offset = span.begin * Code::kBits / 8 + first * kStepBytes;
     const std::byte* from = panel.data + offset;
     std::int64_t row_bytes = panel.row_bytes;
-    if (first + kRoundSteps > steps.whole || panel.rows < kPanelWidth) {
-      __builtin_memset(padded, 0, sizeof(padded));
-      copy_ends(panel, offset, static_cast<int>(least<std::int64_t>(kRoundBytes, length - offset)), padded);
+    if (first + kRoundSteps > span.whole_steps || panel.rows < kPanelWidth) {
+      copy_ends(panel, offset, static_cast<int>(least<std::int64_t>(length - offset, kRoundBytes)), padded);
       from = reinterpret_cast<const std::byte*>(padded);
       row_bytes = kRoundBytes;
     }
 
+    auto& next = rounds[first / kRoundSteps % 2];
+    const auto& last = rounds[1 - first / kRoundSteps % 2];
+    const auto decode = [&](int first_row) __attribute__((always_inline)) {
+      for (int line = 0; line < kRoundBytes; line += kCacheLine) lookahead.fetch_four_lines();
+      if (first_row >= panel.rows) return;
 #pragma GCC unroll 4
-    for (int row = 0; row < kPanelWidth; ++row, from += row_bytes) {
-      for (int line = 0; line < kRoundBytes; line += kCacheLine) prefetch(from, ahead + line);
+      for (int row = first_row; row < first_row + 4; ++row, from += row_bytes) {
 #pragma GCC unroll 4
-      for (int run = 0; run < kRoundSteps / kRun; ++run) {
-        const auto group = table.group<Code>(row, entries[run]);
+        for (int i = 0; i < kRoundSteps / kRun; ++i) {
+          const auto group = span.group(row, runs[i]);
 #pragma GCC unroll 4
-        for (int step = run * kRun; step < (run + 1) * kRun; ++step) {
-          staged[step][row] = __m512i(Code::load(from + step * kStepBytes, group));
+          for (int step = i * kRun; step < (i + 1) * kRun; ++step) {
+            next[step][row] = __m512i(Code::load(from + step * kStepBytes, group));
+          }
         }
       }
+    };
+#pragma GCC unroll 1
+    for (int step = 0; step < kRoundSteps; ++step) {
+      decode(8 * step);
+      if (staged > 0) pass.begin_step(last[step], sizeof(__m512i));
+      decode(8 * step + 4);
+      if (staged > 0) pass.end_step(last[step] + kHalf, sizeof(__m512i));
     }
-    for (int step = 0; step < least(kRoundSteps, steps.all() - first); ++step) pass.step(staged[step], sizeof(__m512i));
+    staged = least(kRoundSteps, end_step - first);
   }
-  callers = pass;
-}
-
-// The entries of the next panel.
-void prefetch_next(const GroupRows& rows, const QuantizedPanel& panel) {
-  if (rows.data == nullptr || panel.block_rows != 1) return;
-  const std::int64_t bytes = least(kPanelWidth * rows.row_bytes, panel.codes.depth * kPanelWidth / 8);
-  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    prefetch(rows.data, (panel.first_row + kPanelWidth) * rows.row_bytes + offset);
-  }
+  for (int step = 0; step < staged; ++step) pass.step(rounds[(end_step - 1) / kRoundSteps % 2][step], sizeof(__m512i));
+  callers_pass = pass;
+  callers_lookahead = lookahead;
 }
 
 void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  void (*multiply_block)(const QuantizedPanel&, std::int64_t, Pass&) = nullptr;
+  prefetch_groups(panel);
   with_rounded_code<Order::kEveryFourth>(panel, [&]<class Code>(Code) {
-    multiply_block = multiply_decoded<Code, 1>;
+    auto* multiply_block = multiply_decoded<Code, 1>;
     if constexpr (Code::kBits == 4 && Code::kGroups == 1) {  // these build a table for each run
       if (panel.group_size % (2 * kStep) == 0) multiply_block = multiply_decoded<Code, 2>;
       if (panel.group_size % (4 * kStep) == 0) multiply_block = multiply_decoded<Code, 4>;
     }
+    Span<Code> span(panel);
+    Lookahead lookahead(panel.codes, (panel.codes.depth * Code::kBits + 7) / 8);
+    for_each_block(panel.format, panel.codes, inputs, sums, [&](Pass& pass, std::int64_t begin) {
+      if (begin < span.begin || begin >= span.end) span.start_at(begin);
+      multiply_block(span, begin, pass, lookahead);
+    });
   });
-  prefetch_next(panel.scales, panel);
-  prefetch_next(panel.zeros, panel);
-  for_each_block(panel.format, panel.codes, inputs, sums,
-                 [&](Pass& pass, std::int64_t begin, bool /*first*/) { multiply_block(panel, begin, pass); });
 }
 
 }  // namespace

@@ -13,10 +13,17 @@ struct alignas(64) Shapes {
   std::uint8_t rows[16] = {};
 };
 
-// It also zeroes every register.
-inline void configure(const Shapes& shapes) { asm volatile("ldtilecfg %0" : : "m"(shapes)); }
+// Configuring is slow, and other libraries do it too, so the registers themselves are asked what shapes they have.
+inline void configure(const Shapes& shapes) {
+  Shapes current;
+  asm volatile("sttilecfg %0" : "=m"(current));
+  if (__builtin_memcmp(&current, &shapes, sizeof(shapes)) != 0) asm volatile("ldtilecfg %0" : : "m"(shapes));
+}
 
-inline void release() { asm volatile("tilerelease"); }
+template <int kRegister>
+[[gnu::always_inline]] inline void zero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(kRegister));
+}
 
 template <int kRegister>
 [[gnu::always_inline]] inline void load(const void* from, std::int64_t stride) {

@@ -16,7 +16,7 @@
 //   kBits
 //   kFactor                 what its scales must be multiplied by
 //   kGroups                 how many groups one step may span
-//   group(scale, offset)    a Group: what `load` needs of those entries of a GroupTable
+//   group(scale, offset)    a Group: what `load` needs of those entries of a Span
 //   load(from, group)
 #pragma once
 
@@ -81,53 +81,55 @@ struct Fp4Code : CodeBase<Unpack, 4> {
 
 constexpr int kQuantizedBlockDepth = kBlockBytes / sizeof(float);
 
-// The scales, and the offsets that stand for the zero points, of the groups that some rows have in one block.
-template <class Unpack, int kRows>
-struct GroupTable {
+// Widens scales, and the offsets that stand for the zero points, a vector at a time.
+template <class Unpack>
+class GroupReader {
+ public:
   using Floats = typename Unpack::Isa::Floats;
   static constexpr int kStep = sizeof(Floats) / sizeof(float);
-  static constexpr int kSize = kQuantizedBlockDepth / kGroupMultiple + kStep;
 
-  // Entries 0 to `groups` of each row, of which the last is zero.
-  [[gnu::noinline]] void fill(const QuantizedPanel& source, int first_row, int spacing, std::int64_t first_group,
-                              int groups, float factor) {
-    const QuantizedPanel panel = source;  // which the stores below cannot change
-    for (int index = 0; index < kRows; ++index) {
-      const std::int64_t row = panel.first_row + least(first_row + index * spacing, panel.codes.rows - 1);
-      const std::int64_t scale_row = panel.block_rows == 1 ? row : row / panel.block_rows;
-      for (int group = 0; group < groups; group += kStep) {
+  // `count` entries of each of `rows` rows, from `first_group` on, to places `pitch` apart.
+  [[gnu::noinline]] static void read(const QuantizedPanel& panel, int rows, std::int64_t first_group, int count,
+                                     int pitch, float factor, float* scales, float* offsets) {
+    factor *= panel.global_scale;
+    const float default_zero = panel.default_zero;
+    const bool has_zeros = panel.zeros.data != nullptr;
+    const DType dtype = panel.scale_dtype;
+    for (int row = 0; row < rows; ++row) {
+      const std::int64_t own_row = panel.first_row + row;
+      const Entries own_scales(panel.scales, panel.block_rows > 1 ? own_row / panel.block_rows : own_row, first_group);
+      const Entries own_zeros = has_zeros ? Entries(panel.zeros, own_row, first_group) : own_scales;
+      for (int entry = 0; entry < count; entry += kStep) {
         Floats padded;
-        const Floats scale = widen(panel.scale_dtype, read(panel.scales, scale_row, first_group + group, padded)) *
-                             (panel.global_scale * factor);
-        Floats zero = panel.default_zero - Floats{};
-        if (panel.zeros.data != nullptr) {
-          zero = __builtin_convertvector(Unpack::bytes(read(panel.zeros, row, first_group + group, padded)), Floats);
-        }
+        const Floats scale = widen(dtype, own_scales.at(entry, padded)) * factor;
+        const Floats zero = has_zeros ? __builtin_convertvector(Unpack::bytes(own_zeros.at(entry, padded)), Floats)
+                                      : default_zero - Floats{};
         const Floats offset = -zero * scale;
-        __builtin_memcpy(scales[index] + group, &scale, sizeof(scale));
-        __builtin_memcpy(offsets[index] + group, &offset, sizeof(offset));
+        __builtin_memcpy(scales + row * pitch + entry, &scale, sizeof(scale));
+        __builtin_memcpy(offsets + row * pitch + entry, &offset, sizeof(offset));
       }
-      scales[index][groups] = offsets[index][groups] = 0;
     }
   }
 
-  template <class Code>
-  [[gnu::always_inline]] auto group(int index, int entry) const {
-    return Code::group(scales[index] + entry, offsets[index] + entry);
-  }
-
-  alignas(Floats) float scales[kRows][kSize];
-  alignas(Floats) float offsets[kRows][kSize];
-
  private:
-  // A vector of entries. Those past the row's end mean nothing.
-  static const std::byte* read(const GroupRows& rows, std::int64_t row, std::int64_t group, Floats& padded) {
-    const std::byte* from = rows.data + row * rows.row_bytes + group * rows.entry_bytes;
-    if (rows.end - from >= kStep * rows.entry_bytes) return from;
-    padded = Floats{};
-    __builtin_memcpy(&padded, from, rows.end - from);
-    return reinterpret_cast<const std::byte*>(&padded);
-  }
+  struct Entries {
+    Entries(const GroupRows& rows, std::int64_t row, std::int64_t group)
+        : first(rows.data + row * rows.row_bytes + group * rows.entry_bytes), end(rows.end), size(rows.entry_bytes) {}
+
+    // A vector of them. Those past the row's end mean nothing.
+    const std::byte* at(int entry, Floats& padded) const {
+      const std::byte* from = first + entry * size;
+      if (end - from >= kStep * size) [[likely]]
+        return from;
+      padded = Floats{};
+      __builtin_memcpy(&padded, from, end - from);
+      return reinterpret_cast<const std::byte*>(&padded);
+    }
+
+    const std::byte* first;
+    const std::byte* end;
+    std::int64_t size;
+  };
 
   static Floats widen(DType dtype, const std::byte* from) {
     if (dtype == DType::kBF16) return Unpack::Bf16::load(from);
@@ -140,131 +142,155 @@ struct GroupTable {
   }
 };
 
-// How the steps of one block of the depth fall into groups.
+// The part of a panel's depth that holds up to kGroups groups: as a rule, all of it. It is whole blocks.
 template <class Code>
-struct Steps {
+class Span {
+ public:
+  static constexpr int kGroups = 128;
   static constexpr int kStep = Code::Format::kStep;
   static constexpr int kStepBytes = kStep * Code::kBits / 8;
+  static constexpr int kBlockSteps = kQuantizedBlockDepth / kStep;
+  static_assert(kGroups * kGroupMultiple % kQuantizedBlockDepth == 0);
 
-  Steps(const QuantizedPanel& panel, std::int64_t begin) {
-    const int depth = static_cast<int>(least<std::int64_t>(kQuantizedBlockDepth, panel.codes.depth - begin));
-    first_group = begin / panel.group_size;
-    groups = static_cast<int>((begin + depth - 1) / panel.group_size - first_group + 1);
-    whole = depth / kStep;
-    tail_bytes = (depth % kStep * Code::kBits + 7) / 8;
-    run = static_cast<int>(panel.group_size * Code::kGroups / kStep);
-    first_run = static_cast<int>(((first_group + Code::kGroups) * panel.group_size - begin) / kStep);
+  explicit Span(const QuantizedPanel& panel)
+      : panel(panel), run(static_cast<int>(panel.group_size * Code::kGroups / kStep)) {}
+
+  // Becomes the span that starts at input `first`, unless that is the panel's end.
+  bool start_at(std::int64_t first) {
+    if (first == panel.codes.depth) return false;
+    begin = first;
+    end = least(first + kGroups * panel.group_size, panel.codes.depth);
+    whole_steps = static_cast<int>((end - begin) / kStep);
+    tail_bytes = static_cast<int>((end - begin) % kStep * Code::kBits + 7) / 8;
+    steps = whole_steps + (tail_bytes != 0 ? 1 : 0);
+    read_groups(begin / panel.group_size, static_cast<int>((end - begin + panel.group_size - 1) / panel.group_size));
+    return true;
   }
 
-  int all() const { return whole + (tail_bytes != 0 ? 1 : 0); }
-
-  std::int64_t first_group;
-  int groups;
-  int whole;
-  int tail_bytes;  // of a further step
-  int run;         // the steps that share their groups
-  int first_run;
-};
-
-// A tile's rows in one block of the depth.
-template <class Code>
-class CodeRows {
- public:
-  CodeRows(const QuantizedPanel& panel, const Steps<Code>& steps, int first_row, int spacing, std::int64_t begin)
-      : steps_(steps) {
-    for (int index = 0; index < kTileRows; ++index) {
-      const int row = least(first_row + index * spacing, panel.codes.rows - 1);
-      rows_[index] = panel.codes.data + row * panel.codes.row_bytes + begin * Code::kBits / 8;
-    }
-    table_.fill(panel, first_row, spacing, steps.first_group, steps.groups, Code::kFactor);
+  const std::byte* codes(int row) const {
+    return panel.codes.data + row * panel.codes.row_bytes + begin * Code::kBits / 8;
+  }
+  // Of one of the runs of steps that share their groups.
+  [[gnu::always_inline]] auto group(int row, int run_index) const {
+    const int entry = row * pitch_ + run_index * Code::kGroups;
+    return Code::group(scales_ + entry, offsets_ + entry);
   }
 
-  // Calls visit(step, load) for each step, where load(row) gives that row's weights. Those past the depth are finite
-  // if the scale is, and meet an operand's zeros.
+  // Calls visit(step, load) for each step of a block, where load(i) gives the weights of row first_row + i * spacing.
+  // Those past the depth are finite if the scale is, and meet an operand's zeros.
   template <class Visit>
-  [[gnu::always_inline]] void for_each_step(const Visit& visit) const {
-    const TileRows rows{rows_[0], rows_[1], rows_[2], rows_[3]};
-    const int whole = steps_.whole;
-    std::int64_t step = 0;
-    for (int entry = 0, end = steps_.first_run; step < whole; entry += Code::kGroups, end += steps_.run) {
+  [[gnu::always_inline]] void for_each_step(int first_row, int spacing, int first_step, const Visit& visit) const {
+    int at[kTileRows];
+    TileRows rows;
+#pragma GCC unroll 4
+    for (int i = 0; i < kTileRows; ++i) rows[i] = codes(at[i] = least(first_row + i * spacing, panel.codes.rows - 1));
+    const int last = least(first_step + kBlockSteps, whole_steps);
+    std::int64_t step = first_step;
+    for (int index = first_step / run; step < last; ++index) {
       prefetch(rows, step * kStepBytes + kLongRow);
-      const typename Code::Group groups[] = {group(0, entry), group(1, entry), group(2, entry), group(3, entry)};
-      for (const int last = least(end, whole); step < last; ++step) {
+      const typename Code::Group groups[] = {group(at[0], index), group(at[1], index), group(at[2], index),
+                                             group(at[3], index)};
+      for (const int run_end = least((index + 1) * run, last); step < run_end; ++step) {
         visit(
-            step, [&](int row) __attribute__((always_inline)) {
-              return Code::load(rows[row] + step * kStepBytes, groups[row]);
-            });
+            step, [&](int i)
+                      __attribute__((always_inline)) { return Code::load(rows[i] + step * kStepBytes, groups[i]); });
       }
     }
-    if (steps_.tail_bytes == 0) return;
+    if (tail_bytes == 0 || last == first_step + kBlockSteps) return;
     std::byte padded[kTileRows][kStepBytes] = {};
-    for (int row = 0; row < kTileRows; ++row) {
-      __builtin_memcpy(padded[row], rows[row] + step * kStepBytes, steps_.tail_bytes);
-    }
-    const int last = (steps_.groups - 1) / Code::kGroups * Code::kGroups;
+    for (int i = 0; i < kTileRows; ++i) __builtin_memcpy(padded[i], rows[i] + step * kStepBytes, tail_bytes);
     visit(
-        step, [&](int row) __attribute__((always_inline)) { return Code::load(padded[row], group(row, last)); });
+        step, [&](int i) __attribute__((always_inline)) { return Code::load(padded[i], group(at[i], last / run)); });
   }
 
+  const QuantizedPanel& panel;
+  const int run;  // the steps that share their groups
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  int whole_steps = 0;
+  int tail_bytes = 0;  // of a further step
+  int steps = 0;
+
  private:
-  static constexpr int kStepBytes = Steps<Code>::kStepBytes;
+  using Reader = GroupReader<typename Code::Unpack>;
 
-  [[gnu::always_inline]] auto group(int row, int entry) const { return table_.template group<Code>(row, entry); }
+  void read_groups(std::int64_t first_group, int groups) {
+    const auto is_dense = [&](const GroupRows& rows) { return rows.row_bytes == groups * rows.entry_bytes; };
+    const bool one_scale_row = panel.block_rows % kPanelWidth == 0 && panel.zeros.data == nullptr;
+    const int rows = one_scale_row ? 1 : panel.codes.rows;
+    const bool odd = groups % Code::kGroups != 0;
+    pitch_ = one_scale_row ? 0 : groups + int{odd};
+    if (panel.block_rows == 1 && is_dense(panel.scales) && is_dense(panel.zeros) && !odd) {
+      return Reader::read(panel, 1, first_group, rows * groups, 0, Code::kFactor, scales_, offsets_);
+    }
+    Reader::read(panel, rows, first_group, groups, pitch_, Code::kFactor, scales_, offsets_);
+    for (int row = 0; odd && row < rows; ++row) scales_[row * pitch_ + groups] = offsets_[row * pitch_ + groups] = 0;
+  }
 
-  GroupTable<typename Code::Unpack, kTileRows> table_;
-  TileRows rows_;
-  const Steps<Code>& steps_;
+  int pitch_ = 0;
+  alignas(kCacheLine) float scales_[kPanelWidth * kGroups + Reader::kStep];
+  alignas(kCacheLine) float offsets_[kPanelWidth * kGroups + Reader::kStep];
 };
+
+// The scales and zero points of the next panel.
+inline void prefetch_groups(const QuantizedPanel& panel) {
+  if (panel.block_rows != 1) return;
+  const auto prefetch_rows = [&](const GroupRows& rows) {
+    const std::int64_t bytes = kPanelWidth * least(rows.row_bytes, panel.codes.depth / 4);  // whatever their stride
+    for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
+      prefetch(rows.data, (panel.first_row + kPanelWidth) * rows.row_bytes + offset);
+    }
+  };
+  prefetch_rows(panel.scales);
+  prefetch_rows(panel.zeros);
+}
 
 // Decoding needs some of the registers that a full tile has.
 template <class Code>
 constexpr int kFewTokens = Code::Format::Isa::kTileTokens * 2 / 3;
 
 template <class Code, int kTokens = kFewTokens<Code>>
-void multiply_few(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+void multiply_few(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
   using Format = typename Code::Format;
   if constexpr (kTokens > 1) {
-    if (inputs.tokens < kTokens) return multiply_few<Code, kTokens - 1>(panel, inputs, sums);
+    if (inputs.tokens < kTokens) return multiply_few<Code, kTokens - 1>(span, inputs, sums);
   }
+  const std::byte* starts[kTokens];
+  for (int token = 0; token < kTokens; ++token)
+    starts[token] = inputs.operands[token] + span.begin * Format::kOperandSize;
   // Each of a tile's rows comes from its own quarter of the panel, so that memory is read in four long runs.
-  const int tiles = (panel.codes.rows + kTileRows - 1) / kTileRows;
-  const Steps<Code> first_steps(panel, 0);
-  for (int first = 0; first < tiles; ++first) {
-    for (std::int64_t begin = 0; begin < panel.codes.depth; begin += kQuantizedBlockDepth) {
-      const Steps<Code> steps = begin == 0 ? first_steps : Steps<Code>(panel, begin);
-      const CodeRows<Code> rows(panel, steps, first, tiles, begin);
-      const std::byte* starts[kTokens];
-      for (int token = 0; token < kTokens; ++token) {
-        starts[token] = inputs.operands[token] + begin * Format::kOperandSize;
-      }
+  const int tiles = (span.panel.codes.rows + kTileRows - 1) / kTileRows;
+  for (int first_row = 0; first_row < tiles; ++first_row) {
+    for (int first_step = 0; first_step < span.steps; first_step += span.kBlockSteps) {
       Tile<Format, kTokens> tile;
-      rows.for_each_step([&](std::int64_t step, const auto& load)
-                             __attribute__((always_inline)) { tile.add(load, starts, step); });
-      tile.finish(sums, first, tiles);
+      span.for_each_step(
+          first_row, tiles, first_step, [&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
+            tile.add(load, starts, step);
+          });
+      tile.finish(sums, first_row, tiles);
     }
   }
 }
 
 template <class Code>
-void multiply_many(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+void multiply_many(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
   using Format = typename Code::Format;
   using Register = typename Format::Register;
   // A cache line more than a block, so that the rows do not crowd into the same sets.
-  Register weights[kTileRows][(kQuantizedBlockDepth * Format::kOperandSize + kCacheLine) / sizeof(Register)];
+  Register weights[kTileRows][Span<Code>::kBlockSteps + kCacheLine / sizeof(Register)];
   const int passes = (inputs.tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
-  for (std::int64_t begin = 0; begin < panel.codes.depth; begin += kQuantizedBlockDepth) {
-    const Steps<Code> steps(panel, begin);
-    for (int first_row = 0; first_row < panel.codes.rows; first_row += kTileRows) {
-      const CodeRows<Code> rows(panel, steps, first_row, 1, begin);
-      rows.for_each_step([&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
+  for (int first_step = 0; first_step < span.steps; first_step += span.kBlockSteps) {
+    const int depth = least(span.steps - first_step, Span<Code>::kBlockSteps) * Format::kStep;
+    for (int first_row = 0; first_row < span.panel.codes.rows; first_row += kTileRows) {
+      span.for_each_step(
+          first_row, 1, first_step, [&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-        for (int row = 0; row < kTileRows; ++row) weights[row][step] = load(row);
-      });
-      const Block block{.panel = {reinterpret_cast<const std::byte*>(weights), sizeof(weights[0]),
-                                  steps.all() * Format::kStep, kTileRows},
+            for (int row = 0; row < kTileRows; ++row) weights[row][step - first_step] = load(row);
+          });
+      const Block block{.panel = {reinterpret_cast<const std::byte*>(weights), sizeof(weights[0]), depth, kTileRows},
                         .end_row = 1,
                         .spacing = 1,
-                        .operand_offset = begin * Format::kOperandSize,
+                        .operand_offset = (span.begin + first_step * Format::kStep) * Format::kOperandSize,
                         .first_column = first_row};
       for (int pass = 0, first = 0; pass < passes; ++pass) {
         const int count = (inputs.tokens - first) / (passes - pass);
@@ -277,8 +303,10 @@ void multiply_many(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums
 
 template <class Code>
 void multiply_codes(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  if (inputs.tokens <= kFewTokens<Code>) return multiply_few<Code>(panel, inputs, sums);
-  multiply_many<Code>(panel, inputs, sums);
+  prefetch_groups(panel);
+  for (Span<Code> span(panel); span.start_at(span.end);) {
+    (inputs.tokens <= kFewTokens<Code> ? multiply_few<Code> : multiply_many<Code>)(span, inputs, sums);
+  }
 }
 
 // With operands of f32.
