@@ -24,6 +24,7 @@ from torch import Tensor
 from workload import SHAPES, Case, Contender, Model
 
 GROUP_SIZES = {"bf16": None, "int4": 128, "int4-g32": 32}
+SLOW_US = 200_000  # a contender that takes longer is timed once
 
 
 @cache
@@ -38,6 +39,7 @@ class CheckedCalls:
     def __init__(self, case: Case, contender: Contender) -> None:
         self._forward = contender.make()
         self._batches = case.batches[: contender.most_batches]
+        self._last_us = 0.0
         outputs = [self._forward(batch) for batch in self._batches]
         if outputs[0].ndim == 3:
             outputs = [(y * batch.weights[..., None]).sum(1) for y, batch in zip(outputs, self._batches, strict=True)]
@@ -45,11 +47,13 @@ class CheckedCalls:
 
     def time_us(self) -> float:
         """For one batch."""
-        filler().sum()
-        start = time.perf_counter()
-        for batch in self._batches:
-            self._forward(batch)
-        return (time.perf_counter() - start) * 1e6 / len(self._batches)
+        if self._last_us < SLOW_US:
+            filler().sum()
+            start = time.perf_counter()
+            for batch in self._batches:
+                self._forward(batch)
+            self._last_us = (time.perf_counter() - start) * 1e6 / len(self._batches)
+        return self._last_us
 
 
 def in_format(plain: Model, weights: str) -> Model:
@@ -59,10 +63,13 @@ def in_format(plain: Model, weights: str) -> Model:
     return model
 
 
-def measure(case: Case, peers: list[Contender], rounds: int) -> dict[str, float]:
-    """The time of each name's fastest settings, in µs."""
+def ours(case: Case) -> list[Contender]:
     without, adapted = moiety_contender.contenders(case)
-    contenders = [without, replace(adapted, name="moiety, 8 adapters"), *peers]
+    return [without, replace(adapted, name="moiety, 8 adapters")]
+
+
+def measure(case: Case, contenders: list[Contender], rounds: int) -> dict[str, float]:
+    """The time of each name's fastest settings, in µs."""
     batches = max(8 // case.tokens, 1)  # as in `moiety bench`
     contenders = [replace(each, most_batches=min(batches, each.most_batches or batches)) for each in contenders]
     times: dict[str, float] = {}
@@ -72,13 +79,23 @@ def measure(case: Case, peers: list[Contender], rounds: int) -> dict[str, float]
     return times
 
 
-def print_table(title: str, token_counts: list[int], cases: list[dict[str, float]]) -> None:
-    print(f"\n{title:24}" + "".join(f"{f'T={tokens}':>11}" for tokens in token_counts) + "  geometric mean")
-    for name in cases[0]:
-        times = [case[name] for case in cases]
-        print(
-            f"{name:24}" + "".join(f"{each:11.0f}" for each in [*times, statistics.geometric_mean(times)]), flush=True
-        )
+def print_row(name: str, times: list[float]) -> None:
+    print(f"{name:24}" + "".join(f"{each:11.0f}" for each in [*times, statistics.geometric_mean(times)]), flush=True)
+
+
+def compare(cases: list[Case], peers: list[Contender], rounds: int) -> None:
+    results = [measure(case, ours(case) + peers, rounds) for case in cases]
+    for name in results[0]:
+        print_row(name, [times[name] for times in results])
+
+
+def scale(cases: list[Case], threads: int, rounds: int) -> None:
+    """A new layer takes as many threads as torch has."""
+    all_threads = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    moiety_contender.forget_layers()
+    print_row(f"8 adapters, threads={threads}", [measure(case, ours(case)[1:], rounds).popitem()[1] for case in cases])
+    torch.set_num_threads(all_threads)
 
 
 def list_of(kind: Callable[[str], object]) -> Callable[[str], list[object]]:
@@ -92,6 +109,7 @@ def main() -> None:
     parser.add_argument("--weights", choices=GROUP_SIZES, nargs="+", default=list(GROUP_SIZES))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ggml", type=Path, nargs="+", default=[], help="folders that hold libggml-cpu.so")
+    parser.add_argument("--scaling", type=list_of(int), default=[], help="other thread counts for moiety")
     parser.add_argument("--no-transformers", action="store_true")
     options = parser.parse_args()
 
@@ -103,8 +121,11 @@ def main() -> None:
         peers = [contender for library in libraries for contender in library.contenders(model)]
         if weights == "bf16" and not options.no_transformers:
             peers += transformers_peer.contenders(model)
-        cases = [measure(Case(model, tokens), peers, options.rounds) for tokens in options.tokens]
-        print_table(weights, options.tokens, cases)
+        cases = [Case(model, tokens) for tokens in options.tokens]
+        print(f"\n{weights:24}" + "".join(f"{f'T={tokens}':>11}" for tokens in options.tokens) + "  geo. mean")
+        compare(cases, peers, options.rounds)
+        for threads in options.scaling:
+            scale(cases, threads, options.rounds)
 
 
 if __name__ == "__main__":

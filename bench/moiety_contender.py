@@ -36,6 +36,10 @@ def _experts(model: Model, backend: str) -> moiety.Experts:
     return experts
 
 
+def forget_layers() -> None:
+    _experts.cache_clear()
+
+
 def _forward(case: Case, backend: str, with_adapters: bool) -> Forward:
     import moiety
 
