@@ -110,7 +110,7 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
   }
 
   void expect_dequantized(const Multiplier& multiplier, const Projection& projection, const std::string& coding) {
-    const QuantizedWeights quantized(projection, 1);
+    QuantizedWeights quantized(projection, 1);
     const QuantizedPanel panel = quantized.panel(0, 0);
     const std::int64_t depth = projection.in();
     SCOPED_TRACE(coding + ", depth " + std::to_string(depth));
@@ -130,6 +130,11 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
                     bound);
       }
     }
+    quantized.detach(multiplier.reads_packed, 1);
+    const QuantizedPanel owned = quantized.panel(0, 0);
+    ASSERT_EQ(owned.packed, multiplier.reads_packed && depth % 128 == 0);
+    const Sums sums = multiply(multiplier, owned, inputs).back();
+    for (int row = 0; row < projection.out(); ++row) ASSERT_EQ(sums.values[row], together.back().values[row]);
   }
 
   static float activate(const Activation& activation, float value) {
@@ -180,7 +185,8 @@ TEST_P(CpuKernels, WidenEvery16BitWeightExactly) {
 TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
   for (const test::Coding& coding : test::all_codings()) {
     if (coding.act_order) continue;
-    for (const auto& [rows, depth] : {std::pair{1, 1}, {3, 37}, {32, 128}, {32, 400}, {21, 1171}, {2, 6200}}) {
+    for (const auto& [rows, depth] :
+         {std::pair{1, 1}, {3, 37}, {32, 128}, {32, 384}, {32, 400}, {21, 1171}, {2, 6200}}) {
       Projection projection{tensors.dirty(DType::kBF16, {1, rows, depth})};
       test::encode_randomly(tensors, projection, coding);
       std::list<Fenced> fences;

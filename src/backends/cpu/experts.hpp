@@ -18,9 +18,11 @@ struct ExpertSet {
   void refresh() {
     for (Weights* weights : {&gate, &up, &down}) weights->refresh(threads);
   }
-  bool reorders() const { return gate.reorders() || up.reorders() || down.reorders(); }
+  bool wants_copy() const {
+    return gate.wants_copy(multiplier) || up.wants_copy(multiplier) || down.wants_copy(multiplier);
+  }
   void detach_quantized() {
-    for (Weights* weights : {&gate, &up, &down}) weights->detach_quantized();
+    for (Weights* weights : {&gate, &up, &down}) weights->detach_quantized(multiplier, threads);
   }
 
   const Kernels& kernels;

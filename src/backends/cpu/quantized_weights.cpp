@@ -1,6 +1,7 @@
 #include "backends/cpu/quantized_weights.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "backends/cpu/parallel.hpp"
@@ -85,7 +86,8 @@ QuantizedPanel QuantizedWeights::panel(std::int64_t expert, std::int64_t first_r
           .scales = group_rows(scales_.view(), expert),
           .zeros = group_rows(zeros_.view(), expert),
           .default_zero = static_cast<float>(default_zero(form.format)),
-          .global_scale = global_scale.defined() ? WeightReader::Array(global_scale).at<float>(expert) : 1};
+          .global_scale = global_scale.defined() ? WeightReader::Array(global_scale).at<float>(expert) : 1,
+          .packed = packed_};
 }
 
 std::size_t QuantizedWeights::copied_bytes() const {
@@ -103,13 +105,31 @@ void QuantizedWeights::refresh(int threads) {
   zeros_.refresh();
 }
 
-void QuantizedWeights::detach() {
+void QuantizedWeights::detach(bool pack, int threads) {
+  if (pack && packable() && !packed_) pack_codes(threads);
   for (Part* part : {&codes_, &scales_, &zeros_, &global_scale_}) {
     if (!part->source.defined() || part->copy.view().defined()) continue;
     part->allocate();
     part->refresh();
   }
   detached_ = true;
+}
+
+void QuantizedWeights::pack_codes(int threads) {
+  const TensorView& from = codes_.view();
+  Tensor packed(from.dtype, from.device, std::span(from.shape).first(from.ndim));
+  const std::int64_t panels = source_.out() / kPanelWidth;
+  const std::int64_t piece = stored_columns(source_.quantization.format, kPackedDepth);
+  parallel_for(threads, source_.experts() * panels, [&](std::int64_t index) {
+    const Panel rows = matrix_of(from, index / panels).panel(index % panels * kPanelWidth);
+    std::byte* to = static_cast<std::byte*>(packed.view().data) + index * kPanelWidth * rows.depth;
+    for (std::int64_t offset = 0; offset < rows.depth; offset += piece) {
+      for (int row = 0; row < kPanelWidth; ++row, to += piece)
+        std::memcpy(to, rows.data + row * rows.row_bytes + offset, piece);
+    }
+  });
+  codes_.copy = std::move(packed);
+  packed_ = true;
 }
 
 void QuantizedWeights::sort_inputs(int threads) {

@@ -25,8 +25,10 @@ class QuantizedWeights {
 
   std::size_t copied_bytes() const;
   void refresh(int threads);
-  /// Copies what it still reads in place, and forgets the source.
-  void detach();
+  /// Whether its codes come in whole packed panels.
+  bool packable() const { return source_.out() % kPanelWidth == 0 && source_.in() % kPackedDepth == 0; }
+  /// Copies what it still reads in place, and forgets the source. With `pack`, packable codes are packed.
+  void detach(bool pack, int threads);
 
  private:
   struct Part {
@@ -39,6 +41,7 @@ class QuantizedWeights {
   };
 
   void sort_inputs(int threads);
+  void pack_codes(int threads);
 
   Projection source_;
   Part codes_;
@@ -47,6 +50,7 @@ class QuantizedWeights {
   Part global_scale_;
   Tensor order_;
   bool detached_ = false;
+  bool packed_ = false;
 };
 
 }  // namespace moiety::cpu

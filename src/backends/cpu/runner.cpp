@@ -58,9 +58,8 @@ class CpuRunner final : public Runner {
     if (shared_) shared_->refresh();
   }
 
-  // Only act-order makes it copy the weights of a loaded layer.
   bool release_quantized_weights() override {
-    if (!(routed_ && routed_->reorders()) && !(shared_ && shared_->reorders())) return false;
+    if (!(routed_ && routed_->wants_copy()) && !(shared_ && shared_->wants_copy())) return false;
     if (routed_) routed_->detach_quantized();
     if (shared_) shared_->detach_quantized();
     return true;

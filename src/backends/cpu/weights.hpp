@@ -36,8 +36,12 @@ class Weights {
 
   std::size_t copied_bytes() const { return quantized_ ? quantized_->copied_bytes() : copy_.bytes(); }
   void refresh(int threads);
-  void detach_quantized() {
-    if (quantized_) quantized_->detach();
+  /// Whether the kernels do better with a copy of quantised weights than with the originals.
+  bool wants_copy(const Multiplier& multiplier) const {
+    return reorders() || (quantized_ && multiplier.reads_packed && quantized_->packable());
+  }
+  void detach_quantized(const Multiplier& multiplier, int threads) {
+    if (quantized_) quantized_->detach(multiplier.reads_packed, threads);
   }
 
  private:

@@ -262,7 +262,7 @@ void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
 
 // Tile registers load only from memory. So a round of steps is decoded into L1 while the last round is multiplied.
 // The two take turns every four rows: in longer turns each would wait for the other.
-constexpr int kRoundSteps = 4;
+constexpr int kRoundSteps = kPackedDepth / kStep;
 
 // One block. Aligned runs of kRun steps share their groups.
 template <class Code, int kRun>
@@ -288,7 +288,10 @@ template <class Code, int kRun>
     const std::int64_t offset = span.begin * Code::kBits / 8 + first * kStepBytes;
     const std::byte* from = panel.data + offset;
     std::int64_t row_bytes = panel.row_bytes;
-    if (first + kRoundSteps > span.whole_steps || panel.rows < kPanelWidth) {
+    if (span.panel.packed) {
+      from = panel.data + offset * kPanelWidth;
+      row_bytes = kRoundBytes;
+    } else if (first + kRoundSteps > span.whole_steps || panel.rows < kPanelWidth) {
       copy_ends(panel, offset, static_cast<int>(least<std::int64_t>(length - offset, kRoundBytes)), padded);
       from = reinterpret_cast<const std::byte*>(padded);
       row_bytes = kRoundBytes;
@@ -344,7 +347,12 @@ void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sum
 
 }  // namespace
 
-constinit const Multiplier kAmxMultiplier{Bf16Pairs::kOperandSize, Bf16Pairs::pack, multiply_plain, expand_pairs,
-                                          multiply_coded,          interleave};
+constinit const Multiplier kAmxMultiplier{.operand_size = Bf16Pairs::kOperandSize,
+                                          .pack = Bf16Pairs::pack,
+                                          .multiply = multiply_plain,
+                                          .expand = expand_pairs,
+                                          .multiply_quantized = multiply_coded,
+                                          .interleave = interleave,
+                                          .reads_packed = true};
 
 }  // namespace moiety::cpu

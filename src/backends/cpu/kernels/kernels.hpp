@@ -40,6 +40,8 @@ struct GroupRows {
   std::int64_t entry_bytes;
 };
 
+inline constexpr int kPackedDepth = 128;
+
 /// A panel of codes, as `Quantization` describes them. Input k is in group k / group_size.
 struct QuantizedPanel {
   WeightFormat format;
@@ -52,6 +54,8 @@ struct QuantizedPanel {
   GroupRows zeros;  ///< optional
   float default_zero;
   float global_scale;
+  bool packed;  ///< its codes are [depth / kPackedDepth][kPanelWidth][kPackedDepth], in the bytes that its rows would
+                ///< take
 };
 
 /// The other side of a product. An operand is a token's values in the form that suits the kernel, aligned to 64 bytes
@@ -81,6 +85,7 @@ struct Multiplier {
   /// `depth`, for weights of `format`. All three are multiples of kPanelWidth.
   void (*interleave)(WeightFormat format, const Inputs& inputs, std::int64_t begin, std::int64_t end,
                      std::int64_t depth);
+  bool reads_packed;  ///< whether multiply_quantized takes packed panels
 };
 
 struct Kernels {
