@@ -158,7 +158,7 @@ TEST(CpuPlan, SharesOutOneTokenAndOneHotExpert) {
   EXPECT_LE(greatest_share({3, 1, 4, 15, 9, 2, 6, 5}, 8, 64), 1.0 / 60);
   std::vector<std::int64_t> hot(400, 7);
   for (int expert = 0; expert < 60; ++expert) hot[expert] = expert;
-  EXPECT_LE(greatest_share(hot, 1, 64), 1.0 / 45);
+  EXPECT_LE(greatest_share(hot, 1, 64), 1.0 / 40);  // a share, and at most one more panel of a full tile
 }
 
 }  // namespace

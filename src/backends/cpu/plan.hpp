@@ -12,7 +12,7 @@
 
 namespace moiety::cpu {
 
-inline constexpr int kTilePairs = 96;
+inline constexpr int kTilePairs = 128;
 /// Few, since segments are the tasks of the shrink.
 inline constexpr int kSegmentPairs = kBundleTokens;
 

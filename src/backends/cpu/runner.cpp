@@ -10,13 +10,13 @@
 namespace moiety::cpu {
 namespace {
 
-// A long batch runs in chunks, which bounds the workspace. A chunk fills about a tile for each expert, since each tile
-// reads the weights anyway. Hooks see the whole batch.
+// A long batch runs in chunks, which bounds the workspace. A chunk fills most of a tile for each expert, and seldom
+// more, since each tile reads the weights again. Hooks see the whole batch.
 std::int64_t chunk_tokens(const Problem& problem) {
   constexpr std::int64_t kShortest = 512;
   if (problem.hooked) return std::numeric_limits<std::int64_t>::max();
   if (!problem.routed.defined()) return kShortest;
-  return std::max(kShortest, problem.routed.experts() * kTilePairs / problem.config.top_k);
+  return std::max(kShortest, problem.routed.experts() * (kTilePairs * 3 / 4) / problem.config.top_k);
 }
 
 class CpuRunner final : public Runner {

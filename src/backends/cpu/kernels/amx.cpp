@@ -93,28 +93,33 @@ class Pass {
     next_[1] = wide_ ? bundles + depth / 2 * pitch_[0] + begin / 2 * pitch_[1] : next_[0];
   }
 
-  // A step is both of these, each with its half of the weights.
-  [[gnu::always_inline]] void begin_step(const void* weights, std::int64_t row_bytes) {
-    odd_ = !wide_ && !odd_;
-    if (odd_) {
-      amx::load<7>(advance(0), pitch_[0]);
-      return multiply<0, 2, 7>(weights, row_bytes);
-    }
-    amx::load<6>(advance(0), pitch_[0]);
-    multiply<0, 4, 6>(weights, row_bytes);
-    if (!wide_) return;
-    amx::load<7>(advance(1), pitch_[1]);
-    amx::multiply_add<2, 4, 7>();
-  }
-  [[gnu::always_inline]] void end_step(const void* weights, std::int64_t row_bytes) const {
-    if (!tall_) return;
-    if (odd_) return multiply<1, 3, 7>(weights, row_bytes);
-    multiply<1, 5, 6>(weights, row_bytes);
-    if (wide_) amx::multiply_add<3, 5, 7>();
-  }
   [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
-    begin_step(weights, row_bytes);
-    if (tall_) end_step(static_cast<const std::byte*>(weights) + kHalf * row_bytes, row_bytes);
+    load_bundles();
+    load_half<0>(weights, row_bytes);
+    multiply_half<0>();
+    load_half<1>(weights, row_bytes);
+    multiply_half<1>();
+  }
+
+  // The parts of a step, for a caller that has other work to put between them.
+  [[gnu::always_inline]] void load_bundles() {
+    odd_ = !wide_ && !odd_;
+    if (odd_) return amx::load<7>(advance(0), pitch_[0]);
+    amx::load<6>(advance(0), pitch_[0]);
+    if (wide_) amx::load<7>(advance(1), pitch_[1]);
+  }
+  template <int kWhich>
+  [[gnu::always_inline]] void load_half(const void* weights, std::int64_t row_bytes) const {
+    if (kWhich == 1 && !tall_) return;
+    const std::byte* half = static_cast<const std::byte*>(weights) + kWhich * kHalf * row_bytes;
+    odd_ ? amx::load<2 + kWhich>(half, row_bytes) : amx::load<4 + kWhich>(half, row_bytes);
+  }
+  template <int kWhich>
+  [[gnu::always_inline]] void multiply_half() const {
+    if (kWhich == 1 && !tall_) return;
+    if (odd_) return amx::multiply_add<kWhich, 2 + kWhich, 7>();
+    amx::multiply_add<kWhich, 4 + kWhich, 6>();
+    if (wide_) amx::multiply_add<2 + kWhich, 4 + kWhich, 7>();
   }
 
   [[gnu::always_inline]] void finish(Sums* sums) const {
@@ -135,12 +140,6 @@ class Pass {
     const std::byte* current = next_[bundle];
     next_[bundle] += kStep / 2 * pitch_[bundle];
     return current;
-  }
-
-  template <int kSums, int kWeights, int kBundle>
-  [[gnu::always_inline]] static void multiply(const void* weights, std::int64_t row_bytes) {
-    amx::load<kWeights>(weights, row_bytes);
-    amx::multiply_add<kSums, kWeights, kBundle>();
   }
 
   [[gnu::noinline]] static void add(const __m512i* stored, int tokens, int column, Sums* sums) {
@@ -199,8 +198,36 @@ void copy_ends(const Panel& panel, std::int64_t offset, int bytes, __m512i (&to)
   }
 }
 
-// Prefetches the panel that follows this one, in four long runs: memory is fastest so, and a panel's own order is 32
-// short ones.
+// Prefetches along each row, and past its end in the next panel, if there can be one.
+void prefetch_rows(const Panel& panel, std::int64_t length, std::int64_t offset) {
+  std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
+  if (ahead >= length) {
+    if (panel.rows < kPanelWidth) return;
+    ahead += kPanelWidth * panel.row_bytes - length;
+  }
+  for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, ahead);
+}
+
+void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
+  const std::int64_t length = 2 * panel.depth;
+  bool cached = false;  // after the first pass
+  for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin) {
+    const std::int64_t end = least(2 * (begin + kBlockDepth), length);
+    std::int64_t offset = 2 * begin;
+    for (; offset + kCacheLine <= end; offset += kCacheLine) {
+      if (!cached) prefetch_rows(panel, length, offset);
+      pass.step(panel.data + offset, panel.row_bytes);
+    }
+    cached |= end == length;
+    if (offset == end) return;
+    __m512i padded[kPanelWidth][1];
+    copy_ends(panel, offset, static_cast<int>(end - offset), padded);
+    pass.step(padded, sizeof(padded[0]));
+  });
+}
+
+// Prefetches the panel that follows this one, in four long runs. A panel's codes are read in 32 short ones, for which
+// memory is much slower.
 class Lookahead {
  public:
   // Of rows of `length` bytes. A matrix's last panel is not followed.
@@ -232,36 +259,8 @@ class Lookahead {
   int rows_left_;
 };
 
-void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
-  const std::int64_t length = 2 * panel.depth;
-  static const bool linear = __builtin_strlen(getenv("LINEAR") ? getenv("LINEAR") : "") > 0;  // EXPERIMENT
-  Lookahead lookahead(panel, length);
-  const int passes = (inputs.tokens + 2 * kBundleTokens - 1) / (2 * kBundleTokens);
-  const int fetches = (kPanelWidth / 4 + passes - 1) / passes;  // in each step
-  int seen = 0;
-  for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin) {
-    const std::int64_t end = least(2 * (begin + kBlockDepth), length);
-    std::int64_t offset = 2 * begin;
-    seen += begin == 0;
-    for (; offset + kCacheLine <= end; offset += kCacheLine) {
-      if (linear && panel.rows == kPanelWidth) {
-        for (int i = 0; i < fetches; ++i) lookahead.fetch_four_lines();
-      } else if (seen == 1 && (panel.rows == kPanelWidth || offset + kLongRow < length)) {
-        std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
-        if (ahead >= length) ahead += kPanelWidth * panel.row_bytes - length;
-        for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, ahead);
-      }
-      pass.step(panel.data + offset, panel.row_bytes);
-    }
-    if (offset == end) return;
-    __m512i padded[kPanelWidth][1];
-    copy_ends(panel, offset, static_cast<int>(end - offset), padded);
-    pass.step(padded, sizeof(padded[0]));
-  });
-}
-
 // Tile registers load only from memory. So a round of steps is decoded into L1 while the last round is multiplied.
-// The two take turns every four rows: in longer turns each would wait for the other.
+// The two take turns every two rows: in longer turns each would wait for the other.
 constexpr int kRoundSteps = kPackedDepth / kStep;
 
 // One block. Aligned runs of kRun steps share their groups.
@@ -279,7 +278,8 @@ template <class Code, int kRun>
   Pass pass = callers_pass;
   Lookahead lookahead = callers_lookahead;
   __m512i rounds[2][kRoundSteps][kPanelWidth];
-  int staged = 0;  // steps
+  int staged = 0;           // the steps of the last round
+  bool unfinished = false;  // whether a step still lacks its last part
   __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
   for (int first = first_step; first < end_step; first += kRoundSteps) {
     int runs[kRoundSteps / kRun];
@@ -300,10 +300,10 @@ template <class Code, int kRun>
     auto& next = rounds[first / kRoundSteps % 2];
     const auto& last = rounds[1 - first / kRoundSteps % 2];
     const auto decode = [&](int first_row) __attribute__((always_inline)) {
-      for (int line = 0; line < kRoundBytes; line += kCacheLine) lookahead.fetch_four_lines();
+      if (first_row * kRoundBytes % (4 * kCacheLine) == 0) lookahead.fetch_four_lines();
       if (first_row >= panel.rows) return;
-#pragma GCC unroll 4
-      for (int row = first_row; row < first_row + 4; ++row, from += row_bytes) {
+#pragma GCC unroll 2
+      for (int row = first_row; row < first_row + 2; ++row, from += row_bytes) {
 #pragma GCC unroll 4
         for (int i = 0; i < kRoundSteps / kRun; ++i) {
           const auto group = span.group(row, runs[i]);
@@ -317,12 +317,19 @@ template <class Code, int kRun>
 #pragma GCC unroll 1
     for (int step = 0; step < kRoundSteps; ++step) {
       decode(8 * step);
-      if (staged > 0) pass.begin_step(last[step], sizeof(__m512i));
+      if (unfinished) pass.multiply_half<1>();
+      if (staged > 0) pass.load_bundles();
+      decode(8 * step + 2);
+      if (staged > 0) pass.load_half<0>(last[step], sizeof(__m512i));
       decode(8 * step + 4);
-      if (staged > 0) pass.end_step(last[step] + kHalf, sizeof(__m512i));
+      if (staged > 0) pass.multiply_half<0>();
+      decode(8 * step + 6);
+      if (staged > 0) pass.load_half<1>(last[step], sizeof(__m512i));
+      unfinished = staged > 0;
     }
     staged = least(kRoundSteps, end_step - first);
   }
+  if (unfinished) pass.multiply_half<1>();
   for (int step = 0; step < staged; ++step) pass.step(rounds[(end_step - 1) / kRoundSteps % 2][step], sizeof(__m512i));
   callers_pass = pass;
   callers_lookahead = lookahead;
