@@ -230,7 +230,7 @@ void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
 // memory is much slower.
 class Lookahead {
  public:
-  // Of rows of `length` bytes. A matrix's last panel is not followed.
+  // Of rows of `length` bytes. None follows a panel that lacks some.
   Lookahead(const Panel& panel, std::int64_t length)
       : data_(panel.data),
         row_bytes_(panel.row_bytes),
