@@ -113,6 +113,7 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   for (const Part& part : parts) {
     for (const std::string& shape : part.shapes) {
       progress << part.name << ": preparing " << shape << std::endl;
+      machine->settle();
       if (part.measure == nullptr) {
         part.measure_without_weights(*machine, Shape::parse(shape), kind.dtype, part.tokens, results);
         continue;

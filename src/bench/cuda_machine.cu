@@ -1,3 +1,6 @@
+#include <chrono>
+#include <thread>
+
 #include "bench/cuda_support.cuh"
 #include "core/runtime.hpp"
 
@@ -46,6 +49,8 @@ class CudaMachine final : public Machine {
     check(cudaMemGetInfo(&free, &total), "tell the free memory");
     return free;
   }
+
+  void settle() const override { std::this_thread::sleep_for(std::chrono::milliseconds(250)); }
 
   Rates measure_rates(DType dtype) const override { return measure_cuda_rates(*this, dtype, try_cublas_); }
   std::optional<double> measure_fp8_rate() const override {

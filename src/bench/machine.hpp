@@ -29,6 +29,8 @@ class Machine {
   /// For `Options::threads`.
   virtual int threads() const = 0;
   virtual std::size_t free_bytes() const = 0;
+  /// Call it after freeing gigabytes: a GPU's memory is slower for a moment then.
+  virtual void settle() const {}
   virtual Rates measure_rates(DType dtype) const = 0;
   /// Operations per µs of FP8 products, if a library can show it.
   virtual std::optional<double> measure_fp8_rate() const { return std::nullopt; }

@@ -79,6 +79,7 @@ void measure_slabs(const Model& model, TokenCounts token_counts, Results& result
     // A dispatcher reserves the ranks times the most tokens of one: 1024 and 4096 are those of 8 and 32 ranks of 128.
     const std::int64_t tight = 2 * ceil_div(tokens * shape.top_k, shape.experts) + 16;
     const std::int64_t usual = std::max<std::int64_t>(tight, 1024);
+    model.machine().settle();
     measure(tight, false);
     if (usual > tight) measure(usual, false);
     measure(4 * usual, false);
