@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "backends/cuda/job_sizes.hpp"
 #include "core/text.hpp"
 #include "cuda/scene.hpp"
 #include "support/variable.hpp"
@@ -101,6 +102,24 @@ TEST_P(MemoryTest, ASmallGpuRefusesAPoolThatItsPlanCannotCount) {
   make(706);
   EXPECT_TRUE(throws(
       "allows a max_adapters of 706, not 707", [&] { make(707); }, ErrorCode::kUnsupported));
+}
+
+// With one stage the results are right, but nothing loads while a block multiplies.
+template <int Shape>
+void expect_three_stages_in_99_kb() {
+  for (const int record_bytes : {0, 2176, 2432, 4224, 4480}) {
+    cuda::Job job{.strips_per_shrink = cuda::kMaxStripsPerShrink};
+    job.banks[0].products[0] = {.depth = 64, .groups = 2};
+    if (record_bytes > 0) job.banks[0].products[0].records = {.codes = cuda::Codes::kInt8, .bytes = record_bytes};
+    cuda::size_stages(cuda::kTileShapes[Shape], 99 << 10,
+                      cuda::experts_kernel<DType::kBF16, Shape>().bytes_before_stages, job);
+    EXPECT_GE(job.stages.count, 3) << cuda::kTileShapes[Shape].name << " with records of " << record_bytes;
+  }
+}
+
+TEST(PortableKernel, HasThreeStagesOnTheSmallestGpus) {
+  expect_three_stages_in_99_kb<cuda::kP32x128>();
+  expect_three_stages_in_99_kb<cuda::kP96x128>();
 }
 
 MOIETY_ON_BACKENDS(MemoryTest, "cuda");

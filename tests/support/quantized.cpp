@@ -96,7 +96,10 @@ void encode_randomly(Tensors& tensors, Projection& projection, const Coding& cod
                               coding.global_scale ? 64 : typical);
   if (coding.global_scale) form.global_scale = random_scales(tensors, DType::kF32, {experts}, typical / 64);
   const int zero = default_zero(form.format);
-  if (coding.zeros) form.zeros = random_bytes(tensors, DType::kU8, {experts, out, groups}, zero / 2, zero * 3 / 2);
+  // Those of int4 may be greater than its codes: GPTQ's first version has 16.
+  const int spread = form.format == WeightFormat::kInt4 ? zero : zero / 2;
+  if (coding.zeros)
+    form.zeros = random_bytes(tensors, DType::kU8, {experts, out, groups}, zero - spread, zero + spread + 1);
   if (coding.act_order) form.group_index = random_orders(tensors, experts, in, form.group_size);
 }
 

@@ -20,6 +20,7 @@ inline constexpr int kStripSliceBytes = kStripRanks * kSliceRowBytes;  // of A
 inline constexpr int kMaxStripsPerShrink = 8;
 inline constexpr int kMostTileRows = 144;
 inline constexpr int kMostScatteredRows = 32;  // of a tile shape; see Scatter
+inline constexpr int kMostStepSlices = 8;      // more would delay the first multiply
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
@@ -154,7 +155,6 @@ struct Bank {
 struct StageSizes {
   int count;
   int bytes;
-  int most_slices;  // of a multiply's step: a power of two
 };
 
 struct Job {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "backends/cuda/runtime/api.hpp"
+
 namespace moiety::cuda {
 namespace {
 
@@ -50,7 +52,9 @@ double time_of_part(const TileShape& shape, const Product& product, int groups, 
   const double work = shape.blocks * (40 + rows);
   const double waiting = 50 + 2 * rows;  // which other groups fill
   const double multiplying = slices_of(product) * (groups * work + waiting / groups) + kPartLatency;
-  const double reading = slices_of(product) * groups * slice_bytes(shape, product) /
+  // Fewer rows make deeper steps, and memory is faster with longer runs of a plain row.
+  const double scatter = has_records(product) ? 1 : 1 + 0.035 * (groups - 1);
+  const double reading = scatter * slices_of(product) * groups * slice_bytes(shape, product) /
                          std::min(kBytesOfSm, kBytesOfGpu / static_cast<double>(busy));
   return std::max(multiplying, reading);
 }
@@ -92,8 +96,11 @@ void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, boo
 
 }  // namespace
 
-void size_stages(const TileShape& shape, int room, Job& job) {
+void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stages, Job& job) {
   constexpr int kAlignment = 1024;
+  // Where there is some to spare, it lets a block start beside those of the plan.
+  const int left_for_neighbours = shared_bytes > kLeastSharedBytes ? 3 << 10 : 0;
+  const int room = shared_bytes - bytes_before_stages - left_for_neighbours;
   int bytes = std::min(shape.stage_kb << 10, room / kFewestStages / kAlignment * kAlignment);
   bytes = std::max(bytes, round_up(job.strips_per_shrink, 4) * kStripSliceBytes + shape.tile_rows * kSliceRowBytes);
   for_each_product(job, [&](const Bank& /*bank*/, const Product& product) {
@@ -106,7 +113,6 @@ void size_stages(const TileShape& shape, int room, Job& job) {
   job.tile_rows = shape.tile_rows;
   job.stages.count = std::min(room / round_up(bytes, kAlignment), kMaxStages);
   job.stages.bytes = room / job.stages.count / kAlignment * kAlignment;
-  job.stages.most_slices = 8;  // more would delay the first multiply
 }
 
 void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job) {
@@ -120,9 +126,8 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
     strips = std::max(strips, std::min<std::int64_t>(rows, bank.experts * kUsualAdapters) + rows / shape.tile_rows);
   });
   // One SM reads A slowly, so the shrinks should spread over all.
-  const std::int64_t most_strips = shape.groups == 1 ? 4 : kMaxStripsPerShrink;
   job.strips_per_shrink = static_cast<int>(
-      std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(3 * strips, 2 * sms), 1, most_strips)));
+      std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(3 * strips, 2 * sms), 1, kMaxStripsPerShrink)));
   // About the time that the scheduler needs to have the next work ready.
   job.steps_of_notice = shape.tile_rows <= kNarrowRows ? 1 : 3;
   // Shrinking just ahead of the multiplies saves reading the input twice, which matters only if it does not stay in L2.
@@ -133,7 +138,6 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
 }
 
 HeadStart head_start_of(const Job& job) {
-  constexpr std::int64_t kBytes = 5 << 20;  // more would hold up the plan's own loads
   const Bank& bank = job.banks[kRouted];
   const Product& up = bank.products[kUpPhase];
   if (up.depth == 0) return {};
@@ -146,7 +150,9 @@ HeadStart head_start_of(const Job& job) {
                                                .rows = records.blocks,
                                                .row_bytes = block_bytes}
                                    : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * 2};
-  const std::int64_t share = kBytes / bank.rows / head.matrices / head.rows;
+  // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
+  const std::int64_t bytes = has_records(up) ? 5 << 20 : 16 << 20;
+  const std::int64_t share = bytes / bank.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
   return head;
 }

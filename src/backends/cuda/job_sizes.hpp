@@ -8,8 +8,8 @@
 
 namespace moiety::cuda {
 
-/// Cuts `room` bytes of shared memory into stages, and sets the step of each product.
-void size_stages(const TileShape& shape, int room, Job& job);
+/// Cuts a block's shared memory into stages, once the tickets are sized.
+void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stages, Job& job);
 
 /// Sets the size of the tickets, their order and their use of L2. The routed experts expect `pairs`.
 void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job);

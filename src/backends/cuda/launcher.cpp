@@ -76,9 +76,7 @@ const TileShape& Launcher::shape_for(const Problem& problem, std::int64_t tokens
 
 void Launcher::fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const {
   size_tickets(shape, pairs, gpu_.sms, job);
-  constexpr int kRoomForNeighbours = 3 << 10;  // so that a block can start beside those of the plan
-  size_stages(shape, gpu_.shared_bytes - kRoomForNeighbours - kernels_[&shape - kTileShapes.data()].bytes_before_stages,
-              job);
+  size_stages(shape, gpu_.shared_bytes, kernels_[&shape - kTileShapes.data()].bytes_before_stages, job);
 }
 
 void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) const {

@@ -1,5 +1,5 @@
-// The launches of one call: plan, experts, combine. With hooks, act-order or FP8 activations the experts run a phase at
-// a time.
+// The launches of one call: plan, experts, combine. Where a kernel must run between up and down (hooks, FP8
+// activations, act-order in wide tiles), the experts run a phase at a time.
 #include "backends/cuda/runner.hpp"
 
 #include <algorithm>

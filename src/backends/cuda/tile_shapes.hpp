@@ -30,9 +30,9 @@ struct TileShape {
 
   constexpr int group_rows() const { return 64 * blocks; }
   constexpr int weight_rows() const { return 64 * groups * blocks; }
-  /// How many slices of records a group takes at a time: two records, where its sums leave the registers for that.
+  /// How many slices of records a group takes at a time: two, where the tile is narrow enough to leave room.
   constexpr int batch_slices() const {
-    return quantized == Quantized::kDecoded && blocks == 1 && groups * tile_rows < 256 ? 2 : 1;
+    return quantized == Quantized::kDecoded && blocks == 1 && tile_rows <= 32 ? 2 : 1;
   }
 };
 
@@ -52,7 +52,7 @@ enum TileShapeIndex {
 
 inline constexpr std::array kTileShapes{
     TileShape{"16x128", Engine::kHopper, Quantized::kRefused, 16, 2, 1, 40},
-    TileShape{"96x128", Engine::kHopper, Quantized::kRefused, 96, 2, 1, 28},
+    TileShape{"96x128", Engine::kHopper, Quantized::kRefused, 96, 2, 1, 40},
     TileShape{"144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50},
     TileShape{"q32x256", Engine::kHopper, Quantized::kDecoded, 32, 4, 1, 50},
     TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},

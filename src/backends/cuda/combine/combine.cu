@@ -162,7 +162,7 @@ void launch_combine(const Combine& combine, Stream stream) {
                       : combine.row_dtype == DType::kF16 ? kernel_for<DType::kF16>(combine)
                                                          : combine_kernel<DType::kF32, 4, false>;
   launch(kernel, {dim3(blocks), kThreads}, stream, combine, rows, rows_at_once, slices,
-         blocks <= kMostRehearsing && combine.live.count == nullptr);
+         blocks <= kMostRehearsing && combine.live.count == nullptr && kernels_overlap());
 }
 
 }  // namespace moiety::cuda

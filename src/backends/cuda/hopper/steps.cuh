@@ -3,7 +3,6 @@
 
 #include "backends/cuda/hopper/fp8_steps.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
-#include "backends/cuda/pipeline/eight_row_batches.cuh"
 #include "backends/cuda/pipeline/multiplier.cuh"
 
 namespace moiety::cuda {
@@ -27,15 +26,6 @@ class WgmmaSteps {
         steps.rows, [&](auto width) __attribute__((always_inline)) {
           run_fp8_steps<Shape, Type, width.value>(product, work, steps, stages, sums);
         });
-  }
-
-  /// With few rows a group is bound by latency, and mma.sync has less of it. Its results are the same, bit for bit.
-  template <class Use>
-  __device__ __forceinline__ static void with_batches_for(int rows, Use use) {
-    if constexpr (Shape::kBatchSlices == 2) {
-      if (rows <= 8) return use(EightRowBatches<Shape, Type>());
-    }
-    use(WgmmaSteps());
   }
 
   __device__ __forceinline__ static void begin_step() { ptx::fence_async_proxy(); }

@@ -128,7 +128,10 @@ class Decoder {
   __device__ __forceinline__ Two load_zeros(const std::uint8_t* record, int group) const {
     if (!is_integer(Kind) || kCentred || !has_zeros_) return two(kMiddle | kCounting);
     const std::uint8_t* pair = record + zero_offset_ + group * kRecordZeroBytes;
-    return two(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), kCounting, 0x5150));
+    const Two zeros = two(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), kCounting, 0x5150));
+    if constexpr (!is_int4(Kind)) return zeros;
+    // The second row's gets its excess bits here, since a zero point may fill its byte.
+    return __hfma2(zeros, Two(1.0F, 16.0F), Two(0.0F, kIsBf16 ? 0.0F : -15 * 1024.0F));
   }
 
   /// The row pair's scales for each sixteen inputs.

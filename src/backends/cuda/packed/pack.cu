@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __gr
   int exponent = 0;
   frexpf(largest, &exponent);
   // f16 has little range below 1, so its scales go as high as keeps them and the weights finite.
-  if (packing.dtype == DType::kF16) exponent -= codes == Codes::kFp4 ? 1 : 6;
+  if (packing.dtype == DType::kF16) exponent -= codes == Codes::kFp4 ? 1 : is_int4(codes) ? 4 : 6;
   // In bf16, scales that make up for subnormal integers must stay finite.
   if (packing.dtype == DType::kBF16 && is_integer(codes)) exponent += 6;
   exponent = min(exponent, 127);
@@ -103,8 +103,7 @@ class RecordWriter {
     store_float(record_ + records_.scales_offset(group), packing_.dtype, row_pair * 2 + half,
                 ldexpf(matrix.scale(expert_, row, group_at(group * 32)), exponent));
     if (records_.has_zeros) {
-      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32))
-                                                                    << excess_bits(records_.codes, half);
+      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
     }
   }
 

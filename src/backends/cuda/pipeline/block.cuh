@@ -80,6 +80,7 @@ class Block {
     } else {
       TokenLoader<Shape>(job_, queues, stages(), warp_ - Shape::kPublisherWarp - 1).run();
     }
+    ptx::wait_for_copies();
   }
 
  private:

@@ -5,6 +5,7 @@
 #include "backends/cuda/packed/decode.cuh"
 #include "backends/cuda/pipeline/stages.cuh"
 #include "backends/cuda/pipeline/sums.cuh"
+#include "backends/cuda/runtime/mma.cuh"
 
 namespace moiety::cuda {
 
@@ -14,6 +15,30 @@ struct RecordSteps {
   int token_pitch;
   int rows;
   int warp;
+};
+
+/// Most tiles of a decode step have at most eight rows. A group is then bound by latency, and mma.sync has less of it
+/// than wgmma. Their results are the same, bit for bit.
+template <class Shape, DType Type>
+struct EightRowBatches {
+  __device__ __forceinline__ static void begin_step() {}
+
+  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
+                                                        const RecordSteps& steps, Sums<Shape>& sums) {
+    uint4 b[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      b[i] = ptx::load_matrices(tokens - i / 2 * steps.token_pitch +
+                                ptx::swizzled(lane_index() % 8, i % 2 * 4 + lane_index() / 8));
+    }
+    // This changes no bit. Without it ptxas moves each load down to its use, and the warp waits for one after another.
+    b[0].x |= b[1].x & b[2].x & b[3].x & fragments[1][0][0] & steps.token_pitch & 1;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2]), {b[i].x, b[i].y});
+      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2 + 1]), {b[i].z, b[i].w});
+    }
+  }
 };
 
 /// A batch is some slices of one block, or one slice of each block.
@@ -56,10 +81,12 @@ __device__ __forceinline__ void run_decoded_steps(const Records& records, int ex
   sums.clear();
   with_codes(
       records.codes, [&](auto codes) __attribute__((always_inline)) {
-        Steps::with_batches_for(
-            steps.rows, [&]<class Batches>(Batches) __attribute__((always_inline)) {
-              run_batches<Shape, Batches, Decoder<Type, codes.value>>(records, steps, stages, sums);
-            });
+        using Codec = Decoder<Type, codes.value>;
+        if constexpr (Shape::kBatchSlices == 2) {
+          if (steps.rows <= 8)
+            return run_batches<Shape, EightRowBatches<Shape, Type>, Codec>(records, steps, stages, sums);
+        }
+        run_batches<Shape, Steps, Codec>(records, steps, stages, sums);
       });
 #pragma unroll
   for (auto& block : sums.values) {

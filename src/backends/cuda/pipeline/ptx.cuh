@@ -82,6 +82,9 @@ __device__ __forceinline__ void copy_first(std::uint32_t to, const void* from, i
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+/// A thread should not exit before its copies have landed.
+__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// One instruction. Left to itself the compiler keeps each product in two registers, and adds with two instructions.
 __device__ __forceinline__ const void* row_address(const void* first, std::uint32_t row, std::uint32_t pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));

@@ -69,7 +69,7 @@ struct alignas(16) Work {
   Run expand;
   int token_pitch;   // bytes from one slice to the next
   int notice_slice;  // the step that begins there asks for the next ticket; -1 if this one goes on
-  int strips;        // that it shrinks, or that it expands
+  int strips;        // that it shrinks
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
   bool same_tile;    // as the work before it, which has waited for the inputs

@@ -94,9 +94,9 @@ class Scheduler {
       // Strips and rows take only their own room, so that few of them make a deep step.
       work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSliceRowBytes;
       const int read_past = (-strips & 3) * kStripSliceBytes;  // by warps without a strip
-      work.base = {ceil_div(product.depth, kSliceDepth),
-                   min((job_.stages.bytes - read_past) / (strips * kStripSliceBytes + work.token_pitch),
-                       job_.stages.most_slices)};
+      work.base = {
+          ceil_div(product.depth, kSliceDepth),
+          min((job_.stages.bytes - read_past) / (strips * kStripSliceBytes + work.token_pitch), kMostStepSlices)};
       work.notice_slice = notice_slice(work);
     }
     announce();
@@ -172,7 +172,7 @@ class Scheduler {
 
   /// How many slices of `slice_bytes`, weights and tokens together, make a step.
   __device__ int step_of(int slice_bytes) const {
-    const bool fits = (lane_index() + 1) * slice_bytes <= job_.stages.bytes && lane_index() < job_.stages.most_slices;
+    const bool fits = (lane_index() + 1) * slice_bytes <= job_.stages.bytes && lane_index() < kMostStepSlices;
     return __popc(__ballot_sync(kAllLanes, fits));
   }
   // A power of two, so that it divides a batch of strips.

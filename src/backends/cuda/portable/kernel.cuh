@@ -1,4 +1,4 @@
-// The experts kernel on mma.sync and cp.async. It uses only sm_80's instructions, whichever GPU it is compiled for.
+// The experts kernel on mma.sync and cp.async. It needs only sm_80.
 #pragma once
 
 #include "backends/cuda/pipeline/block.cuh"

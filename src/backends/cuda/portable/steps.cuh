@@ -1,7 +1,6 @@
 // The K loops on mma.sync. A warp's sums lie as wgmma leaves them, so the two kernels share their epilogues.
 #pragma once
 
-#include "backends/cuda/pipeline/eight_row_batches.cuh"
 #include "backends/cuda/pipeline/multiplier.cuh"
 #include "backends/cuda/runtime/mma.cuh"
 
@@ -37,21 +36,16 @@ class MmaSteps {
         });
   }
 
-  template <class Use>
-  __device__ __forceinline__ static void with_batches_for(int rows, Use use) {
-    if (Shape::kTileRows <= 32 && rows <= 8) return use(EightRowBatches<Shape, Type>());
-    use(MmaSteps());
-  }
-
   __device__ __forceinline__ static void begin_step() {}
 
-  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
-                                                        const RecordSteps& steps, Sums<Shape>& sums) {
+  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
+                                                        std::uint32_t tokens, const RecordSteps& steps,
+                                                        Sums<Shape>& sums) {
     static_assert(Shape::kBlocks == 1, "two blocks leave no registers to decode in");
     with_width<Shape::kTileRows, Shape::kWidthStep>(
         steps.rows, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll
-          for (int slice = 0; slice < 2; ++slice) {
+          for (int slice = 0; slice < Shape::kBatchSlices; ++slice) {
             multiply_slice<1, width.value>(tokens + token_place() - slice * steps.token_pitch, sums,
                                            [&](int /*block*/, int k) { return ptx::as_operand(fragments[slice][k]); });
           }

@@ -79,6 +79,12 @@ std::optional<std::string> why_unusable(const DeviceInfo& info) {
   return text("{}, which this build lacks: build moiety with -DMOIETY_CUDA_ARCHITECTURES={}0", has, info.major);
 }
 
+bool kernels_overlap() {
+  int device = 0;
+  check(cudaGetDevice(&device), "find the current GPU");
+  return device_info(device).major >= 9;
+}
+
 void launch_untyped(const void* kernel, LaunchShape shape, Stream stream, const void* const* arguments) {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -89,9 +95,7 @@ void launch_untyped(const void* kernel, LaunchShape shape, Stream stream, const 
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = native(stream);
   config.attrs = &overlap;
-  int device = 0;
-  check(cudaGetDevice(&device), "find the current GPU");
-  config.numAttrs = device_info(device).major >= 9 ? 1 : 0;  // older GPUs run one kernel after another
+  config.numAttrs = kernels_overlap() ? 1 : 0;
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launch a kernel");
 }
 

@@ -56,6 +56,9 @@ constexpr bool is_built_for(int major, int minor) {
 /// The reason why this build cannot use the GPU, if there is one.
 std::optional<std::string> why_unusable(const DeviceInfo& info);
 
+/// Whether a kernel may start while the one before it runs, on the current GPU.
+bool kernels_overlap();
+
 struct LaunchShape {
   dim3 grid;
   int threads = 0;

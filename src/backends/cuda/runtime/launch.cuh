@@ -1,7 +1,8 @@
 // Launches chained by programmatic dependent launch: a kernel may start while the one before it still runs.
 //
-// Every kernel calls wait_for_previous_kernel() before it touches anything that an earlier kernel may read or write.
-// It does so even if it shares nothing, since the next kernel's wait must imply that all earlier ones have finished.
+// Every kernel calls wait_for_previous_kernel(), even if it shares nothing, since the next kernel's wait must imply
+// that all earlier ones have finished. Before its wait, a thread may touch only what is certain to be finished: what
+// was so when the previous kernel let this one start. It must read that past L1.
 #pragma once
 
 #include <type_traits>
