@@ -66,6 +66,8 @@ void interleave(WeightFormat format, const Inputs& inputs, std::int64_t begin, s
 // A load waits for the last reader of its register. So with one bundle, odd steps use the idle 2, 3 and 7.
 class Pass {
  public:
+  enum Step { kEven, kOdd, kWide };
+
   Pass(int rows, int tokens) : tall_(rows > kHalf), wide_(tokens > kBundleTokens) {
     tokens_[0] = least(tokens, kBundleTokens);
     tokens_[1] = wide_ ? tokens - kBundleTokens : tokens;
@@ -93,33 +95,36 @@ class Pass {
     next_[1] = wide_ ? bundles + depth / 2 * pitch_[0] + begin / 2 * pitch_[1] : next_[0];
   }
 
+  void skip(int steps) {
+    for (int bundle = 0; bundle < 2; ++bundle) next_[bundle] += steps * kStep / 2 * pitch_[bundle];
+  }
+  bool wide() const { return wide_; }
+
   [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
-    load_bundles();
-    load_half<0>(weights, row_bytes);
-    multiply_half<0>();
-    load_half<1>(weights, row_bytes);
-    multiply_half<1>();
+    const auto nothing = [] {};
+    if (wide_) return step<kWide>(weights, row_bytes, tall_, nothing);
+    odd_ = !odd_;
+    odd_ ? step<kOdd>(weights, row_bytes, tall_, nothing) : step<kEven>(weights, row_bytes, tall_, nothing);
   }
 
-  // The parts of a step, for a caller that has other work to put between them.
-  [[gnu::always_inline]] void load_bundles() {
-    odd_ = !wide_ && !odd_;
-    if (odd_) return amx::load<7>(advance(0), pitch_[0]);
-    amx::load<6>(advance(0), pitch_[0]);
-    if (wide_) amx::load<7>(advance(1), pitch_[1]);
-  }
-  template <int kWhich>
-  [[gnu::always_inline]] void load_half(const void* weights, std::int64_t row_bytes) const {
-    if (kWhich == 1 && !tall_) return;
-    const std::byte* half = static_cast<const std::byte*>(weights) + kWhich * kHalf * row_bytes;
-    odd_ ? amx::load<2 + kWhich>(half, row_bytes) : amx::load<4 + kWhich>(half, row_bytes);
-  }
-  template <int kWhich>
-  [[gnu::always_inline]] void multiply_half() const {
-    if (kWhich == 1 && !tall_) return;
-    if (odd_) return amx::multiply_add<kWhich, 2 + kWhich, 7>();
-    amx::multiply_add<kWhich, 4 + kWhich, 6>();
-    if (wide_) amx::multiply_add<2 + kWhich, 4 + kWhich, 7>();
+  // If the panel is `tall`, it calls meanwhile() four times, each while an instruction is under way.
+  template <Step kKind, class Work>
+  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes, bool tall, const Work& meanwhile) {
+    constexpr int kBundle = kKind == kOdd ? 7 : 6;
+    constexpr int kLow = kKind == kOdd ? 2 : 4;
+    amx::load<kBundle>(advance(0), pitch_[0]);
+    if constexpr (kKind == kWide) amx::load<7>(advance(1), pitch_[1]);
+    meanwhile();
+    amx::load<kLow>(weights, row_bytes);
+    meanwhile();
+    amx::multiply_add<0, kLow, kBundle>();
+    if constexpr (kKind == kWide) amx::multiply_add<2, kLow, 7>();
+    if (!tall) return;
+    meanwhile();
+    amx::load<kLow + 1>(static_cast<const std::byte*>(weights) + kHalf * row_bytes, row_bytes);
+    meanwhile();
+    amx::multiply_add<1, kLow + 1, kBundle>();
+    if constexpr (kKind == kWide) amx::multiply_add<3, kLow + 1, 7>();
   }
 
   [[gnu::always_inline]] void finish(Sums* sums) const {
@@ -226,113 +231,121 @@ void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
   });
 }
 
-// Prefetches the panel that follows this one, in four long runs. A panel's codes are read in 32 short ones, for which
-// memory is much slower.
-class Lookahead {
- public:
-  // Of rows of `length` bytes. None follows a panel that lacks some.
-  Lookahead(const Panel& panel, std::int64_t length)
-      : data_(panel.data),
-        row_bytes_(panel.row_bytes),
-        length_(length),
-        row_(kPanelWidth * row_bytes_),
-        rows_left_(panel.rows == kPanelWidth ? kRunRows : 0) {}
+// Tile registers load only from memory. So a round of steps is decoded into L1 while the last round is multiplied.
+constexpr int kRoundSteps = kPackedDepth / kStep;
+using Round = __m512i[kRoundSteps][kPanelWidth];
 
-  [[gnu::always_inline]] void fetch_four_lines() {
-    if (rows_left_ == 0) return;
+// Decodes the rows of one round in turn. Aligned runs of kRun steps share their groups.
+template <class Code, int kRun>
+struct Decoder {
+  static constexpr int kStepBytes = Span<Code>::kStepBytes;
+  static constexpr int kRoundBytes = kRoundSteps * kStepBytes;
+
+  [[gnu::always_inline]] void decode_row() {
 #pragma GCC unroll 4
-    for (int run = 0; run < 4; ++run) prefetch(data_, row_ + offset_ + run * kRunRows * row_bytes_);
-    if ((offset_ += kCacheLine) < length_) return;
-    offset_ = 0;
-    row_ += row_bytes_;
-    --rows_left_;
+    for (int run = 0; run < kRoundSteps / kRun; ++run) {
+      const auto group = Span<Code>::group(run == 0 ? entry : entry + runs[run]);
+#pragma GCC unroll 4
+      for (int step = run * kRun; step < (run + 1) * kRun; ++step) {
+        to[step * kPanelWidth] = __m512i(Code::load(codes + step * kStepBytes, group));
+      }
+    }
+    codes += row_bytes;
+    entry += entry_pitch;
+    ++to;
   }
 
- private:
-  static constexpr int kRunRows = kPanelWidth / 4;
+  // As many bytes as four rows have, from the four quarters of the next panel.
+  [[gnu::always_inline]] void prefetch_quarters() {
+#pragma GCC unroll 8
+    for (int line = 0; line < 4 * kRoundBytes / kCacheLine; ++line) {
+      prefetch(panel, ahead + line % 4 * quarter + line / 4 * kCacheLine);
+    }
+    ahead += ahead_step;
+  }
 
-  const std::byte* data_;
-  std::int64_t row_bytes_;
-  std::int64_t length_;
-  std::int64_t row_;
-  std::int64_t offset_ = 0;
-  int rows_left_;
+  const std::byte* codes;
+  std::int64_t row_bytes;
+  const float* entry;
+  std::int64_t entry_pitch;
+  std::int64_t runs[kRoundSteps / kRun];  // from `entry` to each one's
+  __m512i* to;
+  const std::byte* panel;
+  std::int64_t ahead;
+  std::int64_t ahead_step;
+  std::int64_t quarter;
 };
 
-// Tile registers load only from memory. So a round of steps is decoded into L1 while the last round is multiplied.
-// The two take turns every two rows: in longer turns each would wait for the other.
-constexpr int kRoundSteps = kPackedDepth / kStep;
+// The two take turns every two rows: in longer turns each would wait for the other. Its arguments are copies, and it is
+// a function of its own, so that all stays in registers.
+template <Pass::Step kFirst, Pass::Step kSecond, class Decoder>
+[[gnu::noinline]] void decode_and_multiply(Decoder decoder, const Round& last, Pass& callers) {
+  Pass pass = callers;
+#pragma GCC unroll 1
+  for (int step = 0; step < kRoundSteps; step += 2) {
+    int turn = 0;
+    const auto decode = [&]() __attribute__((always_inline)) {
+      if (turn++ % 2 == 0) decoder.prefetch_quarters();
+      decoder.decode_row();
+      decoder.decode_row();
+    };
+    pass.step<kFirst>(last[step], sizeof(__m512i), true, decode);
+    pass.step<kSecond>(last[step + 1], sizeof(__m512i), true, decode);
+  }
+  callers.skip(kRoundSteps);
+}
 
-// One block. Aligned runs of kRun steps share their groups.
+// One block.
 template <class Code, int kRun>
-[[gnu::noinline]] void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& callers_pass,
-                                        Lookahead& callers_lookahead) {
-  constexpr int kStepBytes = Span<Code>::kStepBytes;
-  constexpr int kRoundBytes = kRoundSteps * kStepBytes;
-  const Panel panel = span.panel.codes;
+void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
+  constexpr int kRoundBytes = Decoder<Code, kRun>::kRoundBytes;
+  const Panel& panel = span.panel.codes;
   const std::int64_t length = (panel.depth * Code::kBits + 7) / 8;
   const int first_step = static_cast<int>((begin - span.begin) / kStep);
   const int end_step = least(first_step + kBlockDepth / kStep, span.steps);
+  // A round reads 32 short runs, for which memory is slow. So rows that lie end to end are prefetched in four long
+  // ones.
+  const bool dense = panel.row_bytes == length;
 
-  // Copies can stay in registers.
-  Pass pass = callers_pass;
-  Lookahead lookahead = callers_lookahead;
-  __m512i rounds[2][kRoundSteps][kPanelWidth];
-  int staged = 0;           // the steps of the last round
-  bool unfinished = false;  // whether a step still lacks its last part
+  Round rounds[2];
   __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
+  int staged = 0;  // the steps of the last round
   for (int first = first_step; first < end_step; first += kRoundSteps) {
-    int runs[kRoundSteps / kRun];
-    for (int i = 0; i < kRoundSteps / kRun; ++i) runs[i] = least(first + i * kRun, end_step - 1) / span.run;
-
-    const std::int64_t offset = span.begin * Code::kBits / 8 + first * kStepBytes;
-    const std::byte* from = panel.data + offset;
-    std::int64_t row_bytes = panel.row_bytes;
-    if (span.panel.packed) {
-      from = panel.data + offset * kPanelWidth;
-      row_bytes = kRoundBytes;
-    } else if (first + kRoundSteps > span.whole_steps || panel.rows < kPanelWidth) {
-      copy_ends(panel, offset, static_cast<int>(least<std::int64_t>(length - offset, kRoundBytes)), padded);
-      from = reinterpret_cast<const std::byte*>(padded);
-      row_bytes = kRoundBytes;
+    const std::int64_t offset = span.begin * Code::kBits / 8 + first * Span<Code>::kStepBytes;
+    const int first_run = first / span.run;
+    Decoder<Code, kRun> decoder{.codes = panel.data + offset * (span.panel.packed ? kPanelWidth : 1),
+                                .row_bytes = span.panel.packed ? kRoundBytes : panel.row_bytes,
+                                .entry = span.entry(0, first_run),
+                                .entry_pitch = span.pitch,
+                                .to = rounds[first / kRoundSteps % 2][0],
+                                .panel = panel.data,
+                                .ahead = kPanelWidth * panel.row_bytes + offset * (dense ? kPanelWidth / 4 : 1),
+                                .ahead_step = dense ? kRoundBytes : panel.row_bytes,
+                                .quarter = kPanelWidth / 4 * panel.row_bytes};
+    for (int run = 1; run < kRoundSteps / kRun; ++run) {
+      decoder.runs[run] = (least(first + run * kRun, end_step - 1) / span.run - first_run) * Code::kGroups;
+    }
+    if (first + kRoundSteps > span.whole_steps) {
+      copy_ends(panel, offset, static_cast<int>(length - offset), padded);
+      decoder.codes = reinterpret_cast<const std::byte*>(padded);
+      decoder.row_bytes = kRoundBytes;
     }
 
-    auto& next = rounds[first / kRoundSteps % 2];
-    const auto& last = rounds[1 - first / kRoundSteps % 2];
-    const auto decode = [&](int first_row) __attribute__((always_inline)) {
-      if (first_row * kRoundBytes % (4 * kCacheLine) == 0) lookahead.fetch_four_lines();
-      if (first_row >= panel.rows) return;
-#pragma GCC unroll 2
-      for (int row = first_row; row < first_row + 2; ++row, from += row_bytes) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kRoundSteps / kRun; ++i) {
-          const auto group = span.group(row, runs[i]);
-#pragma GCC unroll 4
-          for (int step = i * kRun; step < (i + 1) * kRun; ++step) {
-            next[step][row] = __m512i(Code::load(from + step * kStepBytes, group));
-          }
-        }
+    const Round& last = rounds[1 - first / kRoundSteps % 2];
+    if (staged == 0 || panel.rows < kPanelWidth) {
+      for (int row = 0; row < panel.rows; ++row) {
+        if (row % 4 == 0) decoder.prefetch_quarters();
+        decoder.decode_row();
       }
-    };
-#pragma GCC unroll 1
-    for (int step = 0; step < kRoundSteps; ++step) {
-      decode(8 * step);
-      if (unfinished) pass.multiply_half<1>();
-      if (staged > 0) pass.load_bundles();
-      decode(8 * step + 2);
-      if (staged > 0) pass.load_half<0>(last[step], sizeof(__m512i));
-      decode(8 * step + 4);
-      if (staged > 0) pass.multiply_half<0>();
-      decode(8 * step + 6);
-      if (staged > 0) pass.load_half<1>(last[step], sizeof(__m512i));
-      unfinished = staged > 0;
+      for (int step = 0; step < staged; ++step) pass.step(last[step], sizeof(__m512i));
+    } else if (pass.wide()) {
+      decode_and_multiply<Pass::kWide, Pass::kWide>(decoder, last, pass);
+    } else {
+      decode_and_multiply<Pass::kEven, Pass::kOdd>(decoder, last, pass);
     }
     staged = least(kRoundSteps, end_step - first);
   }
-  if (unfinished) pass.multiply_half<1>();
   for (int step = 0; step < staged; ++step) pass.step(rounds[(end_step - 1) / kRoundSteps % 2][step], sizeof(__m512i));
-  callers_pass = pass;
-  callers_lookahead = lookahead;
 }
 
 void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
@@ -344,10 +357,9 @@ void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sum
       if (panel.group_size % (4 * kStep) == 0) multiply_block = multiply_decoded<Code, 4>;
     }
     Span<Code> span(panel);
-    Lookahead lookahead(panel.codes, (panel.codes.depth * Code::kBits + 7) / 8);
     for_each_block(panel.format, panel.codes, inputs, sums, [&](Pass& pass, std::int64_t begin) {
       if (begin < span.begin || begin >= span.end) span.start_at(begin);
-      multiply_block(span, begin, pass, lookahead);
+      multiply_block(span, begin, pass);
     });
   });
 }

@@ -170,11 +170,10 @@ class Span {
   const std::byte* codes(int row) const {
     return panel.codes.data + row * panel.codes.row_bytes + begin * Code::kBits / 8;
   }
-  // Of one of the runs of steps that share their groups.
-  [[gnu::always_inline]] auto group(int row, int run_index) const {
-    const int entry = row * pitch_ + run_index * Code::kGroups;
-    return Code::group(scales_ + entry, offsets_ + entry);
-  }
+  // Of one of the runs of steps that share their groups. The next row's is `pitch` further.
+  const float* entry(int row, int run_index) const { return table_ + row * pitch + run_index * Code::kGroups; }
+  [[gnu::always_inline]] static auto group(const float* entry) { return Code::group(entry, entry + kEntries); }
+  [[gnu::always_inline]] auto group(int row, int run_index) const { return group(entry(row, run_index)); }
 
   // Calls visit(step, load) for each step of a block, where load(i) gives the weights of row first_row + i * spacing.
   // Those past the depth are finite if the scale is, and meet an operand's zeros.
@@ -210,26 +209,27 @@ class Span {
   int whole_steps = 0;
   int tail_bytes = 0;  // of a further step
   int steps = 0;
+  int pitch = 0;
 
  private:
   using Reader = GroupReader<typename Code::Unpack>;
+  static constexpr int kEntries = kPanelWidth * kGroups + Reader::kStep;
 
   void read_groups(std::int64_t first_group, int groups) {
     const auto is_dense = [&](const GroupRows& rows) { return rows.row_bytes == groups * rows.entry_bytes; };
     const bool one_scale_row = panel.block_rows % kPanelWidth == 0 && panel.zeros.data == nullptr;
     const int rows = one_scale_row ? 1 : panel.codes.rows;
+    float* offsets = table_ + kEntries;
     const bool odd = groups % Code::kGroups != 0;
-    pitch_ = one_scale_row ? 0 : groups + int{odd};
+    pitch = one_scale_row ? 0 : groups + int{odd};
     if (panel.block_rows == 1 && is_dense(panel.scales) && is_dense(panel.zeros) && !odd) {
-      return Reader::read(panel, 1, first_group, rows * groups, 0, Code::kFactor, scales_, offsets_);
+      return Reader::read(panel, 1, first_group, rows * groups, 0, Code::kFactor, table_, offsets);
     }
-    Reader::read(panel, rows, first_group, groups, pitch_, Code::kFactor, scales_, offsets_);
-    for (int row = 0; odd && row < rows; ++row) scales_[row * pitch_ + groups] = offsets_[row * pitch_ + groups] = 0;
+    Reader::read(panel, rows, first_group, groups, pitch, Code::kFactor, table_, offsets);
+    for (int row = 0; odd && row < rows; ++row) table_[row * pitch + groups] = offsets[row * pitch + groups] = 0;
   }
 
-  int pitch_ = 0;
-  alignas(kCacheLine) float scales_[kPanelWidth * kGroups + Reader::kStep];
-  alignas(kCacheLine) float offsets_[kPanelWidth * kGroups + Reader::kStep];
+  alignas(kCacheLine) float table_[2 * kEntries];  // the scales, then the offsets
 };
 
 // The scales and zero points of the next panel.
