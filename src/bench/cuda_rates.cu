@@ -113,7 +113,7 @@ constexpr int kTiles = 4;
 constexpr int kRepeats = 2048;
 
 // Names a tile in shared memory that is stored as unswizzled blocks of 8 rows by 16 bytes.
-__device__ std::uint64_t describe(const void* tile) {
+[[maybe_unused]] __device__ std::uint64_t describe(const void* tile) {
   constexpr std::uint64_t kStepAlongK = 128 / 16, kStepAlongRows = 256 / 16;
   return (__cvta_generic_to_shared(tile) & 0x3FFFF) / 16 | kStepAlongK << 16 | kStepAlongRows << 32;
 }

@@ -47,6 +47,32 @@ TEST_P(QuantizedOnGpu, Fp8ActivationsAgreeWithTheReference) {
   }
 }
 
+TEST_P(QuantizedOnGpu, Fp8ActivationsReadTheWeightsInPlace) {
+  options.fp8_activations = true;
+  use("fp8_block", {.experts = 3, .hidden = 384, .width = 256}, 20);
+  encode_randomly(tensors,
+                  weights.routed.up = random_layer(tensors, {.experts = 3, .hidden = 384, .width = 256}).routed.up,
+                  coding_called("fp8_row"));
+  const Adapter adapter = make_adapter();
+  const Batch call = using_adapters({0, -1});
+  const LayerWeights placed = tensors.to(device(), weights);
+  // The same two tensors in both roles, so that gate lies first in memory once, and once second.
+  for (ExpertWeights routed : {placed.routed, {placed.routed.up, placed.routed.gate, placed.routed.down}}) {
+    weights.routed = routed;
+    ExpertsRig rig = make_rig();
+    EXPECT_LT(rig.experts.copied_bytes(), 3 * 384 * 256 / 10);
+    rig.experts.adapters().load(adapter);
+    for (const float scale : {0.F, 0.003F}) {
+      if (scale > 0)
+        copy(routed.down.quantization.scales,
+             tensors.random(DType::kF32, shape_of(routed.down.quantization.scales), scale));
+      rig.experts.weights_changed();
+      weights = tensors.to({}, rig.weights);
+      EXPECT_LE(token_error(rig.run(call), reference_output(adapter, call)), kFp8Tolerance);
+    }
+  }
+}
+
 TEST_P(QuantizedOnGpu, AdaptersSeeUnroundedActivations) {
   options.fp8_activations = true;
   for (const float size : {0.01F, 100.F}) {

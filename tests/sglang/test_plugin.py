@@ -189,10 +189,17 @@ def test_an_adapter_that_is_not_finite_fails_to_load(value, scale):
 
 
 @on_a_gpu
-@pytest.mark.parametrize("format", ["fp8", "int4"])
-def test_frees_the_weights_that_it_repacked(format, monkeypatch):
+def test_reads_block_fp8_in_place(log):
+    scene = Scene("fp8").with_adapters()
+    scene.model.finish_loading()
+    scene.check(scene.run())
+    assert any(f"fp8 weights on {DEVICE}" in each and ", read in place, " in each for each in log())
+
+
+@on_a_gpu
+def test_frees_the_weights_that_it_repacked(monkeypatch):
     monkeypatch.setenv("MOIETY_SGLANG_FREE_WEIGHTS", "1")
-    scene = Scene(format).with_adapters()
+    scene = Scene("int4").with_adapters()
     before = torch.cuda.memory_allocated()
     scene.model.finish_loading()
     assert before - torch.cuda.memory_allocated() >= 3 * SHAPE.experts * SHAPE.hidden * SHAPE.width // 2

@@ -60,6 +60,7 @@ class Takeover:
         self._pool_addresses: list[int] = []
         self._all_to_all = False
         self._may_bind = True
+        self._in_place = False
         self.every.add(self)
 
     @classmethod
@@ -101,8 +102,7 @@ class Takeover:
             return
         experts, weights = self._bound
         storages = [matrix.untyped_storage() for matrix in weights.matrices]
-        repacked = weights.format is not None and experts.copied_bytes >= sum(each.nbytes() for each in storages)
-        if not repacked or not all(each.resizable() for each in storages):
+        if self._in_place or weights.format is None or not all(each.resizable() for each in storages):
             return
         for storage in storages:
             storage.resize_(0)
@@ -122,7 +122,9 @@ class Takeover:
             return
         self._bound = experts, weights
         kind = weights.format or str(info.w13_weight.dtype).removeprefix("torch.")
-        how = "repacked" if experts.copied_bytes else "read in place"
+        # A copy of the scales alone is far smaller than the weights.
+        self._in_place = experts.copied_bytes < sum(each.untyped_storage().nbytes() for each in weights.matrices)
+        how = "read in place" if self._in_place else "repacked"
         self.description = f"{kind} weights on {experts.device}, {how}"
 
     def _attach(self, experts: Experts, pool: Pool, config: Any) -> None:

@@ -8,7 +8,7 @@ moiety_add_part(cuda
   plan/long_plan.cu plan/short_plan.cu combine/combine.cu
   staged/activate.cu staged/convert_input.cu staged/spell_out.cu
   packed/operands.cu packed/order.cpp packed/pack.cu packed/weights.cpp
-  hopper/tensor_map.cpp)
+  hopper/fp8_scales.cu hopper/tensor_map.cpp)
 target_compile_options(moiety_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")
 target_link_libraries(moiety_cuda PRIVATE CUDA::cudart_static)
 

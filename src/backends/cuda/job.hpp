@@ -13,6 +13,7 @@ enum BankIndex { kRouted, kShared, kBanks };
 enum Phase { kUpPhase, kDownPhase, kPhases };
 
 inline constexpr int kSliceDepth = 64;  // of K, in an operand tile. A step of the pipeline has one slice or a few
+inline constexpr int kFp8SliceDepth = 2 * kSliceDepth;  // where both operands are FP8
 inline constexpr int kStripRanks = 16;
 inline constexpr int kStripsPerSlice = kSliceDepth / kStripRanks;
 inline constexpr int kSliceRowBytes = kSliceDepth * 2;
@@ -96,11 +97,19 @@ struct Scatter {
   std::uint32_t pitch;  // bytes
 };
 
-/// Plain weights. Pitches are in bytes.
+/// Weights that are not repacked. Pitches are in bytes.
 struct WeightRows {
   const char* matrices[2];
   std::int64_t expert_pitch;
   int row_pitch;
+};
+
+/// The scales of FP8 weights that are multiplied as they are.
+struct SliceScales {
+  const float* values;  // [E, blocks, columns]
+  int block_rows;
+  int blocks;
+  int columns;  // one for each slice, or one for all
 };
 
 /// The gate and up product of a bank, or its down product.
@@ -116,7 +125,8 @@ struct Product {
   bool follows_up;  // its input comes from the same launch
 
   WeightRows weights;
-  Records records;  // of quantised weights
+  SliceScales scales[2];  // if those are FP8
+  Records records;        // in their place, weights that are decoded
   Operand operand;
 
   const void* input;
@@ -134,6 +144,15 @@ struct Product {
   Output form;
   void* output;
   std::int64_t output_pitch;  // elements
+
+  MOIETY_HOST_DEVICE bool has_records() const { return records.codes != Codes::kNone; }
+  MOIETY_HOST_DEVICE bool is_fp8() const { return scales[0].values != nullptr; }
+  /// Of K, in its base product.
+  MOIETY_HOST_DEVICE int slices() const {
+    return has_records() ? records.walked_slices()
+           : is_fp8()    ? ceil_div(depth, kFp8SliceDepth)
+                         : ceil_div(depth, kSliceDepth);
+  }
 };
 
 struct Bank {

@@ -12,15 +12,9 @@ constexpr int kFewestStages = 3;
 constexpr int kNarrowRows = 32;
 constexpr std::int64_t kRoomInL2 = 12 << 20;
 
-bool has_records(const Product& product) { return product.records.codes != Codes::kNone; }
-
 /// Of one group's weights.
 int slice_bytes(const TileShape& shape, const Product& product) {
-  return has_records(product) ? shape.blocks * product.records.slice_bytes() : shape.group_rows() * kSliceRowBytes;
-}
-
-int slices_of(const Product& product) {
-  return has_records(product) ? product.records.walked_slices() : ceil_div(product.depth, kSliceDepth);
+  return product.has_records() ? shape.blocks * product.records.bytes : shape.group_rows() * kSliceRowBytes;
 }
 
 int parts_of(const TileShape& shape, const Product& product, int groups) {
@@ -51,10 +45,10 @@ double time_of_part(const TileShape& shape, const Product& product, int groups, 
   const auto rows = static_cast<double>(load.tile_rows);
   const double work = shape.blocks * (40 + rows);
   const double waiting = 50 + 2 * rows;  // which other groups fill
-  const double multiplying = slices_of(product) * (groups * work + waiting / groups) + kPartLatency;
+  const double multiplying = product.slices() * (groups * work + waiting / groups) + kPartLatency;
   // Fewer rows make deeper steps, and memory is faster with longer runs of a plain row.
-  const double scatter = has_records(product) ? 1 : 1 + 0.035 * (groups - 1);
-  const double reading = scatter * slices_of(product) * groups * slice_bytes(shape, product) /
+  const double scatter = product.has_records() ? 1 : 1 + 0.035 * (groups - 1);
+  const double reading = scatter * product.slices() * groups * slice_bytes(shape, product) /
                          std::min(kBytesOfSm, kBytesOfGpu / static_cast<double>(busy));
   return std::max(multiplying, reading);
 }
@@ -108,7 +102,7 @@ void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stag
       return product.groups * group_bytes + shape.tile_rows * kSliceRowBytes;
     };
     bytes = std::max(bytes, with_tokens(shape.group_rows() * kSliceRowBytes));
-    if (has_records(product)) bytes = std::max(bytes, shape.batch_slices() * with_tokens(slice_bytes(shape, product)));
+    if (product.has_records()) bytes = std::max(bytes, shape.batch_slices() * with_tokens(slice_bytes(shape, product)));
   });
   job.tile_rows = shape.tile_rows;
   job.stages.count = std::min(room / round_up(bytes, kAlignment), kMaxStages);
@@ -143,15 +137,16 @@ HeadStart head_start_of(const Job& job) {
   if (up.depth == 0) return {};
   const Records& records = up.records;
   const int block_bytes = records.slices * records.bytes;
-  HeadStart head = has_records(up) ? HeadStart{.weights = {{reinterpret_cast<const char*>(records.data)},
-                                                           std::int64_t{records.blocks} * block_bytes,
-                                                           block_bytes},
-                                               .matrices = 1,
-                                               .rows = records.blocks,
-                                               .row_bytes = block_bytes}
-                                   : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * 2};
+  HeadStart head = up.has_records()
+                       ? HeadStart{.weights = {{reinterpret_cast<const char*>(records.data)},
+                                               std::int64_t{records.blocks} * block_bytes,
+                                               block_bytes},
+                                   .matrices = 1,
+                                   .rows = records.blocks,
+                                   .row_bytes = block_bytes}
+                       : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * (up.is_fp8() ? 1 : 2)};
   // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
-  const std::int64_t bytes = has_records(up) ? 5 << 20 : 16 << 20;
+  const std::int64_t bytes = up.has_records() || up.is_fp8() ? 5 << 20 : 16 << 20;
   const std::int64_t share = bytes / bank.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
   return head;

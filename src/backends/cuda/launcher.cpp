@@ -46,10 +46,14 @@ Launcher::Launcher(const Problem& problem, Engine engine)
       forced_shape_(forced_tile_shape(problem, gpu_)),
       kernels_(kernels_for(weights_dtype(problem), std::make_index_sequence<kTileShapes.size()>())) {
   const auto bind = [&](int bank, int phase, const Projection& gate, const Projection& other) {
-    if (other.quantized()) {
-      packed_[bank][phase] = PackedWeights(gate, other, problem.fp8_activations);
+    if (other.quantized() && !problem.fp8_activations) {
+      packed_[bank][phase] = PackedWeights(gate, other);
     } else if (other.weight.defined()) {
-      plain_[bank][phase] = PlainWeights(gate.weight, other.weight);
+      const PlainWeights& plain = plain_[bank][phase] = PlainWeights(gate.weight, other.weight);
+      if (!other.quantized()) return;
+      const int gate_index = plain.gate_is_second() ? 1 : 0;
+      if (gate.weight.defined()) scales_[bank][phase][gate_index] = Fp8Scales(gate);
+      scales_[bank][phase][gate.weight.defined() ? 1 - gate_index : 0] = Fp8Scales(other);
     }
   };
   for (int bank = 0; bank < kBanks; ++bank) {
@@ -74,6 +78,12 @@ const TileShape& Launcher::shape_for(const Problem& problem, std::int64_t tokens
   return kTileShapes[forced_shape_ ? *forced_shape_ : choose_tile_shape(problem, tokens, pairs, gpu_)];
 }
 
+void Launcher::describe_weights(int bank, int phase, Product& product) const {
+  product.weights = plain_[bank][phase].rows();
+  for (int i = 0; i < 2; ++i) product.scales[i] = scales_[bank][phase][i].table();
+  product.records = packed_[bank][phase].records();
+}
+
 void Launcher::fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const {
   size_tickets(shape, pairs, gpu_.sms, job);
   size_stages(shape, gpu_.shared_bytes, kernels_[&shape - kTileShapes.data()].bytes_before_stages, job);
@@ -92,14 +102,17 @@ void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) con
 
 std::size_t Launcher::copied_bytes() const {
   std::size_t bytes = 0;
-  for_each_product(
-      [&](int bank, int phase) { bytes += plain_[bank][phase].copied_bytes() + packed_[bank][phase].bytes(); });
+  for_each_product([&](int bank, int phase) {
+    bytes += plain_[bank][phase].copied_bytes() + packed_[bank][phase].bytes();
+    for (const Fp8Scales& scales : scales_[bank][phase]) bytes += scales.bytes();
+  });
   return bytes;
 }
 
 void Launcher::refresh_copies(Stream stream) const {
   for_each_product([&](int bank, int phase) {
     plain_[bank][phase].refresh_copy(stream);
+    for (const Fp8Scales& scales : scales_[bank][phase]) scales.refresh(stream);
     packed_[bank][phase].repack(stream);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "backends/cuda/hopper/fp8_scales.hpp"
 #include "backends/cuda/packed/weights.hpp"
 #include "backends/cuda/plain_weights.hpp"
 #include "backends/cuda/tile_choice.hpp"
@@ -23,8 +24,7 @@ class Launcher {
   void launch(const TileShape& shape, const Job& job, Stream stream) const;
 
   bool gate_is_second(int bank) const { return plain_[bank][kUpPhase].gate_is_second(); }
-  WeightRows plain_weights(int bank, int phase) const { return plain_[bank][phase].rows(); }
-  const Records& records(int bank, int phase) const { return packed_[bank][phase].records(); }
+  void describe_weights(int bank, int phase, Product& product) const;
   std::size_t copied_bytes() const;
   void refresh_copies(Stream stream) const;
   void forget_quantized_sources();
@@ -35,6 +35,7 @@ class Launcher {
   // A product has one of these.
   PlainWeights plain_[kBanks][kPhases];
   PackedWeights packed_[kBanks][kPhases];
+  Fp8Scales scales_[kBanks][kPhases][2];  // of plain_, in its order
   std::array<ExpertsKernel, kTileShapes.size()> kernels_;
   std::array<WeightMaps, 3> maps_{};  // with boxes of 64, 128 and 256 rows
 };

@@ -6,7 +6,6 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr std::int64_t kElementBytes = 2;
 constexpr std::int64_t kMostRowStride = 1 << 26;  // sixteen rows must span less than 2 GB
 
 std::int64_t address_of(const TensorView& view) { return reinterpret_cast<std::intptr_t>(view.data); }
@@ -15,7 +14,7 @@ bool is_tma_stride(std::int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && 
 
 bool is_readable(const TensorView& matrix) {
   const auto axis_fits = [&](int axis) {
-    return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * kElementBytes);
+    return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * size_of(matrix.dtype));
   };
   return address_of(matrix) % 16 == 0 && matrix.strides[2] == 1 && axis_fits(0) && axis_fits(1) &&
          (matrix.shape[1] == 1 || matrix.strides[1] < kMostRowStride);
@@ -33,11 +32,15 @@ PlainWeights::PlainWeights(const TensorView& gate, const TensorView& other) {
   const bool paired = gate.defined();
   gate_is_second_ = paired && are_readable_as_pair(other, gate);
   given_ = paired && !gate_is_second_ ? std::array{gate, other} : std::array{other, gate};
+  for (TensorView& matrix : given_) {
+    if (matrix.dtype == DType::kF8E4M3) matrix.dtype = DType::kU8;  // which a copy takes as it is
+  }
   read_ = given_;
   if (paired ? are_readable_as_pair(given_[0], given_[1]) : is_readable(other)) return;
 
   const auto [experts, rows, depth, unused] = other.shape;
-  copy_ = Tensor(other.dtype, other.device, {paired ? 2 : 1, experts, round_up(rows, 8), round_up(depth, 8)});
+  copy_ = Tensor(given_[0].dtype, other.device,
+                 {paired ? 2 : 1, experts, round_up(rows, 8), round_up(depth, 16 / size_of(other.dtype))});
   runtime_of(other.device).fill(copy_.view().data, 0, copy_.bytes(), {});
   for (int i = 0; i < (paired ? 2 : 1); ++i) read_[i] = copy_.view().select(0, i).slice(1, 0, rows).slice(2, 0, depth);
   // The caller may have written the weights on any stream, and may run on any.
@@ -55,8 +58,8 @@ WeightRows PlainWeights::rows() const {
   const auto& [first, second] = read_;
   if (!first.defined()) return {};
   return {.matrices = {static_cast<const char*>(first.data), static_cast<const char*>(second.data)},
-          .expert_pitch = first.strides[0] * kElementBytes,
-          .row_pitch = first.shape[1] > 1 ? static_cast<int>(first.strides[1] * kElementBytes) : 0};
+          .expert_pitch = first.strides[0] * size_of(first.dtype),
+          .row_pitch = first.shape[1] > 1 ? static_cast<int>(first.strides[1] * size_of(first.dtype)) : 0};
 }
 
 }  // namespace moiety::cuda

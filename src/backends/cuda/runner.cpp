@@ -107,6 +107,7 @@ class CudaRunner final : public Runner {
     launcher_.refresh_copies(stream);
   }
   bool release_quantized_weights() override {
+    if (problem_.fp8_activations) return false;  // it reads them in place
     launcher_.forget_quantized_sources();
     return true;
   }
@@ -160,8 +161,7 @@ class CudaRunner final : public Runner {
       describe_products(bank, bank == kRouted ? call.fused.routed : call.fused.shared, layout);
       for (int phase = 0; phase < kPhases; ++phase) {
         Product& product = job.banks[bank].products[phase];
-        product.records = launcher_.records(bank, phase);
-        product.weights = launcher_.plain_weights(bank, phase);
+        launcher_.describe_weights(bank, phase, product);
         describe_operand(product, layout.input.dtype);
       }
       if (!problem_.hooked && shape.tile_rows <= kMostScatteredRows) scatter_activations(job.banks[bank]);

@@ -1,6 +1,7 @@
 // Base weights into the stages, by TMA.
 #pragma once
 
+#include "backends/cuda/hopper/fp8_steps.cuh"
 #include "backends/cuda/hopper/ptx.cuh"
 #include "backends/cuda/pipeline/weight_loader.cuh"
 #include "backends/cuda/tile_shapes.hpp"
@@ -16,7 +17,7 @@ struct BulkCopies {
     const int bank = lane_index() / kPhases;
     const int phase = lane_index() % kPhases;
     const Product& product = job.banks[bank].products[phase];
-    if (product.depth > 0 && product.records.codes == Codes::kNone) ptx::prefetch_map(maps.of[bank][phase]);
+    if (product.depth > 0 && !product.has_records()) ptx::prefetch_map(maps.of[bank][phase]);
   }
 
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
@@ -26,12 +27,15 @@ struct BulkCopies {
     const int sixteen = product.paired ? first_row / 16 : 0;
     const int slice_bytes = work.groups * Shape::kGroupSliceBytes;
     const int expert = work.expert;
+    const bool fp8 = Shape::kFp8Tokens && work.quantized;
+    const int slice_depth = fp8 ? kFp8SliceDepth : kSliceDepth;
+    if (fp8 && warp == 1) prefetch_scales<Shape>(product, work);
     const std::uint64_t policy = ptx::cache_policy(work.streams);
     return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
       ptx::expect_bytes(stages.full(), slices * slice_bytes);
       for_each_slice(slices, [&](int slice) {
         ptx::tma_load(stages.weights() + slice * slice_bytes, *map, stages.full(), policy,
-                      (first + slice) * kSliceDepth, row, 0, sixteen, expert);
+                      (first + slice) * slice_depth, row, 0, sixteen, expert);
       });
     });
   }

@@ -1,85 +1,95 @@
-// The K loop over FP8 weights and FP8 tokens.
+// The K loop over FP8 weights and FP8 tokens. The weights are read in place, as plain ones are.
 //
-// FP8 wgmma keeps only about 14 bits of its sum. So each 128 of K is summed apart, and then added to the f32 total with
-// the weights' scale. One warpgroup does that while the other multiplies.
+// FP8 wgmma keeps only about 14 bits of its sum. So each slice of K is summed apart, and then added to the f32 total
+// with the weights' scale. One warpgroup does that while the other multiplies.
 #pragma once
 
-#include "backends/cuda/hopper/ptx.cuh"
 #include "backends/cuda/hopper/wgmma.cuh"
 #include "backends/cuda/pipeline/decoded_steps.cuh"
 
 namespace moiety::cuda {
 
+/// Where the scales of one half of a thread's rows begin.
+template <class Shape>
+__device__ __forceinline__ const float* first_scale(const Product& product, const Work& work, int warp, int half) {
+  const SliceScales& table = product.scales[product.paired ? half : 0];
+  const unsigned feature = min(Sums<Shape>::feature_of(product, work.first_group, warp, 0, half), product.features - 1);
+  return table.values + (std::int64_t{work.expert} * table.blocks + feature / table.block_rows) * table.columns;
+}
+
 /// Leaves the base product in `sums`, with the scales of weights and tokens applied.
-template <class Shape, DType Type, int N>
-__device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, const RecordSteps& steps,
+template <class Shape, int N>
+__device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, const QuantizedSteps& steps,
                                               Stages<Shape>& stages, Sums<Shape>& sums) {
   static_assert(Shape::kBlocks == 1, "two blocks leave no registers for the partial sums");
   constexpr int kSums = N / 2;
-  constexpr int kCodeBytes = code_bytes(Codes::kFp8Products);
-  constexpr int kRecordBytes = kCodeBytes + kRecordScaleBytes;
-  const Records& records = product.records;
-  const float2 matrix_scales = reinterpret_cast<const float2*>(records.matrix_scales)[work.expert];
-  const int group_offset = steps.warp / 4 * steps.run.step_slices * 2 * kRecordBytes;
+  const float* scales[2];
+  int last_column[2];
+  float next_scales[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    scales[half] = first_scale<Shape>(product, work, steps.warp, half);
+    last_column[half] = product.scales[product.paired ? half : 0].columns - 1;
+    next_scales[half] = __ldg(scales[half]);
+  }
   const float* token_scales = product.operand.scale_of_row + work.first_row;
+  const int weight_pitch = first_lane(work.groups) * Shape::kGroupSliceBytes;
   auto& totals = sums.values[0];
   float partial[kSums];
 #pragma unroll
   for (int i = 0; i < kSums; ++i) totals[i] = partial[i] = 0;
 
-  // Two records make one slice of tokens.
-  std::uint32_t fragments[4][4];
-  std::uint32_t both_scales;
-  const auto load_slice = [&](int slice) __attribute__((always_inline)) {
-    if (slice == 0) {
-      stages.wait_until_full();
-      ptx::fence_async_proxy();
-    }
-    const std::uint8_t* record = stages.records() + group_offset + slice * 2 * kRecordBytes;
+  stages.for_each_step(
+      steps.run, [&](int first, int slices) __attribute__((always_inline)) {
+        std::uint64_t weights = ptx::descriptor(stages.weights() + steps.warp / 4 * Shape::kGroupSliceBytes);
+        std::uint64_t tokens = ptx::descriptor(stages.tokens(0, steps.token_pitch));
+        stages.wait_until_full();
+        ptx::fence_async_proxy();
+        for_each_slice(
+            slices, [&](int slice) __attribute__((always_inline)) {
+              ptx::pin<kSums>(partial);
+              ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      ptx::load_shared(ptx::shared_address(record) + k / 2 * kRecordBytes +
-                           (k % 2 * kRecordThreads + threadIdx.x % kRecordThreads) * 16,
-                       fragments[k]);
-    }
-    both_scales = reinterpret_cast<const std::uint32_t*>(record + kCodeBytes)[threadIdx.x % kRecordThreads / 4];
-  };
-  load_slice(0);
-  // Not sooner: the kernel that writes the scales may run until the first tokens have come.
-  if (lane_index() * 16 < steps.rows) prefetch_to_l1(token_scales + lane_index() * 16);
-
-  int slice = 0;
-  __builtin_assume(steps.run.slices > 0);
-#pragma unroll 1
-  for (int left = steps.run.slices; left > 0; --left) {
-    const std::uint64_t tokens = ptx::descriptor(stages.tokens(slice, steps.token_pitch));
-    ptx::pin<kSums>(partial);
-    ptx::wgmma_fence();
+              for (int k = 0; k < 4; ++k) {
+                const int offset = ptx::descriptor_offset(0, k);
+                ptx::Wgmma<N>::run_e4m3(partial, weights + offset, tokens + offset, k > 0);
+              }
+              ptx::wgmma_commit();
+              weights += weight_pitch / 16;
+              tokens -= steps.token_pitch / 16;
+              const float these[2] = {next_scales[0], next_scales[1]};
 #pragma unroll
-    for (int k = 0; k < 4; ++k) {
-      ptx::Wgmma<N>::run_e4m3(partial, fragments[k], tokens + ptx::descriptor_offset(0, k), k > 0);
-    }
-    ptx::wgmma_commit();
-    const float scales[2] = {load_float(&both_scales, Type, 0), load_float(&both_scales, Type, 1)};
-    const bool ends_step = ++slice == steps.run.step_slices || left == 1;
-    ptx::wgmma_wait<0>();
-    ptx::pin<kSums>(partial);
-    if (ends_step) {
-      stages.empty().arrive_as_warp();
-      stages.advance();
-      slice = 0;
-    }
-    if (left > 1) load_slice(slice);
+              for (int half = 0; half < 2; ++half) {
+                next_scales[half] = __ldg(scales[half] + min(first + slice + 1, last_column[half]));
+              }
+              // Not sooner: the kernel that writes these may run until the first tokens have come.
+              if (first + slice == 0 && lane_index() * 16 < steps.rows)
+                prefetch_to_l1(token_scales + lane_index() * 16);
+              ptx::wgmma_wait<0>();
+              ptx::pin<kSums>(partial);
+              if (slice + 1 == slices && lane_index() == 0) stages.empty().arrive();
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partial[i], scales[i / 2 % 2], totals[i]);
-  }
+              for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partial[i], these[i / 2 % 2], totals[i]);
+            });
+      });
 
 #pragma unroll
   for (int i = 0; i < kSums / 2; ++i) {
     const float scale = (token_scales + lane_index() % 4 * 2)[i / 2 * 8 + i % 2];
-    float* first = &totals[i / 2 * 4 + i % 2];
-    first[0] = first[0] * matrix_scales.x * scale;
-    first[2] = first[2] * matrix_scales.y * scale;
+    totals[i / 2 * 4 + i % 2] *= scale;
+    totals[i / 2 * 4 + i % 2 + 2] *= scale;
+  }
+}
+
+/// Memory has the time to bring a work's scales while its first weights come.
+template <class Shape>
+__device__ __forceinline__ void prefetch_scales(const Product& product, const Work& work) {
+  constexpr int kSectorValues = 8;
+  const int half = lane_index() % 2;
+  const int columns = product.scales[product.paired ? half : 0].columns;
+  const float* first = first_scale<Shape>(product, work, 0, half);
+  for (int at = lane_index() / 2 * kSectorValues; at < columns; at += kWarpSize / 2 * kSectorValues) {
+    prefetch_to_l1(first + at);
   }
 }
 

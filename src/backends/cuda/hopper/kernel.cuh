@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
     experts(const __grid_constant__ Job job, const __grid_constant__ WeightMaps maps) {
   // Large tiles, and decoded weights, need more than an even share of the registers.
   constexpr bool kMovesRegisters = Shape::kGroups == 4 || Shape::kTileRows > 128;
-  constexpr int kLoaderRegisters = Shape::kGroups * Shape::kBlocks == 4 && Shape::kReadsRecords ? 48 : 56;
+  constexpr int kLoaderRegisters = Shape::kGroups * Shape::kBlocks == 4 && Shape::kTakesQuantized ? 48 : 56;
   constexpr int kMultiplierRegisters = Shape::kGroups == 4 ? 96 : 256 - kLoaderRegisters;
 
   const BulkCopies<Shape> copies{maps};

@@ -20,11 +20,11 @@ class WgmmaSteps {
         });
   }
 
-  __device__ __forceinline__ static void run_fp8(const Product& product, const Work& work, const RecordSteps& steps,
+  __device__ __forceinline__ static void run_fp8(const Product& product, const Work& work, const QuantizedSteps& steps,
                                                  Stages<Shape>& stages, Sums<Shape>& sums) {
     with_width<Shape::kTileRows, kCoarseWidthStep>(
         steps.rows, [&](auto width) __attribute__((always_inline)) {
-          run_fp8_steps<Shape, Type, width.value>(product, work, steps, stages, sums);
+          run_fp8_steps<Shape, width.value>(product, work, steps, stages, sums);
         });
   }
 
@@ -32,7 +32,7 @@ class WgmmaSteps {
 
   /// wgmma reads its registers until it has finished, so a group decodes while another one multiplies.
   __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
-                                                        std::uint32_t tokens, const RecordSteps& steps,
+                                                        std::uint32_t tokens, const QuantizedSteps& steps,
                                                         Sums<Shape>& sums) {
     constexpr bool kOneBlock = Shape::kBlocks == 1;
     const std::uint64_t first = ptx::descriptor(tokens);

@@ -29,20 +29,22 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
   // The axes: K, row, matrix, group of eight rows, expert. A lone matrix needs only three of them.
   std::array<cuuint64_t, 5> sizes{size(2), size(1), 1, 1, size(0)};
   std::array<cuuint64_t, 4> strides{stride(1), stride(0), stride(0), stride(0)};
-  std::array<cuuint32_t, 5> box{kSliceDepth, static_cast<cuuint32_t>(rows), 1, 1, 1};
+  const bool fp8 = size_of(first.dtype) == 1;
+  const cuuint32_t depth = fp8 ? kFp8SliceDepth : kSliceDepth;
+  std::array<cuuint32_t, 5> box{depth, static_cast<cuuint32_t>(rows), 1, 1, 1};
   if (second.defined()) {
     sizes = {size(2), 8, 2, ceil_div(size(1), 8), size(0)};
     strides = {stride(1),
                static_cast<cuuint64_t>(static_cast<const char*>(second.data) - static_cast<const char*>(first.data)),
                8 * stride(1), stride(0)};
-    box = {kSliceDepth, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
+    box = {depth, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
   }
   const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
   CUtensorMap result;
-  const CUresult status =
-      map_encoder()(&result, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), first.data, sizes.data(), strides.data(),
-                    box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = map_encoder()(&result, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                        sizes.size(), first.data, sizes.data(), strides.data(), box.data(),
+                                        every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorCode::kDevice, "the CUDA driver refused a tensor map of weights {} with error {}", shape_text(first),
          static_cast<int>(status));

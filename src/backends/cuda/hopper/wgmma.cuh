@@ -77,28 +77,28 @@ struct Wgmma;
 // The inputs' operand numbers follow the sums': B, the flag, then A.
 #define MOIETY_HEAD(N, FLAG, TYPES) \
   "{ .reg .pred add; setp.ne.b32 add, %" #FLAG ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" MOIETY_NAMES_##N "}, "
-#define MOIETY_FROM_SHARED(N, B, FLAG, A, TYPES) \
-  asm volatile(MOIETY_HEAD(N, FLAG, TYPES) "%" #A ", %" #B ", add, 1, 1, 0, 0; }" \
+#define MOIETY_FROM_SHARED(N, B, FLAG, A, TYPES, TAIL) \
+  asm volatile(MOIETY_HEAD(N, FLAG, TYPES) "%" #A ", %" #B ", add, 1, 1" TAIL "; }" \
                : MOIETY_SUMS_##N : "l"(b), "r"(accumulate), "l"(a))
-#define MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, TYPES, TAIL) \
-  asm volatile(MOIETY_HEAD(N, FLAG, TYPES) "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1" TAIL "; }" \
+#define MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, TYPES) \
+  asm volatile(MOIETY_HEAD(N, FLAG, TYPES) "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, 0; }" \
                : MOIETY_SUMS_##N : "l"(b), "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 #define MOIETY_WGMMA(N, B, FLAG, A0, A1, A2, A3) \
   template <> \
   struct Wgmma<N> { \
     template <DType Type, int Size> \
     __device__ __forceinline__ static void run(float (&d)[Size], std::uint64_t a, std::uint64_t b, int accumulate) { \
-      if constexpr (Type == DType::kBF16) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.bf16.bf16"); \
-      else MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.f16.f16"); \
+      if constexpr (Type == DType::kBF16) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.bf16.bf16", ", 0, 0"); \
+      else MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.f16.f16", ", 0, 0"); \
     } \
     template <DType Type, int Size> \
     __device__ __forceinline__ static void run(float (&d)[Size], const std::uint32_t (&a)[4], std::uint64_t b, int accumulate) { \
-      if constexpr (Type == DType::kBF16) MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, "k16.f32.bf16.bf16", ", 0"); \
-      else MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, "k16.f32.f16.f16", ", 0"); \
+      if constexpr (Type == DType::kBF16) MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, "k16.f32.bf16.bf16"); \
+      else MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, "k16.f32.f16.f16"); \
     } \
     template <int Size> \
-    __device__ __forceinline__ static void run_e4m3(float (&d)[Size], const std::uint32_t (&a)[4], std::uint64_t b, int accumulate) { \
-      MOIETY_FROM_REGISTERS(N, B, FLAG, A0, A1, A2, A3, "k32.f32.e4m3.e4m3", ""); \
+    __device__ __forceinline__ static void run_e4m3(float (&d)[Size], std::uint64_t a, std::uint64_t b, int accumulate) { \
+      MOIETY_FROM_SHARED(N, B, FLAG, A0, "k32.f32.e4m3.e4m3", ""); \
     } \
   };
 MOIETY_WGMMA(8, 4, 5, 6, 7, 8, 9)

@@ -59,16 +59,12 @@ class RecordWriter {
   __device__ void write_codes() const {
     const int bits = code_bytes(records_.codes) / 512;
     const int per_word = 16 / bits;
-    const bool undecoded = records_.codes == Codes::kFp8Products;
     const bool fp4_for_bf16 = bits == 4 && !is_integer(records_.codes) && packing_.dtype == DType::kBF16;
     for (int word = 0; word < 16 / per_word; ++word) {
       std::uint32_t value = 0;
       for (int field = 0; field < 2 * per_word; ++field) {
-        const int half = undecoded ? word % 2 : field % per_word % 2;
-        // In a fragment of 8-bit operands a register holds four neighbours, and in one of 16-bit operands two.
-        const int position =
-            undecoded ? word / 2 * 16 + lane_index() % 4 * 4 + field
-                      : (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
+        const int half = field % per_word % 2;
+        const int position = (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
         if (feature(half) >= packing_.features || first_column_ + position >= packing_.depth) continue;
         const std::uint32_t code = packing_.matrices[half].code(expert_, feature(half), column_at(position, half));
         if (fp4_for_bf16) {

@@ -17,7 +17,6 @@ enum class Codes {
   kCentredInt4,  // with 8 as its zero point, one order, and one group in a slice: it takes the fewest instructions
   kInt8,
   kFp8,
-  kFp8Products,  // FP8 that is not decoded, but multiplied by FP8 tokens
   kFp4,
   kNvFp4,  // FP4 whose scales stay in E4M3, one for each 16 inputs
 };
@@ -28,7 +27,7 @@ inline constexpr int kRecordScaleBytes = 128;
 inline constexpr int kRecordZeroBytes = 64;
 
 MOIETY_HOST_DEVICE constexpr int code_bytes(Codes codes) {
-  return codes == Codes::kInt8 || codes == Codes::kFp8 || codes == Codes::kFp8Products ? 4096 : 2048;
+  return codes == Codes::kInt8 || codes == Codes::kFp8 ? 4096 : 2048;
 }
 
 MOIETY_HOST_DEVICE constexpr bool is_int4(Codes codes) { return codes == Codes::kInt4 || codes == Codes::kCentredInt4; }
@@ -74,11 +73,7 @@ struct Records {
   const std::uint16_t* positions;  // for a lone matrix, the inverse of `order`
   bool two_orders;                 // gate and up differ in it, so each slice is multiplied once for each
 
-  /// The K loop counts slices of tokens. One of FP8 tokens is twice as deep, and meets two records.
-  MOIETY_HOST_DEVICE int walked_slices() const {
-    return codes == Codes::kFp8Products ? slices / 2 : two_orders ? 2 * slices : slices;
-  }
-  MOIETY_HOST_DEVICE int slice_bytes() const { return codes == Codes::kFp8Products ? 2 * bytes : bytes; }
+  MOIETY_HOST_DEVICE int walked_slices() const { return two_orders ? 2 * slices : slices; }
   MOIETY_HOST_DEVICE int scales_offset(int group) const { return code_bytes(codes) + group * kRecordScaleBytes; }
   MOIETY_HOST_DEVICE int zeros_offset(int group) const { return scales_offset(groups) + group * kRecordZeroBytes; }
 };

@@ -13,14 +13,14 @@ bool groups_align_to(const Projection& projection, int inputs) {
   return quantization.group_size % inputs == 0 || quantization.group_size >= quantization.in;
 }
 
-Codes codes_of(const Projection& projection, bool fp8_activations = false) {
+Codes codes_of(const Projection& projection) {
   switch (projection.quantization.format) {
     case WeightFormat::kInt4:
       return Codes::kInt4;
     case WeightFormat::kInt8:
       return Codes::kInt8;
     case WeightFormat::kFp8:
-      return fp8_activations ? Codes::kFp8Products : Codes::kFp8;
+      return Codes::kFp8;
     case WeightFormat::kFp4:
       return projection.quantization.scales.dtype == DType::kF8E4M3 ? Codes::kNvFp4 : Codes::kFp4;
     default:
@@ -58,13 +58,13 @@ std::optional<std::string> PackedWeights::why_not(const Projection& gate, const 
   return std::nullopt;
 }
 
-PackedWeights::PackedWeights(const Projection& gate, const Projection& other, bool fp8_activations)
+PackedWeights::PackedWeights(const Projection& gate, const Projection& other)
     : matrices_{gate.weight.defined() ? gate : other, other}, has_source_(true) {
   const bool paired = gate.weight.defined();
   const Projection& first = matrices_[0];
   // The caller may have written the weights on any stream, and may run on any.
   check(cudaDeviceSynchronize(), "wait for the weights");
-  Records records{.codes = codes_of(other, fp8_activations),
+  Records records{.codes = codes_of(other),
                   .blocks = static_cast<int>(ceil_div(other.out() * (paired ? 2 : 1), kRecordRows)),
                   .slices = static_cast<int>(round_up(ceil_div(other.in(), kSliceDepth), 2)),
                   .has_zeros = first.quantization.zeros.defined() || other.quantization.zeros.defined()};

@@ -13,8 +13,8 @@ class PackedWeights {
  public:
   PackedWeights() = default;
   /// `gate` is optional.
-  PackedWeights(const Projection& gate, const Projection& other, bool fp8_activations);
-  /// The reason why records cannot hold these weights, if there is one.
+  PackedWeights(const Projection& gate, const Projection& other);
+  /// The reason why the kernels cannot take these weights, if there is one.
   static std::optional<std::string> why_not(const Projection& gate, const Projection& other, bool fp8_activations);
 
   const Records& records() const { return packing_.records; }

@@ -18,7 +18,7 @@ struct BlockShape {
   static constexpr int kBlocks = kTileShapes[Index].blocks;
   static constexpr int kWidthStep =
       kTileShapes[Index].engine == Engine::kHopper ? 8 : 16;  // a multiply takes tokens in multiples of it
-  static constexpr bool kReadsRecords = kTileShapes[Index].quantized != Quantized::kRefused;
+  static constexpr bool kTakesQuantized = kTileShapes[Index].quantized != Quantized::kRefused;
   static constexpr bool kFp8Tokens = kTileShapes[Index].quantized == Quantized::kTimesFp8Tokens;
   static constexpr int kBatchSlices = kTileShapes[Index].batch_slices();
   static constexpr int kBatchRecords = kBatchSlices * kBlocks;

@@ -9,8 +9,8 @@
 
 namespace moiety::cuda {
 
-/// Steps whose weights are records, as one warp sees them.
-struct RecordSteps {
+/// Steps whose weights are quantised, as one warp sees them.
+struct QuantizedSteps {
   Run run;
   int token_pitch;
   int rows;
@@ -24,7 +24,7 @@ struct EightRowBatches {
   __device__ __forceinline__ static void begin_step() {}
 
   __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
-                                                        const RecordSteps& steps, Sums<Shape>& sums) {
+                                                        const QuantizedSteps& steps, Sums<Shape>& sums) {
     uint4 b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -43,7 +43,7 @@ struct EightRowBatches {
 
 /// A batch is some slices of one block, or one slice of each block.
 template <class Shape, class Batches, class Decoder>
-__device__ __forceinline__ void run_batches(const Records& records, const RecordSteps& steps, Stages<Shape>& stages,
+__device__ __forceinline__ void run_batches(const Records& records, const QuantizedSteps& steps, Stages<Shape>& stages,
                                             Sums<Shape>& sums) {
   const Decoder decoder(records, steps.warp);
   const int record_bytes = Decoder::record_bytes(records);
@@ -75,7 +75,7 @@ __device__ __forceinline__ void run_batches(const Records& records, const Record
 
 /// Leaves the base product in `sums`, with all of the weights' scales applied.
 template <class Shape, DType Type, class Steps>
-__device__ __forceinline__ void run_decoded_steps(const Records& records, int expert, const RecordSteps& steps,
+__device__ __forceinline__ void run_decoded_steps(const Records& records, int expert, const QuantizedSteps& steps,
                                                   Stages<Shape>& stages, Sums<Shape>& sums) {
   const float2 scales = reinterpret_cast<const float2*>(records.matrix_scales)[expert];
   sums.clear();

@@ -67,20 +67,20 @@ class Multiplier {
       return;
     }
     const int rows = first_lane(work.rows);
-    const bool packed = Shape::kReadsRecords && first_lane(work.reads_records) != 0;
-    if constexpr (Shape::kReadsRecords) {
-      if (packed) multiply_records(work, rows);
+    const bool quantized = Shape::kTakesQuantized && first_lane(work.quantized) != 0;
+    if constexpr (Shape::kTakesQuantized) {
+      if (quantized) multiply_quantized(work, rows);
     }
     // Plain weights fill their last step with zeros, so that they and the expand make one run.
     const Run expand = uniform(work.expand);
-    const Run run{(packed ? 0 : first_lane(work.base.slices)) + expand.slices, expand.step_slices};
-    if (!packed || run.slices > 0) {
+    const Run run{(quantized ? 0 : first_lane(work.base.slices)) + expand.slices, expand.step_slices};
+    if (!quantized || run.slices > 0) {
       Steps::template run_tiles<Shape::kBlocks>({.run = run,
                                                  .weight_offset = warp_ / 4 * Shape::kGroupSliceBytes,
                                                  .weight_pitch = groups * Shape::kGroupSliceBytes,
                                                  .token_pitch = first_lane(work.token_pitch),
                                                  .rows = rows,
-                                                 .continues_sums = packed},
+                                                 .continues_sums = quantized},
                                                 stages_, sums_);
     }
     epilogue_.finish_multiply(sums_, work, rows);
@@ -90,9 +90,9 @@ class Multiplier {
     stages_.consume(uniform(run), [](int /*slices*/) {});
   }
 
-  __device__ __forceinline__ void multiply_records(const Work& work, int rows) {
+  __device__ __forceinline__ void multiply_quantized(const Work& work, int rows) {
     const Product& product = job_.banks[first_lane(work.bank)].products[first_lane(work.phase)];
-    const RecordSteps steps{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
+    const QuantizedSteps steps{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
     if constexpr (Shape::kFp8Tokens) {
       Steps::run_fp8(product, work, steps, stages_, sums_);
     } else {

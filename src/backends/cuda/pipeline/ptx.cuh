@@ -91,14 +91,6 @@ __device__ __forceinline__ const void* row_address(const void* first, std::uint3
   return first;
 }
 
-/// One load, which the compiler cannot split.
-__device__ __forceinline__ void load_shared(std::uint32_t address, std::uint32_t (&words)[4]) {
-  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(address)
-               : "memory");
-}
-
 __device__ __forceinline__ int load_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");

@@ -73,7 +73,7 @@ struct alignas(16) Work {
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
   bool same_tile;    // as the work before it, which has waited for the inputs
-  bool reads_records;
+  bool quantized;
   bool streams;  // its weights should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
 

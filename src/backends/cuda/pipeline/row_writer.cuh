@@ -79,7 +79,7 @@ class RowWriter {
   }
 
   static constexpr bool kCanScatter =
-      Scatters && Shape::kReadsRecords && !Shape::kFp8Tokens && Shape::kTileRows <= kMostScatteredRows;
+      Scatters && Shape::kTakesQuantized && !Shape::kFp8Tokens && Shape::kTileRows <= kMostScatteredRows;
   static constexpr int kFeatures = Shape::kGroupRows / (Paired ? 2 : 1);
   static constexpr int kChunks = kFeatures / 8;
   static constexpr int kPitch = Staging<Shape>::kPitch;

@@ -121,11 +121,11 @@ class Scheduler {
     const int strips = strips_of(tile, phase);
     const int first_part = ticket * product.parts_per_ticket;
     const int end_part = min(first_part + product.parts_per_ticket, product.parts);
-    const bool reads_records = Shape::kReadsRecords && product.records.codes != Codes::kNone;
+    const bool quantized = Shape::kTakesQuantized && (Shape::kFp8Tokens ? product.is_fp8() : product.has_records());
     const int token_pitch = round_up(tile.rows, 16) * kSliceRowBytes;
     const int tile_slices = tile_step(product, token_pitch);
-    const Run base = reads_records
-                         ? Run{product.records.walked_slices(), record_step(product, token_pitch)}
+    const Run base = quantized
+                         ? Run{product.slices(), quantized_step(product, token_pitch)}
                          : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
     const Run expand{ceil_div(strips, kStripsPerSlice), tile_slices};
     StripSource source{};
@@ -136,7 +136,7 @@ class Scheduler {
         work.base = base;
         work.expand = expand;
         work.token_pitch = token_pitch;
-        work.reads_records = reads_records;
+        work.quantized = quantized;
         work.groups = product.groups;
         work.first_group = part * product.groups;
         work.same_tile = part > first_part;
@@ -166,7 +166,7 @@ class Scheduler {
     work.tile = tile_index;
     work.tile_shrinks = (strips_of(tile, phase) + job_.strips_per_shrink - 1) >> (__ffs(job_.strips_per_shrink) - 1);
     work.same_tile = false;
-    work.reads_records = false;
+    work.quantized = false;
     work.streams = job_.streams_weights && tile.siblings == 1;
   }
 
@@ -179,9 +179,9 @@ class Scheduler {
   __device__ int tile_step(const Product& product, int token_pitch) const {
     return 1 << (31 - __clz(step_of(product.groups * Shape::kGroupSliceBytes + token_pitch)));
   }
-  __device__ int record_step(const Product& product, int token_pitch) const {
-    return step_of(product.groups * Shape::kBlocks * product.records.slice_bytes() + token_pitch) &
-           -Shape::kBatchSlices;
+  __device__ int quantized_step(const Product& product, int token_pitch) const {
+    const int group_bytes = Shape::kFp8Tokens ? Shape::kGroupSliceBytes : Shape::kBlocks * product.records.bytes;
+    return step_of(product.groups * group_bytes + token_pitch) & -Shape::kBatchSlices;
   }
 
   __device__ int notice_slice(const Work& work) const {

@@ -43,7 +43,7 @@ class TokenLoader {
     const Product& product = work.product(job_);
     const int rows = work.rows;
     const Operand& operand = product.operand;
-    const bool replaced = Shape::kReadsRecords && work.reads_records && operand.rows != nullptr;
+    const bool replaced = Shape::kTakesQuantized && work.quantized && operand.rows != nullptr;
     const int* of_row = replaced ? operand.of_row : product.input_of_row;
     std::uint32_t sources[kRounds];
 #pragma unroll

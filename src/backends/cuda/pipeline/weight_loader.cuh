@@ -13,8 +13,7 @@ class RecordSource {
       : blocks_(work.groups * Shape::kBlocks),
         record_bytes_(records.bytes),
         block_bytes_(records.slices * records.bytes),
-        step_bytes_(work.base.step_slices * records.slice_bytes()),
-        slice_bytes_(records.slice_bytes()),
+        step_bytes_(work.base.step_slices * records.bytes),
         last_block_(records.blocks - 1 - work.first_group * Shape::kBlocks),
         two_orders_(records.two_orders),
         first_(records.data +
@@ -29,7 +28,7 @@ class RecordSource {
         copy(block * step_bytes_ + to, first_ + min(block, last_block_) * block_bytes_ + from, bytes);
       }
     };
-    if (!two_orders_) return for_each_block(0, first_slice * slice_bytes_, slices * slice_bytes_);
+    if (!two_orders_) return for_each_block(0, first_slice * record_bytes_, slices * record_bytes_);
     for_each_slice(slices, [&](int slice) {
       for_each_block(slice * record_bytes_, (first_slice + slice) / 2 * record_bytes_, record_bytes_);
     });
@@ -40,7 +39,6 @@ class RecordSource {
   const int record_bytes_;
   const int block_bytes_;
   const int step_bytes_;
-  const int slice_bytes_;
   const int last_block_;
   const bool two_orders_;
   const std::uint8_t* const first_;
@@ -60,7 +58,7 @@ class WeightLoader {
       if (work.kind == WorkKind::kShrink) {
         fill_base(work, ACopier<Shape>(product, work, lanes_));
       } else {
-        if (Shape::kReadsRecords && work.reads_records) {
+        if (Shape::kTakesQuantized && !Shape::kFp8Tokens && work.quantized) {
           fill_base(work, copies.of_records(RecordSource<Shape>(product.records, work), work, warp_));
         } else {
           fill_base(work, copies.of_plain_weights(product, work, warp_));

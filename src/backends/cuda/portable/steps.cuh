@@ -39,7 +39,7 @@ class MmaSteps {
   __device__ __forceinline__ static void begin_step() {}
 
   __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
-                                                        std::uint32_t tokens, const RecordSteps& steps,
+                                                        std::uint32_t tokens, const QuantizedSteps& steps,
                                                         Sums<Shape>& sums) {
     static_assert(Shape::kBlocks == 1, "two blocks leave no registers to decode in");
     with_width<Shape::kTileRows, Shape::kWidthStep>(
