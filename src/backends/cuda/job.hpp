@@ -122,7 +122,7 @@ struct Product {
   int tickets;  // for each tile
   bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
   bool gate_is_second;
-  bool follows_up;  // its input comes from the same launch
+  bool follows_up;  // its input is ready when the tile's `Progress::activated` says so
 
   WeightRows weights;
   SliceScales scales[2];  // if those are FP8

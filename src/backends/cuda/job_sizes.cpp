@@ -47,7 +47,8 @@ double time_of_part(const TileShape& shape, const Product& product, int groups, 
   const double waiting = 50 + 2 * rows;  // which other groups fill
   const double multiplying = product.slices() * (groups * work + waiting / groups) + kPartLatency;
   // Fewer rows make deeper steps, and memory is faster with longer runs of a plain row.
-  const double scatter = product.has_records() ? 1 : 1 + 0.035 * (groups - 1);
+  const bool has_long_rows = !product.has_records() && !product.is_fp8() && product.slices() >= kMostStepSlices;
+  const double scatter = has_long_rows ? 1 + 0.05 * (groups - 1) : 1;
   const double reading = scatter * product.slices() * groups * slice_bytes(shape, product) /
                          std::min(kBytesOfSm, kBytesOfGpu / static_cast<double>(busy));
   return std::max(multiplying, reading);

@@ -76,13 +76,15 @@ LiveRows live_rows_of(const Layout& layout) {
   return routed.lookup.slab_counts ? LiveRows{layout.live_rows, routed.token_of_row} : LiveRows{};
 }
 
-void prepare_operands_of(Phase phase, Layout& layout, Stream stream) {
-  layout.job.follows_operands = false;
+/// Returns whether it launched anything.
+bool prepare_operands_of(Phase phase, const Layout& layout, Stream stream) {
+  bool launched = false;
   for (const Bank& bank : layout.job.banks) {
     if (!needs_operand_kernel(bank, phase)) continue;
     launch_operand(bank, phase, live_rows_of(layout), stream);
-    layout.job.follows_operands = true;
+    launched = true;
   }
+  return launched;
 }
 
 class CudaRunner final : public Runner {
@@ -131,7 +133,7 @@ class CudaRunner final : public Runner {
       launch_long_plan(layout.job, layout.live_rows, call.stream);
     }
     if (converts) launch_convert_input(call.batch, live_rows_of(layout), layout.input, call.stream);
-    prepare_operands_of(kUpPhase, layout, call.stream);
+    layout.job.follows_operands = prepare_operands_of(kUpPhase, layout, call.stream);
     if (runs_by_phase(layout.job)) {
       run_by_phase(call, shape, layout);
     } else {
@@ -166,9 +168,6 @@ class CudaRunner final : public Runner {
       }
       if (!problem_.hooked && shape.tile_rows <= kMostScatteredRows) scatter_activations(job.banks[bank]);
     }
-    for (Bank& bank : job.banks) {
-      bank.products[kDownPhase].follows_up = bank.products[kUpPhase].depth > 0 && !runs_by_phase(job);
-    }
   }
 
   void describe_products(int index, const ExpertFactors& factors, Layout& layout) const {
@@ -182,6 +181,8 @@ class CudaRunner final : public Runner {
       return read_from(down, layout.input.data, layout.input.strides[0], bank.token_of_row);
     }
     read_from(down, buffers.activations.data, buffers.activations.strides[1], bank.pair_of_row);
+
+    down.follows_up = !problem_.hooked;
 
     Product& up = bank.products[kUpPhase];
     up.paired = weights.gated();
@@ -208,7 +209,8 @@ class CudaRunner final : public Runner {
       }
       launch_activate(buffers.gate_up, buffers.activations, problem_.config.activation, call.stream);
     }
-    prepare_operands_of(kDownPhase, layout, call.stream);
+    // With hooks, no counter says when the activations are ready.
+    layout.job.follows_operands = prepare_operands_of(kDownPhase, layout, call.stream) && !problem_.hooked;
     run_phase(kDownPhase);
     for (int bank = 0; bank < kBanks; ++bank) {
       const BankBuffers& buffers = layout.buffers[bank];

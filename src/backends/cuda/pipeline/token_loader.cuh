@@ -13,12 +13,12 @@ class TokenLoader {
       : job_(job), queues_(queues), stages_(stages), lanes_(warp) {}
 
   __device__ __forceinline__ void run() {
-    if (job_.follows_operands) wait_for_previous_kernel();
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
       gather_inputs(work);
       gather_shrunk(work);
       queues_.work_ring.empty[at.index].arrive_as_warp();
     });
+    if (job_.follows_operands) wait_for_previous_kernel();
   }
 
  private:
@@ -53,6 +53,7 @@ class TokenLoader {
     }
     const bool asks = work.notice_slice >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
     if (!work.same_tile) shrunk_is_ready_ = product.follows_up && wait_for(work, true);
+    if (replaced && job_.follows_operands) wait_for_previous_kernel();
     if (asks) queues_.wanted.arrive();
     const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
     const char* input = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
