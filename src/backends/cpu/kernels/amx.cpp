@@ -101,10 +101,13 @@ class Pass {
   bool wide() const { return wide_; }
 
   [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes) {
-    const auto nothing = [] {};
-    if (wide_) return step<kWide>(weights, row_bytes, tall_, nothing);
+    step(weights, row_bytes, [] {});
+  }
+  template <class Work>
+  [[gnu::always_inline]] void step(const void* weights, std::int64_t row_bytes, const Work& meanwhile) {
+    if (wide_) return step<kWide>(weights, row_bytes, tall_, meanwhile);
     odd_ = !odd_;
-    odd_ ? step<kOdd>(weights, row_bytes, tall_, nothing) : step<kEven>(weights, row_bytes, tall_, nothing);
+    odd_ ? step<kOdd>(weights, row_bytes, tall_, meanwhile) : step<kEven>(weights, row_bytes, tall_, meanwhile);
   }
 
   // If the panel is `tall`, it calls meanwhile() four times, each while an instruction is under way.
@@ -203,15 +206,31 @@ void copy_ends(const Panel& panel, std::int64_t offset, int bytes, __m512i (&to)
   }
 }
 
-// Prefetches along each row, and past its end in the next panel, if there can be one.
-void prefetch_rows(const Panel& panel, std::int64_t length, std::int64_t offset) {
-  std::int64_t ahead = offset + least<std::int64_t>(kLongRow, length);
-  if (ahead >= length) {
-    if (panel.rows < kPanelWidth) return;
-    ahead += kPanelWidth * panel.row_bytes - length;
+// Prefetches as much of the next panel as kBytes of each row of this one, from `offset` on. Those are 32 short runs,
+// for which memory is slow. So rows of `length` bytes that lie end to end are prefetched in four long ones.
+template <int kBytes>
+class Lookahead {
+ public:
+  Lookahead(const Panel& panel, std::int64_t length, std::int64_t offset)
+      : data_(panel.data),
+        ahead_(kPanelWidth * panel.row_bytes + offset * (panel.row_bytes == length ? kPanelWidth / 4 : 1)),
+        step_(panel.row_bytes == length ? kBytes : panel.row_bytes),
+        quarter_(kPanelWidth / 4 * panel.row_bytes) {}
+
+  [[gnu::always_inline]] void fetch_an_eighth() {
+#pragma GCC unroll 8
+    for (int line = 0; line < 4 * kBytes / kCacheLine; ++line) {
+      prefetch(data_, ahead_ + line % 4 * quarter_ + line / 4 * kCacheLine);
+    }
+    ahead_ += step_;
   }
-  for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, ahead);
-}
+
+ private:
+  const std::byte* data_;
+  std::int64_t ahead_;
+  std::int64_t step_;
+  std::int64_t quarter_;
+};
 
 void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
   const std::int64_t length = 2 * panel.depth;
@@ -220,7 +239,18 @@ void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
     const std::int64_t end = least(2 * (begin + kBlockDepth), length);
     std::int64_t offset = 2 * begin;
     for (; offset + kCacheLine <= end; offset += kCacheLine) {
-      if (!cached) prefetch_rows(panel, length, offset);
+      if (!cached && panel.rows == kPanelWidth) {
+        Lookahead<kCacheLine> lookahead(panel, length, offset);
+        pass.step(
+            panel.data + offset, panel.row_bytes, [&]() __attribute__((always_inline)) {
+              lookahead.fetch_an_eighth();
+              lookahead.fetch_an_eighth();
+            });
+        continue;
+      }
+      if (!cached && offset + kLongRow < length) {  // as a rule an adapter's A, which nothing has prefetched
+        for (int row = 0; row < panel.rows; ++row) prefetch(panel.data + row * panel.row_bytes, offset + kLongRow);
+      }
       pass.step(panel.data + offset, panel.row_bytes);
     }
     cached |= end == length;
@@ -255,25 +285,13 @@ struct Decoder {
     ++to;
   }
 
-  // As many bytes as four rows have, from the four quarters of the next panel.
-  [[gnu::always_inline]] void prefetch_quarters() {
-#pragma GCC unroll 8
-    for (int line = 0; line < 4 * kRoundBytes / kCacheLine; ++line) {
-      prefetch(panel, ahead + line % 4 * quarter + line / 4 * kCacheLine);
-    }
-    ahead += ahead_step;
-  }
-
   const std::byte* codes;
   std::int64_t row_bytes;
   const float* entry;
   std::int64_t entry_pitch;
   std::int64_t runs[kRoundSteps / kRun];  // from `entry` to each one's
   __m512i* to;
-  const std::byte* panel;
-  std::int64_t ahead;
-  std::int64_t ahead_step;
-  std::int64_t quarter;
+  Lookahead<kRoundBytes> lookahead;
 };
 
 // The two take turns every two rows: in longer turns each would wait for the other. Its arguments are copies, and it is
@@ -285,7 +303,7 @@ template <Pass::Step kFirst, Pass::Step kSecond, class Decoder>
   for (int step = 0; step < kRoundSteps; step += 2) {
     int turn = 0;
     const auto decode = [&]() __attribute__((always_inline)) {
-      if (turn++ % 2 == 0) decoder.prefetch_quarters();
+      if (turn++ % 2 == 0) decoder.lookahead.fetch_an_eighth();
       decoder.decode_row();
       decoder.decode_row();
     };
@@ -303,9 +321,6 @@ void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
   const std::int64_t length = (panel.depth * Code::kBits + 7) / 8;
   const int first_step = static_cast<int>((begin - span.begin) / kStep);
   const int end_step = least(first_step + kBlockDepth / kStep, span.steps);
-  // A round reads 32 short runs, for which memory is slow. So rows that lie end to end are prefetched in four long
-  // ones.
-  const bool dense = panel.row_bytes == length;
 
   Round rounds[2];
   __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
@@ -318,10 +333,7 @@ void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
                                 .entry = span.entry(0, first_run),
                                 .entry_pitch = span.pitch,
                                 .to = rounds[first / kRoundSteps % 2][0],
-                                .panel = panel.data,
-                                .ahead = kPanelWidth * panel.row_bytes + offset * (dense ? kPanelWidth / 4 : 1),
-                                .ahead_step = dense ? kRoundBytes : panel.row_bytes,
-                                .quarter = kPanelWidth / 4 * panel.row_bytes};
+                                .lookahead = {panel, length, offset}};
     for (int run = 1; run < kRoundSteps / kRun; ++run) {
       decoder.runs[run] = (least(first + run * kRun, end_step - 1) / span.run - first_run) * Code::kGroups;
     }
@@ -334,7 +346,7 @@ void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
     const Round& last = rounds[1 - first / kRoundSteps % 2];
     if (staged == 0 || panel.rows < kPanelWidth) {
       for (int row = 0; row < panel.rows; ++row) {
-        if (row % 4 == 0) decoder.prefetch_quarters();
+        if (row % 4 == 0) decoder.lookahead.fetch_an_eighth();
         decoder.decode_row();
       }
       for (int step = 0; step < staged; ++step) pass.step(last[step], sizeof(__m512i));
