@@ -24,16 +24,6 @@ void gather(const Operands& operands, int pairs_per_operand, std::span<const Pai
   for (const Pair& pair : pairs) *to++ = operands[pair.index / pairs_per_operand];
 }
 
-void prefetch(const Panel& panel, std::int64_t value_size) {
-  const std::int64_t bytes = panel.depth * value_size;
-  const int rows_at_once = panel.row_bytes <= bytes + kCacheLine ? panel.rows : 1;
-  for (int row = 0; row < panel.rows; row += rows_at_once) {
-    for (std::int64_t offset = 0; offset < (rows_at_once - 1) * panel.row_bytes + bytes; offset += kCacheLine) {
-      __builtin_prefetch(panel.data + row * panel.row_bytes + offset, 0, 2);
-    }
-  }
-}
-
 void widen_fp8(const Batch& batch, std::int64_t token, const Operands& to, std::int64_t index) {
   static_assert(kInputScaleGroup % kPanelWidth == 0);
   const WeightReader reader = fp8_input_reader(batch);
@@ -255,15 +245,6 @@ void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment
 // sums = input weight * (W input + B shrunk) + bias
 void ExpertPass::project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column,
                          Sums* sums, const Product* shrunk_with) const {
-  const auto update_of = [&](Segment segment) {
-    return LowRank(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());
-  };
-  for (const Segment segment : tile.segments) {
-    if (const LowRank update = update_of(segment); update.rank() > 0) {
-      prefetch(update.b(product.weights.outputs()).panel(column), size_of(set_.source.dtype()));
-    }
-  }
-
   const std::byte* operands[kTilePairs];
   const Inputs inputs = inputs_of(product, tile, operands);
   std::fill_n(sums, tile.size(), Sums{});
@@ -274,7 +255,7 @@ void ExpertPass::project(const Product& product, const SlotLookup& slots, const 
   }
 
   for (const Segment segment : tile.segments) {
-    const LowRank update = update_of(segment);
+    const LowRank update(product.factors, set_.source.dtype(), slots, segment.front().slot, tile.expert());
     if (update.rank() == 0) continue;
     const bool shared = shrunk_with != nullptr && product.shares_shrink(*shrunk_with, segment);
     gather(shared ? shrunk_with->shrunk : product.shrunk, 1, segment, operands);

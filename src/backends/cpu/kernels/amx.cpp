@@ -361,7 +361,6 @@ void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
 }
 
 void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  prefetch_groups(panel);
   with_rounded_code<Order::kEveryFourth>(panel, [&]<class Code>(Code) {
     auto* multiply_block = multiply_decoded<Code, 1>;
     if constexpr (Code::kBits == 4 && Code::kGroups == 1) {  // these build a table for each run

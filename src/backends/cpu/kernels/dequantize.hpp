@@ -232,19 +232,6 @@ class Span {
   alignas(kCacheLine) float table_[2 * kEntries];  // the scales, then the offsets
 };
 
-// The scales and zero points of the next panel.
-inline void prefetch_groups(const QuantizedPanel& panel) {
-  if (panel.block_rows != 1) return;
-  const auto prefetch_rows = [&](const GroupRows& rows) {
-    const std::int64_t bytes = kPanelWidth * least(rows.row_bytes, panel.codes.depth / 4);  // whatever their stride
-    for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-      prefetch(rows.data, (panel.first_row + kPanelWidth) * rows.row_bytes + offset);
-    }
-  };
-  prefetch_rows(panel.scales);
-  prefetch_rows(panel.zeros);
-}
-
 // Decoding needs some of the registers that a full tile has.
 template <class Code>
 constexpr int kFewTokens = Code::Format::Isa::kTileTokens * 2 / 3;
@@ -303,7 +290,6 @@ void multiply_many(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
 
 template <class Code>
 void multiply_codes(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  prefetch_groups(panel);
   for (Span<Code> span(panel); span.start_at(span.end);) {
     (inputs.tokens <= kFewTokens<Code> ? multiply_few<Code> : multiply_many<Code>)(span, inputs, sums);
   }
