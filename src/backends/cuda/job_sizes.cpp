@@ -147,7 +147,7 @@ HeadStart head_start_of(const Job& job) {
                                    .row_bytes = block_bytes}
                        : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * (up.is_fp8() ? 1 : 2)};
   // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
-  const std::int64_t bytes = up.has_records() || up.is_fp8() ? 5 << 20 : 16 << 20;
+  const std::int64_t bytes = up.has_records() || up.is_fp8() ? 5 << 20 : 20 << 20;
   const std::int64_t share = bytes / bank.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
   return head;

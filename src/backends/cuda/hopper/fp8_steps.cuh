@@ -17,6 +17,28 @@ __device__ __forceinline__ const float* first_scale(const Product& product, cons
   return table.values + (std::int64_t{work.expert} * table.blocks + feature / table.block_rows) * table.columns;
 }
 
+/// Left alone, two groups share the tensor cores evenly, finish together, and leave them idle while both add.
+template <class Shape>
+class Turns {
+ public:
+  __device__ __forceinline__ Turns(const Work& work, int warp)
+      : taken_(Shape::kTileRows > 32 && first_lane(work.groups) == 2), group_(warp / 4) {
+    if (group_ == 1) pass(false);
+  }
+  __device__ __forceinline__ void wait() const {
+    if (taken_) ptx::sync_threads(kFirstBarrier + group_, kThreads);
+  }
+  __device__ __forceinline__ void pass(bool last) const {
+    if (taken_ && !(last && group_ == 1)) ptx::arrive_at(kFirstBarrier + 1 - group_, kThreads);
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 1 + Shape::kGroups;  // after those of RowWriter
+  static constexpr int kThreads = 256;
+  const bool taken_;
+  const int group_;
+};
+
 /// Leaves the base product in `sums`, with the scales of weights and tokens applied.
 template <class Shape, int N>
 __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, const QuantizedSteps& steps,
@@ -34,6 +56,7 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
   }
   const float* token_scales = product.operand.scale_of_row + work.first_row;
   const int weight_pitch = first_lane(work.groups) * Shape::kGroupSliceBytes;
+  const Turns<Shape> turns(work, steps.warp);
   auto& totals = sums.values[0];
   float partial[kSums];
 #pragma unroll
@@ -47,6 +70,7 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
         ptx::fence_async_proxy();
         for_each_slice(
             slices, [&](int slice) __attribute__((always_inline)) {
+              turns.wait();
               ptx::pin<kSums>(partial);
               ptx::wgmma_fence();
 #pragma unroll
@@ -55,6 +79,7 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
                 ptx::Wgmma<N>::run_e4m3(partial, weights + offset, tokens + offset, k > 0);
               }
               ptx::wgmma_commit();
+              turns.pass(first + slice + 1 == steps.run.slices);
               weights += weight_pitch / 16;
               tokens -= steps.token_pitch / 16;
               const float these[2] = {next_scales[0], next_scales[1]};

@@ -40,11 +40,13 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
     box = {depth, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
   }
   const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
+  // Rows that straddle lines would fetch their neighbours too.
+  const auto promotion = stride(1) % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
   CUtensorMap result;
   const CUresult status = map_encoder()(&result, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
                                         sizes.size(), first.data, sizes.data(), strides.data(), box.data(),
                                         every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                                        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail(ErrorCode::kDevice, "the CUDA driver refused a tensor map of weights {} with error {}", shape_text(first),
          static_cast<int>(status));

@@ -65,6 +65,11 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+/// Counts towards sync_threads without waiting.
+__device__ __forceinline__ void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // The copies take no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
 
 /// Writes 16 bytes: from memory if they are `wanted`, and else zeros.
