@@ -21,6 +21,7 @@ from models import (
     tokens,
     with_adapters,
 )
+from peft.helpers import rescale_adapter_scale
 from peft.utils.hotswap import hotswap_adapter
 
 import moiety
@@ -190,6 +191,13 @@ def test_a_change_takes_effect(change, pair, other_adapter, calls):
     assert_close(logits(model), logits(reference))
 
 
+def test_pefts_context_that_rescales(pair):
+    reference, model = pair
+    with rescale_adapter_scale(reference, 0.2), rescale_adapter_scale(model, 0.2):
+        assert_close(logits(model), logits(reference))
+    assert_close(logits(model), logits(reference))
+
+
 def test_data_that_was_taken_earlier_and_is_written_later(pair):
     views = [factor.data for each in pair for factor in expert_factors(each)]
     logits(pair[1])
@@ -265,6 +273,24 @@ def test_inference_mode():
         assert_close(logits(twin), logits(model))
 
 
+@torch.inference_mode()
+def test_a_write_after_a_cast_in_inference_mode(pair):
+    for each in pair:
+        logits(each.half().float())
+        expert_factors(each)[0].neg_()
+    assert_close(logits(pair[1]), logits(pair[0]))
+
+
+def test_adapters_that_transformers_loaded(other_adapter):
+    model = plain("qwen3_moe")
+    model.load_adapter(str(other_adapter))
+    expected = logits(model)
+    assert_close(logits(moiety.accelerate(moiety.accelerate(model))), expected)
+    with pytest.raises(moiety.InvalidArgumentError, match=r"adapter_names: .* call a PeftModel"):
+        logits(model, adapter_names=[BASE] * 4)
+    assert not moiety.restore(model)._forward_pre_hooks
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
 def test_gradients_are_transformers_own(family, calls):
     reference = with_adapters(plain(family), ["q_proj"])
@@ -325,6 +351,12 @@ def test_errors_leave_the_model_as_it_was(pair):
     assert torch.equal(logits(experts_only), before)
     with pytest.raises(ValueError, match="non-existing"):
         logits(model, adapter_names=["red", "red", "red", "typo"])
+    with pytest.raises(moiety.InvalidArgumentError, match="no back end 'typo'"):
+        moiety.accelerate(model, backend="typo")
+    assert len(moiety.accelerated_layers(model)) == 2
+    for function in (moiety.accelerate, moiety.restore, moiety.accelerated_layers):
+        with pytest.raises(moiety.InvalidArgumentError, match="model: expected a transformers or PEFT model, got str"):
+            function("a/name")
     expert_factors(model, "blue")[0].data[0, 0] = torch.nan
     with pytest.raises(moiety.InvalidArgumentError, match=r"adapter blue: .*finite"):
         logits(model, adapter_names=NAMES)

@@ -106,6 +106,16 @@ def test_a_compiled_model_mixes_adapters(attention):
         assert_close(logits(model, adapter_names=other), expected[1])
 
 
+@torch.no_grad()
+def test_a_compiled_block_finds_adapters_that_came_after_accelerate():
+    reference, block = (
+        with_adapters(model).get_base_model().model.layers[0].mlp
+        for model in (one_layer(), moiety.accelerate(one_layer()))
+    )
+    x = torch.randn(2, 3, 64)
+    assert_close(compiled(lambda x: block(x), fullgraph=False, backend="eager")(x), reference(x))
+
+
 def test_experts_implementation_compiles():
     model = one_layer(experts_implementation="moiety")
     expected = logits(model)
@@ -119,3 +129,20 @@ def test_a_loaded_model_compiles():
     model.model.compile(fullgraph=True, backend="aot_eager")
     assert_close(logits(model), expected[1], 0.02)
     assert_close(logits(model, adapter_names=NAMES), expected[0], 0.02)
+
+
+def test_a_compiled_function_switches_a_loaded_models_adapters():
+    case = Case()
+    model = moiety.load_model(case.model, {"red": case.adapters[1], "blue": case.adapters[3]}, progress=False)
+    block = model.model.layers[case.layer].mlp
+
+    def switch(x):
+        model.set_adapter("red")
+        red = block(x)
+        model.set_adapter("blue")
+        with model.disable_adapter():
+            base = block(x)
+        return red, base, block(x)
+
+    x = torch.tensor(case.x[None], device=model.device, dtype=model.dtype)
+    torch.testing.assert_close(compiled(switch, fullgraph=False, backend="eager")(x), switch(x), rtol=0, atol=0)

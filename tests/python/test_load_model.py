@@ -1,10 +1,13 @@
 """`moiety.load_model`: whole models whose MoE blocks are moiety's layers."""
 
 import importlib
+import json
 import shutil
 
+import peft
 import pytest
 import torch
+import transformers
 from helpers import CASES, TOLERANCE, Case, token_error
 from models import (
     BASE,
@@ -14,6 +17,7 @@ from models import (
     logits,
     one_at_a_time,
     plain,
+    randomize,
     tokens,
     with_adapters,
 )
@@ -129,6 +133,30 @@ def test_choosing_and_swapping(model, trained):
     assert_close(logits(model, adapter_names=["c", BASE, "blue", "c"]), expected)
 
 
+@pytest.mark.filterwarnings("error:.*did not match")
+def test_ranks_and_alphas_follow_modules_that_have_another_path(tmp_path):
+    """Trained on the text model alone, whose layers lie deeper in the whole checkpoint's model."""
+    folder = CASES / "qwen3_5_moe" / "model"
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=["o_proj"],
+        target_parameters=["v_proj.weight"],
+        rank_pattern={"model.layers.1.self_attn.o_proj": 3},
+        alpha_pattern={"model.layers.0.self_attn.o_proj": 1, "v_proj.weight": 2},
+    )
+    reference = peft.get_peft_model(reference, config, "red").eval()
+    randomize(reference, "red")
+    assert_close(logits(load(folder, saved(reference, tmp_path)), adapter_names=["red"] * 4), logits(reference))
+
+
+def test_a_config_that_asks_for_router_logits(tmp_path):
+    folder = shutil.copytree(CASES / "mixtral" / "model", tmp_path / "model", copy_function=shutil.copyfile)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"output_router_logits": True}))
+    assert_close(logits(load(folder)), logits(plain("mixtral")))
+
+
 def test_beams_and_samples(model, trained):
     expected = one_at_a_time(trained[0], tokens, num_beams=3)
     assert torch.equal(tokens(model, adapter_names=NAMES, num_beams=3), expected)
@@ -140,9 +168,11 @@ def test_beams_and_samples(model, trained):
 
 def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
     before = logits(model, adapter_names=NAMES)
-    broken = shutil.copytree(trained[1]["blue"], tmp_path / "broken")
+    broken, infinite = (shutil.copytree(trained[1]["blue"], tmp_path / name) for name in ("broken", "infinite"))
     tensors = load_file(broken / "adapter_model.safetensors")
-    del tensors[next(name for name in tensors if "q_proj.lora_B" in name)]
+    name = next(name for name in tensors if "q_proj.lora_B" in name)
+    save_file(tensors | {name: tensors[name] / 0}, infinite / "adapter_model.safetensors")
+    del tensors[name]
     save_file(tensors, broken / "adapter_model.safetensors")
     embeddings = torch.zeros(1, 2, model.config.hidden_size, requires_grad=True)
     for attempt, message in [
@@ -154,6 +184,12 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
         (lambda: model.half(), "cannot be moved or cast"),
         (lambda: model.save_pretrained(tmp_path), "cannot be saved"),
         (lambda: moiety.accelerate(model), "already"),
+        (lambda: moiety.restore(model), "no other experts"),
+        (lambda: model.load_adapter(infinite, "red"), r"q_proj\.lora_B\.weight' has values that are not finite"),
+        (lambda: model.set_adapter(["red"]), r"no adapter is called \['red'\]"),
+        (lambda: model.add_adapter(peft.LoraConfig(target_modules=["k_proj"])), "use load_adapter"),
+        (lambda: logits(model, output_router_logits=True), "gives none"),
+        (lambda: load(CASES / "qwen2_moe" / "model", [broken]), "adapters: expected a mapping"),
     ]:
         with pytest.raises(moiety.Error, match=message):
             attempt()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._block import Options
+from .._errors import InvalidArgumentError
 from .._files import Source
 from .._quantize import RoundedFormat
 from .registration import register
@@ -72,6 +73,8 @@ def load_model(
     """
     from . import loading
 
+    if not isinstance(adapters, Mapping | None):
+        raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")
     layer_options = {"quantize": quantize, "group_size": group_size, **options}
     checkpoint = loading.Checkpoint(source, revision, dtype)
     model = checkpoint.load(device, cpu_layers, attn_implementation, progress, layer_options)

@@ -75,6 +75,7 @@ class AcceleratedBlock:
     def drop_names(self) -> None:
         self.experts.adapter_names, self._name_count = None, 0
 
+    @torch.compiler.disable  # the experts must really have the wrappers while a graph runs
     def _adopt_wrappers(self) -> None:
         """They stay in the model, since PEFT knows its adapters by them, and hands them `adapter_names`."""
         places = list(_places(self._block))

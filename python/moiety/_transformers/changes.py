@@ -34,6 +34,8 @@ class Watched(torch.nn.Parameter):
     def data(self, value: Any) -> None:
         _touch(self)
         torch.Tensor.data.__set__(self, value)
+        if self.is_inference():  # writes to it go uncounted, until `watch` has mended that
+            unwatch(self)
 
 
 def _touch(parameter: Any) -> None:

@@ -24,6 +24,21 @@ _TOWER = re.compile(r"visual|vision|projector")
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
+def _renamed_pattern(settings: dict[str, Any], field: str, modules: dict[str, str]) -> dict[str, Any]:
+    """A pattern of ranks or alphas names what was trained, which may have another path here, or be a parameter."""
+    from peft.utils.other import get_pattern_key
+
+    pattern = settings.get(field) or {}
+    parameters = tuple(f".{name}" for name in settings.get("target_parameters") or ())
+    renamed = {}
+    for stored, ours in modules.items():
+        suffix = ".weight" if f".{stored}.weight".endswith(parameters) else ""
+        for name in (ours, stored):  # the second wins
+            if (key := get_pattern_key(pattern, name + suffix)) in pattern:
+                renamed[re.escape(ours)] = pattern[key]
+    return renamed
+
+
 class DenseAdapters:
     def __init__(self, model: Any, layers_path: str, moe_layers: Collection[int], selection: Selection) -> None:
         self._model = model
@@ -37,7 +52,6 @@ class DenseAdapters:
 
     def _name_in_model(self, name: str) -> str | None:
         """None for what is not ours: the MoE blocks, and multi-token prediction, which the model lacks."""
-        name = name.removeprefix("base_model.model.").replace(".default.", ".")
         if "mtp" in name.split("."):
             return None
         place = _IN_LAYER.search(name)
@@ -48,47 +62,58 @@ class DenseAdapters:
             return None
         return f"{self._layers_path}.{layer}.{place[2]}"
 
-    def _read(self, file: Path) -> dict[str, Any]:
+    def _read(self, file: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        """The tensors by their names in the model, and that name for each module that the file adapts."""
+        tensors, modules = {}, {}
         with safe_open(file, "pt") as stored:
-            names = {name: self._name_in_model(name) for name in stored.keys()}  # noqa: SIM118 (it is no mapping)
-            tensors = {ours: stored.get_tensor(name) for name, ours in names.items() if ours is not None}
+            for key in stored.keys():  # noqa: SIM118 (it is no mapping)
+                name = key.removeprefix("base_model.model.").replace(".default.", ".")
+                if ours := self._name_in_model(name):
+                    tensors[ours] = stored.get_tensor(key)
+                    if ".lora_" in name:
+                        modules[name.partition(".lora_")[0]] = ours.partition(".lora_")[0]
         weights = {name.replace(".base_layer", ""): weight for name, weight in self._model.state_dict().items()}
         for name in [name for name in tensors if ".lora_" not in name]:
             # PEFT saves the embeddings beside an adapter on them, changed or not.
             saved, own = tensors.pop(name), weights.get(name.replace(".base_layer", ""))
             if own is None or not torch.equal(saved.to(own), own):
                 raise UnsupportedError(f"{file}: tensor '{name}' replaces a base tensor, which load_model cannot do")
-        for name in tensors:
+        for name, tensor in tensors.items():
             if f"{name.partition('.lora_')[0]}.weight" not in weights:
                 raise BadFileError(f"{file}: tensor '{name}' is for a module that the model lacks")
-        return tensors
+            if not tensor.to(self._model.dtype).isfinite().all():
+                raise BadFileError(f"{file}: tensor '{name}' has values that are not finite in the model's dtype")
+        return tensors, modules
 
     def stage(self, folder: Path) -> str | None:
         """Loads the adapter's part under a key that no call uses yet. None if it has no such part."""
         file = folder / "adapter_model.safetensors"
-        tensors = self._read(file)
+        tensors, modules = self._read(file)
         if not tensors:
             return None
         key = f"moiety{next(self._numbers)}"
         try:
             with changing_weights():
-                self._inject(key, json.loads((folder / "adapter_config.json").read_text("utf-8-sig")), tensors, file)
+                self._inject(key, tensors, modules, file)
         except BaseException:
             self.discard(key)
             raise
         return key
 
-    def _inject(self, key: str, settings: dict[str, Any], tensors: dict[str, Any], file: Path) -> None:
+    def _inject(self, key: str, tensors: dict[str, Any], modules: dict[str, str], file: Path) -> None:
         try:
             import peft
         except ImportError as error:
             raise UnsupportedError(f"{file}: it adapts modules outside the MoE blocks, which needs PEFT") from error
 
+        settings = json.loads(file.with_name("adapter_config.json").read_text("utf-8-sig"))
         if str(settings.get("init_lora_weights") or True).lower() not in _PLAIN_INITS:
             raise UnsupportedError(f"{file}: with its init_lora_weights, it is for changed base weights")
-        kept = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora", "lora_bias")
+        kept = ("r", "lora_alpha", "use_rslora", "use_dora", "lora_bias")
         config = peft.LoraConfig(
-            target_modules=sorted({name.partition(".lora_")[0] for name in tensors}),
+            target_modules=sorted(modules.values()),
+            rank_pattern=_renamed_pattern(settings, "rank_pattern", modules),
+            alpha_pattern=_renamed_pattern(settings, "alpha_pattern", modules),
             inference_mode=True,
             **{name: settings[name] for name in kept if settings.get(name) is not None},
         )

@@ -35,7 +35,7 @@ class ModuleExperts:
         self.wrappers: Sequence[Any] = ()
         self.adapter_names: Sequence[str] | None = None  # of the present call, where PEFT's hooks do not pass them
         self._parameter_names = self.layout.parameters
-        self._options = options
+        self.options = options
         self._handle = _handles.handle_for(self)
         self._forget_experts()
 
@@ -111,7 +111,7 @@ class ModuleExperts:
             self._forget_experts()
             weights.check_supported(self.module, self.layout)
             config = weights.config_of(self.module, self.layout, top_k)
-            self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self._options)
+            self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self.options)
             self._places = self._find_places(top_k)
             self._copied = self._stamps() if self._experts.copied_bytes else None
         elif self._copied is not None and self._copied != (stamps := self._stamps()):

@@ -64,13 +64,8 @@ class LoadedModel(torch.nn.Module):
         self._selection, self._layers, self._dense_adapters = selection, layers, dense_adapters
 
     def _check_loaded(self, names: Sequence[str], argument: str) -> None:
-        if unknown := [name for name in names if name not in self._selection.ids]:
+        if unknown := [name for name in names if not isinstance(name, str) or name not in self._selection.ids]:
             raise InvalidArgumentError(f"{argument}: no adapter is called {unknown[0]!r}; there are {self.adapters}")
-
-    @torch.compiler.disable
-    def _select(self, names: Sequence[str] | None, generating: bool) -> None:
-        """Never traced, since the layers read this while the graph runs."""
-        self._selection.names, self._selection.generating = names, generating
 
     def _run_with(self, names: Sequence[str], generating: bool, method: Any, *arguments: Any, **keywords: Any) -> Any:
         if isinstance(names, str) or not names:
@@ -78,18 +73,20 @@ class LoadedModel(torch.nn.Module):
         self._check_loaded(names, "adapter_names")
         inputs = [*arguments[:1], *(keywords.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
         check_count(len(names), next((len(tensor) for tensor in inputs if tensor is not None), len(names)))
-        self._select(list(names), generating)
+        self._selection.change(names=list(names), generating=generating)
         try:
             return method(*arguments, **keywords)
         finally:
-            self._select(None, False)
+            self._selection.change(names=None, generating=False)
 
     @staticmethod
-    def forward_over(original: Any) -> Any:
+    def _forward_over(original: Any) -> Any:
         """The model's `forward`. It keeps the signature of transformers' own, which `generate` reads."""
 
         @functools.wraps(original)
         def forward(model: Any, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
+            if keywords.get("output_router_logits"):
+                raise UnsupportedError("output_router_logits: a model from moiety.load_model gives none")
             if adapter_names is None:
                 return original(model, *arguments, **keywords)
             return model._run_with(adapter_names, False, functools.partial(original, model), *arguments, **keywords)
@@ -105,6 +102,7 @@ class LoadedModel(torch.nn.Module):
     def adapters(self) -> list[str]:
         return [name for name in self._selection.ids if name != BASE]
 
+    @torch.compiler.disable
     def load_adapter(
         self,
         source: Source,
@@ -138,6 +136,10 @@ class LoadedModel(torch.nn.Module):
             self.delete_adapter(adapter_name)
             raise
 
+    def add_adapter(self, *arguments: object, **keywords: object) -> None:
+        raise UnsupportedError("a model from moiety.load_model takes adapters from files alone; use load_adapter")
+
+    @torch.compiler.disable
     def delete_adapter(self, adapter_name: str) -> None:
         self._check_loaded([adapter_name], "adapter_name")
         if adapter_name == BASE:
@@ -153,24 +155,25 @@ class LoadedModel(torch.nn.Module):
     def set_adapter(self, adapter_name: str) -> None:
         """Chooses the adapter for calls without `adapter_names`; "__base__" for none."""
         self._check_loaded([adapter_name], "adapter_name")
-        self._selection.active = adapter_name
+        self._selection.change(active=adapter_name)
 
     def active_adapters(self) -> list[str]:
         return [name for name in self.adapters if name == self._selection.active]
 
     def disable_adapters(self) -> None:
-        self._selection.enabled = False
+        self._selection.change(enabled=False)
 
     def enable_adapters(self) -> None:
-        self._selection.enabled = True
+        self._selection.change(enabled=True)
 
     @contextmanager
     def disable_adapter(self) -> Iterator[None]:
-        was_enabled, self._selection.enabled = self._selection.enabled, False
+        was_enabled = self._selection.enabled
+        self.disable_adapters()
         try:
             yield
         finally:
-            self._selection.enabled = was_enabled
+            self._selection.change(enabled=was_enabled)
 
     def _apply(self, change: Any, *arguments: Any, **keywords: Any) -> Any:
         before = torch.empty(0, dtype=self.dtype, device=self.device)

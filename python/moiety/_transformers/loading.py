@@ -39,6 +39,8 @@ def _read_config(folder: Path) -> tuple[Any, Any]:
     config = config_class.from_pretrained(folder)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+        if getattr(part, "output_router_logits", False):  # left on from training
+            part.output_router_logits = False
     multimodal = config.get_text_config() is not config
     classes = (
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if multimodal else transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -102,7 +104,7 @@ class Checkpoint:
         for index, (layers_path, name) in self._places.items():
             block = LoadedBlock(layers[index], selection, returns_pair)
             model.set_submodule(f"{layers_path}.{index}.{name}", block)
-        model.__class__ = _subclass(LoadedModel, self._class, forward=LoadedModel.forward_over(self._class.forward))
+        model.__class__ = _subclass(LoadedModel, self._class, forward=LoadedModel._forward_over(self._class.forward))
         model._adopt(selection, list(layers.values()), DenseAdapters(model, layers_path, moe_layers, selection))
         return model.eval()
 

@@ -3,6 +3,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from .names import BASE, check_count
 
 
@@ -15,6 +17,11 @@ class Selection:
     enabled: bool = True
     names: Sequence[str] | None = None
     generating: bool = False  # which repeats each sequence for beams and samples
+
+    @torch.compiler.disable
+    def change(self, **fields: object) -> None:
+        """The layers read these while a graph runs, and the compiler would put off a write until the graph ends."""
+        vars(self).update(fields)
 
     def for_all(self) -> str | None:
         """The one adapter of the whole batch, or None if it is mixed."""

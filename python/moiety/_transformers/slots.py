@@ -34,7 +34,7 @@ class Slots:
         self._layout = layout
         self._wrappers = wrappers
         # Going through torch's attribute lookup would take longer than the experts do.
-        self._tables = [(wrapper.lora_A._modules, wrapper.lora_B._modules, wrapper.scaling) for wrapper in wrappers]
+        self._tables = [(wrapper.lora_A._modules, wrapper.lora_B._modules, wrapper) for wrapper in wrappers]
         self._copies: dict[Choice, _Copy] = {}
         self._known: list[tuple[str, ...]] = []
 
@@ -57,11 +57,12 @@ class Slots:
 
     def _state(self, choice: Choice) -> list[object]:
         state: list[object] = []
-        for (lora_a, lora_b, scaling), names in zip(self._tables, choice, strict=True):
+        for (lora_a, lora_b, wrapper), names in zip(self._tables, choice, strict=True):
             for name in names:
                 if name in lora_a:
                     a, b = lora_a[name]._parameters["weight"], lora_b[name]._parameters["weight"]
-                    state += stamp(a), stamp(b), scaling[name]
+                    # PEFT may replace the whole table of scalings, or keep them as tensors that it writes to.
+                    state += stamp(a), stamp(b), float(wrapper.scaling[name])
         return state
 
     def _id(self, choice: Choice, in_use: Sequence[Choice]) -> int:

@@ -21,6 +21,7 @@ from .weights import changing_weights, has_interface
 from .wrappers import unwrap
 
 _PEFT_HOOKS = "_enable_peft_forward_hooks"
+_NAMES_HOOK = "_moiety_names_hook"
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,29 @@ def _peft_hooks(tuner: Any, blocks: list[Any], *arguments: Any, **keywords: Any)
             _for_each(blocks, AcceleratedBlock.drop_names)
 
 
+def _refuse_names(model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+    """transformers' models take any keyword, and would ignore this one."""
+    if keywords.get("adapter_names") is not None:
+        raise InvalidArgumentError(
+            "adapter_names: transformers' own model does not take it; call a PeftModel, or use moiety.load_model"
+        )
+
+
+def _hook_names(model: Any, blocks: list[Any]) -> None:
+    tuners = _tuners(model)
+    for tuner in tuners:
+        vars(tuner)[_PEFT_HOOKS] = partial(_peft_hooks, tuner, blocks)
+    if not tuners and _NAMES_HOOK not in vars(model):
+        vars(model)[_NAMES_HOOK] = model.register_forward_pre_hook(_refuse_names, with_kwargs=True)
+
+
+def _unhook_names(model: Any) -> None:
+    for module in model.modules():
+        vars(module).pop(_PEFT_HOOKS, None)
+        if hook := vars(module).pop(_NAMES_HOOK, None):
+            hook.remove()
+
+
 def _place(module: Any, device: Any, on_cpu: set[Any]) -> None:
     """Moves the rest without those, which may not fit there."""
     if module in on_cpu:
@@ -95,12 +119,16 @@ def _return_from_cpu(found: _Found) -> None:
         found.module.to(beside.device)
 
 
-def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], options: Options) -> None:
+def _loaded_layers(model: Any) -> dict[str, str]:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"model: expected a transformers or PEFT model, got {type(model).__name__}")
-    options_to_native(options)
-    if any(isinstance(module, LoadedBlock) for module in model.modules()):
+    return {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedBlock)}
+
+
+def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], options: Options) -> None:
+    if _loaded_layers(model):
         raise InvalidArgumentError("model: it is from moiety.load_model, and runs on moiety already")
+    options_to_native(options)
     everything = list(_find_experts(model))
     if not everything:
         raise UnsupportedError(f"model: {type(model).__name__} has no experts that moiety knows how to run")
@@ -123,6 +151,10 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
         except UnsupportedError as error:
             refused.setdefault(str(error), []).append(found)
             _return_from_cpu(found)
+        except InvalidArgumentError:
+            if block is not None:  # a bad option must not cost it a layer
+                AcceleratedBlock(found.block, found.name, block.experts.options)
+            raise
 
     reasons = "; ".join(
         f"{group[0].path}{f' and {len(group) - 1} more' if group[1:] else ''}: {reason}"
@@ -131,24 +163,24 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
     taken = len(everything) - sum(map(len, refused.values()))
     if not taken:
         raise UnsupportedError(f"moiety can run none of this model's MoE layers. {reasons}")
-    for tuner in _tuners(model):
-        vars(tuner)[_PEFT_HOOKS] = partial(_peft_hooks, tuner, [found.block for found in everything])
+    _hook_names(model, [found.block for found in everything])
     if refused:
         warnings.warn(f"moiety left some MoE layers to transformers. {reasons}", stacklevel=3)
     logging.getLogger("moiety").info("took %d of %d MoE layers: %s", taken, len(everything), accelerated_layers(model))
 
 
 def restore(model: Any) -> None:
+    if _loaded_layers(model):
+        raise InvalidArgumentError("model: it is from moiety.load_model, and has no other experts to go back to")
     for found in _find_experts(model):
         if block := AcceleratedBlock.of(found.block):
             with changing_weights():
                 _return_from_cpu(found)
             block.release()
-    for tuner in _tuners(model):
-        vars(tuner).pop(_PEFT_HOOKS, None)
+    _unhook_names(model)
 
 
 def accelerated_layers(model: Any) -> dict[str, str]:
-    loaded = {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedBlock)}
+    loaded = _loaded_layers(model)
     blocks = {found.path: AcceleratedBlock.of(found.block) for found in _find_experts(model)}
     return loaded | {path: str(block.experts.device) for path, block in blocks.items() if block is not None}
