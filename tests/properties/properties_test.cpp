@@ -31,6 +31,7 @@ std::vector<Case> all_cases() {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
     if (!suits_gpu(scenario.codings) || scenario.sizes.dtype == DType::kF32) continue;
     for (const char* backend : {"cuda", "cuda-sm80"}) cases.push_back({{backend}, scenario});
+    if (scenario.name == "most_bins") continue;  // a small GPU refuses that many
     cases.push_back({{.backend = "cuda-sm80", .shared_kb = "99"}, scenario});
   }
   return cases;

@@ -100,7 +100,7 @@ class Takeover:
         """Leaves moiety's repacked copy as the only one. Whatever then reads SGLang's tensors fails."""
         if self._bound is None:
             return
-        experts, weights = self._bound
+        weights = self._bound[1]
         storages = [matrix.untyped_storage() for matrix in weights.matrices]
         if self._in_place or weights.format is None or not all(each.resizable() for each in storages):
             return
