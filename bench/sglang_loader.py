@@ -47,8 +47,8 @@ def _always(value: Any) -> Callable[..., Any]:
 
 
 def _align(*args: Any) -> None:
-    # The last argument says whether to ignore invalid experts, and the suite has none.
-    import_module("sglang.kernels.ops.moe.moe_align").moe_align_block_size(*args[:-1])
+    # A ninth argument, which only some callers give, says whether to ignore invalid experts. The suite has none.
+    import_module("sglang.kernels.ops.moe.moe_align").moe_align_block_size(*args[:8])
 
 
 def _sum(*args: Any) -> None:
