@@ -12,7 +12,6 @@ from ._arrays import Array, Ids, Kind, as_floats, as_ids, as_written, current_st
 from ._config import ExpertsConfig, Fault, Lora, Requests, Routing
 from ._errors import InvalidArgumentError
 from ._extending import Hook, hook_to_native
-from ._fork import end_threads_before_forks
 from ._handles import handle_for
 
 Adapter = Mapping[str, Lora] | _native.HostAdapter
@@ -95,8 +94,6 @@ class Block(Generic[NativeT]):
         self._handle = handle_for(self)
         self._attached: dict[int, object] = {}
         self._pool_lock = threading.Lock()  # keeps `_attached` in step with the pool
-        if self._gpu < 0:
-            end_threads_before_forks()
 
     @property
     def device(self) -> str:

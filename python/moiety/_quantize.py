@@ -6,7 +6,6 @@ from . import _native
 from ._arrays import Array, kind_of
 from ._block import wait_for
 from ._config import Quantized, number_of
-from ._fork import end_threads_before_forks
 
 RoundedFormat = Literal["int4", "int8", "fp8"]
 
@@ -23,7 +22,6 @@ def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int =
     kind = kind_of(weight, "weight")
     held = kind.held(weight)
     wait_for({"weight": held})
-    end_threads_before_forks()
     codes, scales, numbers = _native.quantize(held, rounding_to_native(format, group_size), 0)
     return Quantized(
         format,

@@ -375,6 +375,20 @@ assert child == 0 or os.waitpid(child, 0)[1] == 0
     assert result.returncode == 0, result.stderr
 
 
+def test_the_first_layer_may_be_made_after_a_fork():
+    program = f"""
+import ctypes, os, signal, numpy as np, moiety
+ctypes.CDLL("libgomp.so.1").GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)  # starts threads, as torch does
+if os.fork() == 0:
+    signal.alarm(30)
+    moiety.Layer.from_pretrained({str(case.model)!r}, {case.layer}, "cpu", threads=2)(np.ones((60, 64), "f4"))
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    result = python("-c", program)
+    assert result.returncode == 0, result.stderr
+
+
 def test_runs_on_the_threads_that_torch_has():
     wanted = torch.get_num_threads()
     torch.set_num_threads(2)
