@@ -36,6 +36,21 @@ TEST_F(CpuBackend, TheVariableCapsTheInstructionSet) {
   EXPECT_STREQ(cpu::chosen_isa().name, widest);
 }
 
+int requests_for_amx = 0;
+std::span<const cpu::Isa> request_amx() {
+  ++requests_for_amx;
+  return cpu::instruction_sets();
+}
+
+TEST_F(CpuBackend, AsksForAmxOnlyIfTheVariableAllowsIt) {
+  for (const auto& [name, requests] : {std::pair{"portable", 0}, {"avx2", 0}, {"avx512", 0}, {"amx", 1}, {"", 1}}) {
+    const IsaCap cap(name);
+    requests_for_amx = 0;
+    cpu::chosen_isa(request_amx);
+    EXPECT_EQ(requests_for_amx, requests) << name;
+  }
+}
+
 TEST_F(CpuBackend, RefusesAnUnknownInstructionSet) {
   const IsaCap cap("avx3");
   EXPECT_TRUE(throws("MOIETY_CPU_ISA is 'avx3'", [&] { ExpertsRig("cpu", config, weights); }));

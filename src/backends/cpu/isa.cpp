@@ -40,14 +40,16 @@ bool obtain_amx() {
 }
 #endif
 
-std::array<Isa, 4> detect() {
+std::array<Isa, 4> detect([[maybe_unused]] bool with_amx) {
   std::array<Isa, 4> sets{{{"portable", &kPortableKernels}, {"avx2"}, {"avx512"}, {"amx"}}};
 #ifdef MOIETY_X86_KERNELS
-  static Kernels amx = kAvx512Kernels;
-  amx.fastest_bf16 = kAmxMultiplier;
   if (has_avx2()) sets[1].kernels = &kAvx2Kernels;
   if (has_avx512()) sets[2].kernels = &kAvx512Kernels;
-  if (obtain_amx()) sets[3].kernels = &amx;
+  if (with_amx && obtain_amx()) {
+    static Kernels amx = kAvx512Kernels;
+    amx.fastest_bf16 = kAmxMultiplier;
+    sets[3].kernels = &amx;
+  }
 #endif
   return sets;
 }
@@ -55,15 +57,18 @@ std::array<Isa, 4> detect() {
 }  // namespace
 
 std::span<const Isa> instruction_sets() {
-  static const auto sets = detect();
+  static const auto sets = detect(true);
   return sets;
 }
 
-const Isa& chosen_isa() {
+const Isa& chosen_isa(std::span<const Isa> (&with_amx)()) {
+  static const auto without_amx = detect(false);
+  const std::string_view amx = without_amx.back().name;
   const char* variable = std::getenv(kIsaVariable);
-  const std::string_view cap = variable == nullptr || *variable == 0 ? instruction_sets().back().name : variable;
-  const Isa* widest = &instruction_sets().front();
-  for (const Isa& isa : instruction_sets()) {
+  const std::string_view cap = variable == nullptr || *variable == 0 ? amx : variable;
+  const std::span<const Isa> sets = cap == amx ? with_amx() : std::span<const Isa>(without_amx);
+  const Isa* widest = &sets.front();
+  for (const Isa& isa : sets) {
     if (isa.kernels != nullptr) widest = &isa;
     if (cap == isa.name) return *widest;
   }

@@ -15,10 +15,12 @@ struct Isa {
   const Kernels* kernels;  ///< null if this processor cannot run them
 };
 
-/// "portable", "avx2", "avx512" and "amx", narrowest first, on every processor.
+/// "portable", "avx2", "avx512" and "amx", narrowest first, on every processor. It asks for AMX, after which Linux
+/// refuses the whole process any small signal stack.
 std::span<const Isa> instruction_sets();
-/// The widest that the processor and kIsaVariable allow. Throws if that names none.
-const Isa& chosen_isa();
+/// The widest that the processor and kIsaVariable allow. Throws if that names none. It calls `with_amx` only if the
+/// variable allows AMX.
+const Isa& chosen_isa(std::span<const Isa> (&with_amx)() = instruction_sets);
 
 /// Its operands are f32.
 const Multiplier& exact_multiplier(const Kernels& kernels, DType weights);
