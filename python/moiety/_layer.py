@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _native
@@ -63,6 +64,11 @@ def _expert_list(local_experts: Iterable[int] | None) -> list[int]:
     return experts
 
 
+def _warn_of(notes: Iterable[str], stacklevel: int) -> None:
+    for note in notes:
+        warnings.warn(note, AssumptionWarning, stacklevel=stacklevel)
+
+
 class Layer(Block[_native.Layer]):
     """A whole MoE block: router, routed experts and shared expert. Without groups, threads may call it at once."""
 
@@ -80,12 +86,12 @@ class Layer(Block[_native.Layer]):
         self._ranks = Ranks(options, getattr(weights.router.weight, "device", "cpu"))
         self._cuts_adapters = False
         with self._ranks.together():
-            arrays = weights_to_native(vars(weights))
+            native_config, arrays = config_to_native(config), weights_to_native(vars(weights))
             native_options = self._ranks.options_to_native(
                 options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
             )
         wait_for(arrays)
-        self._adopt(_native.Layer.create(config_to_native(config), arrays, native_options), arrays, native_options)
+        self._adopt(_native.Layer.create(native_config, arrays, native_options), arrays, native_options)
 
     def _adopt(self, native: _native.Layer, weights: Mapping[str, Any], options: object) -> None:
         self._config = LayerConfig(
@@ -173,13 +179,22 @@ class Layer(Block[_native.Layer]):
 
         It is a PEFT folder, a hub name, what `read_adapter` returned, or a mapping from targets to `Lora`. Where a
         fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
-        `columns` and `gate_up` override that. If it raises, nothing has changed.
+        `columns` and `gate_up` override that. If it raises, nothing has changed; but with groups the warning comes
+        after the change.
         """
-        with self._ranks.together(self._stream()):
-            if isinstance(adapter, (str, os.PathLike)):
+        if isinstance(adapter, (str, os.PathLike)):
+            with self._ranks.together(self._stream()):
                 layout = layout_to_native(orientation, columns, gate_up)
-                adapter = self._read_adapter(adapter, revision, subfolder, layout)
-            elif revision or subfolder or orientation or columns or gate_up:
+                folder = adapter_folder(adapter, revision, subfolder)
+            if not self._ranks.groups:
+                return super().load_adapter(self._read_adapter(folder, layout), id=id)
+            with self._pool_lock:  # in one step, so that the ranks compare their files
+                id, notes = self._native.load_folder(folder, id, layout, self._stream())
+                self._attached.pop(id, None)
+            _warn_of(notes, stacklevel=3)
+            return id
+        with self._ranks.together(self._stream()):
+            if revision or subfolder or orientation or columns or gate_up:
                 raise InvalidArgumentError(
                     "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
                 )
@@ -215,14 +230,12 @@ class Layer(Block[_native.Layer]):
         gate_up: GateUp | None = None,
     ) -> _native.HostAdapter:
         """Reads what `load_adapter` would load into host memory, for `adapter_bytes` and `load_adapter` to take."""
-        return self._read_adapter(source, revision, subfolder, layout_to_native(orientation, columns, gate_up))
+        layout = layout_to_native(orientation, columns, gate_up)
+        return self._read_adapter(adapter_folder(source, revision, subfolder), layout)
 
-    def _read_adapter(
-        self, source: Source, revision: str | None, subfolder: str, layout: _native.Layout
-    ) -> _native.HostAdapter:
-        adapter = self._native.read_adapter(adapter_folder(source, revision, subfolder), layout)
-        for note in adapter.notes:
-            warnings.warn(note, AssumptionWarning, stacklevel=3)
+    def _read_adapter(self, folder: Path, layout: _native.Layout) -> _native.HostAdapter:
+        adapter = self._native.read_adapter(folder, layout)
+        _warn_of(adapter.notes, stacklevel=4)
         return adapter
 
     def part_of(self, adapter: Adapter, /) -> _native.HostAdapter:

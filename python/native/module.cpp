@@ -265,6 +265,21 @@ HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const Lay
   return self.level.read_adapter(folder, to_layout(layout));
 }
 
+nb::list decode_all(const std::vector<std::string>& notes) {
+  nb::list decoded;
+  for (const std::string& note : notes) decoded.append(decode(note));
+  return decoded;
+}
+
+nb::tuple load_folder(Bound<Layer>& self, const Path& folder, std::optional<int> id, const LayoutNumbers& layout,
+                      std::uintptr_t stream) {
+  const LoadedAdapter loaded = [&] {
+    const Unlocked unlocked;
+    return self.level.load_adapter(folder, id, to_layout(layout), to_stream(stream));
+  }();
+  return nb::make_tuple(loaded.id, decode_all(loaded.notes));
+}
+
 HostAdapter part_of(const Bound<Layer>& self, nb::handle targets, std::uintptr_t stream) {
   const Adapter whole = to_adapter(targets);
   const Unlocked unlocked;
@@ -306,6 +321,7 @@ void bind_layer(nb::module_& module) {
           },
           nb::keep_alive<0, 1>())
       .def("read_adapter", read_adapter)
+      .def("load_folder", load_folder, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("part_of", part_of, nb::keep_alive<0, 2>())
       .def("update_weights", update_weights)
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
@@ -334,11 +350,7 @@ nb::tuple read_dense(const Path& folder, int dtype) {
 
 void bind_files(nb::module_& module) {
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
-      .def_prop_ro("notes", [](const HostAdapter& self) {
-        nb::list notes;
-        for (const std::string& note : self.notes) notes.append(decode(note));
-        return notes;
-      });
+      .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
   module.def("files_for_layer", files_for_layer);
   module.def("read_dense_weights", read_dense);
   module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {

@@ -54,6 +54,7 @@ struct LoadedFactors {
   Adapter adapter;
   std::vector<Tensor> storage;
   std::vector<std::string> notes;
+  std::string sample;  ///< of a file's ranks, scales and values for the whole layer: the same bytes for every part
 };
 
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout);

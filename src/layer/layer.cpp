@@ -93,6 +93,17 @@ struct Layer::Impl {
     });
   }
 
+  formats::LoadedFactors read_factors(const std::filesystem::path& folder, const AdapterLayout& layout) const {
+    if (spec == nullptr) {
+      fail(ErrorCode::kUnsupported,
+           "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
+           folder.string());
+    }
+    formats::LoadedFactors factors = formats::load_adapter(folder, *spec, layout);
+    naming(folder, [&] { block.context.pool.rules().check(factors.adapter); });
+    return factors;
+  }
+
   std::unique_lock<std::mutex> lock_workspace() {
     block.context.forwards.refuse_reentry();
     return std::unique_lock(workspace_mutex);
@@ -149,19 +160,15 @@ Layer::~Layer() = default;
 LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::optional<int> id,
                                   const AdapterLayout& layout, Stream stream) {
   AdapterPool::Impl& pool = impl_->block.context.pool;
-  HostAdapter adapter = pool.together(stream, [&] { return read_adapter(folder, layout); });
-  const auto store = [&] { return pool.together(stream, [&] { return pool.store(id, adapter, stream); }); };
-  return {naming(folder, store), std::move(adapter.notes)};
+  formats::LoadedFactors factors = pool.together(stream, [&] { return impl_->read_factors(folder, layout); });
+  const auto store = [&] {
+    return pool.together(stream, [&] { return pool.store(id, factors.adapter, stream, factors.sample); });
+  };
+  return {naming(folder, store), std::move(factors.notes)};
 }
 
 HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout) const {
-  if (impl_->spec == nullptr) {
-    fail(ErrorCode::kUnsupported,
-         "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
-         folder.string());
-  }
-  formats::LoadedFactors factors = formats::load_adapter(folder, *impl_->spec, layout);
-  naming(folder, [&] { impl_->block.context.pool.rules().check(factors.adapter); });
+  formats::LoadedFactors factors = impl_->read_factors(folder, layout);
   return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
 }
 

@@ -79,6 +79,8 @@ void PendingCall::Impl::in_step(Next then, Step step) {
     with_.peers_->abort(error.what());
     throw;
   }
+  // Now, since the next step may be another call's.
+  if (block_.context.on_host() && std::atomic_ref(*block_.context.faults()).exchange(0) != 0) overflowed_ = true;
   next_ = then;
   if (then != Next::kNothing) ++with_.peers_->open_calls;
 }
@@ -252,9 +254,8 @@ void PendingCall::Impl::combine() {
     for (int half = 0; half < with_.halves_; ++half) trips_[half]->finish();
     if (!with_.same_tokens_) finish_own_tokens();
   });
-  const bool overflowed = block_.context.on_host() && std::atomic_ref(*block_.context.faults()).exchange(0) != 0;
   if (declined_) std::rethrow_exception(declined_);
-  if (overflowed) {
+  if (overflowed_) {
     fail(ErrorCode::kInvalidArgument,
          "peer_capacity: more tokens go to one rank, or to one expert, than it has room for; their outputs are NaN");
   }

@@ -47,6 +47,7 @@ class PendingCall::Impl {
   CallMemory memory_;
   Next next_ = Next::kDispatch;
   std::exception_ptr declined_;
+  bool overflowed_ = false;
   ParallelBlock::Scratch scratch_;
   DispatchNeeds planned_;  // what the stages' workspace is enough for
   Batch batch_;            // routed

@@ -10,13 +10,15 @@
 namespace moiety {
 namespace {
 
-Claim describe_change(int id, bool occupied, const SlotEntries& entries, const AdapterRules& rules) {
+Claim describe_change(int id, bool occupied, const SlotEntries& entries, std::string_view sample) {
   Claim claim{text("step: {} an adapter\nadapter id: {}\n", occupied ? "loading" : "unloading", id)};
   for (int target = 0; target < kTargets; ++target) {
-    if (rules.shards(target)) continue;
-    claim.everywhere +=
-        text("rank of the adapter's {}: {}\n", name_of(static_cast<Target>(target)), entries[target].rank);
+    // Other experts may have another rank, or no factors at all.
+    (target < kRoutedTargets ? claim.in_tensor_group : claim.everywhere) +=
+        text("rank and scale of the adapter's {}: {}, {}\n", name_of(static_cast<Target>(target)), entries[target].rank,
+             entries[target].scale);
   }
+  claim.everywhere += sample.empty() ? "adapter's file: none\n" : text("adapter's file: hash {:x}\n", hash_of(sample));
   return claim;
 }
 
@@ -62,7 +64,7 @@ int AdapterPool::Impl::lowest_free_slot() const {
   return static_cast<int>(slot - slots_.begin());
 }
 
-int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream) {
+int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample) {
   check_change(id, stream);
   rules_.check(adapter);
   check_finite_as(rules_.dtype, adapter, stream);
@@ -84,7 +86,7 @@ int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stre
     for (const Transfer& transfer : packed.transfers()) copy(transfer.to, transfer.from, stream);
   }
   commit(slot, {true, std::move(buffer)}, packed.entries(), reuse ? packed.transfers() : std::span<const Transfer>(),
-         stream);
+         stream, sample);
   return slot;
 }
 
@@ -104,8 +106,8 @@ void AdapterPool::Impl::unload(int id, Stream stream) {
 }
 
 void AdapterPool::Impl::commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers,
-                               Stream stream) {
-  if (peers != nullptr) peers->agree(describe_change(id, slot.occupied, entries, rules_), stream);
+                               Stream stream, std::string_view sample) {
+  if (peers != nullptr) peers->agree(describe_change(id, slot.occupied, entries, sample), stream);
   const std::int32_t occupied = slot.occupied ? 1 : 0;
   std::array<Patch, 1 + kTargets + kRoutedTargets> patches;
   std::array<Halves<Factors>, kRoutedTargets> halves;

@@ -17,7 +17,8 @@ class AdapterPool::Impl {
   Impl(const AdapterRules& rules, int capacity, SwapLock& forwards);
 
   /// Into slot `id`, or else the lowest free one.
-  int store(std::optional<int> id, const Adapter& adapter, Stream stream);
+  /// `sample` is that of an adapter's file, for the ranks to compare.
+  int store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample = {});
   void attach(int id, const Adapter& adapter, Stream stream);
   void unload(int id, Stream stream);
 
@@ -55,7 +56,8 @@ class AdapterPool::Impl {
   void check_change(std::optional<int> id, Stream stream) const;
   int lowest_free_slot() const;
   /// Makes the transfers and the slot's new contents visible together, between two forwards.
-  void commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers, Stream stream);
+  void commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers, Stream stream,
+              std::string_view sample = {});
 
   const AdapterRules rules_;
   const Runtime& runtime_;

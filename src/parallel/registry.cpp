@@ -80,6 +80,7 @@ DispatcherPtr make_builtin(const DispatchProblem& problem, std::string_view name
   }
   DispatchProblem gathered = problem;
   gathered.options.capacity *= tensor_ranks(problem.options);
+  gathered.options.peer_capacity *= tensor_ranks(problem.options);
   DispatcherPtr inner;
   if (problem.group != nullptr) {
     inner = name == "standard" ? make_reduction(problem, {.run = tensor_ranks(problem.options)})

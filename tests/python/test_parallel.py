@@ -3,7 +3,9 @@
 import functools
 import itertools
 import os
+import shutil
 import signal
+import tempfile
 import time
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 import torch.distributed as dist
 from helpers import HAS_GPU, TOLERANCE, Case, Problem, token_error
 from ranks import World, on_every_rank
+from safetensors.torch import load_file, save_file
 
 import moiety
 
@@ -106,6 +109,29 @@ def test_fully_sharded_adapters(me, dispatcher):
     for case in map(Case, ["qwen3_moe_layouts", "quant_ct_int4_sym_g32"]):  # the first has shared-outer adapters
         layer = load(me, case, tensor_ranks, fully_sharded_adapters=True, **options)
         check(me, case, layer, dispatcher)
+
+
+@pytest.mark.parametrize("fully_sharded", [False, True])
+@on_every_rank
+def test_shared_outer_arrays_over_act_order_and_cut_groups(of_four, fully_sharded):
+    me, generator = of_four, torch.Generator().manual_seed(0)
+
+    def lora(a_experts, b_experts, outputs, inputs):
+        a, b = (torch.randn(shape, generator=generator) for shape in [(a_experts, 6, inputs), (b_experts, outputs, 6)])
+        return moiety.Lora(a / inputs**0.5, b / 2)
+
+    for case, dispatcher in [(Case("quant_ct_int4_asym_act_order"), "all_gather"), (Case("quant_awq4_g64"), "auto")]:
+        one = alone(me, case)
+        layer = load(me, case, 4, dispatcher=dispatcher, capacity=60, fully_sharded_adapters=fully_sharded)
+        check(me, case, layer, dispatcher)
+        experts, hidden, width = one.num_experts, one.hidden_size, 128  # so four slices cut AWQ's groups of 64
+        adapter = {target: lora(1, experts, width, hidden) for target in ("gate", "up")}
+        adapter["down"] = lora(experts, 1, hidden, width)
+        x = me.tensor(case.x[share_of(me, len(case.x))])
+        assert_close(*(each(x, each.load_adapter(adapter)) - each(x) for each in (layer, one)))
+        outer = {"down": lora(1, 1, hidden, width)}
+        saved = load(me, case, 4).adapter_bytes(outer) - layer.adapter_bytes(outer)
+        assert (saved > 0) == fully_sharded
 
 
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
@@ -339,6 +365,9 @@ def test_a_layer_over_the_callers_tensors(of_two, dispatcher):
     routing = moiety.Routing(me.tensor(problem.ids[mine]), me.tensor(problem.weights[mine]))
     assert_close(layer(me.tensor(problem.x[mine]), 0, replay=routing), problem.expected(adapter)[mine])
 
+    with pytest.raises(moiety.Error, match="rank 1 failed.*scoring" if me.rank == 0 else "scoring"):
+        odd = moiety.LayerConfig(moiety.RouterConfig(scoring="none"), config.experts)
+        moiety.Layer(odd if me.rank == 1 else config, moiety.LayerWeights(router, routed), **options)
     if dispatcher == "standard":
         shared = moiety.ExpertWeights.fused(me.tensor(problem.gate_up[:1]).half(), me.tensor(problem.down[:1]).half())
         with pytest.raises(moiety.InvalidArgumentError, match=f"must hold slice {me.rank} of 2 of the shared expert"):
@@ -394,6 +423,20 @@ def test_exceeding_a_peers_capacity_drops_nothing_silently(of_two):
             layer(x, replay=balanced, out=x)
     assert x[7].isnan().all()
     assert_close(x[:7], expected[:7])
+
+    if not me.on_gpu:  # the error is that call's, and not another's that ends first
+        x, half = me.tensor(case.x[:8]), moiety.Routing(balanced.ids[:4], weights[:4])
+        fits, overflows = layer.dispatch(x[:4], replay=half), layer.dispatch(x, replay=balanced)
+        assert_close(fits.combine(), expected[:4])
+        with pytest.raises(moiety.InvalidArgumentError, match="peer_capacity"):
+            overflows.combine()
+
+
+@on_every_rank
+def test_a_peers_capacity_is_for_each_rank_of_a_tensor_group(of_four):
+    me, case = of_four, Case("qwen3_moe")
+    layer = load(me, case, 2, dispatcher="low_latency", capacity=8, peer_capacity=8)
+    assert_close(layer(me.tensor(case.x[:8]), me.tensor(case.ids[:8])), case.output[:8])
 
 
 @on_every_rank
@@ -504,7 +547,7 @@ def test_adapters_change_on_all_ranks_or_on_none(of_four):
 
     with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter id"):
         layer.load_adapter(case.adapters[0], id=5 if odd else None)
-    with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*rank of the adapter's gate"):
+    with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter's file"):
         layer.replace_adapter(0, case.adapters[3 if odd else 1])
     with pytest.raises(moiety.Error, match="adapter_config.json" if odd else "rank 2 failed: .*adapter_config.json"):
         layer.replace_adapter(0, case.model if odd else case.adapters[1])
@@ -512,6 +555,32 @@ def test_adapters_change_on_all_ranks_or_on_none(of_four):
         layer.unload_adapter(7 if odd else 0)
     assert layer.adapters == [0, 1, 2, 3]
     check(me, case, layer, "all_to_all")
+
+
+@on_every_rank
+def test_adapters_that_differ_are_refused_and_parts_that_differ_are_not(of_two):
+    me, case = of_two, Case("qwen3_moe")
+    layer, x = load(me, case), me.tensor(case.x)
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(case.model.parent / "adapters" / "per_expert_r5", folder, dirs_exist_ok=True)
+        file = f"{folder}/adapter_model.safetensors"
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+
+        # As when the ranks list a folder of adapters in different orders.
+        save_file({name: tensor * (1 + me.rank * ("lora_B" in name)) for name, tensor in tensors.items()}, file)
+        with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter's file"):
+            layer.replace_adapter(0, folder)
+
+        save_file({name: tensor for name, tensor in tensors.items() if ".experts.1." in name}, file)
+        routing = moiety.Routing(me.tensor([[1, 4, 7]] * len(x)), me.tensor([[0.5, 0.3, 0.2]] * len(x)))
+        pair = (layer, alone(me, case))
+        assert_close(*(each(x, each.load_adapter(folder), replay=routing) - each(x, replay=routing) for each in pair))
+    check(me, case, layer, "standard")
+
+    layer = load(me, case, 2, fully_sharded_adapters=True)
+    for rank, scale in [(2 + me.rank, 1), (2, 1 + me.rank)]:
+        with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*scale of the adapter's down"):
+            layer.load_adapter({"down": moiety.Lora(torch.ones(8, rank, 24), torch.ones(8, 64, rank), scale)})
 
 
 @on_every_rank
