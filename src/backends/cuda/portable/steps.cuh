@@ -63,7 +63,8 @@ class MmaSteps {
   template <int Blocks, int N, class Weights>
   __device__ __forceinline__ static void multiply_slice(std::uint32_t tokens, Sums<Shape>& sums, Weights weights) {
     // Unrolled, the largest tile has so few registers to spare that ptxas moves its sums about.
-#pragma unroll(Blocks* N > 192 ? 1 : 4)
+    constexpr int kUnrolled = Blocks * N > 192 ? 1 : 4;
+#pragma unroll kUnrolled
     for (int k = 0; k < 4; ++k) {
       uint4 a[Blocks];
 #pragma unroll
