@@ -109,7 +109,7 @@ template <int Shape>
 void expect_three_stages_in_99_kb() {
   for (const int record_bytes : {0, 2176, 2432, 4224, 4480}) {
     cuda::Job job{.strips_per_shrink = cuda::kMaxStripsPerShrink};
-    job.banks[0].products[0] = {.depth = 64, .groups = 2};
+    job.banks[0].products[0] = {.depth = 64, .cuts = {{.groups = 2}}};
     if (record_bytes > 0) job.banks[0].products[0].records = {.codes = cuda::Codes::kInt8, .bytes = record_bytes};
     cuda::size_stages(cuda::kTileShapes[Shape], 99 << 10,
                       cuda::experts_kernel<DType::kBF16, Shape>().bytes_before_stages, job);

@@ -32,7 +32,7 @@ endfunction()
 moiety_add_experts_kernels(portable "${MOIETY_CUDA_ARCH_FLAGS}" P32x128 P96x128 P128x256)
 if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
   moiety_add_experts_kernels(hopper -gencode=arch=compute_90a,code=sm_90a
-    16x128 96x128 144x256 Q32x256 Q96x256 Q144x256 F32x128 F144x128)
+    16x128 128x128 144x256 Q32x256 Q96x256 Q144x256 F32x128 F144x128)
 endif()
 
 add_subdirectory(exchange)

@@ -11,6 +11,15 @@ namespace moiety::cuda {
 
 enum BankIndex { kRouted, kShared, kBanks };
 enum Phase { kUpPhase, kDownPhase, kPhases };
+/// Whether the tokens are spread over the experts, or crowd on a few. The host does not see the routes, so it sizes the
+/// tickets for both, and the scheduler picks by the plan's count of tiles.
+enum Spread { kEven, kCrowded, kSpreads };
+
+/// values[phase], for an array in registers, which have no run-time index.
+template <class Value>
+MOIETY_HOST_DEVICE Value of_phase(const Value (&values)[kPhases], int phase) {
+  return phase == kUpPhase ? values[kUpPhase] : values[kDownPhase];
+}
 
 inline constexpr int kSliceDepth = 64;  // of K, in an operand tile. A step of the pipeline has one slice or a few
 inline constexpr int kFp8SliceDepth = 2 * kSliceDepth;  // where both operands are FP8
@@ -42,6 +51,12 @@ struct alignas(16) Tile {
   int first_sibling;  // the tiles of one expert are neighbours
   int siblings;
   int strips[kPhases];
+  std::int16_t shrink_size_log2[kPhases];
+
+  MOIETY_HOST_DEVICE int strips_per_shrink(int phase) const { return 1 << of_phase(shrink_size_log2, phase); }
+  MOIETY_HOST_DEVICE int shrinks(int phase) const {
+    return (of_phase(strips, phase) + strips_per_shrink(phase) - 1) >> of_phase(shrink_size_log2, phase);
+  }
 };
 
 /// The strips of a tile that one ticket shrinks.
@@ -112,14 +127,19 @@ struct SliceScales {
   int columns;  // one for each slice, or one for all
 };
 
+/// How a tile's weight rows are cut into tickets.
+struct TicketCut {
+  int groups;  // of warps, that take part in a multiply; fewer make more and shorter tickets
+  int parts;   // their weight rows make one
+  int parts_per_ticket;
+  int tickets;
+};
+
 /// The gate and up product of a bank, or its down product.
 struct Product {
   int depth;     // K; 0 if the bank has no such product
   int features;  // of each matrix
-  int groups;    // of warps, that take part in a multiply; fewer make more and shorter tickets
-  int parts;     // their weight rows make one
-  int parts_per_ticket;
-  int tickets;  // for each tile
+  TicketCut cuts[kSpreads];
   bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
   bool gate_is_second;
   bool follows_up;  // its input is ready when the tile's `Progress::activated` says so
@@ -179,13 +199,14 @@ struct StageSizes {
 struct Job {
   int tokens;
   int tile_rows;
+  int most_crowded_tiles;  // of the routed bank
   StageSizes stages;
-  int steps_of_notice;  // how long before its end a ticket asks for the next
-  int strips_per_shrink;
+  int steps_of_notice;    // how long before its end a ticket asks for the next
+  int strips_per_shrink;  // at most; a power of two
+  int rows_per_shrink;    // the batch's rows, shared among enough shrinks to keep the SMs busy
   int shrinks_per_row;
   int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
   bool follows_operands;     // the kernel before this launch writes only operands, so all else can start beside it
-  bool streams_weights;      // weights that one ticket reads should leave L2 first
   Phase first_phase;         // the phases of this launch
   Phase last_phase;
   Activation activation;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "backends/cuda/runtime/api.hpp"
 
@@ -76,17 +77,22 @@ int choose_groups(const TileShape& shape, const Product& product, Tiles load, in
 }
 
 // A ticket should outlast the scheduler's work on the next, as long as that leaves several for each SM.
-void size_tickets_of(const TileShape& shape, std::int64_t rows, int experts, bool adapted, int sms, Product& product) {
+TicketCut cut_of(const TileShape& shape, const Product& product, Tiles load, int sms) {
   constexpr int kTicketsForEachSm = 6;
   constexpr double kTicketTime = 4000;
-  const std::int64_t tiles = std::max({std::min<std::int64_t>(rows, experts), rows / shape.tile_rows, std::int64_t{1}});
-  const Tiles load{tiles, rows / tiles, adapted ? tiles * (product.paired ? 2 : 1) : 0};
-  product.groups = choose_groups(shape, product, load, sms);
-  product.parts = parts_of(shape, product, product.groups);
-  const auto lasting = static_cast<std::int64_t>(kTicketTime / time_of_part(shape, product, product.groups, load, sms));
-  const std::int64_t most_parts = std::min(lasting, tiles * product.parts / sms / kTicketsForEachSm);
-  product.tickets = static_cast<int>(ceil_div(product.parts, std::max<std::int64_t>(most_parts, 1)));
-  product.parts_per_ticket = ceil_div(product.parts, product.tickets);
+  const int groups = choose_groups(shape, product, load, sms);
+  const int parts = parts_of(shape, product, groups);
+  const auto lasting = static_cast<std::int64_t>(kTicketTime / time_of_part(shape, product, groups, load, sms));
+  const std::int64_t most_parts = std::min(lasting, load.tiles * parts / sms / kTicketsForEachSm);
+  const auto tickets = static_cast<int>(ceil_div(parts, std::max<std::int64_t>(most_parts, 1)));
+  return {groups, parts, ceil_div(parts, tickets), tickets};
+}
+
+std::int64_t expected_tiles(const TileShape& shape, const Bank& bank, std::int64_t rows, Spread spread) {
+  const std::int64_t even =
+      std::max({std::min<std::int64_t>(rows, bank.experts), rows / shape.tile_rows, std::int64_t{1}});
+  if (spread == kEven || bank.experts == 0) return even;
+  return std::clamp<std::int64_t>(bank.top_k * ceil_div(rows, bank.top_k * shape.tile_rows), 1, even);
 }
 
 }  // namespace
@@ -100,7 +106,8 @@ void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stag
   bytes = std::max(bytes, round_up(job.strips_per_shrink, 4) * kStripSliceBytes + shape.tile_rows * kSliceRowBytes);
   for_each_product(job, [&](const Bank& /*bank*/, const Product& product) {
     const auto with_tokens = [&](int group_bytes) {
-      return product.groups * group_bytes + shape.tile_rows * kSliceRowBytes;
+      return std::max(product.cuts[kEven].groups, product.cuts[kCrowded].groups) * group_bytes +
+             shape.tile_rows * kSliceRowBytes;
     };
     bytes = std::max(bytes, with_tokens(shape.group_rows() * kSliceRowBytes));
     if (product.has_records()) bytes = std::max(bytes, shape.batch_slices() * with_tokens(slice_bytes(shape, product)));
@@ -112,24 +119,33 @@ void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stag
 
 void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job) {
   constexpr int kUsualAdapters = 8;
-  std::int64_t input_bytes = 0;
+  const Bank& routed = job.banks[kRouted];
+  job.most_crowded_tiles = static_cast<int>(
+      std::sqrt(expected_tiles(shape, routed, pairs, kEven) * expected_tiles(shape, routed, pairs, kCrowded)));
   std::int64_t strips = 0;
   for_each_product(job, [&](const Bank& bank, Product& product) {
-    const std::int64_t rows = &bank == &job.banks[kRouted] ? pairs : bank.rows;
-    size_tickets_of(shape, rows, bank.experts, job.slots.any(), sms, product);
-    input_bytes = std::max(input_bytes, std::min<std::int64_t>(job.tokens, rows) * bank.products[kUpPhase].depth * 2);
+    const std::int64_t rows = &bank == &routed ? pairs : bank.rows;
+    for (const Spread spread : {kEven, kCrowded}) {
+      const std::int64_t tiles = expected_tiles(shape, bank, rows, spread);
+      const std::int64_t shrinks = job.slots.any() ? tiles * (product.paired ? 2 : 1) : 0;
+      product.cuts[spread] = cut_of(shape, product, {tiles, rows / tiles, shrinks}, sms);
+    }
     strips = std::max(strips, std::min<std::int64_t>(rows, bank.experts * kUsualAdapters) + rows / shape.tile_rows);
   });
   // One SM reads A slowly, so the shrinks should spread over all.
+  const int shrinks = ceil_div(2 * sms, 3);
   job.strips_per_shrink = static_cast<int>(
-      std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(3 * strips, 2 * sms), 1, kMaxStripsPerShrink)));
+      std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(strips, shrinks), 1, kMaxStripsPerShrink)));
+  job.rows_per_shrink =
+      static_cast<int>(std::min<std::int64_t>(ceil_div(pairs, shrinks), kMaxStripsPerShrink * kMostTileRows));
   // About the time that the scheduler needs to have the next work ready.
   job.steps_of_notice = shape.tile_rows <= kNarrowRows ? 1 : 3;
-  // Shrinking just ahead of the multiplies saves reading the input twice, which matters only if it does not stay in L2.
-  job.shrink_lead[kUpPhase] = input_bytes > kRoomInL2 ? 1 : kMaxPlanBlocks;
+  // A slab's rows serve one expert, so shrinking just ahead of its multiplies saves reading them twice. Elsewhere that
+  // gains less than the multiplies lose by waiting.
+  const Product& up = routed.products[kUpPhase];
+  const bool rereads = routed.lookup.slab_counts && up.operand.rows == nullptr && pairs * up.depth * 2 > kRoomInL2;
+  job.shrink_lead[kUpPhase] = rereads ? 1 : kMaxPlanBlocks;
   job.shrink_lead[kDownPhase] = kMaxPlanBlocks;
-  // It pays where memory is the limit, most of all on an H200. With long tiles it costs a little.
-  job.streams_weights = shape.tile_rows < kTileShapes[k144x256].tile_rows;
 }
 
 HeadStart head_start_of(const Job& job) {
@@ -147,7 +163,7 @@ HeadStart head_start_of(const Job& job) {
                                    .row_bytes = block_bytes}
                        : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * (up.is_fp8() ? 1 : 2)};
   // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
-  const std::int64_t bytes = up.has_records() || up.is_fp8() ? 5 << 20 : 20 << 20;
+  const std::int64_t bytes = up.has_records() ? 5 << 20 : 20 << 20;
   const std::int64_t share = bytes / bank.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
   return head;

@@ -70,7 +70,8 @@ Launcher::Launcher(const Problem& problem, Engine engine)
   }
   for_each_product([&](int bank, int phase) {
     if (engine != Engine::kHopper || !plain_[bank][phase].matrices()[0].defined()) return;
-    for (std::size_t i = 0; i < maps_.size(); ++i) maps_[i].of[bank][phase] = tensor_map(plain_[bank][phase], 64 << i);
+    auto& maps = maps_[bank][phase];
+    for (std::size_t i = 0; i < std::size(maps); ++i) maps[i] = tensor_map(plain_[bank][phase], 64 << i);
   });
 }
 
@@ -93,7 +94,10 @@ void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) con
   const ExpertsKernel& kernel = kernels_[&shape - kTileShapes.data()];
   WeightMaps maps;
   for_each_product([&](int bank, int phase) {
-    maps.of[bank][phase] = maps_[job.banks[bank].products[phase].groups * shape.blocks / 2].of[bank][phase];
+    for (int spread = 0; spread < kSpreads; ++spread) {
+      const int groups = job.banks[bank].products[phase].cuts[spread].groups;
+      maps.of[spread][bank][phase] = maps_[bank][phase][groups * shape.blocks / 2];
+    }
   });
   const std::array<const void*, 2> arguments{&job, &maps};
   const std::size_t shared_bytes = kernel.bytes_before_stages + job.stages.count * job.stages.bytes;

@@ -37,7 +37,7 @@ class Launcher {
   PackedWeights packed_[kBanks][kPhases];
   Fp8Scales scales_[kBanks][kPhases][2];  // of plain_, in its order
   std::array<ExpertsKernel, kTileShapes.size()> kernels_;
-  std::array<WeightMaps, 3> maps_{};  // with boxes of 64, 128 and 256 rows
+  CUtensorMap maps_[kBanks][kPhases][3]{};  // with boxes of 64, 128 and 256 rows
 };
 
 }  // namespace moiety::cuda

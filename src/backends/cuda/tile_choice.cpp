@@ -56,7 +56,7 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
   if (problem.quantized() && problem.fp8_activations) return holds(kF32x128) ? kF32x128 : kF144x128;
   if (problem.quantized()) return holds(kQ32x256) ? kQ32x256 : holds(kQ96x256) ? kQ96x256 : kQ144x256;
   if (tokens <= kTileShapes[k16x128].tile_rows) return k16x128;
-  return holds(k96x128) ? k96x128 : k144x256;
+  return holds(k128x128) ? k128x128 : k144x256;
 }
 
 std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu) {

@@ -38,7 +38,7 @@ struct TileShape {
 
 enum TileShapeIndex {
   k16x128,
-  k96x128,
+  k128x128,
   k144x256,
   kQ32x256,
   kQ96x256,
@@ -52,7 +52,7 @@ enum TileShapeIndex {
 
 inline constexpr std::array kTileShapes{
     TileShape{"16x128", Engine::kHopper, Quantized::kRefused, 16, 2, 1, 40},
-    TileShape{"96x128", Engine::kHopper, Quantized::kRefused, 96, 2, 1, 40},
+    TileShape{"128x128", Engine::kHopper, Quantized::kRefused, 128, 2, 1, 40},
     TileShape{"144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50},
     TileShape{"q32x256", Engine::kHopper, Quantized::kDecoded, 32, 4, 1, 50},
     TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},
@@ -68,7 +68,7 @@ static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows
 
 /// The Hopper kernel's second parameter.
 struct WeightMaps {
-  CUtensorMap of[kBanks][kPhases];
+  CUtensorMap of[kSpreads][kBanks][kPhases];
 };
 
 struct ExpertsKernel {

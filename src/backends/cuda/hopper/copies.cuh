@@ -13,15 +13,16 @@ struct BulkCopies {
   const WeightMaps& maps;
 
   __device__ __forceinline__ void prefetch_maps(const Job& job) const {
-    if (lane_index() >= int{kBanks} * kPhases) return;
-    const int bank = lane_index() / kPhases;
+    const int spread = lane_index() / kPhases / kBanks;
+    if (spread >= kSpreads) return;
+    const int bank = lane_index() / kPhases % kBanks;
     const int phase = lane_index() % kPhases;
     const Product& product = job.banks[bank].products[phase];
-    if (product.depth > 0 && !product.has_records()) ptx::prefetch_map(maps.of[bank][phase]);
+    if (product.depth > 0 && !product.has_records()) ptx::prefetch_map(maps.of[spread][bank][phase]);
   }
 
   __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
-    const CUtensorMap* map = &maps.of[work.bank][work.phase];
+    const CUtensorMap* map = &maps.of[work.spread][work.bank][work.phase];
     const int first_row = work.first_group * Shape::kGroupRows;
     const int row = product.paired ? 0 : first_row;
     const int sixteen = product.paired ? first_row / 16 : 0;

@@ -42,10 +42,12 @@ class Epilogue {
     if (bare && work.phase == kDownPhase) {
       RowWriter<Shape, Type, false> writer(staging_, product, work, warp_);
       sums.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
-    } else if (bare && product.paired && !product.gate_is_second && is_plain_silu(job_.activation)) {
+    } else if (bare && product.paired && is_plain_silu(job_.activation)) {
       RowWriter<Shape, Type, true, true> writer(staging_, product, work, warp_);
-      sums.unrolled(rows, [&](Tokens& tokens) {
-        tokens.for_each([](int /*block*/, int /*row*/, float& gate, float& up) { gate = plain_swiglu(gate, up); });
+      sums.unrolled(rows, [&, swapped = product.gate_is_second](Tokens& tokens) {
+        tokens.for_each([&](int /*block*/, int /*row*/, float& first, float& second) {
+          first = plain_swiglu(swapped ? second : first, swapped ? first : second);
+        });
         writer.write(tokens);
       });
     } else if (product.paired) {

@@ -72,9 +72,10 @@ struct alignas(16) Work {
   int strips;        // that it shrinks
   int tile;
   int tile_shrinks;  // how many tickets shrink for this tile and phase
-  bool same_tile;    // as the work before it, which has waited for the inputs
+  Spread spread;
+  bool same_tile;  // as the work before it, which has waited for the inputs
   bool quantized;
-  bool streams;  // its weights should leave L2 first
+  bool streams;  // no other ticket reads its weights, so they should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
 
   __device__ const Product& product(const Job& job) const { return job.banks[bank].products[phase]; }

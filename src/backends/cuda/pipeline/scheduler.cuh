@@ -31,12 +31,14 @@ class Scheduler {
   __device__ void read_plan() {
     const int lane = lane_index();
     block_ = lane < job_.plan.blocks ? job_.plan.summaries[lane] : PlanBlock{};
+    const int tiles = __reduce_add_sync(kAllLanes, block_.bank == kRouted ? block_.tiles : 0);
+    spread_ = tiles <= job_.most_crowded_tiles ? kCrowded : kEven;
     int total = 0;
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
       const bool runs = phase >= job_.first_phase && phase <= job_.last_phase;
       const int shrinks = runs ? block_.shrinks[phase] : 0;
-      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].tickets : 0;
+      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].cuts[spread_].tickets : 0;
       const int shrinks_so_far = inclusive_sum(shrinks);
       const int multiplies_before = inclusive_sum(multiplies) - multiplies;
       const int lead = job_.shrink_lead[phase];
@@ -56,15 +58,13 @@ class Scheduler {
       announce();
       return false;
     }
-    const bool down = ticket >= phase_end_[kUpPhase];
-    const int phase = down ? kDownPhase : kUpPhase;
-    const auto of_phase = [&](const int(&values)[kPhases]) { return down ? values[kDownPhase] : values[kUpPhase]; };
-    const int shrink = ticket - of_phase(first_shrink_ticket_);
-    if (const unsigned found = __ballot_sync(kAllLanes, shrink >= 0 && shrink < of_phase(block_.shrinks))) {
+    const int phase = ticket >= phase_end_[kUpPhase] ? kDownPhase : kUpPhase;
+    const int shrink = ticket - of_phase(first_shrink_ticket_, phase);
+    if (const unsigned found = __ballot_sync(kAllLanes, shrink >= 0 && shrink < of_phase(block_.shrinks, phase))) {
       const int lane = __ffs(found) - 1;
       post_shrink(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_shrink + shrink));
     } else {
-      const int multiply = ticket - of_phase(first_multiply_ticket_);
+      const int multiply = ticket - of_phase(first_multiply_ticket_, phase);
       const int lane = __popc(__ballot_sync(kAllLanes, multiply >= 0)) - 1;
       post_multiplies(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_tile),
                       from_lane(lane, multiply));
@@ -76,7 +76,7 @@ class Scheduler {
     const Shrink shrink = job_.plan.shrinks[phase][index];
     const Tile tile = job_.plan.tiles[shrink.tile];
     const Product& product = job_.banks[bank].products[phase];
-    const int strips = min(strips_of(tile, phase) - shrink.first_strip, job_.strips_per_shrink);
+    const int strips = min(of_phase(tile.strips, phase) - shrink.first_strip, tile.strips_per_shrink(phase));
     StripSource source{};
     if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
     // Only the rows of these strips' adapters take part.
@@ -105,7 +105,8 @@ class Scheduler {
   // A ticket has several parts where one would be over before the next is ready.
   __device__ void post_multiplies(int bank, int phase, int first_tile, int index) {
     const Product& product = job_.banks[bank].products[phase];
-    const int tickets = product.tickets;
+    const TicketCut cut = product.cuts[spread_];
+    const int tickets = cut.tickets;
     int tile_index = first_tile + index / tickets;
     int ticket = index % tickets;
     Tile tile = job_.plan.tiles[tile_index];
@@ -118,14 +119,14 @@ class Scheduler {
       ticket = (turn - first * tickets) / tiles;
       tile = job_.plan.tiles[tile_index];
     }
-    const int strips = strips_of(tile, phase);
-    const int first_part = ticket * product.parts_per_ticket;
-    const int end_part = min(first_part + product.parts_per_ticket, product.parts);
+    const int strips = of_phase(tile.strips, phase);
+    const int first_part = ticket * cut.parts_per_ticket;
+    const int end_part = min(first_part + cut.parts_per_ticket, cut.parts);
     const bool quantized = Shape::kTakesQuantized && (Shape::kFp8Tokens ? product.is_fp8() : product.has_records());
     const int token_pitch = round_up(tile.rows, 16) * kSliceRowBytes;
-    const int tile_slices = tile_step(product, token_pitch);
+    const int tile_slices = tile_step(cut, token_pitch);
     const Run base = quantized
-                         ? Run{product.slices(), quantized_step(product, token_pitch)}
+                         ? Run{product.slices(), quantized_step(product, cut, token_pitch)}
                          : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
     const Run expand{ceil_div(strips, kStripsPerSlice), tile_slices};
     StripSource source{};
@@ -137,8 +138,8 @@ class Scheduler {
         work.expand = expand;
         work.token_pitch = token_pitch;
         work.quantized = quantized;
-        work.groups = product.groups;
-        work.first_group = part * product.groups;
+        work.groups = cut.groups;
+        work.first_group = part * cut.groups;
         work.same_tile = part > first_part;
         work.notice_slice = part + 1 == end_part ? notice_slice(work) : -1;
       }
@@ -164,10 +165,11 @@ class Scheduler {
     work.rows = tile.rows;
     work.expand = {0, 1};
     work.tile = tile_index;
-    work.tile_shrinks = (strips_of(tile, phase) + job_.strips_per_shrink - 1) >> (__ffs(job_.strips_per_shrink) - 1);
+    work.tile_shrinks = tile.shrinks(phase);
     work.same_tile = false;
     work.quantized = false;
-    work.streams = job_.streams_weights && tile.siblings == 1;
+    work.spread = spread_;
+    work.streams = tile.siblings == 1;
   }
 
   /// How many slices of `slice_bytes`, weights and tokens together, make a step.
@@ -176,12 +178,12 @@ class Scheduler {
     return __popc(__ballot_sync(kAllLanes, fits));
   }
   // A power of two, so that it divides a batch of strips.
-  __device__ int tile_step(const Product& product, int token_pitch) const {
-    return 1 << (31 - __clz(step_of(product.groups * Shape::kGroupSliceBytes + token_pitch)));
+  __device__ int tile_step(const TicketCut& cut, int token_pitch) const {
+    return 1 << (31 - __clz(step_of(cut.groups * Shape::kGroupSliceBytes + token_pitch)));
   }
-  __device__ int quantized_step(const Product& product, int token_pitch) const {
+  __device__ int quantized_step(const Product& product, const TicketCut& cut, int token_pitch) const {
     const int group_bytes = Shape::kFp8Tokens ? Shape::kGroupSliceBytes : Shape::kBlocks * product.records.bytes;
-    return step_of(product.groups * group_bytes + token_pitch) & -Shape::kBatchSlices;
+    return step_of(cut.groups * group_bytes + token_pitch) & -Shape::kBatchSlices;
   }
 
   __device__ int notice_slice(const Work& work) const {
@@ -222,9 +224,6 @@ class Scheduler {
     return source;
   }
 
-  __device__ static int strips_of(const Tile& tile, int phase) {
-    return phase == kUpPhase ? tile.strips[kUpPhase] : tile.strips[kDownPhase];
-  }
   __device__ Work& next_work() {
     queues_.work_ring.wait_until_empty(work_at_);
     return queues_.works[work_at_.index];
@@ -241,6 +240,7 @@ class Scheduler {
   Cursor<Queues::kWorks> work_at_;
   Cursor<Queues::kStripBatches> strip_at_;
   PlanBlock block_;
+  Spread spread_;
   int first_shrink_ticket_[kPhases];
   int first_multiply_ticket_[kPhases];
   int phase_end_[kPhases];

@@ -31,7 +31,8 @@ class TokenLoader {
     const Progress& progress = job_.plan.progress[work.tile];
     const bool of_shrinks = lane_index() == 0;
     const int* counter = of_shrinks ? &progress.shrunk[work.phase] : &progress.activated;
-    const int target = of_shrinks ? work.tile_shrinks : job_.banks[work.bank].products[kUpPhase].parts;
+    const int target =
+        of_shrinks ? work.tile_shrinks : job_.banks[work.bank].products[kUpPhase].cuts[work.spread].parts;
     for (;; __nanosleep(32)) {
       const unsigned done = __ballot_sync(kAllLanes, ptx::load_acquire(counter) >= target);
       __syncwarp();

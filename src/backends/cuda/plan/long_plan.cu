@@ -44,6 +44,13 @@ struct TileCut {
   }
 };
 
+/// As many as suit a batch whose tiles are all like this one: crowded experts make few tiles, and need smaller shrinks.
+__device__ int strips_per_shrink(const Job& job, int strips, int rows) {
+  int each = job.strips_per_shrink;
+  while (each > 1 && (each - 1) * rows >= strips * job.rows_per_shrink) each /= 2;
+  return each;
+}
+
 __device__ Share share_of_block(const Job& job) {
   // The shared expert's tickets are the longest, so they come first.
   const int block = blockIdx.x - job.banks[kShared].experts;
@@ -205,6 +212,10 @@ class Planner {
               .first_sibling = first_tile() + totals_.first_tile[expert],
               .siblings = static_cast<int>(cut.tiles)};
     list_strips(bins_of(expert), begin, tile);
+#pragma unroll
+    for (int phase = 0; phase < kPhases; ++phase) {
+      tile.shrink_size_log2[phase] = __ffs(strips_per_shrink(job_, tile.strips[phase], tile.rows)) - 1;
+    }
 
     const int index = first_tile() + local_tile;
     if (lane_index() == 0) {
@@ -215,12 +226,11 @@ class Planner {
     constexpr int kHalf = kWarpSize / kPhases;
     const int phase = lane_index() / kHalf;
     const int lane = lane_index() % kHalf;
-    const unsigned strips = phase == kUpPhase ? tile.strips[kUpPhase] : tile.strips[kDownPhase];
-    const int shrinks = ceil_div(strips, job_.strips_per_shrink);
+    const int shrinks = tile.shrinks(phase);
     const int first = from_lane(phase * kHalf, lane == 0 ? atomicAdd(&totals_.shrinks[phase], shrinks) : 0);
     Shrink* list = job_.plan.shrinks[phase] + first_shrink() + first;
 #pragma unroll 1
-    for (int i = lane; i < shrinks; i += kHalf) list[i] = {index, i * job_.strips_per_shrink};
+    for (int i = lane; i < shrinks; i += kHalf) list[i] = {index, i * tile.strips_per_shrink(phase)};
   }
 
   __device__ void summarize() const {

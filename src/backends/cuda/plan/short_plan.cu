@@ -98,8 +98,9 @@ __device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSiz
       write_strips(bank.products[phase], tile_begin, end - before, counts[phase], key.slot(), row - tile_begin,
                    segment.end - tile_begin);
       tile.strips[phase] = from_lane(tile_end - 1, end) - before;
+      tile.shrink_size_log2[phase] = __ffs(job.strips_per_shrink) - 1;
 
-      const int shrinks = leads_tile ? ceil_div(tile.strips[phase], job.strips_per_shrink) : 0;
+      const int shrinks = leads_tile ? tile.shrinks(phase) : 0;
       const int shrinks_end = inclusive_sum(shrinks);
       Shrink* list = job.plan.shrinks[phase] + bank.first_shrink + shrinks_end - shrinks;
 #pragma unroll 1
