@@ -34,7 +34,6 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
                             {"256 slots", measure_pool_size, {"qwen3", "256x8x2048x512"}, {1, 32, tokens.back()}},
                             {"replace", measure_replace, {"qwen3"}, {1}},
                             {"floors", measure_floors, untuned, tokens}};
-    if (!on_cpu && !kind.quantized()) parts.push_back({"tile choice", measure_tile_choice, untuned, tokens});
     if (kind.format == WeightFormat::kInt4) parts.push_back({"act-order", measure_act_order, shapes, tokens});
     return parts;
   }
@@ -45,16 +44,20 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
     std::vector<std::int64_t> odd{2, 3, 33, 1000};
     if (!on_cpu) odd.push_back(kLongBatch);
     std::vector<Part> parts{{"routes", measure_routes, shapes, tokens},
-                            {"adapters", measure_adapter_kinds, shapes, tokens},
                             {"requests", measure_requests, shapes, prefill},
+                            {"adapters", measure_adapter_kinds, shapes, tokens},
                             {"odd sizes", measure_uniform, shapes, odd}};
     if (!on_cpu) parts.push_back({"capped workspace", measure_capped, shapes, {kLongBatch}});
     if (request.shapes.empty()) parts.push_back({"unusual shapes", measure_uniform, unusual, tokens});
     return parts;
   }
+  if (request.suite == "adapters") {
+    std::erase(tokens, 64);
+    return {{"sweep", measure_adapter_sweep, shapes, tokens}};
+  }
   if (request.suite == "slabs") return {{"slabs", measure_slabs, {"dsv3-ep8", "dsv3-ep32"}, {16, 128}}};
   if (request.suite == "dispatch") return {{"packing", nullptr, {"dsv3"}, {tokens.back()}, measure_packing}};
-  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic, slabs or dispatch, got '{}'",
+  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic, adapters, slabs or dispatch, got '{}'",
        request.suite);
 }
 
@@ -88,6 +91,38 @@ std::unique_ptr<Machine> machine_of(const Request& request) {
   return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads) : cuda_machine(request.device.index);
 }
 
+// In the order of their first use.
+std::vector<std::string> shapes_of(const std::vector<Part>& parts) {
+  std::vector<std::string> shapes;
+  for (const Part& part : parts) {
+    for (const std::string& name : part.shapes) {
+      if (std::ranges::find(shapes, name) == shapes.end()) shapes.push_back(name);
+    }
+  }
+  return shapes;
+}
+
+// The parts share one model, since drawing it takes longer than most of them.
+void measure_shape(const Machine& machine, const Shape& shape, const WeightKind& kind, const std::vector<Part>& parts,
+                   Results& results) {
+  machine.settle();
+  std::optional<Model> model;
+  for (const Part& part : parts) {
+    if (std::ranges::find(part.shapes, shape.name) == part.shapes.end()) continue;
+    results.progress << part.name << ": preparing " << shape.name << std::endl;
+    machine.settle_if_freed();
+    if (part.measure == nullptr) {
+      part.measure_without_weights(machine, shape, kind.dtype, part.tokens, results);
+      continue;
+    }
+    const std::string error = error_of([&] {
+      if (!model) model.emplace(machine, shape, kind);
+      part.measure(*model, part.tokens, results);
+    });
+    if (!error.empty()) results.add(Row{.shape = shape.name, .error = text("{}: {}", part.name, error)});
+  }
+}
+
 }  // namespace
 
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
@@ -109,20 +144,10 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
 
   progress << "measuring the rates of " << machine->name() << std::endl;
   Results results{{machine->name(), request.weights, measure_rates(*machine, kind)}, progress, request.every_tile};
+  results.report.suite = request.suite;
+  results.report.backend = request.backend;
   progress << heading_of(results.report) << std::endl;
-  for (const Part& part : parts) {
-    for (const std::string& shape : part.shapes) {
-      progress << part.name << ": preparing " << shape << std::endl;
-      machine->settle();
-      if (part.measure == nullptr) {
-        part.measure_without_weights(*machine, Shape::parse(shape), kind.dtype, part.tokens, results);
-        continue;
-      }
-      const std::string error =
-          error_of([&] { part.measure(Model(*machine, Shape::parse(shape), kind), part.tokens, results); });
-      if (!error.empty()) results.add(Row{.shape = shape, .error = text("{}: {}", part.name, error)});
-    }
-  }
+  for (const std::string& name : shapes_of(parts)) measure_shape(*machine, Shape::parse(name), kind, parts, results);
   (request.json ? print_json : print_table)(results.report, out);
   return results.report.complete();
 }

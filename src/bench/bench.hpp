@@ -12,7 +12,7 @@ namespace moiety::bench {
 
 struct Request {
   Device device;
-  std::string suite = "standard";  ///< or "costs", "traffic", "slabs"
+  std::string suite = "standard";  ///< or "costs", "traffic", "adapters", "slabs", "dispatch"
   /// Names that Shape::parse knows, or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
   std::vector<std::string> shapes;
   std::vector<std::int64_t> tokens;  ///< empty for the suite's own

@@ -4,7 +4,6 @@
 #include <cmath>
 #include <set>
 
-#include "bench/quantized.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
 
@@ -45,7 +44,7 @@ Values expected_output(const Model& model, const Batches& batches, std::int64_t 
   Values output(input.size());
   for (std::size_t j = 0; j < experts.size(); ++j) {
     const auto project = [&](const Projection& projection, Target target, const Values& x) {
-      const Values base = projection.quantized() ? multiply_quantized(machine, projection, experts[j], x)
+      const Values base = projection.quantized() ? machine.multiply_quantized(projection, experts[j], x)
                                                  : machine.multiply(projection.weight.select(0, experts[j]), x);
       if (adapter < 0) return base;
       const Lora& lora = model.adapter(adapter)[target];
@@ -84,7 +83,8 @@ Forward forward_of(const Experts& experts) {
 }
 
 // Records `forward` over all the batches, replays it once on poisoned memory, and checks that the output is finite.
-Timer finite_timer(const Model& model, const Batches& batches, const Tensor& scratch, const Forward& forward) {
+Timer finite_timer(const Model& model, const Batches& batches, const Tensor& scratch, const Forward& forward,
+                   double* first_us = nullptr) {
   const Machine& machine = model.machine();
   const Runtime& runtime = runtime_of(machine.device());
   const Stream stream = machine.stream();
@@ -95,7 +95,8 @@ Timer finite_timer(const Model& model, const Batches& batches, const Tensor& scr
     for (const Batch& batch : calls) forward(batch, workspace, stream);
   });
   for (const Tensor& tensor : {scratch, batches.output}) runtime.fill(tensor.view().data, 0xFF, tensor.bytes(), stream);
-  replay();
+  const double replay_us = replay();
+  if (first_us != nullptr) *first_us = replay_us / static_cast<double>(batches.count);
 
   std::vector<TensorView> written;
   for (const auto [first, tokens] : batches.live) {
@@ -139,7 +140,7 @@ Timer checked_timer(const Model& model, const Batches& batches, const Experts& e
   return checked_timer(model, batches, batches.workspace_bytes(experts), forward_of(experts));
 }
 
-Timer same_bits_timer(const Model& model, const Batches& batches, const Experts& experts) {
+Timer same_bits_timer(const Model& model, const Batches& batches, const Experts& experts, double* first_us) {
   const auto read_probes = [&] {
     std::vector<Values> rows;
     for (const std::int64_t token : probes_of(batches))
@@ -147,7 +148,8 @@ Timer same_bits_timer(const Model& model, const Batches& batches, const Experts&
     return rows;
   };
   const std::vector<Values> before = read_probes();
-  Timer timer = finite_timer(model, batches, scratch_of(model, batches.workspace_bytes(experts)), forward_of(experts));
+  Timer timer =
+      finite_timer(model, batches, scratch_of(model, batches.workspace_bytes(experts)), forward_of(experts), first_us);
   if (read_probes() != before) fail(ErrorCode::kDevice, "wrong result: a forced tile shape changes a token's bits");
   return timer;
 }

@@ -16,6 +16,7 @@ using Forward = std::function<void(const Batch&, Workspace, Stream)>;
 Timer checked_timer(const Model& model, const Batches& batches, std::size_t workspace_bytes, const Forward& forward);
 Timer checked_timer(const Model& model, const Batches& batches, const Experts& experts);
 /// A cheaper check, for batches whose output is already right: that `experts` give a few tokens the same bits again.
-Timer same_bits_timer(const Model& model, const Batches& batches, const Experts& experts);
+/// `first_us` receives the time for one batch in the checked replay.
+Timer same_bits_timer(const Model& model, const Batches& batches, const Experts& experts, double* first_us = nullptr);
 
 }  // namespace moiety::bench

@@ -52,6 +52,11 @@ std::vector<int> Contenders::load_adapters(const Model& model) {
   return slots;
 }
 
+std::vector<int> Contenders::attach_adapters(const Model& model) {
+  for (auto& [name, twin] : twins_) model.attach_adapters(twin.adapters());
+  return model.attach_adapters(experts_.adapters());
+}
+
 void Contenders::measure(const Model& model, std::int64_t tokens, std::span<const int> slots, const Traffic& traffic,
                          const std::optional<Aim>& aim) const {
   Row row{.shape = model.shape().name,
@@ -62,15 +67,19 @@ void Contenders::measure(const Model& model, std::int64_t tokens, std::span<cons
     const Batches batches(model, tokens, slots, traffic);
     std::vector<Timer> timers{checked_timer(model, batches, experts_)};
     row.floor_us = batches.floor_us(model, results_.report.rates);
+    row.workspace_bytes = batches.workspace_bytes(experts_);
     if (aim) row.target_us = aim->target_us(row.floor_us);
 
-    // A shape that is far behind is timed only once.
+    // A shape that is far behind is timed only once. The check's replay will do, if it is too long to be mostly
+    // start-up.
     constexpr double kFarBehind = 1.3;
+    constexpr double kLongUs = 2000;
     const double estimate = twins_.empty() ? 0 : timers[0]();
     std::vector<std::size_t> close;
     for (const auto& [name, twin] : twins_) {
-      const Timer timer = same_bits_timer(model, batches, twin);
-      row.tiles.emplace_back(name, timer());
+      double first_us = 0;
+      const Timer timer = same_bits_timer(model, batches, twin, &first_us);
+      row.tiles.emplace_back(name, first_us > 2 * estimate + kLongUs ? first_us : timer());
       if (row.tiles.back().second > kFarBehind * estimate) continue;
       close.push_back(row.tiles.size() - 1);
       timers.push_back(timer);

@@ -27,6 +27,8 @@ class Contenders {
 
   /// Puts adapter i of `model`, which has the same weights, into slot i. Returns the slots.
   std::vector<int> load_adapters(const Model& model);
+  /// The same, without copies: see Model::attach_adapters. The model must outlive their use.
+  std::vector<int> attach_adapters(const Model& model);
   /// Checks and times batches of `model`, and adds a row.
   void measure(const Model& model, std::int64_t tokens, std::span<const int> slots, const Traffic& traffic = {},
                const std::optional<Aim>& aim = {}) const;

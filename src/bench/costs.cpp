@@ -1,10 +1,9 @@
 // What features cost: each is timed in turn with a baseline that lacks it.
-#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "bench/check.hpp"
-#include "bench/contenders.hpp"
+#include "bench/suites.hpp"
 #include "bench/timing.hpp"
 #include "moiety/layer.hpp"
 
@@ -14,19 +13,16 @@ namespace {
 constexpr int kRounds = 20;
 constexpr std::uint64_t kRouterSeed = 2000;
 
-/// The feature's, then those of one or more baselines.
-using Timers = std::vector<Timer>;
+/// The feature's, then the baseline's.
+using Timers = std::array<Timer, 2>;
 
-// Against the fastest baseline. Where there are several, `baselines` names them.
 void compare(const Model& model, const Aim& aim, std::int64_t tokens, Results& results,
-             const std::function<Timers()>& prepare, std::span<const char* const> baselines = {}) {
+             const std::function<Timers()>& prepare) {
   Cost cost{.name = aim.name, .shape = model.shape().name, .tokens = tokens};
   cost.error = error_of([&] {
     const std::vector<double> times = interleaved_medians(prepare(), kRounds);
-    const auto fastest = std::min_element(times.begin() + 1, times.end());
     cost.time_us = times[0];
-    cost.baseline_us = *fastest;
-    if (!baselines.empty()) cost.baseline = baselines[fastest - times.begin() - 1];
+    cost.baseline_us = times[1];
     cost.target_us = aim.target_us(cost.baseline_us);
   });
   results.add(cost);
@@ -151,32 +147,8 @@ void measure_replace(const Model& model, TokenCounts /*token_counts*/, Results& 
   });
 }
 
-void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results) {
-  constexpr std::array kTiles{"", "144x256", "96x128", "16x128"};
-  constexpr std::int64_t kMostForShortTiles = 256;
-  std::vector<Contender> contenders;
-  for (const char* tile : kTiles) {
-    const ForcedTile forced(tile);
-    contenders.emplace_back(model);
-  }
-  for (const std::int64_t tokens : token_counts) {
-    const auto entered = std::span(contenders).first(kTiles.size() - (tokens > kMostForShortTiles ? 1 : 0));
-    for (const int adapters : {0, kAdapters}) {
-      const auto prepare = [&] {
-        Timers timers;
-        for (const Contender& contender : entered) timers.push_back(contender.timer(tokens, adapters));
-        return timers;
-      };
-      compare(model, {adapters == 0 ? "tile choice" : "tile choice, with adapters", 1.10}, tokens, results, prepare,
-              std::span(kTiles).subspan(1));
-    }
-  }
-}
-
 void measure_act_order(const Model& model, TokenCounts token_counts, Results& results) {
-  WeightKind kind = model.kind();
-  kind.act_order = true;
-  const Model reordered(model.machine(), model.shape(), kind);
+  const Model reordered = model.with_act_order();
   const Contender with(reordered);
   const Contender without(model);
   for (const std::int64_t tokens : token_counts) {

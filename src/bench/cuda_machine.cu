@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
 #include "bench/cuda_support.cuh"
 #include "core/runtime.hpp"
+#include "core/weight_reader.hpp"
 
 namespace moiety::bench {
 namespace {
@@ -18,12 +20,10 @@ __global__ void fill_random(void* data, DType dtype, std::int64_t count, float d
 }
 
 // One warp for each row.
-__global__ void multiply_rows(const void* matrix, DType dtype, std::int64_t columns, const float* vector,
+__global__ void multiply_rows(WeightReader matrices, std::int64_t expert, std::int64_t columns, const float* vector,
                               float* product) {
   float sum = 0;
-  for (std::int64_t i = threadIdx.x; i < columns; i += kWarp) {
-    sum += load_float(matrix, dtype, blockIdx.x * columns + i) * vector[i];
-  }
+  for (std::int64_t i = threadIdx.x; i < columns; i += kWarp) sum += matrices.value(expert, blockIdx.x, i) * vector[i];
   for (int distance = kWarp / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0U, sum, distance);
   if (threadIdx.x == 0) product[blockIdx.x] = sum;
 }
@@ -50,7 +50,14 @@ class CudaMachine final : public Machine {
     return free;
   }
 
-  void settle() const override { std::this_thread::sleep_for(std::chrono::milliseconds(250)); }
+  void settle() const override {
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+    least_free_ = free_bytes();
+  }
+
+  void settle_if_freed() const override {
+    if (free_bytes() >= least_free_ + (1 << 30)) settle();
+  }
 
   Rates measure_rates(DType dtype) const override { return measure_cuda_rates(*this, dtype, try_cublas_); }
   std::optional<double> measure_fp8_rate() const override {
@@ -67,13 +74,19 @@ class CudaMachine final : public Machine {
   }
 
   std::vector<float> multiply(const TensorView& matrix, std::span<const float> vector) const override {
-    const std::int64_t rows = matrix.shape[0];
-    const std::int64_t columns = matrix.shape[1];
+    return multiply_quantized({.weight = matrix.repeat(0)}, 0, vector);
+  }
+
+  // Plain weights too.
+  std::vector<float> multiply_quantized(const Projection& projection, std::int64_t expert,
+                                        std::span<const float> vector) const override {
+    const std::int64_t rows = projection.out();
+    const std::int64_t columns = projection.in();
     if (scratch_.view().elements() < rows + columns) scratch_ = Tensor(DType::kF32, device_, {rows + columns});
     auto* input = static_cast<float*>(scratch_.view().data);
     std::vector<float> product(rows);
     plain_copy(input, vector.data(), vector.size_bytes());
-    multiply_rows<<<rows, kWarp, 0, stream_.get()>>>(matrix.data, matrix.dtype, columns, input, input + columns);
+    multiply_rows<<<rows, kWarp, 0, stream_.get()>>>(WeightReader(projection), expert, columns, input, input + columns);
     check(cudaGetLastError(), "start the check");
     plain_copy(product.data(), input + columns, rows * sizeof(float));
     check(cudaStreamSynchronize(stream_.get()), "finish the check");
@@ -85,6 +98,7 @@ class CudaMachine final : public Machine {
   }
 
   Timer record(std::function<void()> work) const override {
+    least_free_ = std::min(least_free_, free_bytes());
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, capture(work).get()), "instantiate a graph");
     const Owned<cudaGraphExec_t> replay(executable, cudaGraphExecDestroy);
@@ -116,6 +130,7 @@ class CudaMachine final : public Machine {
   bool try_cublas_;
   Owned<cudaStream_t> stream_;
   mutable Tensor scratch_;
+  mutable std::size_t least_free_ = 0;  // while something was timed, since the last settle
 };
 
 }  // namespace

@@ -16,6 +16,8 @@ inline constexpr std::int64_t kRank = 16;
 struct AdapterForm {
   std::int64_t rank = kRank;
   bool shared_outer = false;  ///< gate's and up's A, and down's B, serve all experts
+
+  bool operator==(const AdapterForm&) const = default;
 };
 
 struct Shape {

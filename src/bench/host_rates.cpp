@@ -9,7 +9,9 @@
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
+#include "backends/cpu/parallel.hpp"
 #include "bench/timing.hpp"
+#include "core/numeric.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -36,14 +38,24 @@ void keep(const T& value) {
 }
 
 // Reads one byte of each cache line, from several places at once: a core's prefetchers follow several streams.
-void read_lines(const std::uint8_t* data, std::int64_t bytes, int streams) {
-  const std::int64_t stream_bytes = bytes / streams;
+// Prefetching into the second cache keeps more lines in flight than loads do, and the layer's kernels use that.
+template <int kStreams, std::int64_t kAheadBytes>
+void read_lines(const std::uint8_t* data, std::int64_t bytes) {
+  const std::int64_t stream_bytes = bytes / kStreams;
   unsigned sum = 0;
   for (std::int64_t offset = 0; offset < stream_bytes; offset += kLineBytes) {
-    for (int stream = 0; stream < streams; ++stream) sum += data[stream * stream_bytes + offset];
+#pragma GCC unroll 8
+    for (int stream = 0; stream < kStreams; ++stream) {
+      const std::uint8_t* line = data + stream * stream_bytes + offset;
+      if (kAheadBytes > 0 && offset + kAheadBytes < stream_bytes) __builtin_prefetch(line + kAheadBytes, 0, 2);
+      sum += *line;
+    }
   }
   keep(sum);
 }
+
+using ReadLines = void (*)(const std::uint8_t*, std::int64_t);
+constexpr ReadLines kWaysToRead[] = {read_lines<1, 0>, read_lines<7, 0>, read_lines<1, 8192>, read_lines<7, 2048>};
 
 std::int64_t cache_bytes() {
 #ifdef _SC_LEVEL3_CACHE_SIZE
@@ -53,32 +65,37 @@ std::int64_t cache_bytes() {
 #endif
 }
 
-// A buffer of which each thread reads its own share.
+// A buffer that the threads read in pieces. They share those out as the layer does, or else one thread that another
+// program displaces would lower the rate, and flatter every ratio to it.
 class Sweep {
  public:
   Sweep(int threads, std::int64_t bytes)
-      : threads_(threads), share_(bytes / threads), buffer_(DType::kU8, {}, {threads, share_}) {
-#pragma omp parallel for num_threads(threads)
-    for (int thread = 0; thread < threads; ++thread) std::memset(start_of(thread), 1, share_);
+      : threads_(threads), pieces_(ceil_div(bytes, kPieceBytes)), buffer_(DType::kU8, {}, {pieces_, kPieceBytes}) {
+    cpu::parallel_for(threads_, pieces_, [&](std::int64_t piece) { std::memset(start_of(piece), 1, kPieceBytes); });
   }
 
   std::size_t bytes() const { return buffer_.bytes(); }
-  void read(int streams) const {
-#pragma omp parallel for num_threads(threads_)
-    for (int thread = 0; thread < threads_; ++thread) read_lines(start_of(thread), share_, streams);
+  void read(ReadLines way) const {
+    cpu::parallel_for(threads_, pieces_, [&](std::int64_t piece) { way(start_of(piece), kPieceBytes); });
   }
 
  private:
-  std::uint8_t* start_of(int thread) const { return static_cast<std::uint8_t*>(buffer_.view().data) + thread * share_; }
+  static constexpr std::int64_t kPieceBytes = 7 * 4097 * kLineBytes;  // seven streams that fall in different cache sets
+
+  std::uint8_t* start_of(std::int64_t piece) const {
+    return static_cast<std::uint8_t*>(buffer_.view().data) + piece * kPieceBytes;
+  }
 
   int threads_;
-  std::int64_t share_;
+  std::int64_t pieces_;
   Tensor buffer_;
 };
 
 double read_bandwidth(int threads, std::size_t most_bytes) {
   const Sweep sweep(threads, std::min<std::int64_t>(std::max<std::int64_t>(512 << 20, 8 * cache_bytes()), most_bytes));
-  return sweep.bytes() / std::min(least_time([&] { sweep.read(1); }), least_time([&] { sweep.read(7); }));
+  double rate = 0;
+  for (const ReadLines way : kWaysToRead) rate = std::max(rate, sweep.bytes() / least_time([&] { sweep.read(way); }));
+  return rate;
 }
 
 // A macro, because a template cannot take its target instruction set from its arguments.
@@ -148,7 +165,7 @@ std::vector<Instruction> usable_instructions([[maybe_unused]] DType dtype) {
 
 std::function<void()> cache_flush(int threads, std::size_t most_bytes) {
   const std::int64_t bytes = std::min<std::int64_t>(std::max<std::int64_t>(64 << 20, 2 * cache_bytes()), most_bytes);
-  return [sweep = std::make_shared<Sweep>(threads, bytes)] { sweep->read(1); };
+  return [sweep = std::make_shared<Sweep>(threads, bytes)] { sweep->read(kWaysToRead[0]); };
 }
 
 Rates measure_host_rates(DType dtype, int threads, std::size_t most_bytes) {

@@ -31,6 +31,8 @@ class Machine {
   virtual std::size_t free_bytes() const = 0;
   /// Call it after freeing gigabytes: a GPU's memory is slower for a moment then.
   virtual void settle() const {}
+  /// Settles if a gigabyte more is free than at some `record` since the last time.
+  virtual void settle_if_freed() const {}
   virtual Rates measure_rates(DType dtype) const = 0;
   /// Operations per µs of FP8 products, if a library can show it.
   virtual std::optional<double> measure_fp8_rate() const { return std::nullopt; }
@@ -40,6 +42,9 @@ class Machine {
                         std::uint64_t seed) const = 0;
   /// A contiguous matrix on the device times a vector on the host, by plain code that shares nothing with a back end.
   virtual std::vector<float> multiply(const TensorView& matrix, std::span<const float> vector) const = 0;
+  /// The same for one expert of a quantised projection. Unless overridden, it must be in host memory.
+  virtual std::vector<float> multiply_quantized(const Projection& projection, std::int64_t expert,
+                                                std::span<const float> vector) const;
   /// The device's own memcpy.
   virtual void plain_copy(void* to, const void* from, std::size_t bytes) const = 0;
   /// On a GPU, captures `work` in a graph and times its replays.

@@ -33,10 +33,13 @@ void fill_codes(const TensorView& codes, WeightFormat format, std::uint64_t seed
   for (std::int64_t i = 0; i < std::ssize(pool); ++i) {
     pool[i] = random_code(format, 2 * i, seed) | (is_four_bit(format) ? random_code(format, 2 * i + 1, seed) << 4 : 0);
   }
-  for (std::int64_t expert = 0; expert < experts; ++expert) {
-    copy(codes.select(0, expert),
-         TensorView::contiguous(&pool[expert], codes.dtype, {}, {codes.shape[1], codes.shape[2]}), stream);
-  }
+  const Tensor on_device(codes.dtype, codes.device, {std::ssize(pool)});
+  copy(on_device, TensorView::contiguous(pool.data(), codes.dtype, {}, {std::ssize(pool)}), stream);
+  TensorView overlapping = codes;
+  overlapping.data = on_device.view().data;
+  overlapping.strides[0] = 1;
+  copy(codes, overlapping, stream);
+  synchronize(codes.device, stream);
 }
 
 void fill_scales(const TensorView& scales, float typical, std::uint64_t seed, Stream stream) {
@@ -93,34 +96,25 @@ Tensor random_group_index(const Machine& machine, const Projection& projection, 
   return index;
 }
 
-std::vector<float> multiply_quantized(const Machine& machine, const Projection& projection, std::int64_t expert,
-                                      std::span<const float> vector) {
-  Projection own = projection;
-  std::vector<Tensor> copies;
-  for (TensorView* view :
-       {&own.weight, &own.quantization.scales, &own.quantization.group_index, &own.quantization.global_scale}) {
-    if (!view->defined()) continue;
-    const TensorView part = view->slice(0, expert, 1);
-    *view = copies.emplace_back(part.dtype, Device(), std::span(part.shape).first(part.ndim));
-    copy(*view, part, machine.stream());
-  }
-  const WeightReader reader(own);
+std::vector<float> Machine::multiply_quantized(const Projection& projection, std::int64_t expert,
+                                               std::span<const float> vector) const {
+  const WeightReader reader(projection);
   std::array<float, 256> unscaled{};
   for (int code = 0; code < std::ssize(unscaled); ++code) {
     unscaled[code] = is_integer(reader.format)             ? static_cast<float>(code - default_zero(reader.format))
                      : reader.format == WeightFormat::kFp8 ? from_e4m3(code)
                                                            : from_e2m1(code);
   }
-  std::vector<std::vector<std::int64_t>> groups(own.quantization.scales.shape[2]);
-  for (std::int64_t i = 0; i < own.in(); ++i) groups[reader.group(0, i)].push_back(i);
-  std::vector<float> product(own.out());
-#pragma omp parallel for if (own.weight.elements() > 1 << 16)
-  for (std::int64_t row = 0; row < own.out(); ++row) {
+  std::vector<std::vector<std::int64_t>> groups(projection.quantization.scales.shape[2]);
+  for (std::int64_t i = 0; i < projection.in(); ++i) groups[reader.group(expert, i)].push_back(i);
+  std::vector<float> product(projection.out());
+#pragma omp parallel for if (projection.out() * projection.in() > 1 << 16)
+  for (std::int64_t row = 0; row < projection.out(); ++row) {
     double sum = 0;
     for (std::int64_t group = 0; group < std::ssize(groups); ++group) {
       float part = 0;
-      for (const std::int64_t i : groups[group]) part += unscaled[reader.code(0, row, i)] * vector[i];
-      sum += part * reader.scale(0, row, group);
+      for (const std::int64_t i : groups[group]) part += unscaled[reader.code(expert, row, i)] * vector[i];
+      sum += part * reader.scale(expert, row, group);
     }
     product[row] = static_cast<float>(sum);
   }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "bench/machine.hpp"
@@ -16,9 +15,5 @@ Projection random_quantized(const Machine& machine, const WeightKind& kind, std:
 
 /// A `group_index` for such a projection, with a random order for each expert.
 Tensor random_group_index(const Machine& machine, const Projection& projection, std::uint32_t seed);
-
-/// As Machine::multiply, for one expert of such a projection. It runs on the host.
-std::vector<float> multiply_quantized(const Machine& machine, const Projection& projection, std::int64_t expert,
-                                      std::span<const float> vector);
 
 }  // namespace moiety::bench

@@ -84,9 +84,8 @@ std::string line_of(const Row& row) {
 std::string line_of(const Cost& cost) {
   const std::string key = text(kCostColumns, cost.name, cost.shape, cost.tokens > 0 ? text("{}", cost.tokens) : "-");
   if (!cost.error.empty()) return key + "  FAILED: " + cost.error;
-  return key + text(" {:>11.1f} {:>11.1f} {:>6.3f} {:>11.1f}  {}{}", cost.time_us, cost.baseline_us,
-                    cost.time_us / cost.baseline_us, cost.target_us, verdict(cost.time_us, cost.target_us),
-                    cost.baseline.empty() ? "" : ", against " + cost.baseline);
+  return key + text(" {:>11.1f} {:>11.1f} {:>6.3f} {:>11.1f}  {}", cost.time_us, cost.baseline_us,
+                    cost.time_us / cost.baseline_us, cost.target_us, verdict(cost.time_us, cost.target_us));
 }
 
 std::string heading_of(const Report& report) {
@@ -124,6 +123,7 @@ void print_json(const Report& report, std::ostream& out) {
   const std::string rows = json_objects(report.rows, [&](const Row& row) {
     std::string fields = text(R"({}, "adapters": {})", case_of(row), row.adapters);
     if (!row.traffic.empty()) fields += R"(, "traffic": )" + json_string(row.traffic);
+    if (row.workspace_bytes > 0) fields += text(R"(, "workspace_bytes": {})", row.workspace_bytes);
     if (row.target_us > 0) fields += text(R"(, "target_us": {:.6g})", row.target_us);
     if (!row.tiles.empty() && row.error.empty()) {
       fields += R"(, "tiles": )" + json_objects(row.tiles, [](const auto& tile) {
@@ -134,7 +134,6 @@ void print_json(const Report& report, std::ostream& out) {
   });
   const std::string costs = json_objects(report.costs, [&](const Cost& cost) {
     return text(R"("name": {}, {})", json_string(cost.name), case_of(cost)) +
-           (cost.baseline.empty() ? "" : R"(, "baseline": )" + json_string(cost.baseline)) +
            json_times({{"time_us", cost.time_us}, {"baseline_us", cost.baseline_us}, {"target_us", cost.target_us}},
                       cost.error);
   });
@@ -142,7 +141,9 @@ void print_json(const Report& report, std::ostream& out) {
     return text(R"("adapters": {}, "cases": {}, "time_over_floor": {:.6g})", entry.first, entry.second.cases,
                 entry.second.value());
   });
-  out << text(R"({{"device": {}, "read_gb_per_s": {:.6g}, "matrix_tflop_per_s": {:.6g}, "matrix_source": {},)",
+  out << text(R"({{"suite": {}, "weights": {}, "backend": {},)", json_string(report.suite), json_string(report.weights),
+              json_string(report.backend));
+  out << text(R"( "device": {}, "read_gb_per_s": {:.6g}, "matrix_tflop_per_s": {:.6g}, "matrix_source": {},)",
               json_string(report.device), report.rates.bytes_per_us / 1e3, report.rates.operations_per_us / 1e6,
               json_string(report.rates.matrix_source));
   if (!report.rates.fp8_source.empty()) {

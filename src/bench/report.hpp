@@ -1,6 +1,7 @@
 // What was measured, and how it is printed.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <iosfwd>
 #include <string>
@@ -22,6 +23,7 @@ struct Row {
   std::string traffic;                                ///< empty for that of the standard suite
   double target_us = 0;                               ///< 0 for none
   std::vector<std::pair<std::string, double>> tiles;  ///< the time with each tile shape forced
+  std::size_t workspace_bytes = 0;
 };
 
 /// A time with a feature against the time without it.
@@ -33,7 +35,6 @@ struct Cost {
   double baseline_us = 0;
   double target_us = 0;
   std::string error;
-  std::string baseline;  ///< the fastest, where there are several
 };
 
 struct Report {
@@ -42,6 +43,8 @@ struct Report {
   Rates rates;
   std::vector<Row> rows;
   std::vector<Cost> costs;
+  std::string suite;
+  std::string backend;  ///< as it was asked for
 
   bool complete() const;
 };

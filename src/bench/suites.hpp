@@ -44,8 +44,6 @@ void measure_routing(const Model& model, TokenCounts token_counts, Results& resu
 void measure_pool_size(const Model& model, TokenCounts token_counts, Results& results);
 /// Replacing an adapter from tensors on the device, against a plain copy of its bytes.
 void measure_replace(const Model& model, TokenCounts token_counts, Results& results);
-/// The GPU's own choice of tile shape for plain weights, against the fastest that can be forced.
-void measure_tile_choice(const Model& model, TokenCounts token_counts, Results& results);
 /// The model's integer weights with act-order, against the same without.
 void measure_act_order(const Model& model, TokenCounts token_counts, Results& results);
 
@@ -55,6 +53,8 @@ void measure_uniform(const Model& model, TokenCounts token_counts, Results& resu
 void measure_routes(const Model& model, TokenCounts token_counts, Results& results);
 /// Adapters of other numbers, ranks and layouts.
 void measure_adapter_kinds(const Model& model, TokenCounts token_counts, Results& results);
+/// No adapter, then more and more of them, then eight of growing rank.
+void measure_adapter_sweep(const Model& model, TokenCounts token_counts, Results& results);
 void measure_requests(const Model& model, TokenCounts token_counts, Results& results);
 /// With a cap on the workspace.
 void measure_capped(const Model& model, TokenCounts token_counts, Results& results);

@@ -18,11 +18,33 @@ void measure_each(const Model& model, TokenCounts token_counts, Contenders& cont
   for (const std::int64_t tokens : token_counts) contenders.measure(model, tokens, slots, traffic, aim_for(tokens));
 }
 
+// Puts other adapters on a model's weights. It frees none before its end, since that would slow the next case.
+class Variants {
+ public:
+  Variants(const Model& model, Results& results) : model_(model), results_(results), contenders_(model, results) {}
+
+  /// Calls `measure(model, contenders, slots)`, or adds a failed row.
+  template <class Measure>
+  void with(const std::string& name, const std::vector<AdapterForm>& forms, Measure measure) {
+    const std::string error = error_of([&] {
+      const Model& adapted = kept_.emplace_back(model_.with_adapters(forms));
+      measure(adapted, contenders_, contenders_.attach_adapters(adapted));
+    });
+    if (!error.empty()) results_.add(Row{.shape = model_.shape().name, .error = error, .traffic = name});
+  }
+
+ private:
+  const Model& model_;
+  Results& results_;
+  std::vector<Model> kept_;
+  Contenders contenders_;
+};
+
 }  // namespace
 
 void measure_routes(const Model& model, TokenCounts token_counts, Results& results) {
   Contenders contenders(model, results);
-  const std::vector<int> slots = contenders.load_adapters(model);
+  const std::vector<int> slots = contenders.attach_adapters(model);
   measure_each(model, token_counts, contenders, slots, {.name = "Zipf routes", .routes = Traffic::kZipf});
   measure_each(model, token_counts, contenders, slots, {.name = "same experts", .routes = Traffic::kSameExperts});
 }
@@ -38,31 +60,46 @@ void measure_adapter_kinds(const Model& model, TokenCounts token_counts, Results
       {"mixed ranks", {{4}, {8}, {8}, {16}, {24}, {32}, {64}, {128}}},
       {"shared-outer", Forms(kAdapters, {.shared_outer = true})},
   };
-  Contenders contenders(model, results);
-  for (const auto& [name, forms] : kinds) {
-    const std::string error = error_of([&, &name = name, &forms = forms] {
-      const Model adapted = model.with_adapters(forms);
-      measure_each(adapted, token_counts, contenders, contenders.load_adapters(adapted), {.name = name});
+  Variants variants(model, results);
+  for (const auto& kind : kinds) {
+    variants.with(kind.first, kind.second,
+                  [&](const Model& adapted, Contenders& contenders, std::span<const int> slots) {
+                    measure_each(adapted, token_counts, contenders, slots, {.name = kind.first});
+                  });
+  }
+}
+
+void measure_adapter_sweep(const Model& model, TokenCounts token_counts, Results& results) {
+  Variants variants(model, results);
+  for (const std::int64_t rank : {kRank, kRank / 2, 2 * kRank, 4 * kRank, 8 * kRank}) {
+    const std::string name = text("rank {}", rank);
+    const auto counts = rank == kRank ? std::vector{0, 1, 2, 4, 8, 16, 32, 64} : std::vector{kAdapters};
+    const std::vector<AdapterForm> forms(counts.back(), {rank});
+    variants.with(name, forms, [&](const Model& adapted, Contenders& contenders, std::span<const int> slots) {
+      for (const std::int64_t tokens : token_counts) {
+        for (const int count : counts) {
+          contenders.measure(adapted, tokens, slots.first(count), {.name = count == 0 ? "no adapter" : name});
+        }
+      }
     });
-    if (!error.empty()) results.add(Row{.shape = model.shape().name, .error = error, .traffic = name});
   }
 }
 
 void measure_uniform(const Model& model, TokenCounts token_counts, Results& results) {
   Contenders contenders(model, results);
-  measure_each(model, token_counts, contenders, contenders.load_adapters(model), {.name = "uniform"});
+  measure_each(model, token_counts, contenders, contenders.attach_adapters(model), {.name = "uniform"});
 }
 
 void measure_requests(const Model& model, TokenCounts token_counts, Results& results) {
   Contenders contenders(model, results);
-  measure_each(model, token_counts, contenders, contenders.load_adapters(model),
+  measure_each(model, token_counts, contenders, contenders.attach_adapters(model),
                {.name = "by request", .by_request = true});
 }
 
 void measure_capped(const Model& model, TokenCounts token_counts, Results& results) {
   constexpr std::size_t kMebibytes = 512;
   Contenders contenders(model, results, kMebibytes << 20);
-  measure_each(model, token_counts, contenders, contenders.load_adapters(model),
+  measure_each(model, token_counts, contenders, contenders.attach_adapters(model),
                {.name = text("{} MiB workspace", kMebibytes)});
 }
 

@@ -16,7 +16,6 @@ struct WeightKind {
   std::int64_t block_rows = 1;
   DType scale_dtype = DType::kBF16;
   bool fp8_activations = false;
-  bool act_order = false;  ///< each expert's inputs fall into their groups in a random order
 
   /// One of the names that `--weights` takes. On a GPU, FP8 weights go with FP8 activations.
   static std::optional<WeightKind> called(std::string_view name, DeviceKind device = DeviceKind::kCpu);

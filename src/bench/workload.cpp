@@ -35,39 +35,46 @@ Model::Model(const Machine& machine, const Shape& shape, const WeightKind& kind)
     weights_.down.weight = random_matrices(shape.experts, shape.hidden, shape.width, 1);
   }
   draw_adapters(std::vector<AdapterForm>(kAdapters));
-  // Last, so that the other tensors have the seeds that they have without it.
-  if (kind.act_order) {
-    weights_.up.quantization.group_index = memory_.emplace_back(random_group_index(machine, weights_.up, 1));
-    weights_.gate.quantization.group_index = weights_.up.quantization.group_index;
-    weights_.down.quantization.group_index = memory_.emplace_back(random_group_index(machine, weights_.down, 2));
-  }
   synchronize(machine.device(), machine.stream());
 }
 
 Model Model::with_adapters(const std::vector<AdapterForm>& forms) const {
   double values = 0;
   for (const AdapterForm& form : forms) values += static_cast<double>(shape_.experts) * shape_.factor_values(form.rank);
-  require_bytes(machine_, text("{} adapters and their copies in a pool", forms.size()),
-                2 * values * size_of(kind_.dtype));
+  require_bytes(machine_, text("{} adapters", forms.size()), values * size_of(kind_.dtype));
   Model model = *this;
   model.draw_adapters(forms);
   return model;
 }
 
+Model Model::with_act_order() const {
+  Model model = *this;
+  ExpertWeights& weights = model.weights_;
+  weights.up.quantization.group_index = model.memory_.emplace_back(random_group_index(machine_, weights.up, 1));
+  weights.gate.quantization.group_index = weights.up.quantization.group_index;
+  weights.down.quantization.group_index = model.memory_.emplace_back(random_group_index(machine_, weights.down, 2));
+  synchronize(machine_.device(), machine_.stream());
+  return model;
+}
+
 void Model::draw_adapters(const std::vector<AdapterForm>& forms) {
   forms_ = forms;
-  adapters_.clear();
-  for (const AdapterForm& form : forms) {
-    const std::int64_t outer = form.shared_outer ? 1 : shape_.experts;
-    const auto inward = [&] {
-      return Lora{random_matrices(outer, form.rank, shape_.hidden, 1),
-                  random_matrices(shape_.experts, shape_.width, form.rank, 0.3F), 2};
-    };
-    Adapter& adapter = adapters_.emplace_back();
-    adapter[Target::kGate] = inward();
-    adapter[Target::kUp] = inward();
-    adapter[Target::kDown] = {random_matrices(shape_.experts, form.rank, shape_.width, 1),
-                              random_matrices(outer, shape_.hidden, form.rank, 0.3F), 2};
+  adapters_.assign(forms.size(), {});
+  // Neighbours of one form are drawn together: a GPU takes longer to allocate a factor than to fill it.
+  for (std::int64_t first = 0, end = 0; first < std::ssize(forms); first = end) {
+    const AdapterForm form = forms[first];
+    while (end < std::ssize(forms) && forms[end] == form) ++end;
+    for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
+      const bool down = target == Target::kDown;
+      const std::int64_t a_count = form.shared_outer && !down ? 1 : shape_.experts;
+      const std::int64_t b_count = form.shared_outer && down ? 1 : shape_.experts;
+      const TensorView a = random_matrices((end - first) * a_count, form.rank, down ? shape_.width : shape_.hidden, 1);
+      const TensorView b =
+          random_matrices((end - first) * b_count, down ? shape_.hidden : shape_.width, form.rank, 0.3F);
+      for (std::int64_t i = 0; i < end - first; ++i) {
+        adapters_[first + i][target] = {a.slice(0, i * a_count, a_count), b.slice(0, i * b_count, b_count), 2};
+      }
+    }
   }
 }
 
@@ -102,6 +109,20 @@ Experts Model::experts(int slots) const { return Experts(config(), weights_, {},
 std::vector<int> Model::load_adapters(AdapterPool& pool) const {
   std::vector<int> slots;
   for (const Adapter& adapter : adapters_) slots.push_back(pool.load(adapter, machine_.stream()));
+  return slots;
+}
+
+std::vector<int> Model::attach_adapters(AdapterPool& pool) const {
+  constexpr std::int64_t kRowMultiple = 8;  // a pool pads rows to it
+  std::vector<int> slots;
+  for (int slot = 0; slot < std::ssize(adapters_); ++slot) {
+    if ((forms_[slot].rank | shape_.hidden | shape_.width) % kRowMultiple == 0) {
+      pool.attach(slot, adapters_[slot], machine_.stream());
+    } else {
+      pool.replace(slot, adapters_[slot], machine_.stream());
+    }
+    slots.push_back(slot);
+  }
   return slots;
 }
 

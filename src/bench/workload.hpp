@@ -21,6 +21,8 @@ class Model {
   static void require_memory(const Machine& machine, const Shape& shape, const WeightKind& kind, std::int64_t tokens);
   /// The same weights, with these adapters.
   Model with_adapters(const std::vector<AdapterForm>& forms) const;
+  /// The same integer weights and adapters, with a random order of inputs for each expert.
+  Model with_act_order() const;
 
   const Machine& machine() const { return machine_; }
   const Shape& shape() const { return shape_; }
@@ -36,6 +38,8 @@ class Model {
   Experts experts(int slots = Options{}.max_adapters) const;
   /// Loads adapter i into slot i, and returns the slots.
   std::vector<int> load_adapters(AdapterPool& pool) const;
+  /// As `load_adapters`, but the pool reads them in place wherever its copy would have the same layout.
+  std::vector<int> attach_adapters(AdapterPool& pool) const;
 
  private:
   TensorView random_matrices(std::int64_t count, std::int64_t rows, std::int64_t columns, float gain);

@@ -146,8 +146,9 @@ struct BenchCommand {
     add_processor(command, device, request.threads);
     add_backend(command, request.backend);
     command
-        .add_option("--suite", request.suite,
-                    "standard, costs (of features), traffic (uneven batches), slabs or dispatch")
+        .add_option(
+            "--suite", request.suite,
+            "standard, costs (of features), traffic (uneven batches), adapters (by number and rank), slabs or dispatch")
         ->type_name("NAME");
     command
         .add_option("--shape", request.shapes,

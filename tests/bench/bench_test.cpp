@@ -91,7 +91,7 @@ TEST(Report, GivesNoTimeForAFailedCase) {
 
 TEST(Request, IsRefusedWithTheReason) {
   const std::pair<Request, const char*> requests[] = {
-      {{.suite = "all"}, "suite: expected standard, costs, traffic, slabs or dispatch, got 'all'"},
+      {{.suite = "all"}, "suite: expected standard, costs, traffic, adapters, slabs or dispatch, got 'all'"},
       {{.shapes = {"llama"}}, "got 'llama'"},
       {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
       {{.shapes = {"2x4x64x32"}}, "at most E"},
@@ -183,9 +183,7 @@ TEST_P(OnDevice, SaysWhatGaveTheFp8Rate) {
 }
 
 TEST_P(OnDevice, ActOrderDiffersByExpertAndIsSharedByGateAndUp) {
-  WeightKind kind = *WeightKind::called("int4");
-  kind.act_order = true;
-  const Model model(*machine_, Shape::parse("2x2x256x256"), kind);
+  const Model model = Model(*machine_, Shape::parse("2x2x256x256"), *WeightKind::called("int4")).with_act_order();
   const TensorView index = model.weights().up.quantization.group_index;
   EXPECT_TRUE(model.weights().gate.quantization.group_index == index);
   const auto first = download<std::int32_t>(index.select(0, 0), machine_->stream());
@@ -197,17 +195,6 @@ TEST_P(OnDevice, TimesActOrderForInt4) {
   std::ostringstream out;
   ASSERT_TRUE(run({device_, "costs", {"2x1x256x256"}, {1}, "int4", 1}, out, out)) << out.str();
   EXPECT_THAT(out.str(), HasSubstr("act-order, with adapters"));
-}
-
-TEST_P(OnDevice, NamesTheFastestTileAndLeavesNoneForced) {
-  const bool was_forced = std::getenv("MOIETY_CUDA_TILE") != nullptr;
-  std::ostringstream progress;
-  Results results{{}, progress};
-  measure_tile_choice(Model(*machine_, Shape::parse("2x1x64x32"), {}), std::array<std::int64_t, 1>{257}, results);
-  ASSERT_TRUE(results.report.complete()) << progress.str();
-  ASSERT_EQ(results.report.costs.size(), 2);
-  for (const Cost& cost : results.report.costs) EXPECT_THAT(cost.baseline, testing::AnyOf("96x128", "144x256"));
-  EXPECT_EQ(std::getenv("MOIETY_CUDA_TILE") != nullptr, was_forced);
 }
 
 TEST_P(OnDevice, MeasuresRates) {
@@ -223,6 +210,7 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   std::ostringstream progress;
   ASSERT_TRUE(run({device_, "costs", {kTiny}, {1, 5}, "fp16", 1, true}, out, progress)) << progress.str();
   const auto json = nlohmann::json::parse(out.str());
+  EXPECT_EQ(json["suite"], "costs");
   ASSERT_EQ(json["rows"].size(), 4);
   const auto& row = json["rows"][3];
   EXPECT_EQ(row["shape"], kTiny);
@@ -233,8 +221,6 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   EXPECT_GT(row["floor_us"], json["rows"][2]["floor_us"]);
   std::set<std::string> names;
   for (const auto& cost : json["costs"]) names.insert(cost["name"].get<std::string>());
-  EXPECT_EQ(names.erase("tile choice") + names.erase("tile choice, with adapters"),
-            device_.kind == DeviceKind::kCpu ? 0 : 2);
   EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
 }
 
@@ -256,6 +242,7 @@ TEST_P(OnDevice, TimesTrafficAndSlabsAgainstTheirTargets) {
   const Model model(*machine_, Shape::parse("2x2x16x8"), {});
   std::ostringstream progress;
   Results results{{.rates = {1, 1}}, progress, true};
+  const bool was_forced = std::getenv("MOIETY_CUDA_TILE") != nullptr;
   for (const auto measure : {measure_routes, measure_adapter_kinds, measure_requests, measure_capped, measure_slabs}) {
     measure(model, std::array<std::int64_t, 1>{3}, results);
   }
@@ -267,9 +254,23 @@ TEST_P(OnDevice, TimesTrafficAndSlabsAgainstTheirTargets) {
   EXPECT_EQ(rows[3]["adapters"], 64);
   EXPECT_EQ(rows[14]["traffic"], "capacity 4096, FP8 input");
   EXPECT_EQ(rows[0].contains("tiles"), device_.kind == DeviceKind::kCuda);
+  EXPECT_EQ(std::getenv("MOIETY_CUDA_TILE") != nullptr, was_forced);
   const auto& measured = results.report.rows;
   EXPECT_DOUBLE_EQ(measured[0].target_us, 1.3 * measured[0].floor_us + 12);
   EXPECT_DOUBLE_EQ(measured[14].target_us, 1.25 * measured[11].floor_us) << "the capacity is no part of the floor";
+}
+
+TEST_P(OnDevice, SweepsTheAdaptersNumberAndRank) {
+  std::ostringstream progress;
+  Results results{{.rates = {1, 1}}, progress};
+  measure_adapter_sweep(Model(*machine_, Shape::parse("2x2x16x8"), {}), std::array<std::int64_t, 1>{3}, results);
+  ASSERT_TRUE(results.report.complete()) << progress.str();
+  const std::vector<Row>& rows = results.report.rows;
+  ASSERT_EQ(rows.size(), 12);
+  EXPECT_EQ(rows[0].adapters, 0);
+  EXPECT_EQ(rows[7].adapters, 64);
+  EXPECT_EQ(rows[11].traffic, "rank 128");
+  EXPECT_DOUBLE_EQ(rows[11].floor_us - rows[0].floor_us, 8 * (rows[4].floor_us - rows[0].floor_us));
 }
 
 TEST_P(OnDevice, ChecksAndTimesPacking) {
