@@ -15,6 +15,10 @@
 
 namespace moiety {
 
+namespace detail {
+struct Failure;
+}
+
 /// Slice `index` of `count` nearly equal ones.
 struct Shard {
   int index = 0;
@@ -116,9 +120,6 @@ class Layer {
   /// The first step of `forward`: routes, and starts to send the tokens. With a group, the workspace may be empty
   /// outside a CUDA graph's capture.
   PendingCall dispatch(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
-  /// In place of `dispatch`, for a rank that cannot make its batch while the others call. It fails as a bad batch
-  /// would.
-  PendingCall decline(const std::string& reason, Stream stream = {}) const;
   /// The router alone: fills `batch.record`, and ignores `batch.output`.
   void route(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
 
@@ -136,6 +137,7 @@ class Layer {
   std::size_t copied_bytes() const;
 
  private:
+  friend struct detail::Failure;
   struct Impl;
   explicit Layer(std::unique_ptr<Impl> impl);
   std::unique_ptr<Impl> impl_;

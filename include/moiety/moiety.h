@@ -2,7 +2,8 @@
  * T is tokens, H the hidden size, I an expert's width, E experts, k experts for each token, r an adapter's rank.
  *
  * A struct that starts with `struct_size` may grow at its end. Start it with its init function, which sets the
- * defaults; a program then runs against later versions of the library without being compiled again. */
+ * defaults; a program then runs against later versions of the library without being compiled again. Other structs keep
+ * their size. A field called `reserved` must be zero: later versions give it a meaning. */
 #ifndef MOIETY_MOIETY_H
 #define MOIETY_MOIETY_H
 
@@ -69,9 +70,15 @@ moiety_status moiety_synchronize(moiety_device device, moiety_stream stream);
 
 /* ---- What a layer computes ---- */
 
-enum { MOIETY_SILU, MOIETY_GELU, MOIETY_GELU_TANH, MOIETY_RELU2 };
-enum { MOIETY_SOFTMAX, MOIETY_TOP_K_SOFTMAX, MOIETY_SIGMOID, MOIETY_PLAIN, MOIETY_SPARSE_MIXER };
-enum { MOIETY_GROUP_MAX, MOIETY_GROUP_TOP_TWO_SUM };
+enum { MOIETY_ACTIVATION_SILU, MOIETY_ACTIVATION_GELU, MOIETY_ACTIVATION_GELU_TANH, MOIETY_ACTIVATION_RELU2 };
+enum {
+  MOIETY_SCORING_SOFTMAX,
+  MOIETY_SCORING_TOP_K_SOFTMAX,
+  MOIETY_SCORING_SIGMOID,
+  MOIETY_SCORING_PLAIN,
+  MOIETY_SCORING_SPARSE_MIXER
+};
+enum { MOIETY_GROUP_SCORE_MAX, MOIETY_GROUP_SCORE_TOP_TWO_SUM };
 
 typedef struct moiety_config {
   size_t struct_size;
@@ -114,6 +121,7 @@ typedef struct moiety_projection {
   moiety_tensor weight; /* [E, out, in], or packed as `quantization` says */
   moiety_tensor bias;   /* [E, out]; optional */
   moiety_quantization quantization;
+  const void* reserved;
 } moiety_projection;
 
 typedef struct moiety_expert_weights {
@@ -142,29 +150,26 @@ typedef struct moiety_batch {
   moiety_tensor input;  /* [T, H] */
   moiety_tensor output; /* [T, H], or [T, k, H] with no_combine; it may be `input` */
   /* Adapters by token, or by request. An id of -1 means none. */
-  moiety_tensor adapter_ids; /* [T] */
-  moiety_tensor seg_indptr;  /* [requests + 1] */
-  moiety_tensor req_to_lora; /* [requests] */
-  moiety_tensor enabled;     /* [slots] */
-  moiety_tensor ranks;       /* [slots] */
+  moiety_tensor adapter_ids;     /* [T] */
+  moiety_tensor seg_indptr;      /* [requests + 1] */
+  moiety_tensor req_to_lora;     /* [requests] */
+  moiety_tensor adapter_enabled; /* [slots] */
+  moiety_tensor adapter_ranks;   /* [slots] */
   /* The routing, [T, k]. The experts alone need it; a whole layer replays it in place of its router. */
   moiety_tensor expert_ids;
   moiety_tensor expert_weights;
-  /* For the experts alone. */
+  /* For the experts alone. With slab_counts the input is E slabs of T / E rows, and there is no routing. */
   moiety_tensor expert_map;     /* the local expert for each id, or -1 */
   moiety_tensor shared_weights; /* [T] */
+  moiety_tensor input_scales;   /* of an E4M3 input: [T, 1] or [T, ceil(H / 128)]; T may be split as [E, T / E] */
+  moiety_tensor slab_counts;    /* [E]: how many rows of each slab are in use. The other rows of the output stay */
+  int64_t expected_pairs;       /* about how many pairs reach these experts, or 0; it affects only the speed */
   /* For a whole layer. */
   moiety_tensor router_logits;  /* [T, E]: used in place of the router's product */
   moiety_tensor record_ids;     /* [T, k]: receives the routing */
   moiety_tensor record_weights; /* [T, k] */
-  /* For the experts alone, with an input of MOIETY_F8_E4M3. */
-  moiety_tensor input_scales; /* [T, 1] or [T, ceil(H / 128)]; with slabs its first axis may be split as [E, T / E] */
-  /* For the experts alone. With slab_counts the input is E slabs of T / E rows, and there is no routing. */
-  moiety_tensor slab_counts; /* [E]: how many rows of each slab are in use. The other rows of the output stay */
-  int64_t expected_pairs;    /* about how many pairs reach these experts, or 0; it affects only the speed */
-  /* For a reduce-scatter: how many of the tokens each of `token_count_ranks` ranks gets. */
-  const int64_t* token_counts;
-  size_t token_count_ranks;
+  const int64_t* token_counts;  /* for a reduce-scatter: how many of the tokens each rank gets */
+  size_t token_count_ranks;     /* how many counts there are */
 } moiety_batch;
 void moiety_batch_init(moiety_batch* batch, size_t struct_size);
 
@@ -177,6 +182,7 @@ typedef struct moiety_hook_call {
   moiety_tensor values; /* f32, to change in place: [T, k, 2I] gate then up ([T, k, I] ungated), or [T, k, H] */
   moiety_stream stream;
   int32_t shared; /* this call is for the shared expert, and k is 1 */
+  int32_t reserved;
 } moiety_hook_call;
 
 /** Anything but MOIETY_OK ends the forward, which returns MOIETY_CALLBACK_FAILED. */
@@ -221,7 +227,7 @@ moiety_status moiety_communicator_check(const moiety_communicator* communicator)
 void moiety_communicator_destroy(moiety_communicator* communicator);
 
 enum { MOIETY_PAYLOAD_PLAIN, MOIETY_PAYLOAD_FP8, MOIETY_PAYLOAD_NVFP4 };
-enum { MOIETY_ALL_REDUCE, MOIETY_REDUCE_SCATTER, MOIETY_NO_REDUCTION };
+enum { MOIETY_REDUCTION_ALL_REDUCE, MOIETY_REDUCTION_REDUCE_SCATTER, MOIETY_REDUCTION_NONE };
 enum { MOIETY_OVERLAP_NONE, MOIETY_OVERLAP_SINGLE_BATCH, MOIETY_OVERLAP_TWO_BATCH };
 
 typedef struct moiety_parallel {
@@ -245,6 +251,12 @@ void moiety_parallel_init(moiety_parallel* parallel, size_t struct_size);
 /** A whole MoE block, or its experts alone. */
 typedef struct moiety_layer moiety_layer;
 
+/** Slice `index` of `count` nearly equal ones. All zero for the default. */
+typedef struct moiety_shard {
+  int32_t index;
+  int32_t count;
+} moiety_shard;
+
 /** Wherever a function takes options, null stands for the defaults. */
 typedef struct moiety_options {
   size_t struct_size;
@@ -253,23 +265,24 @@ typedef struct moiety_options {
   int32_t max_adapters;
   int32_t max_rank;
   int32_t adapters_as_hooks;
+  int32_t fp8_activations;
+  int32_t max_sms;
+  size_t max_workspace_bytes;
   moiety_hook after_gate_up;
   moiety_hook after_down;
   void* hook_user;
-  /* For a whole layer: the routed experts that it holds; none for all. */
-  const int32_t* local_experts;
+  /* For a whole layer. */
+  const int32_t* local_experts; /* the routed experts that it holds; none for all */
   size_t local_expert_count;
+  moiety_shard shard;              /* the slice of their width that it holds; by default all */
+  moiety_shard shared_shard;       /* the shared expert's; by default the same */
+  const moiety_parallel* parallel; /* null for one rank */
   /* For moiety_layer_load. */
   moiety_device device; /* by default a usable GPU, or else the CPU */
   int32_t dtype;        /* by default the checkpoint's */
   int32_t no_combine;
   int32_t quantize;   /* the format to round the routed experts to; by default MOIETY_WEIGHTS_PLAIN, for none */
   int32_t group_size; /* of that format */
-  /* For every layer. */
-  int32_t fp8_activations;
-  int32_t max_sms;
-  size_t max_workspace_bytes;
-  const moiety_parallel* parallel; /* for a whole layer; null for one rank */
 } moiety_options;
 void moiety_options_init(moiety_options* options, size_t struct_size);
 
@@ -323,7 +336,7 @@ moiety_status moiety_combine(moiety_pending_call* call);
 moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch, void* workspace,
                            size_t workspace_bytes, moiety_stream stream);
 
-enum { MOIETY_FAULT_EXPERT_ID = 1, MOIETY_FAULT_ADAPTER_ID = 2, MOIETY_FAULT_OVER_CAPACITY = 4 };
+enum { MOIETY_FAULT_BAD_EXPERT_ID = 1, MOIETY_FAULT_BAD_ADAPTER_ID = 2, MOIETY_FAULT_OVER_CAPACITY = 4 };
 /** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. */
 moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults);
 
@@ -348,6 +361,7 @@ typedef struct moiety_lora {
   float scale;
   moiety_tensor a; /* [E or 1, r, in] */
   moiety_tensor b; /* [E or 1, out, r] */
+  const void* reserved;
 } moiety_lora;
 
 enum { MOIETY_ORIENTATION_STANDARD, MOIETY_ORIENTATION_SWAPPED };

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "moiety/backend.hpp"
+#include "moiety/dispatcher.hpp"
 #include "moiety/error.hpp"
 #include "moiety/experts.hpp"
+#include "moiety/inspect.hpp"
 #include "moiety/layer.hpp"

@@ -44,7 +44,9 @@ class NumPy:
         array = np.asarray(values, order="C")
         if array.dtype.char in "ilq" and array.dtype.isnative:
             return array
-        if array.size and (not np.can_cast(array.dtype, np.int64) or (array.dtype == bool and name != "enabled")):
+        if array.size and (
+            not np.can_cast(array.dtype, np.int64) or (array.dtype == bool and name != "adapter_enabled")
+        ):
             raise InvalidArgumentError(f"{name}: expected integers, got {array.dtype}")
         return array.astype(np.int64)
 
@@ -107,7 +109,7 @@ class Torch:
             tensor = tensor.contiguous()
         if dtype in self.id_types:
             return tensor
-        if dtype.is_floating_point or dtype.is_complex or (dtype == self.torch.bool and name != "enabled"):
+        if dtype.is_floating_point or dtype.is_complex or (dtype == self.torch.bool and name != "adapter_enabled"):
             raise InvalidArgumentError(f"{name}: expected integers, got {dtype}")
         return tensor.long()
 

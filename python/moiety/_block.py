@@ -187,8 +187,8 @@ class Block(Generic[NativeT]):
     def _arrays(
         x: Any,
         adapter_ids: Ids | int | Requests | None,
-        enabled: Ids | None,
-        ranks: Ids | None,
+        adapter_enabled: Ids | None,
+        adapter_ranks: Ids | None,
         routing: Routing | None,
         workspace: Array | None,
     ) -> dict[str, Any]:
@@ -198,10 +198,10 @@ class Block(Generic[NativeT]):
             arrays["req_to_lora"] = as_ids(adapter_ids.req_to_lora, "req_to_lora")
         elif adapter_ids is not None:
             arrays["adapter_ids"] = _token_ids(adapter_ids, x)
-        if enabled is not None:
-            arrays["enabled"] = as_ids(enabled, "enabled")
-        if ranks is not None:
-            arrays["ranks"] = as_ids(ranks, "ranks")
+        if adapter_enabled is not None:
+            arrays["adapter_enabled"] = as_ids(adapter_enabled, "adapter_enabled")
+        if adapter_ranks is not None:
+            arrays["adapter_ranks"] = as_ids(adapter_ranks, "adapter_ranks")
         if routing is not None:
             ids, weights = routing
             arrays["expert_ids"] = as_ids(ids, "expert_ids")

@@ -44,6 +44,7 @@ class Activation:
     """With a gate: f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Without one: f(min(up, limit))."""
 
     kind: ActivationKind = "silu"
+    _: dataclasses.KW_ONLY
     alpha: float = 1.0
     """SiLU is v * sigmoid(alpha * v)."""
     limit: float = math.inf
@@ -54,6 +55,7 @@ class Activation:
 class ExpertsConfig:
     top_k: int
     activation: Activation = dataclasses.field(default_factory=Activation)
+    _: dataclasses.KW_ONLY
     weight_on_input: bool = False
     """The routing weight scales the expert's input in place of its output."""
     routed_scaling_factor: float = 1.0
@@ -71,6 +73,7 @@ class RouterConfig:
     """
 
     scoring: Scoring = "softmax"
+    _: dataclasses.KW_ONLY
     renormalize: bool = False
     groups: int = 1
     top_groups: int = 1
@@ -139,6 +142,7 @@ class RouterWeights:
     """`weight` is [E, H], and the biases are [E]. The shared expert is scaled by sigmoid(`shared_gate` x), [1, H]."""
 
     weight: Array
+    _: dataclasses.KW_ONLY
     bias: Array | None = None
     selection_bias: Array | None = None
     shared_gate: Array | None = None
@@ -151,13 +155,15 @@ class LayerWeights:
     router: RouterWeights
     routed: ExpertWeights
     shared: ExpertWeights | None = None
+    _: dataclasses.KW_ONLY
     latent_in: Array | Quantized | None = None
     latent_out: Array | Quantized | None = None
     latent_in_bias: Array | None = None
     latent_out_bias: Array | None = None
 
 
-class Lora(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Lora:
     """The update scale * B A, with `a` [E, r, in] and `b` [E, out, r]. One without an E axis serves all experts."""
 
     a: Array

@@ -59,8 +59,8 @@ class Experts(Block[_native.Experts]):
         adapter_ids: Ids | int | Requests | None = None,
         *,
         out: ArrayT | None = None,
-        enabled: Ids | None = None,
-        ranks: Ids | None = None,
+        adapter_enabled: Ids | None = None,
+        adapter_ranks: Ids | None = None,
         expert_map: Ids | None = None,
         shared_weights: Array | None = None,
         input_scales: Array | None = None,
@@ -80,7 +80,7 @@ class Experts(Block[_native.Experts]):
         """
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
-        arrays = self._arrays(x, adapter_ids, enabled, ranks, routing, workspace)
+        arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, routing, workspace)
         if expert_map is not None:
             arrays["expert_map"] = as_ids(expert_map, "expert_map")
         if shared_weights is not None:

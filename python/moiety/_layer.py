@@ -136,7 +136,7 @@ class Layer(Block[_native.Layer]):
                 options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
             )
             if quantize is not None:
-                native_options["quantize"] = rounding_to_native(quantize, group_size)
+                native_options["quantize"] = rounding_to_native("quantize", quantize, group_size)
             device_name, layer = _device_name(device), operator.index(layer)
             dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
             folder = model_folder(source, layer, revision, subfolder)
@@ -252,8 +252,8 @@ class Layer(Block[_native.Layer]):
         adapter_ids: Ids | int | Requests | None = None,
         *,
         out: ArrayT | None = None,
-        enabled: Ids | None = None,
-        ranks: Ids | None = None,
+        adapter_enabled: Ids | None = None,
+        adapter_ranks: Ids | None = None,
         router_logits: Array | None = None,
         replay: Routing | None = None,
         record: Routing | None = None,
@@ -263,11 +263,11 @@ class Layer(Block[_native.Layer]):
         """Runs `x` [..., H] on torch's current stream, and returns an array of its kind, dtype and device.
 
         `adapter_ids` holds an id for each token or for each sequence, is one id for all, or is `Requests`; -1 means
-        none. `out` receives the output and may be `x`. Slots whose entry in `enabled` is 0 act as none, and `ranks`
-        limits how many of each slot's ranks are read. `router_logits` [..., E] replaces the router's product, and
-        `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is scratch memory of
-        `workspace_bytes`, for a caller who wants to own it. `token_counts` says how many tokens a reduce-scatter gives
-        each rank; by default nearly equal numbers.
+        none. `out` receives the output and may be `x`. Slots whose entry in `adapter_enabled` is 0 act as none, and
+        `adapter_ranks` limits how many of each slot's ranks are read. `router_logits` [..., E] replaces the router's
+        product, and `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is
+        scratch memory of `workspace_bytes`, for a caller who wants to own it. `token_counts` says how many tokens a
+        reduce-scatter gives each rank; by default nearly equal numbers.
         """
         in_steps = bool(self._ranks.groups) and not (hasattr(x, "is_cuda") and kind_of(x, "x").is_tracing())
         if in_steps or self._ranks.scatters or token_counts is not None:
@@ -275,8 +275,8 @@ class Layer(Block[_native.Layer]):
                 x,
                 adapter_ids,
                 out=out,
-                enabled=enabled,
-                ranks=ranks,
+                adapter_enabled=adapter_enabled,
+                adapter_ranks=adapter_ranks,
                 router_logits=router_logits,
                 replay=replay,
                 record=record,
@@ -285,7 +285,7 @@ class Layer(Block[_native.Layer]):
             ).combine()
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
-        arrays = self._arrays(x, adapter_ids, enabled, ranks, replay, workspace)
+        arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
         if router_logits is not None or record is not None:
             arrays |= self._router_arrays(router_logits, record)
         output: ArrayT = self._output(kind, x, out)
@@ -299,8 +299,8 @@ class Layer(Block[_native.Layer]):
         adapter_ids: Ids | int | Requests | None = None,
         *,
         out: ArrayT | None = None,
-        enabled: Ids | None = None,
-        ranks: Ids | None = None,
+        adapter_enabled: Ids | None = None,
+        adapter_ranks: Ids | None = None,
         router_logits: Array | None = None,
         replay: Routing | None = None,
         record: Routing | None = None,
@@ -312,7 +312,7 @@ class Layer(Block[_native.Layer]):
         try:
             kind = kind_of(x, "x")
             x = kind.floats(x, "x")
-            arrays = self._arrays(x, adapter_ids, enabled, ranks, replay, workspace)
+            arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
             arrays |= self._router_arrays(router_logits, record)
             counts = self._ranks.token_counts(token_counts, math.prod(x.shape[:-1]))
             if self._ranks.scatters and out is None:
@@ -341,12 +341,12 @@ class Layer(Block[_native.Layer]):
         x: Array,
         adapter_ids: Ids | int | Requests | None = None,
         *,
-        enabled: Ids | None = None,
-        ranks: Ids | None = None,
+        adapter_enabled: Ids | None = None,
+        adapter_ranks: Ids | None = None,
         router_logits: Array | None = None,
     ) -> Routing:
         """The router alone. The weights are without `routed_scaling_factor`."""
-        arrays = self._arrays(as_floats(x, "x"), adapter_ids, enabled, ranks, None, None)
+        arrays = self._arrays(as_floats(x, "x"), adapter_ids, adapter_enabled, adapter_ranks, None, None)
         routing = self.empty_routing(x)
         self._native.route(arrays | self._router_arrays(router_logits, routing), self._stream())
         return routing

@@ -1,16 +1,19 @@
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, get_args
 
 from . import _native
 from ._arrays import Array, kind_of
 from ._block import wait_for
 from ._config import Quantized, number_of
+from ._errors import InvalidArgumentError
 
 RoundedFormat = Literal["int4", "int8", "fp8"]
 
 
-def rounding_to_native(format: RoundedFormat, group_size: int) -> dict[str, object]:
+def rounding_to_native(argument: str, format: RoundedFormat, group_size: int) -> dict[str, object]:
+    if format not in (formats := get_args(RoundedFormat)):
+        raise InvalidArgumentError(f"{argument}: expected one of {', '.join(formats)}, got {format!r}")
     return {"format": number_of("format", format), "group_size": group_size}
 
 
@@ -22,7 +25,7 @@ def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int =
     kind = kind_of(weight, "weight")
     held = kind.held(weight)
     wait_for({"weight": held})
-    codes, scales, numbers = _native.quantize(held, rounding_to_native(format, group_size), 0)
+    codes, scales, numbers = _native.quantize(held, rounding_to_native("format", format, group_size), 0)
     return Quantized(
         format,
         kind.wrap(codes),

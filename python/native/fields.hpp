@@ -80,8 +80,8 @@ void for_each_field(AdapterChoice& choice, auto visit) {
   visit("adapter_ids", choice.ids, Role{.trailing = 0, .ids = Role::kAdapterIds});
   visit("seg_indptr", choice.seg_indptr, Role{.ids = Role::kSegments});
   visit("req_to_lora", choice.req_to_lora, Role{.ids = Role::kAdapterIds});
-  visit("enabled", choice.enabled, Role{});
-  visit("ranks", choice.ranks, Role{});
+  visit("adapter_enabled", choice.enabled, Role{});
+  visit("adapter_ranks", choice.ranks, Role{});
 }
 
 void for_each_field(Routing& routing, auto visit) {

@@ -13,8 +13,7 @@
 
 #include "call.hpp"
 #include "callbacks.hpp"
-#include "moiety/dense.hpp"
-#include "moiety/inspect.hpp"
+#include "moiety/detail/dense.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
 #include "parallel.hpp"
@@ -336,9 +335,9 @@ void bind_layer(nb::module_& module) {
 }
 
 nb::tuple read_dense(const Path& folder, int dtype) {
-  const DenseWeights weights = [&] {
+  const detail::DenseWeights weights = [&] {
     const Unlocked unlocked;
-    return read_dense_weights(folder, static_cast<DType>(dtype));
+    return detail::read_dense_weights(folder, static_cast<DType>(dtype));
   }();
   std::map<std::string, View> views;
   for (const auto& [name, values] : weights.dequantized) {

@@ -8,6 +8,8 @@
 #include <cstring>
 #include <utility>
 
+#include "moiety/detail/failure.hpp"
+#include "moiety/dispatcher.hpp"
 #include "moiety/error.hpp"
 
 namespace moiety::python {
@@ -214,7 +216,7 @@ void Steps::dispatch() {
 }
 
 void Steps::decline(const std::string& reason) {
-  resumed([&] { pending_ = layer_.decline(reason, stream_); });
+  resumed([&] { pending_ = detail::Failure::decline(layer_, reason, stream_); });
 }
 
 void Steps::run_experts() {
@@ -240,7 +242,7 @@ void bind_parallel(nb::module_& module) {
   module.def("report_failure", [](const nb::dict& values, const std::string& reason, std::uintptr_t stream) {
     const ParallelOptions options = to_parallel_options(values);
     const Unlocked unlocked;
-    report_failure(options, reason, {reinterpret_cast<void*>(stream)});
+    detail::Failure::report(options, reason, {reinterpret_cast<void*>(stream)});
   });
   module.def("dispatcher_names", dispatcher_names);
   module.def("register_dispatcher", [](const std::string& name, nb::object start, bool same_tokens) {

@@ -33,6 +33,7 @@ Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
   Adapter adapter;
   for (std::size_t i = 0; i < count; ++i) {
     const moiety_lora& lora = required(loras, "loras")[i];
+    check_reserved(lora, "loras");
     const Target target = to_enum(lora.target, Target::kLatentOut, "target");
     if (adapter[target].defined())
       fail(ErrorCode::kInvalidArgument, "loras: the target {} is given twice", name_of(target));

@@ -10,8 +10,8 @@ namespace {
 static_assert(MOIETY_MAX_DIMS == TensorView::kMaxDims);
 static_assert(MOIETY_F8_E8M0 == static_cast<int>(DType::kF8E8M0));
 static_assert(MOIETY_WEIGHTS_FP4 == static_cast<int>(WeightFormat::kFp4));
-static_assert(MOIETY_RELU2 == static_cast<int>(ActivationKind::kRelu2));
-static_assert(MOIETY_SPARSE_MIXER == static_cast<int>(Scoring::kSparseMixer));
+static_assert(MOIETY_ACTIVATION_RELU2 == static_cast<int>(ActivationKind::kRelu2));
+static_assert(MOIETY_SCORING_SPARSE_MIXER == static_cast<int>(Scoring::kSparseMixer));
 
 void pair_numbers(const moiety_quantization& c, Quantization& form) {
   form = {to_enum(c.format, WeightFormat::kFp4, "quantization.format"),
@@ -29,6 +29,7 @@ void pair_numbers(moiety_quantization& c, const Quantization& form) {
 
 void pair_weights(auto& c, auto& weights, auto pair) {
   const auto projection = [&](auto& c_side, auto& side, const char* name) {
+    check_reserved(c_side, name);
     pair(c_side.weight, side.weight, name);
     pair(c_side.bias, side.bias, name);
     pair_numbers(c_side.quantization, side.quantization);
@@ -57,8 +58,8 @@ void pair_common(auto& c, auto& batch, auto& routing, auto pair) {
   pair(c.adapter_ids, batch.adapters.ids, "adapter_ids");
   pair(c.seg_indptr, batch.adapters.seg_indptr, "seg_indptr");
   pair(c.req_to_lora, batch.adapters.req_to_lora, "req_to_lora");
-  pair(c.enabled, batch.adapters.enabled, "enabled");
-  pair(c.ranks, batch.adapters.ranks, "ranks");
+  pair(c.adapter_enabled, batch.adapters.enabled, "adapter_enabled");
+  pair(c.adapter_ranks, batch.adapters.ranks, "adapter_ranks");
   pair(c.expert_ids, routing.ids, "expert_ids");
   pair(c.expert_weights, routing.weights, "expert_weights");
 }
@@ -107,6 +108,7 @@ moiety_tensor to_c(const TensorView& view) {
 
 LayerConfig from_c(const moiety_config* given) {
   const moiety_config c = read_struct(given, "config", moiety_config_init);
+  check_reserved(c, "config");
   return {.router = {.scoring = to_enum(c.scoring, Scoring::kSparseMixer, "scoring"),
                      .renormalize = c.renormalize != 0,
                      .groups = c.groups,

@@ -27,6 +27,14 @@ std::size_t size_of_struct(const Struct* given, const char* name) {
   return size;
 }
 
+[[noreturn]] inline void refuse_later_field(const char* name) {
+  fail(ErrorCode::kUnsupported, "{}: it sets a field that moiety {} does not have", name, moiety_version());
+}
+
+void check_reserved(const auto& given, const char* name) {
+  if (given.reserved) refuse_later_field(name);
+}
+
 /// Fields that the caller's struct lacks keep their defaults. Those that ours lacks must be unset.
 template <class Struct>
 Struct read_struct(const Struct* given, const char* name, void (*init)(Struct*, std::size_t)) {
@@ -34,7 +42,7 @@ Struct read_struct(const Struct* given, const char* name, void (*init)(Struct*, 
   const std::size_t known = std::min(size, sizeof(Struct));
   const auto* bytes = reinterpret_cast<const unsigned char*>(given);
   if (std::any_of(bytes + known, bytes + size, [](unsigned char byte) { return byte != 0; })) {
-    fail(ErrorCode::kUnsupported, "{}: it sets a field that moiety {} does not have", name, moiety_version());
+    refuse_later_field(name);
   }
   Struct result;
   init(&result, sizeof(Struct));

@@ -11,7 +11,12 @@ using namespace moiety::c_api;
 
 namespace {
 
-static_assert(MOIETY_FAULT_EXPERT_ID == int{kBadExpertId} && MOIETY_FAULT_ADAPTER_ID == int{kBadAdapterId});
+static_assert(MOIETY_FAULT_BAD_EXPERT_ID == int{kBadExpertId} && MOIETY_FAULT_BAD_ADAPTER_ID == int{kBadAdapterId});
+
+std::optional<Shard> shard_of(moiety_shard shard) {
+  if (shard.index == 0 && shard.count == 0) return std::nullopt;
+  return Shard{shard.index, shard.count};
+}
 
 LoadOptions load_options(const moiety_options* given) {
   LoadOptions options;
@@ -28,6 +33,8 @@ LoadOptions load_options(const moiety_options* given) {
     const std::int32_t* experts = required(c.local_experts, "local_experts");
     options.local_experts.assign(experts, experts + c.local_expert_count);
   }
+  options.shard = shard_of(c.shard).value_or(Shard());
+  options.shared_shard = shard_of(c.shared_shard);
   if (c.device.kind != MOIETY_DEFAULT) options.device = from_c(c.device);
   options.dtype = to_optional_enum(c.dtype, DType::kBF16, "dtype");
   options.no_combine = c.no_combine != 0;
@@ -115,6 +122,9 @@ moiety_status moiety_experts_create(const moiety_config* config, const moiety_we
       if (view.defined()) fail(ErrorCode::kInvalidArgument, "weights: the experts alone take only routed and shared");
     }
     if (chosen.parallel.any()) fail(ErrorCode::kInvalidArgument, "parallel: it is for a whole layer");
+    if (chosen.shard != Shard() || chosen.shared_shard) {
+      fail(ErrorCode::kInvalidArgument, "shard: it is for a whole layer; give the experts alone their slices");
+    }
     if (!chosen.local_experts.empty()) {
       fail(ErrorCode::kInvalidArgument, "local_experts: the experts alone take an expert_map with each batch");
     }

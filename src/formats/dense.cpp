@@ -1,4 +1,4 @@
-#include "moiety/dense.hpp"
+#include "moiety/detail/dense.hpp"
 
 #include "formats/quantized/unpack.hpp"
 #include "formats/stored_layer.hpp"
@@ -42,7 +42,7 @@ MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_v
 }  // namespace
 }  // namespace formats
 
-DenseWeights read_dense_weights(const std::filesystem::path& folder, DType dtype) {
+detail::DenseWeights detail::read_dense_weights(const std::filesystem::path& folder, DType dtype) {
   using namespace formats;
   if (!is_float(dtype)) fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(dtype));
   const ModelSpec model = read_model_spec(folder);

@@ -4,3 +4,4 @@ moiety_add_part(layer
   quantize.cpp registry.cpp setup_checks.cpp stage.cpp swap_lock.cpp tensor_checks.cpp weight_checks.cpp)
 target_sources(moiety_layer PRIVATE part.cpp sharded_runner.cpp)
 target_link_libraries(moiety_layer PRIVATE OpenMP::OpenMP_CXX)
+set_source_files_properties(parallel_block.cpp PROPERTIES COMPILE_DEFINITIONS MOIETY_VERSION="${PROJECT_VERSION}")

@@ -69,8 +69,8 @@ void CallChecks::record(const Routing& record) const {
 void CallChecks::adapters(const AdapterChoice& choice) const {
   const Device device = input_.device;
   check_optional("adapter ids", choice.ids, Holds::kIds, device, {tokens()});
-  check_optional("enabled", choice.enabled, Holds::kIds, device, {kAnySize});
-  check_optional("ranks", choice.ranks, Holds::kIds, device, {kAnySize});
+  check_optional("adapter_enabled", choice.enabled, Holds::kIds, device, {kAnySize});
+  check_optional("adapter_ranks", choice.ranks, Holds::kIds, device, {kAnySize});
   if (!choice.seg_indptr.defined() && !choice.req_to_lora.defined()) return;
   if (choice.ids.defined()) {
     fail(ErrorCode::kInvalidArgument, "adapter ids: give them, or seg_indptr and req_to_lora, but not both");

@@ -7,6 +7,7 @@
 #include "layer/parallel_call.hpp"
 #include "layer/part.hpp"
 #include "layer/setup_checks.hpp"
+#include "moiety/detail/failure.hpp"
 #include "parallel/registry.hpp"
 
 namespace moiety {
@@ -209,9 +210,17 @@ PendingCall Layer::dispatch(const LayerBatch& batch, Workspace workspace, Stream
   return PendingCall(std::move(call));
 }
 
-PendingCall Layer::decline(const std::string& reason, Stream stream) const {
-  if (!impl_->parallel) fail(ErrorCode::kInvalidArgument, "{}", reason);
-  auto call = std::make_unique<PendingCall::Impl>(*impl_->parallel, stream);
+void detail::Failure::report(const ParallelOptions& options, const std::string& reason, Stream stream) noexcept {
+  try {
+    if (options.any()) Peers(options).report(reason, stream);
+  } catch (const std::exception&) {
+    // Groups that are of no use leave the others to their time-out.
+  }
+}
+
+PendingCall detail::Failure::decline(const Layer& layer, const std::string& reason, Stream stream) {
+  if (!layer.impl_->parallel) fail(ErrorCode::kInvalidArgument, "{}", reason);
+  auto call = std::make_unique<PendingCall::Impl>(*layer.impl_->parallel, stream);
   call->decline(std::make_exception_ptr(Error(ErrorCode::kInvalidArgument, reason)));
   return PendingCall(std::move(call));
 }

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/text.hpp"
-#include "moiety/moiety.h"
 #include "parallel/dispatchers.hpp"
 #include "parallel/registry.hpp"
 
@@ -93,7 +92,7 @@ Claim ParallelBlock::describe(const LayerOptions& options, const Placement& plac
   Claim claim;
   const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
   add("step", "making a layer");
-  add("version", moiety_version());
+  add("version", MOIETY_VERSION);
   add("device", block_.context.on_host() ? "cpu" : "cuda");
   add("ranks", text("{} expert by {} tensor", peers_->expert_ranks, peers_->tensor_ranks));
   add("dispatcher", parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block_.backend()) ? ", fused" : ""));
@@ -169,7 +168,7 @@ void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
     block_.check_forward(batch);
   }
   if (!same_tokens_ && batch.adapters.ranks.defined()) {
-    fail(ErrorCode::kUnsupported, "ranks: these limits do not travel with the tokens; use the dispatcher 'standard'");
+    fail(ErrorCode::kUnsupported, "adapter_ranks: they do not travel with the tokens; use the dispatcher 'standard'");
   }
   const std::string& name = problem_.options.dispatcher;
   const std::int64_t most = dispatcher_->most_tokens(captured);

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "moiety/parallel.hpp"
+#include "moiety/dispatcher.hpp"
 
 namespace moiety {
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/exchange.hpp"
+#include "moiety/dispatcher.hpp"
 #include "parallel/call_memory.hpp"
 
 namespace moiety {

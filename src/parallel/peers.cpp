@@ -110,14 +110,6 @@ void Peers::check() const {
   for (const std::shared_ptr<Communicator>& group : groups) group->check();
 }
 
-void report_failure(const ParallelOptions& options, const std::string& reason, Stream stream) noexcept {
-  try {
-    if (options.any()) Peers(options).report(reason, stream);
-  } catch (const std::exception&) {
-    // Groups that are of no use leave the others to their time-out.
-  }
-}
-
 void* gather_bytes(Communicator& group, void* own, std::size_t bytes, const Allocate& allocate, Stream stream) {
   auto* all = static_cast<std::byte*>(allocate(bytes * group.size()));
   std::vector<Message> sends;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <string>
 
-#include "moiety/parallel.hpp"
+#include "moiety/dispatcher.hpp"
 
 namespace moiety {
 

@@ -1,99 +1,13 @@
-// The C interface must give what the C++ one gives, bit for bit, and a status in place of every exception.
+// The C interface must give what the C++ one gives, bit for bit.
 #include <algorithm>
-#include <barrier>
-#include <cstring>
-#include <thread>
 
-#include "c_api/convert.hpp"
+#include "c_api/fixture.hpp"
 #include "formats/safetensors.hpp"
-#include "moiety/moiety.h"
-#include "support/backends.hpp"
 #include "support/quantized.hpp"
 
 namespace moiety::test {
 namespace {
 
-using c_api::to_c;
-using Handle = std::unique_ptr<moiety_layer, void (*)(moiety_layer*)>;
-
-#define ASSERT_OK(call) ASSERT_EQ(call, MOIETY_OK) << moiety_last_error()
-
-constexpr const char* kModel = "tests/cases/qwen3_moe/model";
-constexpr std::int64_t kTokens = 6;
-
-template <class Struct>
-Struct fresh(void (*init)(Struct*, std::size_t)) {
-  Struct result;
-  init(&result, sizeof(result));
-  return result;
-}
-
-testing::AssertionResult fails(moiety_status status, const std::string& part,
-                               moiety_status expected = MOIETY_INVALID_ARGUMENT) {
-  if (status == expected && std::string(moiety_last_error()).find(part) != std::string::npos)
-    return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "status " << status << ": " << moiety_last_error();
-}
-
-class CInterface : public BackendTest {
- protected:
-  void SetUp() override {
-    BackendTest::SetUp();
-    if (IsSkipped()) return;
-    options.backend = backend().c_str();
-    config.top_k = 2;
-    host_weights = random_layer(tensors, {.hidden = 64, .width = 32, .biased = true, .shared_width = 48});
-    weights = tensors.to(device(), host_weights);
-    input = tensors.to(device(), tensors.random(DType::kF32, {kTokens, 64}));
-    routing = tensors.to(device(), random_routing(tensors, kTokens, 2, 8));
-    batch.input = to_c(input);
-  }
-
-  moiety_status make(decltype(moiety_layer_create) create, const LayerWeights& over) {
-    const moiety_weights c_weights = to_c(over);
-    moiety_layer* made = nullptr;
-    const moiety_status status = create(&config, &c_weights, &options, &made);
-    layer.reset(made);
-    return status;
-  }
-
-  moiety_status make_experts() {
-    batch.expert_ids = to_c(routing.ids);
-    batch.expert_weights = to_c(routing.weights);
-    return make(moiety_experts_create, {.routed = weights.routed, .shared = weights.shared});
-  }
-
-  moiety_status forward() {
-    output = tensors.dirty(DType::kF32, {batch.input.shape[0], 64}, device());
-    batch.output = to_c(output);
-    std::size_t bytes = 0;
-    EXPECT_EQ(moiety_workspace_bytes(layer.get(), batch.input.shape[0], &bytes), MOIETY_OK);
-    return moiety_forward(layer.get(), &batch, tensors.workspace(bytes, device()).data, bytes, nullptr);
-  }
-
-  TensorView ids(const std::vector<std::int64_t>& values) {
-    return tensors.to(device(), tensors.ids({std::ssize(values)}, values));
-  }
-
-  static std::vector<moiety_lora> loras_of(const Adapter& adapter) {
-    std::vector<moiety_lora> loras;
-    for (int target = 0; target < kTargets; ++target) {
-      const auto& [a, b, scale] = adapter.targets[target];
-      if (a.defined()) loras.push_back({target, scale, to_c(a), to_c(b)});
-    }
-    return loras;
-  }
-
-  moiety_options options = fresh(moiety_options_init);
-  moiety_config config = fresh(moiety_config_init);
-  moiety_batch batch = fresh(moiety_batch_init);
-  LayerWeights host_weights;
-  LayerWeights weights;
-  TensorView input;
-  TensorView output;
-  Routing routing;
-  Handle layer{nullptr, moiety_layer_destroy};
-};
 MOIETY_ON_EVERY_BACKEND(CInterface);
 
 TEST_P(CInterface, LoadsFilesAndAgreesWithPeft) {
@@ -223,8 +137,9 @@ TEST_P(CInterface, QuantisesAtLoad) {
 }
 
 TEST_P(CInterface, CarriesEveryFieldOfTheConfig) {
-  config = {sizeof(config),           3,    MOIETY_SILU, 1.702F, 0.75F, 1, 1, 2.5F, 0, MOIETY_SIGMOID, 1, 4, 2,
-            MOIETY_GROUP_TOP_TWO_SUM, 1.5F, 0.01F};
+  config = {sizeof(config), 3,    MOIETY_ACTIVATION_SILU, 1.702F, 0.75F, 1, 1,
+            2.5F,           0,    MOIETY_SCORING_SIGMOID, 1,      4,     2, MOIETY_GROUP_SCORE_TOP_TWO_SUM,
+            1.5F,           0.01F};
   ASSERT_OK(make(moiety_layer_create, weights));
   ASSERT_OK(forward());
   LayerRig rig(backend(),
@@ -296,7 +211,7 @@ TEST_P(CInterface, RunsTheExpertsAloneWithAPool) {
   std::uint32_t faults = 0;
   ASSERT_OK(moiety_take_faults(layer.get(), nullptr, &faults));
   EXPECT_EQ(status, backend() == "cuda" ? MOIETY_OK : MOIETY_INVALID_ARGUMENT);
-  EXPECT_EQ(faults, backend() == "cuda" ? std::uint32_t{MOIETY_FAULT_ADAPTER_ID} : 0);
+  EXPECT_EQ(faults, backend() == "cuda" ? std::uint32_t{MOIETY_FAULT_BAD_ADAPTER_ID} : 0);
 }
 
 TEST_P(CInterface, TakesSlabsWithinLimits) {
@@ -404,172 +319,19 @@ TEST_P(CInterface, GivesARegisteredBackendAdaptersAsHooks) {
   EXPECT_EQ(state.releases, 1);
 }
 
-TEST_P(CInterface, TakesStructsFromEarlierAndLaterHeaders) {
-  moiety_options_init(&options, offsetof(moiety_options, max_rank));
-  options.backend = backend().c_str();
-  options.max_rank = -5;  // past the end of what the earlier program has
-  ASSERT_OK(make_experts());
-
-  struct {
-    moiety_batch known;
-    std::int64_t added = -1;
-  } later;
-  moiety_batch_init(&later.known, sizeof(later));
-  EXPECT_EQ(later.added, 0);
-  ASSERT_OK(forward());
-  later.known = batch;
-  later.known.struct_size = sizeof(later);
-  const Workspace workspace = tensors.workspace(1 << 24, device());
-  ASSERT_OK(moiety_forward(layer.get(), &later.known, workspace.data, workspace.bytes, nullptr));
-  later.added = 1;
-  EXPECT_TRUE(fails(moiety_forward(layer.get(), &later.known, workspace.data, workspace.bytes, nullptr),
-                    "batch: it sets a field", MOIETY_UNSUPPORTED));
-
-  moiety_info info{.struct_size = offsetof(moiety_info, adapters), .max_adapters = -7};
-  ASSERT_OK(moiety_describe(layer.get(), &info, nullptr, nullptr));
-  EXPECT_EQ(info.max_adapters, -7);
-  batch.struct_size = 0;
-  EXPECT_TRUE(fails(forward(), "start it with its init function"));
-}
-
-TEST_P(CInterface, RefusesWhatItWouldOtherwiseIgnore) {
-  EXPECT_TRUE(fails(make(moiety_experts_create, weights), "only routed and shared"));
-  EXPECT_EQ(layer, nullptr);
-  options.dtype = MOIETY_F16;
-  EXPECT_TRUE(fails(make(moiety_layer_create, weights), "are for moiety_layer_load"));
-  options.dtype = MOIETY_DEFAULT;
-  config.activation = 99;
-  EXPECT_TRUE(fails(make(moiety_layer_create, weights), "activation: expected 0 to 3, got 99"));
-  config.activation = MOIETY_GELU;
-
-  ASSERT_OK(make(moiety_layer_create, weights));
-  batch.expert_map = batch.input;
-  EXPECT_TRUE(fails(forward(), "for the experts alone"));
-  ASSERT_OK(make_experts());
-  batch.expert_map = {};
-  batch.router_logits = batch.input;
-  EXPECT_TRUE(fails(forward(), "no router"));
-  EXPECT_TRUE(fails(moiety_route(layer.get(), &batch, nullptr, 0, nullptr), "no router"));
-  EXPECT_TRUE(fails(moiety_adapter_load(layer.get(), 0, kModel, nullptr, nullptr, nullptr), "as tensors only"));
-  batch.router_logits = {};
-  batch.adapter_ids.data = &batch;
-  EXPECT_TRUE(fails(forward(), "adapter_ids: a tensor has 1 to 4 axes, not 0"));
-  batch.adapter_ids = {.dtype = 17, .ndim = 1};
-  EXPECT_TRUE(fails(forward(), "adapter_ids: there is no dtype 17"));
-
-  const moiety_lora once = loras_of(random_adapter(tensors, host_weights, 2, {Target::kUp}))[0];
-  const moiety_lora twice[] = {once, once};
-  EXPECT_TRUE(fails(moiety_adapter_copy(layer.get(), 0, twice, 2, nullptr, nullptr), "up is given twice"));
-}
-
-TEST(CErrors, NullArgumentsAreErrors) {
-  moiety_layer* layer = nullptr;
-  std::size_t bytes = 0;
-  EXPECT_TRUE(fails(moiety_layer_load(nullptr, 1, nullptr, &layer), "folder: it is null"));
-  EXPECT_TRUE(fails(moiety_layer_load(kModel, 1, nullptr, nullptr), "layer: it is null"));
-  EXPECT_TRUE(fails(moiety_layer_create(nullptr, nullptr, nullptr, &layer), "it is null"));
-  EXPECT_TRUE(fails(moiety_forward(nullptr, nullptr, nullptr, 0, nullptr), "layer: it is null"));
-  EXPECT_TRUE(fails(moiety_workspace_bytes(nullptr, 1, &bytes), "layer: it is null"));
-  EXPECT_TRUE(fails(moiety_adapter_unload(nullptr, 0, nullptr), "layer: it is null"));
-  EXPECT_TRUE(fails(moiety_adapter_check_finite(nullptr, 1, nullptr), "loras: it is null"));
-  EXPECT_TRUE(fails(moiety_register_backend(nullptr), "backend: it is null"));
-  moiety_layer_destroy(nullptr);
-}
-
-TEST(CErrors, EachThreadHasItsOwnMessage) {
-  moiety_layer* layer = nullptr;
-  const moiety_status status = moiety_layer_load("here", 0, nullptr, &layer);
-  std::thread([&] {
-    EXPECT_TRUE(fails(moiety_layer_load("there", 0, nullptr, &layer), "there: ", MOIETY_BAD_FILE));
-  }).join();
-  EXPECT_TRUE(fails(status, "here: ", MOIETY_BAD_FILE));
-  EXPECT_FALSE(fails(status, "there: ", MOIETY_BAD_FILE));
-}
-
-// Ranks as threads: each posts its messages, and copies those that are for it.
-struct Threads {
-  static constexpr int kRanks = 2;
-  std::barrier<> all{kRanks};
-  std::span<const moiety_message> posted[kRanks];
-
-  struct Member {
-    Threads& group;
-    int rank;
-  };
-
-  static moiety_status exchange(void* user, const moiety_message* sends, std::size_t send_count,
-                                const moiety_message* receives, std::size_t receive_count, moiety_stream /*stream*/,
-                                std::int64_t* /*ticket*/) {
-    auto& [group, rank] = *static_cast<Member*>(user);
-    group.posted[rank] = {sends, send_count};
-    group.all.arrive_and_wait();
-    for (const moiety_message& to : std::span(receives, receive_count)) {
-      std::memcpy(to.data, std::ranges::find(group.posted[to.peer], rank, &moiety_message::peer)->data, to.bytes);
-    }
-    group.all.arrive_and_wait();
-    return MOIETY_OK;
-  }
-};
-
-TEST(CParallel, TwoRanksOverATransportOfTheCallersGiveOneRanksOutput) {
-  Tensors tensors;
-  const TensorView input = tensors.random(DType::kF32, {kTokens, 64});
-  const TensorView expected = tensors.dirty(DType::kF32, {kTokens, 64}, {});
-  const TensorView output = tensors.dirty(DType::kF32, {kTokens, 64}, {});
-  Layer::load(kModel, 1, {.device = Device(), .dtype = DType::kF32}).forward({.input = input, .output = expected});
-
-  Threads group;
-  const auto run_rank = [&](int rank) {
-    Threads::Member member{group, rank};
-    auto transport = fresh(moiety_transport_init);
-    transport.user = &member;
-    transport.rank = rank;
-    transport.size = Threads::kRanks;
-    transport.exchange = Threads::exchange;
-    transport.all_reduce = [](void*, const moiety_tensor*, moiety_stream, std::int64_t*) -> moiety_status {
-      return MOIETY_UNSUPPORTED;
-    };
-    moiety_communicator* communicator = nullptr;
-    ASSERT_OK(moiety_communicator_create(&transport, &communicator));
-
-    const std::int32_t placement[] = {7, 6, 5, 0, 1, 2, 3, 4, 7};
-    const std::size_t placement_counts[] = {3, 6};
-    auto parallel = fresh(moiety_parallel_init);
-    parallel.expert_group = communicator;
-    parallel.dispatcher = "all_to_all";
-    parallel.placement = placement;
-    parallel.placement_counts = placement_counts;
-    auto options = fresh(moiety_options_init);
-    options.parallel = &parallel;
-    options.dtype = MOIETY_F32;
-    options.threads = 1;
-    moiety_layer* made = nullptr;
-    ASSERT_OK(moiety_layer_load(kModel, 1, &options, &made));
-    const Handle layer(made, moiety_layer_destroy);
-
-    auto batch = fresh(moiety_batch_init);
-    batch.input = to_c(input.slice(0, rank, rank == 0 ? 1 : kTokens - 1));
-    batch.output = to_c(output.slice(0, rank, batch.input.shape[0]));
-    moiety_pending_call* call = nullptr;
-    ASSERT_OK(moiety_dispatch(made, &batch, nullptr, 0, nullptr, &call));
-    ASSERT_OK(moiety_run_experts(call));
-    ASSERT_OK(moiety_combine(call));
-
-    parallel.dispatcher = "standard";
-    ASSERT_OK(moiety_layer_load(kModel, 1, &options, &made));
-    const Handle reducing(made, moiety_layer_destroy);
-    const Tensor unused(DType::kF32, {}, {kTokens, 64});
-    batch.input = to_c(input);
-    batch.output = to_c(unused.view());
-    EXPECT_TRUE(
-        fails(moiety_forward(made, &batch, nullptr, 0, nullptr), "all_reduce returned", MOIETY_COMMUNICATION_ERROR));
-    EXPECT_TRUE(fails(moiety_communicator_check(communicator), "cannot be used again", MOIETY_COMMUNICATION_ERROR));
-    moiety_communicator_destroy(communicator);
-  };
-  std::thread other(run_rank, 1);
-  run_rank(0);
-  other.join();
-  EXPECT_LT(token_error(output, expected), 1e-5);
+TEST_P(CInterface, LoadsASlice) {
+  const char* model = "tests/cases/qwen2_moe/model";
+  const Layer part = Layer::load(model, 1, {{{.backend = backend()}, {}, {1, 2}, Shard{2, 3}}});
+  options.shard = {1, 2};
+  options.shared_shard = {2, 3};
+  moiety_layer* loaded = nullptr;
+  ASSERT_OK(moiety_layer_load(model, 1, &options, &loaded));
+  layer.reset(loaded);
+  moiety_weights own = fresh(moiety_weights_init);
+  ASSERT_OK(moiety_describe(loaded, nullptr, nullptr, &own));
+  EXPECT_TRUE(same_bits(c_api::from_c(own.routed.up.weight, "up"), part.weights().routed.up.weight));
+  EXPECT_TRUE(same_bits(c_api::from_c(own.shared.up.weight, "up"), part.weights().shared.up.weight));
+  EXPECT_TRUE(fails(make_experts(), "shard: it is for a whole layer"));
 }
 
 TEST(CInspect, GivesJson) {

@@ -2,9 +2,7 @@ import json
 import shutil
 
 import pytest
-from helpers import HAS_GPU, Case, Rig
-
-NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="no GPU that this build can use")
+from helpers import NEEDS_GPU, Case, Rig
 
 
 @pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=NEEDS_GPU)])

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from safetensors.numpy import load_file
 
@@ -12,6 +13,7 @@ import moiety
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests" / "cases"
 HAS_GPU = moiety.best_device() != "cpu"
+NEEDS_GPU = pytest.mark.skipif(not HAS_GPU, reason="no GPU that this build can use")
 TOLERANCE = 0.02
 
 
@@ -110,8 +112,8 @@ class Problem:
 
     def terms(self, adapter=None):
         matrices = {"gate": self.gate_up[:, : self.WIDTH], "up": self.gate_up[:, self.WIDTH :], "down": self.down}
-        for target, (a, b, scale) in (adapter or {}).items():
-            matrices[target] = matrices[target] + scale * host(b) @ host(a)
+        for target, lora in (adapter or {}).items():
+            matrices[target] = matrices[target] + lora.scale * host(lora.b) @ host(lora.a)
         gate, up = (np.einsum("tkih,th->tki", matrices[name][self.ids], host(self.x)) for name in ("gate", "up"))
         outputs = np.einsum("tkhi,tki->tkh", matrices["down"][self.ids], gate / (1 + np.exp(-gate)) * up)
         return outputs * self.weights[..., None]

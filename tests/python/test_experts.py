@@ -12,7 +12,7 @@ problem = Problem()
 
 
 def on_device(rig, adapter):
-    return {target: moiety.Lora(rig.weight(a), rig.weight(b), scale) for target, (a, b, scale) in adapter.items()}
+    return {target: moiety.Lora(rig.weight(lora.a), rig.weight(lora.b), lora.scale) for target, lora in adapter.items()}
 
 
 def test_matches_numpy(rig):
@@ -121,8 +121,8 @@ def test_load_replace_and_unload(rig):
 
 
 def test_factors_that_serve_every_expert(rig):
-    experts, (a, b, scale) = problem.experts(rig), problem.adapter()["up"]
-    adapter = {"up": moiety.Lora(a[0], b, scale)}
+    experts, up = problem.experts(rig), problem.adapter()["up"]
+    adapter = {"up": moiety.Lora(up.a[0], up.b, up.scale)}
     assert problem.effect_error(experts, rig, experts.load_adapter(adapter), adapter) < TOLERANCE
 
 
@@ -142,8 +142,8 @@ def test_attached_adapter_is_read_in_place(rig):
 def test_failed_change_keeps_the_old_adapter(rig):
     experts, good = problem.experts(rig), problem.adapter()
     experts.load_adapter(good)
-    a, b, _ = good["down"]
-    not_finite = on_device(rig, {"down": (a * np.nan, b, 1)})
+    a, b = good["down"].a, good["down"].b
+    not_finite = on_device(rig, {"down": moiety.Lora(a * np.nan, b)})
     for change, adapter, message in [
         (experts.replace_adapter, not_finite, "finite"),
         (experts.attach_adapter, not_finite, "finite"),

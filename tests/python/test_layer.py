@@ -162,8 +162,8 @@ def test_out(rig):
 def test_enabled_and_ranks(rig):
     layer, x = case.load(rig.backend), rig.array(case.x)
     expected = layer(x, np.where(case.ids == 1, -1, case.ids))
-    assert same(layer(x, case.ids, enabled=rig.array([True, False, True, True])), expected)
-    assert same(layer(x, case.ids, ranks=[256, 0, 256, 256]), expected)
+    assert same(layer(x, case.ids, adapter_enabled=rig.array([True, False, True, True])), expected)
+    assert same(layer(x, case.ids, adapter_ranks=[256, 0, 256, 256]), expected)
 
 
 def test_record_replay_and_logits(rig):

@@ -2,13 +2,15 @@
 
 import importlib
 import json
+import re
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-from helpers import CASES, TOLERANCE, Case, token_error
+from helpers import CASES, ROOT, TOLERANCE, Case, token_error
 from models import (
     BASE,
     NAMES,
@@ -167,7 +169,8 @@ def test_beams_and_samples(model, trained):
 
 
 def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
-    before = logits(model, adapter_names=NAMES)
+    base, before = logits(model), logits(model, adapter_names=NAMES)
+    untrained = peft.LoraConfig(target_modules=["q_proj", "k_proj"], init_lora_weights=False)
     broken, infinite = (shutil.copytree(trained[1]["blue"], tmp_path / name) for name in ("broken", "infinite"))
     tensors = load_file(broken / "adapter_model.safetensors")
     name = next(name for name in tensors if "q_proj.lora_B" in name)
@@ -188,12 +191,25 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
         (lambda: model.load_adapter(infinite, "red"), r"q_proj\.lora_B\.weight' has values that are not finite"),
         (lambda: model.set_adapter(["red"]), r"no adapter is called \['red'\]"),
         (lambda: model.add_adapter(peft.LoraConfig(target_modules=["k_proj"])), "use load_adapter"),
+        (lambda: peft.PeftModel.from_pretrained(model, trained[1]["blue"]), "use load_adapter"),
+        (lambda: peft.get_peft_model(model, untrained), "use load_adapter"),
+        (lambda: load(CASES / "mixtral" / "model", quantize="fp4"), "quantize: expected one of int4, int8, fp8, got"),
+        (lambda: load(CASES / "mixtral" / "model", cpu_layers=["0"]), "cpu_layers: expected True, or"),
         (lambda: logits(model, output_router_logits=True), "gives none"),
         (lambda: load(CASES / "qwen2_moe" / "model", [broken]), "adapters: expected a mapping"),
     ]:
         with pytest.raises(moiety.Error, match=message):
             attempt()
-    assert torch.equal(logits(model, adapter_names=NAMES), before)
+    assert torch.equal(logits(model, adapter_names=np.array(NAMES)), before)
+    assert torch.equal(logits(model), base)
+
+
+@pytest.mark.parametrize(
+    "option", [{"shard": (0, 2)}, {"local_experts": [0]}, {"no_combine": True}, {"subfolder": "x"}], ids=str
+)
+def test_what_only_a_layer_takes_is_refused(option):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{next(iter(option))}'"):
+        load(CASES / "mixtral" / "model", **option)
 
 
 def test_a_checkpoint_that_lacks_a_tensor_is_refused(tmp_path):
@@ -212,3 +228,10 @@ def test_quantising_at_load_shows_progress(capsys):
     rounded = logits(load(folder, quantize="int8", group_size=32, progress=True))
     assert "Loading MoE layers: 100%" in capsys.readouterr().err
     assert 1e-4 < token_error(rounded, exact) < 0.1
+
+
+def test_dense_modules_take_the_same_inits_as_experts():
+    from moiety._transformers.dense_adapters import _PLAIN_INITS
+
+    listed = re.search(r"kPlainInits\W.*?;", (ROOT / "src/formats/adapter_config.cpp").read_text(), re.DOTALL)[0]
+    assert set(re.findall(r'"(\w+)"', listed)) == set(_PLAIN_INITS)

@@ -118,7 +118,7 @@ def test_quantize_works_after_a_fork():
 
 
 def test_refusals():
-    with pytest.raises(moiety.InvalidArgumentError, match="int4, int8 or fp8"):
+    with pytest.raises(moiety.InvalidArgumentError, match="format: expected one of int4, int8, fp8, got"):
         moiety.quantize(problem.down, "fp4")
     with pytest.raises(moiety.InvalidArgumentError, match="group_size"):
         moiety.quantize(problem.down, group_size=20)

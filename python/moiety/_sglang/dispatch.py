@@ -44,7 +44,7 @@ def _run_standard(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
     ids = lora.token_lora_mapping
     if ids is None or ids.shape[0] != x.shape[0]:
         ids = Requests(lora.seg_indptr, lora.req_to_lora)  # the rows after the last request are padding
-    out = experts(x, routing, ids, enabled=lora.adapter_enabled, ranks=lora.lora_ranks, out=out)
+    out = experts(x, routing, ids, adapter_enabled=lora.adapter_enabled, adapter_ranks=lora.lora_ranks, out=out)
     return standard.StandardCombineInput(out)
 
 

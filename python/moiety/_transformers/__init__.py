@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._block import Options
+from .._block import Options, options_to_native
 from .._errors import InvalidArgumentError
 from .._files import Source
 from .._quantize import RoundedFormat
@@ -68,13 +68,14 @@ def load_model(
 
     Each MoE block is a `Layer`, so quantised experts stay packed, and every layout of adapter that it reads works.
     `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. `cpu_layers` puts the
-    MoE blocks of those layers, or with True of all, on the CPU. The other arguments are `Layer.from_pretrained`'s, but
-    `attn_implementation` is transformers'.
+    MoE blocks of those layers, or with True of all, on the CPU. `attn_implementation` is transformers', and the other
+    arguments are as in `Layer.from_pretrained`.
     """
     from . import loading
 
     if not isinstance(adapters, Mapping | None):
         raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")
+    options_to_native(options)  # a layer takes more, such as `shard`, which would give the model a part of each sum
     layer_options = {"quantize": quantize, "group_size": group_size, **options}
     checkpoint = loading.Checkpoint(source, revision, dtype)
     model = checkpoint.load(device, cpu_layers, attn_implementation, progress, layer_options)

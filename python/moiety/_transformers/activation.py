@@ -33,7 +33,8 @@ def _numbers(module: Any, *names: str) -> list[float]:
 def _candidates(module: Any) -> Iterator[Activation]:
     alphas = [1.0, _QUICK_GELU, *_numbers(module, "alpha", "swiglu_alpha")]
     limits = [math.inf, *_numbers(module, "limit", "swiglu_limit")]
-    return itertools.starmap(Activation, itertools.product(_FUNCTIONS, alphas, limits, (0.0, 1.0)))
+    for kind, alpha, limit, offset in itertools.product(_FUNCTIONS, alphas, limits, (0.0, 1.0)):
+        yield Activation(kind, alpha=alpha, limit=limit, up_offset=offset)
 
 
 def activation_of(module: Any, *, gated: bool, interleaved: bool) -> Activation:

@@ -152,6 +152,12 @@ class DenseAdapters:
             layer._active_adapter = []
             layer.delete_adapter(key)
 
+    def discard_foreign(self, keys: Collection[str]) -> None:
+        """Takes out what the user's own call of PEFT has put into the model."""
+        self._hook_new_layers()
+        for key in keys:
+            self.discard(key)
+
     def assign(self, name: str, key: str | None) -> None:
         """Makes `name` stand for what was staged as `key`, or for nothing."""
         self.discard(self._keys.pop(name, None))

@@ -68,7 +68,7 @@ class LoadedModel(torch.nn.Module):
             raise InvalidArgumentError(f"{argument}: no adapter is called {unknown[0]!r}; there are {self.adapters}")
 
     def _run_with(self, names: Sequence[str], generating: bool, method: Any, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(names, str) or not names:
+        if isinstance(names, str) or len(names) == 0:
             raise InvalidArgumentError(f"adapter_names: expected a list with a name for each sequence, got {names!r}")
         self._check_loaded(names, "adapter_names")
         inputs = [*arguments[:1], *(keywords.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
@@ -135,6 +135,12 @@ class LoadedModel(torch.nn.Module):
         except BaseException:  # out of memory, say: no adapter is better than half of one
             self.delete_adapter(adapter_name)
             raise
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # PEFT sets it once it has added its layers, and has passed over the experts
+            self._dense_adapters.discard_foreign(value)
+            raise UnsupportedError("PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter")
+        super().__setattr__(name, value)
 
     def add_adapter(self, *arguments: object, **keywords: object) -> None:
         raise UnsupportedError("a model from moiety.load_model takes adapters from files alone; use load_adapter")

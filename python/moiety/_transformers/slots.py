@@ -81,9 +81,9 @@ class Slots:
         targets: dict[str, Lora] = {}
         for wrapper, names in zip(self._wrappers, choice, strict=True):
             if present := [name for name in names if name in wrapper.lora_A]:
-                a, b, scale = lora_of(wrapper, present, self._layout.transposed)
-                parts = self._layout.split(wrapper.parameter_name, b)
-                targets |= {target: Lora(a, part, scale) for target, part in parts.items()}
+                lora = lora_of(wrapper, present, self._layout.transposed)
+                parts = self._layout.split(wrapper.parameter_name, lora.b)
+                targets |= {target: Lora(lora.a, part, lora.scale) for target, part in parts.items()}
         try:
             return self._experts.load_adapter(targets, id=id)
         except Error as error:

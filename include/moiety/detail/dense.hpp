@@ -1,4 +1,4 @@
-// The rest of a checkpoint, for an engine that runs the whole model around moiety's layers.
+// Not public. The rest of a checkpoint, for the Python package to build a whole model around moiety's layers.
 #pragma once
 
 #include <filesystem>
@@ -7,7 +7,7 @@
 
 #include "moiety/tensor.hpp"
 
-namespace moiety {
+namespace moiety::detail {
 
 /// The weights outside the MoE blocks, by their names in the checkpoint. Multi-token prediction is left out.
 struct DenseWeights {
@@ -18,4 +18,4 @@ struct DenseWeights {
 /// Reads the quantised ones, in any format that experts can have, as the float type `dtype`.
 DenseWeights read_dense_weights(const std::filesystem::path& folder, DType dtype);
 
-}  // namespace moiety
+}  // namespace moiety::detail
