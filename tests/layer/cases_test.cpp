@@ -2,15 +2,14 @@
 #include <algorithm>
 
 #include "layer/scene.hpp"
+#include "properties/engine.hpp"
 #include "support/case.hpp"
 
 namespace moiety::test {
 namespace {
 
-using CaseTest = OnEveryCase;
-
-TEST_P(CaseTest, AgreesWithPeft) {
-  LayerRig rig = given.load(backend());
+void expect_to_agree_with_peft(const Case& given, const std::string& backend) {
+  LayerRig rig = given.load(backend);
   const TensorView actual = rig.run(given.batch());
   EXPECT_LE(token_error(actual, given.output), kTolerance);
 
@@ -27,6 +26,18 @@ TEST_P(CaseTest, AgreesWithPeft) {
       EXPECT_LE(effect_error(row(actual), row(base), row(given.output), row(expected_base)), kEffectTolerance)
           << "token " << token << ", adapter " << ids[token];
     }
+  }
+}
+
+using CaseTest = OnEveryCase;
+
+TEST_P(CaseTest, AgreesWithPeft) {
+  if (backend() != "cpu") return expect_to_agree_with_peft(given, backend());
+  for (const Engine& engine : cpu_engines()) {
+    if (!engine.available()) continue;
+    SCOPED_TRACE(engine.name());
+    const IsaCap cap(engine);
+    expect_to_agree_with_peft(given, backend());
   }
 }
 
@@ -60,6 +71,14 @@ TEST_P(LoadedLayerTest, ConvertsTheWeightsWhenAsked) {
   LayerRig rig = given.load(backend(), options);
   EXPECT_EQ(rig.layer.weights().routed.dtype(), DType::kF16);
   EXPECT_LE(token_error(rig.run(given.batch()), given.output), kTolerance);
+}
+
+TEST_P(LoadedLayerTest, WeightOnlyKernelsRefuseFp8Activations) {
+  const std::string weight_only = is_gpu(backend()) ? "cuda-sm80" : backend();
+  LoadOptions options;
+  options.fp8_activations = true;
+  const auto load = [&] { return Case("quant_fp8_block").load(weight_only, options); };
+  EXPECT_TRUE(throws("weight-only", load, ErrorCode::kUnsupported));
 }
 
 TEST_P(LoadedLayerTest, CountsItsWeightsBytes) {
