@@ -63,11 +63,30 @@ def test_commands_in(page, in_a_checkout):
         assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("language", ["c", "cpp"])
-def test_excerpts_come_from_the_examples(language):
-    example = (ROOT / f"examples/layer.{language}").read_text()
-    for line in "".join(blocks("docs/c-and-cpp.md", language)).splitlines():
-        assert line == "// ..." or line in example
+@pytest.mark.parametrize(
+    ("page", "programs"),
+    [
+        ("c-and-cpp", ["examples/layer.c", "examples/layer.cpp"]),
+        ("extending", ["examples/backend.cpp", "tests/layer/docs_test.cpp"]),
+        ("adapters", ["tests/layer/docs_test.cpp"]),
+        ("layer", ["tests/layer/docs_test.cpp"]),
+    ],
+)
+def test_excerpts_come_from_programs_that_run(page, programs):
+    code = "".join((ROOT / program).read_text() for program in programs)
+    for line in "".join(blocks(f"docs/{page}.md", "c|cpp")).splitlines():
+        assert line.strip() == "// ..." or line in code
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_in(page):
+    prose = re.sub(r"^```.*?^```|^    [^\n]*|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], file
 
 
 def test_every_flag_is_documented():
@@ -75,4 +94,5 @@ def test_every_flag_is_documented():
     for name in ("run", "inspect", "bench"):
         flags = set(re.findall(r"--[a-z-]+", command(name, "--help").stdout)) - {"--help"}
         assert flags
-        assert not [flag for flag in flags if f"`{flag}" not in page]
+        section = re.search(rf"^## `?(?:moiety )?{name}\b.*?(?=^## |\Z)", page, re.MULTILINE | re.DOTALL)[0]
+        assert not [flag for flag in flags if f"`{flag}" not in section]

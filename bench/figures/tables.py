@@ -1,0 +1,243 @@
+"""The measured passages of the docs, as Markdown. Each has the name of its function."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterable
+
+from saved_run import (
+    ADAPTERS,
+    OURS,
+    SHAPES,
+    TOKENS,
+    Row,
+    SavedRun,
+    fastest_over_ours,
+    fastest_peer_us,
+    mean,
+    over_baseline,
+    over_floor,
+    over_ours,
+    where,
+)
+
+FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")
+PASSAGES: dict[str, Callable[[SavedRun], str]] = {}
+
+
+def passage(write: Callable[[SavedRun], str]) -> Callable[[SavedRun], str]:
+    PASSAGES[write.__name__] = write
+    return write
+
+
+def _table(labels: list[str], columns: Iterable[object], rows: Iterable[list[str]]) -> str:
+    columns = list(map(str, columns))
+    lines = [labels + columns, ["---"] * len(labels) + ["---:"] * len(columns), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _prose(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 120, break_on_hyphens=False)
+
+
+def _means(rows: list[Row], ratio: Callable[[Row], float] = over_floor) -> list[str]:
+    """For each size of batch, and for all."""
+    return [f"{mean(some, ratio):.2f}" for some in (*(where(rows, tokens=tokens) for tokens in TOKENS), rows)]
+
+
+def _table_of_means(labels: list[str], rows: Iterable[list[str]]) -> str:
+    return _table(labels, [*TOKENS, "all"], rows)
+
+
+def _range(values: Iterable[float], digits: int = 2) -> str:
+    ordered = [f"{value:.{digits}f}" for value in sorted(values)]
+    return " to ".join(dict.fromkeys(ordered[:1] + ordered[-1:]))
+
+
+def _case(row: Row) -> str:
+    return f"`{row['shape']}` at {row['tokens']}"
+
+
+@passage
+def headline(run: SavedRun) -> str:
+    peers = run.rows("peers", adapters=ADAPTERS)
+    quantised = _range(mean(run.rows(name, adapters=ADAPTERS)) for name in FORMATS)
+    return _prose(f"""On an H100 in bf16, with 8 adapters mixed in the batch, over four model shapes from 1 to 4096
+        tokens, moiety takes **{mean(run.rows("bf16", adapters=ADAPTERS)):.2f} times** the floor: the time that the
+        hardware needs just to read the weights or multiply by them. That is {mean(peers, over_ours("hooks")):.1f} times
+        as fast as SGLang's default path, {mean(peers, fastest_over_ours):.2f} times its best tuned one, and
+        {mean(peers, over_ours("peft")):.0f} times transformers with one PEFT adapter. With quantised weights it takes
+        {quantised} times their floor.""")
+
+
+@passage
+def hardware(run: SavedRun) -> str:
+    report = run.report("bf16")
+    return _prose(f"""Figures are from an {report["device"]} that read {report["read_gb_per_s"]:.0f} GB/s and multiplied
+        at {report["matrix_tflop_per_s"]:.0f} TFLOP/s in bf16, and
+        {run.report("fp8")["fp8_tflop_per_s"]:.0f} in FP8.""")
+
+
+@passage
+def bf16(run: SavedRun) -> str:
+    lines = [
+        [name, label, *(f"{run.row('bf16', shape=shape, tokens=n, adapters=count)[key]:.0f}" for n in TOKENS), ""]
+        for shape in SHAPES
+        for name, label, count, key in (
+            (f"`{shape}`", "none", 0, "time_us"),
+            ("", "8", ADAPTERS, "time_us"),
+            ("", "8, floor", ADAPTERS, "floor_us"),
+        )
+    ]
+    lines.append(["time over floor", "none", *_means(run.rows("bf16", adapters=0))])
+    lines.append(["", "8", *(f"**{each}**" for each in _means(run.rows("bf16", adapters=ADAPTERS)))])
+    return _table_of_means(["shape", "adapters"], lines)
+
+
+def _slower_cases(rows: list[Row]) -> str:
+    slower = [f"{_case(row)} by {1 / ratio - 1:.1%}" for row in rows if (ratio := fastest_over_ours(row)) < 1]
+    return f"the fastest in {len(rows) - len(slower)} of {len(rows)} cases" + (
+        f", and behind in {', '.join(slower)}" if slower else ""
+    )
+
+
+@passage
+def peers(run: SavedRun) -> str:
+    adapted, plain = (run.rows("peers", adapters=count) for count in (ADAPTERS, 0))
+
+    def plain_peer_over_ours(row: Row) -> float:
+        return float(fastest_peer_us(where(plain, shape=row["shape"], tokens=row["tokens"])[0]) / row["time_us"][OURS])
+
+    lines = [[f"`{name}`", *_means(adapted, over_ours(name))] for name in adapted[0]["time_us"] if name != OURS]
+    lines.append(["the fastest in each case", *_means(adapted, fastest_over_ours)])
+    lines.append(["the fastest **with no adapter**", *_means(adapted, plain_peer_over_ours)])
+    versions = ", ".join(f"{name} {version}" for name, version in run.report("peers")["versions"].items())
+    verdict = f"""With adapters moiety is {_slower_cases(adapted)}. With none it is {mean(plain, fastest_over_ours):.2f}
+        times as fast as the fastest peer: it is {_slower_cases(plain)}. The versions were {versions}."""
+    return f"{_table_of_means(['peer'], lines)}\n\n{_prose(verdict)}"
+
+
+@passage
+def quantised(run: SavedRun) -> str:
+    return _table_of_means(["weights"], ([f"`{name}`", *_means(run.rows(name, adapters=ADAPTERS))] for name in FORMATS))
+
+
+@passage
+def quantised_peers(run: SavedRun) -> str:
+    def line(peer: str, weights: str, adapters: int) -> list[str]:
+        def over_our_time(row: Row) -> float:
+            ours = run.row(weights, shape=row["shape"], tokens=row["tokens"], adapters=adapters)
+            return float(row["time_us"] / ours["time_us"])
+
+        return [peer, str(adapters or "none"), *_means(run.rows("quantised-peers", weights=weights), over_our_time)]
+
+    cases = (("Marlin, int4", "int4", ADAPTERS), ("", "int4", 0), ("SGLang's Triton kernel, FP8", "fp8", 0))
+    return _table_of_means(["peer", "moiety's adapters"], (line(*case) for case in cases))
+
+
+@passage
+def act_order(run: SavedRun) -> str:
+    names = {"none": "act-order", "8": "act-order, with adapters"}
+    return _table_of_means(
+        ["adapters"],
+        ([label, *_means(run.rows("costs-int4", "costs", name=name), over_baseline)] for label, name in names.items()),
+    )
+
+
+@passage
+def portable(run: SavedRun) -> str:
+    def hooks_over_ours(row: Row) -> float:
+        peer = run.row("peers", shape=row["shape"], tokens=row["tokens"], adapters=ADAPTERS)
+        return float(peer["time_us"]["hooks"] / row["time_us"])
+
+    rows = {name: run.rows(f"portable-{name}", adapters=ADAPTERS) for name in ("bf16", "int4")}
+    lines = [[f"`{name}` over its floor", *_means(each)] for name, each in rows.items()]
+    lines.append(["SGLang's `hooks` over `bf16`", *_means(rows["bf16"], hooks_over_ours)])
+    slower = [f"{_case(row)} by {1 / ratio - 1:.0%}" for row in rows["bf16"] if (ratio := hooks_over_ours(row)) < 1]
+    decode = [pair for pair in zip(*rows.values(), strict=True) if pair[0]["tokens"] <= 256]
+    verdict = f"""It is faster than SGLang's default path in {len(rows["bf16"]) - len(slower)} of {len(rows["bf16"])}
+        cases{f", and behind in {', '.join(slower)}" if slower else ""}. Up to 256 tokens, int4 is
+        {_range((plain["time_us"] / packed["time_us"] for plain, packed in decode), 1)} times as fast as bf16."""
+    return f"{_table_of_means(['time of'], lines)}\n\n{_prose(verdict)}"
+
+
+@passage
+def features(run: SavedRun) -> str:
+    def worst(name: str) -> str:
+        return f"at most {max(map(over_baseline, run.rows('costs', 'costs', name=name))) - 1:.1%}"
+
+    def extra(name: str) -> str:
+        cost = run.row("costs", "costs", name=name)
+        return f"{cost['time_us'] - cost['baseline_us']:.1f} µs"
+
+    replace = run.row("costs", "costs", name="replace")
+    lines = [
+        ["a loaded pool that the batch does not use", worst("idle pool")],
+        ["routing, `qwen3` at one token", f"{extra('routing')}; {extra('routing, with adapters')} with adapter ids"],
+        ["256 slots against 8", worst("256 slots")],
+        ["replacing an adapter", f"{replace['time_us']:.0f} µs, where a copy takes {replace['baseline_us']:.0f}"],
+    ]
+    return _table(["cost of", "measured"], [], lines)
+
+
+@passage
+def traffic(run: SavedRun) -> str:
+    rows = run.rows("traffic")
+    kinds = [kind for kind in dict.fromkeys(row["traffic"] for row in rows) if where(rows, traffic=kind, tokens=4096)]
+    lines = [
+        [f"`{kind}`", *(_range(map(over_floor, where(rows, traffic=kind, tokens=tokens))) for tokens in TOKENS)]
+        for kind in kinds
+    ]
+    aiming = [row for row in rows if "target_us" in row]
+    missed = [
+        [f"`{row['traffic']}`", _case(row), f"{row['time_us']:.0f}", f"{row['target_us']:.0f}"]
+        for row in aiming
+        if row["time_us"] > row["target_us"]
+    ]
+    parts = [_table(["traffic"], TOKENS, lines), f"Of the {len(aiming)} cases up to 256 tokens, {len(missed)} miss."]
+    return "\n\n".join(parts + [_table(["traffic", "case"], ["µs", "target"], missed)] * bool(missed))
+
+
+@passage
+def long_batches(run: SavedRun) -> str:
+    def line(shape: str) -> list[str]:
+        sizes = [run.row("traffic", shape=shape, tokens=tokens, traffic="uniform") for tokens in (1000, 40960)]
+        sizes.append(run.row("traffic", shape=shape, traffic="512 MiB workspace"))
+        return [f"`{shape}`", *(f"{row['time_us']:.0f}, {row['workspace_bytes'] / 2**20:.0f}" for row in sizes)]
+
+    return _table(["shape"], ["1000 tokens", "40,960", "40,960 in 512 MiB"], map(line, SHAPES))
+
+
+@passage
+def tile_choice(run: SavedRun) -> str:
+    rows = run.rows("traffic")
+    behind = [
+        [f"`{row['traffic']}`", _case(row), f"`{best['name']}`", f"{ratio - 1:.0%}"]
+        for row in rows
+        for best in [min(row["tiles"], key=lambda tile: float(tile["time_us"]))]
+        if (ratio := row["time_us"] / best["time_us"]) > 1.05
+    ]
+    verdict = (
+        f"The choice is within 5% of the best in {len(rows) - len(behind)} of the traffic suite's {len(rows)} cases."
+    )
+    return "\n\n".join([verdict] + [_table(["traffic", "case", "best"], ["behind by"], behind)] * bool(behind))
+
+
+@passage
+def slabs(run: SavedRun) -> str:
+    def cell(file: str, traffic: str, row: Row) -> str:
+        found = run.row(file, shape=row["shape"], tokens=row["tokens"], traffic=traffic)
+        return f"{found['time_us']:.0f}, {over_floor(found):.2f}"
+
+    usual = "capacity 4096"
+    columns = {
+        "bf16, capacity 1024": ("slabs", "capacity 1024"),
+        "4096": ("slabs", usual),
+        "4096, FP8 input": ("slabs", f"{usual}, FP8 input"),
+        "4096, `--weights fp8`": ("slabs-fp8", usual),
+    }
+    lines = (
+        [f"`{row['shape']}`", str(row["tokens"]), *(cell(*column, row) for column in columns.values())]
+        for row in run.rows("slabs", traffic=usual)
+    )
+    return _table(["shape", "tokens a rank"], columns, lines)
