@@ -22,7 +22,7 @@ demo: package .venv/.group-demo
 
 test: package .venv/.group-test
 	cmake --build build
-	ctest --test-dir build --output-on-failure
+	ctest --test-dir build --output-on-failure --parallel 2
 	$(PYTHON_IN_VENV) -m pytest
 	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-sglang; \
 	else echo "SGLang needs Python 3.11 or later, so its plug-in is not tested."; fi
