@@ -43,14 +43,17 @@ class Graph {
     cudaGraphExec_t executable = nullptr;
     cuda::check(cudaGraphInstantiate(&executable, graph, 0), "instantiate the graph");
     executable_.reset(executable, cudaGraphExecDestroy);
+    cuda::check(cudaGraphGetNodes(graph, nullptr, &nodes_), "count the graph's nodes");
     cudaGraphDestroy(graph);
   }
 
   void replay() const { cuda::check(cudaGraphLaunch(executable_.get(), stream_), "replay the graph"); }
+  std::size_t nodes() const { return nodes_; }
 
  private:
   cudaStream_t stream_;
   std::shared_ptr<CUgraphExec_st> executable_;
+  std::size_t nodes_ = 0;
 };
 
 /// By every process on the GPU.

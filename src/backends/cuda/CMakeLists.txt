@@ -5,7 +5,7 @@ endif()
 
 moiety_add_part(cuda
   backend.cpp job_sizes.cpp launcher.cpp layout.cpp plain_weights.cpp runner.cpp tile_choice.cpp
-  plan/long_plan.cu plan/short_plan.cu combine/combine.cu
+  lone/sizes.cpp plan/long_plan.cu plan/short_plan.cu combine/combine.cu
   staged/activate.cu staged/convert_input.cu staged/spell_out.cu
   packed/operands.cu packed/order.cpp packed/pack.cu packed/weights.cpp
   hopper/fp8_scales.cu hopper/tensor_map.cpp)
@@ -33,6 +33,7 @@ moiety_add_experts_kernels(portable "${MOIETY_CUDA_ARCH_FLAGS}" P32x128 P96x128 
 if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
   moiety_add_experts_kernels(hopper -gencode=arch=compute_90a,code=sm_90a
     16x128 128x128 144x256 Q32x256 Q96x256 Q144x256 F32x128 F144x128)
+  target_sources(moiety_hopper PRIVATE lone/finish.cu lone/products.cu)
 endif()
 
 add_subdirectory(exchange)

@@ -44,6 +44,8 @@ Gpu gpu_of(const Problem& problem, Engine engine) {
 Launcher::Launcher(const Problem& problem, Engine engine)
     : gpu_(gpu_of(problem, engine)),
       forced_shape_(forced_tile_shape(problem, gpu_)),
+      has_lone_kernels_(lone_token_is_asked_for() && engine == Engine::kHopper && !forced_shape_ &&
+                        gpu_.sms == device_info(problem.device.index).sms),
       kernels_(kernels_for(weights_dtype(problem), std::make_index_sequence<kTileShapes.size()>())) {
   const auto bind = [&](int bank, int phase, const Projection& gate, const Projection& other) {
     if (other.quantized() && !problem.fp8_activations) {
@@ -102,6 +104,14 @@ void Launcher::launch(const TileShape& shape, const Job& job, Stream stream) con
   const std::array<const void*, 2> arguments{&job, &maps};
   const std::size_t shared_bytes = kernel.bytes_before_stages + job.stages.count * job.stages.bytes;
   launch_untyped(kernel.entry, {dim3(gpu_.sms), kernel.threads, shared_bytes}, stream, arguments.data());
+}
+
+WeightMaps Launcher::lone_maps() const {
+  WeightMaps maps;
+  for (auto& of_spread : maps.of) {
+    for_each_product([&](int bank, int phase) { of_spread[bank][phase] = maps_[bank][phase][0]; });
+  }
+  return maps;
 }
 
 std::size_t Launcher::copied_bytes() const {

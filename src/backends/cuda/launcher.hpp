@@ -22,6 +22,10 @@ class Launcher {
   /// Completes a job that has its products with all that depends on the shape.
   void fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const;
   void launch(const TileShape& shape, const Job& job, Stream stream) const;
+  /// Whether a batch of one token may take kernels of its own, which use every SM and have no tile shape.
+  bool has_lone_kernels() const { return has_lone_kernels_; }
+  WeightMaps lone_maps() const;
+  const Gpu& gpu() const { return gpu_; }
 
   bool gate_is_second(int bank) const { return plain_[bank][kUpPhase].gate_is_second(); }
   void describe_weights(int bank, int phase, Product& product) const;
@@ -32,6 +36,7 @@ class Launcher {
  private:
   Gpu gpu_;
   std::optional<int> forced_shape_;
+  bool has_lone_kernels_;
   // A product has one of these.
   PlainWeights plain_[kBanks][kPhases];
   PackedWeights packed_[kBanks][kPhases];

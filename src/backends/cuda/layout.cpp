@@ -1,5 +1,6 @@
 #include "backends/cuda/layout.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "backends/cuda/plan/plan.hpp"
@@ -34,6 +35,17 @@ void take_operand(Arena& arena, const Problem& problem, const Projection& gate, 
     operand.rows = arena.take<std::uint8_t>(std::int64_t{input_rows} * operand.pitch);
     operand.scale_of_row = arena.take<float>(bank.rows + kMostTileRows);  // a tile reads past its last row
   }
+}
+
+// Every batch has them, so that a workspace also serves any shorter one.
+LoneSums take_lone_sums(Arena& arena, const Problem& problem) {
+  std::int64_t rows = 0;
+  for (const ExpertWeights* weights : {&problem.routed, &problem.shared}) {
+    if (weights->defined()) rows = std::max({rows, weights->hidden(), 2 * weights->width()});
+  }
+  const auto pitch = static_cast<int>(round_up(rows, kLoneSumsAlignment));
+  const std::int64_t pairs = problem.config.top_k + (problem.shared.defined() ? 1 : 0);
+  return {arena.take<float>(pairs * pitch), pitch};
 }
 
 BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights& weights, std::int64_t tokens,
@@ -101,6 +113,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* wor
   job.plan.tiles = arena.take<Tile>(tiles);
   job.plan.progress = arena.take<Progress>(tiles);
   for (Shrink*& list : job.plan.shrinks) list = arena.take<Shrink>(shrinks);
+  layout.lone_sums = take_lone_sums(arena, problem);
 
   const ExpertWeights& first = problem.routed.defined() ? problem.routed : problem.shared;
   const std::int64_t inputs = first.up.weight.defined() ? first.hidden() : first.width();

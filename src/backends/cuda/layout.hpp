@@ -1,7 +1,7 @@
 // Where everything of one call lies in its workspace.
 #pragma once
 
-#include "backends/cuda/job.hpp"
+#include "backends/cuda/lone/launches.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {
@@ -26,6 +26,7 @@ struct Layout {
   TensorView input;  // for a batch whose own input the kernel cannot read
   BankBuffers buffers[kBanks];
   int* live_rows;
+  LoneSums lone_sums;
   std::size_t bytes;
 };
 

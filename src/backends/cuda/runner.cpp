@@ -9,6 +9,7 @@
 #include "backends/cuda/job_sizes.hpp"
 #include "backends/cuda/launcher.hpp"
 #include "backends/cuda/layout.hpp"
+#include "backends/cuda/lone/sizes.hpp"
 #include "backends/cuda/packed/operands.hpp"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/api.hpp"
@@ -93,6 +94,11 @@ class CudaRunner final : public Runner {
     prepare_long_plan(static_cast<int>(device_info(problem.device.index).shared_bytes_per_block));
     prepare_short_plan();
     prepare_operands();
+    if constexpr (is_built_for(9, 0)) {
+      if (!launcher_.has_lone_kernels()) return;
+      prepare_lone_products(launcher_.gpu().shared_bytes);
+      prepare_lone_finish();
+    }
   }
 
   std::size_t workspace_bytes(std::int64_t tokens) const override {
@@ -124,6 +130,9 @@ class CudaRunner final : public Runner {
     const auto [pairs, most_rows] = expected_load(problem_, call.batch);
     const TileShape& shape = launcher_.shape_for(problem_, most_rows, pairs);
     describe_job(call, shape, layout);
+    if constexpr (is_built_for(9, 0)) {
+      if (is_lone(call, layout.job, pairs) && run_lone(call, layout, converts)) return;
+    }
     launcher_.fit_job(shape, pairs, layout.job);
 
     if (is_short(layout.job)) {
@@ -143,6 +152,35 @@ class CudaRunner final : public Runner {
   }
 
  private:
+  /// Whether the batch is one token that takes the usual way through both phases. Its kernels divide the GPU evenly
+  /// among the choices, which would leave much of it idle where most of them are other ranks'.
+  bool is_lone(const Call& call, const Job& job, std::int64_t expected_pairs) const {
+    const Bank& routed = job.banks[kRouted];
+    const auto has_both_phases = [](const Bank& bank) {
+      return bank.experts == 0 || bank.products[kUpPhase].depth > 0;
+    };
+    return job.tokens == 1 && launcher_.has_lone_kernels() && !problem_.hooked && !call.fused.masked &&
+           call.batch.output.ndim == 2 && routed.experts > 0 && routed.lookup.ids && !routed.lookup.map &&
+           expected_pairs == routed.rows && lone_pairs(job) <= kLoneMostPairs &&
+           std::ranges::all_of(job.banks, has_both_phases);
+  }
+
+  /// Returns false, having launched nothing, if the token is too long.
+  bool run_lone(const Call& call, const Layout& layout, bool converts) const {
+    const Job& job = layout.job;
+    const std::optional<LoneProducts> up = size_lone_products(job, kUpPhase, layout.lone_sums, launcher_.gpu());
+    const std::optional<LoneProducts> down = size_lone_products(job, kDownPhase, layout.lone_sums, launcher_.gpu());
+    if (!up || !down) return false;
+    const WeightMaps maps = launcher_.lone_maps();
+    const DType dtype = layout.input.dtype;
+    if (converts) launch_convert_input(call.batch, {}, layout.input, call.stream);
+    launch_lone_products(job, *up, maps, dtype, call.stream);
+    launch_lone_activate(job, up->sums, dtype, call.stream);
+    launch_lone_products(job, *down, maps, dtype, call.stream);
+    launch_lone_combine(job, down->sums, describe_combine(call, layout), call.stream);
+    return true;
+  }
+
   /// Whether something must happen between up and down.
   bool runs_by_phase(const Job& job) const {
     const auto has_operand = [](const Bank& bank) { return needs_operand_kernel(bank, kDownPhase); };

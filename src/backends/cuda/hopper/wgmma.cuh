@@ -14,6 +14,9 @@ __device__ __forceinline__ std::uint64_t descriptor(std::uint32_t tile) {
   return (tile & 0x3FFFF) / 16 | 1ULL << 16 | kEightRowsApart | kSwizzle128;
 }
 
+/// Describes a tile of eight rows whose first is the plain vector at `row`. The others overlap it, and give junk.
+__device__ __forceinline__ std::uint64_t row_descriptor(std::uint32_t row) { return (row & 0x3FFFF) / 16 | 1ULL << 16; }
+
 /// What to add to a descriptor to move it down by `rows`, and along K by `sixteens`. It counts in 16 bytes.
 __device__ constexpr int descriptor_offset(int rows, int sixteens) { return rows * 8 + sixteens * 2; }
 

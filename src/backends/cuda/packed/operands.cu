@@ -1,3 +1,4 @@
+#include "backends/cuda/packed/operand_values.cuh"
 #include "backends/cuda/packed/operands.hpp"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/warp.cuh"
@@ -33,18 +34,9 @@ __device__ void reorder(const Bank& bank, Phase phase, int pair, uint4* staged) 
   for (int i = threadIdx.x; i < ceil_div(product.depth, 8); i += blockDim.x) staged[i] = from[i];
   __syncthreads();
 
-  const auto two = [&](std::uint32_t columns) {
-    const auto one = [&](std::uint32_t column) -> std::uint32_t {
-      return column == kNoColumn ? 0 : reinterpret_cast<const std::uint16_t*>(staged)[column];
-    };
-    return one(columns & 0xFFFF) | one(columns >> 16) << 16;
-  };
   auto* to = reinterpret_cast<uint4*>(operand.rows + std::int64_t{row} * operand.pitch);
 #pragma unroll 4
-  for (int i = threadIdx.x; i < operand.depth / 8; i += blockDim.x) {
-    const uint4 columns = order[i];
-    to[i] = {two(columns.x), two(columns.y), two(columns.z), two(columns.w)};
-  }
+  for (int i = threadIdx.x; i < operand.depth / 8; i += blockDim.x) to[i] = gather_eight(staged, order[i]);
 }
 
 /// A block for each pair.
@@ -58,22 +50,7 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-__device__ std::uint32_t four_to_e4m3(const float* values, float factor) {
-  std::uint16_t halves[2] = {};
-  // Only the Hopper kernel takes FP8 activations.
-#if __CUDA_ARCH__ >= 890
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-        : "=h"(halves[i])
-        : "f"(values[2 * i + 1] * factor), "f"(values[2 * i] * factor));
-  }
-#endif
-  return halves[0] | std::uint32_t{halves[1]} << 16;
-}
-
-/// `Warps` warps for each input row, which `pairs_per_row` pairs share. A row has one scale: E4M3 spans 2^15 in normal
-/// numbers, and its scale must not depend on any other row.
+/// `Warps` warps for each input row, which `pairs_per_row` pairs share.
 template <DType Type, int Warps>
 __device__ void round_row(const Bank& bank, Phase phase, int pairs_per_row, int unit, float* maxima) {
   const Product& product = bank.products[phase];
@@ -107,12 +84,11 @@ __device__ void round_row(const Bank& bank, Phase phase, int pairs_per_row, int 
     __syncthreads();
     largest = warp_max(maxima[lane_index() % Warps]);
   }
-  const float scale = fmaxf(largest / 448, 0x1p-120F);
+  const float scale = e4m3_scale(largest);
   if (row >= 0) operand.scale_of_row[row] = scale;
   auto* to = reinterpret_cast<uint2*>(operand.rows + std::int64_t{index} * operand.pitch);
-  for_each_chunk([&, factor = 1 / scale](int chunk, const float(&values)[8]) {
-    to[chunk] = {four_to_e4m3(values, factor), four_to_e4m3(values + 4, factor)};
-  });
+  for_each_chunk(
+      [&, factor = 1 / scale](int chunk, const float(&values)[8]) { to[chunk] = eight_to_e4m3(values, factor); });
 }
 
 template <DType Type, int Warps>

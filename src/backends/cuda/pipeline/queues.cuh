@@ -3,6 +3,7 @@
 
 #include "backends/cuda/job.hpp"
 #include "backends/cuda/pipeline/ptx.cuh"
+#include "backends/cuda/pipeline/strip_source.cuh"
 #include "backends/cuda/runtime/warp.cuh"
 
 namespace moiety::cuda {
@@ -34,17 +35,6 @@ struct RingBarriers {
   }
   __device__ __forceinline__ void wait_until_full(Cursor<Size> at) { full[at.index].wait(at.parity); }
   __device__ __forceinline__ void wait_until_empty(Cursor<Size> at) { empty[at.index].wait(at.parity ^ 1); }
-};
-
-/// A strip with its addresses worked out.
-struct alignas(16) StripSource {
-  const char* matrices[2];  // B's sixteen columns for each matrix, or null; for a shrink, A's sixteen rows first
-  int pitch;                // bytes
-  float scale;
-  std::int16_t block;  // of Product::shrunk
-  std::int16_t ranks;  // 16, or fewer in an adapter's last strip
-  std::int16_t low;
-  std::int16_t high;
 };
 
 /// Slices of K, in steps of which the last may be short.

@@ -194,34 +194,8 @@ class Scheduler {
 
   template <bool ForShrink>
   __device__ StripSource locate(const Product& product, const Tile& tile, int index) const {
-    constexpr int kElementBytes = 2;
     const Strip strip = product.strips[std::int64_t{tile.first_row} * product.strips_per_row + index];
-    const bool second = strip.matrices == 2;
-    const Factors factors = product.factors[second][strip.slot];
-    const int first_rank = strip.block * kStripRanks;
-    StripSource source{
-        .scale = factors.scale,
-        .block = static_cast<std::int16_t>(strip.block + (second ? product.strips_per_row / 2 : 0)),
-        .ranks = static_cast<std::int16_t>(min(job_.slots.rank_of(strip.slot, factors.rank) - first_rank, kStripRanks)),
-        .low = strip.low,
-        .high = strip.high};
-    const auto at = [&](const void* base, std::int64_t expert_stride, std::int64_t offset) {
-      return static_cast<const char*>(base) + (tile.expert * expert_stride + offset) * kElementBytes;
-    };
-    if constexpr (ForShrink) {
-      source.matrices[0] = at(factors.a, factors.a_expert_stride, std::int64_t{first_rank} * factors.a_row_stride);
-      source.pitch = factors.a_row_stride * kElementBytes;
-    } else {
-      const char* b = at(factors.b, factors.b_expert_stride, first_rank);
-      source.matrices[0] = second ? nullptr : b;
-      source.matrices[1] = second ? b : nullptr;
-      if (strip.matrices == 3) {
-        const Factors& other = product.factors[1][strip.slot];
-        source.matrices[1] = at(other.b, other.b_expert_stride, first_rank);
-      }
-      source.pitch = factors.b_row_stride * kElementBytes;
-    }
-    return source;
+    return source_of<ForShrink>(job_, product, tile.expert, strip);
   }
 
   __device__ Work& next_work() {

@@ -13,6 +13,12 @@ struct StripCounts {
   bool both = false;  // the first's strips serve the second too
 
   __device__ int total() const { return first + second; }
+  __device__ Strip strip(int index, int slot, int low, int high) const {
+    const bool of_second = index >= first;
+    return {static_cast<std::int16_t>(slot), static_cast<std::uint8_t>(both ? 3 : 1 + of_second),
+            static_cast<std::uint8_t>(of_second ? index - first : index), static_cast<std::int16_t>(low),
+            static_cast<std::int16_t>(high)};
+  }
 };
 
 __device__ __forceinline__ StripCounts count_strips(const Job& job, const Product& product, int slot) {
@@ -31,12 +37,7 @@ __device__ __forceinline__ void write_strips(const Product& product, int first_r
                                              int slot, int low, int high) {
   Strip* strips = product.strips + std::int64_t{first_row} * product.strips_per_row + end - counts.total();
 #pragma unroll 1
-  for (int i = 0; i < counts.total(); ++i) {
-    const bool second = i >= counts.first;
-    strips[i] = {static_cast<std::int16_t>(slot), static_cast<std::uint8_t>(counts.both ? 3 : 1 + second),
-                 static_cast<std::uint8_t>(second ? i - counts.first : i), static_cast<std::int16_t>(low),
-                 static_cast<std::int16_t>(high)};
-  }
+  for (int i = 0; i < counts.total(); ++i) strips[i] = counts.strip(i, slot, low, high);
 }
 
 __device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int token, int row) {

@@ -2,8 +2,9 @@
 #include <algorithm>
 
 #include "backends/cuda/plan/entries.cuh"
-#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/plan/head_start.cuh"
 #include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/runtime/neighbours.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -117,21 +118,6 @@ __device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSiz
   if (row < kPhases) job.plan.tickets[row] = 0;
 }
 
-/// Block (x, y) fetches for pair y.
-__device__ void fetch_head_start(const Bank& bank, const HeadStart& head, unsigned first, unsigned step) {
-  constexpr unsigned kPieceBytes = 64;
-  const int expert = bank.lookup.expert_of(blockIdx.y / bank.top_k, blockIdx.y % bank.top_k);
-  if (expert < 0) return;
-  const unsigned pieces = head.row_bytes / kPieceBytes;
-#pragma unroll 1
-  for (unsigned i = first; i < head.rows * pieces; i += step) {
-    const std::int64_t offset = expert * head.weights.expert_pitch + std::int64_t{i / pieces} * head.weights.row_pitch +
-                                i % pieces * kPieceBytes;
-    prefetch_to_l2(head.weights.matrices[0] + offset);
-    if (head.matrices == 2) prefetch_to_l2(head.weights.matrices[1] + offset);
-  }
-}
-
 // With 32 registers for a thread, the largest block of the experts can start beside one of these.
 __global__ void __maxnreg__(32)
     short_plan_kernel(const __grid_constant__ Job job, const __grid_constant__ HeadStart head) {
@@ -144,7 +130,11 @@ __global__ void __maxnreg__(32)
   }
   wait_for_previous_kernel();
   if (blockIdx.x > 0) {
-    fetch_head_start(job.banks[kRouted], head, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
+    // Block (x, y) fetches for pair y.
+    const Bank& routed = job.banks[kRouted];
+    const int expert = routed.lookup.expert_of(blockIdx.y / routed.top_k, blockIdx.y % routed.top_k);
+    if (expert >= 0)
+      fetch_head_start(head, expert, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
   } else if (const int bank = first_lane(warp_index()); plans && bank < kBanks) {
     plan_bank(job, bank, sorted[bank]);
   }
@@ -152,12 +142,7 @@ __global__ void __maxnreg__(32)
 
 }  // namespace
 
-void prepare_short_plan() {
-  // An SM changes its split of L1 and shared memory only when it is empty, and the experts should start beside this.
-  check(cudaFuncSetAttribute(short_plan_kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared),
-        "reserve shared memory for the plan");
-}
+void prepare_short_plan() { share_sms_with_stages(short_plan_kernel); }
 
 void launch_short_plan(const Job& job, const HeadStart& head_start, Stream stream) {
   const int pairs = job.banks[kRouted].rows;
