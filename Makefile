@@ -9,11 +9,13 @@ PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
 PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py* python/moiety/*/*.py)
 
-.PHONY: all package demo test test-sglang lint clean always
+.PHONY: all dependencies package demo test test-sglang lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
 all: build/bin/moiety
+
+dependencies: .venv/.group-build .venv/.group-lint .venv/.sglang
 
 package: .venv/.package
 
