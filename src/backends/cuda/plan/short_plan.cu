@@ -118,6 +118,12 @@ __device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSiz
   if (row < kPhases) job.plan.tickets[row] = 0;
 }
 
+/// Block (x, y) fetches for pair y.
+__device__ void fetch_for_pair(const Bank& bank, const HeadStart& head, unsigned thread, unsigned threads) {
+  const int expert = bank.lookup.expert_of(blockIdx.y / bank.top_k, blockIdx.y % bank.top_k);
+  if (expert >= 0) fetch_head_start(head, expert, thread, threads);
+}
+
 // With 32 registers for a thread, the largest block of the experts can start beside one of these.
 __global__ void __maxnreg__(32)
     short_plan_kernel(const __grid_constant__ Job job, const __grid_constant__ HeadStart head) {
@@ -130,11 +136,7 @@ __global__ void __maxnreg__(32)
   }
   wait_for_previous_kernel();
   if (blockIdx.x > 0) {
-    // Block (x, y) fetches for pair y.
-    const Bank& routed = job.banks[kRouted];
-    const int expert = routed.lookup.expert_of(blockIdx.y / routed.top_k, blockIdx.y % routed.top_k);
-    if (expert >= 0)
-      fetch_head_start(head, expert, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
+    fetch_for_pair(job.banks[kRouted], head, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
   } else if (const int bank = first_lane(warp_index()); plans && bank < kBanks) {
     plan_bank(job, bank, sorted[bank]);
   }
