@@ -1,6 +1,7 @@
 #include "formats/file.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -73,7 +74,7 @@ std::string printable(std::string_view raw) {
 
 std::string in_quotes(std::string_view raw) {
   constexpr std::size_t kShown = 200;
-  return "'" + printable(raw.substr(0, kShown)) + (raw.size() > kShown ? "...'" : "'");
+  return fmt::format("'{}{}'", printable(raw.substr(0, kShown)), raw.size() > kShown ? "..." : "");
 }
 
 bool is_present(const fs::path& path) {

@@ -124,7 +124,9 @@ void write_item(const std::pair<std::string, Json>& member, int indent, int dept
 
 template <class Items>
 void write_items(const Items& items, std::string_view brackets, int indent, int depth, std::string& out) {
-  const auto new_line = [&](int level) { out += indent < 0 ? "" : "\n" + std::string(indent * level, ' '); };
+  const auto new_line = [&](int level) {
+    if (indent >= 0) out.append(1, '\n').append(static_cast<std::size_t>(indent) * level, ' ');
+  };
   out += brackets.front();
   for (const auto& item : items) {
     if (&item != items.data()) out += ',';
