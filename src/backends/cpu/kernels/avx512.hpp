@@ -207,13 +207,14 @@ inline void expand_pairs(const Panel& panel, const Inputs& inputs, Sums* sums) {
     for (int first = 0; first < panel.rows; first += 16) {
       const auto row = [&](int index) {
         const std::byte* from = panel.data + least(first + index, panel.rows - 1) * panel.row_bytes + begin;
-        return _mm256_maskz_loadu_epi16(wanted, from);
+        return _mm256_maskz_loadu_epi16(wanted, prefetching_next(panel, from));
       };
       __m512i weights[kPairs];
 #pragma GCC unroll 8
       for (int i = 0; i < kPairs; ++i) {
-        weights[i] = dense ? load_vector<__m512i>(panel.data + (first + 2 * i) * kBytes + begin)
-                           : _mm512_inserti64x4(_mm512_castsi256_si512(row(2 * i)), row(2 * i + 1), 1);
+        weights[i] = dense
+                         ? load_vector<__m512i>(prefetching_next(panel, panel.data + (first + 2 * i) * kBytes + begin))
+                         : _mm512_inserti64x4(_mm512_castsi256_si512(row(2 * i)), row(2 * i + 1), 1);
       }
       unzip(weights);
       for (int token = 0; token < inputs.tokens; ++token) {

@@ -1,8 +1,8 @@
 // Quantised weights in the product of multiply.hpp.
 //
 // Codes become weights in registers, and are then summed exactly as plain weights are. A few tokens take them straight
-// from there. Many would pay for that again in each pass, so for them four rows at a time go through L1. The weights
-// and the order of the sums are the same both ways, and so are the bits.
+// from there. Many would pay for that again in each pass, so the first pass leaves its four rows in L1 for the
+// others. The weights and the order of the sums are the same both ways, and so are the bits.
 //
 // An `Unpack` widens the codes of one vector of weights, reading no more than their bytes:
 //   Isa, F16, Bf16    the instruction set, and its formats for those types
@@ -95,12 +95,14 @@ class GroupReader {
     const float default_zero = panel.default_zero;
     const bool has_zeros = panel.zeros.data != nullptr;
     const DType dtype = panel.scale_dtype;
+    const std::int64_t next_panel = panel.block_rows > 1 ? 0 : kPanelWidth * panel.scales.row_bytes;
     for (int row = 0; row < rows; ++row) {
       const std::int64_t own_row = panel.first_row + row;
       const Entries own_scales(panel.scales, panel.block_rows > 1 ? own_row / panel.block_rows : own_row, first_group);
       const Entries own_zeros = has_zeros ? Entries(panel.zeros, own_row, first_group) : own_scales;
       for (int entry = 0; entry < count; entry += kStep) {
         Floats padded;
+        prefetch(own_scales.first + entry * own_scales.size, next_panel);
         const Floats scale = widen(dtype, own_scales.at(entry, padded)) * factor;
         const Floats zero = has_zeros ? __builtin_convertvector(Unpack::bytes(own_zeros.at(entry, padded)), Floats)
                                       : default_zero - Floats{};
@@ -184,12 +186,13 @@ class Span {
 #pragma GCC unroll 4
     for (int i = 0; i < kTileRows; ++i) rows[i] = codes(at[i] = least(first_row + i * spacing, panel.codes.rows - 1));
     const int last = least(first_step + kBlockSteps, whole_steps);
+    const std::int64_t next_panel = kPanelWidth * panel.codes.row_bytes;
     std::int64_t step = first_step;
     for (int index = first_step / run; step < last; ++index) {
-      prefetch(rows, step * kStepBytes + kLongRow);
       const typename Code::Group groups[] = {group(at[0], index), group(at[1], index), group(at[2], index),
                                              group(at[3], index)};
       for (const int run_end = least((index + 1) * run, last); step < run_end; ++step) {
+        if (step * kStepBytes % kCacheLine == 0) prefetch(rows, step * kStepBytes + next_panel);
         visit(
             step, [&](int i)
                       __attribute__((always_inline)) { return Code::load(rows[i] + step * kStepBytes, groups[i]); });
@@ -265,21 +268,28 @@ void multiply_many(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
   using Register = typename Format::Register;
   // A cache line more than a block, so that the rows do not crowd into the same sets.
   Register weights[kTileRows][Span<Code>::kBlockSteps + kCacheLine / sizeof(Register)];
-  const int passes = (inputs.tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
+  constexpr int kFew = kFewTokens<Code>;
+  const std::byte* starts[kFew];
+  for (int token = 0; token < kFew; ++token) starts[token] = inputs.operands[token] + span.begin * Format::kOperandSize;
+  const int passes = (inputs.tokens - kFew + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
   for (int first_step = 0; first_step < span.steps; first_step += span.kBlockSteps) {
     const int depth = least(span.steps - first_step, Span<Code>::kBlockSteps) * Format::kStep;
     for (int first_row = 0; first_row < span.panel.codes.rows; first_row += kTileRows) {
+      Tile<Format, kFew> tile;
       span.for_each_step(
           first_row, 1, first_step, [&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-            for (int row = 0; row < kTileRows; ++row) weights[row][step - first_step] = load(row);
+            const auto load_and_keep = [&](int row) __attribute__((always_inline)) {
+              return weights[row][step - first_step] = load(row);
+            };
+            tile.add(load_and_keep, starts, step);
           });
+      tile.finish(sums, first_row, 1);
       const Block block{.panel = {reinterpret_cast<const std::byte*>(weights), sizeof(weights[0]), depth, kTileRows},
                         .end_row = 1,
                         .spacing = 1,
                         .operand_offset = (span.begin + first_step * Format::kStep) * Format::kOperandSize,
                         .first_column = first_row};
-      for (int pass = 0, first = 0; pass < passes; ++pass) {
+      for (int pass = 0, first = kFew; pass < passes; ++pass) {
         const int count = (inputs.tokens - first) / (passes - pass);
         multiply_tile<Format>(block, inputs.operands + first, count, sums + first);
         first += count;

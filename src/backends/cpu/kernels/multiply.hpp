@@ -85,6 +85,12 @@ using TileRows = const std::byte* [kTileRows];
   for (const std::byte* row : rows) prefetch(row, ahead);
 }
 
+// Returns `from`, and prefetches the same place in the next panel, which as a rule is this thread's next work.
+[[gnu::always_inline]] inline const std::byte* prefetching_next(const Panel& panel, const std::byte* from) {
+  prefetch(from, kPanelWidth * panel.row_bytes);
+  return from;
+}
+
 template <class Format, int kTokens>
 class Tile {
  public:
@@ -188,7 +194,8 @@ void multiply(const Panel& panel, const Inputs& inputs, Sums* sums) {
   const int tiles_at_once = streams ? 1 : tiles;
 
   for (int tile = 0; tile < tiles; tile += tiles_at_once) {
-    const int rows_ahead = tile + tiles_at_once < tiles ? 1 : kPanelWidth - tile;
+    // A short panel, such as an adapter's A, is its matrix's last.
+    const int rows_ahead = tile + tiles_at_once < tiles ? 1 : panel.rows < kPanelWidth ? 0 : kPanelWidth - tile;
     for (std::int64_t begin = 0; begin < panel.depth; begin += kBlockDepth) {
       const std::int64_t depth = least(kBlockDepth, panel.depth - begin);
       // The passes over this block share the prefetch of the next, which after the last is in the next rows.
