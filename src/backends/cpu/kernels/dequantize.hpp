@@ -155,7 +155,9 @@ class Span {
   static_assert(kGroups * kGroupMultiple % kQuantizedBlockDepth == 0);
 
   explicit Span(const QuantizedPanel& panel)
-      : panel(panel), run(static_cast<int>(panel.group_size * Code::kGroups / kStep)) {}
+      : panel(panel),
+        run(static_cast<int>(panel.group_size * Code::kGroups / kStep)),
+        one_run(reads_in_one_run(panel.codes, (panel.codes.depth * Code::kBits + 7) / 8)) {}
 
   // Becomes the span that starts at input `first`, unless that is the panel's end.
   bool start_at(std::int64_t first) {
@@ -172,6 +174,12 @@ class Span {
   const std::byte* codes(int row) const {
     return panel.codes.data + row * panel.codes.row_bytes + begin * Code::kBits / 8;
   }
+  // Where it starts in the first operands.
+  template <int kTokens>
+  void find_operands(const Inputs& inputs, const std::byte* (&starts)[kTokens]) const {
+    for (int token = 0; token < kTokens; ++token)
+      starts[token] = inputs.operands[token] + begin * Code::Format::kOperandSize;
+  }
   // Of one of the runs of steps that share their groups. The next row's is `pitch` further.
   const float* entry(int row, int run_index) const { return table_ + row * pitch + run_index * Code::kGroups; }
   [[gnu::always_inline]] static auto group(const float* entry) { return Code::group(entry, entry + kEntries); }
@@ -186,13 +194,14 @@ class Span {
 #pragma GCC unroll 4
     for (int i = 0; i < kTileRows; ++i) rows[i] = codes(at[i] = least(first_row + i * spacing, panel.codes.rows - 1));
     const int last = least(first_step + kBlockSteps, whole_steps);
-    const std::int64_t next_panel = kPanelWidth * panel.codes.row_bytes;
+    TilePrefetch prefetch = prefetch_of_next_panel(spacing);
+    prefetch.skip(first_step * kStepBytes);
     std::int64_t step = first_step;
     for (int index = first_step / run; step < last; ++index) {
       const typename Code::Group groups[] = {group(at[0], index), group(at[1], index), group(at[2], index),
                                              group(at[3], index)};
       for (const int run_end = least((index + 1) * run, last); step < run_end; ++step) {
-        if (step * kStepBytes % kCacheLine == 0) prefetch(rows, step * kStepBytes + next_panel);
+        if (step * kStepBytes % kCacheLine == 0) prefetch.fetch(rows[0]);
         visit(
             step, [&](int i)
                       __attribute__((always_inline)) { return Code::load(rows[i] + step * kStepBytes, groups[i]); });
@@ -207,6 +216,7 @@ class Span {
 
   const QuantizedPanel& panel;
   const int run;  // the steps that share their groups
+  const bool one_run;
   std::int64_t begin = 0;
   std::int64_t end = 0;
   int whole_steps = 0;
@@ -217,6 +227,12 @@ class Span {
  private:
   using Reader = GroupReader<typename Code::Unpack>;
   static constexpr int kEntries = kPanelWidth * kGroups + Reader::kStep;
+
+  TilePrefetch prefetch_of_next_panel(int spacing) const {
+    const std::int64_t ahead = kPanelWidth * panel.codes.row_bytes;
+    return one_run ? TilePrefetch::in_one_run(ahead, begin * Code::kBits / 8, kCacheLine)
+                   : TilePrefetch::by_rows(ahead, spacing * panel.codes.row_bytes, kCacheLine);
+  }
 
   void read_groups(std::int64_t first_group, int groups) {
     const auto is_dense = [&](const GroupRows& rows) { return rows.row_bytes == groups * rows.entry_bytes; };
@@ -246,18 +262,19 @@ void multiply_few(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
     if (inputs.tokens < kTokens) return multiply_few<Code, kTokens - 1>(span, inputs, sums);
   }
   const std::byte* starts[kTokens];
-  for (int token = 0; token < kTokens; ++token)
-    starts[token] = inputs.operands[token] + span.begin * Format::kOperandSize;
-  // Each of a tile's rows comes from its own quarter of the panel, so that memory is read in four long runs.
+  span.find_operands(inputs, starts);
+  // For four long runs, each of a tile's rows comes from its own quarter of the panel.
   const int tiles = (span.panel.codes.rows + kTileRows - 1) / kTileRows;
-  for (int first_row = 0; first_row < tiles; ++first_row) {
+  const int spacing = span.one_run ? 1 : tiles;
+  for (int index = 0; index < tiles; ++index) {
+    const int first_row = span.one_run ? index * kTileRows : index;
     for (int first_step = 0; first_step < span.steps; first_step += span.kBlockSteps) {
       Tile<Format, kTokens> tile;
       span.for_each_step(
-          first_row, tiles, first_step, [&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
+          first_row, spacing, first_step, [&](std::int64_t step, const auto& load) __attribute__((always_inline)) {
             tile.add(load, starts, step);
           });
-      tile.finish(sums, first_row, tiles);
+      tile.finish(sums, first_row, spacing);
     }
   }
 }
@@ -270,7 +287,7 @@ void multiply_many(const Span<Code>& span, const Inputs& inputs, Sums* sums) {
   Register weights[kTileRows][Span<Code>::kBlockSteps + kCacheLine / sizeof(Register)];
   constexpr int kFew = kFewTokens<Code>;
   const std::byte* starts[kFew];
-  for (int token = 0; token < kFew; ++token) starts[token] = inputs.operands[token] + span.begin * Format::kOperandSize;
+  span.find_operands(inputs, starts);
   const int passes = (inputs.tokens - kFew + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
   for (int first_step = 0; first_step < span.steps; first_step += span.kBlockSteps) {
     const int depth = least(span.steps - first_step, Span<Code>::kBlockSteps) * Format::kStep;

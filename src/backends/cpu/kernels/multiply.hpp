@@ -17,15 +17,13 @@
 //   accumulate(weights, operand, sums)
 #pragma once
 
-#include "backends/cpu/kernels/kernels.hpp"
+#include "backends/cpu/kernels/prefetch.hpp"
 
 namespace moiety::cpu {
 namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
 
 using Quad = float __attribute__((vector_size(16)));
 
-constexpr int kTileRows = 4;
-constexpr int kLongRow = 512;  // bytes
 // Of each operand at a time, so that a tile's operands stay in L1 while the panel streams by.
 constexpr int kBlockBytes = 4096;
 
@@ -68,28 +66,11 @@ struct Block {
   int end_row;
   int spacing;  // between the rows of a tile
   std::int64_t operand_offset;
-  std::int64_t ahead;    // from each weight to the one to prefetch, in bytes
-  int ahead_step;        // how far that moves for each cache line read
+  TilePrefetch prefetch;
   int first_column = 0;  // of the sums, for the panel's row 0
 };
 
 using TileRows = const std::byte* [kTileRows];
-
-// The address may lie outside the matrix, hence integer arithmetic.
-[[gnu::always_inline]] inline void prefetch(const std::byte* from, std::int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(from) + ahead), 0, 2);
-}
-
-[[gnu::always_inline]] inline void prefetch(const TileRows& rows, std::int64_t ahead) {
-#pragma GCC unroll 4
-  for (const std::byte* row : rows) prefetch(row, ahead);
-}
-
-// Returns `from`, and prefetches the same place in the next panel, which as a rule is this thread's next work.
-[[gnu::always_inline]] inline const std::byte* prefetching_next(const Panel& panel, const std::byte* from) {
-  prefetch(from, kPanelWidth * panel.row_bytes);
-  return from;
-}
 
 template <class Format, int kTokens>
 class Tile {
@@ -117,10 +98,10 @@ class Tile {
 
       Tile tile;
       std::int64_t step = 0;
-      std::int64_t ahead = block.ahead;
-      prefetch(rows, ahead);
+      TilePrefetch prefetch = block.prefetch;
+      prefetch.fetch(rows[0]);
       for (; step + kLineSteps <= steps; step += kLineSteps) {
-        prefetch(rows, ahead += block.ahead_step);
+        prefetch.fetch(rows[0]);
 #pragma GCC unroll 8
         for (int i = 0; i < kLineSteps; ++i) tile.add(rows, step + i, tokens, step + i);
       }
@@ -185,33 +166,45 @@ template <class Format>
 void multiply(const Panel& panel, const Inputs& inputs, Sums* sums) {
   const int tokens = inputs.tokens;
   constexpr std::int64_t kBlockDepth = kBlockBytes / Format::kOperandSize;
+  constexpr int kLead = 4096;  // bytes of one run, beyond the tile
   const auto bytes_of = [](std::int64_t depth) { return depth * Format::kStepBytes / Format::kStep; };
   const int passes = (tokens + Format::Isa::kTileTokens - 1) / Format::Isa::kTileTokens;
+  const int share = (kCacheLine + passes - 1) / passes;
   const int tiles = (panel.rows + kTileRows - 1) / kTileRows;
-  // With few tokens the time goes to memory, which is fastest in long runs: each of a tile's rows then comes from its
-  // own quarter of the panel, and is read to its end. With many, the whole panel meets the operands that are in L1.
+  // With few tokens the time goes to memory, so each tile is read to its end. For four long runs, each of its rows
+  // comes from its own quarter of the panel. With many tokens, the whole panel meets the operands that are in L1.
   const bool streams = passes <= 2 && bytes_of(panel.depth) >= kLongRow;
+  const bool one_run = reads_in_one_run(panel, bytes_of(panel.depth)) && (streams || panel.depth <= kBlockDepth);
   const int tiles_at_once = streams ? 1 : tiles;
+  const int spacing = streams && !one_run ? tiles : 1;
+
+  // The passes over a block share the prefetch of the next, which after the last is in the next rows.
+  const auto prefetch_for = [&](int tile, std::int64_t begin, std::int64_t depth) {
+    if (one_run) {
+      const std::int64_t ahead = streams ? kTileRows * panel.row_bytes + kLead : kPanelWidth * panel.row_bytes;
+      return TilePrefetch::in_one_run(ahead, bytes_of(begin), share);
+    }
+    // A short panel, such as an adapter's A, is its matrix's last.
+    const int rows = tile + tiles_at_once < tiles ? 1 : panel.rows < kPanelWidth ? 0 : kPanelWidth - tile;
+    const std::int64_t ahead = begin + depth < panel.depth ? bytes_of(depth) : rows * panel.row_bytes - bytes_of(begin);
+    return TilePrefetch::by_rows(ahead, spacing * panel.row_bytes, share);
+  };
 
   for (int tile = 0; tile < tiles; tile += tiles_at_once) {
-    // A short panel, such as an adapter's A, is its matrix's last.
-    const int rows_ahead = tile + tiles_at_once < tiles ? 1 : panel.rows < kPanelWidth ? 0 : kPanelWidth - tile;
+    const int first_row = one_run ? tile * kTileRows : tile;
     for (std::int64_t begin = 0; begin < panel.depth; begin += kBlockDepth) {
       const std::int64_t depth = least(kBlockDepth, panel.depth - begin);
-      // The passes over this block share the prefetch of the next, which after the last is in the next rows.
-      Block block{
-          .panel = {panel.data + bytes_of(begin), panel.row_bytes, depth, panel.rows},
-          .first_row = streams ? tile : 0,
-          .end_row = streams ? tile + 1 : panel.rows,
-          .spacing = streams ? tiles : 1,
-          .operand_offset = begin * Format::kOperandSize,
-          .ahead = begin + depth < panel.depth ? bytes_of(depth) : rows_ahead * panel.row_bytes - bytes_of(begin),
-          .ahead_step = (kCacheLine + passes - 1) / passes};
+      Block block{.panel = {panel.data + bytes_of(begin), panel.row_bytes, depth, panel.rows},
+                  .first_row = first_row,
+                  .end_row = streams ? first_row + 1 : panel.rows,
+                  .spacing = spacing,
+                  .operand_offset = begin * Format::kOperandSize,
+                  .prefetch = prefetch_for(tile, begin, depth)};
       for (int pass = 0, first = 0; pass < passes; ++pass) {
         const int count = (tokens - first) / (passes - pass);
         multiply_tile<Format>(block, inputs.operands + first, count, sums + first);
         first += count;
-        block.ahead += bytes_of(depth) / passes;
+        block.prefetch.skip(bytes_of(depth) / passes);
       }
     }
   }
