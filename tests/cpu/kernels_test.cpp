@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <list>
 #include <numbers>
@@ -45,7 +46,7 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
   }
   static const Kernels& kernels() { return *instruction_sets()[GetParam()].kernels; }
 
-  // One Sums for each row of `inputs`.
+  // One Sums for each row of `inputs`. It reads the panel both ways, whichever this processor prefers.
   std::vector<Sums> multiply(const Multiplier& multiplier, const Panel& panel, const TensorView& inputs) {
     return multiply(multiplier, multiplier.multiply, panel, WeightFormat::kPlain, inputs);
   }
@@ -53,7 +54,7 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
     return multiply(multiplier, multiplier.multiply_quantized, panel, panel.format, inputs);
   }
   template <class Kernel, class AnyPanel>
-  std::vector<Sums> multiply(const Multiplier& multiplier, Kernel kernel, const AnyPanel& panel, WeightFormat format,
+  std::vector<Sums> multiply(const Multiplier& multiplier, Kernel kernel, AnyPanel panel, WeightFormat format,
                              const TensorView& inputs) {
     const int tokens = static_cast<int>(inputs.shape[0]);
     Arena counter;
@@ -74,9 +75,18 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
       multiplier.interleave(format, given, 0, depth, depth);
     }
     std::vector<Sums> sums(tokens);
+    std::vector<Sums> in_one_run(tokens);
+    rows_of(panel).prefers_one_run = false;
     kernel(panel, given, sums.data());
+    rows_of(panel).prefers_one_run = true;
+    kernel(panel, given, in_one_run.data());
+    for (int token = 0; token < tokens; ++token) {
+      EXPECT_EQ(std::memcmp(sums[token].values, in_one_run[token].values, rows_of(panel).rows * sizeof(float)), 0);
+    }
     return sums;
   }
+  static Panel& rows_of(Panel& panel) { return panel; }
+  static Panel& rows_of(QuantizedPanel& panel) { return panel.codes; }
 
   // Small integers make every sum exact, in any order and in any type.
   void expect_exact_product(const Multiplier& multiplier, DType dtype, int rows, int depth, int tokens) {

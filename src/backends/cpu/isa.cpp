@@ -75,6 +75,14 @@ const Isa& chosen_isa(std::span<const Isa> (&with_amx)()) {
   fail(ErrorCode::kInvalidArgument, "{} is '{}', but must be portable, avx2, avx512 or amx", kIsaVariable, cap);
 }
 
+bool prefers_one_run() {
+#ifdef MOIETY_X86_KERNELS
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 const Multiplier& exact_multiplier(const Kernels& kernels, DType weights) {
   return weights == DType::kBF16 ? kernels.bf16 : weights == DType::kF16 ? kernels.f16 : kernels.f32;
 }

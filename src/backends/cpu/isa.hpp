@@ -22,6 +22,9 @@ std::span<const Isa> instruction_sets();
 /// variable allows AMX.
 const Isa& chosen_isa(std::span<const Isa> (&with_amx)() = instruction_sets);
 
+/// Zen reads memory fastest in one long run, prefetched into its first cache. A Xeon does so in four, into its second.
+bool prefers_one_run();
+
 /// Its operands are f32.
 const Multiplier& exact_multiplier(const Kernels& kernels, DType weights);
 /// Its operands may be rounded to the weights' type.

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backends/cpu/kernels/kernels.hpp"
+#include "backends/cpu/isa.hpp"
 #include "core/arena.hpp"
 
 namespace moiety::cpu {
@@ -91,7 +91,7 @@ struct Matrix {
   std::int64_t depth;
 
   Panel panel(std::int64_t first_row) const {
-    return {data + first_row * row_bytes, row_bytes, depth, panel_width(first_row, rows)};
+    return {data + first_row * row_bytes, row_bytes, depth, panel_width(first_row, rows), prefers_one_run()};
   }
 };
 

@@ -27,6 +27,7 @@ struct Panel {
   std::int64_t row_bytes;
   std::int64_t depth;
   int rows;
+  bool prefers_one_run = false;  ///< through memory, to four; it changes no bit
 };
 
 /// The widest vector, in weights. No vector straddles two groups.

@@ -180,12 +180,13 @@ void multiply(const Panel& panel, const Inputs& inputs, Sums* sums) {
 
   // The passes over a block share the prefetch of the next, which after the last is in the next rows.
   const auto prefetch_for = [&](int tile, std::int64_t begin, std::int64_t depth) {
+    const bool is_last = tile + tiles_at_once >= tiles;
+    const bool ends_matrix = is_last && panel.rows < kPanelWidth;  // as in most adapters' A
     if (one_run) {
       const std::int64_t ahead = streams ? kTileRows * panel.row_bytes + kLead : kPanelWidth * panel.row_bytes;
-      return TilePrefetch::in_one_run(ahead, bytes_of(begin), share);
+      return TilePrefetch::in_one_run(ends_matrix ? kLead : ahead, bytes_of(begin), share);
     }
-    // A short panel, such as an adapter's A, is its matrix's last.
-    const int rows = tile + tiles_at_once < tiles ? 1 : panel.rows < kPanelWidth ? 0 : kPanelWidth - tile;
+    const int rows = !is_last ? 1 : ends_matrix ? 0 : kPanelWidth - tile;
     const std::int64_t ahead = begin + depth < panel.depth ? bytes_of(depth) : rows * panel.row_bytes - bytes_of(begin);
     return TilePrefetch::by_rows(ahead, spacing * panel.row_bytes, share);
   };

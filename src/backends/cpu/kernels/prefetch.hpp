@@ -23,27 +23,22 @@ template <Cache kTo = kSecondCache>
   return from;
 }
 
-// A Xeon reads memory fastest in four long runs, into its second cache. Zen does so in one, into its first, which needs
-// rows of `length` bytes that lie end to end.
-inline bool reads_in_one_run([[maybe_unused]] const Panel& panel, [[maybe_unused]] std::int64_t length) {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") && panel.row_bytes == length;
-#else
-  return false;
-#endif
+// One run needs rows, of `length` bytes, that lie end to end.
+inline bool reads_in_one_run(const Panel& panel, std::int64_t length) {
+  return panel.prefers_one_run && panel.row_bytes == length;
 }
 
-// What a tile prefetches for each cache line that it reads of its rows, counted from its first row. It is a `share` of
-// a line for each row, where several passes over the rows divide the work.
+// Prefetches `share` bytes of each row for each cache line that a tile reads. Passes over the same rows divide the
+// work. Distances count from the tile's first row.
 class TilePrefetch {
  public:
   TilePrefetch() = default;
 
-  // Along each of the rows, which are `pitch` apart.
+  // Along each of the rows, which are `pitch` apart, into the second cache.
   static TilePrefetch by_rows(std::int64_t ahead, std::int64_t pitch, int share) {
     return {ahead, pitch, share, false};
   }
-  // Through adjacent rows, as if they were one. The tile has read `done` bytes of each.
+  // Through adjacent rows, as if they were one, into the first cache. The tile has read `done` bytes of each.
   static TilePrefetch in_one_run(std::int64_t ahead, std::int64_t done, int share) {
     return {ahead + (kTileRows - 1) * done, share, kTileRows * share, true};
   }
