@@ -8,11 +8,17 @@ namespace {
 
 class LoneTokenTest : public BackendTest {
  protected:
+  LayerWeights random_experts(const Sizes& sizes) {
+    LayerWeights weights = random_layer(tensors, sizes);
+    weights.router = {};
+    return weights;
+  }
+
   /// Token i takes the adapter of `ranks[i]`, and a last one takes none.
   void expect_same_bits_alone(const Sizes& sizes, int top_k, const std::string& coding,
                               const std::vector<std::int64_t>& ranks, const Options& options = {}) {
     SCOPED_TRACE(coding);
-    LayerWeights weights = random_layer(tensors, sizes);
+    LayerWeights weights = random_experts(sizes);
     std::vector<Adapter> adapters;
     adapters.reserve(ranks.size());
     for (const std::int64_t rank : ranks) adapters.push_back(random_adapter(tensors, weights, rank));
@@ -32,9 +38,6 @@ class LoneTokenTest : public BackendTest {
       EXPECT_TRUE(identical(rig.run(alone), own(together))) << "token " << token;
     }
   }
-
- private:
-  const ScopedVariable asked_{"MOIETY_CUDA_LONE_TOKEN", "1"};
 };
 
 TEST_P(LoneTokenTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
@@ -80,7 +83,7 @@ TEST_P(LoneTokenTest, HasItsBitsWithTheMostChoices) {
 }
 
 TEST_P(LoneTokenTest, WildIdsCountAsNoneAndSetTheirBits) {
-  const LayerWeights weights = random_layer(tensors);
+  const LayerWeights weights = random_experts({});
   ExpertsRig rig(backend(), {.top_k = 2}, weights, {.max_adapters = 4});
   rig.experts.adapters().load(random_adapter(tensors, weights, 8));
   const TensorView input = tensors.random(DType::kBF16, {1, Sizes{}.hidden});

@@ -148,28 +148,25 @@ void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job)
   job.shrink_lead[kDownPhase] = kMaxPlanBlocks;
 }
 
-HeadStart head_start_of(const Bank& bank, Phase phase, std::int64_t bytes) {
-  const Product& product = bank.products[phase];
-  if (product.depth == 0) return {};
-  const Records& records = product.records;
+HeadStart head_start_of(const Job& job) {
+  const Bank& bank = job.banks[kRouted];
+  const Product& up = bank.products[kUpPhase];
+  if (up.depth == 0) return {};
+  const Records& records = up.records;
   const int block_bytes = records.slices * records.bytes;
-  HeadStart head = product.has_records() ? HeadStart{.weights = {{reinterpret_cast<const char*>(records.data)},
-                                                                 std::int64_t{records.blocks} * block_bytes,
-                                                                 block_bytes},
-                                                     .matrices = 1,
-                                                     .rows = records.blocks,
-                                                     .row_bytes = block_bytes}
-                                         : HeadStart{product.weights, product.paired ? 2 : 1, product.features,
-                                                     product.depth * (product.is_fp8() ? 1 : 2)};
+  HeadStart head = up.has_records()
+                       ? HeadStart{.weights = {{reinterpret_cast<const char*>(records.data)},
+                                               std::int64_t{records.blocks} * block_bytes,
+                                               block_bytes},
+                                   .matrices = 1,
+                                   .rows = records.blocks,
+                                   .row_bytes = block_bytes}
+                       : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.depth * (up.is_fp8() ? 1 : 2)};
+  // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
+  const std::int64_t bytes = up.has_records() ? 5 << 20 : 20 << 20;
   const std::int64_t share = bytes / bank.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
   return head;
-}
-
-HeadStart head_start_of(const Job& job) {
-  const Bank& bank = job.banks[kRouted];
-  // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
-  return head_start_of(bank, kUpPhase, bank.products[kUpPhase].has_records() ? 5 << 20 : 20 << 20);
 }
 
 }  // namespace moiety::cuda

@@ -14,8 +14,6 @@ void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stag
 /// Sets the size of the tickets, their order and their use of L2. The routed experts expect `pairs`.
 void size_tickets(const TileShape& shape, std::int64_t pairs, int sms, Job& job);
 
-/// At most so many `bytes` in all.
-HeadStart head_start_of(const Bank& bank, Phase phase, std::int64_t bytes);
 /// What is worth fetching while a short plan is made.
 HeadStart head_start_of(const Job& job);
 

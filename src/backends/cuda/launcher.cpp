@@ -44,7 +44,7 @@ Gpu gpu_of(const Problem& problem, Engine engine) {
 Launcher::Launcher(const Problem& problem, Engine engine)
     : gpu_(gpu_of(problem, engine)),
       forced_shape_(forced_tile_shape(problem, gpu_)),
-      has_lone_kernels_(lone_token_is_asked_for() && engine == Engine::kHopper && !forced_shape_ &&
+      has_lone_kernels_(engine == Engine::kHopper && !forced_shape_ &&
                         gpu_.sms == device_info(problem.device.index).sms),
       kernels_(kernels_for(weights_dtype(problem), std::make_index_sequence<kTileShapes.size()>())) {
   const auto bind = [&](int bank, int phase, const Projection& gate, const Projection& other) {

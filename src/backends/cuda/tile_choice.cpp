@@ -71,8 +71,6 @@ std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu) {
   fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_TILE: '{}' is not one of {}", name, known);
 }
 
-bool lone_token_is_asked_for() { return variable("MOIETY_CUDA_LONE_TOKEN") == "1"; }
-
 int usable_shared_bytes(int available, Engine engine) {
   const std::string_view value = variable("MOIETY_CUDA_SHARED_KB");
   if (value.empty() || engine != Engine::kPortable) return available;

@@ -30,8 +30,6 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
 
 /// The entry that the variable MOIETY_CUDA_TILE names, for tests and measurements.
 std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu);
-/// Whether MOIETY_CUDA_LONE_TOKEN is 1. The kernels that it turns on have never run on a GPU.
-bool lone_token_is_asked_for();
 /// The variable MOIETY_CUDA_SHARED_KB lets the portable kernel be tested as a smaller GPU would run it.
 int usable_shared_bytes(int available, Engine engine);
 

@@ -12,7 +12,7 @@ namespace moiety::cuda {
 inline constexpr int kLoneMostPairs = 32;      // the last kernel has a warp for each
 inline constexpr int kLonePartRows = 64;       // of weights, in the order of a tile's
 inline constexpr int kLoneStrips = 4;          // that a block shrinks at once
-inline constexpr int kLoneMostBlocks = 4;      // on an SM
+inline constexpr int kLoneMostBlocks = 3;      // on an SM
 inline constexpr int kLoneHeaderBytes = 1024;  // of shared memory, before the stages
 
 MOIETY_HOST_DEVICE inline int lone_parts(const Product& product) {
@@ -55,7 +55,6 @@ struct LoneProducts {
   int input_bytes;  // the input follows the stages, and a quantised product's operand follows it
   int shared_bytes;
   LoneSums sums;
-  HeadStart next;  // of the down product
 
   int blocks(const Job& job) const {
     return pairs * shrinking_blocks + job.banks[kRouted].rows * cuts[kRouted].blocks +

@@ -4,7 +4,6 @@
 #include "backends/cuda/lone/steps.cuh"
 #include "backends/cuda/lone/token.cuh"
 #include "backends/cuda/plan/entries.cuh"
-#include "backends/cuda/plan/head_start.cuh"
 #include "backends/cuda/runtime/neighbours.cuh"
 
 namespace moiety::cuda {
@@ -169,12 +168,6 @@ class ProductsBlock {
         fill_stages(work.base, copies.of_plain_weights(product_, work, 0));
       }
     });
-    fetch_next(expert, lane_index(), kWarpSize);
-  }
-
-  __device__ __forceinline__ void fetch_next(int expert, int thread, int threads) const {
-    if (pair_.bank != kRouted || launch_.next.row_bytes == 0) return;
-    fetch_head_start(launch_.next, expert, own_.index * threads + thread, launch_.cuts[kRouted].blocks * threads);
   }
 
   __device__ __forceinline__ void multiply_parts(int expert) {

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/job_sizes.hpp"
-
 namespace moiety::cuda {
 namespace {
 
@@ -76,11 +74,11 @@ bool cut_stages(const Job& job, int room, LoneProducts& launch) {
 std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneSums& sums, const Gpu& gpu) {
   constexpr int kLeftForNeighbours = 10 << 10;
   constexpr int kMostShrinkingBlocks = 4;
-  constexpr int kHeadStartBytes = 6 << 20;  // keeps memory busy between the phases
   const Product& routed = job.banks[kRouted].products[phase];
   const int room_of_sm = gpu.shared_bytes + kReservedForBlock - kLeftForNeighbours;
   const bool adapts = job.slots.any() && routed.strips_per_row > 0;
-  for (int most = routed.has_records() ? kLoneMostBlocks : 2; most > 0; --most) {
+  // Plain weights wait only for memory. Quantised ones also need warps, to decode or to scale.
+  for (int most = routed.has_records() || routed.is_fp8() ? kLoneMostBlocks : 1; most > 0; --most) {
     LoneProducts launch{.phase = phase, .pairs = lone_pairs(job), .sums = sums};
     launch.shrinking_blocks = !adapts ? 0 : routed.paired ? 2 : 1;
     cut_products(job, most * gpu.sms, launch);
@@ -92,7 +90,6 @@ std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, cons
     // A block takes its whole share of the SM, or else some SMs would get more blocks than others.
     launch.shared_bytes = (room_of_sm / on_each_sm - kReservedForBlock) / kAlignment * kAlignment;
     if (!cut_stages(job, launch.shared_bytes - kLoneHeaderBytes - size_token(job, launch), launch)) continue;
-    if (phase == kUpPhase) launch.next = head_start_of(job.banks[kRouted], kDownPhase, kHeadStartBytes);
     return launch;
   }
   return std::nullopt;

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/plan/entries.cuh"
-#include "backends/cuda/plan/head_start.cuh"
+#include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/neighbours.cuh"
 
@@ -119,9 +119,18 @@ __device__ void plan_bank(const Job& job, int bank_index, Key (&sorted)[kWarpSiz
 }
 
 /// Block (x, y) fetches for pair y.
-__device__ void fetch_for_pair(const Bank& bank, const HeadStart& head, unsigned thread, unsigned threads) {
+__device__ void fetch_head_start(const Bank& bank, const HeadStart& head, unsigned first, unsigned step) {
+  constexpr unsigned kPieceBytes = 64;
   const int expert = bank.lookup.expert_of(blockIdx.y / bank.top_k, blockIdx.y % bank.top_k);
-  if (expert >= 0) fetch_head_start(head, expert, thread, threads);
+  if (expert < 0) return;
+  const unsigned pieces = head.row_bytes / kPieceBytes;
+#pragma unroll 1
+  for (unsigned i = first; i < head.rows * pieces; i += step) {
+    const std::int64_t offset = expert * head.weights.expert_pitch + std::int64_t{i / pieces} * head.weights.row_pitch +
+                                i % pieces * kPieceBytes;
+    prefetch_to_l2(head.weights.matrices[0] + offset);
+    if (head.matrices == 2) prefetch_to_l2(head.weights.matrices[1] + offset);
+  }
 }
 
 // With 32 registers for a thread, the largest block of the experts can start beside one of these.
@@ -136,7 +145,7 @@ __global__ void __maxnreg__(32)
   }
   wait_for_previous_kernel();
   if (blockIdx.x > 0) {
-    fetch_for_pair(job.banks[kRouted], head, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
+    fetch_head_start(job.banks[kRouted], head, (blockIdx.x - 1) * kThreads + threadIdx.x, (gridDim.x - 1) * kThreads);
   } else if (const int bank = first_lane(warp_index()); plans && bank < kBanks) {
     plan_bank(job, bank, sorted[bank]);
   }
