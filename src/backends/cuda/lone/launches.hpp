@@ -4,7 +4,7 @@
 #pragma once
 
 #include "backends/cuda/combine/combine.hpp"
-#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/job.hpp"
 #include "backends/cuda/tile_shapes.hpp"
 
 namespace moiety::cuda {
