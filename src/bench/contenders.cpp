@@ -18,6 +18,12 @@ Experts make_experts(const Model& model, std::size_t max_workspace_bytes) {
   return {model.config(), model.weights(), {}, options};
 }
 
+AdapterPool& emptied_pool(const Model& model, Experts& experts) {
+  AdapterPool& pool = experts.adapters();
+  for (const int slot : pool.ids()) pool.unload(slot, model.machine().stream());
+  return pool;
+}
+
 }  // namespace
 
 ForcedTile::ForcedTile(const std::string& name) {
@@ -39,22 +45,13 @@ Contenders::Contenders(const Model& model, Results& results, std::size_t max_wor
 }
 
 std::vector<int> Contenders::load_adapters(const Model& model) {
-  const Stream stream = model.machine().stream();
-  const auto unload_all = [&](AdapterPool& pool) {
-    for (const int slot : pool.ids()) pool.unload(slot, stream);
-  };
-  unload_all(experts_.adapters());
-  const std::vector<int> slots = model.load_adapters(experts_.adapters());
-  for (auto& [name, twin] : twins_) {
-    unload_all(twin.adapters());
-    model.load_adapters(twin.adapters());
-  }
-  return slots;
+  for (auto& [name, twin] : twins_) model.load_adapters(emptied_pool(model, twin));
+  return model.load_adapters(emptied_pool(model, experts_));
 }
 
 std::vector<int> Contenders::attach_adapters(const Model& model) {
-  for (auto& [name, twin] : twins_) model.attach_adapters(twin.adapters());
-  return model.attach_adapters(experts_.adapters());
+  for (auto& [name, twin] : twins_) model.attach_adapters(emptied_pool(model, twin));
+  return model.attach_adapters(emptied_pool(model, experts_));
 }
 
 void Contenders::measure(const Model& model, std::int64_t tokens, std::span<const int> slots, const Traffic& traffic,

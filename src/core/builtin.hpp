@@ -17,6 +17,7 @@ struct Fused {
   SlotLookup slots;  // names no adapter when they are applied as hooks
   ExpertFactors routed;
   ExpertFactors shared;
+  int mean_rank = 0;                // of the loaded adapters. Only speed may depend on it: a graph outlives them
   TensorView addend;                // optional, [T, H], any float type: added to the output, last
   std::uint32_t* faults = nullptr;  // on the device; a GPU back end ORs `Fault` bits into it
   bool masked = false;  // the batch is slabs, perhaps spelled out: a token whose first choice is skipped is not written

@@ -84,12 +84,12 @@ struct SlotLookup {
   }
 
   /// A slot, kNone or kInvalid. `enabled` and `ranks` may be shorter than the pool; later slots are not limited.
-  MOIETY_HOST_DEVICE int slot_of(std::int64_t token) const {
-    const std::int64_t id = id_of(token);
+  MOIETY_HOST_DEVICE int checked(std::int64_t id) const {
     if (id == kNone) return kNone;
     if (id < 0 || id >= slots || occupied[id] == 0) return kInvalid;
     return id < enabled.rows && enabled.index(id) == 0 ? kNone : static_cast<int>(id);
   }
+  MOIETY_HOST_DEVICE int slot_of(std::int64_t token) const { return checked(id_of(token)); }
 
   /// How many of the `stored` ranks of a slot's target this batch reads.
   MOIETY_HOST_DEVICE int rank_of(int slot, int stored) const {

@@ -128,9 +128,14 @@ void AdapterPool::Impl::commit(int id, Slot slot, const SlotEntries& entries, st
     if (!transfers.empty()) runtime_.copy(transfers, stream);
     runtime_.patch(std::span(patches).first(count), stream);
   }
+  slot.rank = std::ranges::max(std::span(entries).first(kRoutedTargets), {}, &Factors::rank).rank;
   // The old buffer leaves with `slot`, after both locks: releasing it may wait for the device.
   const std::lock_guard lock(slots_mutex_);
   std::swap(slots_[id], slot);
+  int ranks = 0;
+  int adapters = 0;
+  for (const Slot& each : slots_) ranks += each.rank, adapters += each.occupied ? 1 : 0;
+  mean_rank_ = ranks / std::max(adapters, 1);
 }
 
 std::vector<int> AdapterPool::Impl::ids() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -25,6 +26,7 @@ class AdapterPool::Impl {
   int capacity() const { return static_cast<int>(slots_.size()); }
   std::vector<int> ids() const;
   std::size_t bytes() const;
+  int mean_rank() const { return mean_rank_; }
   std::size_t table_bytes() const { return tables_.bytes() + half_maker_.bytes(); }
   const AdapterRules& rules() const { return rules_; }
 
@@ -50,6 +52,7 @@ class AdapterPool::Impl {
   struct Slot {
     bool occupied = false;
     Tensor buffer;  // empty for an attached adapter
+    int rank = 0;   // the highest on the routed experts
   };
 
   std::size_t lay_out_tables(void* memory);
@@ -71,6 +74,7 @@ class AdapterPool::Impl {
   std::mutex change_mutex_;         // one change at a time
   mutable std::mutex slots_mutex_;  // held briefly, so that a hook may ask what is loaded while a change waits
   std::vector<Slot> slots_;
+  std::atomic<int> mean_rank_ = 0;
 };
 
 }  // namespace moiety

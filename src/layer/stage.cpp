@@ -208,6 +208,7 @@ void Stage::run_whole(const Batch& batch, BatchForm form, Workspace workspace, S
     fused.slots = context_.pool.lookup(batch.adapters);
     fused.routed = routed_factors_;
     fused.shared = shared_factors_;
+    fused.mean_rank = context_.pool.mean_rank();
   }
   runner_->run({.batch = batch, .hooks = hooks_, .workspace = workspace, .stream = stream, .fused = fused});
 }

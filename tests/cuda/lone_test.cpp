@@ -6,6 +6,11 @@
 namespace moiety::test {
 namespace {
 
+Batch token_of(const Batch& all, std::int64_t token) {
+  const auto own = [&](const TensorView& view) { return view.slice(0, token, 1); };
+  return {own(all.input), {own(all.routing.ids), own(all.routing.weights)}, {own(all.adapters.ids)}};
+}
+
 class LoneTokenTest : public BackendTest {
  protected:
   LayerWeights random_experts(const Sizes& sizes) {
@@ -33,9 +38,7 @@ class LoneTokenTest : public BackendTest {
                     {tensors.ids({tokens}, slots)}};
     const TensorView together = rig.run(all);
     for (std::int64_t token = 0; token < tokens; ++token) {
-      const auto own = [&](const TensorView& view) { return view.slice(0, token, 1); };
-      const Batch alone{own(all.input), {own(all.routing.ids), own(all.routing.weights)}, {own(all.adapters.ids)}};
-      EXPECT_TRUE(identical(rig.run(alone), own(together))) << "token " << token;
+      EXPECT_TRUE(identical(rig.run(token_of(all, token)), together.slice(0, token, 1))) << "token " << token;
     }
   }
 };
@@ -51,6 +54,52 @@ TEST_P(LoneTokenTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
   EXPECT_EQ(kernels_with(""), kernels_with("16x128") + 1);
 }
 
+TEST_P(LoneTokenTest, TakesTheExpertsKernelWhileTheLoadedRanksAreHigh) {
+  const LayerWeights weights = random_layer(tensors, kSceneSizes);
+  LayerRig rig(backend(), kSceneConfig, weights);
+  const FixedBatch fixed(tensors, rig.layer, 1);
+  const auto kernels = [&] { return Graph(fixed.stream, [&] { fixed.forward(rig.layer, fixed.stream); }).nodes(); };
+  const int low = rig.layer.adapters().load(random_adapter(tensors, weights, 8));
+  const auto own_kernels = kernels();
+  const int high = rig.layer.adapters().load(random_adapter(tensors, weights, 96));
+  EXPECT_EQ(kernels(), own_kernels);
+  rig.layer.adapters().unload(low);
+  EXPECT_EQ(kernels(), own_kernels - 1);
+  rig.layer.adapters().unload(high);
+  EXPECT_EQ(kernels(), own_kernels);
+}
+
+// The kernels overlap, and take whatever is not blank for a result. The second sizes are too large to share SMs.
+TEST_P(LoneTokenTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
+  constexpr int kTokens = 6;
+  constexpr int kTopK = 4;
+  for (const Sizes& sizes : {Sizes{.experts = 5, .hidden = 2048, .width = 100, .shared_width = 72},
+                             Sizes{.experts = 4, .hidden = 2048, .width = 1096}}) {
+    const LayerWeights weights = random_experts(sizes);
+    ExpertsRig rig(backend(), {.top_k = kTopK}, weights);
+    for (const std::int64_t rank : {8, 40}) rig.experts.adapters().load(random_adapter(tensors, weights, rank));
+    const Device gpu = rig.experts.device();
+    const Batch all{tensors.to(gpu, tensors.random(sizes.dtype, {kTokens, sizes.hidden})),
+                    tensors.to(gpu, random_routing(tensors, kTokens, kTopK, sizes.experts)),
+                    {tensors.to(gpu, tensors.ids({kTokens}, {0, 1, 1, -1, 0, 1}))}};
+    const TensorView together = rig.run(all);
+    const TensorView output = tensors.dirty(together.dtype, {kTokens, sizes.hidden}, gpu);
+    const Workspace workspace = tensors.workspace(rig.experts.workspace_bytes(1), gpu);
+    const OwnStream stream;
+    const Graph graph(stream, [&] {
+      for (std::int64_t token = 0; token < kTokens; ++token) {
+        Batch alone = token_of(all, token);
+        alone.output = output.slice(0, token, 1);
+        rig.experts.forward(alone, workspace, stream);
+      }
+    });
+    for (int replay = 0; replay < 3; ++replay) {
+      graph.replay();
+      EXPECT_TRUE(identical(output, together)) << sizes.width;
+    }
+  }
+}
+
 TEST_P(LoneTokenTest, HasItsBitsWithFp8Activations) {
   for (const char* coding : {"fp8_block", "fp8_row", "fp8_tensor"}) {
     for (const DType dtype : {DType::kBF16, DType::kF16}) {
@@ -60,13 +109,13 @@ TEST_P(LoneTokenTest, HasItsBitsWithFp8Activations) {
   }
 }
 
-// A block then has several parts, and its ring of stages goes round many times.
-TEST_P(LoneTokenTest, HasItsBitsWithMorePartsThanBlocks) {
+// A team then has several parts, and its ring of stages goes round many times.
+TEST_P(LoneTokenTest, HasItsBitsWithMorePartsThanTeams) {
   for (const char* coding : {"", "int4", "int4_act_order", "fp8_block"}) {
     const Options options{.fp8_activations = coding == std::string("fp8_block")};
-    expect_same_bits_alone({.experts = 12, .hidden = 4200, .width = 72, .shared_width = 200}, 12, coding, {16, 200},
-                           options);
-    expect_same_bits_alone({.experts = 12, .hidden = 72, .width = 4200}, 12, coding, {16, 200}, options);
+    expect_same_bits_alone({.experts = 12, .hidden = 4200, .width = 72, .shared_width = 200}, 12, coding,
+                           {4, 8, 16, 200}, options);
+    expect_same_bits_alone({.experts = 12, .hidden = 72, .width = 4200}, 12, coding, {4, 8, 16, 200}, options);
   }
 }
 

@@ -38,14 +38,26 @@ void take_operand(Arena& arena, const Problem& problem, const Projection& gate, 
 }
 
 // Every batch has them, so that a workspace also serves any shorter one.
-LoneSums take_lone_sums(Arena& arena, const Problem& problem) {
-  std::int64_t rows = 0;
+LoneMail take_lone_mail(Arena& arena, const Problem& problem, int strips_per_matrix) {
+  std::int64_t hidden = 0;
+  std::int64_t width = 0;
   for (const ExpertWeights* weights : {&problem.routed, &problem.shared}) {
-    if (weights->defined()) rows = std::max({rows, weights->hidden(), 2 * weights->width()});
+    if (weights->defined()) hidden = std::max(hidden, weights->hidden()), width = std::max(width, weights->width());
   }
-  const auto pitch = static_cast<int>(round_up(rows, kLoneSumsAlignment));
   const std::int64_t pairs = problem.config.top_k + (problem.shared.defined() ? 1 : 0);
-  return {arena.take<float>(pairs * pitch), pitch};
+  const auto take = [&]<class Value>(PairRows<Value>& rows, std::int64_t values) {
+    rows.pitch = static_cast<int>(round_up(values, kLonePartRows));
+    rows.values = arena.take<Value>(pairs * rows.pitch);
+  };
+  LoneMail mail{};
+  take(mail.sums[kUpPhase], 2 * width);
+  take(mail.shrunk[kUpPhase], std::int64_t{2} * strips_per_matrix * kStripRanks);
+  const std::size_t before = arena.used();
+  take(mail.activations, width);
+  take(mail.sums[kDownPhase], hidden);
+  take(mail.shrunk[kDownPhase], std::int64_t{strips_per_matrix} * kStripRanks);
+  mail.later_chunks = static_cast<int>((arena.used() - before) / 16);
+  return mail;
 }
 
 BankBuffers take_bank(Arena& arena, const Problem& problem, const ExpertWeights& weights, std::int64_t tokens,
@@ -113,7 +125,7 @@ Layout lay_out(const Problem& problem, std::int64_t tokens, int top_k, void* wor
   job.plan.tiles = arena.take<Tile>(tiles);
   job.plan.progress = arena.take<Progress>(tiles);
   for (Shrink*& list : job.plan.shrinks) list = arena.take<Shrink>(shrinks);
-  layout.lone_sums = take_lone_sums(arena, problem);
+  layout.lone_mail = take_lone_mail(arena, problem, strips_per_matrix);
 
   const ExpertWeights& first = problem.routed.defined() ? problem.routed : problem.shared;
   const std::int64_t inputs = first.up.weight.defined() ? first.hidden() : first.width();

@@ -26,7 +26,7 @@ struct Layout {
   TensorView input;  // for a batch whose own input the kernel cannot read
   BankBuffers buffers[kBanks];
   int* live_rows;
-  LoneSums lone_sums;
+  LoneMail lone_mail;
   std::size_t bytes;
 };
 

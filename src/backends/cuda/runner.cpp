@@ -153,8 +153,11 @@ class CudaRunner final : public Runner {
 
  private:
   /// Whether the batch is one token that takes the usual way through both phases. Its kernels divide the GPU evenly
-  /// among the choices, which would leave much of it idle where most of them are other ranks'.
+  /// among the choices, which would leave much of it idle where most of them are other ranks'. They give few SMs to
+  /// adapters, so high ranks are faster on the experts kernel.
   bool is_lone(const Call& call, const Job& job, std::int64_t expected_pairs) const {
+    constexpr int kHighestMeanRank = 64;
+    if (job.slots.any() && call.fused.mean_rank > kHighestMeanRank) return false;
     const Bank& routed = job.banks[kRouted];
     const auto has_both_phases = [](const Bank& bank) {
       return bank.experts == 0 || bank.products[kUpPhase].depth > 0;
@@ -168,16 +171,16 @@ class CudaRunner final : public Runner {
   /// Returns false, having launched nothing, if the token is too long.
   bool run_lone(const Call& call, const Layout& layout, bool converts) const {
     const Job& job = layout.job;
-    const std::optional<LoneProducts> up = size_lone_products(job, kUpPhase, layout.lone_sums, launcher_.gpu());
-    const std::optional<LoneProducts> down = size_lone_products(job, kDownPhase, layout.lone_sums, launcher_.gpu());
+    const std::optional<LoneProducts> up = size_lone_products(job, kUpPhase, layout.lone_mail, launcher_.gpu());
+    const std::optional<LoneProducts> down = size_lone_products(job, kDownPhase, layout.lone_mail, launcher_.gpu());
     if (!up || !down) return false;
     const WeightMaps maps = launcher_.lone_maps();
     const DType dtype = layout.input.dtype;
     if (converts) launch_convert_input(call.batch, {}, layout.input, call.stream);
     launch_lone_products(job, *up, maps, dtype, call.stream);
-    launch_lone_activate(job, up->sums, dtype, call.stream);
+    launch_lone_activate(job, layout.lone_mail, dtype, call.stream);
     launch_lone_products(job, *down, maps, dtype, call.stream);
-    launch_lone_combine(job, down->sums, describe_combine(call, layout), call.stream);
+    launch_lone_combine(job, layout.lone_mail, describe_combine(call, layout), call.stream);
     return true;
   }
 

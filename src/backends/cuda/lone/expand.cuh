@@ -1,6 +1,7 @@
 // From the base product's sums to a product's results: the adapter's expand, then the scale and the bias.
 #pragma once
 
+#include "backends/cuda/lone/mail.cuh"
 #include "backends/cuda/lone/route.cuh"
 #include "backends/cuda/pipeline/ptx.cuh"
 #include "backends/cuda/runtime/mma.cuh"
@@ -9,22 +10,26 @@ namespace moiety::cuda {
 
 inline constexpr int kExpandRows = 32;  // of weights, for each warp: two multiplies of sixteen
 
-/// A warp's rows of one pair. The constructor reads nothing that the previous kernel writes.
+/// A warp's rows of one pair.
 ///
 /// A thread holds two halves of each sixteen rows (see SixteenTokens). Even columns of the multiply take the first
 /// half's shrunk vector, and odd ones the second's, so gate and up need only one multiply.
 template <DType Type>
 class Expand {
  public:
-  __device__ __forceinline__ Expand(const Job& job, Phase phase, LonePair pair, int expert, int slot, int first_row)
-      : product_(job.banks[pair.bank].products[phase]), first_row_(first_row) {
+  __device__ __forceinline__ Expand(const Job& job, const LoneMail& mail, Phase phase, LonePair pair, int expert,
+                                    const LoneAdapter& adapter, float scale, int first_row)
+      : product_(job.banks[pair.bank].products[phase]),
+        first_row_(first_row),
+        scale_(scale),
+        base_sums_(mail.sums[phase].of(pair.index) + first_row + lane_index() / 4),
+        shrunk_(mail.shrunk[phase].of(pair.index) + lane_index() % 4 * 2) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Strided& bias = product_.bias[matrix_of(half)];
       biases_[half] = bias && feature(half) < product_.features ? bias.value(expert, feature(half)) : 0;
     }
-    if (product_.scale_of_row != nullptr && job.routing_weights) scale_ = job.routing_weights.value(0, pair.choice);
-    if (slot >= 0 && product_.factors[0] != nullptr) find_factors(job, pair, expert, slot);
+    if (adapter.slot >= 0) find_factors(job, expert, adapter);
     load_b();
   }
 
@@ -32,16 +37,23 @@ class Expand {
   __device__ __forceinline__ int feature(int half) const { return feature_in(lane_index() % 4 / 2, half); }
 
   /// Both halves. Lanes 2i and 2i + 1 get the same. Unless it is `live`, it only rehearses.
-  __device__ __forceinline__ float2 finish(const float* base_sums, bool live) {
+  __device__ __forceinline__ float2 finish(bool live) {
     float sums[2][4] = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[i / 2][i % 2 * 3] = __ldcg(base_sums + first_row_ + i * 8 + lane_index() / 4);
-    }
 #pragma unroll 1
-    for (;; next_strip()) {
+    for (bool first = true;; first = false, next_strip()) {
       const bool present = (lane_index() / 4 % 2 == 0 ? ranks_[0] : ranks_[1]) > 0;
-      const uint2 shrunk = present ? uint2{__ldcg(shrunk_), __ldcg(shrunk_ + 4)} : uint2{};
+      uint2 shrunk;
+      collect([&] {
+        shrunk = live && present ? uint2{peek(shrunk_), peek(shrunk_ + 8)} : uint2{};
+        bool any_blank = false;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& sum = sums[i / 2][i % 2 * 3];
+          if (live && first) sum = __uint_as_float(peek(base_sums_ + i * 8));
+          any_blank |= __float_as_uint(sum) == kBlank;
+        }
+        return any_blank || has_blank_half({shrunk.x, shrunk.y});
+      });
 #pragma unroll
       for (int sixteen = 0; sixteen < 2; ++sixteen) ptx::mma<Type>(sums[sixteen], ptx::as_operand(b_[sixteen]), shrunk);
       if (!live || max(ranks_[0], ranks_[1]) <= kStripRanks) break;
@@ -61,11 +73,11 @@ class Expand {
     return (product_.paired ? row / 2 : row + half * 8) + lane_index() / 4;
   }
 
-  __device__ __forceinline__ void find_factors(const Job& job, LonePair pair, int expert, int slot) {
-    const Factors factors[2] = {product_.factors[0][slot], product_.factors[matrix_of(1)][slot]};
+  __device__ __forceinline__ void find_factors(const Job& job, int expert, const LoneAdapter& adapter) {
+    const auto& factors = adapter.factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      ranks_[half] = job.slots.rank_of(slot, factors[half].rank);
+      ranks_[half] = job.slots.rank_of(adapter.slot, factors[half].rank);
       const auto* b = static_cast<const std::uint16_t*>(factors[half].b) + expert * factors[half].b_expert_stride;
 #pragma unroll
       for (int sixteen = 0; sixteen < 2; ++sixteen) {
@@ -80,15 +92,11 @@ class Expand {
       }
     }
     shrinks_twice_ = product_.paired && !shrinks_once(factors[0], factors[1]);
-    const bool second = shrinks_twice_ && lane_index() / 4 % 2 == 1;
-    shrunk_pitch_ = job.banks[pair.bank].rows * kStripRanks / 2;
-    shrunk_ = static_cast<const std::uint32_t*>(product_.shrunk) +
-              (second ? product_.strips_per_row / 2 * shrunk_pitch_ : 0) + pair.choice * kStripRanks / 2 +
-              lane_index() % 4;
+    if (shrinks_twice_ && lane_index() / 4 % 2 == 1) shrunk_ += round_up(ranks_[0], kStripRanks);
   }
 
   __device__ __forceinline__ void next_strip() {
-    shrunk_ += shrunk_pitch_;
+    shrunk_ += kStripRanks;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       ranks_[half] -= kStripRanks;
@@ -110,13 +118,13 @@ class Expand {
 
   const Product& product_;
   const int first_row_;
-  float scale_ = 1;
+  const float scale_;
+  const float* const base_sums_;
+  const std::uint16_t* shrunk_;
   float biases_[2];
   bool shrinks_twice_ = false;
   int ranks_[2] = {};  // from the present strip on
   const std::uint32_t* b_rows_[2][2] = {};
-  const std::uint32_t* shrunk_ = nullptr;
-  int shrunk_pitch_ = 0;
   std::uint32_t b_[2][4];
 };
 

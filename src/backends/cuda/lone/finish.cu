@@ -2,66 +2,65 @@
 #include "backends/cuda/lone/expand.cuh"
 #include "backends/cuda/pipeline/activation.cuh"
 #include "backends/cuda/runtime/neighbours.cuh"
-#include "backends/cuda/runtime/rehearsal.cuh"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kActivatingWarps = kLoneSumsAlignment / kExpandRows;
+constexpr int kActivatingWarps = 4;
 
-__device__ __forceinline__ void start(const Job& job) {
-  let_next_kernel_start();
-  forget_earlier_batches();
-  prefetch_parameter(job);
-  __syncthreads();
+/// Like rehearse_then_run, for a `run` that polls. The wait then only keeps the kernels' ends in order.
+template <class Run>
+__device__ __forceinline__ void rehearse_then_poll(Run run) {
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) run(pass == 1);
+  wait_for_previous_kernel();
 }
 
 /// Block (x, y) works on pair y.
 template <DType Type>
-__global__ void __maxnreg__(56) activate_kernel(const __grid_constant__ Job job, LoneSums sums) {
-  start(job);
+__global__ void __maxnreg__(64)
+    activate_kernel(const __grid_constant__ Job job, const __grid_constant__ LoneMail mail) {
+  let_next_kernel_start();
   const LonePair pair(job, blockIdx.y);
   const Product& product = job.banks[pair.bank].products[kUpPhase];
   const int first_row = (blockIdx.x * kActivatingWarps + warp_index()) * kExpandRows;
-  const int expert = expert_of(job, pair);
-  const int slot = slot_of(job, product);
-  if (slot == kInvalid && threadIdx.x == 0) atomicOr(job.faults, kBadAdapterId);
-  if (expert < 0 || blockIdx.x * kActivatingWarps * kExpandRows >= lone_parts(product) * kLonePartRows) {
-    return wait_for_previous_kernel();
-  }
+  const auto [expert, adapter_id, weight] = read_route(job, pair, job.routing_weights);
+  const LoneAdapter adapter(job, product, adapter_id);
+  if (adapter.slot == kInvalid && threadIdx.x == 0) atomicOr(job.faults, kBadAdapterId);
+  if (expert < 0 || first_row >= lone_parts(product) * kLonePartRows) return wait_for_previous_kernel();
 
-  Expand<Type> expand(job, kUpPhase, pair, expert, slot, first_row);
+  Expand<Type> expand(job, mail, kUpPhase, pair, expert, adapter, product.scale_of_row != nullptr ? weight : 1,
+                      first_row);
   const int half = lane_index() % 2;
   const int feature = expand.feature(half);
-  auto* to = static_cast<std::uint16_t*>(product.output) + pair.choice * product.output_pitch + feature;
-  const bool stores = feature < product.features && !(product.paired && half == 1);
+  std::uint16_t* to = mail.activations.of(pair.index) + feature;
+  const bool stores = feature < round_up(product.features, 8) && !(product.paired && half == 1);
   const bool takes_second = product.paired ? product.gate_is_second : half == 1;
-  rehearse_then_run(true, [&](bool live) {
-    const float2 both = expand.finish(sums.values + blockIdx.y * sums.pitch, live);
+  rehearse_then_poll([&](bool live) {
+    const float2 both = expand.finish(live);
     with_function(job.activation, [&](auto function) {
       float value = function(takes_second ? both.y : both.x);
       if (product.paired) value *= clamp_up(job.activation, takes_second ? both.x : both.y);
-      if (live && stores) *to = ptx::pack<Type>(value, 0);
+      if (live && stores) post(to, ptx::pack<Type>(feature < product.features ? value : 0, 0));
     });
   });
 }
 
 /// A block has kExpandRows features of the output, and a warp for each pair.
 template <DType Type>
-__global__ void __maxnreg__(56)
-    combine_kernel(const __grid_constant__ Job job, LoneSums sums, const __grid_constant__ Combine combine) {
+__global__ void __maxnreg__(56) combine_kernel(const __grid_constant__ Job job, const __grid_constant__ LoneMail mail,
+                                               const __grid_constant__ Combine combine) {
   __shared__ std::uint16_t rows[kLoneMostPairs][kExpandRows];
   __shared__ float weights[kLoneMostPairs];
-  prefetch_parameter(combine);
-  start(job);
+  let_next_kernel_start();
   const int index = warp_index();
   const LonePair pair(job, index);
   const int first_row = blockIdx.x * kExpandRows;
-  const int expert = expert_of(job, pair);
-  const int slot = slot_of(job, job.banks[pair.bank].products[kDownPhase]);
-  const Strided& given = combine.terms[pair.bank].weights;
-  weights[index] = expert < 0 ? 0 : given ? given.value(0, pair.choice) : 1;
-  Expand<Type> expand(job, kDownPhase, pair, max(expert, 0), expert < 0 ? kNone : slot, first_row);
+  const Route route = read_route(job, pair, combine.terms[pair.bank].weights);
+  const int expert = route.expert;
+  const LoneAdapter adapter(job, job.banks[pair.bank].products[kDownPhase], expert < 0 ? kNone : route.adapter_id);
+  weights[index] = expert < 0 ? 0 : route.weight;
+  Expand<Type> expand(job, mail, kDownPhase, pair, max(expert, 0), adapter, 1, first_row);
   const int half = lane_index() % 2;
   std::uint16_t& term = rows[index][expand.feature(half) - first_row];
   const int feature = first_row + lane_index();
@@ -69,8 +68,9 @@ __global__ void __maxnreg__(56)
     return fmaf(weights[pair], load_float(rows[pair], Type, lane_index()), sum);
   };
 
-  rehearse_then_run(true, [&](bool live) {
-    const float2 both = expand.finish(sums.values + index * sums.pitch, live);
+  rehearse_then_poll([&](bool live) {
+    if (live) __syncthreads();  // the rehearsal has read its terms
+    const float2 both = expand.finish(live && expert >= 0);
     term = expert < 0 ? 0 : ptx::pack<Type>(half == 0 ? both.x : both.y, 0);
     __syncthreads();
     if (index > 0 || feature >= combine.hidden) return;
@@ -94,17 +94,17 @@ void prepare_lone_finish() {
   share_sms_with_stages(combine_kernel<DType::kF16>);
 }
 
-void launch_lone_activate(const Job& job, const LoneSums& sums, DType dtype, Stream stream) {
+void launch_lone_activate(const Job& job, const LoneMail& mail, DType dtype, Stream stream) {
   const int parts =
       std::max(lone_parts(job.banks[kRouted].products[kUpPhase]), lone_parts(job.banks[kShared].products[kUpPhase]));
   const dim3 grid(ceil_div(parts * kLonePartRows, kActivatingWarps * kExpandRows), lone_pairs(job));
   launch(dtype == DType::kBF16 ? activate_kernel<DType::kBF16> : activate_kernel<DType::kF16>,
-         {grid, kActivatingWarps * kWarpSize}, stream, job, sums);
+         {grid, kActivatingWarps * kWarpSize}, stream, job, mail);
 }
 
-void launch_lone_combine(const Job& job, const LoneSums& sums, const Combine& combine, Stream stream) {
+void launch_lone_combine(const Job& job, const LoneMail& mail, const Combine& combine, Stream stream) {
   launch(combine.row_dtype == DType::kBF16 ? combine_kernel<DType::kBF16> : combine_kernel<DType::kF16>,
-         {dim3(ceil_div(combine.hidden, kExpandRows)), lone_pairs(job) * kWarpSize}, stream, job, sums, combine);
+         {dim3(ceil_div(combine.hidden, kExpandRows)), lone_pairs(job) * kWarpSize}, stream, job, mail, combine);
 }
 
 }  // namespace moiety::cuda

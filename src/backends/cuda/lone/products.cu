@@ -1,4 +1,6 @@
-// The base products and the shrinks of one phase. A block has four warps that multiply, and one that loads.
+// The base products and the shrinks of one phase.
+#include <climits>
+
 #include "backends/cuda/hopper/copies.cuh"
 #include "backends/cuda/lone/route.cuh"
 #include "backends/cuda/lone/steps.cuh"
@@ -9,7 +11,6 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kThreads = (kLoneMultiplyingWarps + 1) * kWarpSize;
 static_assert(kLoneStrips == kLoneMultiplyingWarps);
 
 struct alignas(kLoneHeaderBytes) Header {
@@ -19,80 +20,54 @@ struct alignas(kLoneHeaderBytes) Header {
 };
 static_assert(sizeof(Header) == kLoneHeaderBytes);
 
-/// What a block works on.
-struct Assignment {
-  bool shrinks;
-  int pair;
-  int index;  // among the pair's blocks of its kind
-};
-
-__device__ Assignment assignment_of(const Job& job, const LoneProducts& launch) {
-  int block = blockIdx.x;
-  if (block < launch.pairs * launch.shrinking_blocks) return {true, block % launch.pairs, block / launch.pairs};
-  block -= launch.pairs * launch.shrinking_blocks;
-  if (block < launch.cuts[kShared].blocks) return {false, launch.pairs - 1, block};
-  block -= launch.cuts[kShared].blocks;
-  return {false, block / launch.cuts[kRouted].blocks, block % launch.cuts[kRouted].blocks};
-}
-
 template <DType Type>
-class ProductsBlock {
+class Team {
  public:
-  __device__ __forceinline__ ProductsBlock(const Job& job, const LoneProducts& launch, std::uint8_t* memory)
+  __device__ __forceinline__ Team(const Job& job, const LoneProducts& launch, int number, int warp,
+                                  std::uint8_t* memory)
       : job_(job),
         launch_(launch),
-        own_(assignment_of(job, launch)),
+        number_(number),
+        own_(assignment_of(job, launch, number)),
         pair_(job, own_.pair),
         product_(job.banks[pair_.bank].products[launch.phase]),
         header_(*reinterpret_cast<Header*>(memory)),
         stages_(launch.stages, header_.barriers, memory + kLoneHeaderBytes),
         token_(product_, memory + kLoneHeaderBytes + launch.stages.count * launch.stages.bytes, launch.input_bytes),
-        warp_(first_lane(warp_index())) {}
+        warp_(warp) {}
 
   __device__ __forceinline__ void run(const WeightMaps& maps) {
     const BulkCopies<LoneShape> copies{maps};
-    const bool is_up = launch_.phase == kUpPhase;
-    if (!is_up) {
-      let_next_kernel_start();
-      forget_earlier_batches();
-    }
     if (warp_ == 1) header_.barriers.init(kWarpSize, kLoneMultiplyingWarps);
-    if (warp_ == 2 && !own_.shrinks) copies.prefetch_maps(job_);
-    if (warp_ == 3) prefetch_parameter(job_);
+    if (warp_ == 2 && own_.task == Task::kMultiply) copies.prefetch_maps(job_);
     if (loads()) prefetch_parameter(launch_);
-    if (is_up && blockIdx.x == 0) prefetch_batch();
+    if (is_up()) prefetch_batch();
     ptx::fence_async_proxy();
-    __syncthreads();
-    if (is_up) {
-      wait_for_input();
-      let_next_kernel_start();
-    }
-    if (own_.shrinks) {
-      shrink();
-    } else if (const int expert = first_lane(expert_of(job_, pair_)); expert < 0) {
-      if (expert == kInvalid && threadIdx.x == 0) atomicOr(job_.faults, kBadExpertId);
+    ptx::sync_threads(kStartBarrier, launch_.teams_per_block * kLoneTeamThreads);
+    if (is_up()) {
       wait_for_previous_kernel();
-    } else if (loads()) {
-      load_parts(expert, copies);
-    } else {
-      multiply_parts(expert);
+      if (!loads()) blank_mail(launch_, number_, own_, launch_.cuts[pair_.bank], product_);
+      if (!loads() && own_.task != Task::kNothing) token_.fetch_input();
     }
+    if (own_.task == Task::kShrink) shrink();
+    if (own_.task == Task::kMultiply) multiply(copies);
     ptx::wait_for_copies();
+    wait_for_previous_kernel();
   }
 
  private:
+  __device__ __forceinline__ bool is_up() const { return launch_.phase == kUpPhase; }
   __device__ __forceinline__ bool loads() const { return warp_ == kLoneMultiplyingWarps; }
 
   __device__ __forceinline__ void prefetch_batch() const {
-    const Strided& ids = job_.banks[kRouted].lookup.ids;
-    if (threadIdx.x < job_.banks[kRouted].top_k) prefetch_to_l2(address_of(ids, 0, threadIdx.x));
+    if (loads()) prefetch_to_l2(address_of(job_.banks[kRouted].lookup.ids, 0, pair_.choice));
+    if (number_ > 0) return;
     if (job_.slots.ids) prefetch_to_l2(job_.slots.ids.data);
-    prefetch_tables(job_, threadIdx.x, kThreads);
+    prefetch_tables(job_, warp_ * kWarpSize + lane_index(), kLoneTeamThreads);
   }
 
-  __device__ __forceinline__ void wait_for_input() const {
-    wait_for_previous_kernel();
-    if (!loads()) token_.fetch(launch_.phase == kUpPhase ? 0 : pair_.choice);
+  __device__ __forceinline__ void collect_activations() const {
+    if (!is_up()) token_.collect_activations(launch_.mail.activations.of(own_.pair));
   }
 
   template <class Fill>
@@ -103,24 +78,30 @@ class ProductsBlock {
     });
   }
 
-  // The ranks are known only here, so the pair's shrinking blocks share out as many strips as there are.
+  // The ranks are known only here. The pair's shrinking teams take its strips in turn. A second round is rare, and
+  // looks the adapter up again to spare registers.
   __device__ __forceinline__ void shrink() {
-    const int expert = first_lane(expert_of(job_, pair_));
-    const int slot = first_lane(slot_of(job_, product_));
-    if (expert < 0 || slot < 0) return;
-    const StripCounts counts = count_strips(job_, product_, slot);
-    const int total = first_lane(counts.total());
-    const int each = min(ceil_div(total, launch_.shrinking_blocks), kLoneStrips);
-    if (own_.index * each >= total) return;
-    if (launch_.phase == kDownPhase && !loads()) wait_for_input();
-    const std::uint32_t vector = loads() ? 0 : token_.plain();
+    const int teams = launch_.shrinking_teams;
+    std::uint32_t vector = 0;
 #pragma unroll 1
-    for (int first = own_.index * each; first < total; first += launch_.shrinking_blocks * each) {
-      const int strips = min(total - first, each);
-      const int own_strip = min(loads() ? lane_index() : warp_, strips - 1);
-      const StripSource source = source_of<true>(job_, product_, expert, counts.strip(first + own_strip, slot, 0, 1));
+    for (int first = own_.index, total = INT_MAX; first < total; first += teams * kLoneStrips) {
+      const Route route = read_route(job_, pair_);
+      const LoneAdapter adapter(job_, product_, route.adapter_id);
+      const int expert = first_lane(route.expert);
+      const int slot = first_lane(adapter.slot);
+      if (expert < 0 || slot < 0) return;
+      const StripCounts counts = count_strips(job_, product_.paired, slot, adapter.factors[0], adapter.factors[1]);
+      total = first_lane(counts.total());
+      if (first >= total) return;
+      const int strips = min(ceil_div(total - first, teams), kLoneStrips);
+      const int own_strip = first + min(loads() ? lane_index() : warp_, strips - 1) * teams;
+      const Strip strip = counts.strip(own_strip, slot, 0, 1);
+      const StripSource source =
+          source_of<true>(job_, product_, expert, strip,
+                          strip.matrices == 2 ? Factors(adapter.factors[1]) : Factors(adapter.factors[0]));
       const int pitch = strips * kStripSliceBytes;
-      const Run run{ceil_div(product_.depth, kSliceDepth), launch_.stages.bytes / pitch};
+      const int fitting = launch_.stages.bytes / pitch;  // ACopier is faster with whole fours
+      const Run run{ceil_div(product_.depth, kSliceDepth), fitting > 4 ? fitting / 4 * 4 : fitting};
       if (loads()) {
         __syncwarp();
         if (lane_index() < strips) header_.shrink.shrunk_strips[lane_index()] = source;
@@ -128,27 +109,30 @@ class ProductsBlock {
         __syncwarp();
         fill_stages(run, ACopier<LoneShape>(product_, header_.shrink, CopyLanes<1>(0)));
       } else {
+        if (first == own_.index) {
+          collect_activations();
+          vector = token_.plain();
+        }
         // A warp without a strip multiplies whatever lies there.
         const float2 sums = multiply_plain<Type>(run, pitch, vector, stages_);
-        if (warp_ < strips && lane_index() % 4 == 0) store_shrunk(source, sums);
+        if (warp_ < strips && lane_index() % 4 == 0) post_shrunk(own_strip, source.scale, sums);
       }
     }
   }
 
-  __device__ __forceinline__ void store_shrunk(const StripSource& strip, float2 sums) const {
-    const int row = strip.block * job_.banks[pair_.bank].rows + pair_.choice;
-    auto* to = static_cast<std::uint16_t*>(product_.shrunk) + row * kStripRanks + lane_index() / 4;
-    const std::uint32_t both = ptx::pack<Type>(sums.x * strip.scale, sums.y * strip.scale);
-    to[0] = both;
-    to[8] = both >> 16;
+  __device__ __forceinline__ void post_shrunk(int strip, float scale, float2 sums) const {
+    std::uint16_t* to = launch_.mail.shrunk[launch_.phase].of(own_.pair) + strip * kStripRanks + lane_index() / 4;
+    const std::uint32_t both = ptx::pack<Type>(sums.x * scale, sums.y * scale);
+    post(to, both);
+    post(to + 8, both >> 16);
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_part(int expert, Visit visit) const {
     const LoneCut& cut = launch_.cuts[pair_.bank];
-    const int end = min((own_.index + 1) * cut.parts_per_block, lone_parts(product_));
+    const int end = own_.end_part(cut, product_);
 #pragma unroll 1
-    for (int part = own_.index * cut.parts_per_block; part < end; ++part) {
+    for (int part = own_.first_part(cut); part < end; ++part) {
       visit(Work{.bank = pair_.bank,
                  .phase = launch_.phase,
                  .expert = expert,
@@ -157,6 +141,17 @@ class ProductsBlock {
                  .base = {product_.slices(), cut.step_slices},
                  .quantized = product_.is_fp8(),
                  .streams = true});
+    }
+  }
+
+  __device__ __forceinline__ void multiply(const BulkCopies<LoneShape>& copies) {
+    const int expert = first_lane(is_up() ? expert_of(job_, pair_) : read_route(job_, pair_).expert);
+    if (expert < 0) {
+      if (expert == kInvalid && loads() && lane_index() == 0) atomicOr(job_.faults, kBadExpertId);
+    } else if (loads()) {
+      load_parts(expert, copies);
+    } else {
+      multiply_parts(expert);
     }
   }
 
@@ -178,7 +173,7 @@ class ProductsBlock {
     if (product_.is_fp8() && warp_ == 0) {
       for_each_part(expert, [&](const Work& work) { prefetch_scales<LoneShape>(product_, work); });
     }
-    if (launch_.phase == kDownPhase) wait_for_input();
+    collect_activations();
     const std::uint32_t vector = product_.is_fp8()          ? token_.in_fp8(header_.maxima, scales.x)
                                  : records.order != nullptr ? token_.reordered()
                                                             : token_.plain();
@@ -186,9 +181,9 @@ class ProductsBlock {
     for_each_part(
         expert, [&](const Work& work) __attribute__((always_inline)) {
           const float2 sums = multiply_part(work, vector);
-          float* to = launch_.sums.values + own_.pair * launch_.sums.pitch + work.first_group * kLonePartRows +
-                      warp_ * 16 + lane_index() / 4;
-          if (lane_index() % 4 == 0) to[0] = sums.x * scales.x, to[8] = sums.y * scales.y;
+          float* to = launch_.mail.sums[launch_.phase].of(own_.pair) + work.first_group * kLonePartRows + warp_ * 16 +
+                      lane_index() / 4;
+          if (lane_index() % 4 == 0) post(to, sums.x * scales.x), post(to + 8, sums.y * scales.y);
         });
   }
 
@@ -205,6 +200,7 @@ class ProductsBlock {
 
   const Job& job_;
   const LoneProducts& launch_;
+  const int number_;
   const Assignment own_;
   const LonePair pair_;
   const Product& product_;
@@ -214,13 +210,21 @@ class ProductsBlock {
   const int warp_;
 };
 
-// These registers leave room for the next kernel's blocks beside kLoneMostBlocks of this one.
+// These registers leave room for the next kernels' blocks.
 template <DType Type>
 __global__ void __maxnreg__(72)
     products_kernel(const __grid_constant__ Job job, const __grid_constant__ LoneProducts launch,
                     const __grid_constant__ WeightMaps maps) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
-  ProductsBlock<Type>(job, launch, shared_bytes).run(maps);
+  // The warps that multiply come first, since wgmma takes them in aligned fours.
+  const int warp = first_lane(warp_index());
+  const int loader = warp - launch.teams_per_block * kLoneMultiplyingWarps;
+  if (loader == launch.teams_per_block) return let_next_start_after_blanking(launch);
+  const int team = loader >= 0 ? loader : warp / kLoneMultiplyingWarps;
+  Team<Type>(job, launch, team * launch.blocks + blockIdx.x,
+             loader >= 0 ? kLoneMultiplyingWarps : warp % kLoneMultiplyingWarps,
+             shared_bytes + team * launch.team_bytes)
+      .run(maps);
 }
 
 }  // namespace
@@ -236,8 +240,9 @@ void prepare_lone_products(int shared_bytes) {
 void launch_lone_products(const Job& job, const LoneProducts& products, const WeightMaps& maps, DType dtype,
                           Stream stream) {
   launch(dtype == DType::kBF16 ? products_kernel<DType::kBF16> : products_kernel<DType::kF16>,
-         {dim3(products.blocks(job)), kThreads, static_cast<std::size_t>(products.shared_bytes)}, stream, job, products,
-         maps);
+         {dim3(products.blocks), products.teams_per_block * kLoneTeamThreads + kWarpSize,
+          static_cast<std::size_t>(products.teams_per_block) * products.team_bytes},
+         stream, job, products, maps);
 }
 
 }  // namespace moiety::cuda

@@ -19,22 +19,22 @@ void for_each_product(const Job& job, Phase phase, Visit visit) {
   }
 }
 
-/// Gives blocks more parts, those with the least to read first, until there are at most `most_blocks`.
-void cut_products(const Job& job, int most_blocks, LoneProducts& launch) {
+/// Gives teams more parts, those with the least to read first, until there are at most `most_teams`.
+void cut_products(const Job& job, int most_teams, LoneProducts& launch) {
   for_each_product(job, launch.phase, [&](int bank, const Product& product) {
-    launch.cuts[bank] = {.blocks = lone_parts(product), .parts_per_block = 1};
+    launch.cuts[bank] = {.teams = lone_parts(product), .parts_per_team = 1};
   });
-  while (launch.blocks(job) > most_blocks) {
+  while (launch.teams(job) > most_teams) {
     int lightest = kNone;
     std::int64_t least_bytes = INT64_MAX;
     for_each_product(job, launch.phase, [&](int bank, const Product& product) {
       const LoneCut& cut = launch.cuts[bank];
-      const std::int64_t bytes = std::int64_t{cut.parts_per_block + 1} * product.slices() * slice_bytes(product);
-      if (cut.blocks > 1 && bytes < least_bytes) lightest = bank, least_bytes = bytes;
+      const std::int64_t bytes = std::int64_t{cut.parts_per_team + 1} * product.slices() * slice_bytes(product);
+      if (cut.teams > 1 && bytes < least_bytes) lightest = bank, least_bytes = bytes;
     });
     if (lightest == kNone) return;
     LoneCut& cut = launch.cuts[lightest];
-    cut.blocks = ceil_div(lone_parts(job.banks[lightest].products[launch.phase]), ++cut.parts_per_block);
+    cut.teams = ceil_div(lone_parts(job.banks[lightest].products[launch.phase]), ++cut.parts_per_team);
   }
 }
 
@@ -69,28 +69,44 @@ bool cut_stages(const Job& job, int room, LoneProducts& launch) {
   return launch.stages.count >= 2;
 }
 
+/// Short phases share each SM, so that down has its weights when up ends. Long ones gain more from deep stages.
+bool phases_share_sms(const Job& job) {
+  constexpr std::int64_t kMostBytes = 32 << 20;
+  std::int64_t bytes = 0;
+  for_each_product(job, kUpPhase, [&](int bank, const Product& product) {
+    bytes += std::int64_t{job.banks[bank].rows} * lone_parts(product) * product.slices() * slice_bytes(product);
+  });
+  return bytes <= kMostBytes;
+}
+
 }  // namespace
 
-std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneSums& sums, const Gpu& gpu) {
+std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneMail& mail, const Gpu& gpu) {
   constexpr int kLeftForNeighbours = 10 << 10;
-  constexpr int kMostShrinkingBlocks = 4;
+  constexpr int kMostShrinkingTeams = 4;
+  constexpr int kPercentForUp = 53;  // over half, or else some SMs would get two of its blocks
   const Product& routed = job.banks[kRouted].products[phase];
-  const int room_of_sm = gpu.shared_bytes + kReservedForBlock - kLeftForNeighbours;
+  const bool shares = phases_share_sms(job);
+  const int percent = !shares ? 100 : phase == kUpPhase ? kPercentForUp : 100 - kPercentForUp;
+  const int room = (gpu.shared_bytes + kReservedForBlock - kLeftForNeighbours) * percent / 100 - kReservedForBlock;
   const bool adapts = job.slots.any() && routed.strips_per_row > 0;
   // Plain weights wait only for memory. Quantised ones also need warps, to decode or to scale.
-  for (int most = routed.has_records() || routed.is_fp8() ? kLoneMostBlocks : 1; most > 0; --most) {
-    LoneProducts launch{.phase = phase, .pairs = lone_pairs(job), .sums = sums};
-    launch.shrinking_blocks = !adapts ? 0 : routed.paired ? 2 : 1;
+  const int most_teams = routed.has_records() ? kLoneMostTeams : !routed.is_fp8() ? 1 : shares ? kLoneMostTeams : 2;
+  for (int most = most_teams; most > 0; --most) {
+    LoneProducts launch{.phase = phase, .pairs = lone_pairs(job), .mail = mail};
+    launch.shrinking_teams = !adapts ? 0 : routed.paired ? 2 : 1;
     cut_products(job, most * gpu.sms, launch);
-    const int on_each_sm = ceil_div(launch.blocks(job), gpu.sms);
+    launch.teams_per_block = ceil_div(launch.teams(job), gpu.sms);
     if (adapts) {
-      const int spare = (on_each_sm * gpu.sms - launch.blocks(job)) / launch.pairs;
-      launch.shrinking_blocks = std::min(launch.shrinking_blocks + spare, kMostShrinkingBlocks);
+      const int spare = (launch.teams_per_block * gpu.sms - launch.teams(job)) / launch.pairs;
+      launch.shrinking_teams = std::min(launch.shrinking_teams + spare, kMostShrinkingTeams);
     }
-    // A block takes its whole share of the SM, or else some SMs would get more blocks than others.
-    launch.shared_bytes = (room_of_sm / on_each_sm - kReservedForBlock) / kAlignment * kAlignment;
-    if (!cut_stages(job, launch.shared_bytes - kLoneHeaderBytes - size_token(job, launch), launch)) continue;
-    return launch;
+    launch.blocks = std::min(launch.teams(job), gpu.sms);
+    launch.team_bytes = room / launch.teams_per_block / kAlignment * kAlignment;
+    if (launch.teams_per_block <= kLoneMostTeams &&
+        cut_stages(job, launch.team_bytes - kLoneHeaderBytes - size_token(job, launch), launch)) {
+      return launch;
+    }
   }
   return std::nullopt;
 }

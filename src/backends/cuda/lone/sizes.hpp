@@ -1,4 +1,4 @@
-// How the products of one token are cut among blocks. Results do not depend on it.
+// How the products of one token are cut among teams. Results do not depend on it.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,6 @@
 namespace moiety::cuda {
 
 /// All the blocks run at once. Nothing, if the input is too long for shared memory.
-std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneSums& sums, const Gpu& gpu);
+std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneMail& mail, const Gpu& gpu);
 
 }  // namespace moiety::cuda

@@ -61,7 +61,7 @@ __device__ __forceinline__ float2 multiply_fp8(const Product& product, const Wor
   };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    scales[half] = first_scale<LoneShape>(product, work, warp_index(), half);
+    scales[half] = first_scale<LoneShape>(product, work, warp_index() % 4, half);
     last_column[half] = product.scales[product.paired ? half : 0].columns - 1;
   }
   load_scales(0);
@@ -103,7 +103,7 @@ __device__ __forceinline__ float2 multiply_fp8(const Product& product, const Wor
 template <DType Type, Codes Kind>
 __device__ __forceinline__ float2 multiply_records(const Records& records, Run run, std::uint32_t vector,
                                                    LoneStages& stages) {
-  const Decoder<Type, Kind> decoder(records, warp_index());
+  const Decoder<Type, Kind> decoder(records, warp_index() % 4);
   const int record_bytes = decoder.record_bytes(records);
   const std::uint32_t rows_kept[2] = {records.two_orders ? 0x0000FFFF : ~0U, records.two_orders ? 0xFFFF0000 : ~0U};
   std::uint32_t token = vector + lane_index() / 8 * 16;

@@ -1,16 +1,14 @@
 // A pair's input in shared memory, as a plain vector with zeros after it.
 #pragma once
 
-#include "backends/cuda/lone/launches.hpp"
+#include "backends/cuda/lone/teams.cuh"
 #include "backends/cuda/packed/operand_values.cuh"
 #include "backends/cuda/pipeline/ptx.cuh"
 #include "backends/cuda/runtime/warp.cuh"
 
 namespace moiety::cuda {
 
-inline constexpr int kLoneMultiplyingWarps = 4;
-
-/// The multiplying warps fill it together.
+/// A team's multiplying warps fill it together.
 template <DType Type>
 class LoneToken {
  public:
@@ -20,12 +18,36 @@ class LoneToken {
         operand_(reinterpret_cast<uint4*>(memory + input_bytes)),
         chunks_(round_up(product.depth, kFp8SliceDepth) / 8) {}
 
-  __device__ __forceinline__ void fetch(int row) const {
-    const char* from = static_cast<const char*>(product_.input) + std::int64_t{row} * product_.input_pitch;
+  __device__ __forceinline__ void fetch_input() const {
+    const char* from = static_cast<const char*>(product_.input);
     for_each_chunk(chunks_, [&](int chunk) {
       const int bytes = min(max(product_.depth - chunk * 8, 0), 8) * 2;
       ptx::copy_first(ptx::shared_address(input_ + chunk), from + (bytes > 0 ? chunk * 16 : 0), bytes);
     });
+  }
+
+  __device__ __forceinline__ void collect_activations(const std::uint16_t* row) const {
+    constexpr int kAtOnce = 4;
+    const int written = ceil_div(product_.depth, 8);
+#pragma unroll 1
+    for (int first = threadIdx.x % kThreads; first - lane_index() < chunks_; first += kAtOnce * kThreads) {
+      uint4 bits[kAtOnce];
+      collect([&] {
+        bool any_blank = false;
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int chunk = first + i * kThreads;
+          bits[i] = chunk < written ? peek_chunk(reinterpret_cast<const uint4*>(row) + chunk) : uint4{};
+        }
+#pragma unroll
+        for (const uint4& eight : bits) any_blank |= has_blank_half(eight);
+        return any_blank;
+      });
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * kThreads < chunks_) input_[first + i * kThreads] = bits[i];
+      }
+    }
   }
 
   /// The order lands where the values that it picks will go.
@@ -64,8 +86,8 @@ class LoneToken {
 #pragma unroll
       for (const float value : values) largest = fmaxf(largest, fabsf(value));
     });
-    maxima[warp_index()] = warp_max(largest);
-    ptx::sync_threads(kBarrier, kThreads);
+    maxima[warp_index() % kLoneMultiplyingWarps] = warp_max(largest);
+    sync_team();
     scale = e4m3_scale(warp_max(maxima[lane_index() % kLoneMultiplyingWarps]));
     for_each_eight([&, factor = 1 / scale](int chunk, const float(&values)[8]) {
       reinterpret_cast<uint2*>(operand_)[chunk] = eight_to_e4m3(values, factor);
@@ -74,17 +96,20 @@ class LoneToken {
   }
 
  private:
-  static constexpr int kThreads = kLoneMultiplyingWarps * kWarpSize;
-  static constexpr int kBarrier = 1;
+  static constexpr int kThreads = kLoneMultiplyingThreads;
+
+  __device__ __forceinline__ static void sync_team() {
+    ptx::sync_threads(kFirstTeamBarrier + threadIdx.x / kThreads, kThreads);
+  }
 
   template <class Visit>
   __device__ __forceinline__ static void for_each_chunk(int chunks, Visit visit) {
 #pragma unroll 2
-    for (int chunk = threadIdx.x; chunk < chunks; chunk += kThreads) visit(chunk);
+    for (int chunk = threadIdx.x % kThreads; chunk < chunks; chunk += kThreads) visit(chunk);
   }
   __device__ __forceinline__ static std::uint32_t published(const uint4* vector) {
     ptx::fence_async_proxy();
-    ptx::sync_threads(kBarrier, kThreads);
+    sync_team();
     return ptx::shared_address(vector);
   }
   __device__ __forceinline__ int order_chunks() const { return product_.records.walked_slices() * kSliceDepth / 8; }

@@ -30,12 +30,14 @@ class ACopier {
           copy(to + lanes_.place(row), from + row * pitch + slice * kSliceRowBytes, row < ranks);
         }
       };
-      lanes_.copy_slices(slices, depth_ - first_slice * kSliceDepth, copy_slice);
+      lanes_.template copy_slices<kSlicesAtOnce>(slices, depth_ - first_slice * kSliceDepth, copy_slice);
     }
     stages.full().arrive_after_copies();
   }
 
  private:
+  static constexpr int kSlicesAtOnce = Shape::kWeightWarps == 1 ? 4 : 1;  // one warp is bound by its instructions
+
   const Work& work_;
   const Lanes& lanes_;
   const int strips_;

@@ -195,7 +195,7 @@ class Scheduler {
   template <bool ForShrink>
   __device__ StripSource locate(const Product& product, const Tile& tile, int index) const {
     const Strip strip = product.strips[std::int64_t{tile.first_row} * product.strips_per_row + index];
-    return source_of<ForShrink>(job_, product, tile.expert, strip);
+    return source_of<ForShrink>(job_, product, tile.expert, strip, product.factors[strip.matrices == 2][strip.slot]);
   }
 
   __device__ Work& next_work() {

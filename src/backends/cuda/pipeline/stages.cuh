@@ -86,12 +86,19 @@ struct CopyLanes {
   __device__ __forceinline__ int bytes_of(int elements) const { return min(max(elements - chunk * 8, 0), 8) * 2; }
 
   /// Calls visit(slice, a function like ptx::copy16) for slices of rows that have `elements` left.
-  template <class Visit>
+  template <int AtOnce = 1, class Visit>
   __device__ __forceinline__ void copy_slices(int slices, int elements, Visit visit) const {
+    const auto copy_whole = [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); };
+    if (AtOnce > 1 && slices % AtOnce == 0 && elements >= slices * kSliceDepth) {
+      return for_each_slice<AtOnce>(slices, [&](int first) {
+#pragma unroll
+        for (int i = 0; i < AtOnce; ++i) visit(first + i, copy_whole);
+      });
+    }
     for_each_slice(slices, [&](int slice) {
       const int left = elements - slice * kSliceDepth;
       if (left >= kSliceDepth) {
-        visit(slice, [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); });
+        visit(slice, copy_whole);
       } else {
         visit(slice, [bytes = bytes_of(left)](std::uint32_t to, const void* from, bool wanted) {
           ptx::copy_first(to, from, wanted ? bytes : 0);

@@ -15,11 +15,12 @@ struct alignas(16) StripSource {
   std::int16_t high;
 };
 
+/// `factors` are those of the first matrix that the strip serves.
 template <bool ForShrink>
-__device__ __forceinline__ StripSource source_of(const Job& job, const Product& product, int expert, Strip strip) {
+__device__ __forceinline__ StripSource source_of(const Job& job, const Product& product, int expert, Strip strip,
+                                                 const Factors factors) {
   constexpr int kElementBytes = 2;
   const bool second = strip.matrices == 2;
-  const Factors factors = product.factors[second][strip.slot];
   const int first_rank = strip.block * kStripRanks;
   StripSource source{
       .scale = factors.scale,

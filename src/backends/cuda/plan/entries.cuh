@@ -21,15 +21,19 @@ struct StripCounts {
   }
 };
 
-__device__ __forceinline__ StripCounts count_strips(const Job& job, const Product& product, int slot) {
-  if (product.factors[0] == nullptr) return {};
+__device__ __forceinline__ StripCounts count_strips(const Job& job, bool paired, int slot, const Factors& first,
+                                                    const Factors& second) {
   const auto strips = [&](const Factors& factors) {
     return ceil_div(job.slots.rank_of(slot, factors.rank), kStripRanks);
   };
-  const Factors first = product.factors[0][slot];
-  if (!product.paired) return {strips(first)};
-  const Factors second = product.factors[1][slot];
+  if (!paired) return {strips(first)};
   return shrinks_once(first, second) ? StripCounts{strips(first), 0, true} : StripCounts{strips(first), strips(second)};
+}
+
+__device__ __forceinline__ StripCounts count_strips(const Job& job, const Product& product, int slot) {
+  if (product.factors[0] == nullptr) return {};
+  const Factors first = product.factors[0][slot];
+  return count_strips(job, product.paired, slot, first, product.paired ? Factors(product.factors[1][slot]) : first);
 }
 
 /// Writes one adapter's strips, which end at position `end` among those of the tile that begins at `first_row`.
