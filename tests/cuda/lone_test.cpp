@@ -93,6 +93,7 @@ TEST_P(LoneTokenTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
         rig.experts.forward(alone, workspace, stream);
       }
     });
+    EXPECT_EQ(graph.nodes(), 4 * kTokens);
     for (int replay = 0; replay < 3; ++replay) {
       graph.replay();
       EXPECT_TRUE(identical(output, together)) << sizes.width;
@@ -120,7 +121,7 @@ TEST_P(LoneTokenTest, HasItsBitsWithMorePartsThanTeams) {
 }
 
 TEST_P(LoneTokenTest, HasItsBitsWhenItIsTooLongForSharedMemory) {
-  for (const std::int64_t hidden : {60'000, 120'000}) {
+  for (const std::int64_t hidden : {40'000, 120'000}) {
     expect_same_bits_alone({.experts = 2, .hidden = hidden, .width = 8}, 2, "", {4});
   }
 }

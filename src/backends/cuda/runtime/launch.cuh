@@ -2,7 +2,7 @@
 //
 // Every kernel calls wait_for_previous_kernel(), even if it shares nothing, since the next kernel's wait must imply
 // that all earlier ones have finished. Before its wait, a thread may touch only what is certain to be finished: what
-// was so when the previous kernel let this one start. It must read that past L1.
+// was so when the previous kernel let this one start. It must read that past L1. The one exception is lone/mail.cuh.
 #pragma once
 
 #include <type_traits>
