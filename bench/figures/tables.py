@@ -138,10 +138,13 @@ def quantised_peers(run: SavedRun) -> str:
 @passage
 def act_order(run: SavedRun) -> str:
     names = {"none": "act-order", "8": "act-order, with adapters"}
-    return _table_of_means(
-        ["adapters"],
-        ([label, *_means(run.rows("costs-int4", "costs", name=name), over_baseline)] for label, name in names.items()),
-    )
+    rows = {label: run.rows("costs-int4", "costs", name=name) for label, name in names.items()}
+    table = _table_of_means(["adapters"], ([label, *_means(each, over_baseline)] for label, each in rows.items()))
+    cases = [row for each in rows.values() for row in each]
+    worst = max(cases, key=over_baseline)
+    verdict = f"""It adds over 10% in {sum(over_baseline(row) > 1.1 for row in cases)} of {len(cases)} cases. The worst
+        is {_case(worst)}, with {over_baseline(worst) - 1:.0%}."""
+    return f"{table}\n\n{_prose(verdict)}"
 
 
 @passage
@@ -163,8 +166,9 @@ def portable(run: SavedRun) -> str:
 
 @passage
 def features(run: SavedRun) -> str:
-    def worst(name: str) -> str:
-        return f"at most {max(map(over_baseline, run.rows('costs', 'costs', name=name))) - 1:.1%}"
+    def worst(name: str, measurement: str = "costs") -> str:
+        row = max(run.rows(measurement, "costs", name=name), key=over_baseline)
+        return f"at most {over_baseline(row) - 1:.1%}, for {_case(row)}"
 
     def extra(name: str) -> str:
         cost = run.row("costs", "costs", name=name)
@@ -173,6 +177,7 @@ def features(run: SavedRun) -> str:
     replace = run.row("costs", "costs", name="replace")
     lines = [
         ["a loaded pool that the batch does not use", worst("idle pool")],
+        ["the same in int4", worst("idle pool", "costs-int4")],
         ["routing, `qwen3` at one token", f"{extra('routing')}; {extra('routing, with adapters')} with adapter ids"],
         ["256 slots against 8", worst("256 slots")],
         ["replacing an adapter", f"{replace['time_us']:.0f} µs, where a copy takes {replace['baseline_us']:.0f}"],
