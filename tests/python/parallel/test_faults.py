@@ -117,9 +117,9 @@ def test_adapters_that_differ_are_refused_and_parts_that_differ_are_not(of_two):
             layer.load_adapter({"down": moiety.Lora(torch.ones(8, rank, 24), torch.ones(8, 64, rank), scale)})
 
 
-def make_calls_that_differ(me):
-    """Returns the error of calling another layer than the other rank."""
-    case = Case("qwen3_moe")
+@on_every_rank
+def test_calls_that_differ_are_refused(of_two):
+    me, case = of_two, Case("qwen3_moe")
     x = me.tensor(case.x)
     if not me.on_gpu:
         layer = load(me, case)
@@ -131,18 +131,10 @@ def make_calls_that_differ(me):
 
     options = {"expert_group": moiety.Communicator(me.group, me.device), "dispatcher": "all_to_all"}
     layers = [load(me, case, max_rank=max_rank, **options) for max_rank in (8, 16)]
-    with pytest.raises(moiety.CommunicationError) as refusal:
+    with pytest.raises(moiety.CommunicationError, match="calling another layer"):
         layers[me.rank](x)
     with pytest.raises(moiety.CommunicationError, match="cannot be used again"):
         layers[0](x)
-    return str(refusal.value)
-
-
-def test_calls_that_differ_are_refused(of_two):
-    # On a busy GPU, the first rank to notice may abort before the other's transfer has ended.
-    errors = [error for error in of_two.run(make_calls_that_differ) if "NCCL lost another rank" not in error]
-    assert errors
-    assert all("calling another layer" in error for error in errors)
 
 
 def lose_a_rank(me, dispatcher, how):
