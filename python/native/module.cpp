@@ -1,6 +1,5 @@
 // moiety._native. The package wraps it; _native.pyi gives its signatures.
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,12 +7,11 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <numeric>
 #include <utility>
 
-#include "call.hpp"
+#include "bound.hpp"
 #include "callbacks.hpp"
-#include "moiety/detail/dense.hpp"
+#include "files.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
 #include "parallel.hpp"
@@ -21,15 +19,7 @@
 namespace moiety::python {
 namespace {
 
-using Unlocked = nb::gil_scoped_release;
 using Path = std::filesystem::path;
-
-Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
-
-// Messages hold paths, which need not be UTF-8.
-nb::object decode(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
-}
 
 void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   try {
@@ -122,52 +112,6 @@ Adapter to_adapter(nb::handle targets) {
   return adapter;
 }
 
-using LayoutNumbers = std::tuple<std::optional<int>, std::optional<int>, std::optional<int>>;
-
-AdapterLayout to_layout(const LayoutNumbers& numbers) {
-  const auto& [orientation, columns, gate_up] = numbers;
-  AdapterLayout layout;
-  if (orientation) layout.orientation = static_cast<AdapterLayout::Orientation>(*orientation);
-  if (columns) layout.columns = static_cast<AdapterLayout::Columns>(*columns);
-  if (gate_up) layout.gate_up = static_cast<AdapterLayout::GateUp>(*gate_up);
-  return layout;
-}
-
-std::size_t workspace_bytes_for(const auto& level, const auto& batch) {
-  return level.workspace_bytes(batch.input.shape[0]);
-}
-
-std::size_t workspace_bytes_for(const Experts& experts, const Batch& batch) {
-  const std::int64_t rows = batch.input.shape[0];
-  return batch.slab_counts.defined() ? experts.slab_workspace_bytes(rows) : experts.workspace_bytes(rows);
-}
-
-template <class Level>
-struct Bound {
-  Level level;
-  Callee callee;
-
-  Bound(Level made, std::int64_t experts, bool no_combine)
-      : level(std::move(made)), callee{level.device(), &level.adapters(), {}, experts, no_combine} {
-    std::vector<std::int32_t> ids(callee.pool->capacity() + 1);
-    std::iota(ids.begin(), ids.end(), -1);
-    const auto count = static_cast<std::int64_t>(ids.size());
-    callee.every_adapter_id = Tensor(DType::kI32, callee.device, {count});
-    copy(callee.every_adapter_id, TensorView::contiguous(ids.data(), DType::kI32, Device{}, {count}));
-    synchronize(callee.device);
-  }
-
-  template <class AnyBatch, void (Level::*kMethod)(const AnyBatch&, Workspace, Stream) const>
-  void run(nb::dict arrays, std::uintptr_t stream) const {
-    PythonCall call(callee, std::move(arrays), to_stream(stream));
-    const auto batch = call.batch<AnyBatch>();
-    const Workspace workspace = call.workspace(workspace_bytes_for(level, batch));
-    const Unlocked unlocked;
-    (level.*kMethod)(batch, workspace, to_stream(stream));
-    call.finish();
-  }
-};
-
 std::unique_ptr<Bound<Layer>> hold(Layer layer) {
   const std::int64_t experts = layer.weights().router.weight.shape[0];
   const bool no_combine = layer.config().experts.no_combine;
@@ -259,35 +203,15 @@ void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t s
   self.level.weights_changed(to_stream(stream));
 }
 
-HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const LayoutNumbers& layout) {
-  const Unlocked unlocked;
-  return self.level.read_adapter(folder, to_layout(layout));
-}
-
-nb::list decode_all(const std::vector<std::string>& notes) {
-  nb::list decoded;
-  for (const std::string& note : notes) decoded.append(decode(note));
-  return decoded;
-}
-
-nb::tuple load_folder(Bound<Layer>& self, const Path& folder, std::optional<int> id, const LayoutNumbers& layout,
-                      std::uintptr_t stream) {
-  const LoadedAdapter loaded = [&] {
-    const Unlocked unlocked;
-    return self.level.load_adapter(folder, id, to_layout(layout), to_stream(stream));
-  }();
-  return nb::make_tuple(loaded.id, decode_all(loaded.notes));
-}
-
 HostAdapter part_of(const Bound<Layer>& self, nb::handle targets, std::uintptr_t stream) {
   const Adapter whole = to_adapter(targets);
   const Unlocked unlocked;
   return self.level.part_of(whole, to_stream(stream));
 }
 
-void bind_layer(nb::module_& module) {
+nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
   using Self = Bound<Layer>;
-  bind_level<Layer>(module, "Layer")
+  return bind_level<Layer>(module, "Layer")
       .def_static(
           "create",
           [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
@@ -319,8 +243,6 @@ void bind_layer(nb::module_& module) {
                                            to_stream(stream));
           },
           nb::keep_alive<0, 1>())
-      .def("read_adapter", read_adapter)
-      .def("load_folder", load_folder, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("part_of", part_of, nb::keep_alive<0, 2>())
       .def("update_weights", update_weights)
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
@@ -332,30 +254,6 @@ void bind_layer(nb::module_& module) {
                      return std::pair(router.shape[0], router.shape[1]);
                    })
       .def_prop_ro("bytes", [](const Self& self) { return self.level.bytes(); });
-}
-
-nb::tuple read_dense(const Path& folder, int dtype) {
-  const detail::DenseWeights weights = [&] {
-    const Unlocked unlocked;
-    return detail::read_dense_weights(folder, static_cast<DType>(dtype));
-  }();
-  std::map<std::string, View> views;
-  for (const auto& [name, values] : weights.dequantized) {
-    const auto release = [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); };
-    views[name] = {values, nb::capsule(new Tensor(values), release)};
-  }
-  return nb::make_tuple(weights.files, views);
-}
-
-void bind_files(nb::module_& module) {
-  nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
-      .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
-  module.def("files_for_layer", files_for_layer);
-  module.def("read_dense_weights", read_dense);
-  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {
-    const Unlocked unlocked;
-    return inspect(folder, {model.value_or(Path()), to_layout(layout)}).json;
-  });
 }
 
 }  // namespace
@@ -375,6 +273,5 @@ NB_MODULE(_native, module) {
   bind_backends(module);
   bind_parallel(module);
   bind_experts(module);
-  bind_layer(module);
-  bind_files(module);
+  bind_files(module, bind_layer(module));
 }

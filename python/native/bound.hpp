@@ -1,0 +1,57 @@
+// A layer as Python holds it, and what all of its bindings need.
+#pragma once
+
+#include <numeric>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "call.hpp"
+
+namespace moiety::python {
+
+using Unlocked = nb::gil_scoped_release;
+
+inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
+
+// Messages hold paths, which need not be UTF-8.
+inline nb::object decode(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));
+}
+
+std::size_t workspace_bytes_for(const auto& level, const auto& batch) {
+  return level.workspace_bytes(batch.input.shape[0]);
+}
+
+inline std::size_t workspace_bytes_for(const Experts& experts, const Batch& batch) {
+  const std::int64_t rows = batch.input.shape[0];
+  return batch.slab_counts.defined() ? experts.slab_workspace_bytes(rows) : experts.workspace_bytes(rows);
+}
+
+template <class Level>
+struct Bound {
+  Level level;
+  Callee callee;
+
+  Bound(Level made, std::int64_t experts, bool no_combine)
+      : level(std::move(made)), callee{level.device(), &level.adapters(), {}, experts, no_combine} {
+    std::vector<std::int32_t> ids(callee.pool->capacity() + 1);
+    std::iota(ids.begin(), ids.end(), -1);
+    const auto count = static_cast<std::int64_t>(ids.size());
+    callee.every_adapter_id = Tensor(DType::kI32, callee.device, {count});
+    copy(callee.every_adapter_id, TensorView::contiguous(ids.data(), DType::kI32, Device{}, {count}));
+    synchronize(callee.device);
+  }
+
+  template <class AnyBatch, void (Level::*kMethod)(const AnyBatch&, Workspace, Stream) const>
+  void run(nb::dict arrays, std::uintptr_t stream) const {
+    PythonCall call(callee, std::move(arrays), to_stream(stream));
+    const auto batch = call.batch<AnyBatch>();
+    const Workspace workspace = call.workspace(workspace_bytes_for(level, batch));
+    const Unlocked unlocked;
+    (level.*kMethod)(batch, workspace, to_stream(stream));
+    call.finish();
+  }
+};
+
+}  // namespace moiety::python
