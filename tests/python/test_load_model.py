@@ -231,7 +231,7 @@ def test_quantising_at_load_shows_progress(capsys):
 
 
 def test_dense_modules_take_the_same_inits_as_experts():
-    from moiety._transformers.dense_adapters import _PLAIN_INITS
+    from moiety._transformers.adapter_files import _PLAIN_INITS
 
     listed = re.search(r"kPlainInits\W.*?;", (ROOT / "src/formats/adapter_config.cpp").read_text(), re.DOTALL)[0]
     assert set(re.findall(r'"(\w+)"', listed)) == set(_PLAIN_INITS)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,9 +11,10 @@ import torch
 
 from .. import _handles
 from .._config import Columns, GateUp, Orientation
-from .._errors import AssumptionWarning, InvalidArgumentError, UnsupportedError
-from .._files import Source, adapter_folder, layout_to_native
+from .._errors import InvalidArgumentError, UnsupportedError
+from .._files import Source, layout_to_native
 from .._layer import Layer
+from .adapter_files import read_adapter
 from .compiling import module_forward
 from .dense_adapters import DenseAdapters
 from .names import BASE, check_count, token_ids
@@ -60,8 +60,11 @@ class LoadedBlock(torch.nn.Module):
 class LoadedModel(torch.nn.Module):
     """Goes before the transformers class among the bases of the model's."""
 
-    def _adopt(self, selection: Selection, layers: Sequence[Layer], dense_adapters: DenseAdapters) -> None:
-        self._selection, self._layers, self._dense_adapters = selection, layers, dense_adapters
+    def _adopt(
+        self, selection: Selection, layers_path: str, layers: Mapping[int, Layer], dense_adapters: DenseAdapters
+    ) -> None:
+        self._selection, self._layers, self._dense_adapters = selection, list(layers.values()), dense_adapters
+        self._layers_path, self._moe_layers = layers_path, layers
 
     def _check_loaded(self, names: Sequence[str], argument: str) -> None:
         if unknown := [name for name in names if not isinstance(name, str) or name not in self._selection.ids]:
@@ -117,20 +120,17 @@ class LoadedModel(torch.nn.Module):
         """Loads a PEFT folder or a hub name, in place of any adapter of that name. A bad file changes nothing."""
         if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
             raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
-        folder = adapter_folder(source, revision, subfolder)
         layout = layout_to_native(orientation, columns, gate_up)
-        parts = [layer._native.read_adapter(folder, layout) for layer in self._layers]
-        for note in dict.fromkeys(note for part in parts for note in part.notes if "has nothing for" not in note):
-            warnings.warn(note, AssumptionWarning, stacklevel=2)
+        files = read_adapter(self, self._layers_path, self._moe_layers, source, revision, subfolder, layout)
 
         ids = self._selection.ids
         id = ids.get(adapter_name, min(set(range(len(ids))) - set(ids.values())))
         if id >= self._layers[0].max_adapters:
             raise InvalidArgumentError(f"all {id} adapter slots are full: delete an adapter, or raise max_adapters")
-        self._dense_adapters.assign(adapter_name, self._dense_adapters.stage(folder))
+        self._dense_adapters.assign(adapter_name, self._dense_adapters.stage(files))
         ids[adapter_name] = id
         try:
-            for layer, part in zip(self._layers, parts, strict=True):
+            for layer, part in zip(self._layers, files.parts, strict=True):
                 layer.load_adapter(part, id=id)
         except BaseException:  # out of memory, say: no adapter is better than half of one
             self.delete_adapter(adapter_name)

@@ -18,7 +18,8 @@ from .._config import dtype_name, number_of
 from .._errors import BadFileError, UnsupportedError
 from .._files import Source, inspect, whole_model_folder
 from .._layer import Layer
-from .dense_adapters import BLOCK_NAMES, DenseAdapters
+from .adapter_files import BLOCK_NAMES
+from .dense_adapters import DenseAdapters
 from .loaded import LoadedBlock, LoadedModel
 from .placement import layers_on_cpu
 from .selection import Selection
@@ -105,7 +106,7 @@ class Checkpoint:
             block = LoadedBlock(layers[index], selection, returns_pair)
             model.set_submodule(f"{layers_path}.{index}.{name}", block)
         model.__class__ = _subclass(LoadedModel, self._class, forward=LoadedModel._forward_over(self._class.forward))
-        model._adopt(selection, list(layers.values()), DenseAdapters(model, layers_path, moe_layers, selection))
+        model._adopt(selection, layers_path, layers, DenseAdapters(model, selection))
         return model.eval()
 
     def _remove_blocks(self, model: Any) -> None:
