@@ -18,7 +18,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/call.cpp native/callbacks.cpp native/files.cpp
-  native/module.cpp native/parallel.cpp native/views.cpp)
+  native/module.cpp native/parallel.cpp native/pool.cpp native/views.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE moiety::moiety)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)

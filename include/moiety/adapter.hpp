@@ -40,9 +40,14 @@ struct Lora {
   bool defined() const { return a.defined() || b.defined(); }
 };
 
+/// The layer, experts and slices that an adapter was read or cut for.
+struct AdapterOrigin;
+
 /// One adapter of one layer. Any target can be left out.
 struct Adapter {
   std::array<Lora, kTargets> targets;
+  /// Set by `Layer::read_adapter` and `part_of`, so that no other layer or part takes the result.
+  std::shared_ptr<const AdapterOrigin> origin;
 
   Lora& operator[](Target target) { return targets[static_cast<std::size_t>(target)]; }
   const Lora& operator[](Target target) const { return targets[static_cast<std::size_t>(target)]; }
@@ -54,21 +59,21 @@ struct AdapterChoice {
   TensorView ids;          ///< [T]
   TensorView seg_indptr;   ///< [requests + 1]: request i has tokens seg_indptr[i] up to seg_indptr[i + 1]
   TensorView req_to_lora;  ///< [requests]
-  TensorView enabled;      ///< optional, [slots]: tokens of a slot that holds 0 run without an adapter
-  TensorView ranks;        ///< optional, [slots]: only so many of a slot's ranks are read
+  TensorView enabled;      ///< optional, indexed by id: tokens of an id that holds 0 run without an adapter
+  TensorView ranks;        ///< optional, indexed by id: only so many of that adapter's ranks are read
 };
 
-/// A layer's adapters, in slots whose numbers are their ids. A change is ordered on its stream: a forward, or a replay
-/// of a captured one, sees the old adapter or the new. A call that throws changes nothing.
+/// A layer's adapters, by id. A change comes wholly before or after each forward, on whatever thread or stream, and has
+/// finished on the device when it returns. A call that throws changes nothing.
 class AdapterPool {
  public:
-  /// Copies the adapter, from any device, strides and float types, into the lowest free slot. Waits for `stream`, to
-  /// check that its values are finite.
+  /// Copies the adapter, from any device, strides and float types, and returns an id that the pool has never used.
   int load(const Adapter& adapter, Stream stream = {});
-  /// As `load`, into slot `id`, full or free.
+  /// As `load`, under `id`, in place of any adapter that has it. That is an id below `capacity()`, or one that `load`
+  /// has returned.
   void replace(int id, const Adapter& adapter, Stream stream = {});
-  /// Makes slot `id` read the caller's tensors in place, with the weights' dtype and device. The caller keeps them
-  /// alive and finite; see `check_finite`.
+  /// As `replace`, but reads the caller's tensors in place. They have the weights' dtype and device, and the caller
+  /// keeps them alive.
   void attach(int id, const Adapter& adapter, Stream stream = {});
   void unload(int id, Stream stream = {});
 
@@ -81,12 +86,13 @@ class AdapterPool {
 
   class Impl;
   explicit AdapterPool(Impl& impl) : impl_(&impl) {}
+  Impl& impl() const { return *impl_; }
 
  private:
   Impl* impl_;
 };
 
-/// Throws if a value is NaN or infinite: such an adapter would harm other adapters' tokens. Waits for `stream`.
+/// Throws if a value is NaN or infinite, which would make the adapter's own tokens NaN. Waits for `stream`.
 void check_finite(const Adapter& adapter, Stream stream = {});
 
 /// How to read fused adapters whose files cannot tell. By default it is inferred, and a note says how.

@@ -32,7 +32,8 @@ struct Batch {
   std::int64_t expected_pairs = 0;
 };
 
-/// Bits that the GPU sets where the CPU would throw. It treats a bad id as -1.
+/// What a GPU finds where the CPU would throw. The rows with a bad id become NaN, and a later call throws.
+/// kBadAdapterId also stands for a bad `seg_indptr`.
 enum Fault : std::uint32_t { kBadExpertId = 1, kBadAdapterId = 2, kOverCapacity = 4 };
 
 /// What a hook sees. For the shared expert k is 1. Rows of skipped pairs hold anything, and are not read afterwards.

@@ -48,8 +48,9 @@ class Experts {
   std::size_t workspace_bytes(std::int64_t tokens) const;
   /// Enough for masked slabs of up to `rows` rows in all.
   std::size_t slab_workspace_bytes(std::int64_t rows) const;
-  /// Neither allocates nor synchronises, and can be captured in a CUDA graph. Threads may call it at once, each with
-  /// its own workspace.
+  /// Neither allocates nor synchronises, and can be captured in a CUDA graph. The graph then keeps all that the
+  /// experts own alive. Threads may call it at once, each with its own workspace. On a GPU it throws, without running,
+  /// if an earlier call has been found to have bad ids.
   void forward(const Batch& batch, Workspace workspace, Stream stream = {}) const;
 
   AdapterPool& adapters();
@@ -64,7 +65,7 @@ class Experts {
 
  private:
   struct Impl;
-  std::unique_ptr<Impl> impl_;
+  std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call
 };
 
 }  // namespace moiety

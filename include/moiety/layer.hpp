@@ -88,6 +88,12 @@ struct HostAdapter : Adapter {
   std::vector<std::string> notes;  ///< as LoadedAdapter's
 };
 
+struct WeightUpdate {
+  TensorView weight;            ///< one of the float tensors of `Layer::weights()`, or a part of it
+  TensorView values;            ///< of the same shape, on any device, of any float type
+  std::string name = "weight";  ///< for messages
+};
+
 /// A whole MoE block: router, routed experts and shared expert.
 class Layer {
  public:
@@ -100,7 +106,7 @@ class Layer {
   Layer& operator=(Layer&&) noexcept;
   ~Layer();
 
-  /// Loads this layer's part of the PEFT adapter in `folder`, into slot `id` or else the lowest free one.
+  /// Loads this layer's part of the PEFT adapter in `folder`, under `id` or else a fresh one.
   LoadedAdapter load_adapter(const std::filesystem::path& folder, std::optional<int> id = {},
                              const AdapterLayout& layout = {}, Stream stream = {});
   /// Reads what `load_adapter` would load, and changes nothing. `adapters()` can then measure it, and load it.
@@ -113,8 +119,8 @@ class Layer {
   std::size_t workspace_bytes(std::int64_t tokens) const;
   /// As Experts::forward.
   void forward(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
-  /// With the layer's own workspace, one call at a time. It allocates only for a batch longer than any before it and
-  /// than `reserve` was told.
+  /// With the layer's own workspace, one call at a time. It allocates for a batch longer than any before it and than
+  /// `reserve` was told, and for each graph that captures it. On another stream than the last it waits for the device.
   void forward(const LayerBatch& batch, Stream stream = {});
   void reserve(std::int64_t tokens);
   /// The first step of `forward`: routes, and starts to send the tokens. With a group, the workspace may be empty
@@ -128,6 +134,8 @@ class Layer {
   /// repacked are gone from a loaded layer: their views have shapes, and no address.
   const LayerWeights& weights() const;
   void weights_changed(Stream stream = {});
+  /// Makes all of the updates between two forwards, on whatever thread or stream. If it throws, it has made none.
+  void update_weights(std::span<const WeightUpdate> updates, Stream stream = {});
   std::uint32_t take_faults(Stream stream = {});
 
   Device device() const;
@@ -140,7 +148,7 @@ class Layer {
   friend struct detail::Failure;
   struct Impl;
   explicit Layer(std::unique_ptr<Impl> impl);
-  std::unique_ptr<Impl> impl_;
+  std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call
 };
 
 }  // namespace moiety

@@ -312,6 +312,12 @@ void moiety_info_init(moiety_info* info, size_t struct_size);
 moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_config* config, moiety_weights* weights);
 /** Call it after writing to the weights, so that any copy of them follows. Captured graphs stay valid. */
 moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream);
+/** Copies each of `values`, of any float type and device, over the tensor of a whole layer that `weights` gives, as
+ * moiety_describe does. A forward sees all of the old values or all of the new. If it fails, nothing has changed. */
+moiety_status moiety_update_weights(moiety_layer* layer, const moiety_tensor* weights, const moiety_tensor* values,
+                                    size_t count, moiety_stream stream);
+/** cudaGraphLaunch(executable, stream), but never in the middle of another thread's change to a layer. */
+moiety_status moiety_launch_graph(void* executable, moiety_stream stream);
 
 /** Enough for any batch of up to `tokens` tokens, bar slabs. */
 moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes);
@@ -322,8 +328,7 @@ moiety_status moiety_slab_workspace_bytes(const moiety_layer* layer, int64_t row
  */
 moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, void* workspace, size_t workspace_bytes,
                              moiety_stream stream);
-/** Sizes a whole layer's own workspace for up to `tokens` tokens, so that such calls allocate nothing and can be
- * captured. */
+/** Sizes a whole layer's own workspace for up to `tokens` tokens, so that such calls allocate nothing. */
 moiety_status moiety_reserve(moiety_layer* layer, int64_t tokens);
 /** moiety_forward in steps, between which other work may come. The batch's tensors, the workspace and the layer must
  * last until moiety_combine, which ends the call whatever it returns, and runs the experts if they have not run. */
@@ -337,10 +342,11 @@ moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch,
                            size_t workspace_bytes, moiety_stream stream);
 
 enum { MOIETY_FAULT_BAD_EXPERT_ID = 1, MOIETY_FAULT_BAD_ADAPTER_ID = 2, MOIETY_FAULT_OVER_CAPACITY = 4 };
-/** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. */
+/** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. Otherwise a
+ * later call fails for them. */
 moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults);
 
-/* ---- Adapters. A change is ordered on its stream, and one that fails changes nothing. ---- */
+/* ---- Adapters. A change comes wholly before or after each forward, and one that fails changes nothing. ---- */
 
 enum {
   MOIETY_TARGET_GATE,
@@ -379,18 +385,18 @@ typedef struct moiety_adapter_options {
 } moiety_adapter_options;
 void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size);
 
-/** Loads the PEFT adapter in `folder` into `slot`, full or free, or with MOIETY_DEFAULT into the lowest free one. `id`
- * receives the slot, and may be null. */
+/** Loads the PEFT adapter in `folder` under the id `slot`, in place of any adapter that has it, or with
+ * MOIETY_DEFAULT under an id that the layer has never used. `id` receives the id, and may be null. */
 moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char* folder,
                                   const moiety_adapter_options* options, moiety_stream stream, int32_t* id);
 /** As moiety_adapter_load, copying tensors of any device, strides and float types. */
 moiety_status moiety_adapter_copy(moiety_layer* layer, int32_t slot, const moiety_lora* loras, size_t count,
                                   moiety_stream stream, int32_t* id);
-/** Makes a slot read the caller's tensors in place. The caller keeps them alive and finite. */
+/** Makes adapter `id` read the caller's tensors in place. The caller keeps them alive. */
 moiety_status moiety_adapter_attach(moiety_layer* layer, int32_t id, const moiety_lora* loras, size_t count,
                                     moiety_stream stream);
 moiety_status moiety_adapter_unload(moiety_layer* layer, int32_t id, moiety_stream stream);
-/** `count` receives how many slots are in use, and `ids` the lowest `capacity` of them, in order. With a capacity of 0,
+/** `count` receives how many ids are in use, and `ids` the lowest `capacity` of them, in order. With a capacity of 0,
  * `ids` may be null. */
 moiety_status moiety_adapter_ids(moiety_layer* layer, int32_t* ids, size_t capacity, size_t* count);
 /** The memory that moiety_adapter_copy would take. */

@@ -5,5 +5,6 @@
 #include "moiety/dispatcher.hpp"
 #include "moiety/error.hpp"
 #include "moiety/experts.hpp"
+#include "moiety/graph.hpp"
 #include "moiety/inspect.hpp"
 #include "moiety/layer.hpp"

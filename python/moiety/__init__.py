@@ -1,6 +1,5 @@
 """A Mixture-of-Experts layer in which every token may use its own LoRA adapter."""
 
-from . import _fork
 from ._arrays import Array, Tensors
 from ._block import Options
 from ._communicator import Communicator
@@ -98,5 +97,3 @@ __all__ = [
     "register_fused_dispatch",
     "restore",
 ]
-
-_fork.end_threads_before_forks()

@@ -55,10 +55,6 @@ class NumPy:
             raise InvalidArgumentError(f"{name}: it is read-only")
         return array
 
-    def held(self, array: Any) -> Any:
-        """An object that keeps the array's present memory alive, whatever is later done to the array."""
-        return array.view()
-
     def spread(self, array: Any, shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(array, shape).copy()
 
@@ -67,6 +63,9 @@ class NumPy:
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
         return np.empty(shape, dtype or like.dtype)
+
+    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
+        return np.zeros(shape, dtype or like.dtype)
 
     def wrap(self, view: _native.View) -> Any:
         if view.on_gpu:
@@ -120,14 +119,14 @@ class Torch:
             self.torch.autograd.graph.increment_version(tensor)  # so that autograd notices, had it saved the old values
         return tensor
 
-    def held(self, tensor: Any) -> Any:
-        return tensor.detach()
-
     def spread(self, tensor: Any, shape: tuple[int, ...]) -> Any:
         return tensor.expand(shape).contiguous()
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
         return like.new_empty(shape, dtype=getattr(self.torch, dtype) if dtype else None)
+
+    def zeros(self, like: Any, shape: tuple[int, ...], dtype: str | None = None) -> Any:
+        return like.new_zeros(shape, dtype=getattr(self.torch, dtype) if dtype else None)
 
     def wrap(self, view: _native.View) -> Any:
         tensor = view.torch()
@@ -177,8 +176,9 @@ def as_written(value: object, name: str) -> Any:
     return kind_of(value, name).written(value, name)
 
 
-def hold(value: object, name: str) -> Any:
-    return kind_of(value, name).held(value)
+def as_array(value: object, name: str) -> Any:
+    kind_of(value, name)
+    return value
 
 
 def torch_using_gpu() -> Any:

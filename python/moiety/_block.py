@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
-from . import _native
-from ._arrays import Array, Ids, Kind, as_floats, as_ids, as_written, current_stream, hold, kind_of, torch_using_gpu
+from . import _graphs, _native
+from ._arrays import Array, Ids, Kind, as_array, as_floats, as_ids, as_written, current_stream, kind_of, torch_using_gpu
+from ._borrowed import AdapterLoans, Targets, WeightLoans, Writes
 from ._config import ExpertsConfig, Fault, Lora, Requests, Routing
 from ._errors import InvalidArgumentError
 from ._extending import Hook, hook_to_native
 from ._handles import handle_for
 
 Adapter = Mapping[str, Lora] | _native.HostAdapter
+_BUILT_IN = ("cpu", "cuda", "cuda-sm80", "reference")  # any other back end may keep a copy that it does not report
 NativeT = TypeVar("NativeT", bound="_native.Block")
 
 
@@ -62,10 +64,14 @@ def wait_for(weights: Mapping[str, Any]) -> None:
 def adapter_to_native(adapter: Adapter) -> _native.Adapter:
     if isinstance(adapter, _native.HostAdapter):
         return adapter
+    return _targets_of(adapter)
+
+
+def _targets_of(adapter: Adapter) -> Targets:
     if not isinstance(adapter, Mapping) or not all(isinstance(lora, Lora) for lora in adapter.values()):
         raise InvalidArgumentError("adapter: expected a mapping from targets, such as 'down', to moiety.Lora")
     return {
-        target: (hold(lora.a, f"{target}.a"), hold(lora.b, f"{target}.b"), float(lora.scale))
+        target: (as_array(lora.a, f"{target}.a"), as_array(lora.b, f"{target}.b"), float(lora.scale))
         for target, lora in adapter.items()
     }
 
@@ -85,15 +91,30 @@ def _token_ids(adapter_ids: Ids | int, x: Any) -> Any:
     return kind_of(ids, "adapter_ids").spread(one_for_each_sequence, tokens)
 
 
+def commit_adapters(commits: Sequence[tuple[Block[Any], _native.StagedAdapter]], id: int | None = None) -> int:
+    """Installs staged adapters in all of their layers or in none, under `id` or one that is fresh in each."""
+    id = _native.commit_adapters([(block._pool, staged, block._stream()) for block, staged in commits], id)
+    for block, _ in commits:
+        block._loans.change(lambda: id)
+    return id
+
+
 class Block(Generic[NativeT]):
-    def __init__(self, native: NativeT, config: ExpertsConfig, borrowed: object) -> None:
+    def __init__(self, native: NativeT, config: ExpertsConfig, weights: Mapping[str, Any], options: object) -> None:
+        """`native` uses the arrays among `weights`, and the hooks and groups among `options`, without owning them."""
+        # These two come first, so that they are also destroyed first, which waits for the GPU to finish with the rest.
         self._native = native
-        self._borrowed = borrowed  # the weights and hooks that `native` uses without owning them
+        self._pool = native.pool
+        self._options = options
         self._terms = config.top_k if config.no_combine else 0
         self._gpu = int(native.device.partition(":")[2] or -1)
         self._handle = handle_for(self)
-        self._attached: dict[int, object] = {}
-        self._pool_lock = threading.Lock()  # keeps `_attached` in step with the pool
+        self._weights = WeightLoans(weights)
+        self._weight_writes = Writes()
+        self._keeps_copies = native.copied_bytes > 0 or native.backend not in _BUILT_IN
+        if self._keeps_copies:
+            self._weight_writes.watch(array.held for array in self._weights.arrays.values())
+        self._loans = AdapterLoans()
 
     @property
     def device(self) -> str:
@@ -111,62 +132,118 @@ class Block(Generic[NativeT]):
 
     @property
     def max_adapters(self) -> int:
-        return self._native.max_adapters
+        return self._pool.capacity
 
     @property
     def adapters(self) -> list[int]:
         """The ids that are in use."""
-        return self._native.adapter_ids()
+        return self._pool.ids()
 
     def adapter_bytes(self, adapter: Adapter | None = None) -> int:
         """The memory that loading `adapter` would take, or without it the memory that the loaded ones take."""
-        return self._native.adapter_bytes() if adapter is None else self._native.bytes_for(adapter_to_native(adapter))
+        return self._pool.bytes() if adapter is None else self._pool.bytes_for(adapter_to_native(adapter))
 
     def workspace_bytes(self, tokens: int) -> int:
         """The scratch memory of a call with up to so many tokens."""
         return self._native.workspace_bytes(tokens)
 
     def load_adapter(self, adapter: Adapter, /, *, id: int | None = None) -> int:
-        """Copies an adapter into slot `id`, full or free, or else the lowest free one, and returns its id.
+        """Copies an adapter, and returns an id that this layer has never used; or replaces the adapter of `id`.
 
         Its targets are "gate", "up", "down", "shared_gate", "shared_up", "shared_down", "router",
         "shared_expert_gate", "latent_in" and "latent_out". If it raises, nothing has changed.
         """
         targets = adapter_to_native(adapter)
-        with self._pool_lock:
-            id = self._native.load(targets, id, self._stream())
-            self._attached.pop(id, None)
-        return id
+        return self._loans.change(lambda: self._pool.load(targets, id, self._stream()))
 
     def replace_adapter(self, id: int, adapter: Adapter, /) -> None:
-        """`load_adapter` into slot `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
+        """`load_adapter` under `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
         self.load_adapter(adapter, id=id)
 
     def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
-        """Makes slot `id` read these arrays in place, so that it follows later writes to them.
+        """Makes adapter `id` read these arrays in place, so that it follows later writes to them.
 
-        They must have the weights' dtype and device, and stay finite: NaN would harm other adapters' tokens.
+        They must have the weights' dtype and device. If they turn to NaN, so do this adapter's tokens, and no others.
         """
-        targets = adapter_to_native(adapter)
-        with self._pool_lock:
-            self._native.attach(targets, id, check_finite, self._stream())
-            self._attached[id] = targets
+        if check_finite:
+            _native.check_finite(adapter_to_native(adapter), self._stream())
+        if isinstance(adapter, _native.HostAdapter):
+            self.load_adapter(adapter, id=id)  # nobody can write to it, so a copy is as good
+            return
+        self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
+
+    def _install(self, targets: Targets, id: int | None, followed: bool) -> int:
+        return (self._pool.follow if followed else self._pool.attach)(targets, id, self._stream())
 
     def unload_adapter(self, id: int, /) -> None:
-        with self._pool_lock:
-            self._native.unload(id, self._stream())
-            self._attached.pop(id, None)
+        def unload() -> int:
+            self._pool.unload(id, self._stream())
+            return id
+
+        self._loans.change(unload)
+
+    def _follow_adapter(self, adapter: Adapter, /, *, id: int | None = None) -> int:
+        """As `load_adapter`, but `_refresh_adapters` can copy these arrays again. They may hold NaN."""
+        return self._loans.lend(_targets_of(adapter), id, True, self._install)
+
+    def _refresh_adapters(self, ids: Sequence[int], expert_ids: Any = None, adapter_ids: Any = None) -> None:
+        """Copies followed adapters again, in stream order. It does not wait, and can be captured.
+
+        Given a call's `expert_ids` [T, k], and perhaps its `adapter_ids` [T], it copies only what that call reads.
+        """
+        self._pool.refresh(ids, expert_ids, adapter_ids, self._begin_call())
+
+    def _stage_adapter(self, adapter: Adapter, /) -> _native.StagedAdapter:
+        """Does all of `load_adapter` that can fail, and changes nothing; see `commit_adapters`."""
+        return self._pool.stage(adapter_to_native(adapter), self._stream())
 
     def weights_changed(self) -> None:
-        """Call it after writing to the weights, so that any copy of them follows. Captured graphs stay valid."""
-        self._native.weights_changed(self._stream())
+        """Makes any copy of the weights follow a write that torch does not count. Captured graphs stay valid."""
+        self._weights.check()
+        stream = self._stream()
+        if self._tie_to_graph(stream):  # a captured copy runs only later
+            self._native.weights_changed(stream)
+            return
+        with self._weight_writes.following():
+            self._native.weights_changed(stream)
 
     def take_faults(self) -> Fault:
-        """Waits for the stream, then returns and clears what earlier calls found wrong with ids on the GPU."""
+        """Waits for the stream, then returns and clears what a later call would raise for: bad ids on the GPU."""
         return Fault(self._native.take_faults(self._stream()))
 
     def _stream(self) -> int:
         return 0 if self._gpu < 0 else current_stream(self._gpu)
+
+    def _begin_call(self) -> int:
+        """Brings the layer up to date with the arrays that it borrows, and returns the stream to run on."""
+        stream = self._stream()
+        if self._tie_to_graph(stream):
+            self._check_places()  # writes are followed before each replay
+        else:
+            self._follow_arrays()
+        return stream
+
+    def _tie_to_graph(self, stream: int) -> bool:
+        """If the stream is being captured, its graph keeps this layer, and brings it up to date for each replay."""
+        capture = stream and _native.capture_id(self._gpu, stream)  # the default stream cannot be captured
+        if capture:
+            _graphs.check_replays(capture, self._handle, self._follow_arrays)
+        return bool(capture)
+
+    def _follow_arrays(self) -> None:
+        self._check_places()
+        if self._weight_writes.have_happened():
+            self.weights_changed()
+
+    def _check_places(self) -> None:
+        self._weights.check()
+        if self._loans.places.have_moved():
+            self._loans.follow_moves(self._install, self.unload_adapter)
+
+    def _release_weights(self, tensors: Sequence[Any]) -> None:
+        """For quantised tensors that the back end has repacked, and that their owner is about to free."""
+        self._weights.release(tensors)
+        self._weight_writes = Writes()
 
     def _forward(self, kind: Kind, arrays: dict[str, Any]) -> None:
         if kind.is_tracing():
@@ -174,7 +251,7 @@ class Block(Generic[NativeT]):
 
             forward(self._handle, arrays)
         else:
-            self._native.forward(arrays, self._stream())
+            self._native.forward(arrays, self._begin_call())
 
     def _output(self, kind: Kind, x: Any, out: Array | None, dtype: str | None = None) -> Any:
         if out is not None:

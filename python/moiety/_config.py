@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from ._arrays import Array, Ids, hold
+from ._arrays import Array, Ids, as_array
 from ._errors import InvalidArgumentError
 
 # Each lists its names in the order of the C++ enumeration.
@@ -133,7 +133,7 @@ class ExpertWeights:
         """From `gate_up` [E, 2I, H], whose first I rows are the gate's, as transformers holds it. Nothing is copied."""
         if gate_up.ndim != 3 or gate_up.shape[1] % 2:
             raise InvalidArgumentError(f"gate_up: expected shape [E, 2I, H], got {list(gate_up.shape)}")
-        both, width = hold(gate_up, "gate_up"), gate_up.shape[1] // 2
+        both, width = as_array(gate_up, "gate_up"), gate_up.shape[1] // 2
         return cls(gate=both[:, :width], up=both[:, width:], down=down)
 
 
@@ -186,7 +186,7 @@ class Requests(NamedTuple):
 
 
 class Fault(enum.IntFlag):
-    """What a GPU reports where the CPU would raise. It treats a bad id as -1."""
+    """What a GPU reports where the CPU would raise. The rows with a bad id are NaN, and a later call raises."""
 
     BAD_EXPERT_ID = 1
     BAD_ADAPTER_ID = 2
@@ -237,7 +237,7 @@ _QUANTIZABLE = {"latent_in", "latent_out"} | {
 
 
 def _quantized_to_native(weight: Quantized, name: str) -> dict[str, Any]:
-    codes = hold(weight.codes, name)
+    codes = as_array(weight.codes, name)
     columns = codes.shape[-1] * (2 if weight.format in ("int4", "fp4") else 1) if codes.ndim else 0
     numbers = {
         "format": number_of("format", weight.format),
@@ -251,7 +251,7 @@ def _quantized_to_native(weight: Quantized, name: str) -> dict[str, Any]:
 
 
 def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
-    """Every array under a name such as "routed.down", in a form that keeps its memory alive."""
+    """Every array under a name such as "routed.down"."""
     result: dict[str, Any] = {}
     for field, value in weights.items():
         if value is None:
@@ -260,7 +260,7 @@ def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[s
         if isinstance(value, Quantized) and prefix + field in _QUANTIZABLE:
             result |= _quantized_to_native(value, prefix + field)
         elif group is None:
-            result[prefix + field] = hold(value, prefix + field)
+            result[prefix + field] = as_array(value, prefix + field)
         elif isinstance(value, group):
             result |= weights_to_native(vars(value), f"{field}.")
         else:

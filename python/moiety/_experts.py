@@ -38,7 +38,7 @@ class Experts(Block[_native.Experts]):
         native_options = options_to_native(options)
         wait_for(weights)
         native = _native.Experts.create(config_to_native(config), weights, native_options)
-        super().__init__(native, config, (weights, native_options))
+        super().__init__(native, config, weights, native_options)
         self._config = config
         self._dtype = dtype_name(
             routed.down.dtype if isinstance(routed.down, Quantized) else weights["routed.down"].dtype
@@ -75,8 +75,9 @@ class Experts(Block[_native.Experts]):
         output has the experts' dtype.
 
         With `slab_counts` [E] in place of a routing, `x` is masked slabs, [E, capacity, H]: the first `slab_counts[e]`
-        rows of slab e go to expert e. The other rows of the output are not written. `expected_pairs` is about how many
-        pairs reach these experts, where that is far below what the batch has room for; it affects only the speed.
+        rows of slab e go to expert e. The other rows of the output are zeros, or in `out` not written.
+        `expected_pairs` is about how many pairs reach these experts, where that is far below what the batch has room
+        for; it affects only the speed.
         """
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
@@ -95,7 +96,11 @@ class Experts(Block[_native.Experts]):
             raise InvalidArgumentError("routing: give it, or slab_counts")
         if expected_pairs:
             arrays["expected_pairs"] = expected_pairs
-        output: ArrayT = self._output(kind, x, out, None if input_scales is None else self._dtype)
+        dtype = None if input_scales is None else self._dtype
+        if slab_counts is not None and out is None:
+            # Not every row is written, and new memory may still hold another call's output.
+            out = kind.zeros(x, x.shape, dtype)
+        output: ArrayT = self._output(kind, x, out, dtype)
         arrays["output"] = output
         self._forward(kind, arrays)
         return output

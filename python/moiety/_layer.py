@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +70,23 @@ def _warn_of(notes: Iterable[str], stacklevel: int) -> None:
         warnings.warn(note, AssumptionWarning, stacklevel=stacklevel)
 
 
+class _WatchedWeights(Tensors):
+    """Hands out views of one tensor for each weight, so that torch counts all writes where the layer looks."""
+
+    def __init__(self, weights: Tensors, layer: Layer) -> None:
+        super().__init__(weights._views, weights._kind)
+        self._watched, self._writes = layer._watched_weights, layer._weight_writes
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._watched:
+            import torch
+
+            with torch.inference_mode(False):  # in which torch counts nothing
+                self._watched[name] = super().__getitem__(name)
+            self._writes.watch([self._watched[name]])
+        return self._watched[name].detach()
+
+
 class Layer(Block[_native.Layer]):
     """A whole MoE block: router, routed experts and shared expert. Without groups, threads may call it at once."""
 
@@ -97,8 +115,8 @@ class Layer(Block[_native.Layer]):
         self._config = LayerConfig(
             router_config_from_native(native.router_config), experts_config_from_native(native.experts_config)
         )
-        self._given_weights = weights
-        super().__init__(native, self._config.experts, options)
+        super().__init__(native, self._config.experts, weights, options)
+        self._watched_weights: dict[str, Any] = {}
 
     @classmethod
     def from_pretrained(
@@ -175,7 +193,7 @@ class Layer(Block[_native.Layer]):
         columns: Columns | None = None,
         gate_up: GateUp | None = None,
     ) -> int:
-        """Loads an adapter into slot `id`, full or free, or else the lowest free one, and returns its id.
+        """Loads an adapter, and returns an id that this layer has never used; or replaces the adapter of `id`.
 
         It is a PEFT folder, a hub name, what `read_adapter` returned, or a mapping from targets to `Lora`. Where a
         fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
@@ -188,9 +206,13 @@ class Layer(Block[_native.Layer]):
                 folder = adapter_folder(adapter, revision, subfolder)
             if not self._ranks.groups:
                 return super().load_adapter(self._read_adapter(folder, layout), id=id)
-            with self._pool_lock:  # in one step, so that the ranks compare their files
-                id, notes = self._native.load_folder(folder, id, layout, self._stream())
-                self._attached.pop(id, None)
+            notes: list[str] = []
+
+            def load() -> int:  # in one step, so that the ranks compare their files
+                loaded, notes[:] = self._native.load_folder(folder, id, layout, self._stream())
+                return loaded
+
+            id = self._loans.change(load)
             _warn_of(notes, stacklevel=3)
             return id
         with self._ranks.together(self._stream()):
@@ -243,7 +265,7 @@ class Layer(Block[_native.Layer]):
         return self._native.part_of(adapter_to_native(adapter), self._stream())
 
     def replace_adapter(self, id: int, adapter: Source | Adapter, /, **options: Any) -> None:
-        """`load_adapter` into slot `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
+        """`load_adapter` under `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
         self.load_adapter(adapter, id=id, **options)
 
     def __call__(
@@ -263,8 +285,8 @@ class Layer(Block[_native.Layer]):
         """Runs `x` [..., H] on torch's current stream, and returns an array of its kind, dtype and device.
 
         `adapter_ids` holds an id for each token or for each sequence, is one id for all, or is `Requests`; -1 means
-        none. `out` receives the output and may be `x`. Slots whose entry in `adapter_enabled` is 0 act as none, and
-        `adapter_ranks` limits how many of each slot's ranks are read. `router_logits` [..., E] replaces the router's
+        none. `out` receives the output and may be `x`. Ids whose entry in `adapter_enabled` is 0 act as none, and
+        `adapter_ranks` limits how many of each adapter's ranks are read. `router_logits` [..., E] replaces the router's
         product, and `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is
         scratch memory of `workspace_bytes`, for a caller who wants to own it. `token_counts` says how many tokens a
         reduce-scatter gives each rank; by default nearly equal numbers.
@@ -318,7 +340,7 @@ class Layer(Block[_native.Layer]):
             if self._ranks.scatters and out is None:
                 out = kind.empty(x, (counts[self._ranks.rank], x.shape[-1]))
             output: ArrayT = self._output(kind, x, out)
-            steps = self._native.prepare_steps(arrays | {"output": output}, counts, self._stream())
+            steps = self._native.prepare_steps(arrays | {"output": output}, counts, self._begin_call())
         except Exception as error:
             if not self._ranks.groups:
                 raise
@@ -348,13 +370,13 @@ class Layer(Block[_native.Layer]):
         """The router alone. The weights are without `routed_scaling_factor`."""
         arrays = self._arrays(as_floats(x, "x"), adapter_ids, adapter_enabled, adapter_ranks, None, None)
         routing = self.empty_routing(x)
-        self._native.route(arrays | self._router_arrays(router_logits, routing), self._stream())
+        self._native.route(arrays | self._router_arrays(router_logits, routing), self._begin_call())
         return routing
 
     def empty_routing(self, x: Array) -> Routing:
         """Arrays for `record` to fill, of the kind and device of `x`."""
         kind, shape = kind_of(x, "x"), (*x.shape[:-1], self._config.experts.top_k)
-        return Routing(kind.empty(x, shape, "int32"), kind.empty(x, shape, "float32"))
+        return Routing(kind.zeros(x, shape, "int32"), kind.zeros(x, shape, "float32"))
 
     @staticmethod
     def _router_arrays(router_logits: Array | None, record: Routing | None) -> dict[str, Any]:
@@ -367,14 +389,23 @@ class Layer(Block[_native.Layer]):
         return arrays
 
     def weights(self, kind: KindName = "torch") -> Tensors:
-        """The layer's own memory, by names such as "routed.down". After writing to it, call `weights_changed`."""
-        return Tensors(self._native.weights(self), kind_named(kind))
+        """The layer's own memory, by names such as "routed.down". After NumPy writes, call `weights_changed`."""
+        self._weights.check()
+        # The arrays keep this memory alive, but not the layer, which may keep them.
+        weights = Tensors(self._native.weights((self._native, self._weights, self._options)), kind_named(kind))
+        return _WatchedWeights(weights, self) if kind == "torch" and self._keeps_copies else weights
 
     def update_weights(self, weights: Mapping[str, Array]) -> None:
-        """Copies arrays, of any float type and device, over the `weights` of those names. Graphs stay valid."""
-        for name in weights.keys() & self._given_weights.keys():
-            as_written(self._given_weights[name], name)
-        self._native.update_weights(dict(weights), self._stream())
+        """Copies arrays, of any float type and device, over the `weights` of those names, all between two calls.
+
+        Graphs stay valid. If it raises, nothing has changed.
+        """
+        self._weights.check()
+        for name in weights.keys() & self._weights.arrays.keys():
+            as_written(self._weights.arrays[name].held, name)
+        stream = self._stream()
+        with nullcontext() if self._tie_to_graph(stream) else self._weight_writes.following():
+            self._native.update_weights(dict(weights), stream)
 
     def __repr__(self) -> str:
         return (

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import Literal, get_args
 
 from . import _native
-from ._arrays import Array, kind_of
+from ._arrays import Array, as_array, kind_of
 from ._block import wait_for
 from ._config import Quantized, number_of
 from ._errors import InvalidArgumentError
@@ -23,15 +23,14 @@ def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int =
     `group_size` inputs share a scale: a multiple of 32, or 0 for a whole row. FP8 has square blocks of that size.
     """
     kind = kind_of(weight, "weight")
-    held = kind.held(weight)
-    wait_for({"weight": held})
-    codes, scales, numbers = _native.quantize(held, rounding_to_native("format", format, group_size), 0)
+    wait_for({"weight": weight})
+    codes, scales, numbers = _native.quantize(weight, rounding_to_native("format", format, group_size), 0)
     return Quantized(
         format,
         kind.wrap(codes),
         kind.wrap(scales),
         group_size=numbers["group_size"],
-        dtype=held.dtype,
+        dtype=as_array(weight, "weight").dtype,
         inputs=numbers["inputs"],
         block_rows=numbers["block_rows"],
     )

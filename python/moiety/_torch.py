@@ -13,7 +13,7 @@ _WRITTEN = ("output", "record.ids", "record.weights", "workspace")
 
 def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], numbers: list[int]) -> None:
     block = _handles.find(handle)
-    block._native.forward(dict(zip(names.split(), (*read, *written, *numbers), strict=True)), block._stream())
+    block._native.forward(dict(zip(names.split(), (*read, *written, *numbers), strict=True)), block._begin_call())
 
 
 def _run_fake(*arguments: object) -> None:

@@ -1,16 +1,13 @@
 // A layer as Python holds it, and what all of its bindings need.
 #pragma once
 
-#include <numeric>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "call.hpp"
+#include "moiety/detail/pool.hpp"
 
 namespace moiety::python {
-
-using Unlocked = nb::gil_scoped_release;
 
 inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
 
@@ -34,13 +31,9 @@ struct Bound {
   Callee callee;
 
   Bound(Level made, std::int64_t experts, bool no_combine)
-      : level(std::move(made)), callee{level.device(), &level.adapters(), {}, experts, no_combine} {
-    std::vector<std::int32_t> ids(callee.pool->capacity() + 1);
-    std::iota(ids.begin(), ids.end(), -1);
-    const auto count = static_cast<std::int64_t>(ids.size());
-    callee.every_adapter_id = Tensor(DType::kI32, callee.device, {count});
-    copy(callee.every_adapter_id, TensorView::contiguous(ids.data(), DType::kI32, Device{}, {count}));
-    synchronize(callee.device);
+      : level(std::move(made)), callee{level.device(), &level.adapters(), experts, no_combine} {
+    // A graph must keep the arrays and hooks that the layer borrows too, which only the package can see to.
+    detail::leave_graphs_to_caller(*callee.pool);
   }
 
   template <class AnyBatch, void (Level::*kMethod)(const AnyBatch&, Workspace, Stream) const>

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "moiety/detail/pool.hpp"
+
 namespace moiety::python {
 namespace {
 
@@ -60,11 +62,7 @@ TensorView PythonCall::take(nb::handle object, std::string_view name, Role role)
 TensorView PythonCall::one_adapter(nb::handle id) const {
   std::int64_t value = 0;
   if (!nb::try_cast(id, value)) refuse("adapter_ids", std::string(nb::repr(id).c_str()) + " is out of range");
-  check_adapter_id(callee_.pool->ids(), value, "adapter_ids");
-  TensorView view = callee_.every_adapter_id.view().slice(0, value + 1, 1);
-  view.strides[0] = 0;
-  view.shape[0] = tokens();
-  return view;
+  return detail::repeated_id(*callee_.pool, value, tokens());
 }
 
 std::int64_t PythonCall::tokens() const {
@@ -110,7 +108,7 @@ TensorView PythonCall::stage(const TensorView& host, bool written) {
                                                    callee_.device, std::span(host.shape.begin(), host.ndim));
   if (written) downloads_.push_back({host, device});
   if (!written || has_slabs()) {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     copy(device, host, stream_);
   }
   return device;
@@ -149,7 +147,6 @@ nb::list PythonCall::owner() {
   if (!owner_) {
     using Memory = std::pair<std::vector<std::shared_ptr<void>>, std::vector<Tensor>>;
     auto* memory = new Memory(lent_, buffers_);
-    memory->second.push_back(callee_.every_adapter_id);
     nb::list kept;
     kept.append(nb::capsule(memory, [](void* pointer) noexcept { delete static_cast<Memory*>(pointer); }));
     kept.append(arrays_);

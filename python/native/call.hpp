@@ -12,7 +12,6 @@ namespace moiety::python {
 struct Callee {
   Device device;
   AdapterPool* pool = nullptr;
-  Tensor every_adapter_id;  // -1, 0, 1 and so on, so that one id for all tokens needs no memory of its own
   std::int64_t experts = 0;
   bool no_combine = false;
 };

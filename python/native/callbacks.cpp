@@ -37,7 +37,7 @@ struct RunningCall {
                              call->stream};
     check(arguments, after_down);
     current_call().owner().append(nb::make_tuple(input, values));
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     hook(arguments);
   }
 
@@ -66,23 +66,23 @@ class PythonRunner : public Runner {
  public:
   PythonRunner(nb::object runner, const Problem& problem) : runner_(std::move(runner)), problem_(problem) {}
   ~PythonRunner() override {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     runner_.reset();
   }
 
   std::size_t workspace_bytes(std::int64_t /*tokens*/) const override { return 0; }
 
   void run(const Call& call) const override {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     const nb::object running = nb::cast(RunningCall{&call, &problem_});
     const std::unique_ptr<RunningCall, void (*)(RunningCall*)> expire(
         nb::inst_ptr<RunningCall>(running), [](RunningCall* ended) { ended->call = nullptr; });
-    runner_.attr("run")(running, to_dict(call.batch, current_call().owner()), to_number(call.stream));
+    call_python(runner_.attr("run"), running, to_dict(call.batch, current_call().owner()), to_number(call.stream));
   }
 
   void weights_changed(Stream /*stream*/) override {
-    const nb::gil_scoped_acquire locked;
-    runner_.attr("weights_changed")();
+    const Locked locked;
+    call_python(runner_.attr("weights_changed"));
   }
 
  private:
@@ -98,19 +98,20 @@ class PythonBackend : public Backend {
   std::string name() const override { return name_; }
 
   std::optional<std::string> why_not(const Problem& problem) const override {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     return nb::cast<std::optional<std::string>>(ask("why_not", problem));
   }
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     return std::make_unique<PythonRunner>(ask("prepare", problem), problem);
   }
 
  private:
   nb::object ask(const char* method, const Problem& problem) const {
     const LayerWeights weights{.routed = problem.routed, .shared = problem.shared};
-    return backend_.attr(method)(problem.device.name(), to_dict(problem.config), to_dict(weights), problem.threads);
+    return call_python(backend_.attr(method), problem.device.name(), to_dict(problem.config), to_dict(weights),
+                       problem.threads);
   }
 
   std::string name_;
@@ -122,20 +123,20 @@ class PythonBackend : public Backend {
 std::function<void(const HookCall&)> to_hook(nb::handle function) {
   if (function.is_none()) return {};
   return [function](const HookCall& call) {
-    const nb::gil_scoped_acquire locked;
+    const Locked locked;
     PythonCall& from = current_call();
     const nb::list owner = from.owner();
-    function(from.input(), to_dict(call.batch, owner), call.shared, View{call.input, owner}, View{call.values, owner},
-             to_number(call.stream));
+    call_python(function, from.input(), to_dict(call.batch, owner), call.shared, View{call.input, owner},
+                View{call.values, owner}, to_number(call.stream));
   };
 }
 
 void bind_backends(nb::module_& module) {
   nb::class_<RunningCall>(module, "RunningCall").def("run_hook", &RunningCall::run_hook);
-  module.def("backend_names", backend_names, nb::call_guard<nb::gil_scoped_release>());
+  module.def("backend_names", backend_names, nb::call_guard<Unlocked>());
   module.def("register_backend", [](std::string name, nb::object backend) {
     auto registered = std::make_shared<PythonBackend>(std::move(name), std::move(backend));
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     register_backend(std::move(registered));
   });
 }

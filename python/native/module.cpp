@@ -7,6 +7,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "bound.hpp"
@@ -15,6 +16,7 @@
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
 #include "parallel.hpp"
+#include "pool.hpp"
 
 namespace moiety::python {
 namespace {
@@ -92,26 +94,6 @@ nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_
                         to_dict(result->projection.quantization));
 }
 
-Adapter to_adapter(nb::handle targets) {
-  if (nb::isinstance<HostAdapter>(targets)) return nb::cast<const HostAdapter&>(targets);
-  Adapter adapter;
-  for (const auto [key, value] : nb::cast<nb::dict>(targets)) {
-    const auto name = nb::cast<std::string>(key);
-    std::string known;
-    int target = 0;
-    for (; target < kTargets && name_of(static_cast<Target>(target)) != name; ++target) {
-      known.append(target > 0 ? ", " : "").append(name_of(static_cast<Target>(target)));
-    }
-    if (target == kTargets) refuse(name, "an adapter has no such target; they are " + known);
-    const auto factor = [&, lora = value](int index, const std::string& label) {
-      const TensorView view = Array(nb::object(lora[index]), label).view();
-      return view.ndim == 2 ? view.repeat(0) : view;
-    };
-    adapter.targets[target] = {factor(0, name + ".a"), factor(1, name + ".b"), nb::cast<float>(value[2])};
-  }
-  return adapter;
-}
-
 std::unique_ptr<Bound<Layer>> hold(Layer layer) {
   const std::int64_t experts = layer.weights().router.weight.shape[0];
   const bool no_combine = layer.config().experts.no_combine;
@@ -127,7 +109,6 @@ nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {
   type.def_prop_ro("device", [](const Self& self) { return self.level.device().name(); })
       .def_prop_ro("backend", [](const Self& self) { return self.level.backend(); })
       .def_prop_ro("copied_bytes", [](const Self& self) { return self.level.copied_bytes(); })
-      .def_prop_ro("max_adapters", [](const Self& self) { return self.callee.pool->capacity(); })
       .def("workspace_bytes", [](const Self& self, std::int64_t tokens) { return self.level.workspace_bytes(tokens); })
       .def(
           "weights_changed", [](Self& self, std::uintptr_t stream) { self.level.weights_changed(to_stream(stream)); },
@@ -135,33 +116,7 @@ nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {
       .def(
           "take_faults", [](Self& self, std::uintptr_t stream) { return self.level.take_faults(to_stream(stream)); },
           unlocking)
-      .def(
-          "adapter_ids", [](const Self& self) { return self.callee.pool->ids(); }, unlocking)
-      .def(
-          "adapter_bytes", [](const Self& self) { return self.callee.pool->bytes(); }, unlocking)
-      .def(
-          "unload", [](Self& self, int id, std::uintptr_t stream) { self.callee.pool->unload(id, to_stream(stream)); },
-          unlocking)
-      .def("bytes_for",
-           [](const Self& self, nb::handle targets) {
-             const Adapter adapter = to_adapter(targets);
-             const Unlocked unlocked;
-             return self.callee.pool->bytes_for(adapter);
-           })
-      .def("load",
-           [](Self& self, nb::handle targets, std::optional<int> id, std::uintptr_t stream) {
-             const Adapter adapter = to_adapter(targets);
-             const Unlocked unlocked;
-             if (!id) return self.callee.pool->load(adapter, to_stream(stream));
-             self.callee.pool->replace(*id, adapter, to_stream(stream));
-             return *id;
-           })
-      .def("attach", [](Self& self, nb::handle targets, int id, bool check, std::uintptr_t stream) {
-        const Adapter adapter = to_adapter(targets);
-        const Unlocked unlocked;
-        if (check) check_finite(adapter, to_stream(stream));
-        self.callee.pool->attach(id, adapter, to_stream(stream));
-      });
+      .def_prop_ro("pool", [](Self& self) -> AdapterPool& { return *self.callee.pool; });
   return type;
 }
 
@@ -181,32 +136,60 @@ void bind_experts(nb::module_& module) {
       .def("forward", &Bound<Experts>::run<Batch, &Experts::forward>);
 }
 
-// Checks every array before it writes any.
 void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t stream) {
-  std::vector<std::pair<TensorView, TensorView>> copies;
+  std::vector<WeightUpdate> updates;
   const nb::dict weights = to_dict(self.level.weights());
   for (const auto [key, value] : arrays) {
     const auto name = nb::cast<std::string>(key);
     if (!weights.contains(key)) refuse(name, "this layer has no such weight");
-    const TensorView to = nb::cast<const View&>(weights[key]).tensor;
-    const TensorView from = Array(value, name).view();
-    if (!is_float(to.dtype)) refuse(name, "it is quantised; write to it through weights(), then call weights_changed");
-    if (from.ndim != to.ndim || !std::equal(to.shape.begin(), to.shape.begin() + to.ndim, from.shape.begin()) ||
-        !is_float(from.dtype)) {
-      refuse(name, std::string("expected floats of shape ") +
-                       nb::repr(nb::cast(std::vector(to.shape.begin(), to.shape.begin() + to.ndim))).c_str());
-    }
-    copies.emplace_back(to, from);
+    updates.push_back({nb::cast<const View&>(weights[key]).tensor, Array(value, name).view(), name});
   }
   const Unlocked unlocked;
-  for (const auto& [to, from] : copies) copy(to, from, to_stream(stream));
-  self.level.weights_changed(to_stream(stream));
+  self.level.update_weights(updates, to_stream(stream));
 }
 
+// The result has its own memory, since Python may move or free the arrays that it was cut from.
 HostAdapter part_of(const Bound<Layer>& self, nb::handle targets, std::uintptr_t stream) {
   const Adapter whole = to_adapter(targets);
   const Unlocked unlocked;
-  return self.level.part_of(whole, to_stream(stream));
+  HostAdapter part = self.level.part_of(whole, to_stream(stream));
+  std::vector<std::pair<TensorView, TensorView>> copies;  // gate and up may share a view, and must go on doing so
+  std::vector<Tensor> storage;
+  for (Lora& lora : part.targets) {
+    for (TensorView* factor : {&lora.a, &lora.b}) {
+      if (!factor->defined()) continue;
+      auto known = std::ranges::find(copies, *factor, &std::pair<TensorView, TensorView>::first);
+      if (known == copies.end()) {
+        const TensorView source = factor->strides[0] == 0 ? factor->slice(0, 0, 1) : *factor;
+        storage.emplace_back(source.dtype, source.device, std::span(source.shape).first(source.ndim));
+        copy(storage.back(), source, to_stream(stream));
+        known = copies.emplace(known, *factor, storage.back());
+      }
+      *factor = known->second;
+    }
+  }
+  synchronize(self.level.device(), to_stream(stream));
+  part.storage = std::move(storage);
+  return part;
+}
+
+void bind_graphs(nb::module_& module) {
+  module.def("capture_id", [](int gpu, std::uintptr_t stream) {
+    return detail::capture_id({DeviceKind::kCuda, gpu}, to_stream(stream));
+  });
+  module.def(
+      "wait_for_gpu",
+      [](int gpu) {
+        detail::synchronize_all({DeviceKind::kCuda, gpu});
+      },
+      nb::call_guard<Unlocked>());
+  module.def("launch_graph", [](nb::handle launch) {
+    const Unlocked unlocked;
+    launch_graph([launch] {
+      const Locked locked;
+      call_python(launch);
+    });
+  });
 }
 
 nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
@@ -243,7 +226,7 @@ nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
                                            to_stream(stream));
           },
           nb::keep_alive<0, 1>())
-      .def("part_of", part_of, nb::keep_alive<0, 2>())
+      .def("part_of", part_of)
       .def("update_weights", update_weights)
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
       .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })
@@ -266,9 +249,8 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = moiety_version();
   module.def("best_device", [] { return moiety::Device::best().name(); });
   module.def("quantize", quantize_array);
-  module.def("check_finite", [](nb::handle targets, std::uintptr_t stream) {
-    moiety::check_finite(to_adapter(targets), to_stream(stream));
-  });
+  bind_pool(module);
+  bind_graphs(module);
   bind_views(module);
   bind_backends(module);
   bind_parallel(module);

@@ -15,9 +15,6 @@
 namespace moiety::python {
 namespace {
 
-using Locked = nb::gil_scoped_acquire;
-using Unlocked = nb::gil_scoped_release;
-
 std::uintptr_t to_number(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle); }
 
 /// A Python object that C++ may let go of without the GIL.
@@ -70,7 +67,7 @@ class PythonCommunicator final : public Communicator {
   Ticket ask(Call call) const {
     const Locked locked;
     try {
-      const nb::object ticket = call();
+      const nb::object ticket = outliving_python(call);
       return ticket.is_none() ? 0 : nb::cast<Ticket>(ticket);
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_Exception)) throw;
@@ -105,8 +102,8 @@ class PythonTrip final : public Trip {
   // The registry outlives the interpreter, so nobody owns `start`.
   PythonTrip(nb::handle start, const DispatchCall& call) : call_(std::make_shared<DispatchCall>(call)) {
     const Locked locked;
-    trip_.emplace(start(RunningDispatch{call_}, to_dict(call.batch), nb::find(*call.problem.group),
-                        View{call.problem.owners, nb::none()}));
+    trip_.emplace(call_python(start, RunningDispatch{call_}, to_dict(call.batch), nb::find(*call.problem.group),
+                              View{call.problem.owners, nb::none()}));
   }
 
   Batch receive() override { return {}; }
@@ -116,7 +113,7 @@ class PythonTrip final : public Trip {
  private:
   void step(const char* name) const {
     const Locked locked;
-    (*trip_)[name]();
+    call_python((*trip_)[name]);
   }
 
   std::shared_ptr<const DispatchCall> call_;

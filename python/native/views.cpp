@@ -142,6 +142,13 @@ void read_buffer(Array& array, nb::handle object, bool written) {
   if (misaligned % buffer.itemsize != 0) refuse(array.name, "its elements are not aligned; pass a copy");
 }
 
+// DLPack has no way to say so.
+bool is_negated(nb::handle tensor) {
+  static const nb::handle method = PyUnicode_InternFromString("is_neg");
+  const nb::object is_neg = nb::getattr(tensor, method, nb::none());
+  return !is_neg.is_none() && is_neg().is(Py_True);
+}
+
 std::string shape_text(std::span<const std::int64_t> shape) {
   std::string result;
   for (const std::int64_t size : shape) result += (result.empty() ? "" : ", ") + std::to_string(size);
@@ -166,7 +173,7 @@ std::shared_ptr<void> allocate_by_torch(nb::handle array, Device device, std::in
                                               nb::arg("device") = device.name().c_str());
   void* data = Array(tensor, "workspace").data;
   return {data, [held = tensor.release()](void*) {
-            const nb::gil_scoped_acquire locked;
+            const Locked locked;
             held.dec_ref();
           }};
 }
@@ -182,6 +189,8 @@ Array::Array(nb::handle object, std::string_view name, bool written) : name(name
     read_buffer(*this, object, written);
     return;
   }
+  if (is_negated(object))
+    refuse(name, "torch has negated it lazily, which its memory does not show; pass its resolve_neg()");
   DLTensor tensor;
   if (const ExchangeTable* table = exchange_table(object)) {
     if (table->borrow(object.ptr(), &tensor) != 0) throw nb::python_error();

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "gil.hpp"
 #include "moiety/tensor.hpp"
 
 namespace moiety::python {

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
-#include "backends/cpu/parallel.hpp"
 #include "bench/timing.hpp"
 #include "core/numeric.hpp"
+#include "core/threads.hpp"
 
 #ifdef __x86_64__
 #include <immintrin.h>

@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <cstdio>
+#include <map>
 #include <utility>
 
 #include "c_api/convert.hpp"
 #include "c_api/growable.hpp"
 #include "c_api/handle.hpp"
+#include "core/fork.hpp"
 #include "moiety/inspect.hpp"
 
 using namespace moiety;
@@ -16,13 +18,43 @@ static_assert(MOIETY_TARGET_LATENT_OUT == static_cast<int>(Target::kLatentOut));
 
 constexpr const char* kTensorsOnly = "which take adapters as tensors only";
 
+// A moiety_lora has no field for the layer that it was read for, so this remembers that by the address of its A.
+class Origins {
+ public:
+  static Origins& instance() {
+    static auto& origins = *new Origins;
+    return origins;
+  }
+
+  void set(const void* a, std::shared_ptr<const AdapterOrigin> origin) {
+    const std::lock_guard lock(mutex_);
+    origin != nullptr ? void(by_address_[a] = std::move(origin)) : void(by_address_.erase(a));
+  }
+  std::shared_ptr<const AdapterOrigin> find(const void* a) {
+    const std::lock_guard lock(mutex_);
+    const auto found = by_address_.find(a);
+    return found == by_address_.end() ? nullptr : found->second;
+  }
+
+ private:
+  BriefMutex mutex_;
+  std::map<const void*, std::shared_ptr<const AdapterOrigin>> by_address_;
+};
+
 struct OwnedAdapter : moiety_host_adapter {
   explicit OwnedAdapter(HostAdapter read) : moiety_host_adapter{}, source(std::move(read)) {
     for (int target = 0; target < kTargets; ++target) {
       const Lora& lora = source.targets[target];
-      if (lora.defined()) entries[count++] = {target, lora.scale, to_c(lora.a), to_c(lora.b)};
+      if (!lora.defined()) continue;
+      entries[count++] = {target, lora.scale, to_c(lora.a), to_c(lora.b)};
+      if (lora.a.data != nullptr) Origins::instance().set(lora.a.data, source.origin);
     }
     loras = entries.data();
+  }
+  OwnedAdapter(const OwnedAdapter&) = delete;
+  OwnedAdapter& operator=(const OwnedAdapter&) = delete;
+  ~OwnedAdapter() {
+    for (const moiety_lora& lora : entries) Origins::instance().set(lora.a.data, nullptr);
   }
 
   HostAdapter source;
@@ -40,6 +72,7 @@ Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
     adapter[target] = {from_c(lora.a, "a"), from_c(lora.b, "b"), lora.scale};
     if (!adapter[target].defined())
       fail(ErrorCode::kInvalidArgument, "loras: the target {} has no tensors", name_of(target));
+    if (adapter.origin == nullptr) adapter.origin = Origins::instance().find(lora.a.data);
   }
   return adapter;
 }

@@ -5,6 +5,7 @@
 #include "c_api/growable.hpp"
 #include "c_api/handle.hpp"
 #include "c_api/parallel.hpp"
+#include "moiety/graph.hpp"
 
 using namespace moiety;
 using namespace moiety::c_api;
@@ -145,6 +146,22 @@ moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_con
 
 moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream) {
   return guarded([&] { on_either(layer, [&](auto& level) { level.weights_changed({stream}); }); });
+}
+
+moiety_status moiety_update_weights(moiety_layer* layer, const moiety_tensor* weights, const moiety_tensor* values,
+                                    size_t count, moiety_stream stream) {
+  return guarded([&] {
+    std::vector<WeightUpdate> updates;
+    for (size_t i = 0; i < count; ++i) {
+      updates.push_back({from_c(required(weights, "weights")[i], "weights"),
+                         from_c(required(values, "values")[i], "values"), text("values[{}]", i)});
+    }
+    whole_layer(layer, "whose weights are the caller's").update_weights(updates, {stream});
+  });
+}
+
+moiety_status moiety_launch_graph(void* executable, moiety_stream stream) {
+  return guarded([&] { launch_graph(required(executable, "executable"), {stream}); });
 }
 
 moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes) {

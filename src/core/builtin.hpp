@@ -17,9 +17,9 @@ struct Fused {
   SlotLookup slots;  // names no adapter when they are applied as hooks
   ExpertFactors routed;
   ExpertFactors shared;
-  int mean_rank = 0;                // of the loaded adapters. Only speed may depend on it: a graph outlives them
-  TensorView addend;                // optional, [T, H], any float type: added to the output, last
-  std::uint32_t* faults = nullptr;  // on the device; a GPU back end ORs `Fault` bits into it
+  int mean_rank = 0;             // of the loaded adapters. Only speed may depend on it: a graph outlives them
+  TensorView addend;             // optional, [T, H], any float type: added to the output, last
+  FaultFlags* faults = nullptr;  // where a GPU back end reports bad ids
   bool masked = false;  // the batch is slabs, perhaps spelled out: a token whose first choice is skipped is not written
 };
 
@@ -42,7 +42,7 @@ struct RouterCall {
   SlotLookup slots;
   const Factors* router_factors = nullptr;
   const Factors* shared_gate_factors = nullptr;
-  std::uint32_t* faults = nullptr;
+  FaultFlags* faults = nullptr;
   Workspace workspace;
   Stream stream;
 };
@@ -66,7 +66,7 @@ struct LoraUpdate {
   const Factors* factors = nullptr;
   DType factor_dtype = DType::kBF16;
   int threads = 1;
-  std::uint32_t* faults = nullptr;
+  FaultFlags* faults = nullptr;
   Stream stream;
 };
 
@@ -75,8 +75,7 @@ class BuiltinBackend : public Backend {
   virtual std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const = 0;
   virtual void add_lora(const LoraUpdate& update) const = 0;
   /// By default on the host, where the batch is already checked.
-  virtual void spell_out(const Spelling& spelling, Device /*device*/, std::uint32_t* /*faults*/,
-                         Stream /*stream*/) const {
+  virtual void spell_out(const Spelling& spelling, Device /*device*/, FaultFlags* /*faults*/, Stream /*stream*/) const {
     for (int row = 0; row < spelling.tokens; ++row) spelling.write(row);
   }
 };

@@ -26,7 +26,7 @@ struct Assignment {
   int top_k = 0;
   std::int32_t* to_ids = nullptr;    // [T, k]
   std::int32_t* to_slots = nullptr;  // [T]
-  std::uint32_t* faults = nullptr;
+  FaultFlags* faults = nullptr;
 
   /// Returns `Fault` bits.
   MOIETY_HOST_DEVICE std::uint32_t assign(int pair) const {
@@ -34,8 +34,9 @@ struct Assignment {
     const int choice = pair % top_k;
     const int expert = experts.expert_of(token, choice);
     to_ids[pair] = expert < 0 ? kNone : copy_of(expert, token, choice);
-    const int slot = choice == 0 ? slots.slot_of(token) : kNone;
-    if (choice == 0) to_slots[token] = slot < 0 ? kNone : slot;
+    const std::int64_t id = choice == 0 ? slots.id_or_invalid(token) : kNone;
+    const int slot = slots.checked(id);
+    if (choice == 0) to_slots[token] = slot < 0 ? slot : static_cast<int>(id);
     return (expert == kInvalid ? kBadExpertId : 0U) | (slot == kInvalid ? kBadAdapterId : 0U);
   }
 
@@ -63,7 +64,7 @@ struct Binning {
   const std::int32_t* totals = nullptr;  // the `counts` of an earlier run: the bins then lie end to end
   std::int32_t* positions = nullptr;     // optional, [T, k]: a position, kNone or kOverflow
   std::int32_t* counts = nullptr;        // optional, [bins]; at most `capacity`
-  std::uint32_t* faults = nullptr;
+  FaultFlags* faults = nullptr;
 
   /// A token's choices, as bits.
   struct Choices {

@@ -208,13 +208,16 @@ class HostRuntime final : public Runtime {
   }
 
   void synchronize(Stream /*stream*/) const override {}
-  bool is_capturing(Stream /*stream*/) const override { return false; }
+  void synchronize_all() const override {}
+  std::uint64_t capture_id(Stream /*stream*/) const override { return 0; }
+  void keep_for_graph(std::shared_ptr<const void> /*object*/, Stream /*stream*/) const override {}
+  std::shared_ptr<FaultFlags> make_fault_flags() const override { return std::make_shared<FaultFlags>(); }
 };
 
 }  // namespace
 
 const Runtime& host_runtime() {
-  static const HostRuntime runtime;
+  static const auto& runtime = *new HostRuntime;
   return runtime;
 }
 

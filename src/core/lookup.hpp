@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/faults.hpp"
 #include "core/strided.hpp"
 #include "moiety/batch.hpp"
 
@@ -44,24 +45,52 @@ struct ExpertLookup {
   }
 };
 
+/// The table that leads from an adapter's id to its slot in the pool. Ids are never reused, and slots are, so an entry
+/// says which id it is for: a stale id then finds no adapter, whoever has taken its slot.
+struct SlotDirectory {
+  struct alignas(8) Entry {
+    std::int32_t id = kNone;
+    std::int32_t slot = kNone;
+  };
+
+  const Entry* entries = nullptr;            // [mask + 1], at id & mask
+  const std::int32_t* id_of_slot = nullptr;  // [slots + 1]: kNone for a free slot. For the last, see `has_unchecked`
+  int slots = 0;
+  int mask = 0;
+
+  /// Of both tables, which lie end to end.
+  MOIETY_HOST_DEVICE int bytes() const {
+    return slots == 0 ? 0 : static_cast<int>((mask + 1) * sizeof(Entry) + (slots + 1) * sizeof(std::int32_t));
+  }
+  /// A slot, or kInvalid. `id` is not kNone.
+  MOIETY_HOST_DEVICE int slot_of(std::int64_t id) const {
+    if (slots == 0) return kInvalid;
+    const Entry entry = entries[id & mask];
+    return entry.id == id ? entry.slot : kInvalid;
+  }
+  /// Whether some adapter's values come from the caller's memory, where they may have turned to NaN since it was
+  /// loaded.
+  MOIETY_HOST_DEVICE bool has_unchecked() const { return slots > 0 && id_of_slot[slots] > 0; }
+};
+
 struct SlotLookup {
   Strided ids;
   Strided seg_indptr;
   Strided req_to_lora;
   Strided enabled;
   Strided ranks;
-  const std::int32_t* occupied = nullptr;  // [slots]
-  int slots = 0;
+  SlotDirectory pool;
+  int tokens = 0;
 
   SlotLookup() = default;
-  SlotLookup(const AdapterChoice& choice, const std::int32_t* occupied_slots, int slot_count)
+  SlotLookup(const AdapterChoice& choice, std::int64_t token_count, const SlotDirectory& directory = {})
       : ids(choice.ids),
         seg_indptr(choice.seg_indptr),
         req_to_lora(choice.req_to_lora),
         enabled(choice.enabled),
         ranks(choice.ranks),
-        occupied(occupied_slots),
-        slots(slot_count) {}
+        pool(directory),
+        tokens(static_cast<int>(token_count)) {}
 
   /// Whether the batch can name an adapter at all.
   MOIETY_HOST_DEVICE bool any() const { return ids || req_to_lora; }
@@ -83,18 +112,41 @@ struct SlotLookup {
     return low < req_to_lora.rows ? req_to_lora.index(low) : kNone;
   }
 
-  /// A slot, kNone or kInvalid. `enabled` and `ranks` may be shorter than the pool; later slots are not limited.
+  /// Whether a request runs from `begin` to `end` within the batch.
+  MOIETY_HOST_DEVICE bool is_segment(std::int64_t begin, std::int64_t end) const {
+    return begin >= 0 && begin <= end && end <= tokens;
+  }
+  /// Whether the token lies between the bounds of a request that falls or leaves the batch, so that its adapter is
+  /// unknown. It reads every entry of `seg_indptr`.
+  MOIETY_HOST_DEVICE bool is_in_bad_segment(std::int64_t token) const {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int request = 0; request < req_to_lora.rows; ++request) {
+      const std::int64_t begin = seg_indptr.index(request);
+      const std::int64_t end = seg_indptr.index(request + 1);
+      if (!is_segment(begin, end) && (begin <= token) != (end <= token)) return true;
+    }
+    return false;
+  }
+  MOIETY_HOST_DEVICE std::int64_t id_or_invalid(std::int64_t token) const {
+    return is_in_bad_segment(token) ? kInvalid : id_of(token);
+  }
+
+  /// A slot, kNone or kInvalid. `enabled` and `ranks` are indexed by id, and ids past their ends are not limited.
   MOIETY_HOST_DEVICE int checked(std::int64_t id) const {
     if (id == kNone) return kNone;
-    if (id < 0 || id >= slots || occupied[id] == 0) return kInvalid;
-    return id < enabled.rows && enabled.index(id) == 0 ? kNone : static_cast<int>(id);
+    const int slot = pool.slot_of(id);
+    return id >= 0 && id < enabled.rows && enabled.index(id) == 0 && slot >= 0 ? kNone : slot;
   }
   MOIETY_HOST_DEVICE int slot_of(std::int64_t token) const { return checked(id_of(token)); }
 
   /// How many of the `stored` ranks of a slot's target this batch reads.
   MOIETY_HOST_DEVICE int rank_of(int slot, int stored) const {
-    if (slot >= ranks.rows) return stored;
-    const std::int64_t limit = ranks.index(slot);
+    if (ranks.rows == 0) return stored;
+    // Most adapters lie in the slot of their id's number, so this load need not wait for the id.
+    std::int64_t limit = slot < ranks.rows ? ranks.index(slot) : stored;
+    if (const int id = pool.id_of_slot[slot]; id != slot) limit = id < ranks.rows ? ranks.index(id) : stored;
     return limit < 0 ? 0 : limit < stored ? static_cast<int>(limit) : stored;
   }
 };

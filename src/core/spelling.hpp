@@ -29,7 +29,7 @@ struct Spelling {
   MOIETY_HOST_DEVICE std::uint32_t write(std::int64_t row) const {
     const std::int64_t token = first + row;
     const bool masked = experts.slab_counts && experts.expert_of(token, 0) == kNone;
-    if (adapter_ids != nullptr) adapter_ids[row] = masked ? kNone : slots.id_of(token);
+    if (adapter_ids != nullptr) adapter_ids[row] = masked ? kNone : slots.id_or_invalid(token);
     if (!experts.slab_counts) return 0;
 
     const auto slab = static_cast<int>(token / experts.slab_rows);

@@ -111,7 +111,8 @@ void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream 
   const std::int64_t tokens = batch.input.shape[0];
   const std::int64_t length = tokens_routed_at_once(tokens);
   void* memory = align_workspace(workspace, lay_out(nullptr, length, length < tokens, reach).bytes, tokens).data;
-  const SwapLock::Reading no_swaps(context.forwards);
+  const SwapLock::Reading no_swaps(context.forwards, stream);
+  context.throw_faults();
   if (length == tokens) return run(batch, lay_out(memory, tokens, false, reach));
 
   check_ids(batch);  // before anything is written
@@ -163,7 +164,7 @@ void Block::check_forward(const LayerBatch& batch) const {
 
 void Block::check_ids(const LayerBatch& batch) const {
   if (!context.on_host()) return;
-  check_adapter_ids(context.pool.lookup(batch.adapters), batch.input.shape[0]);
+  check_adapter_ids(context.pool.lookup(batch), batch.input.shape[0]);
   check_expert_ids("replay", {{.routing = batch.replay}, weights.router.weight.shape[0]}, config.experts.top_k);
 }
 
@@ -182,7 +183,7 @@ Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, con
         .logits = batch.router_logits,
         .routing = replayed ? Routing() : routing,
         .shared_weights = shared_weights,
-        .slots = context.pool.lookup(batch.adapters),
+        .slots = context.pool.lookup(batch),
         .router_factors = context.pool.table(Target::kRouter),
         .shared_gate_factors = context.pool.table(Target::kSharedExpertGate),
         .faults = context.faults(),
@@ -251,8 +252,12 @@ void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream 
   shared_->run(shared, scratch.stage, stream, scratch.carried);
 }
 
-void Block::weights_changed(Stream stream) {
-  const std::lock_guard between_forwards(context.forwards);
+void Block::update_weights(std::span<const Transfer> transfers, Stream stream) {
+  const SwapLock::Changing between_forwards(context.forwards, stream);
+  // A registered back end may need the forking thread, so a fork waits only for the copy.
+  std::shared_lock no_forks = hold_back_forks();
+  for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
+  if (experts_.choice().registered()) no_forks.unlock();
   for (const Stage* stage : stages_) stage->weights_changed(stream);
 }
 

@@ -22,7 +22,8 @@ class Block {
   /// The batch is already checked.
   void forward(const LayerBatch& batch, Workspace workspace, Stream stream) const;
   void route(const LayerBatch& batch, Workspace workspace, Stream stream) const;
-  void weights_changed(Stream stream);
+  /// Makes the transfers into the weights, if any, and then refreshes the back end's copies, all between forwards.
+  void update_weights(std::span<const Transfer> transfers, Stream stream);
   /// Frees the quantised tensors in `storage` that the runners have repacked.
   void release_repacked(std::vector<Tensor>& storage);
 

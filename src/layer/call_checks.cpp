@@ -125,9 +125,8 @@ void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens, const Exper
   for (std::int64_t token = 0; token < tokens; ++token) {
     if (slots.slot_of(token) != kInvalid || (experts.slab_counts && experts.expert_of(token, 0) == kNone)) continue;
     const std::int64_t id = slots.id_of(token);
-    const std::string cause = slots.slots == 0              ? "the layer was made with max_adapters = 0"
-                              : id < 0 || id >= slots.slots ? text("ids run from -1 (none) to {}", slots.slots - 1)
-                                                            : "no adapter is loaded with that id";
+    const char* cause =
+        slots.pool.slots == 0 ? "the layer was made with max_adapters = 0" : "no adapter is loaded with that id";
     fail(ErrorCode::kInvalidArgument, "{}: token {} has adapter id {}, but {}",
          slots.ids ? "adapter ids" : "req_to_lora", token, id, cause);
   }

@@ -18,7 +18,7 @@ Batch chunk_of(const Batch& batch, Chunk chunk, std::int64_t experts, Spelling& 
     return TensorView::contiguous(list, dtype, batch.input.device, shape);
   };
   spelling.experts = {batch, experts};
-  spelling.slots = {batch.adapters, nullptr, 0};
+  spelling.slots = {batch.adapters, batch.input.shape[0]};
   spelling.first = chunk.first;
   spelling.tokens = static_cast<int>(chunk.tokens);
 

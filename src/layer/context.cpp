@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/quota.hpp"
+#include "core/quota.hpp"
 #include "core/text.hpp"
 #include "layer/part.hpp"
 #include "moiety/communicator.hpp"
@@ -18,15 +18,23 @@ Context::Context(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : usable_threads()),
       max_sms(options.max_sms),
       max_workspace_bytes(options.max_workspace_bytes),
-      pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, forwards),
+      forwards(weights.routed.down.weight.device),
+      pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, threads, forwards),
       adapter_group(pool.rules().sharding.divides() ? options.adapter_group : nullptr),
-      fault_word_(DType::kI32, device(), {1}) {
+      faults_(runtime_of(device()).make_fault_flags()) {
   if (adapter_group != nullptr && adapter_group->device() != device()) {
     fail(ErrorCode::kInvalidArgument, "adapter_group: it is on {} and the layer on {}", adapter_group->device().name(),
          device().name());
   }
-  runtime_of(device()).fill(faults(), 0, fault_word_.bytes(), {});
-  synchronize(device());
+}
+
+// The caller may free its weights next, and the next layer takes over the fault flags.
+Context::~Context() {
+  try {
+    forwards.drain();
+  } catch (const Error&) {
+    // The device has failed or the process is ending, so nothing runs there.
+  }
 }
 
 std::uint32_t Context::take_faults(Stream stream) {
@@ -34,13 +42,21 @@ std::uint32_t Context::take_faults(Stream stream) {
   if (runtime.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "take_faults waits for the stream, which a CUDA graph's capture forbids");
   }
-  std::uint32_t bits = 0;
-  copy(TensorView::contiguous(&bits, DType::kI32, {}, {1}), fault_word_, stream);
-  if (bits != 0) {
-    runtime.fill(faults(), 0, fault_word_.bytes(), stream);
-    runtime.synchronize(stream);
-  }
-  return bits;
+  runtime.synchronize(stream);
+  return faults_->take();
+}
+
+void Context::throw_faults() const {
+  const std::uint32_t bits = on_host() ? 0 : faults_->take();
+  if (bits == 0) return;
+  std::string found;
+  const auto add = [&](Fault fault, std::string_view cause) {
+    if ((bits & fault) != 0) found += text("{}{}", found.empty() ? "" : "; and ", cause);
+  };
+  add(kBadExpertId, "an expert id out of range, whose rows are NaN");
+  add(kBadAdapterId, "an adapter id that is not loaded or a bad seg_indptr, whose rows are NaN");
+  add(kOverCapacity, "more rows than a capacity allows");
+  fail(ErrorCode::kInvalidArgument, "an earlier call of this layer on the GPU had {}. This call has not run", found);
 }
 
 }  // namespace moiety

@@ -15,18 +15,20 @@ class Context {
  public:
   /// Both are already checked.
   Context(const LayerWeights& weights, const Options& options);
+  ~Context();
 
   Device device() const { return pool.rules().device; }
   /// Whether the host can read a call's ids. Where it cannot, kernels report bad ones through `faults`.
   bool on_host() const { return device().kind == DeviceKind::kCpu; }
-  std::uint32_t* faults() const { return static_cast<std::uint32_t*>(fault_word_.view().data); }
+  FaultFlags* faults() const { return faults_.get(); }
   std::uint32_t take_faults(Stream stream);
-  std::size_t bytes() const { return pool.table_bytes() + fault_word_.bytes(); }
+  /// Throws for what the kernels of earlier calls have reported so far, and clears it. It does not wait.
+  void throw_faults() const;
+  std::size_t bytes() const { return pool.table_bytes(); }
 
   const int threads;
   const int max_sms;
   const std::size_t max_workspace_bytes;
-  /// On a GPU it keeps another thread's swap from falling between the launches of one forward.
   mutable SwapLock forwards;
   AdapterPool::Impl pool;
   AdapterPool adapters{pool};
@@ -34,7 +36,7 @@ class Context {
   const std::shared_ptr<Communicator> adapter_group;
 
  private:
-  Tensor fault_word_;
+  const std::shared_ptr<FaultFlags> faults_;
 };
 
 }  // namespace moiety

@@ -59,7 +59,8 @@ Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const
                  const Options& options) {
   check_options(options);
   check_experts(config, routed, shared);
-  impl_ = std::make_unique<Impl>(config, routed, shared, options);
+  impl_ = std::make_shared<Impl>(config, routed, shared, options);
+  impl_->context.forwards.owner = impl_;
   impl_->needed_bytes(1, false);  // refuses a cap that no batch fits
 }
 
@@ -85,17 +86,21 @@ void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) co
   workspace = align_workspace(workspace, impl_->needed_bytes(tokens, slabs), tokens,
                               slabs ? "slab_workspace_bytes" : "workspace_bytes");
 
-  const SwapLock::Reading no_swaps(context.forwards);
+  const SwapLock::Reading no_swaps(context.forwards, stream);
+  context.throw_faults();
   if (context.on_host()) {
     const ExpertLookup experts(batch, stage.problem().routed.experts());
     check_expert_ids("routing", experts, stage.problem().config.top_k);
-    check_adapter_ids(context.pool.lookup(batch.adapters), tokens, experts);
+    check_adapter_ids(context.pool.lookup(batch), tokens, experts);
   }
   stage.run(batch, workspace, stream);
 }
 
 void Experts::weights_changed(Stream stream) {
-  const std::lock_guard between_forwards(impl_->context.forwards);
+  const SwapLock::Changing between_forwards(impl_->context.forwards, stream);
+  // A registered back end may need the forking thread, so a fork does not wait for it.
+  std::shared_lock no_forks = hold_back_forks();
+  if (impl_->stage.choice().registered()) no_forks.unlock();
   impl_->stage.weights_changed(stream);
 }
 

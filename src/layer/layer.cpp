@@ -4,39 +4,16 @@
 
 #include "core/text.hpp"
 #include "formats/formats.hpp"
+#include "layer/own_workspace.hpp"
 #include "layer/parallel_call.hpp"
 #include "layer/part.hpp"
 #include "layer/setup_checks.hpp"
+#include "layer/weight_updates.hpp"
 #include "moiety/detail/failure.hpp"
 #include "parallel/registry.hpp"
 
 namespace moiety {
 namespace {
-
-// The workspace of the calls that bring none.
-class OwnWorkspace {
- public:
-  Workspace at_least(std::size_t bytes, Device device, bool capturing) {
-    if (bytes > memory_.bytes()) {
-      if (capturing) {
-        fail(ErrorCode::kInvalidArgument,
-             "the layer's workspace cannot grow during a CUDA graph's capture: call reserve or moiety_reserve before "
-             "it");
-      }
-      if (captured_) outgrown_.push_back(memory_);
-      captured_ = false;
-      memory_ = {};  // first, so that the old and the new never add up
-      memory_ = Tensor(DType::kU8, device, {static_cast<std::int64_t>(bytes)});
-    }
-    captured_ = captured_ || capturing;
-    return {memory_.view().data, memory_.bytes()};
-  }
-
- private:
-  Tensor memory_;
-  bool captured_ = false;
-  std::vector<Tensor> outgrown_;  // that graphs may still use
-};
 
 // The pool's errors name an adapter's tensors, but not where they came from.
 template <class Step>
@@ -67,6 +44,7 @@ struct Layer::Impl {
   Impl(formats::LoadedLayer layer, const LayerOptions& options)
       : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {
     if (spec != nullptr) block.release_repacked(storage);
+    block.context.pool.origin = origin_of(spec.get(), options, block.weights.router.weight.shape[0]);
   }
 
   static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
@@ -101,21 +79,22 @@ struct Layer::Impl {
            folder.string());
     }
     formats::LoadedFactors factors = formats::load_adapter(folder, *spec, layout);
+    factors.adapter.origin = block.context.pool.origin;
     naming(folder, [&] { block.context.pool.rules().check(factors.adapter); });
     return factors;
   }
 
   std::unique_lock<std::mutex> lock_workspace() {
     block.context.forwards.refuse_reentry();
-    return std::unique_lock(workspace_mutex);
+    return std::unique_lock(*workspace_mutex);
   }
 
   std::vector<Tensor> storage;
   std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
   Block block;
   std::optional<ParallelBlock> parallel;
-  std::mutex workspace_mutex;
-  OwnWorkspace workspace;
+  RenewedInChild<std::mutex> workspace_mutex;
+  OwnWorkspace workspace{block.context.device()};
 };
 
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
@@ -153,7 +132,7 @@ Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const Layer
             return Impl::make({.config = config, .weights = weights}, part);
           })) {}
 
-Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) { impl_->block.context.forwards.owner = impl_; }
 Layer::Layer(Layer&&) noexcept = default;
 Layer& Layer::operator=(Layer&&) noexcept = default;
 Layer::~Layer() = default;
@@ -177,7 +156,7 @@ HostAdapter Layer::part_of(const Adapter& whole, Stream stream) const {
   if (impl_->spec == nullptr) {
     fail(ErrorCode::kUnsupported, "part_of: this layer was made from tensors; cut the adapter as you cut those");
   }
-  return moiety::part_of(whole, *impl_->spec, impl_->block.context.pool.rules(), stream);
+  return moiety::part_of(whole, *impl_->spec, impl_->block.context.pool, stream);
 }
 
 std::size_t Layer::workspace_bytes(std::int64_t tokens) const {
@@ -196,7 +175,7 @@ void Layer::forward(const LayerBatch& batch, Stream stream) {
   if (!impl_->parallel) impl_->block.check_forward(batch);
   const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
   const std::unique_lock lock = impl_->lock_workspace();
-  const Workspace own = impl_->workspace.at_least(bytes, device(), capturing);
+  const Workspace own = impl_->workspace.for_call(bytes, stream);
   impl_->parallel ? forward(batch, own, stream) : impl_->block.forward(batch, own, stream);
 }
 
@@ -227,7 +206,7 @@ PendingCall detail::Failure::decline(const Layer& layer, const std::string& reas
 
 void Layer::reserve(std::int64_t tokens) {
   const std::unique_lock lock = impl_->lock_workspace();
-  impl_->workspace.at_least(workspace_bytes(tokens), device(), false);
+  impl_->workspace.reserve(workspace_bytes(tokens));
 }
 
 void Layer::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
@@ -246,10 +225,15 @@ std::uint32_t Layer::take_faults(Stream stream) {
   return faults;
 }
 
+void Layer::update_weights(std::span<const WeightUpdate> updates, Stream stream) {
+  const StagedUpdates staged = stage_updates(updates, device(), stream);
+  impl_->block.update_weights(staged.transfers, stream);
+}
+
 AdapterPool& Layer::adapters() { return impl_->block.context.adapters; }
 const LayerConfig& Layer::config() const { return impl_->block.config; }
 const LayerWeights& Layer::weights() const { return impl_->block.weights; }
-void Layer::weights_changed(Stream stream) { impl_->block.weights_changed(stream); }
+void Layer::weights_changed(Stream stream) { update_weights({}, stream); }
 Device Layer::device() const { return impl_->block.context.device(); }
 const std::string& Layer::backend() const { return impl_->block.backend(); }
 std::size_t Layer::copied_bytes() const { return impl_->block.copied_bytes(); }

@@ -68,7 +68,7 @@ ParallelBlock::ParallelBlock(Block& block, std::shared_ptr<const Peers> peers, c
                .expert_map = expert_map_,
                .local_experts = static_cast<int>(block.weights.routed.experts()),
                .threads = block.context.threads,
-               .faults = block.context.faults()} {
+               .faults = block.context.faults()->first_word()} {
   if (peers_->device() != block.context.device()) {
     fail(ErrorCode::kInvalidArgument, "device: the layer is on {}, and its communicators on {}",
          block.context.device().name(), peers_->device().name());
@@ -211,7 +211,7 @@ void ParallelBlock::check_delivered(const Batch& batch) const {
   if (!context.on_host()) return;
   const ExpertLookup experts(batch, problem_.local_experts);
   check_expert_ids("routing", experts, problem_.config.top_k);
-  check_adapter_ids(context.pool.lookup(batch.adapters), checks.tokens(), experts);
+  check_adapter_ids(context.pool.lookup(batch), checks.tokens(), experts);
 }
 
 }  // namespace moiety

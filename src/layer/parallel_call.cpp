@@ -71,7 +71,7 @@ void PendingCall::Impl::in_step(Next then, Step step) {
   if (next_ != Next::kDispatch) --with_.peers_->open_calls;
   next_ = Next::kNothing;
   try {
-    const SwapLock::Reading no_swaps(block_.context.forwards);
+    const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
     step();
   } catch (const SharedError&) {
     throw;
@@ -80,7 +80,7 @@ void PendingCall::Impl::in_step(Next then, Step step) {
     throw;
   }
   // Now, since the next step may be another call's.
-  if (block_.context.on_host() && std::atomic_ref(*block_.context.faults()).exchange(0) != 0) overflowed_ = true;
+  if (block_.context.on_host() && block_.context.faults()->take() != 0) overflowed_ = true;
   next_ = then;
   if (then != Next::kNothing) ++with_.peers_->open_calls;
 }
@@ -100,7 +100,7 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
     memory_.use(align_workspace(workspace, with_.workspace_bytes(tokens) - Arena::kAlignment, tokens));
   }
   take_memory(tokens);
-  const SwapLock::Reading no_swaps(block_.context.forwards);
+  const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
   batch_ = block_.routed_batch(batch, scratch_.block, stream_);
   token_counts_.assign(batch.token_counts.begin(), batch.token_counts.end());
 }
@@ -143,14 +143,14 @@ void PendingCall::Impl::assign() {
   const std::int64_t tokens = batch_.input.shape[0];
   run_kernel(Assignment{.experts = ExpertLookup({.routing = batch_.routing}, block_.weights.router.weight.shape[0]),
                         .weights = Strided(batch_.routing.weights),
-                        .slots = block_.context.pool.lookup(batch_.adapters),
+                        .slots = block_.context.pool.lookup(batch_),
                         .replica_starts = static_cast<const std::int32_t*>(with_.replica_starts_.view().data),
                         .by_place = with_.same_tokens_,
                         .tokens = static_cast<int>(tokens),
                         .top_k = problem.config.top_k,
                         .to_ids = scratch_.ids,
                         .to_slots = scratch_.slots,
-                        .faults = problem.faults},
+                        .faults = block_.context.faults()},
              launch_of(problem, stream_));
   const Device device = device_of(problem);
   batch_.routing.ids = TensorView::contiguous(scratch_.ids, DType::kI32, device, {tokens, problem.config.top_k});

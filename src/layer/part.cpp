@@ -1,9 +1,11 @@
 #include "layer/part.hpp"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
 #include "core/text.hpp"
+#include "formats/layer_spec.hpp"
 #include "layer/tensor_checks.hpp"
 #include "moiety/communicator.hpp"
 
@@ -50,7 +52,37 @@ void keep_to_part(LayerWeights& weights, const LayerOptions& options) {
   if (slices.shared.index > 0) weights.shared.down.bias = weights.latent_out.bias = {};
 }
 
-HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, AdapterRules rules, Stream stream) {
+std::shared_ptr<const AdapterOrigin> origin_of(const formats::LayerSpec* spec, const LayerOptions& options,
+                                               std::int64_t experts) {
+  AdapterOrigin origin{spec != nullptr ? std::optional(spec->index) : std::nullopt};
+  const auto add = [&](const std::string& words) { origin.part += (origin.part.empty() ? "" : ", ") + words; };
+  const std::vector<int>& local = options.local_experts;
+  if (!local.empty() && !(std::ssize(local) == experts && std::ranges::is_sorted(local))) {
+    add("experts");
+    for (const int expert : local) origin.part += text(" {}", expert);
+  }
+  const auto add_cut = [&](std::string_view of, const Cut& cut) {
+    if (cut.divides()) add(text("slice {} of {} of {} in units of {}", cut.index, cut.count, of, cut.unit));
+  };
+  const formats::Slices slices = slices_of(options);
+  add_cut("the experts' width", slices.routed);
+  add_cut("the shared expert's width", slices.shared);
+  add_cut("the adapters", slices.factors);
+  // With act-order, the checkpoint decides which channels a slice holds.
+  if (spec != nullptr && slices.routed.divides() && !spec->routed_orders.empty()) {
+    std::uint64_t hash = 0;
+    for (const auto& order : spec->routed_orders) {
+      for (const std::int32_t channel : order) hash = hash * 1000003 + channel;
+    }
+    if (hash != 0) add(text("channels in order {:x}", hash));
+  }
+  return std::make_shared<const AdapterOrigin>(std::move(origin));
+}
+
+HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, const AdapterPool::Impl& pool,
+                    Stream stream) {
+  AdapterOrigin{.layer = spec.index}.check(whole);
+  AdapterRules rules = pool.rules();
   rules.sharding = {};
   for (int target = 0; target < kTargets; ++target) {
     const auto [experts, out, in] = formats::whole_shape(spec, static_cast<Target>(target));
@@ -59,6 +91,7 @@ HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, Adapte
   rules.check(whole);
   check_finite_as(rules.dtype, whole, stream);  // so that every rank refuses it, or none
   formats::LoadedFactors part = formats::part_of(whole, spec, stream);
+  part.adapter.origin = pool.origin;
   return {part.adapter, std::move(part.storage)};
 }
 

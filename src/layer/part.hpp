@@ -2,7 +2,7 @@
 #pragma once
 
 #include "formats/formats.hpp"
-#include "layer/factor_layout.hpp"
+#include "layer/pool.hpp"
 #include "moiety/layer.hpp"
 
 namespace moiety {
@@ -16,7 +16,11 @@ formats::Slices slices_of(const LayerOptions& options);
 /// Checks the options likewise, and drops the biases that another part adds.
 void keep_to_part(LayerWeights& weights, const LayerOptions& options);
 
-/// `rules` are the part's.
-HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, AdapterRules rules, Stream stream);
+/// `spec` is null for a layer that was made from tensors. `experts` counts those of the whole layer.
+std::shared_ptr<const AdapterOrigin> origin_of(const formats::LayerSpec* spec, const LayerOptions& options,
+                                               std::int64_t experts);
+
+/// `pool` is the part's.
+HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, const AdapterPool::Impl& pool, Stream stream);
 
 }  // namespace moiety

@@ -5,13 +5,19 @@
 
 #include "core/arena.hpp"
 #include "core/text.hpp"
-#include "layer/tensor_checks.hpp"
+#include "layer/follow.hpp"
 
 namespace moiety {
 namespace {
 
-Claim describe_change(int id, bool occupied, const SlotEntries& entries, std::string_view sample) {
-  Claim claim{text("step: {} an adapter\nadapter id: {}\n", occupied ? "loading" : "unloading", id)};
+using Staged = detail::StagedAdapter;
+
+bool is_loaded(const Staged& slot) { return slot.pool != nullptr; }
+
+Claim describe_change(int id, const Staged& adapter) {
+  const SlotEntries& entries = adapter.entries;
+  const std::string_view sample = adapter.sample;
+  Claim claim{text("step: {} an adapter\nadapter id: {}\n", is_loaded(adapter) ? "loading" : "unloading", id)};
   for (int target = 0; target < kTargets; ++target) {
     // Other experts may have another rank, or no factors at all.
     (target < kRoutedTargets ? claim.in_tensor_group : claim.everywhere) +=
@@ -24,18 +30,28 @@ Claim describe_change(int id, bool occupied, const SlotEntries& entries, std::st
 
 }  // namespace
 
-AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, SwapLock& forwards)
-    : rules_(rules), runtime_(runtime_of(rules.device)), forwards_(forwards), half_maker_(rules), slots_(capacity) {
+AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards)
+    : threads(threads),
+      rules_(rules),
+      runtime_(runtime_of(rules.device)),
+      forwards_(forwards),
+      half_maker_(rules),
+      ids_(capacity),
+      slots_(capacity) {
+  constant_id(rules.device, kNone);  // now, since a call that is being captured could not make it
   if (capacity == 0) return;
   tables_ = Tensor(DType::kU8, rules.device, {static_cast<std::int64_t>(lay_out_tables(nullptr))});
   lay_out_tables(tables_.view().data);
   runtime_.fill(tables_.view().data, 0, tables_.bytes(), {});
+  runtime_.fill(directory_, 0xFF, directory().bytes(), {});  // kNone
   runtime_.synchronize({});
 }
 
 std::size_t AdapterPool::Impl::lay_out_tables(void* memory) {
   Arena arena(memory);
-  occupied_ = arena.take<std::int32_t>(capacity());
+  directory_ = reinterpret_cast<SlotDirectory::Entry*>(arena.take<std::byte>(directory().bytes()));
+  if (memory != nullptr) id_of_slot_ = reinterpret_cast<std::int32_t*>(directory_ + ids_.directory_size());
+  followed_ = arena.take<const FollowedFactors*>(capacity());
   for (int target = 0; target < kTargets; ++target) {
     if (rules_.targets[target].experts == 0) continue;
     table_of_[target] = arena.take<Factors>(capacity());
@@ -44,113 +60,185 @@ std::size_t AdapterPool::Impl::lay_out_tables(void* memory) {
   return arena.used();
 }
 
-void AdapterPool::Impl::check_change(std::optional<int> id, Stream stream) const {
+void AdapterPool::Impl::check(const Adapter& adapter) const {
+  if (origin != nullptr) origin->check(adapter);
+  rules_.check(adapter);
+}
+
+void AdapterPool::Impl::check_change(Stream stream) const {
   if (capacity() == 0) fail(ErrorCode::kInvalidArgument, "this layer takes no adapters: its max_adapters is 0");
   forwards_.refuse_reentry();
   if (peers != nullptr && peers->open_calls > 0) {
     fail(ErrorCode::kInvalidArgument, "adapters cannot change between a call's dispatch and its combine");
   }
-  if (id) check_range("adapter id", *id, 0, capacity() - 1);
   if (runtime_.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "adapters cannot change during a CUDA graph's capture; do it between replays");
   }
 }
 
-int AdapterPool::Impl::lowest_free_slot() const {
-  const auto slot = std::ranges::find(slots_, false, &Slot::occupied);
-  if (slot == slots_.end()) {
-    fail(ErrorCode::kInvalidArgument, "all {} adapter slots are full: unload one, or raise max_adapters", capacity());
-  }
-  return static_cast<int>(slot - slots_.begin());
+Staged AdapterPool::Impl::pack(const Adapter& adapter, Stream stream) const {
+  const auto bytes = static_cast<std::int64_t>(PackedAdapter(adapter, rules_).bytes());
+  const Tensor buffer = bytes == 0 ? Tensor() : Tensor(DType::kU8, rules_.device, {bytes});
+  const PackedAdapter packed(adapter, rules_, buffer.view().data);
+  for (const Transfer& transfer : packed.transfers()) copy(transfer.to, transfer.from, stream);
+  return {.pool = this, .entries = packed.entries(), .buffer = buffer};
+}
+
+Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
+  check_change(stream);
+  check(adapter);
+  check_finite_as(rules_.dtype, adapter, stream);
+  Staged staged = pack(adapter, stream);
+  runtime_.synchronize(stream);  // it may be committed on another
+  return staged;
 }
 
 int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample) {
-  check_change(id, stream);
-  rules_.check(adapter);
+  check_change(stream);
+  check(adapter);
   check_finite_as(rules_.dtype, adapter, stream);
 
-  const std::lock_guard change(change_mutex_);
-  const int slot = id ? *id : lowest_free_slot();
-  Tensor buffer = slots_[slot].buffer;
-  const PackedAdapter measured(adapter, rules_);
+  Staged staged;  // it leaves with the old adapter's buffer, after the lock: freeing that may wait for the device
+  const std::lock_guard change(*change_mutex_);
+  if (id) ids_.check_named(*id);
+  const int slot = ids_.slot_for(id ? *id : ids_.fresh());  // a full pool is refused before anything is copied
+  const Tensor& old_buffer = slots_[slot].buffer;
+  const PackedAdapter over_old(adapter, rules_, old_buffer.view().data);
   const auto is_local = [&](const Transfer& transfer) { return transfer.from.device == rules_.device; };
   // A copy between devices needs memory and may fail half-way, so it never overwrites the old adapter.
-  const bool local = std::ranges::all_of(measured.transfers(), is_local);
-  const bool reuse = local && buffer.bytes() == measured.bytes();
-  if (!reuse) {
-    const auto bytes = static_cast<std::int64_t>(measured.bytes());
-    buffer = bytes == 0 ? Tensor() : Tensor(DType::kU8, rules_.device, {bytes});
+  if (over_old.bytes() == old_buffer.bytes() && std::ranges::all_of(over_old.transfers(), is_local)) {
+    staged = {.pool = this, .entries = over_old.entries(), .buffer = old_buffer, .transfers = over_old.transfers()};
+  } else {
+    staged = pack(adapter, stream);
   }
-  const PackedAdapter packed(adapter, rules_, buffer.view().data);
-  if (!reuse) {
-    for (const Transfer& transfer : packed.transfers()) copy(transfer.to, transfer.from, stream);
-  }
-  commit(slot, {true, std::move(buffer)}, packed.entries(), reuse ? packed.transfers() : std::span<const Transfer>(),
-         stream, sample);
-  return slot;
+  staged.sample = sample;
+  AdapterPool handle(*this);
+  return commit_locked(std::array{detail::Commit{&handle, &staged, stream}}, id);
+}
+
+int AdapterPool::Impl::follow(std::optional<int> id, const Adapter& adapter, Stream stream) {
+  check_change(stream);
+  check(adapter);
+  check_followable(PackedAdapter(adapter, rules_).transfers());
+  Staged staged = pack(adapter, stream);
+  staged.followed =
+      upload_followed(PackedAdapter(adapter, rules_, staged.buffer.view().data).transfers(), rules_.device, stream);
+  staged.unchecked = true;
+  return commit_one(staged, id, stream);
 }
 
 void AdapterPool::Impl::attach(int id, const Adapter& adapter, Stream stream) {
-  check_change(id, stream);
-  rules_.check(adapter);
-  const SlotEntries entries = entries_in_place(adapter, rules_);
-  const std::lock_guard change(change_mutex_);
-  commit(id, {.occupied = true}, entries, {}, stream);
+  check_change(stream);
+  check(adapter);
+  Staged staged{.pool = this, .entries = entries_in_place(adapter, rules_), .unchecked = true};
+  commit_one(staged, id, stream);
 }
 
 void AdapterPool::Impl::unload(int id, Stream stream) {
-  check_change(id, stream);
-  const std::lock_guard change(change_mutex_);
-  if (!slots_[id].occupied) fail(ErrorCode::kInvalidArgument, "adapter id: no adapter is loaded with id {}", id);
-  commit(id, {}, {}, {}, stream);
+  Staged nothing;
+  commit_one(nothing, id, stream);
 }
 
-void AdapterPool::Impl::commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers,
-                               Stream stream, std::string_view sample) {
-  if (peers != nullptr) peers->agree(describe_change(id, slot.occupied, entries, sample), stream);
-  const std::int32_t occupied = slot.occupied ? 1 : 0;
-  std::array<Patch, 1 + kTargets + kRoutedTargets> patches;
+int AdapterPool::Impl::commit_one(Staged& adapter, std::optional<int> id, Stream stream) {
+  AdapterPool handle(*this);
+  return commit(std::array{detail::Commit{&handle, &adapter, stream}}, id);
+}
+
+int AdapterPool::Impl::commit(std::span<const detail::Commit> commits, std::optional<int> id) {
+  std::vector<Impl*> pools;
+  for (const auto& [pool, adapter, stream] : commits) {
+    pool->impl().check_change(stream);
+    pools.push_back(&pool->impl());
+  }
+  std::ranges::sort(pools);  // so that two commits cannot wait for each other
+  if (std::ranges::adjacent_find(pools) != pools.end()) fail(ErrorCode::kInvalidArgument, "a layer is given twice");
+  std::vector<std::unique_lock<std::mutex>> locks;
+  locks.reserve(pools.size());
+  for (Impl* pool : pools) locks.emplace_back(*pool->change_mutex_);
+  return commit_locked(commits, id);
+}
+
+int AdapterPool::Impl::commit_locked(std::span<const detail::Commit> commits, std::optional<int> named) {
+  int id = named.value_or(0);
+  for (int earlier = kNone; !named && earlier != id;) {
+    earlier = id;
+    for (const detail::Commit& each : commits) id = each.pool->impl().ids_.fresh(id);
+  }
+  ShortList<int> slots;
+  ShortList<SwapLock::Turn> turns;
+  for (const auto& [handle, adapter, stream] : commits) {
+    const Impl& pool = handle->impl();
+    if (named) pool.ids_.check_named(id);
+    if (!is_loaded(*adapter) && !pool.ids_.slot_of(id)) {
+      fail(ErrorCode::kInvalidArgument, "adapter id: no adapter is loaded with id {}", id);
+    }
+    slots.push_back(pool.ids_.slot_for(id));
+    turns.push_back({&pool.forwards_, stream});
+    constant_id(pool.rules_.device, id);
+    if (pool.peers != nullptr) pool.peers->agree(describe_change(id, *adapter), stream);
+  }
+
+  const SwapLock::Changing between_forwards(turns);
+  const std::shared_lock no_forks = hold_back_forks();
+  for (std::size_t i = 0; i < commits.size(); ++i) {
+    const auto& [handle, adapter, stream] = commits[i];
+    handle->impl().write_tables(id, slots[i], *adapter, stream);
+    handle->impl().install(id, slots[i], !named, *adapter);
+  }
+  return id;
+}
+
+void AdapterPool::Impl::write_tables(int id, int slot, const Staged& adapter, Stream stream) {
+  const SlotDirectory::Entry entry = is_loaded(adapter) ? SlotDirectory::Entry{id, slot} : SlotDirectory::Entry{};
+  const void* followed = adapter.followed.view().data;
+  const auto unchecked = static_cast<std::int32_t>(std::ranges::count(slots_, true, &Staged::unchecked) -
+                                                   int{slots_[slot].unchecked} + int{adapter.unchecked});
+  ShortList<Patch, 4 + kTargets + kRoutedTargets> patches;
+  patches.push_back({directory_ + ids_.position_of(id), &entry, sizeof(entry)});
+  patches.push_back({id_of_slot_ + slot, &entry.id, sizeof(entry.id)});
+  patches.push_back({id_of_slot_ + capacity(), &unchecked, sizeof(unchecked)});
+  patches.push_back({static_cast<void*>(followed_ + slot), static_cast<const void*>(&followed), sizeof(followed)});
   std::array<Halves<Factors>, kRoutedTargets> halves;
-  std::size_t count = 0;
-  patches[count++] = {occupied_ + id, &occupied, sizeof(occupied)};
   for (int target = 0; target < kTargets; ++target) {
     if (table_of_[target] == nullptr) continue;
     if (rules_.shards(target)) {
-      halves[target] = half_maker_.halves_of(static_cast<Target>(target), entries[target]);
-      patches[count++] = {halves_of_[target].shrink + id, &halves[target].shrink, sizeof(Factors)};
-      patches[count++] = {halves_of_[target].expand + id, &halves[target].expand, sizeof(Factors)};
+      halves[target] = half_maker_.halves_of(static_cast<Target>(target), adapter.entries[target]);
+      patches.push_back({halves_of_[target].shrink + slot, &halves[target].shrink, sizeof(Factors)});
+      patches.push_back({halves_of_[target].expand + slot, &halves[target].expand, sizeof(Factors)});
     } else {
-      patches[count++] = {table_of_[target] + id, &entries[target], sizeof(Factors)};
+      patches.push_back({table_of_[target] + slot, &adapter.entries[target], sizeof(Factors)});
     }
   }
-  {
-    const std::lock_guard between_forwards(forwards_);
-    if (!transfers.empty()) runtime_.copy(transfers, stream);
-    runtime_.patch(std::span(patches).first(count), stream);
-  }
-  slot.rank = std::ranges::max(std::span(entries).first(kRoutedTargets), {}, &Factors::rank).rank;
-  // The old buffer leaves with `slot`, after both locks: releasing it may wait for the device.
+  if (!adapter.transfers.empty()) runtime_.copy(adapter.transfers, stream);
+  runtime_.patch(patches, stream);
+}
+
+void AdapterPool::Impl::install(int id, int slot, bool is_fresh, Staged& adapter) {
   const std::lock_guard lock(slots_mutex_);
-  std::swap(slots_[id], slot);
+  is_loaded(adapter) ? ids_.add(id, slot, is_fresh) : ids_.remove(id);
+  adapter.transfers = {};
+  std::swap(slots_[slot], adapter);
   int ranks = 0;
-  int adapters = 0;
-  for (const Slot& each : slots_) ranks += each.rank, adapters += each.occupied ? 1 : 0;
-  mean_rank_ = ranks / std::max(adapters, 1);
+  for (const Staged& each : slots_) {
+    ranks += std::ranges::max(std::span(each.entries).first(kRoutedTargets), {}, &Factors::rank).rank;
+  }
+  mean_rank_ = ranks / std::max(static_cast<int>(std::ranges::count_if(slots_, is_loaded)), 1);
 }
 
 std::vector<int> AdapterPool::Impl::ids() const {
   const std::lock_guard lock(slots_mutex_);
-  std::vector<int> ids;
-  for (int id = 0; id < capacity(); ++id) {
-    if (slots_[id].occupied) ids.push_back(id);
-  }
-  return ids;
+  return ids_.in_use();
+}
+
+bool AdapterPool::Impl::holds(std::int64_t id) const {
+  const std::lock_guard lock(slots_mutex_);
+  return ids_.slot_of(id).has_value();
 }
 
 std::size_t AdapterPool::Impl::bytes() const {
   const std::lock_guard lock(slots_mutex_);
   std::size_t sum = 0;
-  for (const Slot& slot : slots_) sum += slot.buffer.bytes();
+  for (const Staged& slot : slots_) sum += slot.buffer.bytes();
   return sum;
 }
 
@@ -171,7 +259,7 @@ std::vector<int> AdapterPool::ids() const { return impl_->ids(); }
 std::size_t AdapterPool::bytes() const { return impl_->bytes(); }
 
 std::size_t AdapterPool::bytes_for(const Adapter& adapter) const {
-  impl_->rules().check(adapter);
+  impl_->check(adapter);
   return PackedAdapter(adapter, impl_->rules()).bytes();
 }
 

@@ -5,30 +5,60 @@
 #include <optional>
 #include <vector>
 
+#include "core/refresh.hpp"
+#include "layer/adapter_ids.hpp"
 #include "layer/factor_layout.hpp"
+#include "layer/origin.hpp"
 #include "layer/swap_lock.hpp"
+#include "moiety/detail/pool.hpp"
 #include "parallel/peers.hpp"
 
 namespace moiety {
 
+/// What a slot holds, or is about to.
+struct detail::StagedAdapter {
+  const AdapterPool::Impl* pool = nullptr;  // null for an empty slot
+  SlotEntries entries;
+  Tensor buffer;           // empty for an attached adapter
+  Tensor followed;         // a FollowedFactors, for a followed adapter
+  bool unchecked = false;  // its values come from the caller's memory, and may have turned to NaN
+  /// What must still be copied into `buffer`, which is then that of the adapter that it replaces.
+  std::span<const Transfer> transfers;
+  std::string sample;  // of an adapter's file, for the ranks to compare
+};
+
 /// The slots' buffers, and the tables on the device through which kernels find them.
+///
+/// A change has two steps. Staging does all that may fail, and changes nothing. Committing writes the tables, between
+/// forwards.
 class AdapterPool::Impl {
  public:
-  /// `forwards` is held by every forward; the pool locks it to change what they read.
-  Impl(const AdapterRules& rules, int capacity, SwapLock& forwards);
+  using Staged = detail::StagedAdapter;
 
-  /// Into slot `id`, or else the lowest free one.
-  /// `sample` is that of an adapter's file, for the ranks to compare.
+  /// `forwards` is held by every forward; the pool locks it to change what they read.
+  Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards);
+
+  /// Under `id`, or else a fresh one.
   int store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample = {});
+  int follow(std::optional<int> id, const Adapter& adapter, Stream stream);
   void attach(int id, const Adapter& adapter, Stream stream);
   void unload(int id, Stream stream);
 
+  /// A copy of the adapter, for `commit` to install.
+  Staged stage(const Adapter& adapter, Stream stream) const;
+  /// See detail::commit_adapters. Each staged adapter is left with what its slot held before.
+  static int commit(std::span<const detail::Commit> commits, std::optional<int> id);
+
   int capacity() const { return static_cast<int>(slots_.size()); }
   std::vector<int> ids() const;
+  bool holds(std::int64_t id) const;
   std::size_t bytes() const;
   int mean_rank() const { return mean_rank_; }
   std::size_t table_bytes() const { return tables_.bytes() + half_maker_.bytes(); }
   const AdapterRules& rules() const { return rules_; }
+  SwapLock& forwards() const { return forwards_; }
+  /// Reads the shapes, types, scales and origin only.
+  void check(const Adapter& adapter) const;
 
   /// Null where the layer has no such matrix, or no slots.
   const Factors* table(Target target) const { return table_of_[static_cast<int>(target)]; }
@@ -37,7 +67,10 @@ class AdapterPool::Impl {
     const auto [shrink, expand] = halves_of_[static_cast<int>(target)];
     return {shrink, expand};
   }
-  SlotLookup lookup(const AdapterChoice& choice) const { return {choice, occupied_, capacity()}; }
+  const FollowedFactors* const* followed() const { return followed_; }
+  SlotDirectory directory() const { return {directory_, id_of_slot_, capacity(), ids_.directory_size() - 1}; }
+  /// For a Batch or a LayerBatch.
+  SlotLookup lookup(const auto& batch) const { return {batch.adapters, batch.input.shape[0], directory()}; }
 
   /// Runs a change, or a step towards one. If it fails, the other ranks' changes do too.
   template <class Step>
@@ -47,33 +80,37 @@ class AdapterPool::Impl {
 
   /// Of a layer over several ranks, which then commit each change all together or not at all.
   const Peers* peers = nullptr;
+  /// What the layer is, where that is known.
+  std::shared_ptr<const AdapterOrigin> origin;
+  /// For refreshing followed adapters on the CPU.
+  const int threads;
 
  private:
-  struct Slot {
-    bool occupied = false;
-    Tensor buffer;  // empty for an attached adapter
-    int rank = 0;   // the highest on the routed experts
-  };
-
   std::size_t lay_out_tables(void* memory);
-  void check_change(std::optional<int> id, Stream stream) const;
-  int lowest_free_slot() const;
-  /// Makes the transfers and the slot's new contents visible together, between two forwards.
-  void commit(int id, Slot slot, const SlotEntries& entries, std::span<const Transfer> transfers, Stream stream,
-              std::string_view sample = {});
+  void check_change(Stream stream) const;
+  /// Into a new buffer.
+  Staged pack(const Adapter& adapter, Stream stream) const;
+  int commit_one(Staged& adapter, std::optional<int> id, Stream stream);
+  /// The caller holds each pool's `change_mutex_`.
+  static int commit_locked(std::span<const detail::Commit> commits, std::optional<int> id);
+  void write_tables(int id, int slot, const Staged& adapter, Stream stream);
+  void install(int id, int slot, bool is_fresh, Staged& adapter);
 
   const AdapterRules rules_;
   const Runtime& runtime_;
   SwapLock& forwards_;
   const HalfMaker half_maker_;
   Tensor tables_;
+  SlotDirectory::Entry* directory_ = nullptr;
+  std::int32_t* id_of_slot_ = nullptr;
   std::array<Factors*, kTargets> table_of_{};
   std::array<Halves<Factors*>, kRoutedTargets> halves_of_{};
-  std::int32_t* occupied_ = nullptr;
+  const FollowedFactors** followed_ = nullptr;
 
-  std::mutex change_mutex_;         // one change at a time
-  mutable std::mutex slots_mutex_;  // held briefly, so that a hook may ask what is loaded while a change waits
-  std::vector<Slot> slots_;
+  RenewedInChild<std::mutex> change_mutex_;  // one change at a time
+  mutable BriefMutex slots_mutex_;           // so that a hook may ask what is loaded while a change waits
+  AdapterIds ids_;
+  std::vector<Staged> slots_;
   std::atomic<int> mean_rank_ = 0;
 };
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/backends.hpp"
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -44,7 +45,7 @@ class Registry {
   }
 
  private:
-  mutable std::mutex mutex_;
+  mutable BriefMutex mutex_;
   std::vector<BackendChoice> entries_{choice_of(cuda_backend()), choice_of(portable_cuda_backend()),
                                       choice_of(cpu_backend()), choice_of(reference_backend())};
 };

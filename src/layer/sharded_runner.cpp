@@ -47,9 +47,7 @@ class ShardedRunner final : public Runner {
   bool release_quantized_weights() override { return runner_->release_quantized_weights(); }
 
  private:
-  bool is_adapted(const HookCall& hook) const {
-    return !hook.shared && context_.pool.lookup(hook.batch.adapters).any();
-  }
+  bool is_adapted(const HookCall& hook) const { return !hook.shared && context_.pool.lookup(hook.batch).any(); }
   int matrices() const { return first_ == Target::kGate ? 2 : 1; }
 
   std::size_t shrunk_bytes(std::int64_t tokens) const {

@@ -98,7 +98,7 @@ void Stage::hook_adapters_in() {
 
 void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
                      bool weighted) const {
-  const SlotLookup slots = context_.pool.lookup(call.batch.adapters);
+  const SlotLookup slots = context_.pool.lookup(call.batch);
   if (factors == nullptr || !slots.any()) return;
   choice_.builtin->add_lora({
       .input = input,
@@ -205,7 +205,7 @@ void Stage::run_whole(const Batch& batch, BatchForm form, Workspace workspace, S
   }
   Fused fused{.addend = addend, .faults = context_.faults(), .masked = form.slabs};
   if (fuses_adapters_) {
-    fused.slots = context_.pool.lookup(batch.adapters);
+    fused.slots = context_.pool.lookup(batch);
     fused.routed = routed_factors_;
     fused.shared = shared_factors_;
     fused.mean_rank = context_.pool.mean_rank();

@@ -1,18 +1,44 @@
+// Orders a layer's forwards against changes to what they read, across threads, streams and CUDA graphs.
 #pragma once
 
+#include <array>
+#include <atomic>
+#include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <span>
+
+#include "core/fork.hpp"
+#include "core/runtime.hpp"
+#include "core/short_list.hpp"
 
 namespace moiety {
 
-/// Lets forwards run together, and changes to what they read run between them. A waiting change holds back new
-/// forwards, so that it cannot starve.
+/// A readers-writer lock in which a waiting writer holds back new readers, so that it cannot starve.
+class FairSharedMutex {
+ public:
+  void lock();
+  void unlock() { mutex_.unlock(); }
+  void lock_shared();
+  void unlock_shared() { mutex_.unlock_shared(); }
+
+ private:
+  std::mutex turnstile_;
+  std::shared_mutex mutex_;
+};
+
+/// Lets forwards run together, and changes run between them.
+///
+/// On a GPU a forward holds the lock only while it launches. So a change, once it has the lock, first waits for the
+/// work that was launched on other streams, and lets go only when its own work has finished.
 class SwapLock {
  public:
+  explicit SwapLock(Device device) : device_(device), runtime_(runtime_of(device)) {}
+
   /// Held for one forward.
   class Reading {
    public:
-    explicit Reading(SwapLock& lock);
+    Reading(SwapLock& lock, Stream stream);
     Reading(const Reading&) = delete;
     Reading& operator=(const Reading&) = delete;
     ~Reading();
@@ -21,16 +47,47 @@ class SwapLock {
     friend class SwapLock;
     SwapLock& lock_;
     const Reading* outer_;  // that of the forward whose hook began this one
+    int generation_;
   };
 
-  void lock();
-  void unlock() { mutex_.unlock(); }
+  /// A layer that is to change, and the stream on which it will.
+  struct Turn {
+    SwapLock* lock;
+    Stream stream;
+  };
+
+  /// Held for one change, of one layer or of several together.
+  class Changing {
+   public:
+    explicit Changing(std::span<const Turn> turns);
+    Changing(SwapLock& lock, Stream stream) : Changing(std::array{Turn{&lock, stream}}) {}
+    Changing(const Changing&) = delete;
+    Changing& operator=(const Changing&) = delete;
+    ~Changing();
+
+   private:
+    ShortList<Turn> turns_;  // those that are not being captured
+    ShortList<std::unique_lock<FairSharedMutex>> locks_;
+  };
+
   /// Throws if this thread is inside a forward under this lock, where it would wait for itself.
   void refuse_reentry() const;
+  /// Waits until the device has finished every forward so far.
+  void drain() const;
+
+  /// What a graph that captures a forward keeps alive. It is empty where the caller sees to that.
+  std::weak_ptr<const void> owner;
 
  private:
-  std::mutex turnstile_;
-  std::shared_mutex mutex_;
+  void note_forward(Stream stream);
+  bool has_forwards_outside(Stream stream) const;
+
+  const Device device_;
+  const Runtime& runtime_;
+  RenewedInChild<FairSharedMutex> mutex_;
+  std::atomic<const void*> only_stream_ = this;  // of the forwards since the last change; `this` if there were none
+  std::atomic<bool> several_streams_ = false;
+  std::atomic<bool> captured_ = false;  // replays may then run on any stream
 };
 
 }  // namespace moiety

@@ -4,8 +4,8 @@
 #include <bit>
 #include <cstring>
 
-#include "backends/cpu/parallel.hpp"
 #include "core/exchange.hpp"
+#include "core/threads.hpp"
 
 namespace moiety {
 namespace {
@@ -150,7 +150,7 @@ class HostKernels final : public ExchangeKernels {
         taken += std::popcount(choices.placed);
       }
       if (binning.counts != nullptr) binning.counts[bin] = std::min(taken, binning.capacity);
-      if (taken > binning.capacity) std::atomic_ref(*binning.faults).fetch_or(kOverCapacity);
+      if (taken > binning.capacity) report(binning.faults, kOverCapacity);
     });
   }
 
@@ -185,7 +185,7 @@ class HostKernels final : public ExchangeKernels {
 }  // namespace
 
 const ExchangeKernels& host_exchange_kernels() {
-  static const HostKernels kernels;
+  static const auto& kernels = *new HostKernels;
   return kernels;
 }
 

@@ -27,7 +27,7 @@ Binning binning_of(const DispatchProblem& problem, const DispatchCall& call, con
           .top_k = problem.config.top_k,
           .bins = bins,
           .capacity = kMaxPairs,
-          .faults = problem.faults};
+          .faults = FaultFlags::at(problem.faults)};
 }
 
 // To the positions of `binning`, if it has any.

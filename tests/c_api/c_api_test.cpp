@@ -77,6 +77,33 @@ TEST_P(CInterface, ReadsAnAdapterWithoutLoadingIt) {
   EXPECT_EQ(adapter, nullptr);
 }
 
+TEST_P(CInterface, RefusesWhatWasReadForAnotherLayer) {
+  std::array<moiety_layer*, 2> layers{};
+  for (const int index : {0, 1})
+    ASSERT_OK(moiety_layer_load("tests/cases/qwen3_moe/model", index, &options, &layers[index]));
+  moiety_host_adapter* adapter = nullptr;
+  ASSERT_OK(moiety_adapter_read(layers[0], "tests/cases/qwen3_moe/adapters/per_expert_r5", nullptr, &adapter));
+  const std::vector<moiety_lora> copied(adapter->loras, adapter->loras + adapter->count);
+  EXPECT_TRUE(fails(moiety_adapter_copy(layers[1], 0, copied.data(), copied.size(), nullptr, nullptr), "of layer 0"));
+  ASSERT_OK(moiety_adapter_copy(layers[0], 0, copied.data(), copied.size(), nullptr, nullptr));
+  moiety_host_adapter_destroy(adapter);
+  for (moiety_layer* each : layers) moiety_layer_destroy(each);
+}
+
+TEST_P(CInterface, UpdatesWeights) {
+  ASSERT_OK(make(moiety_layer_create, weights));
+  ASSERT_OK(forward());
+  const TensorView before = output;
+  const std::array targets{to_c(weights.routed.down.weight), to_c(weights.shared.down.weight)};
+  std::array values{to_c(tensors.random(DType::kF32, shape_of(weights.routed.down.weight))), to_c(input)};
+  EXPECT_TRUE(fails(moiety_update_weights(layer.get(), targets.data(), values.data(), 2, nullptr), "values[1]"));
+  ASSERT_OK(forward());
+  EXPECT_TRUE(same_bits(output, before));
+  ASSERT_OK(moiety_update_weights(layer.get(), targets.data(), values.data(), 1, nullptr));
+  ASSERT_OK(forward());
+  EXPECT_GT(token_error(output, before), 0.1);
+}
+
 TEST_P(CInterface, ListsTheIdsInUse) {
   ASSERT_OK(make_experts());
   for (const int slot : {7, 2, 5}) ASSERT_OK(moiety_adapter_copy(layer.get(), slot, nullptr, 0, nullptr, nullptr));

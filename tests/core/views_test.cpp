@@ -3,6 +3,7 @@
 #include "core/arena.hpp"
 #include "core/lookup.hpp"
 #include "support/backends.hpp"
+#include "support/slot_tables.hpp"
 
 namespace moiety::test {
 namespace {
@@ -59,14 +60,35 @@ TEST(ExpertLookup, TellsSkippedFromInvalidIds) {
 
 TEST(SlotLookup, FindsEachTokensRequest) {
   Tensors tensors;
-  const std::int32_t occupied[] = {1, 1, 0, 1};
+  const SlotTables tables({0, 1, kNone, 3});
   const SlotLookup lookup({.seg_indptr = tensors.ids({6}, {1, 3, 3, 4, 5, 6}),
                            .req_to_lora = tensors.ids({5}, {3, 2, 1, 2, 0}),
                            .enabled = tensors.ids({2}, {1, 0})},
-                          occupied, 4);
+                          7, tables.on_host());
   std::vector<int> found;
   for (int token = 0; token < 7; ++token) found.push_back(lookup.slot_of(token));
   EXPECT_EQ(found, (std::vector<int>{kNone, 3, 3, kNone, kInvalid, 0, kNone}));
+}
+
+TEST(SlotLookup, FindsAnIdOnlyWhileItHoldsItsSlot) {
+  Tensors tensors;
+  const SlotTables tables({11, 0});
+  const SlotLookup lookup({.enabled = tensors.ids({2}, {1, 0}), .ranks = tensors.ids({2}, {5, 7})}, 0,
+                          tables.on_host());
+  std::vector<int> found;
+  for (const std::int64_t id : {11L, 0L, 1L, 3L, 15L, -5L, 11L + (1L << 32)}) found.push_back(lookup.checked(id));
+  EXPECT_EQ(found, (std::vector<int>{0, 1, kInvalid, kInvalid, kInvalid, kInvalid, kInvalid}));
+  EXPECT_EQ(lookup.rank_of(0, 16), 16);
+  EXPECT_EQ(lookup.rank_of(1, 16), 5);
+}
+
+TEST(SlotLookup, DoubtsOnlyTheTokensOfBadSegments) {
+  Tensors tensors;
+  const SlotLookup lookup(
+      {.seg_indptr = tensors.ids({5}, {0, 4, 2, 6, 9}), .req_to_lora = tensors.ids({4}, {10, 11, 12, 13})}, 8);
+  Shape found;
+  for (int token = 0; token < 8; ++token) found.push_back(lookup.id_or_invalid(token));
+  EXPECT_EQ(found, (Shape{10, 10, kInvalid, kInvalid, 12, 12, kInvalid, kInvalid}));
 }
 
 TEST(TokenError, IsThatOfTheWorstRow) {

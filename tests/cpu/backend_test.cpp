@@ -9,7 +9,7 @@
 #include <map>
 
 #include "backends/cpu/plan.hpp"
-#include "backends/cpu/quota.hpp"
+#include "core/quota.hpp"
 #include "layer/context.hpp"
 #include "properties/engine.hpp"
 #include "support/backends.hpp"

@@ -12,13 +12,13 @@
 
 namespace moiety::test {
 
-/// It is ordered with the default stream, on which the tests prepare and read their tensors.
+/// By default it is ordered with the default stream, on which the tests prepare and read their tensors.
 class OwnStream {
  public:
-  OwnStream() {
+  explicit OwnStream(unsigned flags = cudaStreamDefault) {
     cudaStream_t stream = nullptr;
     cuda::check(cudaSetDevice(Device::best().index), "select the GPU");
-    cuda::check(cudaStreamCreate(&stream), "create a stream");
+    cuda::check(cudaStreamCreateWithFlags(&stream, flags), "create a stream");
     stream_.reset(stream, cudaStreamDestroy);
   }
   operator Stream() const { return {stream_.get()}; }  // NOLINT(google-explicit-constructor)
@@ -48,6 +48,7 @@ class Graph {
   }
 
   void replay() const { cuda::check(cudaGraphLaunch(executable_.get(), stream_), "replay the graph"); }
+  void* executable() const { return executable_.get(); }
   std::size_t nodes() const { return nodes_; }
 
  private:

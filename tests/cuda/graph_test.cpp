@@ -59,8 +59,9 @@ TEST_P(GraphTest, FollowsAdaptersThatChangeAfterTheCapture) {
   }
 
   pool.unload(0, fixed.stream);
+  pool.load(random_adapter(tensors, weights, 8), fixed.stream);
   graph.replay();
-  EXPECT_TRUE(identical(fixed.batch.output, base)) << "after unloading";
+  EXPECT_EQ(nan_rows(fixed.batch.output).size(), 16U) << "after unloading";
   EXPECT_EQ(rig.layer.take_faults(fixed.stream), kBadAdapterId);
 }
 

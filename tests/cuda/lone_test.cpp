@@ -132,7 +132,7 @@ TEST_P(LoneTokenTest, HasItsBitsWithTheMostChoices) {
   }
 }
 
-TEST_P(LoneTokenTest, WildIdsCountAsNoneAndSetTheirBits) {
+TEST_P(LoneTokenTest, WildIdsSpoilTheTokenAndSetTheirBits) {
   const LayerWeights weights = random_experts({});
   ExpertsRig rig(backend(), {.top_k = 2}, weights, {.max_adapters = 4});
   rig.experts.adapters().load(random_adapter(tensors, weights, 8));
@@ -143,11 +143,11 @@ TEST_P(LoneTokenTest, WildIdsCountAsNoneAndSetTheirBits) {
                     {tensors.ids({1}, {adapter}, DType::kI64)}});
   };
   for (const std::int64_t wild : Shape{8, -2, std::int64_t{1} << 32}) {
-    EXPECT_TRUE(identical(run(wild, 0), run(-1, 0))) << wild;
+    EXPECT_EQ(nan_rows(run(wild, 0)), Shape{0}) << wild;
     EXPECT_EQ(rig.experts.take_faults(), kBadExpertId) << wild;
   }
   for (const std::int64_t wild : Shape{1, 4, -2, std::int64_t{1} << 32}) {
-    EXPECT_TRUE(identical(run(5, wild), run(5, -1))) << wild;
+    EXPECT_EQ(nan_rows(run(5, wild)), Shape{0}) << wild;
     EXPECT_EQ(rig.experts.take_faults(), kBadAdapterId) << wild;
   }
 }

@@ -2,6 +2,7 @@
 #include "backends/cuda/lora/lora.hpp"
 
 #include "backends/backends.hpp"
+#include "core/runtime.hpp"
 #include "core/text.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/tables.hpp"
@@ -40,15 +41,15 @@ class LoraTest : public BackendTest {
     const std::int64_t out = values.shape[2] / 2;
     const Batch batch{.routing = tensors.to(on, test.batch.routing),
                       .expert_map = tensors.to(on, test.batch.expert_map)};
-    faults = tensors.to(on, tensors.ids({1}, {0}));
-    const LoraUpdate update{.input = tensors.to(on, test.input),
-                            .values = values.slice(2, out, out),
-                            .input_weights = Strided(batch.routing.weights),
-                            .experts = ExpertLookup(batch, kExperts),
-                            .slots = lookup_on(tensors, on, test.batch.adapters, static_cast<int>(test.slots.size())),
-                            .factors = table_on(tensors, on, test.slots),
-                            .factor_dtype = test.dtype,
-                            .faults = static_cast<std::uint32_t*>(faults.data)};
+    const LoraUpdate update{
+        .input = tensors.to(on, test.input),
+        .values = values.slice(2, out, out),
+        .input_weights = Strided(batch.routing.weights),
+        .experts = ExpertLookup(batch, kExperts),
+        .slots = lookup_on(tensors, on, test.batch.adapters, kTokens, static_cast<int>(test.slots.size())),
+        .factors = table_on(tensors, on, test.slots),
+        .factor_dtype = test.dtype,
+        .faults = faults.get()};
     on == Device() ? reference_backend().add_lora(update) : cuda::add_lora(update);
     return values;
   }
@@ -58,7 +59,7 @@ class LoraTest : public BackendTest {
     return effect_error(run(test, device()), test.start, expected, test.start);
   }
 
-  TensorView faults;  // of the last run
+  std::shared_ptr<FaultFlags> faults = has_gpu() ? runtime_of(device()).make_fault_flags() : nullptr;
 };
 
 TEST_P(LoraTest, AddsEachPairsTerm) {
@@ -78,19 +79,22 @@ TEST_P(LoraTest, FollowsTheMapTheRanksAndARepeatedInput) {
   test.batch.expert_map = tensors.ids({kExperts}, {2, -1, 0});
   test.batch.adapters.ranks = tensors.ids({4}, {3, 0, 0, 9});
   EXPECT_LT(error(test), 1e-4);
-  EXPECT_EQ(ids_of(faults), Shape{0});
+  EXPECT_EQ(faults->take(), 0U);
   test.batch.routing = {};
   EXPECT_LT(error(test), 1e-4) << "without routing";
 }
 
-TEST_P(LoraTest, SkipsAndFlagsWildIds) {
+TEST_P(LoraTest, SpoilsAndFlagsPairsWithWildIds) {
   Case test = random_case(DType::kBF16, DType::kBF16, 64, 24);
-  test.batch.routing.ids = tensors.ids({kTokens, 2}, {0, 3, 1, 2, -7, 1, 2, 1 << 30, 0, 1, -1, 2});
-  EXPECT_LT(error(test), 1e-4);
-  EXPECT_EQ(ids_of(faults), Shape{kBadExpertId});
+  test.batch.routing.ids = tensors.ids({kTokens, 2}, {0, -1, 1, 2, -1, 1, 2, -1, 0, 1, -1, 2});
+  const TensorView expected = run(test, device());
+  Case wild = test;
+  wild.batch.routing.ids = tensors.ids({kTokens, 2}, {0, 3, 1, 2, -7, 1, 2, 1 << 30, 0, 1, -1, 2});
+  EXPECT_TRUE(spoils_only(run(wild, device()), expected, {0, 2, 3}));
+  EXPECT_EQ(faults->take(), kBadExpertId);
   test.batch.adapters.ids = tensors.ids({kTokens}, {0, 4, 2, -9, -1, 3});
-  EXPECT_LT(error(test), 1e-4);
-  EXPECT_EQ(ids_of(faults), Shape{kBadExpertId | kBadAdapterId});
+  EXPECT_TRUE(spoils_only(run(test, device()), expected, {1, 3}));
+  EXPECT_EQ(faults->take(), kBadAdapterId);
 }
 
 MOIETY_ON_BACKENDS(LoraTest, "cuda");

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "backends/backends.hpp"
+#include "core/runtime.hpp"
 #include "core/text.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/tables.hpp"
@@ -39,7 +40,7 @@ struct Case {
 struct Result {
   Routing routing;
   TensorView shared_weights;
-  TensorView faults;
+  std::shared_ptr<FaultFlags> faults;
 };
 
 bool is_close(float actual, float expected) { return std::abs(actual - expected) <= 2e-5F * (1 + std::abs(expected)); }
@@ -78,7 +79,7 @@ class RouterTest : public BackendTest {
                                 .max_rank = kMaxRank,
                                 .adapter_dtype = test.weights.shared_gate.dtype};
     const auto router = on == Device() ? reference_backend().prepare_router(problem) : cuda::make_router(problem);
-    Result result{.faults = tensors.to(on, tensors.ids({1}, {0}))};
+    Result result{.faults = runtime_of(on).make_fault_flags()};
     if (test.wants_routing) {
       result.routing = {tensors.dirty(tokens % 2 == 0 ? DType::kI32 : DType::kI64, {tokens, test.top_k}, on),
                         tensors.dirty(DType::kF32, {test.top_k, tokens}, on).transpose(0, 1)};
@@ -89,10 +90,10 @@ class RouterTest : public BackendTest {
                    .logits = scratch.to(on, test.logits),
                    .routing = result.routing,
                    .shared_weights = result.shared_weights,
-                   .slots = slots > 0 ? lookup_on(scratch, on, test.choice, slots) : SlotLookup(),
+                   .slots = slots > 0 ? lookup_on(scratch, on, test.choice, tokens, slots) : SlotLookup(),
                    .router_factors = slots > 0 ? table_on(scratch, on, test.router_adapters) : nullptr,
                    .shared_gate_factors = slots > 0 ? table_on(scratch, on, test.gate_adapters) : nullptr,
-                   .faults = static_cast<std::uint32_t*>(result.faults.data),
+                   .faults = result.faults.get(),
                    .workspace = {scratch.dirty(DType::kU8, {static_cast<std::int64_t>(bytes)}, on).data, bytes}});
     synchronize(on);
     return result;
@@ -269,12 +270,13 @@ TEST_P(RouterTest, FlagsAWildAdapterId) {
   Case test = random_case(4, 16, 64);
   add_gate_and_adapters(test);
   test.choice.ids = tensors.ids({4}, {-1, 0, -1, -1});
-  EXPECT_EQ(ids_of(run(test, device()).faults), Shape{0});
+  const Result expected = run(test, device());
+  EXPECT_EQ(expected.faults->take(), 0U);
   Case wild = test;
   wild.choice.ids = tensors.ids({4}, {4, 0, -2, std::int64_t{1} << 32}, DType::kI64);
   const Result result = run(wild, device());
-  EXPECT_EQ(ids_of(result.faults), Shape{kBadAdapterId});
-  expect_same_bits(result, 0, test);
+  EXPECT_EQ(result.faults->take(), kBadAdapterId);
+  EXPECT_TRUE(spoils_only(result.routing.weights, expected.routing.weights, {0, 2, 3}));
 }
 
 MOIETY_ON_BACKENDS(RouterTest, "cuda");

@@ -68,7 +68,7 @@ TEST_P(StreamsTest, CallsInARowSeeOneAnothersOutput) {
   }
 }
 
-TEST_P(StreamsTest, WildIdsCountAsNoneAndSetTheirBits) {
+TEST_P(StreamsTest, WildIdsSpoilTheirRowsAndSetTheirBits) {
   const LayerWeights weights = random_layer(tensors, kSceneSizes);
   const TensorView input = tensors.random(DType::kBF16, {4, kSceneSizes.hidden});
   const TensorView routing_weights = tensors.filled(DType::kF32, {4, 2}, 0.5F);
@@ -86,10 +86,10 @@ TEST_P(StreamsTest, WildIdsCountAsNoneAndSetTheirBits) {
     const Shape adapters{0, -1, -1, -1};
     const TensorView expected = run(experts, adapters);
     EXPECT_EQ(rig.layer.take_faults(), 0U);
-    EXPECT_TRUE(identical(run({8, 2, 3, -2, 7, kHuge, 0, 1}, adapters), expected));
+    EXPECT_TRUE(spoils_only(run({8, 2, 3, -2, 7, kHuge, 0, 1}, adapters), expected, {0, 1, 2}));
     EXPECT_EQ(rig.layer.take_faults(), kBadExpertId);
-    for (const Shape& wild : {Shape{0, 4, -2, kHuge}, Shape{0, -1, 3, -1}}) {
-      EXPECT_TRUE(identical(run(experts, wild), expected)) << testing::PrintToString(wild);
+    for (const auto& [wild, rows] : {std::pair(Shape{0, 4, -2, kHuge}, Shape{1, 2, 3}), {{0, -1, 3, -1}, {2}}}) {
+      EXPECT_TRUE(spoils_only(run(experts, wild), expected, rows)) << testing::PrintToString(wild);
       EXPECT_EQ(rig.layer.take_faults(), kBadAdapterId) << testing::PrintToString(wild);
     }
     EXPECT_EQ(rig.layer.take_faults(), 0U);

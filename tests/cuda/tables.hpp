@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/adapter_table.hpp"
+#include "support/slot_tables.hpp"
 #include "support/tensors.hpp"
 
 namespace moiety::test {
@@ -40,9 +41,11 @@ inline const Factors* table_on(Tensors& tensors, Device device, const std::vecto
 }
 
 /// Over `slots` slots that are all occupied.
-inline SlotLookup lookup_on(Tensors& tensors, Device device, const AdapterChoice& choice, int slots) {
-  const TensorView occupied = tensors.to(device, tensors.random_ids({slots}, 1, 1));
-  return {tensors.to(device, choice), static_cast<const std::int32_t*>(occupied.data), slots};
+inline SlotLookup lookup_on(Tensors& tensors, Device device, const AdapterChoice& choice, std::int64_t tokens,
+                            int slots) {
+  const SlotTables tables(slots);
+  const TensorView bytes = TensorView::contiguous(tables.words.data(), DType::kU8, {}, {tables.on_host().bytes()});
+  return {tensors.to(device, choice), tokens, tables.at(tensors.clone(bytes, DType::kU8, device).data)};
 }
 
 }  // namespace moiety::test

@@ -117,7 +117,7 @@ TEST_P(LoadedLayerTest, AnAdapterThatIsReadCanBeMeasuredAndLoadedLater) {
   const HostAdapter adapter = rig.layer.read_adapter(given.folder / "adapters/megatron_r2");
   EXPECT_FALSE(adapter.notes.empty());
   EXPECT_EQ(pool.bytes(), others);
-  EXPECT_EQ(pool.load(adapter), 0);
+  pool.replace(0, adapter);
   EXPECT_EQ(pool.bytes(), others + pool.bytes_for(adapter));
   EXPECT_TRUE(same_bits(rig.run(given.batch()), before));
 }

@@ -9,10 +9,11 @@ namespace {
 
 class BadIds : public SceneTest {
  protected:
-  // The host throws before it writes. A GPU sets `fault`, and gives what `without` gives.
+  // The host throws before it writes. A GPU sets `fault`, and gives NaN in `rows` and else what `without` gives.
   template <class Rig, class Call>
   void expect_refused(Rig& rig, Call bad, const Call& without, const std::string& message,
-                      const std::function<std::uint32_t()>& take_faults, std::uint32_t fault) {
+                      const std::function<std::uint32_t()>& take_faults, std::uint32_t fault,
+                      const Shape& rows = {15}) {
     bad.output = tensors.dirty(DType::kF32, {16, 256}, device());
     if (device().kind == DeviceKind::kCpu) {
       EXPECT_TRUE(throws(message, [&] { rig.run(bad); }));
@@ -20,7 +21,11 @@ class BadIds : public SceneTest {
     } else {
       rig.run(bad);
       EXPECT_EQ(take_faults(), fault) << message;
-      EXPECT_TRUE(same_bits(bad.output, rig.run(without))) << message;
+      EXPECT_TRUE(spoils_only(bad.output, rig.run(without), rows)) << message;
+      rig.run(bad);
+      synchronize(device());
+      EXPECT_TRUE(throws("an earlier call of this layer", [&] { rig.run(without); })) << message;
+      EXPECT_TRUE(nan_rows(rig.run(without)).empty()) << "it throws only once";
     }
     EXPECT_EQ(take_faults(), 0U);
   }
@@ -52,7 +57,7 @@ TEST_P(BadIds, OfExperts) {
 
 TEST_P(BadIds, OfAdapters) {
   const std::pair<int, const char*> causes[] = {{1, "token 1 has adapter id 1, but no adapter is loaded with that id"},
-                                                {256, "ids run from -1 (none) to 255"},
+                                                {256, "adapter id 256, but no adapter is loaded"},
                                                 {-2, "adapter id -2"}};
   for (const bool as_hooks : {false, true}) {
     options.adapters_as_hooks = as_hooks;
@@ -60,19 +65,38 @@ TEST_P(BadIds, OfAdapters) {
     rig.experts.adapters().load(make_adapter(8, {Target::kDown}));
     rig.experts.adapters().unload(rig.experts.adapters().load(make_adapter(8, {Target::kDown})));
     for (const auto& [id, message] : causes) {
-      expect_refused(
-          rig, using_adapters({0, id}), using_adapters({0, -1}), message, [&] { return rig.experts.take_faults(); },
-          kBadAdapterId);
+      expect_refused(rig, using_adapters({0, id}), using_adapters({0, -1}), message,
+                     [&] { return rig.experts.take_faults(); }, kBadAdapterId, {1, 3, 5, 7, 9, 11, 13, 15});
     }
+  }
+}
+
+TEST_P(BadIds, OfSegments) {
+  const TensorView adapters = tensors.ids({4}, {0, -1, 0, -1});
+  const auto with = [&](const Shape& seg_indptr) {
+    return LayerBatch{batch.input, {.seg_indptr = tensors.ids({5}, seg_indptr), .req_to_lora = adapters}};
+  };
+  for (const bool as_hooks : {false, true}) {
+    options.adapters_as_hooks = as_hooks;
+    LayerRig rig = make_layer();
+    rig.layer.adapters().load(make_layer_adapter());
+    const auto expect = [&](const Shape& bad, const Shape& good, const Shape& rows) {
+      expect_refused(
+          rig, with(bad), with(good), "seg_indptr: entry", [&] { return rig.layer.take_faults(); }, kBadAdapterId,
+          rows);
+    };
+    expect({0, 6, 4, 12, 16}, {0, 4, 4, 12, 16}, {4, 5});
+    expect({0, 4, 8, 13, 99}, {0, 4, 8, 13, 16}, {13, 14, 15});
+    expect({-1, 2, 8, 12, 16}, {0, 2, 8, 12, 16}, {0, 1});
+    expect({0, 4, 8, 16, 20}, {0, 4, 8, 16, 16}, {});
   }
 }
 
 TEST_P(BadIds, OfAdaptersWithoutAPool) {
   options.max_adapters = 0;
   LayerRig rig = make_layer();
-  expect_refused<LayerRig, LayerBatch>(
-      rig, {batch.input, in_turn({0})}, {batch.input}, "max_adapters = 0", [&] { return rig.layer.take_faults(); },
-      kBadAdapterId);
+  expect_refused<LayerRig, LayerBatch>(rig, {batch.input, in_turn({0, -1, -1, -1})}, {batch.input}, "max_adapters = 0",
+                                       [&] { return rig.layer.take_faults(); }, kBadAdapterId, {0, 4, 8, 12});
   EXPECT_TRUE(throws("max_adapters is 0", [&] { rig.layer.adapters().load({}); }));
 }
 

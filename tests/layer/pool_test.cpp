@@ -16,7 +16,7 @@ class Pool : public SceneTest {
   }
 };
 
-TEST_P(Pool, LoadTakesTheLowestFreeSlot) {
+TEST_P(Pool, LoadGivesIdsThatWereNeverUsed) {
   options.max_adapters = 4;
   ExpertsRig rig = make_rig();
   AdapterPool& pool = rig.experts.adapters();
@@ -26,8 +26,8 @@ TEST_P(Pool, LoadTakesTheLowestFreeSlot) {
   EXPECT_EQ(pool.load(adapter), 2);
   pool.unload(1);
   EXPECT_EQ(pool.ids(), (std::vector<int>{0, 2}));
-  EXPECT_EQ(pool.load(adapter), 1);
   EXPECT_EQ(pool.load(adapter), 3);
+  EXPECT_EQ(pool.load(adapter), 4);
   EXPECT_TRUE(throws("all 4 adapter slots are full", [&] { pool.load(adapter); }));
 }
 

@@ -1,10 +1,13 @@
 """What only a GPU has: streams, graphs, torch's allocator and faults."""
 
 import gc
+import threading
+import weakref
+from functools import partial
 
 import pytest
 import torch
-from helpers import HAS_GPU, TOLERANCE, Case, same, token_error
+from helpers import HAS_GPU, TOLERANCE, Case, Problem, Rig, same, token_error
 
 import moiety
 
@@ -92,11 +95,107 @@ def test_cuda_memory_comes_from_torch():
     assert torch.cuda.memory_allocated() == before
 
 
-def test_cuda_faults():
+def test_cuda_bad_ids_spoil_their_rows_and_a_later_call_raises():
     layer, (x, ids) = case.load("cuda"), inputs()
-    assert same(layer(x, torch.full_like(ids, 99)), layer(x))
+    expected, bad = layer(x, ids), ids.clone()
+    bad[1] = 99
+    y = layer(x, bad).cpu()
+    assert y.isnan().any(1).nonzero().tolist() == [[1]]
+    assert same(y[2:], expected[2:])
+    with pytest.raises(moiety.InvalidArgumentError, match=r"an earlier call .* an adapter id that is not loaded"):
+        layer(x, ids)
+    layer(x, bad)
     assert layer.take_faults() == moiety.Fault.BAD_ADAPTER_ID
-    assert not layer.take_faults()
+    assert same(layer(x, ids), expected)
+
+
+def captured(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = call()
+    return graph, y
+
+
+def replayed(graph, y):
+    graph.replay()
+    return y.clone()
+
+
+def test_cuda_graph_of_an_unloaded_adapter_gives_nan():
+    layer, (x, _) = case.load("cuda"), inputs()
+    graph, y = captured(lambda: layer(x, 1))
+    before = replayed(graph, y)
+    layer.unload_adapter(1)
+    layer.load_adapter(case.adapters[0])
+    assert replayed(graph, y).isnan().all()
+    assert layer.take_faults() == moiety.Fault.BAD_ADAPTER_ID
+    layer.replace_adapter(1, case.adapters[1])
+    assert same(replayed(graph, y), before)
+
+
+@pytest.mark.parametrize("end", ["del", "reset"])
+def test_cuda_graph_keeps_its_layer_and_no_longer(end):
+    layers, (x, ids) = [case.load("cuda")], inputs()
+    graph, y = captured(lambda: layers[0](x, ids))
+    alive = weakref.ref(layers.pop())
+    other = moiety.Layer.from_pretrained(case.model, 0, "cuda")
+    other.load_adapter(case.adapters[1])
+    assert token_error(replayed(graph, y), case.output) < TOLERANCE
+    if end == "reset":
+        graph.reset()
+    else:
+        del graph
+    assert alive() is None
+
+
+def test_cuda_graph_follows_borrowed_tensors():
+    rig, problem = Rig("cuda", "torch"), Problem()
+    down = rig.weight(problem.down).mT.contiguous().mT  # which the layer must copy
+    experts = moiety.Experts(moiety.ExpertsConfig(2), moiety.ExpertWeights.fused(rig.weight(problem.gate_up), down))
+    lora = problem.adapter(8)["down"]
+    a, b = rig.weight(lora.a), rig.weight(lora.b)
+    experts.attach_adapter(0, {"down": moiety.Lora(a, b)})
+    x, routing = problem.inputs(rig)
+    graph, y = captured(lambda: experts(x, routing, 0))
+    before = replayed(graph, y)
+    down.neg_()
+    b.data = -b
+    assert same(replayed(graph, y), -before)
+    down.untyped_storage().resize_(0)
+    with pytest.raises(moiety.InvalidArgumentError, match="has moved"):
+        graph.replay()
+
+
+def test_cuda_graph_replays_see_whole_changes_of_another_thread():
+    layer, (x, _) = case.load("cuda"), inputs()
+    graph, y = captured(lambda: layer(x, 0))
+    names = ("routed.gate", "routed.up", "routed.down")
+    weights = [{name: sign * layer.weights()[name] for name in names} for sign in (1, -2)]
+    adapters = [layer.read_adapter(source) for source in case.adapters[:2]]
+    changes = [
+        step
+        for adapter in adapters
+        for state in weights
+        for step in (partial(layer.update_weights, state), partial(layer.replace_adapter, 0, adapter))
+    ]
+    allowed = []
+    for change in 2 * changes:
+        change()
+        allowed.append(layer(x, 0).cpu())
+    outputs = []
+
+    def serve():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            outputs.extend(replayed(graph, y).cpu() for _ in range(500))
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    while thread.is_alive():
+        for change in changes:
+            change()
+    assert len(outputs) == 500
+    assert all(any(torch.equal(output, one) for one in allowed) for output in outputs)
 
 
 def test_cuda_tensor_for_a_layer_on_the_cpu():

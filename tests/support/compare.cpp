@@ -55,4 +55,25 @@ bool same_bits(const TensorView& first, const TensorView& second) {
                      first.elements() * size_of(first.dtype)) == 0;
 }
 
+std::vector<std::int64_t> nan_rows(const TensorView& view) {
+  const std::vector<float> values = values_of(view);
+  std::vector<std::int64_t> rows;
+  for (std::int64_t row = 0, size = view.elements() / view.shape[0]; row < view.shape[0]; ++row) {
+    const auto begin = values.begin() + row * size;
+    if (std::any_of(begin, begin + size, [](float value) { return std::isnan(value); })) rows.push_back(row);
+  }
+  return rows;
+}
+
+bool spoils_only(const TensorView& actual, const TensorView& expected, const std::vector<std::int64_t>& rows) {
+  if (nan_rows(actual) != rows) return false;
+  const std::vector<float> got = values_of(actual);
+  const std::vector<float> wanted = values_of(expected);
+  for (std::int64_t row = 0, size = actual.elements() / actual.shape[0]; row < actual.shape[0]; ++row) {
+    if (std::ranges::binary_search(rows, row)) continue;
+    if (std::memcmp(&got[row * size], &wanted[row * size], size * sizeof(float)) != 0) return false;
+  }
+  return true;
+}
+
 }  // namespace moiety::test

@@ -1,6 +1,9 @@
 // Errors are measured for each token, since one figure for a whole tensor can hide a wrong row.
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include "moiety/tensor.hpp"
 
 namespace moiety::test {
@@ -17,5 +20,9 @@ double effect_error(const TensorView& actual, const TensorView& actual_base, con
                     const TensorView& expected_base);
 
 bool same_bits(const TensorView& first, const TensorView& second);
+/// The entries of axis 0 that hold a NaN.
+std::vector<std::int64_t> nan_rows(const TensorView& view);
+/// Whether exactly `rows` hold a NaN, and all others have the bits of `expected`.
+bool spoils_only(const TensorView& actual, const TensorView& expected, const std::vector<std::int64_t>& rows);
 
 }  // namespace moiety::test

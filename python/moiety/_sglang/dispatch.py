@@ -58,6 +58,10 @@ def _run_rows(experts: Experts, batch: Any) -> Any:
     return deepep.DeepEPNormalCombineInput(out, batch.topk_ids, batch.topk_weights)
 
 
+def _output_dtype(experts: Experts, batch: Any) -> Any:
+    return batch.hidden_states.dtype if batch.hidden_states_scale is None else getattr(torch, experts._dtype)
+
+
 def _run_slabs(experts: Experts, batch: Any) -> Any:
     """The batch's routing is that of the tokens which this rank sent, and is for the combine."""
     if getattr(batch, "per_token_scale", None) is not None:
@@ -65,6 +69,8 @@ def _run_slabs(experts: Experts, batch: Any) -> Any:
     out = experts(
         batch.hidden_states,
         slab_counts=batch.masked_m,
+        # SGLang's combine reads only the rows in use, so the others need not be zeroed.
+        out=torch.empty_like(batch.hidden_states, dtype=_output_dtype(experts, batch)),
         input_scales=batch.hidden_states_scale,
         expected_pairs=batch.expected_m * batch.masked_m.shape[0],
     )

@@ -54,7 +54,7 @@ def _update_weights(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _check_adapter(result: None, adapter: Any, *args: Any, **kwargs: Any) -> None:
-    """In moiety a value that is not finite would harm other adapters' tokens. SGLang reports this as a failed load."""
+    """A value that is not finite would make every answer of that adapter NaN. SGLang reports this as a failed load."""
     dtypes = (each.params_dtype for each in adapter.base_model.modules() if isinstance(each, FusedMoE))
     largest = torch.finfo(next(dtypes, torch.float32)).max
     for layer in adapter.layers:

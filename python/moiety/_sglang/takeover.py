@@ -104,6 +104,7 @@ class Takeover:
         storages = [matrix.untyped_storage() for matrix in weights.matrices]
         if self._in_place or weights.format is None or not all(each.resizable() for each in storages):
             return
+        self._bound[0]._release_weights(weights.matrices)
         for storage in storages:
             storage.resize_(0)
         self._addresses[: len(storages)] = [matrix.data_ptr() for matrix in weights.matrices]

@@ -1,4 +1,4 @@
-moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp parallel.cpp plan.cpp quantized_weights.cpp quota.cpp
+moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp plan.cpp quantized_weights.cpp
   router.cpp rows.cpp runner.cpp weights.cpp kernels/portable.cpp)
 target_link_libraries(moiety_cpu PRIVATE OpenMP::OpenMP_CXX)
 # Whatever the build type: unoptimised, the kernels are a hundred times slower.

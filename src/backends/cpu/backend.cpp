@@ -34,7 +34,7 @@ class CpuBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cpu_backend() {
-  static const CpuBackend backend;
+  static const auto& backend = *new CpuBackend;
   return backend;
 }
 

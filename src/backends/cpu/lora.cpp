@@ -1,7 +1,7 @@
 #include "backends/cpu/lora.hpp"
 
 #include "backends/cpu/isa.hpp"
-#include "backends/cpu/parallel.hpp"
+#include "core/threads.hpp"
 
 namespace moiety::cpu {
 

@@ -6,9 +6,9 @@
 #include <span>
 
 #include "backends/cpu/kernels/kernels.hpp"
-#include "backends/cpu/parallel.hpp"
 #include "core/arena.hpp"
 #include "core/lookup.hpp"
+#include "core/threads.hpp"
 
 namespace moiety::cpu {
 

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <vector>
 
-#include "backends/cpu/parallel.hpp"
 #include "backends/cpu/weights.hpp"
+#include "core/threads.hpp"
 #include "core/weight_reader.hpp"
 
 namespace moiety::cpu {

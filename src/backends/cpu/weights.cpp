@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "backends/cpu/parallel.hpp"
+#include "core/threads.hpp"
 
 namespace moiety::cpu {
 namespace {

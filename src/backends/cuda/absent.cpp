@@ -1,6 +1,7 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "backends/backends.hpp"
 #include "core/exchange.hpp"
+#include "core/refresh.hpp"
 #include "core/runtime.hpp"
 #include "moiety/error.hpp"
 
@@ -28,18 +29,22 @@ class AbsentBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const AbsentBackend backend("cuda");
+  static const auto& backend = *new AbsentBackend("cuda");
   return backend;
 }
 
 const BuiltinBackend& portable_cuda_backend() {
-  static const AbsentBackend backend("cuda-sm80");
+  static const auto& backend = *new AbsentBackend("cuda-sm80");
   return backend;
 }
 
 std::vector<std::string> cuda_tile_names(const std::string& /*backend*/, const Problem& /*problem*/) { return {}; }
 
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
+
+void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }
+
+void refresh_on_gpu(const Refresh& /*refresh*/, Device /*device*/, Stream /*stream*/) { refuse(); }
 
 const ExchangeKernels& cuda_exchange_kernels() { refuse(); }
 

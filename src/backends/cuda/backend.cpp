@@ -50,7 +50,7 @@ class CudaBackend final : public BuiltinBackend {
     return cuda::make_router(problem);
   }
   void add_lora(const LoraUpdate& update) const override { cuda::add_lora(update); }
-  void spell_out(const Spelling& spelling, Device device, std::uint32_t* faults, Stream stream) const override {
+  void spell_out(const Spelling& spelling, Device device, FaultFlags* faults, Stream stream) const override {
     const cuda::DeviceGuard guard(device.index);
     cuda::launch_spell_out(spelling, faults, stream);
   }
@@ -67,7 +67,7 @@ class CudaBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const CudaBackend backend(false);
+  static const auto& backend = *new CudaBackend(false);
   return backend;
 }
 
@@ -83,7 +83,7 @@ std::vector<std::string> cuda_tile_names(const std::string& backend, const Probl
 }
 
 const BuiltinBackend& portable_cuda_backend() {
-  static const CudaBackend backend(true);
+  static const auto& backend = *new CudaBackend(true);
   return backend;
 }
 

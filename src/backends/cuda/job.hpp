@@ -185,7 +185,7 @@ struct Bank {
   int first_shrink;
   int* token_of_row;
   int* pair_of_row;
-  int* row_of_pair;  // -1 for a skipped pair
+  int* row_of_pair;  // kNone for a skipped pair, and kInvalid for one with a bad id, which the combine turns to NaN
   float* weight_of_row;
   Product products[kPhases];
 };
@@ -212,7 +212,7 @@ struct Job {
   Activation activation;
   Strided routing_weights;
   SlotLookup slots;
-  std::uint32_t* faults;
+  FaultFlags* faults;
   Plan plan;
   Bank banks[kBanks];
 };

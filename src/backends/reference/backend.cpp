@@ -41,7 +41,7 @@ class ReferenceBackend final : public BuiltinBackend {
 }  // namespace reference
 
 const BuiltinBackend& reference_backend() {
-  static const reference::ReferenceBackend backend;
+  static const auto& backend = *new reference::ReferenceBackend;
   return backend;
 }
 

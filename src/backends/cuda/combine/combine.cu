@@ -74,7 +74,8 @@ __device__ Term find_term(const Terms& terms, int token, int choice, int top_k) 
   const int pair = token * top_k + choice;
   const int row = __ldcg(terms.row_of_pair + pair);
   const float weight = terms.weights ? read_past_l1(terms.weights, token, choice) : 1;
-  return row < 0 ? Term{} : Term{Type == DType::kF32 ? pair : row, weight};
+  // A term without a row is zeros, so a weight of NaN makes its token NaN.
+  return row < 0 ? Term{row, row == kInvalid ? NAN : 0} : Term{Type == DType::kF32 ? pair : row, weight};
 }
 
 /// Lane i of each warp finds term i. `InFlight` terms are loaded at once. For `Usual`, see `is_usual`.
@@ -90,7 +91,7 @@ __device__ void combine_row(const Combine& combine, int output_row, int feature,
   const Term shared_term = shared.rows != nullptr ? find_term<Type>(shared, token, 0, 1) : Term{};
   const std::int64_t offset = combine.output.offset(token, feature) + first_choice * combine.output_choice_stride;
   char* to = static_cast<char*>(combine.output.data) + offset * size_of(Usual ? Type : combine.output.dtype);
-  const bool masked = combine.masked && first_lane(own.row) < 0;
+  const bool masked = combine.masked && first_lane(own.row) == kNone;
   const bool written = feature < combine.hidden && !masked;
 
   rehearse_then_run(Usual && rehearses, [&](bool live) {
@@ -110,7 +111,7 @@ __device__ void combine_row(const Combine& combine, int output_row, int feature,
     }
 #pragma unroll
     for (float& sum : sums) sum = __fmul_rn(sum, combine.routed_scale);
-    if (shared_term.row >= 0) shared_values.add_to(sums, shared_term.weight);
+    if (shared_term.row != kNone) shared_values.add_to(sums, shared_term.weight);
     if (Usual) return store_packed<Type>(to, sums, live);
     if (!live) return;
     if (combine.addend) {

@@ -99,7 +99,7 @@ __global__ void assign_kernel(const __grid_constant__ Assignment assignment) {
   wait_for_previous_kernel();
   const std::int64_t pair = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (pair >= assignment.tokens * assignment.top_k) return;
-  if (const std::uint32_t faults = assignment.assign(static_cast<int>(pair))) atomicOr(assignment.faults, faults);
+  if (const std::uint32_t faults = assignment.assign(static_cast<int>(pair))) report(assignment.faults, faults);
 }
 
 // A block for each bin.
@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kBinThreads) bin_kernel(const __grid_constant_
   }
   if (threadIdx.x != 0) return;
   if (binning.counts != nullptr) binning.counts[bin] = min(taken, binning.capacity);
-  if (taken > binning.capacity) atomicOr(binning.faults, kOverCapacity);
+  if (taken > binning.capacity) report(binning.faults, kOverCapacity);
 }
 
 /// A token's rows. Lane j of every warp holds target j.
@@ -415,6 +415,6 @@ class CudaKernels final : public ExchangeKernels {
 }  // namespace moiety::cuda
 
 const moiety::ExchangeKernels& moiety::cuda_exchange_kernels() {
-  static const cuda::CudaKernels kernels;
+  static const auto& kernels = *new cuda::CudaKernels;
   return kernels;
 }

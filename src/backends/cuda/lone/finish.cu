@@ -1,6 +1,7 @@
 // The kernels that follow each phase's products.
 #include "backends/cuda/lone/expand.cuh"
 #include "backends/cuda/pipeline/activation.cuh"
+#include "backends/cuda/runtime/checked_slots.cuh"
 #include "backends/cuda/runtime/neighbours.cuh"
 
 namespace moiety::cuda {
@@ -26,7 +27,6 @@ __global__ void __maxnreg__(64)
   const int first_row = (blockIdx.x * kActivatingWarps + warp_index()) * kExpandRows;
   const auto [expert, adapter_id, weight] = read_route(job, pair, job.routing_weights);
   const LoneAdapter adapter(job, product, adapter_id);
-  if (adapter.slot == kInvalid && threadIdx.x == 0) atomicOr(job.faults, kBadAdapterId);
   if (expert < 0 || first_row >= lone_parts(product) * kLonePartRows) return wait_for_previous_kernel();
 
   Expand<Type> expand(job, mail, kUpPhase, pair, expert, adapter, product.scale_of_row != nullptr ? weight : 1,
@@ -59,7 +59,11 @@ __global__ void __maxnreg__(56) combine_kernel(const __grid_constant__ Job job, 
   const Route route = read_route(job, pair, combine.terms[pair.bank].weights);
   const int expert = route.expert;
   const LoneAdapter adapter(job, job.banks[pair.bank].products[kDownPhase], expert < 0 ? kNone : route.adapter_id);
-  weights[index] = expert < 0 ? 0 : route.weight;
+  const bool in_bad_segment = !check_segments(job.slots, job.faults) && job.slots.is_in_bad_segment(0);
+  const unsigned faults =
+      (expert == kInvalid ? kBadExpertId : 0) | (adapter.slot == kInvalid || in_bad_segment ? kBadAdapterId : 0);
+  if (faults != 0 && blockIdx.x == 0) report(job.faults, faults);
+  weights[index] = faults != 0 ? NAN : expert < 0 ? 0 : route.weight;
   Expand<Type> expand(job, mail, kDownPhase, pair, max(expert, 0), adapter, 1, first_row);
   const int half = lane_index() % 2;
   std::uint16_t& term = rows[index][expand.feature(half) - first_row];

@@ -146,9 +146,8 @@ class Team {
 
   __device__ __forceinline__ void multiply(const BulkCopies<LoneShape>& copies) {
     const int expert = first_lane(is_up() ? expert_of(job_, pair_) : read_route(job_, pair_).expert);
-    if (expert < 0) {
-      if (expert == kInvalid && loads() && lane_index() == 0) atomicOr(job_.faults, kBadExpertId);
-    } else if (loads()) {
+    if (expert < 0) return;
+    if (loads()) {
       load_parts(expert, copies);
     } else {
       multiply_parts(expert);

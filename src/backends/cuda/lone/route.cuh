@@ -66,17 +66,23 @@ struct LoneAdapter {
   Factors factors[2]{};  // the same twice for a product of one matrix; valid only with a slot
 
   __device__ __forceinline__ LoneAdapter(const Job& job, const Product& product, std::int64_t id) {
-    if (id >= 0 && id < job.slots.slots && product.factors[0] != nullptr) {
-#pragma unroll
-      for (int matrix = 0; matrix < 2; ++matrix) {
-        const auto* from = reinterpret_cast<const uint4*>(product.factors[product.paired ? matrix : 0] + id);
-        uint4 chunks[sizeof(Factors) / 16];
-#pragma unroll
-        for (int i = 0; i < sizeof(Factors) / 16; ++i) chunks[i] = __ldcg(from + i);
-        memcpy(&factors[matrix], chunks, sizeof(Factors));
-      }
-    }
+    // Most adapters lie in the slot of their id's number, so these loads need not wait for the directory's answer.
+    if (id >= 0 && id < job.slots.pool.slots) load_factors(product, static_cast<int>(id));
     slot = job.slots.checked(id);
+    if (slot >= 0 && slot != id) load_factors(product, slot);
+  }
+
+ private:
+  __device__ __forceinline__ void load_factors(const Product& product, int from_slot) {
+    if (product.factors[0] == nullptr) return;
+#pragma unroll
+    for (int matrix = 0; matrix < 2; ++matrix) {
+      const auto* from = reinterpret_cast<const uint4*>(product.factors[product.paired ? matrix : 0] + from_slot);
+      uint4 chunks[sizeof(Factors) / 16];
+#pragma unroll
+      for (int i = 0; i < sizeof(Factors) / 16; ++i) chunks[i] = __ldcg(from + i);
+      memcpy(&factors[matrix], chunks, sizeof(Factors));
+    }
   }
 };
 

@@ -1,1 +1,1 @@
-target_sources(moiety_cuda PRIVATE lora.cu)
+target_sources(moiety_cuda PRIVATE lora.cu refresh.cu)

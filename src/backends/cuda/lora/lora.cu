@@ -1,5 +1,6 @@
 #include "backends/cuda/lora/lora.hpp"
 #include "backends/cuda/lora/low_rank.cuh"
+#include "backends/cuda/runtime/checked_slots.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
 namespace moiety::cuda {
@@ -18,11 +19,15 @@ __global__ void __launch_bounds__(kThreads) add_lora_kernel(const __grid_constan
   let_next_kernel_start();
   wait_for_previous_kernel();
 
-  std::uint32_t* faults = threadIdx.x == 0 ? update.faults : nullptr;
-  const int slot = valid_or_none(update.slots.slot_of(token), kBadAdapterId, faults);
-  const int expert =
-      update.experts.ids ? valid_or_none(update.experts.expert_of(token, choice), kBadExpertId, faults) : 0;
-  if (slot == kNone || expert == kNone) return;
+  const int slot = check_slot(update.slots, check_segments(update.slots, update.faults), token, update.faults);
+  const int expert = update.experts.ids ? update.experts.expert_of(token, choice) : 0;
+  const auto& strides = update.values.strides;
+  float* values = static_cast<float*>(update.values.data) + token * strides[0] + choice * strides[1];
+  if (expert == kInvalid) report(update.faults, kBadExpertId);
+  if (slot == kInvalid || expert == kInvalid) {
+    for (int i = threadIdx.x; i < update.values.shape[2]; i += kThreads) values[i * strides[2]] = NAN;
+  }
+  if (slot < 0 || expert < 0) return;
   const Factors factors = update.factors[slot];
   const LowRank map{factors,
                     update.factor_dtype,
@@ -33,8 +38,6 @@ __global__ void __launch_bounds__(kThreads) add_lora_kernel(const __grid_constan
   if (map.rank == 0) return;
 
   const float weight = update.input_weights ? update.input_weights.value(token, choice) : 1;
-  const auto& strides = update.values.strides;
-  float* values = static_cast<float*>(update.values.data) + token * strides[0] + choice * strides[1];
   apply_low_rank(map, row_of(update.input, token, choice),
                  [&](int i, float term) { values[i * strides[2]] = fmaf(weight, term, values[i * strides[2]]); });
 }

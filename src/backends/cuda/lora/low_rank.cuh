@@ -136,11 +136,4 @@ __device__ __forceinline__ void apply_low_rank(const LowRank& map, const Row& in
   __syncthreads();
 }
 
-/// Turns an invalid expert or slot into none, and reports it.
-__device__ __forceinline__ int valid_or_none(int index, Fault fault, std::uint32_t* faults) {
-  if (index != kInvalid) return index;
-  if (faults != nullptr) atomicOr(faults, fault);
-  return kNone;
-}
-
 }  // namespace moiety::cuda

@@ -2,6 +2,7 @@
 // only, and every width sums over K in the same order.
 #pragma once
 
+#include "backends/cuda/pipeline/b_screen.cuh"
 #include "backends/cuda/pipeline/decoded_steps.cuh"
 #include "backends/cuda/pipeline/epilogue.cuh"
 
@@ -71,19 +72,39 @@ class Multiplier {
     if constexpr (Shape::kTakesQuantized) {
       if (quantized) multiply_quantized(work, rows);
     }
-    // Plain weights fill their last step with zeros, so that they and the expand make one run.
+    // Plain weights fill their last step with zeros, so that they and the expand make one run. An expand that must be
+    // screened follows it step by step.
     const Run expand = uniform(work.expand);
-    const Run run{(quantized ? 0 : first_lane(work.base.slices)) + expand.slices, expand.step_slices};
-    if (!quantized || run.slices > 0) {
-      Steps::template run_tiles<Shape::kBlocks>({.run = run,
-                                                 .weight_offset = warp_ / 4 * Shape::kGroupSliceBytes,
-                                                 .weight_pitch = groups * Shape::kGroupSliceBytes,
-                                                 .token_pitch = first_lane(work.token_pitch),
-                                                 .rows = rows,
-                                                 .continues_sums = quantized},
-                                                stages_, sums_);
+    int unscreened = first_lane(work.screens_b) != 0 ? expand.slices : 0;
+    TileSteps steps{
+        .run = {(quantized ? 0 : first_lane(work.base.slices)) + expand.slices - unscreened, expand.step_slices},
+        .weight_offset = warp_ / 4 * Shape::kGroupSliceBytes,
+        .weight_pitch = groups * Shape::kGroupSliceBytes,
+        .token_pitch = first_lane(work.token_pitch),
+        .rows = rows,
+        .continues_sums = quantized};
+#pragma unroll 1
+    while (true) {
+      if (steps.run.slices > 0) Steps::template run_tiles<Shape::kBlocks>(steps, stages_, sums_);
+      if (unscreened == 0) break;
+      steps.run.slices = min(unscreened, steps.run.step_slices);
+      steps.continues_sums = true;
+      screen_next_step(work, steps, unscreened);
+      unscreened -= steps.run.slices;
     }
     epilogue_.finish_multiply(sums_, work, rows);
+  }
+
+  __device__ __forceinline__ void screen_next_step(const Work& work, const TileSteps& steps, int slices_left) {
+    stages_.wait_until_full();
+    const BScreen<Shape, Type> screen(stages_.records() + steps.weight_offset, steps.weight_pitch, warp_);
+    if (!screen.is_finite(steps.run.slices)) {
+      const Product& product = work.product(job_);
+      const Strip* strips = product.strips + std::int64_t{work.first_row} * product.strips_per_row;
+      screen.quarantine(steps.run.slices, strips + (work.expand.slices - slices_left) * kStripsPerSlice, sums_);
+    }
+    // A multiply that four warps issue together reads the rows of all four.
+    if constexpr (Steps::kWarpsTogether > 1) ptx::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
   }
 
   __device__ __forceinline__ void pass_over(Run run) {

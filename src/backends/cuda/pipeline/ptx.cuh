@@ -105,6 +105,17 @@ __device__ __forceinline__ void increment_release(int* address) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
+/// a * b + c, on two 16-bit values at once.
+template <DType Type>
+__device__ __forceinline__ std::uint32_t fma_pairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  if constexpr (Type == DType::kBF16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  }
+  return c;
+}
+
 template <DType Type>
 __device__ __forceinline__ std::uint32_t pack(float low, float high) {
   std::uint32_t packed;

@@ -65,7 +65,8 @@ struct alignas(16) Work {
   Spread spread;
   bool same_tile;  // as the work before it, which has waited for the inputs
   bool quantized;
-  bool streams;  // no other ticket reads its weights, so they should leave L2 first
+  bool screens_b;  // see BScreen
+  bool streams;    // no other ticket reads its weights, so they should leave L2 first
   StripSource shrunk_strips[kMaxStripsPerShrink];
 
   __device__ const Product& product(const Job& job) const { return job.banks[bank].products[phase]; }

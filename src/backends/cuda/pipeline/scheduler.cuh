@@ -30,6 +30,7 @@ class Scheduler {
   // Lane i keeps plan block i, and where its tickets begin.
   __device__ void read_plan() {
     const int lane = lane_index();
+    has_unchecked_ = job_.slots.any() && job_.slots.pool.has_unchecked();
     block_ = lane < job_.plan.blocks ? job_.plan.summaries[lane] : PlanBlock{};
     const int tiles = __reduce_add_sync(kAllLanes, block_.bank == kRouted ? block_.tiles : 0);
     spread_ = tiles <= job_.most_crowded_tiles ? kCrowded : kEven;
@@ -138,6 +139,7 @@ class Scheduler {
         work.expand = expand;
         work.token_pitch = token_pitch;
         work.quantized = quantized;
+        work.screens_b = has_unchecked_ && tile.rows > 1;
         work.groups = cut.groups;
         work.first_group = part * cut.groups;
         work.same_tile = part > first_part;
@@ -215,6 +217,7 @@ class Scheduler {
   Cursor<Queues::kStripBatches> strip_at_;
   PlanBlock block_;
   Spread spread_;
+  bool has_unchecked_;
   int first_shrink_ticket_[kPhases];
   int first_multiply_ticket_[kPhases];
   int phase_end_[kPhases];

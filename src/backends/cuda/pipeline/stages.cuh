@@ -13,7 +13,7 @@ class Stages {
   __device__ __forceinline__ Stages(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
       : sizes_(sizes), barriers_(barriers), memory_(memory) {}
 
-  __device__ __forceinline__ const std::uint8_t* records() const { return memory_ + index_ * sizes_.bytes; }
+  __device__ __forceinline__ std::uint8_t* records() const { return memory_ + index_ * sizes_.bytes; }
   __device__ __forceinline__ std::uint32_t weights() const { return ptx::shared_address(records()); }
   __device__ __forceinline__ std::uint32_t tokens(int slice, int pitch) const {
     return weights() + sizes_.bytes - (slice + 1) * pitch;

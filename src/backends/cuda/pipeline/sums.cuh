@@ -43,6 +43,18 @@ struct Sums {
     for (int i = 0; i < Shape::kBlocks * Shape::kTileRows / 2; ++i) values[i % Shape::kBlocks][i / Shape::kBlocks] = 0;
   }
 
+  /// For the tokens from `low` up to `high`.
+  __device__ __forceinline__ void set_to_nan(int low, int high) {
+    const int first_row = lane_index() % 4 * 2;
+#pragma unroll
+    for (int i = 0; i < Shape::kTileRows / 2; ++i) {
+      const bool inside =
+          static_cast<unsigned>(first_row + i / 4 * 8 + i % 2 - low) < static_cast<unsigned>(high - low);
+#pragma unroll
+      for (int block = 0; block < Shape::kBlocks; ++block) values[block][i] = inside ? NAN : values[block][i];
+    }
+  }
+
   /// Visits a copy of each sixteen tokens that begin below `rows`, with the code of `visit` repeated for each.
   template <int Blocks = Shape::kBlocks, class Visit>
   __device__ __forceinline__ void unrolled(int rows, Visit visit) const {

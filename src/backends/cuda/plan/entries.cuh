@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/job.hpp"
-#include "backends/cuda/runtime/warp.cuh"
+#include "backends/cuda/runtime/checked_slots.cuh"
 
 namespace moiety::cuda {
 
@@ -44,12 +44,19 @@ __device__ __forceinline__ void write_strips(const Product& product, int first_r
   for (int i = 0; i < counts.total(); ++i) strips[i] = counts.strip(i, slot, low, high);
 }
 
-__device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int token, int row) {
-  bank.row_of_pair[pair] = row;
+__device__ __forceinline__ void write_row(const Job& job, const Bank& bank, unsigned pair, int token, int slot,
+                                          int row) {
+  bank.row_of_pair[pair] = slot == kInvalid ? kInvalid : row;
   bank.token_of_row[row] = token;
   if (bank.pair_of_row != nullptr) bank.pair_of_row[row] = pair;
   if (bank.weight_of_row != nullptr)
     bank.weight_of_row[row] = job.routing_weights ? job.routing_weights.value(token, pair - token * bank.top_k) : 1;
+}
+
+/// For a pair whose `expert` is kNone or kInvalid.
+__device__ __forceinline__ void skip_pair(const Job& job, const Bank& bank, unsigned pair, int expert) {
+  bank.row_of_pair[pair] = expert;
+  if (expert == kInvalid) report(job.faults, kBadExpertId);
 }
 
 /// `ExpertLookup::local` for a batch without a map.
@@ -82,11 +89,12 @@ __device__ __forceinline__ void prefetch_tables(const Job& job, int thread, int 
       prefetch_to_l2(static_cast<const char*>(table) + offset);
     }
   };
-  prefetch(job.slots.occupied, job.slots.slots * sizeof(int));
+  const SlotDirectory& pool = job.slots.pool;
+  prefetch(pool.entries, pool.bytes());
 #pragma unroll
   for (const Product& product : job.banks[kRouted].products) {
 #pragma unroll
-    for (const Factors* table : product.factors) prefetch(table, job.slots.slots * sizeof(Factors));
+    for (const Factors* table : product.factors) prefetch(table, pool.slots * sizeof(Factors));
   }
 }
 

@@ -62,23 +62,28 @@ __device__ Share share_of_block(const Job& job) {
 template <class Source>
 class Planner {
  public:
-  __device__ Planner(const Share& share, Totals& totals, int* bins, int* live_rows)
+  __device__ Planner(Share& share, Totals& totals, int* bins, int* live_rows)
       : job_(share.job),
         bank_(share.bank),
         share_(share),
         source_(share),
         totals_(totals),
         bins_(bins),
-        bins_per_expert_(job_.slots.any() ? job_.slots.slots + 1 : 1),
+        bins_per_expert_(job_.slots.any() ? job_.slots.pool.slots + 1 : 1),
         live_rows_(live_rows) {}
 
   __device__ void run() {
-    // The pool's tables may be read ahead of the wait, but the caller's ranks may not.
+    // The pool's tables may be read ahead of the wait, since no call is launched until a change to them has finished.
+    // The caller's ranks may still be being written.
     if (!job_.slots.ranks) count_slot_strips();
+    if (threadIdx.x * 128 < job_.slots.pool.bytes()) {
+      prefetch_to_l2(reinterpret_cast<const char*>(job_.slots.pool.entries) + threadIdx.x * 128);
+    }
     clear();
     __syncthreads();
     wait_for_previous_kernel();
     if (job_.slots.ranks) count_slot_strips();
+    share_.segments_valid = check_segments(job_.slots, job_.faults);
     count();
     __syncthreads();
     for (int expert = warp_index(); expert < share_.experts; expert += warps()) sum_bins(expert);
@@ -94,7 +99,7 @@ class Planner {
  private:
   __device__ static int warps() { return blockDim.x / kWarpSize; }
   __device__ int* bins_of(int expert) const { return bins_ + expert * bins_per_expert_; }
-  __device__ int* bin_of(const OwnPair& own) const { return bins_of(own.expert) + own.slot + 1; }
+  __device__ int* bin_of(const OwnPair& own) const { return bins_of(own.expert) + max(own.slot, kNone) + 1; }
   // These bounds leave room for the earlier blocks' entries, however their rows are spread.
   __device__ int first_tile() const {
     return bank_.first_tile + share_.first_expert + totals_.rows_before / unsigned{kFewestTileRows};
@@ -105,7 +110,7 @@ class Planner {
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < bins_per_expert_ - 1; slot += blockDim.x) {
       SlotStrips strips{};
-      if (job_.slots.occupied[slot] != 0) {
+      if (job_.slots.pool.id_of_slot[slot] != kNone) {
         const StripCounts up = count_strips(job_, bank_.products[kUpPhase], slot);
         const StripCounts down = count_strips(job_, bank_.products[kDownPhase], slot);
         strips = {static_cast<std::uint8_t>(up.first), static_cast<std::uint8_t>(up.second), up.both,
@@ -125,14 +130,17 @@ class Planner {
   }
 
   __device__ void count() {
-    if (threadIdx.x * kWarpSize < bins_per_expert_ - 1) prefetch_to_l1(job_.slots.occupied + threadIdx.x * kWarpSize);
+    constexpr int kEntriesPerLine = 128 / sizeof(SlotDirectory::Entry);
+    if (const int entry = threadIdx.x * kEntriesPerLine; bins_per_expert_ > 1 && entry <= job_.slots.pool.mask) {
+      prefetch_to_l1(job_.slots.pool.entries + entry);
+    }
     int bins_in_use = 0;
     int earlier = source_.scan(
         [&](const OwnPair& own) {
           atomicAdd(bin_of(own), 1);
           bins_in_use = max(bins_in_use, own.slot + 2);
         },
-        [&](unsigned pair) { bank_.row_of_pair[pair] = kNone; });
+        [&](unsigned pair, int expert) { skip_pair(job_, bank_, pair, expert); });
     earlier = __reduce_add_sync(kAllLanes, earlier);
     bins_in_use = __reduce_max_sync(kAllLanes, bins_in_use);
     if (lane_index() == 0) {
@@ -249,13 +257,13 @@ class Planner {
     if (totals_.first_tile[share_.experts] == 0) return;
     source_.rescan([&](const OwnPair& own) {
       const int row = totals_.first_row[own.expert] + atomicSub(bin_of(own), 1) - 1;
-      write_row(job_, bank_, own.pair, own.token, row);
+      write_row(job_, bank_, own.pair, own.token, own.slot, row);
     });
   }
 
   const Job& job_;
   const Bank& bank_;
-  const Share& share_;
+  Share& share_;
   Source source_;
   Totals& totals_;
   int* const bins_;
@@ -269,7 +277,7 @@ __global__ void __launch_bounds__(kMaxPlanThreads) long_plan_kernel(const __grid
   extern __shared__ int bins[];
   let_next_kernel_start();
   prefetch_parameter(job);
-  const Share share = share_of_block(job);
+  Share share = share_of_block(job);
   Planner<Source>(share, totals, bins, live_rows).run();
 }
 
@@ -291,7 +299,7 @@ void prepare_long_plan(int shared_bytes) {
 void launch_long_plan(const Job& job, int* live_rows, Stream stream) {
   const Bank& routed = job.banks[kRouted];
   const int experts = std::max(routed.experts_per_block, 1);
-  const std::size_t bins = static_cast<std::size_t>(experts) * (job.slots.any() ? job.slots.slots + 1 : 1);
+  const std::size_t bins = static_cast<std::size_t>(experts) * (job.slots.any() ? job.slots.pool.slots + 1 : 1);
   const auto start = [&](auto kernel, int threads) {
     // A warp for each expert, so that they are described at once.
     threads = std::min(round_up(std::max(threads, experts * kWarpSize), 4 * kWarpSize), kMaxPlanThreads);

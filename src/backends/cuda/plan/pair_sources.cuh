@@ -1,8 +1,8 @@
 // The ways in which a block of the long plan finds the pairs of its own experts.
 //
-// scan(own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair) for each pair
-// that has no expert. Its results, summed over the block, are the pairs of earlier blocks. rescan(own) repeats the
-// first calls.
+// scan(own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair, kNone or
+// kInvalid) for each pair that has no expert. Its results, summed over the block, are the pairs of earlier blocks.
+// rescan(own) repeats the first calls.
 #pragma once
 
 #include <algorithm>
@@ -21,16 +21,12 @@ struct Share {
   const Bank& bank;
   int first_expert;
   int experts;
+  bool segments_valid;  // known once the previous kernel has finished
 
   __device__ bool owns(int expert) const { return static_cast<unsigned>(expert - first_expert) < experts; }
   __device__ bool follows(int expert) const { return static_cast<unsigned>(expert) < first_expert; }
-  __device__ void report(Fault fault) const { atomicOr(job.faults, fault); }
-  /// A slot, or kNone.
-  __device__ int slot_of(int token) const {
-    const int slot = job.slots.slot_of(token);
-    if (slot == kInvalid) report(kBadAdapterId);
-    return max(slot, kNone);
-  }
+  /// A slot, kNone or kInvalid.
+  __device__ int slot_of(int token) const { return check_slot(job.slots, segments_valid, token, job.faults); }
 };
 
 struct OwnPair {
@@ -77,8 +73,11 @@ class HeldPairs {
     }
     rescan(own);
     if (without_expert != 0 && share_.first_expert == 0) {
-      if (min(min(experts[0], experts[1]), min(experts[2], experts[3])) == kInvalid) share_.report(kBadExpertId);
-      for_each_bit(without_expert, [&](int i) { skipped(first_pair() + i); });
+      unsigned invalid = 0;
+#pragma unroll
+      for (int i = 0; i < kChoices; ++i) invalid |= (experts[i] == kInvalid) << i;
+      for_each_bit(without_expert,
+                   [&](int i) { skipped(first_pair() + i, (invalid >> i & 1) != 0 ? kInvalid : kNone); });
     }
     return earlier;
   }
@@ -147,7 +146,7 @@ class SiftedPairs {
 
   template <class Own>
   __device__ void rescan(Own own) const {
-    visit(false, own, [](unsigned /*pair*/) {});
+    visit(false, own, [](unsigned /*pair*/, int /*expert*/) {});
   }
 
  private:
@@ -197,8 +196,7 @@ class SiftedPairs {
           const int token = pair / bank_.top_k;
           own({pair, token, expert - share_.first_expert, share_.slot_of(token)});
         } else {
-          if (expert == kInvalid) share_.report(kBadExpertId);
-          skipped(pair);
+          skipped(pair, expert);
         }
       });
     }
@@ -239,7 +237,7 @@ class SlabRows {
   __device__ int count_of(int slab) const {
     const std::int64_t count = lookup_.slab_counts.index(slab);
     if (fits_slab(count, lookup_.slab_rows)) return static_cast<int>(count);
-    share_.report(kOverCapacity);
+    report(share_.job.faults, kOverCapacity);
     return count < 0 ? 0 : lookup_.slab_rows;
   }
 

@@ -44,13 +44,12 @@ __device__ Key sort_pairs(const Job& job, const Bank& bank, Key (&sorted)[kWarpS
   const int pair = lane_index();
   int expert = kNone;
   int slot = kNone;
+  const bool segments_valid = check_segments(job.slots, job.faults);
   if (pair < bank.rows) {
     const int token = pair / bank.top_k;
     prefetch_token(job, token);
     expert = bank.lookup.ids ? bank.lookup.expert_of(token, pair - token * bank.top_k) : 0;
-    slot = job.slots.slot_of(token);
-    const unsigned faults = (expert == kInvalid ? kBadExpertId : 0) | (slot == kInvalid ? kBadAdapterId : 0);
-    if (faults != 0) atomicOr(job.faults, faults);
+    slot = check_slot(job.slots, segments_valid, token, job.faults);
   }
   const Key key = Key::of(expert, slot);
   int row = 0;
@@ -58,9 +57,9 @@ __device__ Key sort_pairs(const Job& job, const Bank& bank, Key (&sorted)[kWarpS
   for (int other = 0; other < kWarpSize; ++other) row += from_lane(other, key.bits) < key.bits;
   sorted[row] = key;
   if (expert >= 0) {
-    write_row(job, bank, pair, pair / bank.top_k, row);
+    write_row(job, bank, pair, pair / bank.top_k, slot, row);
   } else if (pair < bank.rows) {
-    bank.row_of_pair[pair] = kNone;
+    skip_pair(job, bank, pair, expert);
   }
   __syncwarp();
   return sorted[pair];

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/lora/low_rank.cuh"
 #include "backends/cuda/router/short_batch.cuh"
+#include "backends/cuda/runtime/checked_slots.cuh"
 
 namespace moiety::cuda {
 
@@ -13,9 +14,9 @@ __device__ __forceinline__ void prefetch_extras(const LogitsJob& job) {
   const auto prefetch = [](const void* address, std::int64_t bytes) {
     if (address != nullptr) prefetch_span(address, bytes, static_cast<int>(threadIdx.x), kShortBatchThreads);
   };
-  prefetch(job.slots.occupied, job.slots.slots * sizeof(std::int32_t));
-  prefetch(job.router_factors, job.slots.slots * sizeof(Factors));
-  prefetch(job.shared_gate_factors, job.slots.slots * sizeof(Factors));
+  prefetch(job.slots.pool.entries, job.slots.pool.bytes());
+  prefetch(job.router_factors, job.slots.pool.slots * sizeof(Factors));
+  prefetch(job.shared_gate_factors, job.slots.pool.slots * sizeof(Factors));
   if (job.slots.ids) prefetch(job.slots.ids.data, size_of(job.slots.ids.dtype));
   if (job.shared_gate.column_stride == 1) prefetch(job.shared_gate.data, job.hidden * size_of(job.shared_gate.dtype));
 }
@@ -30,23 +31,32 @@ __device__ __forceinline__ void compute_extras(const LogitsJob& job, std::int64_
   if (first_token == 0) prefetch_extras(job);
   wait_for_previous_kernel();
   // The tables arrive in L1 together with the ids.
-  for (auto slot = static_cast<int>(threadIdx.x); slot < job.slots.slots; slot += kShortBatchThreads) {
-    prefetch_to_l1(job.slots.occupied + slot);
+  for (auto slot = static_cast<int>(threadIdx.x); slot < job.slots.pool.slots; slot += kShortBatchThreads) {
+    prefetch_to_l1(job.slots.pool.entries + slot);
     if (job.router_factors != nullptr) prefetch_to_l1(&job.router_factors[slot].rank);
   }
 
   // The last warp does it, so that in a short batch the others are free for the gate.
   bool adapted = false;
-  if (const int t = lane_index(); warp_index() == kSlices - 1 && t < count) {
-    const int slot = valid_or_none(job.slots.slot_of(first_token + t), kBadAdapterId, job.faults);
+  const bool looks_up = warp_index() == kSlices - 1;
+  const bool segments_valid = looks_up && check_segments(job.slots, job.faults);
+  if (const int t = lane_index(); looks_up && t < count) {
+    const int slot = check_slot(job.slots, segments_valid, first_token + t, job.faults);
     slots[t] = slot;
 #pragma unroll
     for (int matrix = 0; matrix < kMatrices; ++matrix) {
-      const bool exists = slot != kNone && table(matrix) != nullptr;
+      const bool exists = slot >= 0 && table(matrix) != nullptr;
       ranks[t][matrix] = exists ? job.slots.rank_of(slot, table(matrix)[slot].rank) : 0;
       adapted |= ranks[t][matrix] > 0;
     }
-    if (job.scratch.adapted != nullptr) job.scratch.adapted[first_token + t] = ranks[t][kRouter] > 0;
+    if (job.scratch.adapted != nullptr) {
+      job.scratch.adapted[first_token + t] = ranks[t][kRouter] > 0 || slot == kInvalid;
+      // The router may be called alone, so a bad id must show in its weights too.
+#pragma unroll 1
+      for (int expert = 0; slot == kInvalid && expert < job.experts; ++expert) {
+        job.scratch.adapter_terms[(first_token + t) * job.experts + expert] = NAN;
+      }
+    }
   }
   if (job.shared_weights) {
 #pragma unroll 1

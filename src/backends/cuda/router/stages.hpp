@@ -30,7 +30,7 @@ struct LogitsJob {
   const Factors* router_factors = nullptr;
   const Factors* shared_gate_factors = nullptr;
   DType factor_dtype = DType::kBF16;
-  std::uint32_t* faults = nullptr;
+  FaultFlags* faults = nullptr;
 };
 
 struct SelectJob {

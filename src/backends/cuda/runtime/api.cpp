@@ -38,7 +38,7 @@ Census take_census() {
 }
 
 const Census& census() {
-  static const Census result = take_census();
+  static const auto& result = *new Census(take_census());
   return result;
 }
 

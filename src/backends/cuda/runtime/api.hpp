@@ -28,6 +28,19 @@ class DeviceGuard {
   bool changed_ = false;
 };
 
+/// Within its scope this thread may allocate and wait, although some thread is capturing a graph. Without it, such a
+/// call would break that capture, as when Python collects a layer.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 inline cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream.handle); }
 
 /// What a block can have on every GPU from sm_80 on.

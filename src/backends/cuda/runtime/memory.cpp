@@ -11,18 +11,6 @@
 namespace moiety::cuda {
 namespace {
 
-// Without it, an allocation here would break a capture on any thread, such as when Python collects a layer.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 struct IdleBuffers {
   std::mutex mutex;
   std::multimap<std::size_t, void*> by_size;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cuda/runtime/api.hpp"
+#include "backends/cuda/runtime/graphs.hpp"
 #include "backends/cuda/runtime/host_copy.hpp"
 #include "backends/cuda/runtime/kernels.hpp"
 #include "backends/cuda/runtime/memory.hpp"
@@ -43,6 +44,7 @@ class CudaRuntime final : public Runtime {
       (other == device_ ? within : other.kind == DeviceKind::kCpu ? with_host : with_peer).push_back(transfer);
     }
     if (!with_host.empty() || !with_peer.empty()) refuse_capture(stream, "a copy between devices");
+    const RelaxedCapture relaxed;
     launch_copy(within, stream);
     if (!with_host.empty()) copy_with_host(with_host, stream);
     for (const Transfer& transfer : with_peer) copy_with_peer(transfer, stream);
@@ -69,14 +71,28 @@ class CudaRuntime final : public Runtime {
 
   void synchronize(Stream stream) const override {
     const DeviceGuard guard(device_.index);
+    const RelaxedCapture relaxed;
     check(cudaStreamSynchronize(native(stream)), "finish the GPU's work");
   }
 
-  bool is_capturing(Stream stream) const override {
+  // cudaDeviceSynchronize would break the capture of any other thread. cudaFree waits for every stream too, and does
+  // not.
+  void synchronize_all() const override { release(allocate(1)); }
+
+  std::uint64_t capture_id(Stream stream) const override {
     const DeviceGuard guard(device_.index);
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(native(stream), &status), "query the stream");
-    return status != cudaStreamCaptureStatusNone;
+    return capture_of(stream).id;
+  }
+
+  void keep_for_graph(std::shared_ptr<const void> object, Stream stream) const override {
+    const DeviceGuard guard(device_.index);
+    cuda::keep_for_graph(std::move(object), capture_of(stream).graph);
+  }
+
+  std::shared_ptr<FaultFlags> make_fault_flags() const override {
+    const DeviceGuard guard(device_.index);
+    const auto buffer = std::make_shared<PinnedBuffer>(sizeof(FaultFlags));
+    return {buffer, new (buffer->data()) FaultFlags};
   }
 
  private:
@@ -116,6 +132,10 @@ const Runtime& cuda_runtime(int index) {
     return all;
   }();
   return (*runtimes)[index];
+}
+
+void launch_cuda_graph(void* executable, Stream stream) {
+  cuda::check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(executable), cuda::native(stream)), "launch a graph");
 }
 
 std::optional<int> first_usable_gpu() {

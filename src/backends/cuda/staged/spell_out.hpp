@@ -6,6 +6,6 @@
 
 namespace moiety::cuda {
 
-void launch_spell_out(const Spelling& spelling, std::uint32_t* faults, Stream stream);
+void launch_spell_out(const Spelling& spelling, FaultFlags* faults, Stream stream);
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-#include "backends/cpu/quota.hpp"
+#include "core/quota.hpp"
 
 #include <algorithm>
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include "backends/cpu/parallel.hpp"
+#include "core/threads.hpp"
 
 #include <omp.h>
 

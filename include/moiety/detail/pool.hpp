@@ -1,0 +1,42 @@
+// What the Python package needs of a pool beyond its public interface. It is not public.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "moiety/adapter.hpp"
+
+namespace moiety::detail {
+
+/// An adapter that is checked and lies on the layer's device, but that no call uses yet.
+struct StagedAdapter;
+std::shared_ptr<StagedAdapter> stage_adapter(AdapterPool& pool, const Adapter& adapter, Stream stream);
+
+struct Commit {
+  AdapterPool* pool;
+  StagedAdapter* adapter;
+  Stream stream;
+};
+/// Installs all of them under one id, or none of them. Without `id`, it is one that no pool among them has used.
+int commit_adapters(std::span<const Commit> commits, std::optional<int> id);
+
+/// As `load` or `replace`, from tensors on the layer's device, which the caller keeps alive. They may hold NaN.
+int follow_adapter(AdapterPool& pool, const Adapter& adapter, std::optional<int> id, Stream stream);
+/// Copies followed adapters again, in stream order. It does not wait, and can be captured. Given a call's `expert_ids`
+/// [T, k], and perhaps its `adapter_ids` [T], it may leave out what that call does not read.
+void refresh_adapters(AdapterPool& pool, std::span<const int> ids, const TensorView& expert_ids,
+                      const TensorView& adapter_ids, Stream stream);
+
+/// A tensor of `tokens` elements that all hold `id`, and that lasts for any graph. Throws unless it is loaded or -1.
+TensorView repeated_id(const AdapterPool& pool, std::int64_t id, std::int64_t tokens);
+
+/// Says that the caller keeps the pool's layer alive for as long as any graph that captures it.
+void leave_graphs_to_caller(AdapterPool& pool);
+/// A number for the CUDA graph that `stream` is being captured in, or 0.
+std::uint64_t capture_id(Device device, Stream stream);
+/// Waits for every stream of the device, and leaves captures valid.
+void synchronize_all(Device device);
+
+}  // namespace moiety::detail

@@ -1,0 +1,56 @@
+#include "layer/weight_updates.hpp"
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "layer/tensor_checks.hpp"
+
+namespace moiety {
+namespace {
+
+void check_update(const WeightUpdate& update, Device device, Stream stream) {
+  const auto& [weight, values, name] = update;
+  check_address(name.c_str(), weight);
+  check_address(name.c_str(), values);
+  if (weight.device != device) fail(ErrorCode::kInvalidArgument, "{}: it is no weight of this layer", name);
+  if (!is_float(weight.dtype)) {
+    fail(ErrorCode::kInvalidArgument, "{}: it is quantised; write to it in place, then call weights_changed", name);
+  }
+  if (!is_float(values.dtype) || shape_text(values) != shape_text(weight)) {
+    fail(ErrorCode::kInvalidArgument, "{}: expected floats of shape {}, got {} of shape {}", name, shape_text(weight),
+         name_of(values.dtype), shape_text(values));
+  }
+  if (values.dtype == weight.dtype || weight.dtype == DType::kF32) return;
+  // A bias of -infinity may be meant, so only what rounding makes infinite is refused.
+  const auto is_finite_as = [&](DType dtype) {
+    return !runtime_of(update.values.device).find_non_finite({&update.values, 1}, dtype, stream);
+  };
+  if (!is_finite_as(weight.dtype) && is_finite_as(DType::kF32)) {
+    fail(ErrorCode::kInvalidArgument, "{}: it holds a value that is too large for {}", name, name_of(weight.dtype));
+  }
+}
+
+}  // namespace
+
+StagedUpdates stage_updates(std::span<const WeightUpdate> updates, Device device, Stream stream) {
+  const bool capturing = runtime_of(device).is_capturing(stream);
+  for (const WeightUpdate& update : updates) check_update(update, device, stream);
+  StagedUpdates staged;
+  for (const WeightUpdate& update : updates) {
+    TensorView source = update.values;
+    const auto overwrites_source = [&](const WeightUpdate& other) { return may_overlap(other.weight, source); };
+    if (source.device != device || std::ranges::any_of(updates, overwrites_source)) {
+      if (capturing) {
+        fail(ErrorCode::kInvalidArgument, "{}: during a CUDA graph's capture it must be separate memory on {}",
+             update.name, device.name());
+      }
+      const std::span shape = std::span(source.shape).first(source.ndim);
+      copy(staged.storage.emplace_back(update.weight.dtype, device, shape), source, stream);
+      source = staged.storage.back();
+    }
+    staged.transfers.push_back({update.weight, source});
+  }
+  return staged;
+}
+
+}  // namespace moiety
