@@ -44,7 +44,7 @@ from ._parallel import (
     register_fused_dispatch,
 )
 from ._quantize import quantize
-from ._transformers import accelerate, accelerated_layers, load_model, restore
+from ._transformers import accelerate, accelerated_layers, exclusive, load_model, restore
 
 __all__ = [
     "Activation",
@@ -89,6 +89,7 @@ __all__ = [
     "backend_names",
     "best_device",
     "dispatcher_names",
+    "exclusive",
     "inspect",
     "load_model",
     "quantize",

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import pickle
 
 import peft
 import pytest
@@ -47,6 +48,10 @@ def pair():
     model = moiety.accelerate(copy.deepcopy(reference))
     logits(model, adapter_names=NAMES), logits(model)
     return reference, model
+
+
+def step_logits(model):
+    return torch.cat(tokens(model, output_logits=True, return_dict_in_generate=True).logits)
 
 
 def expert_factors(model, adapter="red"):
@@ -145,6 +150,20 @@ def scale(model, _):
             module.scaling["red"] *= 3
 
 
+def tensor_scale(model, _):
+    """As `prepare_model_for_compiled_hotswap` keeps them."""
+    wrappers = [module for module in model.modules() if isinstance(module, peft.tuners.lora.ParamWrapper)]
+    for wrapper in wrappers:
+        wrapper.scaling["red"] = torch.tensor(wrapper.scaling["red"])
+    logits(model)
+    for wrapper in wrappers:
+        wrapper.scaling["red"].mul_(3)
+
+
+def negate_by_numpy(parameter):
+    parameter.detach().numpy()[...] *= -1
+
+
 def doubled(model, part):
     return {
         name: value * (2 if part in name and "experts" in name else 1) for name, value in model.state_dict().items()
@@ -161,6 +180,10 @@ CHANGES = {
     "scaling": scale,
     "in_place": lambda model, _: [factor.detach().neg_() for factor in expert_factors(model)],
     "through_data": lambda model, _: [factor.data.neg_() for factor in expert_factors(model)],
+    "through_numpy": lambda model, _: [negate_by_numpy(factor) for factor in expert_factors(model)],
+    "shared_memory": lambda model, _: [factor.share_memory_().detach().neg_() for factor in expert_factors(model)],
+    "shared_base": lambda model, _: [negate_by_numpy(it.share_memory_()) for it in model.parameters() if it.ndim == 3],
+    "tensor_scaling": tensor_scale,
     "new_data": lambda model, _: [setattr(factor, "data", -factor.detach()) for factor in expert_factors(model)],
     "optimizer": lambda model, _: step(model),
     "fused_optimizer": lambda model, _: step(model, fused=True),
@@ -206,9 +229,59 @@ def test_data_that_was_taken_earlier_and_is_written_later(pair):
     assert_close(logits(pair[1]), logits(pair[0]))
 
 
-def test_adapters_are_copied_only_when_they_change(pair, monkeypatch):
-    monkeypatch.setattr(moiety.Experts, "load_adapter", None)
-    tokens(pair[1], adapter_names=NAMES), tokens(pair[1])
+@pytest.mark.parametrize("active", [["red"], ["red", "blue"]], ids=["one", "two"])
+@pytest.mark.parametrize("run", [logits, step_logits], ids=["call", "generate"])
+def test_a_write_that_torch_does_not_count_reaches_the_next_call(pair, active, run):
+    reference, model = pair
+    for each in pair:
+        each.base_model.set_adapter(active)
+    before = run(model)
+    for each in pair:
+        for factor in expert_factors(each, active[-1]):
+            negate_by_numpy(factor)
+    assert_differ(run(model), before)
+    assert_close(run(model), run(reference))
+
+
+def test_generate_copies_each_adapter_once_and_sets_none_up_again(pair, monkeypatch):
+    refreshes, refresh = [], moiety.Experts._refresh_adapters
+    monkeypatch.setattr(moiety.Experts, "_follow_adapter", None)
+    monkeypatch.setattr(moiety.Experts, "_refresh_adapters", lambda *it: refreshes.append(it[1:]) or refresh(*it))
+    tokens(pair[1], adapter_names=NAMES)
+    assert [(len(ids), experts) for ids, experts, _ in refreshes] == [(2, None)] * 2
+
+
+def test_a_change_within_generate_reaches_its_next_step(pair, other_adapter):
+    def replacing(model):
+        def replace(ids, scores):
+            if ids.shape[1] == 6:
+                model.load_adapter(other_adapter, "red")
+            return scores
+
+        return tokens(model, logits_processor=[replace], output_logits=True, return_dict_in_generate=True).logits[-1]
+
+    assert_close(replacing(pair[1]), replacing(pair[0]))
+
+
+def test_a_diverged_adapter_harms_only_its_own_sequences(pair):
+    model = pair[1]
+    before = logits(model, adapter_names=NAMES)
+    for factor in expert_factors(model, "blue"):
+        factor.data.fill_(torch.nan)
+    after = logits(model, adapter_names=NAMES)
+    assert after[2].isnan().all()
+    assert torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
+
+
+def test_a_new_adapter_under_a_deleted_ones_name(pair, other_adapter, calls):
+    reference, model = pair
+    logits(model)
+    ids = calls[0].adapters
+    for each in pair:
+        reload(each, other_adapter)
+    assert_close(logits(model, adapter_names=NAMES), one_at_a_time(reference, logits))
+    assert len(calls[0].adapters) == 2
+    assert calls[0].adapters != ids
 
 
 def test_a_deleted_adapter_frees_its_slot_and_a_full_pool_makes_room(pair, calls):
@@ -218,6 +291,9 @@ def test_a_deleted_adapter_frees_its_slot_and_a_full_pool_makes_room(pair, calls
     assert len(calls[0].adapters) == 1
     expected = one_at_a_time(reference, logits)
     assert_close(one_at_a_time(moiety.accelerate(reference, max_adapters=1), logits), expected)
+    with pytest.raises(moiety.InvalidArgumentError, match="more than max_adapters=1"):
+        logits(reference, adapter_names=NAMES)
+    assert_close(one_at_a_time(reference, logits), expected)
 
 
 @pytest.mark.parametrize("safe_merge", [False, True])
@@ -238,16 +314,13 @@ def test_merging(family, safe_merge, calls):
     assert calls
 
 
-def test_weights_that_the_back_end_copies_follow_a_merge(pair, monkeypatch):
+def test_weights_that_the_back_end_copies_are_copied_for_each_call_or_generate(pair, monkeypatch):
     refreshed = []
     monkeypatch.setattr(moiety.Experts, "copied_bytes", 1)
-    model = moiety.accelerate(pair[0])
     monkeypatch.setattr(moiety.Experts, "weights_changed", lambda self: refreshed.append(self))
-    logits(model)
-    assert not refreshed
-    model.merge_adapter()
-    logits(model)
-    assert len(refreshed) == 2
+    for count, run in enumerate([logits, logits, tokens, tokens], 1):
+        run(pair[1])
+        assert len(refreshed) == 2 * count
 
 
 def test_casting_takes_effect(pair, calls):
@@ -288,7 +361,8 @@ def test_adapters_that_transformers_loaded(other_adapter):
     assert_close(logits(moiety.accelerate(moiety.accelerate(model))), expected)
     with pytest.raises(moiety.InvalidArgumentError, match=r"adapter_names: .* call a PeftModel"):
         logits(model, adapter_names=[BASE] * 4)
-    assert not moiety.restore(model)._forward_pre_hooks
+    assert not [name for module in moiety.restore(model).modules() for name in vars(module) if "moiety" in name]
+    assert b"moiety" not in pickle.dumps(model.model.layers)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
@@ -357,9 +431,10 @@ def test_errors_leave_the_model_as_it_was(pair):
     for function in (moiety.accelerate, moiety.restore, moiety.accelerated_layers):
         with pytest.raises(moiety.InvalidArgumentError, match="model: expected a transformers or PEFT model, got str"):
             function("a/name")
-    expert_factors(model, "blue")[0].data[0, 0] = torch.nan
-    with pytest.raises(moiety.InvalidArgumentError, match=r"adapter blue: .*finite"):
-        logits(model, adapter_names=NAMES)
+    with pytest.raises(moiety.InvalidArgumentError, match="model: expected a model from"):
+        moiety.exclusive(reference)
+    with pytest.raises(moiety.Error, match=r"adapter blue: .*rank"):
+        logits(moiety.accelerate(model, max_rank=2), adapter_names=NAMES)
     assert_close(logits(model), logits(reference))
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import HAS_GPU, Case, Problem, Rig
 from models import NAMES, assert_close, assert_differ, logits, one_at_a_time, plain, randomize, with_adapters
+from tenants import answer, decoder_of, folders, serving, whose
 
 import moiety
 from moiety import _torch
@@ -146,3 +147,21 @@ def test_a_compiled_function_switches_a_loaded_models_adapters():
 
     x = torch.tensor(case.x[None], device=model.device, dtype=model.dtype)
     torch.testing.assert_close(compiled(switch, fullgraph=False, backend="eager")(x), switch(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["accelerate", "load_model"])
+def test_compiled_attention_follows_names_and_switches(kind):
+    model = serving(kind)
+    decoder_of(model).layers[0].compile(fullgraph=True, backend="eager")
+    names = [None, "blue", "__base__", "red", "blue", None]
+    assert [whose(answer(model, name)) for name in names] == [name or "red" for name in names]
+    with model.disable_adapter():
+        assert whose(answer(model)) == "__base__"
+    model.load_adapter(folders()["rose"], "red")
+    assert whose(answer(model)) == "rose"
+
+
+@pytest.mark.parametrize("kind", ["accelerate", "load_model"])
+def test_a_whole_compiled_model_takes_names(kind):
+    fast = compiled(serving(kind), fullgraph=kind == "load_model", backend="eager")
+    assert [whose(answer(fast, name)) for name in ("blue", None)] == ["blue", "red"]

@@ -55,6 +55,32 @@ def test_padded_weights_follow_a_merge():
     assert_near(logits(model), expected)
 
 
+@torch.no_grad()
+def test_padded_weights_follow_an_uncounted_write_under_a_graph():
+    model = plain("qwen3_moe", moe_intermediate_size=20, ignore_mismatched_sizes=True, initializer_range=0.2)
+    block = moiety.accelerate(model.to("cuda", torch.bfloat16)).model.layers[0].mlp
+    x = torch.randn(4, 3, 64, device="cuda").bfloat16()
+    before, graph = block(x), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = block(x)
+    block.experts.down_proj.data.neg_()
+    graph.replay()
+    assert torch.equal(y, block(x))
+    assert not torch.equal(y, before)
+
+
+@torch.no_grad()
+def test_bad_expert_ids_make_the_model_raise_once():
+    model = moiety.accelerate(plain("qwen3_moe").to("cuda", torch.bfloat16))
+    expected, x = logits(model), torch.ones(2, 64, device="cuda").bfloat16()
+    routing = torch.tensor([[0, 1, 2], [0, 1, 99]], device="cuda"), torch.ones(2, 3, device="cuda")
+    for layer in model.model.layers:
+        assert layer.mlp.experts(x, *routing).isnan().any(1).tolist() == [False, True]
+    with pytest.raises(moiety.InvalidArgumentError):
+        logits(model)
+    assert torch.equal(logits(model), expected)
+
+
 def test_moving_takes_effect_and_f32_is_refused():
     reference = with_adapters(plain("gpt_oss"))
     model = moiety.accelerate(in_bf16(reference))
@@ -88,7 +114,7 @@ def test_experts_on_the_cpu(cpu_layers, devices, tmp_path):
 
 
 @torch.no_grad()
-def test_a_captured_block_follows_its_adapters_once_they_are_copied():
+def test_a_captured_block_follows_a_mixed_batchs_adapters():
     model = moiety.accelerate(with_adapters(plain("qwen3_moe")).to("cuda", torch.bfloat16))
     block, x = model.get_base_model().model.layers[0].mlp, torch.randn(4, 3, 64, device="cuda").bfloat16()
     graph = torch.cuda.CUDAGraph()
@@ -97,7 +123,6 @@ def test_a_captured_block_follows_its_adapters_once_they_are_copied():
         with torch.cuda.graph(graph):
             y = block(x)
         randomize(model, "blue")
-        moiety.accelerate(model)
         graph.replay()
         assert torch.equal(y, block(x))
     assert not torch.equal(y[2], before[2])

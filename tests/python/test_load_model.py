@@ -129,14 +129,14 @@ def test_choosing_and_swapping(model, trained):
 
     model.load_adapter(folders["blue"], "red")
     assert_close(logits(model)[2], expected[2])
+    model.set_adapter(BASE)
     model.delete_adapter("red")
     assert_close(logits(model)[1], expected[1])
     model.load_adapter(folders["red"], "c")
     assert_close(logits(model, adapter_names=["c", BASE, "blue", "c"]), expected)
 
 
-@pytest.mark.filterwarnings("error:.*did not match")
-def test_ranks_and_alphas_follow_modules_that_have_another_path(tmp_path):
+def test_ranks_and_alphas_follow_modules_that_have_another_path(tmp_path, recwarn):
     """Trained on the text model alone, whose layers lie deeper in the whole checkpoint's model."""
     folder = CASES / "qwen3_5_moe" / "model"
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -149,7 +149,9 @@ def test_ranks_and_alphas_follow_modules_that_have_another_path(tmp_path):
     )
     reference = peft.get_peft_model(reference, config, "red").eval()
     randomize(reference, "red")
+    recwarn.clear()
     assert_close(logits(load(folder, saved(reference, tmp_path)), adapter_names=["red"] * 4), logits(reference))
+    assert not [warning for warning in recwarn if "did not match" in str(warning.message)]
 
 
 def test_a_config_that_asks_for_router_logits(tmp_path):

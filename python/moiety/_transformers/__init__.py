@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._block import Options, options_to_native
@@ -26,7 +27,7 @@ def accelerate(
 
     A PEFT model then takes `adapter_names`, with a name or "__base__" for each sequence. `cpu_layers` puts the experts
     of those layers, or with True of all, on the CPU, and `device` moves everything else. A layer that moiety cannot run
-    is left with a warning, and if that is every layer it raises. Calling it again copies the adapters anew.
+    is left with a warning, and if that is every layer it raises.
     """
     from . import takeover
 
@@ -47,6 +48,13 @@ def accelerated_layers(model: object, /) -> dict[str, str]:
     from . import takeover
 
     return takeover.accelerated_layers(model)
+
+
+def exclusive(model: object, /) -> AbstractContextManager[None]:
+    """A context that makes several steps one: other threads' calls and changes of the model wait until it ends."""
+    from . import takeover
+
+    return takeover.exclusive(model)
 
 
 def load_model(

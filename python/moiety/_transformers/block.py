@@ -10,11 +10,13 @@ import torch
 
 from .._block import Options
 from .._errors import UnsupportedError
+from .entries import FINDS_NAMES, Entry
 from .experts import BY_INTERFACE, ModuleExperts
 from .names import check_count
 from .patches import Patches, has_own_forward
+from .turn import Turn, Use
 from .weights import check_supported
-from .wrappers import hooked_names, run_for_each_adapter, unwrap
+from .wrappers import run_for_each_adapter, unwrap
 
 _ATTRIBUTE = "_moiety_block"
 
@@ -27,19 +29,19 @@ def _places(parent: Any) -> Iterator[tuple[Any, str, Any]]:
 
 
 class AcceleratedBlock:
-    def __init__(self, block: Any, name: str, options: Options) -> None:
+    def __init__(self, block: Any, name: str, options: Options, turn: Turn) -> None:
         """Takes over the experts that are the block's child `name`, or raises and leaves the block as it was."""
         module = unwrap(getattr(block, name))[1]
-        self.experts = ModuleExperts(module, options)
+        self.experts = ModuleExperts(module, options, turn)
         check_supported(module, self.experts.layout)
         if not (has_own_forward(block) and has_own_forward(module)):
             raise UnsupportedError("another library has replaced its forward method")
         self._block, self._name = block, name
         self._input_shape: Sequence[int] = ()
-        self._name_count = 0  # of the present call
         self._patches, self._wrapper_patches = Patches(), Patches()
         self._hook = block.register_forward_pre_hook(self._before_block, with_kwargs=True)
         vars(block)[_ATTRIBUTE] = self
+        Entry.of(block, turn)
         vars(module).pop(BY_INTERFACE, None)
         self._patches.add(module, "forward", self.experts.forward)
         self._patches.add(module, "_apply", self.experts.moved)
@@ -67,17 +69,9 @@ class AcceleratedBlock:
         self.experts.release()
         del vars(self._block)[_ATTRIBUTE]
 
-    def take_names(self) -> None:
-        """Takes `adapter_names` out of PEFT's hooks, for which a compiler would make a graph for each list of names."""
-        names = hooked_names(getattr(self._block, self._name), unhook=True)
-        self.experts.adapter_names, self._name_count = names, len(names or ())
-
-    def drop_names(self) -> None:
-        self.experts.adapter_names, self._name_count = None, 0
-
     @torch.compiler.disable  # the experts must really have the wrappers while a graph runs
     def _adopt_wrappers(self) -> None:
-        """They stay in the model, since PEFT knows its adapters by them, and hands them `adapter_names`."""
+        """They stay in the model, since PEFT knows its adapters by them."""
         places = list(_places(self._block))
         outermost = getattr(self._block, self._name)
         wrappers, module = unwrap(outermost)
@@ -90,10 +84,13 @@ class AcceleratedBlock:
             if "lora_A" in child._modules:
                 forward = self._forward_experts if child is outermost else self._forward_neighbour
                 self._wrapper_patches.add(child, "forward", partial(forward, child))
+        if wrappers:
+            self._wrapper_patches.add(outermost, FINDS_NAMES, True)
         self._places = places
 
     def _before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        self._input_shape = (arguments[0] if arguments else keywords["hidden_states"]).shape
+        if self.experts.turn.local.name_count or not torch.compiler.is_dynamo_compiling():  # only within the turn
+            self._input_shape = (arguments[0] if arguments else keywords["hidden_states"]).shape
         for parent, name, child in self._places:
             if parent._modules[name] is not child:
                 self._adopt_wrappers()
@@ -103,17 +100,24 @@ class AcceleratedBlock:
         shape = self._input_shape
         if len(shape) != 3 or shape[0] * shape[1] != x.numel() // x.shape[-1]:
             raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")
-        check_count(count, shape[0])
+        if count * (self.experts.turn.local.copies or 1) != shape[0]:
+            check_count(count, shape[0])
 
     def _forward_experts(self, wrapper: Any, x: Any, *routing: Any, adapter_names: Sequence[str] | None = None) -> Any:
-        """The experts find the names themselves, even where PEFT's hook passes them here too."""
-        if adapter_names is not None or self._name_count:
-            self._check_names(self._name_count if adapter_names is None else len(adapter_names), x)
+        turn = self.experts.turn
+        if adapter_names is not None:
+            return turn.run(Use.CALL, partial(self._forward_named, wrapper, adapter_names, x, *routing), named=True)
+        if turn.local.name_count:
+            self._check_names(turn.local.name_count, x)
         if not self.experts.needs_gradient(x, *routing):
             return self.experts(x, *routing)
-        if names := adapter_names or self.experts.adapter_names:
+        if names := turn.local.names:
             return run_for_each_adapter(self.experts.wrappers, names, partial(self.experts.original, x, *routing))
         return type(wrapper).forward(wrapper, x, *routing)
+
+    def _forward_named(self, wrapper: Any, names: Sequence[str], *inputs: Any) -> Any:
+        self.experts.turn.local.set_names(names, copies=1)
+        return self._forward_experts(wrapper, *inputs)
 
     def _forward_neighbour(self, layer: Any, x: Any, *others: Any, **keywords: Any) -> Any:
         """An adapted router or shared expert. PEFT cannot mix adapters on parameters, or on flattened sequences."""

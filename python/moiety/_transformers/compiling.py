@@ -10,11 +10,16 @@ from __future__ import annotations
 import torch
 
 from .. import _handles
+from .._graphs import is_capturing
+from .entries import guard_compiled_layers
 
 
 def _run(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:
+    layer = _handles.find(handle)
+    if is_capturing():
+        guard_compiled_layers(layer.turn)
     with torch.no_grad():
-        return _handles.find(handle).run_untraced(x.contiguous(), *routing, adapted=adapted)
+        return layer.run_untraced(x.contiguous(), *routing, adapted=adapted)
 
 
 def _run_fake(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:

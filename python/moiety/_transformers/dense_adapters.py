@@ -2,87 +2,126 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import torch
 
-from .._errors import BadFileError, UnsupportedError
+from .._errors import BadFileError, InvalidArgumentError, UnsupportedError
+from .._graphs import is_capturing
 from .adapter_files import TOWER, AdapterFiles
+from .adoption import adopt
+from .entries import FINDS_NAMES
 from .names import BASE
 from .selection import Selection
 from .weights import changing_weights
 
 
+class _FollowsSelection(torch.nn.Module):
+    """Goes before the class of one of PEFT's layers, which then keeps no choice of its own for threads to share."""
+
+    _selection: Selection
+    _in_tower: bool
+
+    @property
+    def active_adapters(self) -> list[str]:
+        adapter = self._selection.adapters.get(self._selection.for_all() or BASE)
+        return [] if adapter is None or adapter.key is None else [adapter.key]
+
+    def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        if keywords.get("adapter_names") is not None:
+            raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
+        selection = self._selection
+        name = selection.for_all()
+        if name is None and self._in_tower:
+            raise UnsupportedError("adapter_names: adapters on a vision tower cannot be mixed in one batch")
+        names = selection.for_each(len(x)) if name is None else [name]
+        keys = [selection.find(name).key or BASE for name in names]
+        if not torch.compiler.is_dynamo_compiling() and is_capturing():
+            selection.guard_graph(names)
+        if name is None:
+            keywords["adapter_names"] = keys
+        return super().forward(x, *arguments, **keywords)
+
+
+@functools.cache
+def _following_selection(layer_class: Any) -> type:
+    return type(layer_class.__name__, (_FollowsSelection, layer_class), {FINDS_NAMES: True})
+
+
+def _parts(layer: Any, key: str | None) -> dict[str, Any]:
+    """The layer's parameters for one adapter, by names that are the same for every adapter."""
+    parts: dict[str, Any] = {}
+    for name, table in layer._modules.items():
+        if name.startswith("lora_") and key is not None and key in table:
+            part = table[key]
+            parts |= {name: part} if torch.is_tensor(part) else dict(part.named_parameters(name))
+    return parts
+
+
+def _form(layer: Any, key: str | None) -> object:
+    """What a CUDA graph fixes of the layer's adapter."""
+    return layer.scaling.get(key), {name: (part.shape, part.dtype) for name, part in _parts(layer, key).items()}
+
+
 class DenseAdapters:
+    """Only a change within the model's turn may use it."""
+
     def __init__(self, model: Any, selection: Selection) -> None:
         self._model = model
         self._selection = selection
         self._numbers = itertools.count()
-        self._keys: dict[str, str] = {}  # PEFT's name for each adapter, which is new whenever it is replaced
-        self._lora_layers: set[Any] = set()
+        self._layers: list[Any] = []
 
     def stage(self, files: AdapterFiles) -> str | None:
         """Loads the adapter's part under a key that no call uses yet. None if it has no such part."""
         if not files.dense_tensors:
             return None
-        key = f"moiety{next(self._numbers)}"
-        try:
-            with changing_weights():
-                self._inject(key, files)
-        except BaseException:
-            self.discard(key)
-            raise
-        return key
-
-    def _inject(self, key: str, files: AdapterFiles) -> None:
         import peft
 
+        key = f"moiety{next(self._numbers)}"
         # Without the model's config, PEFT does not take a dense layer's gate_proj for the experts'.
         holder = torch.nn.Module()
         holder._modules = self._model._modules
         try:
-            peft.inject_adapter_in_model(files.dense_config, holder, key)
-            result = peft.set_peft_model_state_dict(holder, files.dense_tensors, key)
+            with changing_weights():
+                peft.inject_adapter_in_model(files.dense_config, holder, key)
+                result = peft.set_peft_model_state_dict(holder, files.dense_tensors, key)
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, ValueError) as error:
             raise BadFileError(f"{files.path}: PEFT cannot load it: {error}") from error
-        finally:
-            self._hook_new_layers()
         if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if key in name.split("."))]:
             raise BadFileError(f"{files.path}: tensor '{wrong[0].replace(f'.{key}', '')}' is missing, or has no use")
+        self.take_new_layers()
+        return key
 
-    def _hook_new_layers(self) -> None:
+    def take_new_layers(self) -> None:
+        """Until then, a layer that PEFT has added gives its first adapter to every call."""
         self._model.requires_grad_(False).train(self._model.training)
-        for path, module in self._model.named_modules():
-            if "lora_A" in module._modules and module not in self._lora_layers:
-                module.register_forward_pre_hook(partial(self._choose, bool(TOWER.search(path))), with_kwargs=True)
-                self._lora_layers.add(module)
+        layers = {path: module for path, module in self._model.named_modules() if "lora_A" in module._modules}
+        for path, layer in layers.items():
+            if not isinstance(layer, _FollowsSelection):
+                kind: Any = type(layer)
+                vars(layer).update(_selection=self._selection, _in_tower=bool(TOWER.search(path)))
+                layer.__class__ = _following_selection(kind)
+        self._layers = list(layers.values())
+        adopt(self._model, self._selection.turn)
 
-    def _choose(self, in_tower: bool, layer: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        name = self._selection.for_all()
-        if name is not None:
-            layer._active_adapter = [self._keys[name]] if name in self._keys else []
-            return None
-        if in_tower:
-            raise UnsupportedError("adapter_names: adapters on a vision tower cannot be mixed in one batch")
-        names = [self._keys.get(name, BASE) for name in self._selection.for_each(len(arguments[0]))]
-        return arguments, keywords | {"adapter_names": names}
+    def fits_over(self, new: str | None, old: str | None) -> bool:
+        return all(_form(layer, new) == _form(layer, old) for layer in self._layers)
 
-    def discard(self, key: str | None) -> None:
-        for layer in self._lora_layers if key is not None else ():
-            layer._active_adapter = []
-            layer.delete_adapter(key)
+    def write_over(self, new: str | None, old: str | None) -> None:
+        with changing_weights():
+            for layer in self._layers:
+                sources = _parts(layer, new)
+                for name, part in _parts(layer, old).items():
+                    part.copy_(sources[name])
 
-    def discard_foreign(self, keys: Collection[str]) -> None:
-        """Takes out what the user's own call of PEFT has put into the model."""
-        self._hook_new_layers()
-        for key in keys:
-            self.discard(key)
-
-    def assign(self, name: str, key: str | None) -> None:
-        """Makes `name` stand for what was staged as `key`, or for nothing."""
-        self.discard(self._keys.pop(name, None))
-        if key is not None:
-            self._keys[name] = key
+    def drop_unused(self) -> None:
+        """Frees what no name stands for."""
+        used = {adapter.key for adapter in self._selection.adapters.values()}
+        for layer in self._layers:
+            for key in set(layer._all_available_adapter_names()) - used:
+                layer.delete_adapter(key)

@@ -5,23 +5,28 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from .. import _handles
+from .._arrays import as_ids
 from .._block import Options
 from .._config import Routing
 from .._errors import UnsupportedError
 from .._experts import Experts
+from .._graphs import is_capturing, wait_for_gpu
 from . import weights
-from .changes import Stamp, stamp, unwatch, watch
 from .compiling import module_forward
+from .entries import Entry
 from .names import token_ids
+from .peft_layers import refuse_replay
 from .registration import NAME
-from .slots import Slots
+from .slots import Choice, Slots
+from .turn import Turn, Use
 from .weights import Layout
-from .wrappers import active_adapters, check_mixable, hooked_names, is_wrapper
+from .wrappers import active_adapters, check_mixable, is_wrapper
 
 BY_INTERFACE = "_moiety_experts"
 
@@ -29,18 +34,18 @@ BY_INTERFACE = "_moiety_experts"
 class ModuleExperts:
     """It looks at the module's and the wrappers' parameters in every call, and follows what was done to them."""
 
-    def __init__(self, module: Any, options: Options) -> None:
+    def __init__(self, module: Any, options: Options, turn: Turn | None = None) -> None:
         self.module = module
         self.layout = Layout.of(module)
         self.wrappers: Sequence[Any] = ()
-        self.adapter_names: Sequence[str] | None = None  # of the present call, where PEFT's hooks do not pass them
+        self._entry = Entry.of(module, turn)
         self._parameter_names = self.layout.parameters
         self.options = options
         self._handle = _handles.handle_for(self)
         self._forget_experts()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_experts": None, "_slots": None, "_places": None}
+        return vars(self) | {"_experts": None, "_slots": None, "_places": None, "_period": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _handle=_handles.handle_for(self))
@@ -49,14 +54,24 @@ class ModuleExperts:
         self._experts: Experts | None = None
         self._slots: Slots | None = None
         self._places: list[object] | None = None
-        self._copied: list[Stamp] | None = None  # of the weights, if the back end cannot read them in place
+        self._period: object = None  # in which the back end last copied the weights that it cannot read in place
+
+    def _drop_experts(self) -> None:
+        if self._experts is not None and self._experts._gpu >= 0:
+            wait_for_gpu(self._experts._gpu)  # they may hold the last reference to weights that a stream reads
+        self._forget_experts()
 
     def moved(self, *arguments: Any, **keywords: Any) -> Any:
         """Stands for the module's `_apply`, so that `.to()` frees the old weights at once."""
-        result = type(self.module)._apply(self.module, *arguments, **keywords)
-        if self._places is not None and self._places[1:] != self._find_places(0)[1:]:
-            self._forget_experts()
+        with self.turn.taken(Use.CHANGE):
+            result = type(self.module)._apply(self.module, *arguments, **keywords)
+            if self._places is not None and self._places[1:] != self._find_places(0)[1:]:
+                self._drop_experts()
         return result
+
+    @property
+    def turn(self) -> Turn:
+        return self._entry.turn
 
     @property
     def device(self) -> Any:
@@ -77,24 +92,13 @@ class ModuleExperts:
         return [factor.weight for table in tables for factor in table.values()]
 
     def prepare(self) -> Experts:
-        """Raises if moiety cannot run the module as it is now. Whatever it has copied, it copies again."""
+        """Raises if moiety cannot run the module as it is now."""
         top_k = getattr(getattr(self.module, "config", None), "num_experts_per_tok", None)
-        experts = self._current(self._experts.config.top_k if self._experts else top_k if type(top_k) is int else 1)
-        experts.weights_changed()
-        for parameter in self._adapter_parameters():
-            watch(parameter)
-        if self._slots is not None:
-            self._slots.refresh()
-        return experts
+        return self._current(self._experts.config.top_k if self._experts else top_k if type(top_k) is int else 1)
 
     def release(self) -> None:
-        self._forget_experts()
-        self._unwatch()
+        self._drop_experts()
         weights.restore_strides(self.module, self.layout)
-
-    def _unwatch(self) -> None:
-        for parameter in (*self.module.parameters(), *self._adapter_parameters()):
-            unwatch(parameter)
 
     def _find_places(self, top_k: int) -> list[object]:
         places: list[object] = [top_k]
@@ -103,61 +107,84 @@ class ModuleExperts:
             places.append(None if parameter is None else (parameter.data_ptr(), parameter.shape, parameter.stride()))
         return places
 
-    def _stamps(self) -> list[Stamp]:
-        return [stamp(self.module._parameters[name]) for name in self._parameter_names]
-
     def _current(self, top_k: int) -> Experts:
         if self._experts is None or self._find_places(top_k) != self._places:
-            self._forget_experts()
+            self._drop_experts()
             weights.check_supported(self.module, self.layout)
             config = weights.config_of(self.module, self.layout, top_k)
             self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self.options)
             self._places = self._find_places(top_k)
-            self._copied = self._stamps() if self._experts.copied_bytes else None
-        elif self._copied is not None and self._copied != (stamps := self._stamps()):
-            self._experts.weights_changed()
-            self._copied = stamps
         return self._experts
 
     def needs_gradient(self, *inputs: Any) -> bool:
         if not torch.is_grad_enabled():
             return False
-        needed = any(it.requires_grad for it in (*inputs, *self.module.parameters(), *self._adapter_parameters()))
-        if needed and not torch.compiler.is_compiling():
-            self._unwatch()
-        return needed
+        return any(it.requires_grad for it in (*inputs, *self.module.parameters(), *self._adapter_parameters()))
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool = True) -> Any:
         if torch.compiler.is_compiling():
             return module_forward(self._handle, x, [expert_ids, expert_weights], adapted)
         return self.run_untraced(x, expert_ids, expert_weights, adapted=adapted)
 
+    @torch.compiler.disable
     def run_untraced(self, x: Any, expert_ids: Any, expert_weights: Any, *, adapted: bool) -> Any:
-        experts = self._current(expert_ids.shape[-1])
-        device = self.module._parameters["down_proj"].device
-        adapter_ids = self._adapter_ids(experts, x.numel() // x.shape[-1], device) if adapted else None
-        if x.device == device:
-            return experts(x, Routing(expert_ids, expert_weights), adapter_ids)
-        routing = Routing(expert_ids.to(device), expert_weights.to(device))
-        return experts(x.to(device), routing, adapter_ids).to(x.device)
+        return self.turn.run_layer(partial(self._run, x, expert_ids, expert_weights, adapted))
 
-    def _adapter_ids(self, experts: Experts, tokens: int, device: Any) -> Any:
-        wrappers = self.wrappers
-        names = self.adapter_names or hooked_names(wrappers[0])
+    def _run(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool) -> Any:
+        turn, source, top_k = self.turn, x.device, expert_ids.shape[-1]
+        choices = self._choices() if adapted else []  # first, since disabling an adapter may unmerge it
+        experts = self._current(top_k)
+        device = self.module._parameters["down_proj"].device
+        turn.uses_layer(experts, device)
+        if source != device:
+            x, expert_ids, expert_weights = x.to(device), expert_ids.to(device), expert_weights.to(device)
+
         if self._slots is None:
-            self._slots = Slots(experts, self.layout, wrappers)
+            self._slots = Slots(experts, self.layout, self.wrappers)
+        distinct = list(dict.fromkeys(choices))
+        id_of = dict(zip(distinct, self._slots.ids(distinct), strict=True))
+        if is_capturing():
+            self._guard_graph(self._slots, {choice: id for choice, id in id_of.items() if id >= 0})
+        ids = tuple(map(id_of.__getitem__, choices))
+        mixed = token_ids(ids, x.numel() // x.shape[-1], device) if len(distinct) > 1 else None
+
+        period = turn.period()
+        with turn.raising_once():
+            if experts.copied_bytes and (period is None or period != self._period):
+                experts.weights_changed()
+                self._period = period
+            self._slots.refresh(distinct, period, as_ids(expert_ids, "expert_ids").reshape(-1, top_k), mixed)
+            adapter_ids = mixed if mixed is not None else ids[0] if ids and ids[0] >= 0 else None
+            output = experts(x, Routing(expert_ids, expert_weights), adapter_ids)
+        return output if source == device else output.to(source)
+
+    def _choices(self) -> list[Choice]:
+        """One for each of the call's names, or one for all."""
+        wrappers, names = self.wrappers, self.turn.local.names
         if names is None:
-            active = tuple([active_adapters(wrapper) for wrapper in wrappers])
-            if self._copied is not None:
-                self._current(experts.config.top_k)  # disabling an adapter may just have unmerged it
-            id = self._slots.ids([active])[0]
-            return None if id < 0 else id
+            return [tuple([active_adapters(wrapper) for wrapper in wrappers])]
         check_mixable(wrappers)
-        distinct = dict.fromkeys(names)
         enabled = [not wrapper._disable_adapters for wrapper in wrappers]
-        choices = [tuple([(name,) if is_enabled else () for is_enabled in enabled]) for name in distinct]
-        id_of = dict(zip(distinct, self._slots.ids(choices), strict=True))
-        return token_ids(tuple(map(id_of.__getitem__, names)), tokens, device)
+        choice_of = {name: tuple([(name,) if is_enabled else () for is_enabled in enabled]) for name in set(names)}
+        return list(map(choice_of.__getitem__, names))
+
+    def _merged(self) -> list[tuple[str, ...]]:
+        return [tuple(wrapper.merged_adapters) for wrapper in self.wrappers if wrapper.merged_adapters]
+
+    def _guard_graph(self, slots: Slots, ids: dict[Choice, int]) -> None:
+        experts, merged = self._experts, self._merged()
+        assert experts is not None
+
+        def check() -> None:
+            if self._merged() != merged:
+                refuse_replay("an adapter was merged or unmerged")
+            if self._experts is not experts or self._find_places(experts.config.top_k) != self._places:
+                refuse_replay("the experts' weights have moved, or no longer run on moiety")
+            if ids and self._slots is not slots:
+                refuse_replay("PEFT has added or removed a layer around the experts")
+            slots.check_captured(ids)
+
+        self.turn.guard((self, *ids), check)
 
     def original(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
         """transformers' own code, where the weights are."""
@@ -180,7 +207,7 @@ class ModuleExperts:
 
 @torch.compiler.disable
 def _take_over(module: Any) -> None:
-    vars(module)[BY_INTERFACE] = ModuleExperts(module, {})
+    vars(module).setdefault(BY_INTERFACE, ModuleExperts(module, {}))  # another thread may have been quicker
 
 
 def forward_by_interface(module: Any, *inputs: Any, **keywords: Any) -> Any:

@@ -3,32 +3,39 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from .. import _handles
+from .._block import commit_adapters
 from .._config import Columns, GateUp, Orientation
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import Error, InvalidArgumentError, UnsupportedError
 from .._files import Source, layout_to_native
+from .._graphs import is_capturing
 from .._layer import Layer
-from .adapter_files import read_adapter
+from .adapter_files import AdapterFiles, read_adapter
+from .adoption import adopt
 from .compiling import module_forward
 from .dense_adapters import DenseAdapters
-from .names import BASE, check_count, token_ids
-from .selection import Selection
+from .entries import Entry
+from .names import BASE, check_count, check_list, token_ids
+from .selection import LoadedAdapter, Selection
+from .turn import Use, runs_around_compiled_code
 
 
 class LoadedBlock(torch.nn.Module):
     def __init__(self, layer: Layer, selection: Selection, returns_pair: bool) -> None:
         super().__init__()
         self.layer = layer
+        self.turn = selection.turn
         self._selection = selection
         self._returns_pair = returns_pair
         self._device = torch.device(layer.device)
         self._handle = _handles.handle_for(self)
+        Entry.of(self, self.turn)
 
     def extra_repr(self) -> str:
         return repr(self.layer)
@@ -44,17 +51,22 @@ class LoadedBlock(torch.nn.Module):
             output = self.run_untraced(hidden_states)
         return (output, None) if self._returns_pair else output
 
+    @torch.compiler.disable
     def run_untraced(self, x: Any, adapted: bool = True) -> Any:
+        return self.turn.run_layer(functools.partial(self._run, x, adapted))
+
+    def _run(self, x: Any, adapted: bool) -> Any:
         selection = self._selection
         name = selection.for_all() if adapted else BASE
-        if name is None:
-            ids = tuple(map(selection.ids.__getitem__, selection.for_each(len(x))))
-            adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device)
-        else:
-            adapter_ids = selection.ids[name]
-        if x.device == self._device:
-            return self.layer(x, adapter_ids)
-        return self.layer(x.to(self._device), adapter_ids).to(x.device)
+        names = selection.for_each(len(x)) if name is None else [name]
+        ids = tuple([selection.find(name).id for name in names])
+        if is_capturing():
+            selection.guard_graph(names)
+        adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device) if name is None else ids[0]
+        with self.turn.raising_once():
+            if x.device == self._device:
+                return self.layer(x, adapter_ids)
+            return self.layer(x.to(self._device), adapter_ids).to(x.device)
 
 
 class LoadedModel(torch.nn.Module):
@@ -65,33 +77,41 @@ class LoadedModel(torch.nn.Module):
     ) -> None:
         self._selection, self._layers, self._dense_adapters = selection, list(layers.values()), dense_adapters
         self._layers_path, self._moe_layers = layers_path, layers
+        selection.turn.is_loaded = True
+        adopt(self, selection.turn)
+        Entry.of(self).takes_names = True
+        for layer in self._layers:
+            selection.turn.uses_layer(layer, torch.device(layer.device))
 
-    def _check_loaded(self, names: Sequence[str], argument: str) -> None:
-        if unknown := [name for name in names if not isinstance(name, str) or name not in self._selection.ids]:
-            raise InvalidArgumentError(f"{argument}: no adapter is called {unknown[0]!r}; there are {self.adapters}")
-
-    def _run_with(self, names: Sequence[str], generating: bool, method: Any, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(names, str) or len(names) == 0:
-            raise InvalidArgumentError(f"adapter_names: expected a list with a name for each sequence, got {names!r}")
-        self._check_loaded(names, "adapter_names")
+    @torch.compiler.disable
+    def _take_names(self, names: Sequence[str], generating: bool, arguments: Any, keywords: dict[str, Any]) -> None:
+        check_list(names)
+        for name in names:
+            self._selection.find(name)
         inputs = [*arguments[:1], *(keywords.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
         check_count(len(names), next((len(tensor) for tensor in inputs if tensor is not None), len(names)))
-        self._selection.change(names=list(names), generating=generating)
-        try:
+        self._selection.turn.local.set_names(names, copies=None if generating else 1)
+
+    @runs_around_compiled_code
+    def _run_with(self, names: Sequence[str], generating: bool, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        @runs_around_compiled_code
+        def run() -> Any:
+            self._take_names(names, generating, arguments, keywords)
             return method(*arguments, **keywords)
-        finally:
-            self._selection.change(names=None, generating=False)
+
+        return self._selection.turn.run(Use.CALL, run, named=True)
 
     @staticmethod
     def _forward_over(original: Any) -> Any:
         """The model's `forward`. It keeps the signature of transformers' own, which `generate` reads."""
 
         @functools.wraps(original)
+        @runs_around_compiled_code
         def forward(model: Any, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
             if keywords.get("output_router_logits"):
                 raise UnsupportedError("output_router_logits: a model from moiety.load_model gives none")
             if adapter_names is None:
-                return original(model, *arguments, **keywords)
+                return model._moiety_entry.enter(functools.partial(original, model), *arguments, **keywords)
             return model._run_with(adapter_names, False, functools.partial(original, model), *arguments, **keywords)
 
         return forward
@@ -103,7 +123,7 @@ class LoadedModel(torch.nn.Module):
 
     @property
     def adapters(self) -> list[str]:
-        return [name for name in self._selection.ids if name != BASE]
+        return [name for name in list(self._selection.adapters) if name != BASE]
 
     @torch.compiler.disable
     def load_adapter(
@@ -117,28 +137,64 @@ class LoadedModel(torch.nn.Module):
         columns: Columns | None = None,
         gate_up: GateUp | None = None,
     ) -> None:
-        """Loads a PEFT folder or a hub name, in place of any adapter of that name. A bad file changes nothing."""
+        """Loads a PEFT folder or a hub name, in place of any adapter of that name. If it fails, the old one stays."""
         if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
             raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
         layout = layout_to_native(orientation, columns, gate_up)
         files = read_adapter(self, self._layers_path, self._moe_layers, source, revision, subfolder, layout)
+        self._change(functools.partial(self._install, adapter_name, files))
 
-        ids = self._selection.ids
-        id = ids.get(adapter_name, min(set(range(len(ids))) - set(ids.values())))
-        if id >= self._layers[0].max_adapters:
-            raise InvalidArgumentError(f"all {id} adapter slots are full: delete an adapter, or raise max_adapters")
-        self._dense_adapters.assign(adapter_name, self._dense_adapters.stage(files))
-        ids[adapter_name] = id
+    def _change(self, change: Callable[[], None]) -> None:
+        """Whatever `change` has staged or has left without a name is freed, however it ends."""
+
+        def change_and_tidy() -> None:
+            try:
+                change()
+            except BaseException:
+                self._dense_adapters.take_new_layers()
+                raise
+            finally:
+                self._dense_adapters.drop_unused()
+                used = {adapter.id for adapter in self._selection.adapters.values()}
+                for layer in self._layers:
+                    for id in set(layer.adapters) - used:
+                        layer.unload_adapter(id)
+
+        self._selection.turn.run(Use.CHANGE, change_and_tidy)
+
+    def _install(self, name: str, files: AdapterFiles) -> None:
+        adapters, dense = self._selection.adapters, self._dense_adapters
+        old, limit = adapters.get(name), self._layers[0].max_adapters
+        if old is None and len(adapters) > limit:
+            raise InvalidArgumentError(f"all {limit} adapter slots are full: delete an adapter, or raise max_adapters")
+
+        def stage() -> list[tuple[Any, Any]]:
+            return [(layer, layer._stage_adapter(part)) for layer, part in zip(self._layers, files.parts, strict=True)]
+
+        staged, key = stage(), dense.stage(files)
+        if old is None:
+            adapters[name] = LoadedAdapter(commit_adapters(staged), key)
+            return
+        fits = dense.fits_over(key, old.key)
+
+        def replace(staged: list[tuple[Any, Any]]) -> None:
+            commit_adapters(staged, old.id)
+            if fits:  # captured graphs then follow
+                dense.write_over(key, old.key)
+            else:
+                adapters[name] = LoadedAdapter(old.id, key)
+
         try:
-            for layer, part in zip(self._layers, files.parts, strict=True):
-                layer.load_adapter(part, id=id)
-        except BaseException:  # out of memory, say: no adapter is better than half of one
-            self.delete_adapter(adapter_name)
+            replace(staged)
+        except Error:
+            raise
+        except BaseException:  # a signal, which may have come after the experts got the new adapter
+            replace(stage())
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT sets it once it has added its layers, and has passed over the experts
-            self._dense_adapters.discard_foreign(value)
+            self._change(self._dense_adapters.take_new_layers)
             raise UnsupportedError("PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter")
         super().__setattr__(name, value)
 
@@ -147,30 +203,31 @@ class LoadedModel(torch.nn.Module):
 
     @torch.compiler.disable
     def delete_adapter(self, adapter_name: str) -> None:
-        self._check_loaded([adapter_name], "adapter_name")
         if adapter_name == BASE:
             raise InvalidArgumentError(f"adapter_name: {BASE!r} is no adapter")
-        if self._selection.active == adapter_name:
-            self._selection.active = BASE
-        id = self._selection.ids.pop(adapter_name)
-        self._dense_adapters.assign(adapter_name, None)
-        for layer in self._layers:
-            if id in layer.adapters:
-                layer.unload_adapter(id)
+        self._change(functools.partial(self._delete, adapter_name))
+
+    def _delete(self, name: str) -> None:
+        selection = self._selection
+        selection.find(name, "adapter_name")
+        if selection.active == name:
+            selection.turn.choices.lose_active(name)
+            selection.active = BASE
+        del selection.adapters[name]
 
     def set_adapter(self, adapter_name: str) -> None:
         """Chooses the adapter for calls without `adapter_names`; "__base__" for none."""
-        self._check_loaded([adapter_name], "adapter_name")
-        self._selection.change(active=adapter_name)
+        self._selection.find(adapter_name, "adapter_name")
+        self._selection.active = adapter_name
 
     def active_adapters(self) -> list[str]:
         return [name for name in self.adapters if name == self._selection.active]
 
     def disable_adapters(self) -> None:
-        self._selection.change(enabled=False)
+        self._selection.enabled = False
 
     def enable_adapters(self) -> None:
-        self._selection.change(enabled=True)
+        self._selection.enabled = True
 
     @contextmanager
     def disable_adapter(self) -> Iterator[None]:
@@ -179,7 +236,7 @@ class LoadedModel(torch.nn.Module):
         try:
             yield
         finally:
-            self._selection.change(enabled=was_enabled)
+            self._selection.enabled = was_enabled
 
     def _apply(self, change: Any, *arguments: Any, **keywords: Any) -> Any:
         before = torch.empty(0, dtype=self.dtype, device=self.device)

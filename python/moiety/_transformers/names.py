@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from .._errors import InvalidArgumentError
+from .._graphs import guard_replays, is_capturing
 
 BASE = "__base__"
+
+
+def check_list(names: Sequence[str]) -> None:
+    if isinstance(names, str) or len(names) == 0:
+        raise InvalidArgumentError(f"adapter_names: expected a list with a name for each sequence, got {names!r}")
 
 
 def check_count(names: int, sequences: int) -> None:
@@ -22,12 +30,11 @@ def _on_device(ids: tuple[int, ...], tokens: int, device: Any) -> Any:
     return torch.tensor(ids, dtype=torch.int32, device="cpu").repeat_interleave(tokens // len(ids)).to(device)
 
 
-_captured: dict[int, Any] = {}  # graphs read these for as long as the process lives
-
-
 def token_ids(ids: tuple[int, ...], tokens: int, device: Any) -> Any:
     """Every layer and every step of decoding gets the same tensor, so none but the first waits for a copy."""
     result = _on_device(ids, tokens, device)
-    if result.is_cuda and torch.cuda.is_current_stream_capturing():
-        _captured[id(result)] = result
+    if result.is_cuda and is_capturing():
+        guard_replays(("ids", id(result)), functools.partial(nullcontext, result))  # the graph keeps it alive
+    elif result.is_cuda:
+        result.record_stream(torch.cuda.current_stream(device))  # another thread's stream may have made it
     return result

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 # accelerate's device hooks take over `forward`, and call what it was by this name.
@@ -23,8 +22,8 @@ class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str]] = []
 
-    def add(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        setattr(owner, _attribute(owner, name), function)
+    def add(self, owner: Any, name: str, value: object) -> None:
+        setattr(owner, _attribute(owner, name), value)
         self._made.append((owner, name))
 
     def undo(self) -> None:

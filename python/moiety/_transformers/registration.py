@@ -18,7 +18,18 @@ def _experts_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     return forward_by_interface(module, *arguments, **keywords)
 
 
+def _on_new_child(parent: Any, name: str, child: Any) -> None:
+    """PEFT wraps a model without a word to it, and calls with `adapter_names` begin at that wrapper."""
+    if name not in ("model", "base_model") or child is None:
+        return
+    if any(base.__module__.startswith("peft.") for base in type(parent).__mro__):
+        from .adoption import adopt_wrapper
+
+        adopt_wrapper(parent, child, getattr(getattr(child, "config", None), "_experts_implementation", None) == NAME)
+
+
 def _register(module: ModuleType) -> None:
+    sys.modules["torch"].nn.modules.module.register_module_module_registration_hook(_on_new_child)
     if interface := getattr(module, "ExpertsInterface", None):
         interface.register(NAME, _experts_forward)
 

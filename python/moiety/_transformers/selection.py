@@ -1,39 +1,60 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-import torch
-
+from .._errors import InvalidArgumentError
 from .names import BASE, check_count
+from .peft_layers import refuse_replay
+from .turn import Turn
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """A replacement that is written over the old adapter keeps this object, and any other makes a new one."""
+
+    id: int  # in every MoE layer
+    key: str | None  # PEFT's name for its other parts, if it has any
 
 
 @dataclass
 class Selection:
     """Which adapters a model from `load_model` has, and which its present call uses."""
 
-    ids: dict[str, int] = field(default_factory=lambda: {BASE: -1})
+    turn: Turn = field(default_factory=Turn)
+    adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})
     active: str = BASE
     enabled: bool = True
-    names: Sequence[str] | None = None
-    generating: bool = False  # which repeats each sequence for beams and samples
 
-    @torch.compiler.disable
-    def change(self, **fields: object) -> None:
-        """The layers read these while a graph runs, and the compiler would put off a write until the graph ends."""
-        vars(self).update(fields)
+    def find(self, name: object, argument: str = "adapter_names") -> LoadedAdapter:
+        if not isinstance(name, str) or name not in self.adapters:
+            known = [name for name in self.adapters if name != BASE]
+            raise InvalidArgumentError(f"{argument}: no adapter is called {name!r}; there are {known}")
+        return self.adapters[name]
 
     def for_all(self) -> str | None:
         """The one adapter of the whole batch, or None if it is mixed."""
         if not self.enabled:
             return BASE
-        if self.names is None:
+        names = self.turn.local.names
+        if names is None:
             return self.active
-        return self.names[0] if len(set(self.names)) == 1 else None
+        return names[0] if len(set(names)) == 1 else None
 
     def for_each(self, sequences: int) -> Sequence[str]:
-        names = self.names or ()
-        copies = max(sequences // len(names), 1) if self.generating else 1
-        names = names if copies == 1 else [name for name in names for _ in range(copies)]
+        names = self.turn.local.names_of(sequences)
         check_count(len(names), sequences)
         return names
+
+    def guard_graph(self, names: Iterable[str]) -> None:
+        for name in set(names):
+            adapter = self.find(name)
+            self.turn.guard(adapter, partial(self._check_captured, name, adapter))
+
+    def _check_captured(self, name: str, adapter: LoadedAdapter) -> None:
+        if self.adapters.get(name) is not adapter:
+            refuse_replay(
+                f"adapter {name!r} was deleted, or replaced by one with other ranks, scales or targets outside the "
+                "MoE blocks"
+            )

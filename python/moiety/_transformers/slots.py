@@ -1,31 +1,56 @@
-"""Keeps copies of PEFT's adapters in a pool, in step with their parameters.
+"""Keeps copies of PEFT's adapters in a pool, and copies them again for each call, so that no write can be missed.
 
 They cannot be read in place: PEFT interleaves the experts in B's columns, and mostly keeps both factors in float32.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from .._config import Lora
-from .._errors import Error
+from .._errors import Error, InvalidArgumentError
 from .._experts import Experts
-from .changes import stamp
-from .weights import Layout
-from .wrappers import lora_of
+from .._graphs import wait_for_gpu
+from .peft_layers import refuse_replay
+from .weights import Layout, changing_weights
+from .wrappers import factors_of
 
 Choice = tuple[tuple[str, ...], ...]
 """For each wrapper, the adapters whose sum it adds."""
 
 
+def _name_of(choice: Choice) -> str:
+    return ", ".join(sorted(set().union(*choice)))
+
+
+class _Stack:
+    """Adapters side by side along the rank, with their scales applied, which makes one adapter of their sum."""
+
+    def __init__(self, terms: Sequence[tuple[Any, Any, Any]], device: Any) -> None:
+        (experts, outputs, _), inputs = terms[0][1].shape, terms[0][0].shape[2]
+        ranks = [a.shape[1] for a, _, _ in terms]
+        self.a = torch.zeros(experts, sum(ranks), inputs, dtype=torch.float32, device=device)
+        self.b = torch.zeros(experts, outputs, sum(ranks), dtype=torch.float32, device=device)
+        self._terms = list(zip(terms, self.a.split(ranks, 1), self.b.split(ranks, 2), strict=True))
+
+    @torch.no_grad()
+    def fill(self) -> None:
+        for (a, b, scale), own_a, own_b in self._terms:
+            own_a.copy_(a)
+            own_b.copy_(b).mul_(scale.to(own_b.device) if torch.is_tensor(scale) else scale)
+
+
 @dataclass
 class _Copy:
     id: int
-    state: list[object]
+    modules: list[Any]  # PEFT makes new ones for an adapter that takes the name of a deleted one
+    places: list[object]
+    stacks: list[_Stack]
+    period: object = field(default=None, init=False)  # in which it was last copied whole
 
 
 class Slots:
@@ -35,60 +60,115 @@ class Slots:
         self._wrappers = wrappers
         # Going through torch's attribute lookup would take longer than the experts do.
         self._tables = [(wrapper.lora_A._modules, wrapper.lora_B._modules, wrapper) for wrapper in wrappers]
-        self._copies: dict[Choice, _Copy] = {}
+        self._copies: dict[Choice, _Copy] = {}  # the one that was used longest ago comes first
         self._known: list[tuple[str, ...]] = []
 
     def ids(self, choices: Sequence[Choice]) -> list[int]:
-        """The slot of each choice, with its present values; -1 for one that adapts nothing here."""
+        """The id of each choice; -1 for one that adapts nothing here. Its values are right only after `refresh`."""
         known = [tuple(names) for names, _, _ in self._tables]
         if known != self._known:
+            self._unload([choice for choice, copy in self._copies.items() if self._find(choice)[0] != copy.modules])
             self._known = known
-            self._unload([choice for choice in self._copies if not self._state(choice)])
         return [self._id(choice, choices) for choice in choices]
 
-    def refresh(self) -> None:
-        """Copies again all that it holds, into the same slots."""
-        for copy in self._copies.values():
-            copy.state = []
-        self.ids(list(self._copies))
+    def refresh(self, choices: Sequence[Choice], period: object, expert_ids: Any, adapter_ids: Any) -> None:
+        """Copies what this call will read, or within a period each adapter whole and once."""
+        copies = [copy for choice in choices if (copy := self._copies.get(choice)) is not None]
+        if period is not None:
+            copies, expert_ids, adapter_ids = [copy for copy in copies if copy.period != period], None, None
+        if not copies:
+            return
+        for copy in copies:
+            for stack in copy.stacks:
+                stack.fill()
+        self._experts._refresh_adapters([copy.id for copy in copies], expert_ids, adapter_ids)
+        for copy in copies:
+            copy.period = period
+
+    def check_captured(self, ids: Mapping[Choice, int]) -> None:
+        """Raises unless these ids still stand for these choices. It follows factors that have only moved."""
+        for choice, id in ids.items():
+            if choice not in self._copies or self._id(choice, list(ids)) != id:
+                refuse_replay(f"adapter {_name_of(choice)} was deleted, replaced, or evicted from a full pool")
 
     def clear(self) -> None:
         self._unload(list(self._copies))
 
-    def _state(self, choice: Choice) -> list[object]:
-        state: list[object] = []
+    def _find(self, choice: Choice) -> tuple[list[Any], list[object]]:
+        """The modules of its factors, and all that says where their values are and what they mean."""
+        modules: list[Any] = []
+        places: list[object] = []
         for (lora_a, lora_b, wrapper), names in zip(self._tables, choice, strict=True):
             for name in names:
                 if name in lora_a:
+                    modules += lora_a[name], lora_b[name]
                     a, b = lora_a[name]._parameters["weight"], lora_b[name]._parameters["weight"]
+                    places += a.data_ptr(), a.shape, a.stride(), a.dtype, b.data_ptr(), b.shape, b.stride(), b.dtype
                     # PEFT may replace the whole table of scalings, or keep them as tensors that it writes to.
-                    state += stamp(a), stamp(b), float(wrapper.scaling[name])
-        return state
+                    scale = wrapper.scaling[name]
+                    places.append((scale.data_ptr(),) if isinstance(scale, torch.Tensor) else scale)
+        return modules, places
 
     def _id(self, choice: Choice, in_use: Sequence[Choice]) -> int:
-        state = self._state(choice)
-        if not state:
-            return -1
-        copy = self._copies.get(choice)
-        if copy is None or copy.state != state:
-            if copy is None and len(self._copies) == self._experts.max_adapters:
-                self._unload([other for other in self._copies if other not in in_use][:1])
-            copy = self._copies[choice] = _Copy(self._load(choice, copy.id if copy else None), state)
+        modules, places = self._find(choice)
+        copy = self._copies.pop(choice, None)
+        if copy is None or copy.modules != modules or copy.places != places:
+            if copy is None and not modules:
+                return -1
+            copy = self._follow(choice, copy, in_use)
+            if copy is None:
+                return -1
+        self._copies[choice] = copy
         return copy.id
 
-    @torch.no_grad()
-    def _load(self, choice: Choice, id: int | None) -> int:
-        targets: dict[str, Lora] = {}
-        for wrapper, names in zip(self._wrappers, choice, strict=True):
-            if present := [name for name in names if name in wrapper.lora_A]:
-                lora = lora_of(wrapper, present, self._layout.transposed)
-                parts = self._layout.split(wrapper.parameter_name, lora.b)
-                targets |= {target: Lora(lora.a, part, lora.scale) for target, part in parts.items()}
+    def _follow(self, choice: Choice, old: _Copy | None, in_use: Sequence[Choice]) -> _Copy | None:
+        modules, places = self._find(choice)
+        self._wait_for_calls()
+        with changing_weights():
+            targets, stacks = self._targets(choice)
+        # A graph that captured the filling of a stack would go on reading the old factors, so its id must end.
+        id = old.id if old is not None and old.modules == modules and not (stacks or old.stacks) else None
+        self._unload([], spare=id)
+        if not modules:
+            return None
+        if id is None and len(self._copies) >= self._experts.max_adapters:
+            idle = [other for other in self._copies if other not in in_use]
+            if not idle:
+                raise InvalidArgumentError(
+                    f"this call needs more than max_adapters={self._experts.max_adapters} adapters; raise that option"
+                )
+            self._unload(idle[:1])
         try:
-            return self._experts.load_adapter(targets, id=id)
+            return _Copy(self._experts._follow_adapter(targets, id=id), modules, places, stacks)
         except Error as error:
-            raise type(error)(f"adapter {', '.join(sorted(set().union(*choice)))}: {error}") from None
+            raise type(error)(f"adapter {_name_of(choice)}: {error}") from None
 
-    def _unload(self, choices: Sequence[Choice]) -> None:
+    def _targets(self, choice: Choice) -> tuple[dict[str, Lora], list[_Stack]]:
+        device = torch.device(self._experts.device)
+        targets: dict[str, Lora] = {}
+        stacks = []
+        for wrapper, names in zip(self._wrappers, choice, strict=True):
+            terms = [factors_of(wrapper, name, self._layout.transposed) for name in names if name in wrapper.lora_A]
+            if not terms:
+                continue
+            a, b, scale = terms[0]
+            if len(terms) > 1 or torch.is_tensor(scale) or {a.device, b.device} != {device}:
+                stacks.append(_Stack(terms, device))
+                a, b, scale = stacks[-1].a, stacks[-1].b, 1.0
+            parts = self._layout.split(wrapper.parameter_name, b)
+            targets |= {target: Lora(a, part, scale) for target, part in parts.items()}
+        return targets, stacks
+
+    def _wait_for_calls(self) -> None:
+        """The pool is about to let go of torch's memory, which a call on another stream may still be copying."""
+        if self._experts._gpu >= 0:
+            wait_for_gpu(self._experts._gpu)
+
+    def _unload(self, choices: Sequence[Choice], spare: int | None = None) -> None:
+        """It also unloads what an error or an interruption has left in the pool."""
+        if choices:
+            self._wait_for_calls()
         for choice in choices:
-            self._experts.unload_adapter(self._copies.pop(choice).id)
+            del self._copies[choice]
+        for id in set(self._experts.adapters) - {spare, *(copy.id for copy in self._copies.values())}:
+            self._experts.unload_adapter(id)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from .._config import Lora
 from .._errors import InvalidArgumentError
 
 
@@ -40,30 +39,14 @@ def check_mixable(wrappers: Sequence[Any]) -> None:
             raise InvalidArgumentError("adapter_names: an adapter is merged; call unmerge_adapter first")
 
 
-def hooked_names(wrapper: Any, *, unhook: bool = False) -> Sequence[str] | None:
-    """The `adapter_names` that PEFT's hooks would pass to the wrapper now."""
-    names = None
-    for key, hook in list(wrapper._forward_pre_hooks.items()):
-        if "adapter_names" in getattr(hook, "keywords", ()):
-            names = hook.keywords["adapter_names"]
-            if unhook:
-                del wrapper._forward_pre_hooks[key]
-    return names
-
-
-def lora_of(wrapper: Any, names: Sequence[str], transposed: bool) -> Lora:
-    """The sum of these adapters' updates, for a parameter that is [E, in, out] if `transposed`."""
-    terms: list[Any] = []
-    for name in names:
-        a = wrapper.lora_A[name].weight.detach().unflatten(0, (wrapper.num_experts, -1))
-        b = wrapper.lora_B[name].weight.detach().unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-        # PEFT adds B A to the parameter as it is stored if it has swapped its features, and else the transpose.
-        if wrapper._did_swap_in_out_features == transposed:
-            a, b = b.mT, a.mT
-        terms.append((a, b, wrapper.scaling[name]))
-    if len(terms) == 1:
-        return Lora(*terms[0])
-    return Lora(torch.cat([a for a, _, _ in terms], 1), torch.cat([scale * b for _, b, scale in terms], 2))
+def factors_of(wrapper: Any, name: str, transposed: bool) -> tuple[Any, Any, Any]:
+    """Views of an adapter's A and B, and its scale, for a parameter that is [E, in, out] if `transposed`."""
+    a = wrapper.lora_A[name].weight.detach().unflatten(0, (wrapper.num_experts, -1))
+    b = wrapper.lora_B[name].weight.detach().unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    # PEFT adds B A to the parameter as it is stored if it has swapped its features, and else the transpose.
+    if wrapper._did_swap_in_out_features == transposed:
+        a, b = b.mT, a.mT
+    return a, b, wrapper.scaling[name]
 
 
 def run_for_each_adapter(wrappers: Sequence[Any], names: Sequence[str], run: Callable[[], Any]) -> Any:

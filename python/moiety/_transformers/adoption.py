@@ -1,0 +1,154 @@
+"""Gives a model's modules their entries, and puts the methods that generate, switch or change within its turn."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._errors import InvalidArgumentError, UnsupportedError
+from .entries import Entry
+from .generating import generate, generate_batch, init_continuous_batching
+from .names import BASE, check_list
+from .peft_layers import children_of, is_peft, is_peft_layer, modules_under
+from .rollback import undone_on_failure
+from .switching import active_adapters, disable_adapter, follow_active, set_adapter, within
+from .turn import Turn, Use
+from .weights import has_interface
+
+_Handlers = dict[str, Callable[..., Any]]
+_PEFT_HOOKS = "_enable_peft_forward_hooks"
+_PEFT_MODELS = ("PeftModel", "PeftMixedModel", "BaseTuner")
+
+
+@torch.compiler.disable
+def _change(name: str, entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    model, turn = entry.module, entry.turn
+    if turn.local.changing:
+        return method(*arguments, **keywords)
+
+    def change() -> Any:
+        before = active_adapters(model) or set()
+        try:
+            with undone_on_failure(model, name, arguments, keywords):
+                return method(*arguments, **keywords)
+        finally:
+            adopt(model, turn)
+            follow_active(model, turn, before, deleting=name == "delete_adapter")
+
+    return turn.run(Use.CHANGE, change)
+
+
+@torch.compiler.disable
+def _take_names(entry: Entry, keywords: dict[str, Any]) -> None:
+    """PEFT would pass them by hooks on its layers, which are there for all threads, and which stay if a call raises."""
+    model, names = entry.module, keywords["adapter_names"]
+    tuner = model.base_model if is_peft(model, "PeftModel") else model
+    check_list(names)
+    if type(tuner).__name__ not in ("LoraModel", "GloraModel", "RoadModel"):
+        raise UnsupportedError(f"adapter_names: PEFT cannot mix the adapters of a {type(tuner).__name__}")
+    if type(model).__name__ != "LoraModel":
+        return
+    if model.training:
+        raise InvalidArgumentError("adapter_names: the model is in training mode; call eval() first")
+    if unknown := [name for name in names if name != BASE and name not in model.peft_config]:
+        raise InvalidArgumentError(f"adapter_names: {unknown[0]!r} is a non-existing adapter")
+    adopt(model, entry.turn)  # PEFT's functions may have added layers
+    beams = keywords.get("num_beams")
+    entry.turn.local.set_names(keywords.pop("adapter_names"), beams if isinstance(beams, int) else 1)
+
+
+@contextmanager
+def _with_names(entry: Entry, method: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[None]:
+    named = keywords.get("adapter_names") is not None
+    with entry.turn.taken(Use.HOLD, named):
+        if named:
+            _take_names(entry, keywords)
+        hooks = method(*arguments, **keywords)
+        hooks.__enter__()
+        try:
+            yield
+        finally:
+            hooks.__exit__(None, None, None)  # PEFT removes its other hooks only if it sees no exception
+
+
+def _peft_hooks(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    if keywords.get("adapter_names") is None and keywords.get("alora_offsets") is None:
+        return method(*arguments, **keywords)
+    return _with_names(entry, method, arguments, keywords)
+
+
+_SWITCHES = ("disable_adapters", "enable_adapters", "disable_adapter_layers", "enable_adapter_layers")
+_CHANGES = (
+    *("add_adapter", "add_weighted_adapter", "delete_adapter", "inject_adapter", "load_adapter", "load_state_dict"),
+    *("merge_adapter", "merge_and_unload", "unload", "unmerge_adapter", "resize_token_embeddings", "_apply"),
+)
+_COMMON: _Handlers = {
+    "generate": generate,
+    "generate_batch": generate_batch,
+    "init_continuous_batching": init_continuous_batching,
+    "set_adapter": set_adapter,
+    "disable_adapter": disable_adapter,
+    **dict.fromkeys(_SWITCHES, partial(within, Use.SWITCH)),
+    **dict.fromkeys(("state_dict", "save_pretrained"), partial(within, Use.HOLD)),
+}
+# A model from `load_model` takes the turn for its adapters' changes by itself, once it has read their files.
+_LOADED: _Handlers = {**_COMMON, "load_state_dict": partial(within, Use.CHANGE)}
+_HANDLERS: _Handlers = {**_COMMON, _PEFT_HOOKS: _peft_hooks, **{name: partial(_change, name) for name in _CHANGES}}
+
+
+def _replace_methods(entry: Entry, handlers: _Handlers) -> None:
+    for name, handler in handlers.items():
+        if hasattr(type(entry.module), name):
+            entry.replace(name, handler)
+
+
+def _adopt(module: Any, turn: Turn, handlers: _Handlers) -> bool:
+    """Returns whether the module is or holds a model of PEFT, to which it may pass `adapter_names`."""
+    takes_names = is_peft(module, *_PEFT_MODELS)
+    is_model = takes_names or hasattr(type(module), "load_adapter")
+    for child in children_of(module):
+        takes_names |= _adopt(child, turn, handlers)
+    is_container = type(module).forward is torch.nn.Module.forward
+    if is_model or (module._modules and not is_container) or has_interface(module) or Entry.find(module):
+        entry = Entry.of(module, turn)
+        entry.takes_names |= takes_names
+        if is_model:
+            _replace_methods(entry, handlers)
+    return takes_names
+
+
+def adopt(model: Any, turn: Turn) -> None:
+    _adopt(model, turn, _LOADED if turn.is_loaded else _HANDLERS)
+    if (parameter := next(model.parameters(), None)) is not None:
+        turn.uses_device(parameter.device)
+
+
+def turn_of(model: Any) -> Turn | None:
+    return next((entry.turn for entry in map(Entry.find, modules_under(model)) if entry is not None), None)
+
+
+def peft_models_around(model: Any) -> list[Any]:
+    """Those that hold `model`. It has no reference to them, but calls with `adapter_names` begin there."""
+    modules = list(modules_under(model))
+    if not any(map(is_peft_layer, modules)) or any(is_peft(module, "PeftModel") for module in modules):
+        return []
+    base = sys.modules["peft"].PeftModel
+    instances = (it for it in gc.get_referrers(base, *base.__subclasses__()) if issubclass(type(it), base))
+    return [it for it in instances if "_modules" in vars(it) and any(inner is model for inner in modules_under(it))]
+
+
+def adopt_wrapper(wrapper: Any, inner: Any, by_interface: bool) -> None:
+    """PEFT is wrapping a model, which torch has told us before `inner` is the wrapper's child."""
+    turn = turn_of(inner)
+    if not is_peft(wrapper, *_PEFT_MODELS) or (turn.is_loaded if turn else not by_interface):
+        return
+    turn = turn or Turn()
+    with turn.taken(Use.HOLD):
+        adopt(inner, turn)
+        adopt(wrapper, turn)

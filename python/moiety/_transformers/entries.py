@@ -1,0 +1,139 @@
+"""Makes every way into a model's modules take the model's turn, and gives PEFT's layers the call's adapter names.
+
+An entry stands in for `_call_impl`, which `Module.__call__` looks up on the object. So the turn covers a module's hooks
+too, and `forward` stays free for the libraries that replace it or read its signature.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._errors import InvalidArgumentError
+from .._graphs import is_capturing
+from .peft_layers import CapturedLayer, is_peft, is_peft_layer
+from .turn import Turn, Use, runs_around_compiled_code
+
+_ATTRIBUTE = "_moiety_entry"
+FINDS_NAMES = "_moiety_finds_names"
+"""True on a layer of PEFT that reads the call's names from the turn, and is not to be passed them."""
+
+
+class Method:
+    """Stands for a method of one module. `handler` gets the module's entry, the method, and the arguments."""
+
+    def __init__(self, entry: Entry, name: str, handler: Callable[..., Any]) -> None:
+        self._entry, self._name, self._handler = entry, name, handler
+        self.replaced = vars(entry.module).get(name)
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self._entry.module
+        return partial(getattr(type(module), self._name), module) if self.replaced is None else self.replaced
+
+    @runs_around_compiled_code
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._handler(self._entry, self._unwrapped, *arguments, **keywords)
+
+    @runs_around_compiled_code
+    def _unwrapped(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*arguments, **keywords)
+        module = self._entry.module
+        return getattr(type(module), self._name)(module, *arguments, **keywords)
+
+
+class Entry:
+    def __init__(self, module: Any, turn: Turn) -> None:
+        self.module, self.turn = module, turn
+        self.takes_names = False
+        self._is_adapted = is_peft_layer(module)
+        self._mixes = is_peft(module, "LoraLayer", "AuxiliaryTrainingWrapper")
+        self._parametrizes = is_peft(module, "ParamWrapper")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.turn.modules.add(self.module)
+
+    @staticmethod
+    def find(module: Any) -> Entry | None:
+        found: Entry | None = vars(module).get(_ATTRIBUTE)
+        return found
+
+    @staticmethod
+    def of(module: Any, turn: Turn | None = None) -> Entry:
+        """The module's entry, which it gets if it has none. From now on it takes `turn`, if one is given."""
+        entry = Entry.find(module)
+        if entry is None:
+            entry = vars(module).setdefault(_ATTRIBUTE, Entry(module, turn or Turn()))
+        if "_call_impl" not in vars(module):
+            if vars(module).get("_compiled_call_impl") is not None:  # it was made from the class's `_call_impl`
+                entry.replace("_compiled_call_impl", Entry.enter)
+            vars(module)["_call_impl"] = entry.call
+        entry.turn = turn or entry.turn
+        entry.turn.modules.add(module)
+        return entry
+
+    def replace(self, name: str, handler: Callable[..., Any]) -> None:
+        if not isinstance(vars(self.module).get(name), Method):
+            vars(self.module)[name] = Method(self, name, handler)
+
+    def remove(self) -> None:
+        members = vars(self.module)
+        for name, member in list(members.items()):
+            if isinstance(member, Method) and member.replaced is not None:
+                members[name] = member.replaced
+            elif isinstance(member, Method) or name in (_ATTRIBUTE, "_call_impl"):
+                del members[name]
+        self.turn.modules.discard(self.module)
+
+    @runs_around_compiled_code
+    def call(self, /, *arguments: Any, **keywords: Any) -> Any:
+        module = self.module
+        return self.enter(partial(type(module)._call_impl, module), *arguments, **keywords)
+
+    @runs_around_compiled_code
+    def is_named(self, keywords: dict[str, Any]) -> bool:
+        """transformers' modules take any keyword, and would ignore this one."""
+        if keywords.get("adapter_names") is None:
+            return False
+        if not (self.takes_names or self._is_adapted):
+            raise InvalidArgumentError(
+                f"adapter_names: {type(self.module).__name__} does not take it; call a PeftModel, or the model that "
+                "moiety.load_model returned"
+            )
+        return True
+
+    @runs_around_compiled_code
+    def enter(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        named, local = "adapter_names" in keywords and self.is_named(keywords), self.turn.local
+        traced = torch.compiler.is_dynamo_compiling()
+        if not (traced or local.calling):
+            return self.turn.run(Use.CALL, partial(self.enter, method, *arguments, **keywords), named)
+        if not self._is_adapted:
+            return method(*arguments, **keywords)
+        if not getattr(self.module, FINDS_NAMES, False):
+            if self._mixes and local.name_count and not named:
+                x = arguments[0] if arguments else next(iter(keywords.values()))
+                keywords["adapter_names"] = local.names_of(x.shape[0])
+            if not traced and is_capturing():
+                self.guard_graph(keywords.get("adapter_names"))
+        if traced or not self._parametrizes:
+            return method(*arguments, **keywords)
+        with self.turn.unfinished:  # PEFT's own code adds an adapter to the weights while it runs
+            return method(*arguments, **keywords)
+
+    def guard_graph(self, names: Sequence[str] | None) -> None:
+        used = frozenset(self.module.active_adapters if names is None else names)
+        self.turn.guard((self, used), CapturedLayer(self.module, used).check)
+
+
+def guard_compiled_layers(turn: Turn) -> None:
+    """Compiled code has left out the entries of PEFT's layers, so they cannot guard a graph that captures it."""
+    with turn.taken(Use.REPLAY):
+        for module in turn.modules:
+            if is_peft_layer(module) and not getattr(module, FINDS_NAMES, False):
+                Entry.of(module).guard_graph(turn.local.names)

@@ -1,0 +1,47 @@
+"""Undoes a load of PEFT's or torch's that fails halfway. Both write what fits, and only then raise."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def _argument(arguments: tuple[Any, ...], keywords: dict[str, Any], position: int, name: str) -> Any:
+    return arguments[position] if len(arguments) > position else keywords.get(name)
+
+
+def _written(model: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:
+    """The adapters' parameters that this call may write. The base weights are too large to keep a copy of."""
+    if method == "load_adapter":
+        adapter = _argument(arguments, keywords, 1, "adapter_name") or "default"
+        keys = [key for key, _ in model.named_parameters() if adapter in key.split(".")]
+    elif method == "load_state_dict":
+        state = _argument(arguments, keywords, 0, "state_dict") or ()
+        keys = [key for key, _ in model.named_parameters() if key in state]
+    else:
+        return []
+    return [key for key in keys if any(part in key for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))]
+
+
+@contextmanager
+def undone_on_failure(model: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Iterator[None]:
+    adapters = set(getattr(model, "peft_config", ()))
+    saved = []
+    for key in _written(model, method, arguments, keywords):
+        path, _, name = key.rpartition(".")
+        table = model.get_submodule(path)._parameters
+        saved.append((table, name, table[name], table[name].detach().clone()))
+    try:
+        yield
+    except BaseException:
+        with torch.inference_mode():  # in which any tensor can be written
+            for table, name, parameter, values in saved:
+                table[name] = parameter
+                parameter.copy_(values)
+        if method == "load_adapter":  # a new name would stay, for an adapter that does nothing
+            for adapter in set(getattr(model, "peft_config", ())) - adapters:
+                model.delete_adapter(adapter)
+        raise
