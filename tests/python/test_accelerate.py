@@ -273,6 +273,20 @@ def test_a_diverged_adapter_harms_only_its_own_sequences(pair):
     assert torch.equal(after[[0, 1, 3]], before[[0, 1, 3]])
 
 
+def test_an_adapter_whose_memory_is_freed_and_comes_back(pair):
+    reference, model = pair
+    factors = [(factor, factor.detach().clone()) for factor in expert_factors(model, "blue")]
+    for factor, _ in factors:
+        factor.untyped_storage().resize_(0)
+    assert_close(logits(model), logits(reference))
+    with pytest.raises((moiety.Error, RuntimeError)):
+        logits(model, adapter_names=NAMES)
+    for factor, values in factors:
+        factor.untyped_storage().resize_(values.nbytes)
+        factor.data.copy_(values)
+    assert_close(logits(model, adapter_names=NAMES), one_at_a_time(reference, logits))
+
+
 def test_a_new_adapter_under_a_deleted_ones_name(pair, other_adapter, calls):
     reference, model = pair
     logits(model)

@@ -65,6 +65,8 @@ class Slots:
 
     def ids(self, choices: Sequence[Choice]) -> list[int]:
         """The id of each choice; -1 for one that adapts nothing here. Its values are right only after `refresh`."""
+        if len(held := self._experts.adapters) != len(self._copies):  # the pool drops one whose memory was freed
+            self._copies = {choice: copy for choice, copy in self._copies.items() if copy.id in held}
         known = [tuple(names) for names, _, _ in self._tables]
         if known != self._known:
             self._unload([choice for choice, copy in self._copies.items() if self._find(choice)[0] != copy.modules])
