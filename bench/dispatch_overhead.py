@@ -6,6 +6,9 @@ as they would from 32 ranks with as many tokens each.
 
 from __future__ import annotations
 
+import functools
+import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +21,7 @@ import moiety
 
 EXPERTS, HIDDEN, WIDTH, RANK, ADAPTERS, ROUNDS = 8, 7168, 2048, 16, 8, 30
 WAYS: dict[str, dict[str, Any]] = {
+    "standard": {"capacity": 0},
     "all_gather": {"dispatcher": "all_gather"},
     "all_to_all": {"dispatcher": "all_to_all"},
     "low_latency": {"dispatcher": "low_latency"},
@@ -36,6 +40,17 @@ class Step:
 def random(*shape: int) -> torch.Tensor:
     values: torch.Tensor = torch.randn(shape, device="cuda") / shape[-1] ** 0.5
     return values.bfloat16()
+
+
+def host_us(call: Callable[[], object]) -> float:
+    """The time for which a call outside a graph keeps the host."""
+    times = []
+    for _ in range(ROUNDS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e6
 
 
 def measure(tokens: int) -> None:
@@ -59,13 +74,14 @@ def measure(tokens: int) -> None:
         return Step(layer, replay, output)
 
     alone = step()
-    steps = [step(expert_group=dist.group.WORLD, capacity=tokens, **options) for options in WAYS.values()]
+    steps = [step(expert_group=dist.group.WORLD, **{"capacity": tokens, **options}) for options in WAYS.values()]
     baseline, *times = interleaved_medians([alone, *steps], ROUNDS)
     print(f"{tokens} tokens: {baseline:.0f} µs without a group")
     for name, each, time_us in zip(WAYS, steps, times, strict=True):
         if not torch.dist(each.output, alone.output) < (0.1 if "fp8" in name else 0.01) * alone.output.norm():
             raise WrongResult(f"{name} differs from the layer without a group")
-        print(f"  {name:<18}{time_us - baseline:+6.0f} µs")
+        eager = host_us(functools.partial(each.layer, x, ids))
+        print(f"  {name:<18}{time_us - baseline:+6.0f} µs; without a graph, {eager:.0f} µs on the host")
 
 
 if __name__ == "__main__":

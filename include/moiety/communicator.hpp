@@ -14,6 +14,10 @@
 
 namespace moiety {
 
+namespace detail {
+class GroupState;
+}
+
 /// Bytes on the communicator's device. Those between two ranks are matched in order, and must agree in size.
 struct Message {
   int peer = 0;
@@ -34,6 +38,9 @@ class Communicator {
   int rank() const { return rank_; }
   int size() const { return size_; }
   Device device() const { return device_; }
+  /// Whether a transfer makes the host wait for its stream, as one through the host's memory does. Layers then learn
+  /// that the ranks differ before they send anything else, so the transport never gets messages that do not match.
+  virtual bool synchronous() const { return device_.kind == DeviceKind::kCpu; }
 
   /// A message may be empty, or for this rank.
   Ticket start_exchange(std::span<const Message> sends, std::span<const Message> receives, Stream stream);
@@ -45,7 +52,8 @@ class Communicator {
 
   /// Ends the transfers that are under way. Later calls throw, with the first reason that was given.
   void abort(const std::string& reason) noexcept;
-  /// Throws if a transfer has failed, as one on a GPU may long after its call has returned.
+  /// Throws if a transfer has failed or the ranks are out of step. A GPU may find that long after its call has
+  /// returned.
   void check() const;
 
  protected:
@@ -57,6 +65,8 @@ class Communicator {
   virtual void on_abort() noexcept {}
 
  private:
+  friend class detail::GroupState;
+
   template <class Step>
   auto guarded(Step step);
 
@@ -65,6 +75,8 @@ class Communicator {
   Device device_;
   mutable std::mutex failure_mutex_;
   std::string failure_;
+  mutable std::once_flag state_made_;
+  mutable std::shared_ptr<detail::GroupState> state_;  // set under `failure_mutex_`
 };
 
 inline constexpr std::chrono::duration<double> kDefaultTimeout = std::chrono::minutes(5);

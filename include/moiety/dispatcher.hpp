@@ -47,9 +47,11 @@ struct DispatchCall {
   Allocate allocate;
   /// Runs this rank's experts on rows with ids, of which it skips those that are elsewhere, or on masked slabs.
   std::function<void(const Batch&)> run_experts;
+  bool over_capacity = false;  ///< for "auto": some rank has more tokens than the capacity
 };
 
-/// One batch on its way. Each function is called once, in this order; those of other batches may come between.
+/// One batch on its way. The layer makes sure that all ranks are at the same step. Each function is called once, in
+/// this order; those of other batches may come between.
 class Trip {
  public:
   virtual ~Trip() = default;

@@ -30,7 +30,7 @@ struct Options {
   std::size_t max_workspace_bytes = 0;
   /// Shards the routed experts' adapters fully, over the ranks that hold the slices of these experts: each keeps a
   /// slice of gate's and up's A, by rank, and of down's B, by output. A forward then has two all-reduces, so these
-  /// ranks must make the same calls.
+  /// ranks make their layers in one order, and then the same calls. Each call checks that.
   std::shared_ptr<Communicator> adapter_group;
 };
 

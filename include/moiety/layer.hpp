@@ -16,8 +16,9 @@
 namespace moiety {
 
 namespace detail {
+struct Copies;
 struct Failure;
-}
+}  // namespace detail
 
 /// Slice `index` of `count` nearly equal ones.
 struct Shard {
@@ -145,6 +146,7 @@ class Layer {
   std::size_t copied_bytes() const;
 
  private:
+  friend struct detail::Copies;
   friend struct detail::Failure;
   struct Impl;
   explicit Layer(std::unique_ptr<Impl> impl);

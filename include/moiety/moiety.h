@@ -213,6 +213,10 @@ typedef struct moiety_transport {
   moiety_status (*wait)(void* user, int64_t ticket, moiety_stream stream);
   void (*abort)(void* user);
   void (*release)(void* user);
+  /** On a GPU, set it if `exchange` waits for its stream. Layers then send nothing more once the ranks differ.
+   * Otherwise the transport may then be given messages that do not match, and must fail without harm. */
+  int32_t synchronous;
+  int32_t reserved;
 } moiety_transport;
 void moiety_transport_init(moiety_transport* transport, size_t struct_size);
 moiety_status moiety_communicator_create(const moiety_transport* transport, moiety_communicator** communicator);

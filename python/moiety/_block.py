@@ -233,7 +233,10 @@ class Block(Generic[NativeT]):
     def _follow_arrays(self) -> None:
         self._check_places()
         if self._weight_writes.have_happened():
-            self.weights_changed()
+            self._follow_writes()
+
+    def _follow_writes(self) -> None:
+        self.weights_changed()
 
     def _check_places(self) -> None:
         self._weights.check()

@@ -9,7 +9,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from . import _native
 from ._arrays import current_stream
@@ -24,6 +24,8 @@ _TAG = 0x6D6F  # keeps these messages apart from the program's own
 class _TorchTransport:
     """What `_native.Communicator.over` calls. A group that cannot reach a GPU's memory gets copies on the host."""
 
+    _on_gpus: ClassVar[weakref.WeakSet[_TorchTransport]] = weakref.WeakSet()
+
     def __init__(self, group: Any, device: str, through_host: bool, timeout: float) -> None:
         self._torch, self._dist = importlib.import_module("torch"), importlib.import_module("torch.distributed")
         self._group = weakref.ref(group)  # so that destroying the group also frees this
@@ -32,6 +34,8 @@ class _TorchTransport:
         self._through_host, self._timeout = through_host, timeout
         self._tickets = itertools.count()
         self._pending: dict[int, tuple[list[Any], list[tuple[Any, Any]]]] = {}  # works, and the copies that follow them
+        if not through_host:
+            self._on_gpus.add(self)
 
     def _live_group(self) -> Any:
         if (group := self._group()) is None:
@@ -44,6 +48,14 @@ class _TorchTransport:
         cuda = self._torch.cuda
         return cuda.stream(cuda.ExternalStream(stream, self._gpu) if stream else cuda.default_stream(self._gpu))
 
+    def _follow_other_groups(self) -> None:
+        """Two groups' NCCL kernels may deadlock unless all GPUs run them in one order. Only the stream waits here."""
+        for other in list(self._on_gpus):
+            if other is not self and other._gpu == self._gpu and not self._through_host:
+                for works, _ in list(other._pending.values()):
+                    for work in works:
+                        work.wait()
+
     def _ticket(self, works: list[Any], copies: list[tuple[Any, Any]]) -> int:
         ticket = next(self._tickets)
         self._pending[ticket] = (works, copies)
@@ -52,6 +64,7 @@ class _TorchTransport:
     def exchange(self, sends: _Messages, receives: _Messages, stream: int) -> int:
         dist, group = self._dist, self._live_group()
         with self._on(stream):
+            self._follow_other_groups()
             own = [[view.torch() for peer, view in side if peer == self._rank] for side in (receives, sends)]
             for to, source in zip(*own, strict=True):
                 to.copy_(source)
@@ -69,6 +82,7 @@ class _TorchTransport:
 
     def all_reduce(self, values: _native.View, stream: int) -> int:
         with self._on(stream):
+            self._follow_other_groups()
             given = values.torch()
             if not self._through_host:
                 return self._ticket([self._live_group().allreduce([given])], [])
@@ -165,7 +179,7 @@ class Communicator:
             raise UnsupportedError(nccl_id)
         else:
             over = _TorchTransport(group, name, through_host, timeout)
-            self._native = _native.Communicator.over(over, group.rank(), group.size(), name)
+            self._native = _native.Communicator.over(over, group.rank(), group.size(), name, through_host)
         self._native.group = weakref.ref(group)
         self.transport: Transport = "nccl" if isinstance(nccl_id, bytes) else "torch"
 
@@ -182,7 +196,7 @@ class Communicator:
         return self._native.device
 
     def check(self) -> None:
-        """Raises `CommunicationError` if a transfer has failed, as one in a replayed graph may. It does not wait."""
+        """Raises `CommunicationError` if a transfer has failed or the ranks are out of step. It does not wait."""
         self._native.check()
 
 

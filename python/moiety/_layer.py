@@ -108,8 +108,9 @@ class Layer(Block[_native.Layer]):
             native_options = self._ranks.options_to_native(
                 options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
             )
-        wait_for(arrays)
-        self._adopt(_native.Layer.create(native_config, arrays, native_options), arrays, native_options)
+            wait_for(arrays)
+            native = _native.Layer.create(native_config, arrays, native_options)
+        self._adopt(native, arrays, native_options)
 
     def _adopt(self, native: _native.Layer, weights: Mapping[str, Any], options: object) -> None:
         self._config = LayerConfig(
@@ -158,9 +159,8 @@ class Layer(Block[_native.Layer]):
             device_name, layer = _device_name(device), operator.index(layer)
             dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
             folder = model_folder(source, layer, revision, subfolder)
-        self._adopt(
-            _native.Layer.read(folder, layer, device_name, dtype_number, no_combine, native_options), {}, native_options
-        )
+            native = _native.Layer.read(folder, layer, device_name, dtype_number, no_combine, native_options)
+        self._adopt(native, {}, native_options)
         return self
 
     @property
@@ -197,41 +197,26 @@ class Layer(Block[_native.Layer]):
 
         It is a PEFT folder, a hub name, what `read_adapter` returned, or a mapping from targets to `Lora`. Where a
         fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
-        `columns` and `gate_up` override that. If it raises, nothing has changed; but with groups the warning comes
-        after the change.
+        `columns` and `gate_up` override that. If it raises, nothing has changed.
         """
-        if isinstance(adapter, (str, os.PathLike)):
-            with self._ranks.together(self._stream()):
-                layout = layout_to_native(orientation, columns, gate_up)
-                folder = adapter_folder(adapter, revision, subfolder)
-            if not self._ranks.groups:
-                return super().load_adapter(self._read_adapter(folder, layout), id=id)
-            notes: list[str] = []
-
-            def load() -> int:  # in one step, so that the ranks compare their files
-                loaded, notes[:] = self._native.load_folder(folder, id, layout, self._stream())
-                return loaded
-
-            id = self._loans.change(load)
-            _warn_of(notes, stacklevel=3)
-            return id
         with self._ranks.together(self._stream()):
-            if revision or subfolder or orientation or columns or gate_up:
-                raise InvalidArgumentError(
-                    "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
-                )
-            part = self._own_part(adapter)
-            if self._ranks.groups:
-                super().adapter_bytes(part)  # raises what the arrays' conversion would
-        return super().load_adapter(part, id=id)
+            if not isinstance(adapter, (str, os.PathLike)):
+                if revision or subfolder or orientation or columns or gate_up:
+                    raise InvalidArgumentError(
+                        "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
+                    )
+                return super().load_adapter(self._own_part(adapter), id=id)
+            layout = layout_to_native(orientation, columns, gate_up)
+            folder = adapter_folder(adapter, revision, subfolder)
+            return super().load_adapter(self._read_adapter(folder, layout), id=id)
 
     def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
-        if self._ranks.groups:
-            with self._ranks.together(self._stream()):
-                super().adapter_bytes(adapter)
-                if check_finite:
-                    _native.check_finite(adapter_to_native(adapter), self._stream())
-        super().attach_adapter(id, adapter, check_finite=check_finite and not self._ranks.groups)
+        with self._ranks.together(self._stream()):
+            super().attach_adapter(id, adapter, check_finite=check_finite)
+
+    def unload_adapter(self, id: int, /) -> None:
+        with self._ranks.together(self._stream()):
+            super().unload_adapter(id)
 
     def adapter_bytes(self, adapter: Adapter | None = None) -> int:
         return super().adapter_bytes(None if adapter is None else self._own_part(adapter))
@@ -293,18 +278,8 @@ class Layer(Block[_native.Layer]):
         """
         in_steps = bool(self._ranks.groups) and not (hasattr(x, "is_cuda") and kind_of(x, "x").is_tracing())
         if in_steps or self._ranks.scatters or token_counts is not None:
-            return self.dispatch(
-                x,
-                adapter_ids,
-                out=out,
-                adapter_enabled=adapter_enabled,
-                adapter_ranks=adapter_ranks,
-                router_logits=router_logits,
-                replay=replay,
-                record=record,
-                workspace=workspace,
-                token_counts=token_counts,
-            ).combine()
+            batch = (adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
+            return self._start(True, x, batch, router_logits, record, token_counts, out).combine()
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
         arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
@@ -330,30 +305,46 @@ class Layer(Block[_native.Layer]):
         token_counts: Sequence[int] | None = None,
     ) -> PendingCall[ArrayT]:
         """The first step of a call: it routes, and starts to send the tokens. The result has the other two."""
+        batch = (adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
+        return self._start(False, x, batch, router_logits, record, token_counts, out)
+
+    def _start(
+        self,
+        whole: bool,
+        x: ArrayT,
+        batch: tuple[Ids | int | Requests | None, Ids | None, Ids | None, Routing | None, Array | None],
+        router_logits: Array | None,
+        record: Routing | None,
+        token_counts: Sequence[int] | None,
+        out: ArrayT | None,
+    ) -> PendingCall[ArrayT]:
+        """Runs the first step of a call or, with `whole`, all three, for which the ranks exchange fewer headers."""
+        with self._ranks.together(self._stream()):
+            stream = self._begin_call()  # if this fails, the layer is not fit to serve the other ranks either
         kind: Kind = NUMPY
         try:
             kind = kind_of(x, "x")
             x = kind.floats(x, "x")
-            arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
+            arrays = self._arrays(x, *batch)
             arrays |= self._router_arrays(router_logits, record)
             counts = self._ranks.token_counts(token_counts, math.prod(x.shape[:-1]))
             if self._ranks.scatters and out is None:
                 out = kind.empty(x, (counts[self._ranks.rank], x.shape[-1]))
             output: ArrayT = self._output(kind, x, out)
-            steps = self._native.prepare_steps(arrays | {"output": output}, counts, self._begin_call())
+            steps = self._native.prepare_steps(arrays | {"output": output}, counts, stream)
         except Exception as error:
             if not self._ranks.groups:
                 raise
-            return self._decline(error, kind, x)
-        steps.dispatch()
+            return self._decline(error, kind, x, whole)
+        steps.dispatch(whole)
         return PendingCall(self, steps, output)
 
-    def _decline(self, error: Exception, kind: Kind, x: ArrayT) -> PendingCall[ArrayT]:
+    def _decline(self, error: Exception, kind: Kind, x: ArrayT, whole: bool) -> PendingCall[ArrayT]:
         """The other ranks are making this call, so this one must serve their tokens or tell them."""
         no_tokens = kind.empty(x, (0, self.hidden_size), "float32")
         steps = self._native.prepare_steps({"input": no_tokens}, [], self._stream())
         try:
-            steps.decline(reason_of(error))
+            steps.decline(reason_of(error), whole)
         except InvalidArgumentError:
             raise error from None
         return PendingCall(self, steps, x, error)
@@ -406,6 +397,11 @@ class Layer(Block[_native.Layer]):
         stream = self._stream()
         with nullcontext() if self._tie_to_graph(stream) else self._weight_writes.following():
             self._native.update_weights(dict(weights), stream)
+
+    def _follow_writes(self) -> None:
+        """Only the ranks that keep copies notice a write, so it is no update of the kind that all ranks count."""
+        with self._weight_writes.following():
+            self._native.follow_writes(self._stream())
 
     def __repr__(self) -> str:
         return (

@@ -75,11 +75,12 @@ class Ranks:
 
     @contextlib.contextmanager
     def together(self, stream: int = 0) -> Iterator[None]:
-        """For what comes before a collective step. If it raises, the other ranks' step does too."""
+        """For a collective step. If it raises before the other ranks have heard from this one, theirs does too."""
+        sent = _native.headers_sent()
         try:
             yield
         except Exception as error:
-            if self.groups:
+            if self.groups and _native.headers_sent() == sent:
                 _native.report_failure(self.groups, reason_of(error), stream)
             raise
 

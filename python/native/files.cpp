@@ -36,15 +36,6 @@ nb::list decode_all(const std::vector<std::string>& notes) {
   return decoded;
 }
 
-nb::tuple load_folder(Bound<Layer>& self, const Path& folder, std::optional<int> id, const LayoutNumbers& layout,
-                      std::uintptr_t stream) {
-  const LoadedAdapter loaded = [&] {
-    const Unlocked unlocked;
-    return self.level.load_adapter(folder, id, to_layout(layout), to_stream(stream));
-  }();
-  return nb::make_tuple(loaded.id, decode_all(loaded.notes));
-}
-
 nb::tuple read_dense(const Path& folder, int dtype) {
   const detail::DenseWeights weights = [&] {
     const Unlocked unlocked;
@@ -61,8 +52,7 @@ nb::tuple read_dense(const Path& folder, int dtype) {
 }  // namespace
 
 void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
-  layer.def("read_adapter", read_adapter)
-      .def("load_folder", load_folder, nb::arg(), nb::arg().none(), nb::arg(), nb::arg());
+  layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
   module.def("files_for_layer", files_for_layer);

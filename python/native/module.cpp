@@ -13,6 +13,7 @@
 #include "bound.hpp"
 #include "callbacks.hpp"
 #include "files.hpp"
+#include "moiety/detail/copies.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
 #include "parallel.hpp"
@@ -228,6 +229,10 @@ nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
           nb::keep_alive<0, 1>())
       .def("part_of", part_of)
       .def("update_weights", update_weights)
+      .def(
+          "follow_writes",
+          [](Self& self, std::uintptr_t stream) { detail::Copies::follow(self.level, to_stream(stream)); },
+          nb::call_guard<Unlocked>())
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
       .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })
       .def_prop_ro("experts_config", [](const Self& self) { return to_dict(self.level.config().experts); })

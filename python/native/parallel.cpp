@@ -35,8 +35,10 @@ class Held {
 
 class PythonCommunicator final : public Communicator {
  public:
-  PythonCommunicator(nb::object transport, int rank, int size, Device device)
-      : Communicator(rank, size, device), transport_(std::move(transport)) {}
+  PythonCommunicator(nb::object transport, int rank, int size, Device device, bool synchronous)
+      : Communicator(rank, size, device), transport_(std::move(transport)), synchronous_(synchronous) {}
+
+  bool synchronous() const override { return synchronous_; }
 
  protected:
   Ticket on_exchange(std::span<const Message> sends, std::span<const Message> receives, Stream stream) override {
@@ -78,6 +80,7 @@ class PythonCommunicator final : public Communicator {
   }
 
   Held transport_;
+  bool synchronous_;
 };
 
 /// How a dispatcher written in Python reaches the experts.
@@ -135,9 +138,9 @@ void bind_communicator(nb::module_& module) {
   using Shared = std::shared_ptr<Communicator>;
   nb::class_<Communicator>(module, "Communicator", nb::dynamic_attr())
       .def_static("over",
-                  [](nb::object transport, int rank, int size, const std::string& device) -> Shared {
-                    return std::make_shared<PythonCommunicator>(std::move(transport), rank, size,
-                                                                Device::parse(device));
+                  [](nb::object transport, int rank, int size, const std::string& device, bool synchronous) -> Shared {
+                    return std::make_shared<PythonCommunicator>(std::move(transport), rank, size, Device::parse(device),
+                                                                synchronous);
                   })
       .def_static("nccl",
                   [](const nb::bytes& id_bytes, int rank, int size, const std::string& device, double timeout) {
@@ -208,12 +211,15 @@ void Steps::resumed(Step step) {
   step();
 }
 
-void Steps::dispatch() {
-  resumed([&] { pending_ = layer_.dispatch(batch_, workspace_, stream_); });
+void Steps::dispatch(bool whole) {
+  resumed([&] {
+    if (whole) return layer_.forward(batch_, workspace_, stream_);
+    pending_ = layer_.dispatch(batch_, workspace_, stream_);
+  });
 }
 
-void Steps::decline(const std::string& reason) {
-  resumed([&] { pending_ = detail::Failure::decline(layer_, reason, stream_); });
+void Steps::decline(const std::string& reason, bool whole) {
+  resumed([&] { pending_ = detail::Failure::decline(layer_, reason, stream_, whole); });
 }
 
 void Steps::run_experts() {
@@ -222,7 +228,7 @@ void Steps::run_experts() {
 
 void Steps::combine() {
   resumed([&] {
-    pending_.value().combine();
+    if (pending_) pending_->combine();
     call_.finish();
   });
 }
@@ -241,6 +247,7 @@ void bind_parallel(nb::module_& module) {
     const Unlocked unlocked;
     detail::Failure::report(options, reason, {reinterpret_cast<void*>(stream)});
   });
+  module.def("headers_sent", detail::Failure::headers_sent);
   module.def("dispatcher_names", dispatcher_names);
   module.def("register_dispatcher", [](const std::string& name, nb::object start, bool same_tokens) {
     const auto prepare = [start = start.release()](const DispatchProblem& /*problem*/) {

@@ -19,8 +19,9 @@ class Steps {
         Stream stream);
   ~Steps();
 
-  void dispatch();
-  void decline(const std::string& reason);
+  /// With `whole` these make the whole call, and `combine` only hands over the output.
+  void dispatch(bool whole);
+  void decline(const std::string& reason, bool whole);
   void run_experts();
   void combine();
 

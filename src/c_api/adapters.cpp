@@ -50,10 +50,12 @@ struct OwnedAdapter : moiety_host_adapter {
       if (lora.a.data != nullptr) Origins::instance().set(lora.a.data, source.origin);
     }
     loras = entries.data();
+    Origins::instance().set(loras, source.origin);  // for a part that has no factors
   }
   OwnedAdapter(const OwnedAdapter&) = delete;
   OwnedAdapter& operator=(const OwnedAdapter&) = delete;
   ~OwnedAdapter() {
+    Origins::instance().set(entries.data(), nullptr);
     for (const moiety_lora& lora : entries) Origins::instance().set(lora.a.data, nullptr);
   }
 
@@ -62,7 +64,7 @@ struct OwnedAdapter : moiety_host_adapter {
 };
 
 Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
-  Adapter adapter;
+  Adapter adapter{.origin = Origins::instance().find(loras)};
   for (std::size_t i = 0; i < count; ++i) {
     const moiety_lora& lora = required(loras, "loras")[i];
     check_reserved(lora, "loras");

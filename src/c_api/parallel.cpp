@@ -26,10 +26,13 @@ class CCommunicator final : public Communicator {
       : Communicator(table.rank, table.size, from_c(table.device)), table_(table) {
     required(table.exchange, "transport.exchange");
     required(table.all_reduce, "transport.all_reduce");
+    check_reserved(table, "transport");
   }
   ~CCommunicator() override {
     if (table_.release != nullptr) table_.release(table_.user);
   }
+
+  bool synchronous() const override { return table_.synchronous != 0 || Communicator::synchronous(); }
 
  protected:
   Ticket on_exchange(std::span<const Message> sends, std::span<const Message> receives, Stream stream) override {

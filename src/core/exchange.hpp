@@ -13,7 +13,8 @@ namespace moiety {
 /// In place of a position: the bin was full.
 inline constexpr int kOverflow = -2;
 
-/// From the router's ids to those of the experts' copies, and from any choice of adapters to a slot for each token.
+/// From the router's ids to those of the experts' copies, and from any choice of adapters to an id for each token.
+/// A bad id does not travel, or another rank would report it. Its token is marked, for the sender to fill with NaN.
 struct Assignment {
   ExpertLookup experts;  // without a map
   Strided weights;
@@ -24,8 +25,9 @@ struct Assignment {
   bool by_place = false;
   int tokens = 0;
   int top_k = 0;
-  std::int32_t* to_ids = nullptr;    // [T, k]
-  std::int32_t* to_slots = nullptr;  // [T]
+  std::int32_t* to_ids = nullptr;          // [T, k]
+  std::int32_t* to_adapter_ids = nullptr;  // [T]
+  std::int32_t* bad_tokens = nullptr;      // [T]
   FaultFlags* faults = nullptr;
 
   /// Returns `Fault` bits.
@@ -34,10 +36,18 @@ struct Assignment {
     const int choice = pair % top_k;
     const int expert = experts.expert_of(token, choice);
     to_ids[pair] = expert < 0 ? kNone : copy_of(expert, token, choice);
-    const std::int64_t id = choice == 0 ? slots.id_or_invalid(token) : kNone;
+    if (choice != 0) return 0;
+
+    const std::int64_t id = slots.id_or_invalid(token);
     const int slot = slots.checked(id);
-    if (choice == 0) to_slots[token] = slot < 0 ? slot : static_cast<int>(id);
-    return (expert == kInvalid ? kBadExpertId : 0U) | (slot == kInvalid ? kBadAdapterId : 0U);
+    to_adapter_ids[token] = slot < 0 ? kNone : static_cast<int>(id);
+    std::uint32_t found = slot == kInvalid ? kBadAdapterId : 0U;
+#ifdef __CUDA_ARCH__
+#pragma unroll 8
+#endif
+    for (int each = 0; each < top_k; ++each) found |= experts.expert_of(token, each) == kInvalid ? kBadExpertId : 0U;
+    bad_tokens[token] = found != 0 ? 1 : 0;
+    return found;
   }
 
   MOIETY_HOST_DEVICE int copy_of(int expert, int token, int choice) const {

@@ -7,6 +7,8 @@ moiety_add_part(formats
   quantized/assemble.cpp quantized/rounding.cpp quantized/schemes.cpp quantized/stored_matrix.cpp quantized/unpack.cpp
   # adapters
   adapter_config.cpp adapter_views.cpp fused_layout.cpp load_adapter.cpp stored_adapter.cpp
+  # what ranks compare
+  adapter_fingerprint.cpp checkpoint_files.cpp
   # reports
   adapter_report.cpp inspect.cpp model_report.cpp report_text.cpp)
 target_link_libraries(moiety_formats PRIVATE nlohmann_json::nlohmann_json pcre2 OpenMP::OpenMP_CXX)

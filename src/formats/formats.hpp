@@ -54,10 +54,12 @@ struct LoadedFactors {
   Adapter adapter;
   std::vector<Tensor> storage;
   std::vector<std::string> notes;
-  std::string sample;  ///< of a file's ranks, scales and values for the whole layer: the same bytes for every part
+  std::uint64_t fingerprint = 0;  ///< of the file's values for the whole layer, so the same for every part
 };
 
-LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout);
+/// With `hashing_threads` it also takes the fingerprint, for which it reads the other parts too.
+LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
+                           std::optional<int> hashing_threads = {});
 
 /// [E, out, in] of a target in the whole layer; zeros if there is no such matrix.
 std::array<std::int64_t, 3> whole_shape(const LayerSpec& spec, Target target);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/runtime.hpp"
+#include "formats/adapter_fingerprint.hpp"
 #include "formats/adapter_views.hpp"
 #include "formats/layer_spec.hpp"
 
@@ -110,27 +111,6 @@ class Gatherer {
   TensorView last_a_;
 };
 
-// Every expert's rank and scale, and a corner of the first one's factors.
-std::string sample_of(std::span<const ExpertViews> all) {
-  constexpr std::int64_t kSide = 8;
-  std::vector<float> values;
-  for (const ExpertViews& expert : all) {
-    values.push_back(expert.a.defined() ? static_cast<float>(expert.a.shape[0]) : 0);
-    if (expert.a.defined()) values.push_back(static_cast<float>(expert.scale));
-  }
-  const auto first = std::ranges::find_if(all, [](const ExpertViews& expert) { return expert.a.defined(); });
-  if (first == all.end()) return {};
-  for (const TensorView& factor : {first->a, first->b}) {
-    const std::int64_t rows = std::min(kSide, factor.shape[0]);
-    const std::int64_t columns = std::min(kSide, factor.shape[1]);
-    const std::size_t start = values.size();
-    values.resize(start + rows * columns);
-    copy(TensorView::contiguous(values.data() + start, DType::kF32, {}, {rows, columns}),
-         factor.slice(0, 0, rows).slice(1, 0, columns));
-  }
-  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
-}
-
 // An adapter with nothing for this layer must still be one for this model.
 void check_other_layers(StoredAdapter& stored, const ModelSpec& model, const AdapterLayout& layout) {
   std::set<std::string> unused_notes;
@@ -194,7 +174,8 @@ class HostFactors {
 
 }  // namespace
 
-LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout) {
+LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
+                           std::optional<int> hashing_threads) {
   StoredAdapter stored(folder, &spec.model);
   stored.check_whole();
   const std::string origin =
@@ -210,10 +191,10 @@ LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec&
 
   LoadedFactors loaded;
   for (const std::string& note : notes) loaded.notes.push_back(origin + note);
+  if (hashing_threads) loaded.fingerprint = fingerprint_of(views, *hashing_threads);
   Gatherer gatherer(spec, loaded.storage);
   for (int index = 0; index < kTargets; ++index) {
     const auto target = static_cast<Target>(index);
-    loaded.sample += sample_of(views[index]) + ';';
     const Lora& lora = loaded.adapter[target] = gatherer.gather(target, views[index]);
     if (!lora.defined() || !host_runtime().find_non_finite(std::array{lora.a, lora.b}, spec.dtype, {})) continue;
     check_values(stored.blocks().at(spec.index), spec.dtype);  // reads all parts, to name the tensor

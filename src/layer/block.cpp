@@ -252,13 +252,14 @@ void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream 
   shared_->run(shared, scratch.stage, stream, scratch.carried);
 }
 
-void Block::update_weights(std::span<const Transfer> transfers, Stream stream) {
+void Block::update_weights(std::span<const Transfer> transfers, Stream stream, bool counts) {
   const SwapLock::Changing between_forwards(context.forwards, stream);
   // A registered back end may need the forking thread, so a fork waits only for the copy.
   std::shared_lock no_forks = hold_back_forks();
   for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
   if (experts_.choice().registered()) no_forks.unlock();
   for (const Stage* stage : stages_) stage->weights_changed(stream);
+  if (counts && context.pool.holdings != nullptr) context.pool.holdings->weights_changed(stream);
 }
 
 void Block::release_repacked(std::vector<Tensor>& storage) {

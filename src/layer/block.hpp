@@ -23,7 +23,8 @@ class Block {
   void forward(const LayerBatch& batch, Workspace workspace, Stream stream) const;
   void route(const LayerBatch& batch, Workspace workspace, Stream stream) const;
   /// Makes the transfers into the weights, if any, and then refreshes the back end's copies, all between forwards.
-  void update_weights(std::span<const Transfer> transfers, Stream stream);
+  /// If it `counts`, the ranks' next call checks that all have had as many.
+  void update_weights(std::span<const Transfer> transfers, Stream stream, bool counts);
   /// Frees the quantised tensors in `storage` that the runners have repacked.
   void release_repacked(std::vector<Tensor>& storage);
 

@@ -43,12 +43,24 @@ std::uint32_t Context::take_faults(Stream stream) {
     fail(ErrorCode::kInvalidArgument, "take_faults waits for the stream, which a CUDA graph's capture forbids");
   }
   runtime.synchronize(stream);
+  if (pool.holdings != nullptr) {
+    pool.holdings->peers().check();
+    const std::string spoiled = pool.holdings->peers().take_spoiled();
+    if (!spoiled.empty()) fail(ErrorCode::kInvalidArgument, "{}", spoiled);
+  }
   return faults_->take();
 }
 
 void Context::throw_faults() const {
-  const std::uint32_t bits = on_host() ? 0 : faults_->take();
-  if (bits == 0) return;
+  if (pool.holdings != nullptr) return;
+  const std::string fault = take_earlier_fault();
+  if (!fault.empty()) fail(ErrorCode::kInvalidArgument, "{}. This call has not run", fault);
+}
+
+std::string Context::take_earlier_fault() const {
+  std::string spoiled = pool.holdings != nullptr ? pool.holdings->peers().take_spoiled() : std::string();
+  const std::uint32_t bits = spoiled.empty() && !on_host() ? faults_->take() : 0;
+  if (bits == 0) return spoiled;
   std::string found;
   const auto add = [&](Fault fault, std::string_view cause) {
     if ((bits & fault) != 0) found += text("{}{}", found.empty() ? "" : "; and ", cause);
@@ -56,7 +68,7 @@ void Context::throw_faults() const {
   add(kBadExpertId, "an expert id out of range, whose rows are NaN");
   add(kBadAdapterId, "an adapter id that is not loaded or a bad seg_indptr, whose rows are NaN");
   add(kOverCapacity, "more rows than a capacity allows");
-  fail(ErrorCode::kInvalidArgument, "an earlier call of this layer on the GPU had {}. This call has not run", found);
+  return "an earlier call of this layer on the GPU had " + found;
 }
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 #include "layer/pool.hpp"
 #include "moiety/experts.hpp"
@@ -23,8 +24,11 @@ class Context {
   FaultFlags* faults() const { return faults_.get(); }
   std::uint32_t take_faults(Stream stream);
   /// Throws for what the kernels of earlier calls have reported so far, and clears it. It does not wait.
+  /// A layer over several ranks must not keep the others waiting, so it leaves that to `take_earlier_fault`.
   void throw_faults() const;
-  std::size_t bytes() const { return pool.table_bytes(); }
+  /// The same in words, with any call in which the ranks differed; empty for nothing.
+  std::string take_earlier_fault() const;
+  std::size_t bytes() const { return pool.table_bytes() + (pool.holdings ? pool.holdings->bytes() : 0); }
 
   const int threads;
   const int max_sms;

@@ -7,6 +7,7 @@
 #include "layer/call_checks.hpp"
 #include "layer/fp8_input.hpp"
 #include "layer/setup_checks.hpp"
+#include "layer/sharded_runner.hpp"
 #include "layer/stage.hpp"
 #include "layer/tensor_checks.hpp"
 
@@ -51,6 +52,24 @@ struct Experts::Impl {
     return tokens == 0 ? 0 : stage.capped_workspace_bytes(tokens, {.slabs = slabs, .fp8_input = true});
   }
 
+  void forward(const Batch& batch, Workspace workspace, Stream stream) const {
+    check(batch);
+    const std::int64_t tokens = batch.input.shape[0];
+    if (tokens == 0) return;
+    const bool slabs = batch.slab_counts.defined();
+    workspace = align_workspace(workspace, needed_bytes(tokens, slabs), tokens,
+                                slabs ? "slab_workspace_bytes" : "workspace_bytes");
+
+    const SwapLock::Reading no_swaps(context.forwards, stream);
+    context.throw_faults();
+    if (context.on_host()) {
+      const ExpertLookup experts(batch, stage.problem().routed.experts());
+      check_expert_ids("routing", experts, stage.problem().config.top_k);
+      check_adapter_ids(context.pool.lookup(batch), tokens, experts);
+    }
+    stage.run(batch, workspace, stream);
+  }
+
   Context context;
   Stage stage;
 };
@@ -62,6 +81,7 @@ Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const
   impl_ = std::make_shared<Impl>(config, routed, shared, options);
   impl_->context.forwards.owner = impl_;
   impl_->needed_bytes(1, false);  // refuses a cap that no batch fits
+  join_adapter_group(impl_->context, config.top_k);
 }
 
 Experts::Experts(Experts&&) noexcept = default;
@@ -77,31 +97,19 @@ std::size_t Experts::slab_workspace_bytes(std::int64_t rows) const {
 }
 
 void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) const {
-  const Context& context = impl_->context;
-  const Stage& stage = impl_->stage;
-  impl_->check(batch);
-  const std::int64_t tokens = batch.input.shape[0];
-  if (tokens == 0) return;
-  const bool slabs = batch.slab_counts.defined();
-  workspace = align_workspace(workspace, impl_->needed_bytes(tokens, slabs), tokens,
-                              slabs ? "slab_workspace_bytes" : "workspace_bytes");
-
-  const SwapLock::Reading no_swaps(context.forwards, stream);
-  context.throw_faults();
-  if (context.on_host()) {
-    const ExpertLookup experts(batch, stage.problem().routed.experts());
-    check_expert_ids("routing", experts, stage.problem().config.top_k);
-    check_adapter_ids(context.pool.lookup(batch), tokens, experts);
-  }
-  stage.run(batch, workspace, stream);
+  with_adapter_group(impl_->context, stream, [&] { impl_->forward(batch, workspace, stream); });
 }
 
 void Experts::weights_changed(Stream stream) {
-  const SwapLock::Changing between_forwards(impl_->context.forwards, stream);
-  // A registered back end may need the forking thread, so a fork does not wait for it.
-  std::shared_lock no_forks = hold_back_forks();
-  if (impl_->stage.choice().registered()) no_forks.unlock();
-  impl_->stage.weights_changed(stream);
+  Context& context = impl_->context;
+  context.pool.between_calls([&] {
+    const SwapLock::Changing between_forwards(context.forwards, stream);
+    // A registered back end may need the forking thread, so a fork does not wait for it.
+    std::shared_lock no_forks = hold_back_forks();
+    if (impl_->stage.choice().registered()) no_forks.unlock();
+    impl_->stage.weights_changed(stream);
+    if (context.pool.holdings != nullptr) context.pool.holdings->weights_changed(stream);
+  });
 }
 
 AdapterPool& Experts::adapters() { return impl_->context.adapters; }

@@ -4,11 +4,15 @@
 
 #include "core/text.hpp"
 #include "formats/formats.hpp"
+#include "formats/layer_spec.hpp"
 #include "layer/own_workspace.hpp"
 #include "layer/parallel_call.hpp"
+#include "layer/parallel_checkpoint.hpp"
 #include "layer/part.hpp"
 #include "layer/setup_checks.hpp"
+#include "layer/sharded_runner.hpp"
 #include "layer/weight_updates.hpp"
+#include "moiety/detail/copies.hpp"
 #include "moiety/detail/failure.hpp"
 #include "parallel/registry.hpp"
 
@@ -54,20 +58,26 @@ struct Layer::Impl {
     return std::make_unique<Impl>(std::move(layer), options);
   }
 
-  /// `make(options)` gives the part of the layer that those name, and `count_experts()` the whole's experts.
+  /// `make(options)` gives the part of the layer that those name, and `count_experts()` the whole's experts. For ranks
+  /// that load a checkpoint, `make` also fills `files`.
   template <class CountExperts, class Make>
   static std::unique_ptr<Impl> set_up(const LayerOptions& options, CountExperts count_experts, Make make) {
+    std::optional<formats::CheckpointFiles> files;
     if (!options.parallel.any()) {
       check_parallel_options(options.parallel);
-      return make(options);
+      std::unique_ptr<Impl> impl = make(options, files);
+      join_adapter_group(impl->block.context, impl->block.config.experts.top_k,
+                         files ? files->sample_of(impl->spec->local_experts) : 0);
+      return impl;
     }
-    const auto peers = std::make_shared<const Peers>(options.parallel);
+    const auto peers = std::make_shared<Peers>(options.parallel);
     return peers->together({}, [&] {
       check_parallel_options(options.parallel);
       const Placement placement(options.parallel.placement, count_experts(), *peers);
       const LayerOptions part = with_part_of_rank(options, *peers, placement);
-      std::unique_ptr<Impl> impl = make(part);
-      impl->parallel.emplace(impl->block, peers, placement, part);
+      std::unique_ptr<Impl> impl = make(part, files);
+      impl->parallel.emplace(impl->block, peers, placement, part, files ? files->conventions() : "checkpoint: none\n");
+      if (files) compare_checkpoints(*files, *peers, placement, impl->block.context.threads);
       return impl;
     });
   }
@@ -78,8 +88,11 @@ struct Layer::Impl {
            "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
            folder.string());
     }
-    formats::LoadedFactors factors = formats::load_adapter(folder, *spec, layout);
-    factors.adapter.origin = block.context.pool.origin;
+    const AdapterPool::Impl& pool = block.context.pool;
+    const bool is_compared = pool.holdings != nullptr;
+    formats::LoadedFactors factors =
+        formats::load_adapter(folder, *spec, layout, is_compared ? std::optional(pool.threads) : std::nullopt);
+    factors.adapter.origin = is_compared ? pool.origin->with_whole(factors.fingerprint) : pool.origin;
     naming(folder, [&] { block.context.pool.rules().check(factors.adapter); });
     return factors;
   }
@@ -98,13 +111,14 @@ struct Layer::Impl {
 };
 
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
-  const auto load_part = [&](const LayerOptions& part) {
+  const auto load_part = [&](const LayerOptions& part, std::optional<formats::CheckpointFiles>& files) {
     // These fail before gigabytes are read.
     check_options(part);
     check_backend_name(part.backend);
     const Device device = options.device ? *options.device : default_device_of(part);
     runtime_of(device);
 
+    if (part.parallel.any() || part.adapter_group != nullptr) files.emplace(folder, index, options.quantize);
     formats::LoadedLayer layer = formats::load_layer({.folder = folder,
                                                       .index = index,
                                                       .device = device,
@@ -113,6 +127,7 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
                                                       .slices = slices_of(part),
                                                       .quantize = options.quantize,
                                                       .threads = part.threads > 0 ? part.threads : usable_threads()});
+    if (files) files->check_unchanged();
     layer.config.experts.no_combine = options.no_combine;
     return Impl::make(std::move(layer), part);
   };
@@ -127,7 +142,7 @@ Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const Layer
             check_range("router.weight's number of experts", weights.router.weight.shape[0], 1, kMaxExperts);
             return static_cast<int>(weights.router.weight.shape[0]);
           },
-          [&](const LayerOptions& part) {
+          [&](const LayerOptions& part, std::optional<formats::CheckpointFiles>& /*files*/) {
             if (options.parallel.any()) check_shared_is_sliced(weights, options, *part.shared_shard);
             return Impl::make({.config = config, .weights = weights}, part);
           })) {}
@@ -141,9 +156,7 @@ LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::opti
                                   const AdapterLayout& layout, Stream stream) {
   AdapterPool::Impl& pool = impl_->block.context.pool;
   formats::LoadedFactors factors = pool.together(stream, [&] { return impl_->read_factors(folder, layout); });
-  const auto store = [&] {
-    return pool.together(stream, [&] { return pool.store(id, factors.adapter, stream, factors.sample); });
-  };
+  const auto store = [&] { return pool.together(stream, [&] { return pool.store(id, factors.adapter, stream); }); };
   return {naming(folder, store), std::move(factors.notes)};
 }
 
@@ -164,19 +177,28 @@ std::size_t Layer::workspace_bytes(std::int64_t tokens) const {
 }
 
 void Layer::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
-  if (impl_->parallel) return dispatch(batch, workspace, stream).combine();
-  impl_->block.check_forward(batch);
-  impl_->block.forward(batch, workspace, stream);
+  if (impl_->parallel) {
+    PendingCall::Impl call(*impl_->parallel, stream, true);
+    call.dispatch(batch, workspace);
+    return call.combine();
+  }
+  with_adapter_group(impl_->block.context, stream, [&] {
+    impl_->block.check_forward(batch);
+    impl_->block.forward(batch, workspace, stream);
+  });
 }
 
 void Layer::forward(const LayerBatch& batch, Stream stream) {
   const bool capturing = runtime_of(device()).is_capturing(stream);
   if (impl_->parallel && !capturing) return forward(batch, {}, stream);  // in memory that the group's layers share
-  if (!impl_->parallel) impl_->block.check_forward(batch);
-  const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
-  const std::unique_lock lock = impl_->lock_workspace();
-  const Workspace own = impl_->workspace.for_call(bytes, stream);
-  impl_->parallel ? forward(batch, own, stream) : impl_->block.forward(batch, own, stream);
+  const auto in_own_workspace = [&] {
+    if (!impl_->parallel) impl_->block.check_forward(batch);
+    const std::size_t bytes = workspace_bytes(batch.input.shape[0]);
+    const std::unique_lock lock = impl_->lock_workspace();
+    const Workspace own = impl_->workspace.for_call(bytes, stream);
+    impl_->parallel ? forward(batch, own, stream) : impl_->block.forward(batch, own, stream);
+  };
+  impl_->parallel ? in_own_workspace() : with_adapter_group(impl_->block.context, stream, in_own_workspace);
 }
 
 PendingCall Layer::dispatch(const LayerBatch& batch, Workspace workspace, Stream stream) const {
@@ -184,7 +206,7 @@ PendingCall Layer::dispatch(const LayerBatch& batch, Workspace workspace, Stream
     forward(batch, workspace, stream);
     return PendingCall(nullptr);
   }
-  auto call = std::make_unique<PendingCall::Impl>(*impl_->parallel, stream);
+  auto call = std::make_unique<PendingCall::Impl>(*impl_->parallel, stream, false);
   call->dispatch(batch, workspace);
   return PendingCall(std::move(call));
 }
@@ -197,10 +219,13 @@ void detail::Failure::report(const ParallelOptions& options, const std::string& 
   }
 }
 
-PendingCall detail::Failure::decline(const Layer& layer, const std::string& reason, Stream stream) {
+std::uint64_t detail::Failure::headers_sent() { return Handshake::started_by_this_thread(); }
+
+PendingCall detail::Failure::decline(const Layer& layer, const std::string& reason, Stream stream, bool whole) {
   if (!layer.impl_->parallel) fail(ErrorCode::kInvalidArgument, "{}", reason);
-  auto call = std::make_unique<PendingCall::Impl>(*layer.impl_->parallel, stream);
+  auto call = std::make_unique<PendingCall::Impl>(*layer.impl_->parallel, stream, whole);
   call->decline(std::make_exception_ptr(Error(ErrorCode::kInvalidArgument, reason)));
+  if (whole) call->combine();
   return PendingCall(std::move(call));
 }
 
@@ -219,15 +244,16 @@ std::size_t Layer::bytes() const {
   return sum;
 }
 
-std::uint32_t Layer::take_faults(Stream stream) {
-  const std::uint32_t faults = impl_->block.context.take_faults(stream);
-  if (impl_->parallel) impl_->parallel->peers().check();
-  return faults;
-}
+std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.context.take_faults(stream); }
 
 void Layer::update_weights(std::span<const WeightUpdate> updates, Stream stream) {
   const StagedUpdates staged = stage_updates(updates, device(), stream);
-  impl_->block.update_weights(staged.transfers, stream);
+  impl_->block.context.pool.between_calls([&] { impl_->block.update_weights(staged.transfers, stream, true); });
+}
+
+void detail::Copies::follow(Layer& layer, Stream stream) {
+  Block& block = layer.impl_->block;
+  block.context.pool.between_calls([&] { block.update_weights({}, stream, false); });
 }
 
 AdapterPool& Layer::adapters() { return impl_->block.context.adapters; }

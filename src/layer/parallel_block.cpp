@@ -1,10 +1,13 @@
 #include "layer/parallel_block.hpp"
 
 #include <algorithm>
+#include <random>
 #include <utility>
 
+#include "core/fingerprint.hpp"
 #include "core/text.hpp"
 #include "parallel/dispatchers.hpp"
+#include "parallel/handshake.hpp"
 #include "parallel/registry.hpp"
 
 namespace moiety {
@@ -15,12 +18,6 @@ Tensor on_device(const std::vector<std::int32_t>& values, Device device) {
   copy(tensor, TensorView::contiguous(values.data(), DType::kI32, {}, {std::ssize(values)}));
   synchronize(device);
   return tensor;
-}
-
-std::uint64_t hash_of_values(const TensorView& matrix) {
-  const Tensor values(DType::kF32, {}, {matrix.shape[0], matrix.shape[1]});
-  copy(values, matrix);
-  return hash_of({static_cast<const char*>(values.view().data), values.bytes()});
 }
 
 template <class Enum>
@@ -47,11 +44,12 @@ LayerOptions with_part_of_rank(LayerOptions options, const Peers& peers, const P
   return options;
 }
 
-ParallelBlock::ParallelBlock(Block& block, std::shared_ptr<const Peers> peers, const Placement& placement,
-                             const LayerOptions& options)
+ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
+                             const LayerOptions& options, const std::string& source)
     : block_(block),
-      peers_(std::move(peers)),
+      peers_(peers),
       same_tokens_(takes_same_tokens(options.parallel)),
+      is_builtin_(is_builtin(options.parallel.dispatcher)),
       halves_(options.parallel.overlap == Overlap::kTwoBatch ? 2 : 1),
       capacity_(capacity_of(options.parallel)),
       assigns_(options.parallel.dispatcher != "standard" || placement.replicates() || halves_ > 1 ||
@@ -76,13 +74,48 @@ ParallelBlock::ParallelBlock(Block& block, std::shared_ptr<const Peers> peers, c
   if (problem_.config.no_combine && (!same_tokens_ || options.parallel.reduction == Reduction::kReduceScatter)) {
     fail(ErrorCode::kUnsupported, "no_combine: it needs the dispatcher 'standard', without a reduce-scatter");
   }
-  const Claim claim = describe(options, placement);
-  problem_.fingerprint = static_cast<std::uint32_t>(hash_of(claim.everywhere));
+  Claim claim = describe(options, placement);
+  peers->layout = fingerprint_of(claim.everywhere);
+  claim.everywhere += text("checkpoint and layer: router's fingerprint {:x}\n",
+                           fingerprint_of(block.weights.router.weight, block.context.threads));
+  claim.everywhere += source;
+  problem_.fingerprint = static_cast<std::uint32_t>(fingerprint_of(claim.everywhere));
   problem_.options.capacity = ceil_div(capacity_, halves_);
   dispatcher_ = make_dispatcher(problem_, block.backend());
   workspace_bytes(1);  // throws if the capacity or the cap is impossible
-  peers_->agree(claim, {});
-  block.context.pool.peers = peers_.get();
+  std::unique_ptr<Holdings>& holdings = block.context.pool.holdings;
+  holdings = std::make_unique<Holdings>(block.context.pool, peers_, block.weights, placement, same_tokens_);
+  claim.state = holdings->state();
+  peers_->agree(Step::kMaking, claim, {});
+  peers->layer = meet();
+}
+
+// Every rank looks at every expert group, so that all of them throw or none.
+Fingerprint ParallelBlock::meet() const {
+  struct Member {
+    std::int64_t tensor_rank;
+    std::int64_t width;
+    std::uint64_t nonce;
+  };
+  std::random_device random;
+  const Member own{peers_->tensor_rank, block_.weights.routed.width(), mix(random(), random())};
+  const std::vector<Member> members = peers_->gather<Member>({&own, 1});
+  Fingerprint layer = 0;
+  for (int place = 0; place < peers_->size(); ++place) {
+    const int tensor_rank = place / peers_->expert_ranks;
+    const Member& member = members[place];
+    const Member& first = members[place - place % peers_->expert_ranks];
+    const auto require = [&](const char* name, std::int64_t expected, std::int64_t found) {
+      if (found == expected) return;
+      throw SharedError(ErrorCode::kInvalidArgument,
+                        text("the ranks differ: one of an expert_group has '{0}: {1}', and another has '{0}: {2}'",
+                             name, expected, found));
+    };
+    require("rank in tensor_group", tensor_rank, member.tensor_rank);
+    require("width", first.width, member.width);
+    layer += member.nonce;
+  }
+  return layer;
 }
 
 Claim ParallelBlock::describe(const LayerOptions& options, const Placement& placement) const {
@@ -91,7 +124,6 @@ Claim ParallelBlock::describe(const LayerOptions& options, const Placement& plac
   const LayerWeights& weights = block_.weights;
   Claim claim;
   const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
-  add("step", "making a layer");
   add("version", MOIETY_VERSION);
   add("device", block_.context.on_host() ? "cpu" : "cuda");
   add("ranks", text("{} expert by {} tensor", peers_->expert_ranks, peers_->tensor_ranks));
@@ -120,9 +152,7 @@ Claim ParallelBlock::describe(const LayerOptions& options, const Placement& plac
                      static_cast<int>(router.scoring), router.renormalize, router.top_groups, router.groups,
                      static_cast<int>(router.group_score), router.soft_cap, router.jitter));
   add("placement", text("hash {:x}", placement.hash));
-  add("checkpoint and layer", text("router's hash {:x}", hash_of_values(weights.router.weight)));
   claim.in_tensor_group = text("rank in expert_group: {}\n", peers_->expert_rank);
-  claim.in_expert_group = text("rank in tensor_group: {}\nwidth: {}\n", peers_->tensor_rank, weights.routed.width());
   return claim;
 }
 
@@ -133,13 +163,15 @@ ParallelBlock::Scratch ParallelBlock::take_scratch(const Allocate& allocate, std
   Scratch scratch{block_.take_scratch(arena, tokens)};
   if (!assigns_) return scratch;
   scratch.ids = take<std::int32_t>(allocate, tokens * problem_.config.top_k);
-  scratch.slots = take<std::int32_t>(allocate, tokens);
+  scratch.adapter_ids = take<std::int32_t>(allocate, tokens);
+  scratch.bad_tokens = take<std::int32_t>(allocate, tokens);
   return scratch;
 }
 
 DispatchNeeds ParallelBlock::needs(std::int64_t tokens) const {
   DispatchNeeds needs = dispatcher_->needs(ceil_div(tokens, halves_));
-  needs.workspace_bytes = halves_ * round_up(needs.workspace_bytes, Arena::kAlignment);
+  needs.workspace_bytes =
+      halves_ * round_up(needs.workspace_bytes, Arena::kAlignment) + Handshake::bytes(peers_->largest_group());
   take_scratch(counter_of(needs.workspace_bytes), tokens);
   return needs;
 }

@@ -1,7 +1,7 @@
 #include "layer/parallel_call.hpp"
 
 #include <algorithm>
-#include <atomic>
+#include <utility>
 
 #include "core/text.hpp"
 #include "parallel/dispatchers.hpp"
@@ -47,42 +47,49 @@ void PendingCall::combine() {
   if (impl_ != nullptr) impl_->combine();
 }
 
-PendingCall::Impl::Impl(const ParallelBlock& parallel, Stream stream)
+PendingCall::Impl::Impl(const ParallelBlock& parallel, Stream stream, bool whole)
     : with_(parallel),
       block_(parallel.block_),
+      peers_(*parallel.peers_),
       stream_(stream),
+      whole_(whole),
       captured_(runtime_of(block_.context.device()).is_capturing(stream)),
-      memory_(parallel.peers_->pool(), stream) {
+      memory_(peers_.pool(), stream) {
   block_.context.forwards.refuse_reentry();
-  with_.peers_->check();
+  if (whole) whole_turn_.emplace(peers_);
+  peers_.check();
+  if (!captured_) earlier_fault_ = block_.context.take_earlier_fault();
 }
 
 // The other ranks wait for this one's part, and transfers may still use its memory.
 PendingCall::Impl::~Impl() {
   try {
     if (next_ == Next::kExperts || next_ == Next::kCombine) combine();
-  } catch (const std::exception&) {
-    // A failure has aborted the communicators, so the next call reports it.
+  } catch (const std::exception& error) {
+    // The communicators are aborted, so the next call reports it.
+    if (next_ != Next::kNothing) peers_.abort(error.what());
   }
 }
 
-template <class Step>
-void PendingCall::Impl::in_step(Next then, Step step) {
-  if (next_ != Next::kDispatch) --with_.peers_->open_calls;
-  next_ = Next::kNothing;
+template <class Work>
+void PendingCall::Impl::in_step(Next then, Work step) {
+  const Peers::Turn turn(peers_, true);
+  const bool was_open = std::exchange(next_, Next::kNothing) != Next::kDispatch;
+  if (was_open) --peers_.open_calls;
   try {
     const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
     step();
   } catch (const SharedError&) {
     throw;
   } catch (const std::exception& error) {
-    with_.peers_->abort(error.what());
+    peers_.abort(error.what());
     throw;
   }
   // Now, since the next step may be another call's.
   if (block_.context.on_host() && block_.context.faults()->take() != 0) overflowed_ = true;
   next_ = then;
-  if (then != Next::kNothing) ++with_.peers_->open_calls;
+  if (!was_open && !whole_) peers_.last_opened = number_;
+  if (then != Next::kNothing) ++peers_.open_calls;
 }
 
 void PendingCall::Impl::take_memory(std::int64_t tokens) {
@@ -91,6 +98,7 @@ void PendingCall::Impl::take_memory(std::int64_t tokens) {
   scratch_ = with_.take_scratch(memory_.allocator(), tokens);
   scratch_.block.stage = {memory_.take(bytes), bytes};
   planned_ = needs;
+  if (!handshake_) handshake_.emplace(peers_, memory_.allocator(), stream_, block_.context.threads);
 }
 
 void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
@@ -101,39 +109,87 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
   }
   take_memory(tokens);
   const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
+  if (!with_.same_tokens_) announce(tokens);  // which then travels while the router runs
   batch_ = block_.routed_batch(batch, scratch_.block, stream_);
   token_counts_.assign(batch.token_counts.begin(), batch.token_counts.end());
+  given_routing_ = batch.replay.ids.defined() || batch.router_logits.defined();
+}
+
+void PendingCall::Impl::announce(std::int64_t tokens) {
+  if (announced_) return;
+  const AdapterPool::Impl& pool = block_.context.pool;
+  if (!whole_ && peers_.open_calls > 0) number_ = peers_.last_opened + 1;
+  must_read_verdict_ = !captured_ && with_.waits_for_host();
+  Header header{.flags = must_read_verdict_ ? Header::kStops : Header::kCommitted};
+  header[Topic::kStep] = static_cast<std::uint64_t>(whole_ ? Step::kWholeCall : Step::kDispatch);
+  header[Topic::kLayout] = peers_.layout;
+  header[Topic::kOpenCall] = number_;
+  header[Topic::kLayer] = peers_.layer;
+  if (with_.problem_.options.dispatcher == "auto" && tokens > with_.capacity_) header.flags |= Header::kTooLong;
+
+  std::optional<BatchFingerprinting> batch;
+  if (with_.same_tokens_) {
+    header[Topic::kTokens] = tokens;
+    for (const std::int64_t count : token_counts_)
+      header[Topic::kTokenCounts] = mix(header[Topic::kTokenCounts], count);
+    // Fully sharded adapters have their all-reduces only in a call with ids, and `assign` gives every call some.
+    const bool ids_matter = with_.problem_.options.fully_sharded_adapters && !with_.assigns_;
+    header[Topic::kHasAdapterIds] = ids_matter && pool.lookup(batch_).any() ? 1 : 0;
+    // Processors of different kinds may round the router's own weights differently, which does no harm.
+    batch = {.input = HashedValues(batch_.input),
+             .experts = ExpertLookup({.routing = batch_.routing}, block_.weights.router.weight.shape[0]),
+             .weights = given_routing_ ? Strided(batch_.routing.weights) : Strided(),
+             .slots = pool.lookup(batch_),
+             .tokens = static_cast<int>(tokens),
+             .top_k = with_.problem_.config.top_k};
+  }
+  handshake_->start(pool.holdings->stamping(header), batch);
+  announced_ = true;
+}
+
+void PendingCall::Impl::announce_later_step(Step step) {
+  must_read_verdict_ = !captured_ && peers_.synchronous();
+  Header header{.flags = Header::kCommitted};
+  header[Topic::kStep] = static_cast<std::uint64_t>(step);
+  header[Topic::kLayout] = peers_.layer;
+  header[Topic::kOpenCall] = number_;
+  handshake_->start({.header = header});
+}
+
+void PendingCall::Impl::settle() {
+  handshake_->finish();
+  if (!std::exchange(must_read_verdict_, false)) return;
+  const Header all = handshake_->read();
+  if (all.verdict.differs()) peers_.raise(all.verdict, {}, stream_);
+  over_capacity_ = (all.flags & Header::kTooLong) != 0;
 }
 
 void PendingCall::Impl::dispatch(const LayerBatch& batch, Workspace workspace) {
+  const Peers::Turn turn(peers_);
   try {
     route(batch, workspace);
   } catch (const std::exception&) {
     return decline(std::current_exception());
   }
   in_step(Next::kExperts, [&] {
-    if (with_.confers()) {
-      std::string counts;
-      for (const std::int64_t count : token_counts_) counts += text(" {}", count);
-      with_.peers_->agree({text("step: a call\nlayer: {:x}\ntokens: {}\ntoken_counts:{}\n", with_.problem_.fingerprint,
-                                batch.input.shape[0], counts)},
-                          stream_);
-    }
+    announce(batch.input.shape[0]);
+    const bool sums_later = whole_ && with_.same_tokens_ && with_.experts_transfer_nothing();
+    if (must_read_verdict_ || !sums_later) settle();
     start_trips();
   });
 }
 
 void PendingCall::Impl::decline(const std::exception_ptr& reason) {
-  if (with_.same_tokens_ && with_.communicates() && !captured_) {
-    with_.confers() ? with_.peers_->report(message_of(reason), stream_) : with_.peers_->abort(message_of(reason));
-  }
+  if (with_.same_tokens_ && !captured_) peers_.report(message_of(reason), stream_);
   if (with_.same_tokens_ || captured_) std::rethrow_exception(reason);
   declined_ = reason;
   in_step(Next::kExperts, [&] {
     take_memory(0);
+    announce(0);
     const TensorView none =
-        TensorView::contiguous(nullptr, with_.problem_.dtype, with_.peers_->device(), {0, block_.hidden()});
+        TensorView::contiguous(nullptr, with_.problem_.dtype, peers_.device(), {0, block_.hidden()});
     batch_ = block_.routed_batch({.input = none, .output = none}, scratch_.block, stream_);
+    settle();
     start_trips();
   });
 }
@@ -149,22 +205,24 @@ void PendingCall::Impl::assign() {
                         .tokens = static_cast<int>(tokens),
                         .top_k = problem.config.top_k,
                         .to_ids = scratch_.ids,
-                        .to_slots = scratch_.slots,
+                        .to_adapter_ids = scratch_.adapter_ids,
+                        .bad_tokens = scratch_.bad_tokens,
                         .faults = block_.context.faults()},
              launch_of(problem, stream_));
   const Device device = device_of(problem);
   batch_.routing.ids = TensorView::contiguous(scratch_.ids, DType::kI32, device, {tokens, problem.config.top_k});
   // Whether other ranks' tokens have adapters is not known here.
   const bool may_have_adapters = block_.context.pool.capacity() > 0;
-  batch_.adapters = {
-      .ids = may_have_adapters ? TensorView::contiguous(scratch_.slots, DType::kI32, device, {tokens}) : TensorView(),
-      .ranks = batch_.adapters.ranks};
+  batch_.adapters = {.ids = may_have_adapters
+                                ? TensorView::contiguous(scratch_.adapter_ids, DType::kI32, device, {tokens})
+                                : TensorView(),
+                     .ranks = batch_.adapters.ranks};
 }
 
 void PendingCall::Impl::start_trips() {
   if (with_.assigns_) assign();
   const std::int64_t pairs = std::max<std::int64_t>(batch_.input.shape[0], 1) * with_.problem_.config.top_k;
-  batch_.expected_pairs = with_.same_tokens_ ? ceil_div(pairs, with_.peers_->expert_ranks) : pairs;
+  batch_.expected_pairs = with_.same_tokens_ ? ceil_div(pairs, peers_.expert_ranks) : pairs;
   batch_.expert_map = {};
 
   Batch routed = batch_;
@@ -188,7 +246,8 @@ void PendingCall::Impl::start_trips() {
                                                 .token_counts = token_counts_,
                                                 .stream = stream_,
                                                 .allocate = memory_.allocator(),
-                                                .run_experts = [this](const Batch& batch) { run_delivered(batch); }});
+                                                .run_experts = [this](const Batch& batch) { run_delivered(batch); },
+                                                .over_capacity = over_capacity_});
     if (overlaps && half == 0) run_shared();
   }
 }
@@ -227,8 +286,11 @@ void PendingCall::Impl::run_delivered(Batch batch) {
 void PendingCall::Impl::run_experts() {
   if (next_ != Next::kExperts) fail(ErrorCode::kInvalidArgument, "this call is past its experts");
   in_step(Next::kCombine, [&] {
+    if (!whole_) announce_later_step(Step::kRunExperts);
+    if (!with_.experts_transfer_nothing()) settle();
     for (int half = 0; half < with_.halves_; ++half) {
       run_delivered(trips_[half]->receive());
+      settle();
       trips_[half]->send_back();
     }
   });
@@ -247,18 +309,28 @@ void PendingCall::Impl::finish_own_tokens() const {
              launch_of(with_.problem_, stream_));
 }
 
+void PendingCall::Impl::spoil_output() const {
+  // A reduce-scatter gives this rank a run of the tokens.
+  const std::int64_t first = token_counts_.empty() ? 0 : sum_of(std::span(token_counts_).first(peers_.rank()));
+  handshake_->spoil(batch_.output, with_.assigns_ ? scratch_.bad_tokens + first : nullptr);
+}
+
 void PendingCall::Impl::combine() {
   if (next_ == Next::kExperts) run_experts();
   if (next_ != Next::kCombine) fail(ErrorCode::kInvalidArgument, "this call has ended");
   in_step(Next::kNothing, [&] {
+    if (!whole_ && with_.combine_transfers()) announce_later_step(Step::kCombine);
+    settle();
     for (int half = 0; half < with_.halves_; ++half) trips_[half]->finish();
     if (!with_.same_tokens_) finish_own_tokens();
+    spoil_output();
   });
   if (declined_) std::rethrow_exception(declined_);
   if (overflowed_) {
     fail(ErrorCode::kInvalidArgument,
          "peer_capacity: more tokens go to one rank, or to one expert, than it has room for; their outputs are NaN");
   }
+  if (!earlier_fault_.empty()) fail(ErrorCode::kInvalidArgument, "{}. This call has run", earlier_fault_);
 }
 
 }  // namespace moiety

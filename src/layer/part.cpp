@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "core/fingerprint.hpp"
 #include "core/text.hpp"
 #include "formats/layer_spec.hpp"
 #include "layer/tensor_checks.hpp"
@@ -48,6 +49,12 @@ formats::Slices slices_of(const LayerOptions& options) {
 
 void keep_to_part(LayerWeights& weights, const LayerOptions& options) {
   const formats::Slices slices = slices_of(options);
+  const bool some_experts = weights.routed.experts() < weights.router.weight.shape[0];
+  if (some_experts && !options.shared_shard && (weights.shared.defined() || weights.latent_out.bias.defined())) {
+    fail(ErrorCode::kInvalidArgument,
+         "shared_shard: with local_experts, say which slice of the shared expert this part adds, or every part would "
+         "add the same. Slice 0 of 1 is all of it");
+  }
   if (slices.routed.index > 0) weights.routed.down.bias = {};
   if (slices.shared.index > 0) weights.shared.down.bias = weights.latent_out.bias = {};
 }
@@ -91,7 +98,8 @@ HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, const 
   rules.check(whole);
   check_finite_as(rules.dtype, whole, stream);  // so that every rank refuses it, or none
   formats::LoadedFactors part = formats::part_of(whole, spec, stream);
-  part.adapter.origin = pool.origin;
+  part.adapter.origin =
+      pool.holdings == nullptr ? pool.origin : pool.origin->with_whole(fingerprint_of(whole, pool.threads, stream));
   return {part.adapter, std::move(part.storage)};
 }
 

@@ -14,20 +14,6 @@ using Staged = detail::StagedAdapter;
 
 bool is_loaded(const Staged& slot) { return slot.pool != nullptr; }
 
-Claim describe_change(int id, const Staged& adapter) {
-  const SlotEntries& entries = adapter.entries;
-  const std::string_view sample = adapter.sample;
-  Claim claim{text("step: {} an adapter\nadapter id: {}\n", is_loaded(adapter) ? "loading" : "unloading", id)};
-  for (int target = 0; target < kTargets; ++target) {
-    // Other experts may have another rank, or no factors at all.
-    (target < kRoutedTargets ? claim.in_tensor_group : claim.everywhere) +=
-        text("rank and scale of the adapter's {}: {}, {}\n", name_of(static_cast<Target>(target)), entries[target].rank,
-             entries[target].scale);
-  }
-  claim.everywhere += sample.empty() ? "adapter's file: none\n" : text("adapter's file: hash {:x}\n", hash_of(sample));
-  return claim;
-}
-
 }  // namespace
 
 AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards)
@@ -65,12 +51,19 @@ void AdapterPool::Impl::check(const Adapter& adapter) const {
   rules_.check(adapter);
 }
 
+void AdapterPool::Impl::refuse_open_calls() const {
+  if (holdings == nullptr || holdings->peers().open_calls == 0) return;
+  fail(ErrorCode::kInvalidArgument, "adapters and weights cannot change between a call's dispatch and its combine");
+}
+
+Claim AdapterPool::Impl::describe(const Adapter& adapter, bool in_place, Stream stream) const {
+  return holdings == nullptr ? Claim() : holdings->describe(adapter, in_place, stream);
+}
+
 void AdapterPool::Impl::check_change(Stream stream) const {
   if (capacity() == 0) fail(ErrorCode::kInvalidArgument, "this layer takes no adapters: its max_adapters is 0");
   forwards_.refuse_reentry();
-  if (peers != nullptr && peers->open_calls > 0) {
-    fail(ErrorCode::kInvalidArgument, "adapters cannot change between a call's dispatch and its combine");
-  }
+  refuse_open_calls();
   if (runtime_.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "adapters cannot change during a CUDA graph's capture; do it between replays");
   }
@@ -89,11 +82,12 @@ Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
   check(adapter);
   check_finite_as(rules_.dtype, adapter, stream);
   Staged staged = pack(adapter, stream);
+  staged.claim = describe(adapter, false, stream);
   runtime_.synchronize(stream);  // it may be committed on another
   return staged;
 }
 
-int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample) {
+int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream) {
   check_change(stream);
   check(adapter);
   check_finite_as(rules_.dtype, adapter, stream);
@@ -111,7 +105,7 @@ int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stre
   } else {
     staged = pack(adapter, stream);
   }
-  staged.sample = sample;
+  staged.claim = describe(adapter, false, stream);
   AdapterPool handle(*this);
   return commit_locked(std::array{detail::Commit{&handle, &staged, stream}}, id);
 }
@@ -124,6 +118,7 @@ int AdapterPool::Impl::follow(std::optional<int> id, const Adapter& adapter, Str
   staged.followed =
       upload_followed(PackedAdapter(adapter, rules_, staged.buffer.view().data).transfers(), rules_.device, stream);
   staged.unchecked = true;
+  staged.claim = describe(adapter, true, stream);
   return commit_one(staged, id, stream);
 }
 
@@ -131,6 +126,7 @@ void AdapterPool::Impl::attach(int id, const Adapter& adapter, Stream stream) {
   check_change(stream);
   check(adapter);
   Staged staged{.pool = this, .entries = entries_in_place(adapter, rules_), .unchecked = true};
+  staged.claim = describe(adapter, true, stream);
   commit_one(staged, id, stream);
 }
 
@@ -175,7 +171,7 @@ int AdapterPool::Impl::commit_locked(std::span<const detail::Commit> commits, st
     slots.push_back(pool.ids_.slot_for(id));
     turns.push_back({&pool.forwards_, stream});
     constant_id(pool.rules_.device, id);
-    if (pool.peers != nullptr) pool.peers->agree(describe_change(id, *adapter), stream);
+    if (pool.holdings != nullptr) pool.holdings->announce(id, is_loaded(*adapter) ? &adapter->claim : nullptr, stream);
   }
 
   const SwapLock::Changing between_forwards(turns);

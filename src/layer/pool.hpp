@@ -9,9 +9,9 @@
 #include "layer/adapter_ids.hpp"
 #include "layer/factor_layout.hpp"
 #include "layer/origin.hpp"
+#include "layer/parallel_holdings.hpp"
 #include "layer/swap_lock.hpp"
 #include "moiety/detail/pool.hpp"
-#include "parallel/peers.hpp"
 
 namespace moiety {
 
@@ -24,7 +24,7 @@ struct detail::StagedAdapter {
   bool unchecked = false;  // its values come from the caller's memory, and may have turned to NaN
   /// What must still be copied into `buffer`, which is then that of the adapter that it replaces.
   std::span<const Transfer> transfers;
-  std::string sample;  // of an adapter's file, for the ranks to compare
+  Claim claim;  // for the ranks to compare
 };
 
 /// The slots' buffers, and the tables on the device through which kernels find them.
@@ -39,7 +39,7 @@ class AdapterPool::Impl {
   Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards);
 
   /// Under `id`, or else a fresh one.
-  int store(std::optional<int> id, const Adapter& adapter, Stream stream, std::string_view sample = {});
+  int store(std::optional<int> id, const Adapter& adapter, Stream stream);
   int follow(std::optional<int> id, const Adapter& adapter, Stream stream);
   void attach(int id, const Adapter& adapter, Stream stream);
   void unload(int id, Stream stream);
@@ -73,13 +73,24 @@ class AdapterPool::Impl {
   SlotLookup lookup(const auto& batch) const { return {batch.adapters, batch.input.shape[0], directory()}; }
 
   /// Runs a change, or a step towards one. If it fails, the other ranks' changes do too.
-  template <class Step>
-  auto together(Stream stream, Step step) const {
-    return peers == nullptr ? step() : peers->together(stream, step);
+  template <class Work>
+  auto together(Stream stream, Work step) const {
+    if (holdings == nullptr || !holdings->changes_are_collective()) return between_calls(step);
+    forwards_.refuse_reentry();
+    return holdings->peers().together(stream, step);
+  }
+  /// Runs a change that this rank makes by itself, and that the ranks' next call compares.
+  template <class Work>
+  auto between_calls(Work step) const {
+    if (holdings == nullptr) return step();
+    forwards_.refuse_reentry();
+    const Peers::Turn turn(holdings->peers());
+    refuse_open_calls();
+    return step();
   }
 
-  /// Of a layer over several ranks, which then commit each change all together or not at all.
-  const Peers* peers = nullptr;
+  /// Of a layer over several ranks.
+  std::unique_ptr<Holdings> holdings;
   /// What the layer is, where that is known.
   std::shared_ptr<const AdapterOrigin> origin;
   /// For refreshing followed adapters on the CPU.
@@ -88,6 +99,8 @@ class AdapterPool::Impl {
  private:
   std::size_t lay_out_tables(void* memory);
   void check_change(Stream stream) const;
+  void refuse_open_calls() const;
+  Claim describe(const Adapter& adapter, bool in_place, Stream stream) const;
   /// Into a new buffer.
   Staged pack(const Adapter& adapter, Stream stream) const;
   int commit_one(Staged& adapter, std::optional<int> id, Stream stream);

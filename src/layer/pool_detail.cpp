@@ -8,7 +8,8 @@
 namespace moiety::detail {
 
 std::shared_ptr<StagedAdapter> stage_adapter(AdapterPool& pool, const Adapter& adapter, Stream stream) {
-  return std::make_shared<StagedAdapter>(pool.impl().stage(adapter, stream));
+  return std::make_shared<StagedAdapter>(
+      pool.impl().together(stream, [&] { return pool.impl().stage(adapter, stream); }));
 }
 
 int commit_adapters(std::span<const Commit> commits, std::optional<int> id) {
@@ -16,7 +17,9 @@ int commit_adapters(std::span<const Commit> commits, std::optional<int> id) {
     if (commit.adapter->pool == &commit.pool->impl()) continue;
     fail(ErrorCode::kInvalidArgument, "adapter: it was staged for another layer, or is already committed");
   }
-  const int committed = AdapterPool::Impl::commit(commits, id);
+  const auto commit_all = [&] { return AdapterPool::Impl::commit(commits, id); };
+  const int committed =
+      commits.empty() ? commit_all() : commits[0].pool->impl().together(commits[0].stream, commit_all);
   for (const Commit& commit : commits) *commit.adapter = {};  // frees what they replaced
   return committed;
 }

@@ -18,4 +18,17 @@ using AddLora = std::function<void(const HookCall& call, const Factors* factors,
 std::unique_ptr<Runner> with_sharded_adapters(std::unique_ptr<Runner> runner, const Problem& problem,
                                               const Context& context, AddLora add_lora);
 
+/// Has the calls of a layer without groups compare the ranks of its `adapter_group`, if it has one. It is the last step
+/// of making the layer, since the ranks know each other's layers by their order.
+void join_adapter_group(Context& context, int top_k, Fingerprint checkpoint = 0);
+
+void forward_in_adapter_group(const Context& context, Stream stream, const std::function<void()>& forward);
+
+/// Runs the forward of a layer without groups, so that the other ranks of an `adapter_group` hear of it even if it
+/// fails or has no tokens.
+template <class Forward>
+void with_adapter_group(const Context& context, Stream stream, const Forward& forward) {
+  context.pool.holdings == nullptr ? forward() : forward_in_adapter_group(context, stream, std::cref(forward));
+}
+
 }  // namespace moiety

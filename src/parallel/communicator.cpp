@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/group_state.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -29,11 +30,12 @@ Communicator::Communicator(int rank, int size, Device device) : rank_(rank), siz
 // After a failure the ranks are out of step, and a later message could be taken for an earlier one.
 template <class Step>
 auto Communicator::guarded(Step step) {
-  check();
   try {
+    check();
     return step();
   } catch (const std::exception& error) {
     abort(error.what());
+    if (detail::GroupState::of(*this)->halt()) check();  // that the ranks differ says more than what it has led to
     throw;
   }
 }
@@ -72,9 +74,11 @@ void Communicator::abort(const std::string& reason) noexcept {
 
 void Communicator::check() const {
   const std::lock_guard lock(failure_mutex_);
-  if (failure_.empty()) return;
+  const std::optional<Verdict> halt = state_ == nullptr ? std::nullopt : state_->halt();
+  if (failure_.empty() && !halt) return;
+  const bool differ = halt && (halt->topic != Topic::kLostHeader || failure_.empty());
   fail(ErrorCode::kCommunication, "rank {} of {}: its communicator has failed, and cannot be used again: {}", rank_,
-       size_, failure_);
+       size_, differ ? describe(*halt) : failure_);
 }
 
 }  // namespace moiety

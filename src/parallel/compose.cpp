@@ -2,10 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/runtime.hpp"
-#include "core/text.hpp"
 #include "parallel/dispatchers.hpp"
-#include "parallel/peers.hpp"
 
 namespace moiety {
 namespace {
@@ -84,52 +81,20 @@ class Nested final : public Dispatcher {
 
 class Choice final : public Dispatcher {
  public:
-  Choice(const DispatchProblem& problem, DispatcherPtr fixed, DispatcherPtr dynamic)
-      : peers_(problem.options),
-        fingerprint_(problem.fingerprint),
-        fixed_(std::move(fixed)),
-        dynamic_(std::move(dynamic)) {}
+  Choice(DispatcherPtr fixed, DispatcherPtr dynamic) : fixed_(std::move(fixed)), dynamic_(std::move(dynamic)) {}
 
-  // A graph cannot read the votes, so it takes the fixed way. It still sends its own, for the ranks that can.
   std::unique_ptr<Trip> dispatch(const DispatchCall& call) const override {
-    const bool captured = runtime_of(peers_.device()).is_capturing(call.stream);
-    Vote all{fingerprint_, call.batch.input.shape[0] > fixed_->most_tokens(false), captured};
-    for (const std::shared_ptr<Communicator>& group : peers_.groups) {
-      const std::vector votes = gather_records(*group, all, call.allocate, call.stream, !captured);
-      for (int rank = 0; rank < std::ssize(votes); ++rank) {
-        if (votes[rank].fingerprint != fingerprint_) fail_other_layer(rank);
-        all.too_long |= votes[rank].too_long;
-        all.replays |= votes[rank].replays;
-      }
-    }
-    if (all.too_long != 0 && all.replays != 0) {
-      fail(ErrorCode::kCommunication, "one rank replays a CUDA graph while another has more tokens than the capacity");
-    }
-    return (all.too_long != 0 ? dynamic_ : fixed_)->dispatch(call);
+    return (call.over_capacity ? dynamic_ : fixed_)->dispatch(call);
   }
 
   DispatchNeeds needs(std::int64_t tokens) const override {
-    DispatchNeeds needs = fixed_->needs(std::min(tokens, fixed_->most_tokens(false)));
-    const Allocate count = counter_of(needs.workspace_bytes);
-    for (const std::shared_ptr<Communicator>& group : peers_.groups) {
-      count(sizeof(Vote));
-      count(sizeof(Vote) * group->size());
-    }
-    return needs;
+    return fixed_->needs(std::min(tokens, fixed_->most_tokens(false)));
   }
 
   std::int64_t most_tokens(bool captured) const override { return captured ? fixed_->most_tokens(true) : kAnyTokens; }
   bool adds_addend() const override { return true; }
 
  private:
-  struct Vote {
-    std::uint32_t fingerprint;
-    std::uint32_t too_long;
-    std::uint32_t replays;
-  };
-
-  Peers peers_;
-  std::uint32_t fingerprint_;
   DispatcherPtr fixed_;
   DispatcherPtr dynamic_;
 };
@@ -165,8 +130,8 @@ DispatcherPtr nest(DispatcherPtr outer, DispatcherPtr inner, Overlapped overlapp
   return std::make_unique<Nested>(std::move(outer), std::move(inner), overlapped);
 }
 
-DispatcherPtr make_choice(const DispatchProblem& problem, DispatcherPtr fixed, DispatcherPtr dynamic) {
-  return std::make_unique<Choice>(problem, std::move(fixed), std::move(dynamic));
+DispatcherPtr make_choice(DispatcherPtr fixed, DispatcherPtr dynamic) {
+  return std::make_unique<Choice>(std::move(fixed), std::move(dynamic));
 }
 
 DispatcherPtr make_fused(FusedFunction run) { return std::make_unique<FusedDispatcher>(std::move(run)); }

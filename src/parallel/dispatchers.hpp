@@ -36,11 +36,8 @@ enum class Overlapped { kOuter, kInner };
 /// What `outer` delivers is what `inner` dispatches.
 DispatcherPtr nest(DispatcherPtr outer, DispatcherPtr inner, Overlapped overlapped);
 /// `fixed` if the tokens of every rank fit it, and otherwise `dynamic`.
-DispatcherPtr make_choice(const DispatchProblem& problem, DispatcherPtr fixed, DispatcherPtr dynamic);
+DispatcherPtr make_choice(DispatcherPtr fixed, DispatcherPtr dynamic);
 DispatcherPtr make_fused(std::function<void(const DispatchCall&)> run);
-
-/// Throws, for a rank whose fingerprint is not this layer's.
-[[noreturn]] void fail_other_layer(int rank);
 
 inline Device device_of(const DispatchProblem& problem) { return problem.expert_map.device; }
 inline KernelLaunch launch_of(const DispatchProblem& problem, Stream stream) {

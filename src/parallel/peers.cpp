@@ -2,17 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
+#include "core/group_state.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
+#include "parallel/handshake.hpp"
 
 namespace moiety {
 namespace {
 
-struct Summary {
-  std::uint64_t hash;
-  std::uint64_t objects;
-};
 using Statement = std::array<char, 2048>;
 
 int rank_in(const std::shared_ptr<Communicator>& group) { return group == nullptr ? 0 : group->rank(); }
@@ -25,7 +24,8 @@ std::vector<std::shared_ptr<Communicator>> groups_of(const ParallelOptions& opti
     fail(ErrorCode::kInvalidArgument, "expert_group: it is on {} and tensor_group on {}",
          groups.back()->device().name(), groups.front()->device().name());
   }
-  return groups;
+  if (groups.front() == groups.back() || groups.back()->size() == 1) return {groups.front()};
+  return groups.front()->size() == 1 ? std::vector{groups.back()} : groups;
 }
 
 std::string_view take_line(std::string_view& lines) {
@@ -34,31 +34,38 @@ std::string_view take_line(std::string_view& lines) {
   return line;
 }
 
-std::string difference(std::string_view first, std::string_view other, int other_rank, const char* group) {
+std::string difference(const Verdict& verdict, std::string_view first, std::string_view other) {
   std::string_view first_line;
   std::string_view other_line;
   while (first_line == other_line && !(first.empty() && other.empty())) {
     first_line = take_line(first);
     other_line = take_line(other);
   }
-  return text("the ranks differ: rank 0 of {} has '{}', and rank {} has '{}'", group, first_line, other_rank,
-              other_line);
+  return text("the ranks differ: rank {} has '{}', and rank {} has '{}'", verdict.ranks[0], first_line,
+              verdict.ranks[1], other_line);
 }
 
-// Nothing, or the same objection on every rank of the group. The texts travel only if there is one.
-std::string compare(Communicator& group, const char* name, const std::string& claim, const std::string& objection,
-                    const Allocate& allocate, Stream stream) {
-  const std::vector summaries = gather_records(group, Summary{hash_of(claim), !objection.empty()}, allocate, stream);
-  const auto objector = std::ranges::find_if(summaries, &Summary::objects);
-  const auto odd = std::ranges::find_if(summaries, [&](Summary each) { return each.hash != summaries.front().hash; });
-  if (objector == summaries.end() && odd == summaries.end()) return {};
+template <class Record>
+std::vector<Record> gather_over(Communicator& group, std::span<const Record> own, CallMemory& memory, Stream stream) {
+  const std::size_t bytes = own.size_bytes();
+  void* sent = memory.take(bytes);
+  void* received = memory.take(bytes * group.size());
+  write_bytes(group, sent, own.data(), bytes, stream);
+  group.wait(start_gather(group, received, sent, bytes, stream), stream);
+  std::vector<Record> all(own.size() * group.size());
+  read_bytes(group, all.data(), received, bytes * group.size(), stream);
+  return all;
+}
 
-  Statement own{};
-  (objection.empty() ? claim : objection).copy(own.data(), own.size() - 1);
-  const std::vector statements = gather_records(group, own, allocate, stream);
-  if (objector != summaries.end()) return statements[objector - summaries.begin()].data();
-  const auto rank = static_cast<int>(odd - summaries.begin());
-  return difference(statements.front().data(), statements[rank].data(), rank, name);
+// A rank that fails between a header and the exchange that it announces would leave the others out of step.
+template <class Exchange>
+auto or_abort(const Peers& peers, Exchange exchange) {
+  try {
+    return exchange();
+  } catch (const std::exception& error) {
+    peers.abort(error.what());
+    throw;
+  }
 }
 
 }  // namespace
@@ -72,34 +79,102 @@ Peers::Peers(const ParallelOptions& options)
       tensor_group_(options.tensor_group.get()),
       pool_(BufferPool::of(*groups.back())) {}
 
-// Each rank of a tensor group carries its objection into its expert group, so two rounds reach all.
-std::string Peers::find_objection(const Claim& claim, std::string objection, Stream stream) const {
+bool Peers::synchronous() const { return std::ranges::any_of(groups, &Communicator::synchronous); }
+
+Peers::Turn::Turn(const Peers& peers, bool for_call) : peers_(peers) {
+  for (std::size_t index = 0; index < peers.groups.size(); ++index) {
+    locks_[index] = std::unique_lock(detail::GroupState::of(*peers.groups[index])->turn, std::defer_lock);
+  }
+  peers.groups.size() == 1 ? locks_[0].lock() : std::lock(locks_[0], locks_[1]);
+  if (std::ranges::any_of(peers.groups, [](const auto& group) { return detail::GroupState::of(*group)->in_call; })) {
+    fail(ErrorCode::kInvalidArgument,
+         "a hook or a dispatcher cannot run or change a layer of the group that is calling it");
+  }
+  for (const std::shared_ptr<Communicator>& group : peers.groups) detail::GroupState::of(*group)->in_call = for_call;
+}
+
+Peers::Turn::~Turn() {
+  for (const std::shared_ptr<Communicator>& group : peers_.groups) detail::GroupState::of(*group)->in_call = false;
+}
+
+void Peers::confer(Header header, const Claim& claim, const std::string& failure, Stream stream) const {
   if (runtime_of(device()).is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "stream: the ranks cannot confer during a CUDA graph's capture");
   }
+  header[Topic::kLayer] = layer;
+  header[Topic::kClaim] = fingerprint_of(claim.everywhere);
+  header[Topic::kSliceClaim] = fingerprint_of(claim.in_tensor_group);
+  header[Topic::kReplicas] = claim.replicas;
+  header.flags = Header::kStops;
+
+  const Turn turn(*this);
   CallMemory memory(*pool_, stream);
-  for (const std::shared_ptr<Communicator>& group : groups) {
-    const bool tensor = &group == &groups.front() && tensor_group_ != nullptr;
-    objection = compare(*group, tensor ? "tensor_group" : "expert_group",
-                        claim.everywhere + (tensor ? claim.in_tensor_group : claim.in_expert_group), objection,
-                        memory.allocator(), stream);
-  }
-  return objection;
+  Handshake handshake(*this, memory.allocator(), stream);
+  const Verdict verdict = or_abort(*this, [&] {
+    handshake.start({.header = header, .state = claim.state});
+    return handshake.read().verdict;
+  });
+  if (!verdict.differs()) return;
+  const bool failed = verdict.topic == Topic::kFailure;
+  raise(verdict, failed ? failure : claim.everywhere + claim.in_tensor_group, stream);
 }
 
-void Peers::agree(const Claim& claim, Stream stream) const {
-  const std::string objection = find_objection(claim, {}, stream);
-  if (objection.empty()) return;
-  const bool differ = objection.starts_with("the ranks differ");
-  throw SharedError(differ ? ErrorCode::kInvalidArgument : ErrorCode::kCommunication, objection);
+void Peers::agree(Step step, const Claim& claim, Stream stream) const {
+  Header header;
+  header[Topic::kStep] = static_cast<std::uint64_t>(step);
+  confer(header, claim, {}, stream);
 }
 
 void Peers::report(const std::string& failure, Stream stream) const noexcept {
   try {
-    find_objection({}, text("rank {} failed: {}", rank(), failure), stream);
+    confer({.verdict = {Topic::kFailure, {rank(), rank()}}}, {}, failure, stream);
   } catch (const std::exception&) {
     // The failure that is being reported is the one to throw.
   }
+}
+
+// Where words say more than the verdict, the two ranks that it names hand theirs to all.
+void Peers::raise(const Verdict& verdict, const std::string& statement, Stream stream) const {
+  const Topic topic = verdict.topic;
+  if (topic != Topic::kFailure && topic != Topic::kClaim && topic != Topic::kSliceClaim) {
+    throw SharedError(ErrorCode::kInvalidArgument, describe(verdict));
+  }
+  std::array<Statement, 2> said{};
+  for (int side = 0; side < 2; ++side) {
+    if (verdict.ranks[side] == rank()) statement.copy(said[side].data(), said[side].size() - 1);
+  }
+  or_abort(*this, [&] {
+    CallMemory memory(*pool_, stream);
+    for (const std::shared_ptr<Communicator>& group : groups) {
+      const std::vector all = gather_over<Statement>(*group, said, memory, stream);
+      for (auto index = std::ssize(all) - 1; index >= 0; --index) {
+        if (all[index][0] != '\0') said[index % 2] = all[index];
+      }
+    }
+  });
+  if (topic == Topic::kFailure) {
+    throw SharedError(ErrorCode::kCommunication, text("rank {} failed: {}", verdict.ranks[0], said[0].data()));
+  }
+  throw SharedError(ErrorCode::kInvalidArgument, difference(verdict, said[0].data(), said[1].data()));
+}
+
+void Peers::gather_bytes(void* all, const void* own, std::size_t bytes) const {
+  or_abort(*this, [&] {
+    CallMemory memory(*pool_, {});
+    std::vector<char> known(static_cast<const char*>(own), static_cast<const char*>(own) + bytes);
+    for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+      known = gather_over<char>(**group, known, memory, {});
+    }
+    std::memcpy(all, known.data(), known.size());
+  });
+}
+
+std::string Peers::take_spoiled() const {
+  for (const std::shared_ptr<Communicator>& group : groups) {
+    const std::optional verdict = detail::GroupState::of(*group)->take_spoiled();
+    if (verdict) return "an earlier call returned NaN, because " + describe(*verdict);
+  }
+  return {};
 }
 
 void Peers::abort(const std::string& reason) const noexcept {
@@ -107,19 +182,19 @@ void Peers::abort(const std::string& reason) const noexcept {
 }
 
 void Peers::check() const {
-  for (const std::shared_ptr<Communicator>& group : groups) group->check();
+  or_abort(*this, [&] {
+    for (const std::shared_ptr<Communicator>& group : groups) group->check();
+  });
 }
 
-void* gather_bytes(Communicator& group, void* own, std::size_t bytes, const Allocate& allocate, Stream stream) {
-  auto* all = static_cast<std::byte*>(allocate(bytes * group.size()));
+Communicator::Ticket start_gather(Communicator& group, void* all, void* own, std::size_t bytes, Stream stream) {
   std::vector<Message> sends;
   std::vector<Message> receives;
   for (int peer = 0; peer < group.size(); ++peer) {
     sends.push_back({peer, own, bytes});
-    receives.push_back({peer, all + peer * bytes, bytes});
+    receives.push_back({peer, static_cast<std::byte*>(all) + peer * bytes, bytes});
   }
-  group.wait(group.start_exchange(sends, receives, stream), stream);
-  return all;
+  return group.start_exchange(sends, receives, stream);
 }
 
 void write_bytes(const Communicator& group, void* to, const void* from, std::size_t bytes, Stream stream) {
@@ -132,13 +207,6 @@ void read_bytes(const Communicator& group, void* to, const void* from, std::size
   copy(TensorView::contiguous(to, DType::kI32, {}, {words}),
        TensorView::contiguous(from, DType::kI32, group.device(), {words}), stream);
   group.check();
-}
-
-// FNV-1a, which unlike std::hash is the same in every build.
-std::uint64_t hash_of(std::string_view bytes) {
-  std::uint64_t hash = 0xCBF29CE484222325;
-  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
-  return hash;
 }
 
 }  // namespace moiety

@@ -1,13 +1,17 @@
 // The ranks of a layer, and how they make sure that they agree.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <mutex>
+#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "core/agreement.hpp"
 #include "moiety/error.hpp"
 #include "parallel/call_memory.hpp"
 
@@ -18,32 +22,53 @@ struct SharedError : Error {
   using Error::Error;
 };
 
-/// Lines of "name: value" that must be the same on all ranks, or on those of one group.
+/// What the ranks must agree on before a step that is no call.
 struct Claim {
+  // Lines of "name: value" that are the same on all ranks, or on those of a tensor group.
   std::string everywhere;
   std::string in_tensor_group;
-  std::string in_expert_group;
+  Fingerprint replicas = 0;          // these add up to zero over the ranks
+  const HeldState* state = nullptr;  // optional
 };
 
 class Peers {
  public:
+  /// Keeps the process's other threads off the communicators. During one that is `for_call`, a hook of this thread
+  /// cannot take another either.
+  class Turn {
+   public:
+    explicit Turn(const Peers& peers, bool for_call = false);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    const Peers& peers_;
+    std::array<std::unique_lock<std::recursive_mutex>, Comparison::kMaxGroups> locks_;
+  };
+
   /// There is at least one group.
   explicit Peers(const ParallelOptions& options);
 
   int rank() const { return expert_rank * tensor_ranks + tensor_rank; }
   int size() const { return expert_ranks * tensor_ranks; }
+  int largest_group() const { return std::max(expert_ranks, tensor_ranks); }
   Device device() const { return groups.front()->device(); }
   BufferPool& pool() const { return *pool_; }
+  bool is_tensor_group(int index) const { return index == 0 && groups.front().get() == tensor_group_; }
+  /// Whether a transfer makes the host wait for the stream, so that reading a verdict first loses nothing.
+  bool synchronous() const;
 
-  /// Throws a SharedError if the claims differ, or if another rank reports a failure. Waits for `stream`.
-  void agree(const Claim& claim, Stream stream) const;
-  /// In place of `agree`.
+  /// Throws a SharedError if the ranks differ, or if another reports a failure. Waits for `stream`.
+  void agree(Step step, const Claim& claim, Stream stream) const;
+  /// In place of any step.
   void report(const std::string& failure, Stream stream) const noexcept;
-  /// Runs `step`, which ends with `agree`, and reports its failure if it does not get that far.
-  template <class Step>
-  auto together(Stream stream, Step step) const {
+  /// Runs `steps`, in which every exchange begins with `agree`, and reports its failure if it does not get that far.
+  template <class Steps>
+  auto together(Stream stream, Steps steps) const {
+    const Turn turn(*this);
     try {
-      return step();
+      return steps();
     } catch (const SharedError&) {
       throw;
     } catch (const std::exception& error) {
@@ -51,43 +76,47 @@ class Peers {
       throw;
     }
   }
+  /// Every rank's record, by tensor rank and then by expert rank. It may follow only an `agree` that has settled
+  /// the records' size and the groups'.
+  template <class Record>
+  std::vector<Record> gather(std::span<const Record> own) const {
+    std::vector<Record> all(own.size() * size());
+    gather_bytes(all.data(), own.data(), own.size_bytes());
+    return all;
+  }
 
+  /// Throws a SharedError for a verdict that every rank has read. `statement` is this rank's failure or claim.
+  [[noreturn]] void raise(const Verdict& verdict, const std::string& statement, Stream stream) const;
+  /// Why an earlier call's output is NaN, once; or nothing. It does not wait.
+  std::string take_spoiled() const;
   void abort(const std::string& reason) const noexcept;
+  /// Throws if a communicator has failed, and then aborts them all.
   void check() const;
 
   const int expert_rank;
   const int expert_ranks;
   const int tensor_rank;
   const int tensor_ranks;
-  const std::vector<std::shared_ptr<Communicator>> groups;  // the tensor group first
-  mutable std::atomic<int> open_calls = 0;                  // between their dispatch and their combine
+  /// The tensor group first. A group of one rank is left out beside another.
+  const std::vector<std::shared_ptr<Communicator>> groups;
+  Fingerprint layout = 0;                   // equal for layers whose calls send messages of the same sizes
+  Fingerprint layer = 0;                    // the same on all ranks, and another for every other layer
+  mutable std::atomic<int> open_calls = 0;  // between their dispatch and their combine
+  mutable int last_opened = 0;              // numbers those, from 0 whenever none was open
 
  private:
-  std::string find_objection(const Claim& claim, std::string objection, Stream stream) const;
+  void confer(Header header, const Claim& claim, const std::string& failure, Stream stream) const;
+  void gather_bytes(void* all, const void* own, std::size_t bytes) const;
 
   const Communicator* tensor_group_;
   std::shared_ptr<BufferPool> pool_;
 };
 
-/// Gives every rank's `bytes` at `own`, on the device, to all. Returns where they lie, in the order of the ranks.
-void* gather_bytes(Communicator& group, void* own, std::size_t bytes, const Allocate& allocate, Stream stream);
+/// Starts to give every rank's `bytes` at `own` to all, in the order of the ranks at `all`. Both are on the device.
+Communicator::Ticket start_gather(Communicator& group, void* all, void* own, std::size_t bytes, Stream stream);
 /// `bytes` is a multiple of 4. It does not wait.
 void write_bytes(const Communicator& group, void* to, const void* from, std::size_t bytes, Stream stream);
 /// Waits for `stream`, and throws if a transfer failed meanwhile.
 void read_bytes(const Communicator& group, void* to, const void* from, std::size_t bytes, Stream stream);
-
-/// Every rank's record. With `reads` false it only sends, which a CUDA graph can capture, and returns nothing.
-template <class Record>
-std::vector<Record> gather_records(Communicator& group, const Record& own, const Allocate& allocate, Stream stream,
-                                   bool reads = true) {
-  void* sent = allocate(sizeof(Record));
-  write_bytes(group, sent, &own, sizeof(Record), stream);
-  const void* all = gather_bytes(group, sent, sizeof(Record), allocate, stream);
-  std::vector<Record> records(reads ? group.size() : 0);
-  if (reads) read_bytes(group, records.data(), all, records.size() * sizeof(Record), stream);
-  return records;
-}
-
-std::uint64_t hash_of(std::string_view bytes);
 
 }  // namespace moiety

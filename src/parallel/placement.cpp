@@ -51,8 +51,8 @@ std::vector<int> count_copies(const Lists& lists, int experts, int ranks) {
 
 }  // namespace
 
-Placement::Placement(const Lists& given, int experts, const Peers& peers) : replica_starts{experts} {
-  const Lists lists = given.empty() ? even_runs(experts, peers.expert_ranks) : given;
+Placement::Placement(const Lists& given, int experts, const Peers& peers)
+    : lists(given.empty() ? even_runs(experts, peers.expert_ranks) : given), replica_starts{experts} {
   for (const int copies : count_copies(lists, experts, peers.expert_ranks)) {
     replica_starts.push_back(replica_starts.back() + copies - 1);
   }
@@ -71,7 +71,7 @@ Placement::Placement(const Lists& given, int experts, const Peers& peers) : repl
       spelled += text("{}:{} ", rank, expert);
     }
   }
-  hash = hash_of(spelled);
+  hash = fingerprint_of(spelled);
 }
 
 }  // namespace moiety

@@ -15,6 +15,7 @@ struct Placement {
 
   bool replicates() const { return replica_starts.back() > replica_starts.front(); }
 
+  std::vector<std::vector<int>> lists;  // the experts of each rank
   std::vector<int> local_experts;
   std::vector<std::int32_t> replica_starts;  // [E + 1]
   std::vector<std::int32_t> owners;          // by id

@@ -40,8 +40,6 @@ Registry& registry() {
   return *instance;
 }
 
-bool is_builtin(std::string_view name) { return std::ranges::count(kBuiltin, name) > 0; }
-
 void check_name(const std::string& name) {
   std::string known;
   for (const std::string& each : dispatcher_names()) {
@@ -76,7 +74,7 @@ DispatcherPtr make_builtin(const DispatchProblem& problem, std::string_view name
   if (name == "auto") {
     DispatchProblem unbounded = problem;
     unbounded.options.capacity = 0;
-    return make_choice(problem, make_builtin(problem, "low_latency"), make_builtin(unbounded, "all_to_all"));
+    return make_choice(make_builtin(problem, "low_latency"), make_builtin(unbounded, "all_to_all"));
   }
   DispatchProblem gathered = problem;
   gathered.options.capacity *= tensor_ranks(problem.options);
@@ -117,6 +115,8 @@ std::vector<std::string> dispatcher_names() {
   for (const auto& entry : registry().dispatchers) names.push_back(entry.first);
   return names;
 }
+
+bool is_builtin(std::string_view name) { return std::ranges::count(kBuiltin, name) > 0; }
 
 bool takes_same_tokens(const ParallelOptions& options) {
   const std::optional registered = registry().find(registry().dispatchers, options.dispatcher);

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "moiety/dispatcher.hpp"
 
@@ -10,6 +11,7 @@ namespace moiety {
 
 /// Throws for an unknown name, and for options that the dispatcher would ignore.
 void check_parallel_options(const ParallelOptions& options);
+bool is_builtin(std::string_view dispatcher);
 bool takes_same_tokens(const ParallelOptions& options);
 /// `options.capacity`, or its default for this dispatcher.
 int capacity_of(const ParallelOptions& options);

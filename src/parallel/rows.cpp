@@ -182,31 +182,30 @@ class RowTrip final : public Trip {
   }
 
  private:
-  enum Field { kFingerprint, kTokens, kPairs, kFields };  // of a rank's header; its rows for each rank follow
+  enum Field { kTokens, kPairs, kFields };  // of a rank's counts; its rows for each rank follow
 
   void exchange_counts() {
     Communicator& group = with_.group;
     const int length = kFields + (with_.everyone ? 0 : group.size());
-    auto* header = take<std::int32_t>(call_.allocate, length);
-    const std::int32_t fields[kFields] = {static_cast<std::int32_t>(with_.problem.fingerprint), binning_.tokens,
-                                          static_cast<std::int32_t>(call_.batch.expected_pairs)};
-    write_bytes(group, header, fields, sizeof(fields), call_.stream);
+    auto* own = take<std::int32_t>(call_.allocate, length);
+    const std::int32_t fields[kFields] = {binning_.tokens, static_cast<std::int32_t>(call_.batch.expected_pairs)};
+    write_bytes(group, own, fields, sizeof(fields), call_.stream);
     if (!with_.everyone) {
       Binning counting = binning_;
       counting.positions = nullptr;
-      binning_.totals = counting.counts = header + kFields;
+      binning_.totals = counting.counts = own + kFields;
       run_kernel(counting, launch_);
       run_kernel(binning_, launch_);
     }
-    std::vector<std::int32_t> headers(std::int64_t{length} * group.size());
-    const void* all = gather_bytes(group, header, length * sizeof(std::int32_t), call_.allocate, call_.stream);
-    read_bytes(group, headers.data(), all, headers.size() * sizeof(std::int32_t), call_.stream);
+    std::vector<std::int32_t> counts(std::int64_t{length} * group.size());
+    auto* all = take<std::int32_t>(call_.allocate, std::ssize(counts));
+    group.wait(start_gather(group, all, own, length * sizeof(std::int32_t), call_.stream), call_.stream);
+    read_bytes(group, counts.data(), all, counts.size() * sizeof(std::int32_t), call_.stream);
 
-    const auto field = [&](int rank, int index) { return headers[std::int64_t{rank} * length + index]; };
+    const auto field = [&](int rank, int index) { return counts[std::int64_t{rank} * length + index]; };
     const auto rows = [&](int from, int to) { return field(from, with_.everyone ? kTokens : kFields + to); };
     std::int64_t pairs = 0;
     for (int peer = 0; peer < group.size(); ++peer) {
-      if (field(peer, kFingerprint) != fields[kFingerprint]) fail_other_layer(peer);
       sent_[peer] = rows(group.rank(), peer);
       received_[peer] = rows(peer, group.rank());
       pairs += field(peer, kPairs);
@@ -308,10 +307,6 @@ DispatcherPtr make_row_exchange(const DispatchProblem& problem, Reach reach) {
 
 DispatcherPtr make_slabs(const DispatchProblem& problem, bool skips_empty) {
   return std::make_unique<Slabs>(problem, skips_empty);
-}
-
-void fail_other_layer(int rank) {
-  fail(ErrorCode::kCommunication, "rank {} is calling another layer: all must call theirs in the same order", rank);
 }
 
 }  // namespace moiety

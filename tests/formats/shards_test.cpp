@@ -2,7 +2,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <condition_variable>
 #include <future>
 #include <limits>
 #include <numeric>
@@ -10,53 +9,11 @@
 #include "formats/drafts.hpp"
 #include "formats/layer_spec.hpp"
 #include "layer/scene.hpp"
-#include "moiety/communicator.hpp"
 #include "support/quantized.hpp"
+#include "support/thread_ranks.hpp"
 
 namespace moiety::test {
 namespace {
-
-// Where the threads of a group add up their values.
-struct Meeting {
-  std::mutex mutex;
-  std::condition_variable all_here;
-  std::vector<float> sum;
-  std::vector<float> result;
-  int present = 0;
-  int rounds = 0;
-};
-
-class ThreadRank final : public Communicator {
- public:
-  ThreadRank(int rank, int size, Device device, std::shared_ptr<Meeting> meeting = std::make_shared<Meeting>())
-      : Communicator(rank, size, device), meeting_(std::move(meeting)) {}
-
- protected:
-  Ticket on_all_reduce(const TensorView& values, Stream stream) override {
-    const std::vector<float> own = values_of(values);
-    Meeting& all = *meeting_;
-    std::unique_lock lock(all.mutex);
-    all.sum.resize(own.size());
-    std::ranges::transform(all.sum, own, all.sum.begin(), std::plus<>());
-    const int round = all.rounds;
-    if (++all.present == size()) {
-      all.result = std::exchange(all.sum, {});
-      all.present = 0;
-      ++all.rounds;
-      all.all_here.notify_all();
-    }
-    if (!all.all_here.wait_for(lock, std::chrono::seconds(20), [&] { return all.rounds > round; })) {
-      throw Error(ErrorCode::kCommunication, "a rank did not come");
-    }
-    copy(values, TensorView::contiguous(all.result.data(), DType::kF32, {}, shape_of(values)), stream);
-    return 0;
-  }
-  Ticket on_exchange(std::span<const Message>, std::span<const Message>, Stream) override { std::abort(); }
-  void on_wait(Ticket, Stream) override {}
-
- private:
-  std::shared_ptr<Meeting> meeting_;
-};
 
 // Expert groups of tensor ranks, which all get the same tokens.
 struct Grid {
@@ -385,6 +342,16 @@ TEST(Slices, BadOptionsAreRefusedWithTheirSizes) {
     options.max_workspace_bytes = 1 << 20;
   };
   EXPECT_TRUE(throws("different chunks", loading(capped), ErrorCode::kUnsupported));
+}
+
+TEST(Slices, SomeExpertsDoNotAddTheWholeSharedExpertUnasked) {
+  LoadOptions options;
+  options.backend = "reference";
+  options.local_experts = {0, 1};
+  const auto load = [&] { Layer::load(model_of("deepseek_v3"), 1, options); };
+  EXPECT_TRUE(throws("say which slice of the shared expert", load));
+  options.shared_shard = Shard();
+  EXPECT_NO_THROW(load());
 }
 
 TEST(Slices, OnlyTheOwnPartOfAnAdapterIsRead) {

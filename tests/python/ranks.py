@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import inspect
 import multiprocessing
 import os
 import tempfile
@@ -118,7 +119,7 @@ def on_every_rank(body):
 
     @functools.wraps(body)
     def test(**arguments):
-        world = arguments.pop(body.__code__.co_varnames[0])
+        world = arguments.pop(next(iter(inspect.signature(body).parameters)))
         results = world.run(body, **arguments)
         if "died" in results:
             world.stop()

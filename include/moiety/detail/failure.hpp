@@ -1,6 +1,7 @@
 // Not public. For the Python package, whose own steps may fail on one rank just before a collective one.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "moiety/layer.hpp"
@@ -8,11 +9,12 @@
 namespace moiety::detail {
 
 struct Failure {
-  /// In place of making a layer, or of changing an adapter. The other ranks then throw, with `reason`, without waiting
-  /// for their time-out.
+  /// In place of any collective step. The other ranks then throw, without waiting for their time-out.
   static void report(const ParallelOptions& options, const std::string& reason, Stream stream) noexcept;
-  /// In place of `Layer::dispatch`. It fails as a bad batch would.
-  static PendingCall decline(const Layer& layer, const std::string& reason, Stream stream);
+  /// By this thread. If it has grown, the other ranks have heard from this one, and no report is due.
+  static std::uint64_t headers_sent();
+  /// In place of `Layer::dispatch`, or with `whole` of `Layer::forward`. It fails as a bad batch would.
+  static PendingCall decline(const Layer& layer, const std::string& reason, Stream stream, bool whole);
 };
 
 }  // namespace moiety::detail

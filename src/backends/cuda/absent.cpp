@@ -1,5 +1,6 @@
 // Stands in for the CUDA back end in a build without nvcc.
 #include "backends/backends.hpp"
+#include "core/agreement.hpp"
 #include "core/exchange.hpp"
 #include "core/refresh.hpp"
 #include "core/runtime.hpp"
@@ -47,6 +48,8 @@ void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }
 void refresh_on_gpu(const Refresh& /*refresh*/, Device /*device*/, Stream /*stream*/) { refuse(); }
 
 const ExchangeKernels& cuda_exchange_kernels() { refuse(); }
+
+const AgreementKernels& cuda_agreement_kernels() { refuse(); }
 
 NcclId make_nccl_id() { refuse(); }
 

@@ -21,4 +21,5 @@ def fixture_of_worlds(name, sizes, *on_gpu):
 _me = fixture_of_worlds("me", [2, 3, 4], (2, "nccl"), (3, "gloo"), (4, "nccl"))
 _of_two = fixture_of_worlds("of_two", [2], (2, "nccl"))
 _of_four = fixture_of_worlds("of_four", [4], (4, "nccl"))
+_of_both_sizes = fixture_of_worlds("of_two_or_four", [2, 4], (2, "nccl"), (2, "gloo"), (4, "nccl"))
 _of_two_gpus = fixture_of_worlds("of_two_gpus", [], (2, "nccl"))

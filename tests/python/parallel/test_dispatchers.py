@@ -49,7 +49,7 @@ def test_the_shared_expert_and_the_other_half_run_while_tokens_travel(of_two):
             patch.setattr(transport, "wait", logged("wait", transport.wait))
             events.clear()
             check(me, case, layer, "all_to_all")
-        assert events == order.split()
+        assert events == ["send", "wait", *order.split()]  # the header comes first
 
 
 @pytest.mark.parametrize("dispatcher", DISPATCHERS)
@@ -62,6 +62,8 @@ def test_steps_of_two_calls_interleave(of_two, dispatcher):
     calls = [layer.dispatch(x, ids, out=x) for layer, (x, ids) in zip(layers, inputs, strict=True)]
     with pytest.raises(moiety.InvalidArgumentError, match="between a call's dispatch and its combine"):
         layers[0].unload_adapter(0)
+    with pytest.raises(moiety.InvalidArgumentError, match="between a call's dispatch and its combine"):
+        layers[0].weights_changed()
     for call in calls:
         call.run_experts()
     for call, case, mine in zip(calls, cases, shares, strict=True):

@@ -1,25 +1,14 @@
-"""Ranks that differ, fail or die."""
+"""Ranks that fail or die, and options that differ."""
 
 import functools
 import os
-import shutil
 import signal
-import tempfile
 import time
 
 import pytest
-import torch
 from helpers import NEEDS_GPU
-from layers import (
-    Case,
-    alone,
-    assert_close,
-    captured,
-    check,
-    load,
-)
+from layers import Case, assert_close, captured, check, load
 from ranks import World, on_every_rank
-from safetensors.torch import load_file, save_file
 
 import moiety
 
@@ -29,7 +18,7 @@ def test_ranks_that_differ_find_out_at_set_up(of_four):
     me, case = of_four, Case("qwen3_moe")
     odd = me.rank == 3
     differences = [
-        ({"dispatcher": "all_gather"}, "'dispatcher: standard', and rank 1 has 'dispatcher: all_gather'"),
+        ({"dispatcher": "all_gather"}, "'dispatcher: standard', and rank 3 has 'dispatcher: all_gather'"),
         ({"max_adapters": 9}, "max_adapters: 9"),
         ({"dtype": "float16"}, "dtype: f16"),
         ({"quantize": "int8", "group_size": 0}, "weight format: int8"),
@@ -41,7 +30,11 @@ def test_ranks_that_differ_find_out_at_set_up(of_four):
     with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*checkpoint and layer"):
         moiety.Layer.from_pretrained(case.model, 1 - case.layer if odd else case.layer, me.device, **me.grid(2))
 
-    for folder, options, message in [(case.model.parent, {}, "config.json"), (case.model, {"payload": "int3"}, "int3")]:
+    for folder, options, message in [
+        (case.model.parent, {}, "config.json"),
+        (case.model, {"payload": "int3"}, "int3"),
+        (case.model, {"max_rank": "8"}, "max_rank"),
+    ]:
         with pytest.raises(moiety.Error, match=message if odd else f"rank 3 failed: .*{message}"):
             moiety.Layer.from_pretrained(
                 folder if odd else case.model, case.layer, me.device, **me.grid(2), **(options if odd else {})
@@ -76,65 +69,59 @@ def test_adapters_change_on_all_ranks_or_on_none(of_four):
     me, case = of_four, Case("qwen3_moe")
     layer, odd = load(me, case, 2, dispatcher="all_to_all"), me.rank == 2
     layer.unload_adapter(1)
-    assert layer.load_adapter(case.adapters[2]) == 1
+    layer.unload_adapter(layer.load_adapter(case.adapters[2]))
     layer.replace_adapter(1, case.adapters[1])
 
     with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter id"):
-        layer.load_adapter(case.adapters[0], id=5 if odd else None)
-    with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter's file"):
+        layer.load_adapter(case.adapters[0], id=6 if odd else None)
+    with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter's values"):
         layer.replace_adapter(0, case.adapters[3 if odd else 1])
     with pytest.raises(moiety.Error, match="adapter_config.json" if odd else "rank 2 failed: .*adapter_config.json"):
         layer.replace_adapter(0, case.model if odd else case.adapters[1])
     with pytest.raises(moiety.Error, match="no adapter is loaded with id 7"):
         layer.unload_adapter(7 if odd else 0)
+    for change in (layer.unload_adapter, lambda id: layer.replace_adapter(id, case.adapters[0])):
+        with pytest.raises(TypeError if odd else moiety.CommunicationError):
+            change("0" if odd else 0)
     assert layer.adapters == [0, 1, 2, 3]
     check(me, case, layer, "all_to_all")
 
 
 @on_every_rank
-def test_adapters_that_differ_are_refused_and_parts_that_differ_are_not(of_two):
-    me, case = of_two, Case("qwen3_moe")
-    layer, x = load(me, case), me.tensor(case.x)
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copytree(case.model.parent / "adapters" / "per_expert_r5", folder, dirs_exist_ok=True)
-        file = f"{folder}/adapter_model.safetensors"
-        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+def test_a_hook_cannot_come_between_the_messages_of_its_call(of_two):
+    me, case, refusals = of_two, Case("qwen3_moe"), []
+    other, x = load(me, case), me.tensor(case.x)
 
-        # As when the ranks list a folder of adapters in different orders.
-        save_file({name: tensor * (1 + me.rank * ("lora_B" in name)) for name, tensor in tensors.items()}, file)
-        with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*adapter's file"):
-            layer.replace_adapter(0, folder)
+    def hook(call):
+        for use in (lambda: other(x), lambda: other.unload_adapter(0))[: 2 * me.rank]:
+            with pytest.raises(moiety.InvalidArgumentError, match="a layer of the group that is calling it") as error:
+                use()
+            refusals.append(error)
 
-        save_file({name: tensor for name, tensor in tensors.items() if ".experts.1." in name}, file)
-        routing = moiety.Routing(me.tensor([[1, 4, 7]] * len(x)), me.tensor([[0.5, 0.3, 0.2]] * len(x)))
-        pair = (layer, alone(me, case))
-        assert_close(*(each(x, each.load_adapter(folder), replay=routing) - each(x, replay=routing) for each in pair))
-    check(me, case, layer, "standard")
-
-    layer = load(me, case, 2, fully_sharded_adapters=True)
-    for rank, scale in [(2 + me.rank, 1), (2, 1 + me.rank)]:
-        with pytest.raises(moiety.InvalidArgumentError, match=r"the ranks differ.*scale of the adapter's down"):
-            layer.load_adapter({"down": moiety.Lora(torch.ones(8, rank, 24), torch.ones(8, 64, rank), scale)})
+    check(me, case, load(me, case, after_down=hook), "standard")
+    assert len(refusals) == 2 * me.rank
+    check(me, case, other, "standard")
 
 
 @on_every_rank
-def test_calls_that_differ_are_refused(of_two):
-    me, case = of_two, Case("qwen3_moe")
-    x = me.tensor(case.x)
-    if not me.on_gpu:
-        layer = load(me, case)
-        with pytest.raises(moiety.InvalidArgumentError, match="'tokens: 3', and rank 1 has 'tokens: 4'"):
-            layer(x[: 3 + me.rank])
-        with pytest.raises(moiety.Error, match="no adapter with id 6"):
-            layer(x, 6 * me.rank)
-        check(me, case, layer, "standard")
-
-    options = {"expert_group": moiety.Communicator(me.group, me.device), "dispatcher": "all_to_all"}
-    layers = [load(me, case, max_rank=max_rank, **options) for max_rank in (8, 16)]
-    with pytest.raises(moiety.CommunicationError, match="calling another layer"):
-        layers[me.rank](x)
-    with pytest.raises(moiety.CommunicationError, match="cannot be used again"):
-        layers[0](x)
+def test_a_bad_id_on_the_gpu_spoils_only_its_own_token_and_strands_nobody(of_two_gpus):
+    me, case = of_two_gpus, Case("deepseek_v3")
+    x, good = me.tensor(case.x[:6]), me.tensor(case.ids[:6])
+    for options in [{"dispatcher": "all_gather"}, {"dispatcher": "low_latency"}, {"overlap": "two_batch"}]:
+        layer, errs = load(me, case, **options), me.rank == 1 or "dispatcher" not in options
+        ids, routing = good.clone(), layer.route(x, good)
+        if errs:
+            ids[1], routing.ids[4, 2] = 7, 99
+        output = layer(x, ids, replay=routing)
+        kept = [0, 2, 3, 5] if errs else list(range(6))
+        assert_close(output[kept], case.output[kept])
+        assert output.isnan().sum() == (6 - len(kept)) * x.shape[1]
+        if errs:
+            with pytest.raises(moiety.InvalidArgumentError, match=r"earlier call.*expert id.*adapter id"):
+                layer(x, good)
+        else:
+            assert_close(layer(x, good), case.output[:6])
+        check(me, case, layer, options.get("dispatcher", "standard"))
 
 
 def lose_a_rank(me, dispatcher, how):
@@ -149,7 +136,7 @@ def lose_a_rank(me, dispatcher, how):
     layer = load(me, case, dispatcher=dispatcher, timeout=30 if how == "is killed" and not me.on_gpu else 3, **options)
     x = me.tensor(case.x)
     run = functools.partial(layer, x, out=x)
-    if how != "raises":
+    if how != "raises" and not (me.on_gpu and dispatcher == "standard"):  # NCCL connects at its first all-reduce
         layer(x)
     if me.on_gpu and dispatcher == "low_latency":
         run = captured(run).replay
@@ -180,6 +167,7 @@ def lose_a_rank(me, dispatcher, how):
         ((2,), "standard", "raises"),
         ((2,), "low_latency", "stays away"),
         pytest.param((2, "nccl", "cuda:0"), "low_latency", "is killed", marks=NEEDS_GPU, id="gpu-killed-in-a-graph"),
+        pytest.param((2, "nccl", "cuda:0"), "standard", "stays away", marks=NEEDS_GPU, id="gpu-never-connects"),
         pytest.param((2, "nccl", "cuda:0"), "all_to_all", "stays away", marks=NEEDS_GPU, id="gpu-stays-away"),
     ],
 )

@@ -1,2 +1,2 @@
-target_sources(moiety_cuda PRIVATE kernels.cu nccl.cpp progress.cu)
+target_sources(moiety_cuda PRIVATE agreement.cu kernels.cu nccl.cpp progress.cu)
 target_link_libraries(moiety PRIVATE ${CMAKE_DL_LIBS})

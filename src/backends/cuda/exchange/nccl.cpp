@@ -1,7 +1,11 @@
 // Transfers run on a stream of their own. NCCL has no time-out, so a thread watches them.
+//
+// NCCL can be aborted safely only if the communicator is non-blocking and no thread is inside a call on it. So every
+// call is made under a mutex and returns at once, and a caller that must wait for NCCL polls, outside that mutex.
 #include <atomic>
 #include <condition_variable>
 #include <future>
+#include <map>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -10,6 +14,7 @@
 #include "backends/cuda/exchange/progress.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/runtime/memory.hpp"
+#include "core/group_state.hpp"
 #include "core/runtime.hpp"
 
 namespace moiety {
@@ -21,35 +26,74 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::milliseconds kWatchPeriod{50};
 
-// NCCL blocks until every rank has joined. If one never does, the thread stays behind.
+// A rank that has found that the ranks differ waits so long before it aborts. Every rank has begun to exchange that
+// header by then, and so gets to finish it and to name the same cause.
+constexpr std::chrono::milliseconds kAbortDelay{500};
+// An abort ends NCCL's kernels at once, but returns only when they have left their stream. They may be queued behind
+// those of a communicator that this thread is to abort next.
+constexpr std::chrono::seconds kLongestAbort{5};
+
+std::future<void> start_abort(Nccl::Comm comm) {
+  std::packaged_task task([comm] { Nccl::library().abort(comm); });
+  std::future ended = task.get_future();
+  std::thread(std::move(task)).detach();
+  return ended;
+}
+
 Nccl::Comm join(const NcclId& id, int rank, int size, Device device, Seconds timeout) {
   const Nccl& nccl = Nccl::library();
-  std::packaged_task task([=, &nccl] {
-    check(cudaSetDevice(device.index), "select the GPU");
-    Nccl::Comm comm = nullptr;
-    nccl.check(nccl.init_rank(&comm, size, id, rank), "connect the ranks");
-    return comm;
-  });
-  std::future joined = task.get_future();
-  std::thread(std::move(task)).detach();
-  if (joined.wait_for(timeout) != std::future_status::ready) {
-    fail(ErrorCode::kCommunication, "rank {} of {}: not every rank joined within {} s", rank, size, timeout.count());
+  const DeviceGuard guard(device.index);
+  const Clock::time_point start = Clock::now();
+  Nccl::Config config{.blocking = 0};
+  Nccl::Comm comm = nullptr;
+  Nccl::Result state = nccl.init_rank(&comm, size, id, rank, &config);
+  while (state == Nccl::kInProgress && Clock::now() - start < timeout) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    nccl.async_error(comm, &state);
   }
-  return joined.get();
+  if (state == Nccl::kSuccess) return comm;
+  start_abort(comm).wait_for(kLongestAbort);
+  nccl.check(state, "connect the ranks");
+  fail(ErrorCode::kCommunication, "rank {} of {}: not every rank joined within {} s", rank, size, timeout.count());
 }
+
+// Kernels of two communicators that start in different orders on two GPUs may wait for each other for ever. So all of a
+// GPU's communicators share one stream, which runs their transfers in the order of the host's calls.
+struct TransferQueue {
+  /// Captured transfers have a stream apart, since a stream that has joined a capture takes no other work.
+  static TransferQueue& of(Device device, bool captured) {
+    static auto& queues_mutex = *new std::mutex;
+    static auto& queues = *new std::map<std::pair<int, bool>, TransferQueue>;
+    const std::lock_guard lock(queues_mutex);
+    return queues.try_emplace({device.index, captured}, device).first->second;
+  }
+
+  explicit TransferQueue(Device device) {
+    const DeviceGuard guard(device.index);
+    int lowest = 0;
+    int highest = 0;
+    check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the streams' priorities");
+    check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "make a stream");
+  }
+
+  cudaStream_t stream = nullptr;
+  std::mutex mutex;  // held while one transfer is queued
+};
 
 // What the marks use. A captured graph may outlive the communicator, and then so does this.
 struct Marks {
-  explicit Marks(Device device) : words(DType::kI32, device, {2}) {
+  explicit Marks(const Communicator& group)
+      : words(DType::kI32, group.device(), {2}), state(detail::GroupState::of(group)) {
     new (progress) Progress();
-    runtime_of(device).fill(counters(), 0, words.bytes(), {});
-    synchronize(device);
+    runtime_of(group.device()).fill(counters(), 0, words.bytes(), {});
+    synchronize(group.device());
   }
   std::uint32_t* counters() const { return static_cast<std::uint32_t*>(words.view().data); }
 
   PinnedBuffer pinned{sizeof(Progress)};
   Progress* progress = static_cast<Progress*>(pinned.data());
   Tensor words;
+  std::shared_ptr<detail::GroupState> state;
 };
 
 class NcclCommunicator final : public Communicator {
@@ -57,18 +101,15 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(const NcclId& id, int rank, int size, Device device, Seconds timeout)
       : Communicator(rank, size, device),
         timeout_(timeout),
-        marks_(std::make_unique<Marks>(device)),
-        comm_(join(id, rank, size, device, timeout)) {
-    const DeviceGuard guard(device.index);
-    int lowest = 0;
-    int highest = 0;
-    cuda::check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the streams' priorities");
-    cuda::check(cudaStreamCreateWithPriority(&own_, cudaStreamNonBlocking, highest), "make a stream");
-    watchdog_ = std::thread([this] { watch(); });
-  }
+        marks_(std::make_unique<Marks>(*this)),
+        eager_queue_(TransferQueue::of(device, false)),
+        captured_queue_(TransferQueue::of(device, true)),
+        comm_(join(id, rank, size, device, timeout)),
+        watchdog_([this] { watch(); }) {}
 
   ~NcclCommunicator() override {
-    cudaStreamSynchronize(own_);
+    const RelaxedCapture relaxed;
+    cudaStreamSynchronize(eager_queue_.stream);
     {
       const std::lock_guard lock(watch_mutex_);
       closing_ = true;
@@ -77,26 +118,26 @@ class NcclCommunicator final : public Communicator {
     watchdog_.join();
     // NCCL would wait here until the graphs that hold its transfers are destroyed.
     if (captured_) {
+      marks_->progress->released = 1;
       std::ignore = marks_.release();
     } else if (!aborted()) {
       nccl_.destroy(comm_);
     }
     for (cudaEvent_t event : events_) cudaEventDestroy(event);
-    cudaStreamDestroy(own_);
   }
 
  protected:
   Ticket on_exchange(std::span<const Message> sends, std::span<const Message> receives, Stream stream) override {
-    return transfer(stream, receives, [&] {
+    return transfer(stream, receives, "exchange messages", [&](cudaStream_t on) {
       Nccl::Result result = nccl_.group_start();
-      const auto keep_first = [&](Nccl::Result next) { result = result == Nccl::kSuccess ? next : result; };
+      const auto keep_failure = [&](Nccl::Result next) { result = Nccl::failed(result) ? result : next; };
       for (const auto& [peer, data, bytes] : sends)
-        keep_first(nccl_.send(data, bytes, Nccl::kUint8, peer, comm_, own_));
+        keep_failure(nccl_.send(data, bytes, Nccl::kUint8, peer, comm_, on));
       for (const auto& [peer, data, bytes] : receives) {
-        keep_first(nccl_.receive(data, bytes, Nccl::kUint8, peer, comm_, own_));
+        keep_failure(nccl_.receive(data, bytes, Nccl::kUint8, peer, comm_, on));
       }
-      keep_first(nccl_.group_end());
-      nccl_.check(result, "exchange messages");
+      keep_failure(nccl_.group_end());
+      return result;
     });
   }
 
@@ -105,9 +146,8 @@ class NcclCommunicator final : public Communicator {
                      : values.dtype == DType::kF16 ? Nccl::kFloat16
                                                    : Nccl::kFloat32;
     const Message all{rank(), values.data, static_cast<std::size_t>(values.elements() * size_of(values.dtype))};
-    return transfer(stream, {&all, 1}, [&] {
-      nccl_.check(nccl_.all_reduce(values.data, values.data, values.elements(), type, Nccl::kSum, comm_, own_),
-                  "all-reduce");
+    return transfer(stream, {&all, 1}, "all-reduce", [&](cudaStream_t on) {
+      return nccl_.all_reduce(values.data, values.data, values.elements(), type, Nccl::kSum, comm_, on);
     });
   }
 
@@ -118,13 +158,16 @@ class NcclCommunicator final : public Communicator {
   }
 
   void on_abort() noexcept override {
-    marks_->progress->aborted = 1;
-    const std::lock_guard no_polling(comm_mutex_);
-    // A call that is inside NCCL gets a moment to leave. If it is stuck there, the abort is what frees it.
-    for (int i = 0; i < 20 && host_calls_ % 2 == 1; ++i) std::this_thread::sleep_for(kWatchPeriod);
-    // It ends the kernels at once, and then waits for any graphs that hold them to be destroyed.
-    std::thread ending([abort = nccl_.abort, comm = comm_] { abort(comm); });
-    captured_ ? ending.detach() : ending.join();
+    if (marks_->state->halt()) std::this_thread::sleep_for(kAbortDelay);
+    {
+      const std::lock_guard nobody_inside(comm_mutex_);
+      marks_->progress->aborted = 1;
+    }
+    const std::future ended = start_abort(comm_);
+    ended.wait_for(kWatchPeriod);  // NCCL has told its kernels and proxies to stop by now
+    marks_->progress->released = 1;
+    // With captured transfers, NCCL goes on to wait until their graphs are destroyed.
+    if (!captured_) ended.wait_for(kLongestAbort);
   }
 
  private:
@@ -142,51 +185,72 @@ class NcclCommunicator final : public Communicator {
     return ticket;
   }
 
-  // Marks the time in which `comm_` is in use, and throws if it is gone.
+  // Throws if `comm_` is gone.
   template <class Call>
-  void inside_nccl(Call call) {
-    ++host_calls_;
-    const std::unique_ptr<std::atomic<std::uint32_t>, void (*)(std::atomic<std::uint32_t>*)> leave(
-        &host_calls_, [](std::atomic<std::uint32_t>* calls) { ++*calls; });
+  Nccl::Result inside_nccl(Call call) {
+    const std::lock_guard lock(comm_mutex_);
     check();
-    call();
+    return call();
+  }
+
+  Nccl::Result state_of_nccl() const {
+    Nccl::Result state = Nccl::kSuccess;
+    const Nccl::Result asked = nccl_.async_error(comm_, &state);
+    return Nccl::failed(asked) ? asked : state;
+  }
+
+  // Returns once NCCL's kernel is on the stream. That waits for no GPU, but the first transfer of its kind waits for
+  // the other ranks to connect.
+  template <class Enqueue>
+  void enqueue_in_time(const char* what, Enqueue enqueue) {
+    const Clock::time_point start = Clock::now();
+    Nccl::Result state = inside_nccl(enqueue);
+    while (state == Nccl::kInProgress) {
+      if (Clock::now() - start > timeout_) fail(ErrorCode::kCommunication, "{}", timed_out());
+      std::this_thread::yield();
+      state = inside_nccl([&] { return state_of_nccl(); });
+    }
+    nccl_.check(state, what);
   }
 
   template <class Enqueue>
-  Ticket transfer(Stream stream, std::span<const Message> received, Enqueue enqueue) {
+  Ticket transfer(Stream stream, std::span<const Message> received, const char* what, Enqueue enqueue) {
     const DeviceGuard guard(device().index);
-    if (runtime_of(device()).is_capturing(stream)) captured_ = true;
+    const bool captured = runtime_of(device()).is_capturing(stream);
+    if (captured) captured_ = true;
+    TransferQueue& queue = captured ? captured_queue_ : eager_queue_;
+    const std::lock_guard in_order(queue.mutex);
     const Ticket ticket = take_ticket();
     cuda::check(cudaEventRecord(events_[ticket], native(stream)), "start a transfer");
-    cuda::check(cudaStreamWaitEvent(own_, events_[ticket]), "start a transfer");
-    mark_start(marks_->progress, marks_->counters(), {own_});
-    inside_nccl(enqueue);
-    mark_end(marks_->progress, marks_->counters(), received, {own_});
-    cuda::check(cudaEventRecord(events_[ticket], own_), "start a transfer");
+    cuda::check(cudaStreamWaitEvent(queue.stream, events_[ticket]), "start a transfer");
+    mark_start(marks_->progress, marks_->counters(), marks_->state->halted(), {queue.stream});
+    enqueue_in_time(what, [&] { return enqueue(queue.stream); });
+    mark_end(marks_->progress, marks_->counters(), received, {queue.stream});
+    cuda::check(cudaEventRecord(events_[ticket], queue.stream), "start a transfer");
     return ticket;
   }
 
+  std::string timed_out() const { return text("another rank did not answer within {} s", timeout_.count()); }
+
   const char* async_error() {
     const std::lock_guard lock(comm_mutex_);
-    Nccl::Result error = Nccl::kSuccess;
-    if (!aborted()) nccl_.async_error(comm_, &error);
-    return error == Nccl::kSuccess || error == Nccl::kInProgress ? nullptr : nccl_.error_string(error);
+    const Nccl::Result state = aborted() ? Nccl::kSuccess : state_of_nccl();
+    return Nccl::failed(state) ? nccl_.error_string(state) : nullptr;
   }
 
   void watch() {
     const Progress& progress = *marks_->progress;
     std::uint32_t finished = 0;
-    std::uint32_t host_calls = 0;
-    Clock::time_point gpu_moved = Clock::now();
-    Clock::time_point host_moved = gpu_moved;
+    Clock::time_point moved = Clock::now();
     std::unique_lock lock(watch_mutex_);
     while (!wake_.wait_for(lock, kWatchPeriod, [&] { return closing_; }) && !aborted()) {
       const Clock::time_point now = Clock::now();
-      if (std::exchange(finished, progress.finished) != finished || progress.started == finished) gpu_moved = now;
-      if (std::exchange(host_calls, host_calls_) != host_calls || host_calls % 2 == 0) host_moved = now;
-      if (now - std::min(gpu_moved, host_moved) > timeout_) {
-        abort(text("another rank did not answer within {} s", timeout_.count()));
-      } else if (const char* error = now != gpu_moved ? async_error() : nullptr) {
+      if (std::exchange(finished, progress.finished) != finished || progress.started == finished) moved = now;
+      if (const std::optional<Verdict> halt = marks_->state->halt()) {
+        abort(describe(*halt));
+      } else if (now - moved > timeout_) {
+        abort(timed_out());
+      } else if (const char* error = now != moved ? async_error() : nullptr) {
         abort(text("NCCL lost another rank: {}", error));
       }
     }
@@ -195,14 +259,14 @@ class NcclCommunicator final : public Communicator {
   const Nccl& nccl_ = Nccl::library();
   const Seconds timeout_;
   std::unique_ptr<Marks> marks_;
+  TransferQueue& eager_queue_;
+  TransferQueue& captured_queue_;
   Nccl::Comm comm_;
-  cudaStream_t own_ = nullptr;
   std::vector<cudaEvent_t> events_;  // by ticket
   std::vector<Ticket> free_tickets_;
   std::atomic<bool> captured_ = false;
-  std::atomic<std::uint32_t> host_calls_ = 0;  // odd while one is inside NCCL
 
-  std::mutex comm_mutex_;  // keeps the watchdog from `comm_` while it is freed
+  std::mutex comm_mutex_;  // held inside every call on `comm_` but the abort
   std::mutex watch_mutex_;
   std::condition_variable wake_;
   bool closing_ = false;

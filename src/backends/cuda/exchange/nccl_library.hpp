@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <climits>
 #include <cstddef>
 
 #include "core/text.hpp"
@@ -18,8 +19,21 @@ struct Nccl {
   enum { kUint8 = 1, kFloat16 = 6, kFloat32 = 7, kBfloat16 = 9 };
   enum { kSum = 0 };
 
+  /// ncclConfig_t as version 2.17 has it. Later versions read so many bytes, and give their other fields defaults.
+  struct Config {
+    static constexpr int kUnset = INT_MIN;
+    std::size_t size = sizeof(Config);
+    unsigned magic = 0xCAFEBEEF;
+    unsigned version = 21700;
+    int blocking = kUnset;
+    int cluster_size = kUnset;
+    int fewest_blocks = kUnset;
+    int most_blocks = kUnset;
+    const char* network = nullptr;
+  };
+
   Result (*get_unique_id)(NcclId*);
-  Result (*init_rank)(Comm*, int size, NcclId id, int rank);
+  Result (*init_rank)(Comm*, int size, NcclId id, int rank, Config*);
   Result (*destroy)(Comm);
   Result (*abort)(Comm);
   Result (*async_error)(Comm, Result*);
@@ -35,9 +49,11 @@ struct Nccl {
     return loaded;
   }
 
+  /// A non-blocking communicator answers kInProgress while a thread of NCCL's own carries the call out.
+  static bool failed(Result result) { return result != kSuccess && result != kInProgress; }
   /// `what` completes "NCCL cannot ...".
   void check(Result result, const char* what) const {
-    if (result != kSuccess) fail(ErrorCode::kCommunication, "NCCL cannot {}: {}", what, error_string(result));
+    if (failed(result)) fail(ErrorCode::kCommunication, "NCCL cannot {}: {}", what, error_string(result));
   }
 
  private:
@@ -49,7 +65,7 @@ struct Nccl {
       if (function == nullptr) fail(ErrorCode::kUnsupported, "libnccl.so.2 is too old: it has no {}", name);
     };
     find(get_unique_id, "ncclGetUniqueId");
-    find(init_rank, "ncclCommInitRank");
+    find(init_rank, "ncclCommInitRankConfig");
     find(destroy, "ncclCommDestroy");
     find(abort, "ncclCommAbort");
     find(async_error, "ncclCommGetAsyncError");

@@ -12,8 +12,11 @@ struct Ranges {
   std::uint8_t* end[kMost];
 };
 
-__global__ void start_kernel(Progress* progress, std::uint32_t* counters) {
+__global__ void start_kernel(Progress* progress, std::uint32_t* counters, const std::uint32_t* halted) {
+  constexpr unsigned kPauseNanoseconds = 100'000;
+  const bool holds_back = *halted != 0;
   progress->started = atomicAdd(counters, 1) + 1;
+  while (holds_back && progress->released == 0) __nanosleep(kPauseNanoseconds);
 }
 
 __global__ void end_kernel(Progress* progress, std::uint32_t* counters, const __grid_constant__ Ranges ranges) {
@@ -26,8 +29,8 @@ __global__ void end_kernel(Progress* progress, std::uint32_t* counters, const __
 
 }  // namespace
 
-void mark_start(Progress* progress, std::uint32_t* counters, Stream stream) {
-  start_kernel<<<1, 1, 0, native(stream)>>>(progress, counters);
+void mark_start(Progress* progress, std::uint32_t* counters, const std::uint32_t* halted, Stream stream) {
+  start_kernel<<<1, 1, 0, native(stream)>>>(progress, counters, halted);
   check(cudaGetLastError(), "launch a kernel");
 }
 

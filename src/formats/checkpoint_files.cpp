@@ -1,0 +1,118 @@
+#include "formats/checkpoint_files.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+
+#include "core/cut.hpp"
+#include "core/threads.hpp"
+#include "formats/stored_layer.hpp"
+
+namespace moiety::formats {
+namespace {
+
+constexpr std::int64_t kChunkBytes = 1 << 20;
+constexpr std::int64_t kSampleBytes = 256;
+
+// Linux draws it at each start. Device and inode numbers mean nothing between two kernels.
+std::string boot_id() {
+  std::string id;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);
+  return id;
+}
+
+ModelSpec with_moe_layer(ModelSpec model, int index) {
+  model.require_moe(index);
+  return model;
+}
+
+}  // namespace
+
+CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
+                                 std::optional<QuantizeOptions> quantize)
+    : path_(folder),
+      index_(index),
+      quantize_(quantize),
+      model_(with_moe_layer(read_model_spec(folder), index)),
+      folder_(folder, kModelStem),
+      parts_(model_.experts + 1) {
+  const std::vector<std::string_view> names = block_names(folder_, model_)[index];
+  for (const std::string_view name : names) {
+    const std::string& shard = folder_.index().find(name)->second;
+    if (std::ranges::count(shards_, shard) == 0) shards_.push_back(shard);
+    const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+    if (!parsed || !parsed->module.is_routed() || parsed->module.expert >= experts()) {
+      parts_.back().push_back({name});
+    } else if (parsed->module.expert != kAllExperts) {
+      parts_[parsed->module.expert].push_back({name});
+    } else {
+      for (int expert = 0; expert < experts(); ++expert) parts_[expert].push_back({name, true});
+    }
+  }
+  std::ranges::copy_if(shards_, std::back_inserter(missing_),
+                       [&](const std::string& shard) { return !std::filesystem::exists(path_ / shard); });
+  identity_ = take_identity();
+}
+
+std::string CheckpointFiles::conventions() const {
+  return text("checkpoint's family: {}\nlayer: {}\nquant_method: {}\nits rule for zero points: {}\ngroup_size: {}\n",
+              model_.family->name, index_, model_.quantization.method, static_cast<int>(model_.quantization.zero_rule),
+              quantize_ ? quantize_->group_size : 0);
+}
+
+Fingerprint CheckpointFiles::take_identity() const {
+  std::string identity = boot_id();
+  for (const std::string& shard : shards_) {
+    struct stat status {};
+    if (std::ranges::count(missing_, shard) == 0) ::stat((path_ / shard).c_str(), &status);
+    identity += text(" {} {} {} {}.{}", status.st_dev, status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+  }
+  return fingerprint_of(identity);
+}
+
+void CheckpointFiles::check_unchanged() const {
+  if (take_identity() != identity_) bad_file(path_, "a file of layer {} was written to while it was read", index_);
+}
+
+template <class Hash>
+Fingerprint CheckpointFiles::sum_over(int part, Hash hash) {
+  Fingerprint sum = 0;
+  for (const auto& [name, stacked] : parts_[part]) {
+    if (std::ranges::count(missing_, folder_.index().find(name)->second) > 0) return 0;
+    const StoredTensor& tensor = folder_.at(name);
+    const auto size = static_cast<std::int64_t>(tensor.bytes.size());
+    const Range range = stacked ? Cut{part, experts()}.of(size) : Range{0, size};
+    sum += hash(tensor, range, fingerprint_of(text("{} {} {}", in_decoder(name)->rest, tensor.dtype, size)));
+  }
+  for (const auto& [name, shard] : folder_.open_shards()) shard.evict();
+  return sum;
+}
+
+Fingerprint CheckpointFiles::fingerprint(int part, int threads) {
+  return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
+    std::atomic<Fingerprint> sum = key;
+    const std::string_view bytes = tensor.bytes.substr(range.begin, range.count);
+    cpu::parallel_for(threads, ceil_div(range.count, kChunkBytes), [&](std::int64_t chunk) {
+      sum += fingerprint_of(bytes.substr(chunk * kChunkBytes, kChunkBytes), mix(key, chunk));
+    });
+    return sum.load();
+  });
+}
+
+Fingerprint CheckpointFiles::sample(int part) {
+  return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
+    const std::int64_t count = std::min(kSampleBytes, range.count);
+    return fingerprint_of(tensor.bytes.substr(range.begin + (range.count - count) / 2, count), key);
+  });
+}
+
+Fingerprint CheckpointFiles::sample_of(std::span<const int> experts) {
+  Fingerprint sum = fingerprint_of(conventions(), sample(model_.experts));
+  for (const int expert : experts) sum = mix(sum, sample(expert));
+  return sum;
+}
+
+}  // namespace moiety::formats
