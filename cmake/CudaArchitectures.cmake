@@ -1,7 +1,7 @@
 # The option MOIETY_CUDA_ARCHITECTURES. Sets MOIETY_CUDA_ARCHITECTURE_LIST, and nvcc's MOIETY_CUDA_ARCH_FLAGS.
 set(MOIETY_CUDA_ARCHITECTURES native CACHE STRING "GPUs to build for: native, all, or a list such as 80;90")
 
-# Code for X.0 runs on every X.Y, so one of each major version is enough.
+# Code for X.0 runs on every X.Y, so one of each major version is enough. Tegra (8.7, 8.8 and 10.1) needs its own.
 function(moiety_find_architectures result)
   if(MOIETY_CUDA_ARCHITECTURES STREQUAL "all")
     execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
@@ -9,6 +9,8 @@ function(moiety_find_architectures result)
   elseif(MOIETY_CUDA_ARCHITECTURES STREQUAL "native")
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE present ERROR_QUIET)
     string(REGEX MATCHALL "(8|9|1[0-9])\\.[0-9]" found "${present}")
+    list(TRANSFORM found REPLACE "^8\\.([78])$" "8\\1")
+    list(TRANSFORM found REPLACE "^10\\.1$" 101)
     list(TRANSFORM found REPLACE "\\..*" 0)
     if(NOT found)
       set(found 90)

@@ -47,6 +47,12 @@ const Census& census() {
 void check(cudaError_t status, const char* what) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that a later call is not blamed for it
+  if (status == cudaErrorNoKernelImageForDevice) {
+    fail(
+        ErrorCode::kUnsupported,
+        "cannot {}: this build has no code for the GPU; name its exact compute capability in MOIETY_CUDA_ARCHITECTURES",
+        what);
+  }
   fail(status == cudaErrorMemoryAllocation ? ErrorCode::kOutOfMemory : ErrorCode::kDevice, "cannot {}: {} ({})", what,
        cudaGetErrorString(status), cudaGetErrorName(status));
 }
@@ -76,7 +82,8 @@ std::optional<std::string> why_unusable(const DeviceInfo& info) {
   if (is_built_for(info.major, info.minor)) return std::nullopt;
   const std::string has = text("{} has compute capability {}.{}", info.name, info.major, info.minor);
   if (info.major < 8) return has + ", and moiety needs 8.0 or later";
-  return text("{}, which this build lacks: build moiety with -DMOIETY_CUDA_ARCHITECTURES={}0", has, info.major);
+  return text("{}, which this build lacks: build moiety with -DMOIETY_CUDA_ARCHITECTURES={}{}", has, info.major,
+              is_tegra(info.major * 10 + info.minor) ? info.minor : 0);
 }
 
 bool kernels_overlap() {

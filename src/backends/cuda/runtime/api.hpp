@@ -59,10 +59,13 @@ const DeviceInfo& device_info(int index);
 /// 0 when there is no driver.
 int device_count();
 
-/// Whether this build has kernels for a compute capability. Code for X.0 runs on every X.Y.
+constexpr bool is_tegra(int architecture) { return architecture == 87 || architecture == 88 || architecture == 101; }
+
+/// Whether this build has kernels for a compute capability. Code for X.0 runs on every X.Y. Tegra's own code runs only
+/// there, and whether it runs the others' depends on its driver, which then has the last word.
 constexpr bool is_built_for(int major, int minor) {
   for (const int built : kArchitectures) {
-    if (built / 10 == major && built % 10 <= minor) return true;
+    if (built / 10 == major && (is_tegra(built) ? built % 10 == minor : built % 10 <= minor)) return true;
   }
   return false;
 }
