@@ -115,6 +115,7 @@ class Block(Generic[NativeT]):
         if self._keeps_copies:
             self._weight_writes.watch(array.held for array in self._weights.arrays.values())
         self._loans = AdapterLoans()
+        self._borrows = bool(weights) or self._keeps_copies  # otherwise a call has nothing to check
 
     @property
     def device(self) -> str:
@@ -173,6 +174,7 @@ class Block(Generic[NativeT]):
         self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
 
     def _install(self, targets: Targets, id: int | None, followed: bool) -> int:
+        self._borrows = True
         return (self._pool.follow if followed else self._pool.attach)(targets, id, self._stream())
 
     def unload_adapter(self, id: int, /) -> None:
@@ -217,9 +219,9 @@ class Block(Generic[NativeT]):
     def _begin_call(self) -> int:
         """Brings the layer up to date with the arrays that it borrows, and returns the stream to run on."""
         stream = self._stream()
-        if self._tie_to_graph(stream):
-            self._check_places()  # writes are followed before each replay
-        else:
+        if stream and self._tie_to_graph(stream):
+            self._follow_moves()  # writes are followed before each replay
+        elif self._borrows:
             self._follow_arrays()
         return stream
 
@@ -231,14 +233,14 @@ class Block(Generic[NativeT]):
         return bool(capture)
 
     def _follow_arrays(self) -> None:
-        self._check_places()
+        self._follow_moves()
         if self._weight_writes.have_happened():
             self._follow_writes()
 
     def _follow_writes(self) -> None:
         self.weights_changed()
 
-    def _check_places(self) -> None:
+    def _follow_moves(self) -> None:
         self._weights.check()
         if self._loans.places.have_moved():
             self._loans.follow_moves(self._install, self.unload_adapter)

@@ -78,7 +78,7 @@ class Places:
         self._tensors, self._addresses = list(distinct.values()), [address for _, address in distinct]
 
     def have_moved(self) -> bool:
-        return list(map(_address_of, self._tensors)) != self._addresses
+        return bool(self._tensors) and list(map(_address_of, self._tensors)) != self._addresses
 
 
 class Writes:
@@ -94,7 +94,7 @@ class Writes:
 
     def have_happened(self) -> bool:
         tensors, versions = self._seen
-        return list(map(_version_of, tensors)) != versions
+        return bool(tensors) and list(map(_version_of, tensors)) != versions
 
     @contextmanager
     def following(self) -> Iterator[None]:

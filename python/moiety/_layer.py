@@ -70,21 +70,30 @@ def _warn_of(notes: Iterable[str], stacklevel: int) -> None:
         warnings.warn(note, AssumptionWarning, stacklevel=stacklevel)
 
 
-class _WatchedWeights(Tensors):
-    """Hands out views of one tensor for each weight, so that torch counts all writes where the layer looks."""
+class _TorchWeights(Tensors):
+    """Hands out views of one tensor for each weight, so that torch counts all writes where the layer looks.
 
-    def __init__(self, weights: Tensors, layer: Layer) -> None:
-        super().__init__(weights._views, weights._kind)
-        self._watched, self._writes = layer._watched_weights, layer._weight_writes
+    For a borrowed weight that is the caller's own tensor, which also keeps the views valid if torch moves its memory.
+    """
+
+    def __init__(self, views: Mapping[str, _native.View], layer: Layer) -> None:
+        super().__init__(views, kind_named("torch"))
+        self._layer = layer
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._watched:
+        layer = self._layer
+        if name not in layer._torch_weights:
             import torch
 
             with torch.inference_mode(False):  # in which torch counts nothing
-                self._watched[name] = super().__getitem__(name)
-            self._writes.watch([self._watched[name]])
-        return self._watched[name].detach()
+                tensor = super().__getitem__(name)
+                given = getattr(layer._weights.arrays.get(name), "held", None)
+                if isinstance(given, torch.Tensor) and given.numel() == tensor.numel():
+                    tensor = given.view(tensor.dtype).view(tensor.shape)
+            if layer._keeps_copies:
+                layer._weight_writes.watch([tensor])
+            layer._torch_weights[name] = tensor
+        return layer._torch_weights[name].detach()
 
 
 class Layer(Block[_native.Layer]):
@@ -117,7 +126,7 @@ class Layer(Block[_native.Layer]):
             router_config_from_native(native.router_config), experts_config_from_native(native.experts_config)
         )
         super().__init__(native, self._config.experts, weights, options)
-        self._watched_weights: dict[str, Any] = {}
+        self._torch_weights: dict[str, Any] = {}
 
     @classmethod
     def from_pretrained(
@@ -382,9 +391,10 @@ class Layer(Block[_native.Layer]):
     def weights(self, kind: KindName = "torch") -> Tensors:
         """The layer's own memory, by names such as "routed.down". After NumPy writes, call `weights_changed`."""
         self._weights.check()
-        # The arrays keep this memory alive, but not the layer, which may keep them.
-        weights = Tensors(self._native.weights((self._native, self._weights, self._options)), kind_named(kind))
-        return _WatchedWeights(weights, self) if kind == "torch" and self._keeps_copies else weights
+        # The arrays keep the memory alive, but not this object, which keeps some of them. A tuple lets go of its last
+        # item first, and that one waits for the GPU to finish with the others.
+        views = self._native.weights((self._weights, self._loans, self._options, self._native))
+        return _TorchWeights(views, self) if kind == "torch" else Tensors(views, kind_named(kind))
 
     def update_weights(self, weights: Mapping[str, Array]) -> None:
         """Copies arrays, of any float type and device, over the `weights` of those names, all between two calls.
