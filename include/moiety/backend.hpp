@@ -46,7 +46,7 @@ class Runner {
   virtual ~Runner() = default;
   /// Must not fall as `tokens` grows.
   virtual std::size_t workspace_bytes(std::int64_t tokens) const = 0;
-  /// For a runner that reads `Batch::slab_counts` itself. Others get slabs spelled out as a routing.
+  /// For a runner that reads `Batch::slab_counts` itself. Others get slabs expanded into a routing.
   virtual std::optional<std::size_t> slab_workspace_bytes(std::int64_t /*rows*/) const { return std::nullopt; }
   /// Threads may call it at once.
   virtual void run(const Call& call) const = 0;

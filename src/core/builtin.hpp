@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "core/adapter_table.hpp"
-#include "core/spelling.hpp"
+#include "core/expanded_ids.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety {
@@ -20,7 +20,7 @@ struct Fused {
   int mean_rank = 0;             // of the loaded adapters. Only speed may depend on it: a graph outlives them
   TensorView addend;             // optional, [T, H], any float type: added to the output, last
   FaultFlags* faults = nullptr;  // where a GPU back end reports bad ids
-  bool masked = false;  // the batch is slabs, perhaps spelled out: a token whose first choice is skipped is not written
+  bool masked = false;  // the batch is slabs, perhaps expanded: a token whose first choice is skipped is not written
 };
 
 struct RouterProblem {
@@ -75,8 +75,9 @@ class BuiltinBackend : public Backend {
   virtual std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const = 0;
   virtual void add_lora(const LoraUpdate& update) const = 0;
   /// By default on the host, where the batch is already checked.
-  virtual void spell_out(const Spelling& spelling, Device /*device*/, FaultFlags* /*faults*/, Stream /*stream*/) const {
-    for (int row = 0; row < spelling.tokens; ++row) spelling.write(row);
+  virtual void expand_ids(const ExpandedIds& expanded, Device /*device*/, FaultFlags* /*faults*/,
+                          Stream /*stream*/) const {
+    for (int row = 0; row < expanded.tokens; ++row) expanded.write(row);
   }
 };
 

@@ -85,7 +85,7 @@ Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
 Block::Scratch Block::lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const {
   Arena arena(memory);
   Scratch scratch = take_scratch(arena, tokens);
-  if (in_chunks) scratch.spelling = take_spelling(arena, tokens, config.experts.top_k, hidden(), false);
+  if (in_chunks) scratch.expanded = take_expanded_ids(arena, tokens, config.experts.top_k, hidden(), false);
   std::size_t stage_bytes = 0;
   for (const Stage* stage : stages_) {
     if (reach == Reach::kRouter) break;
@@ -120,9 +120,9 @@ void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream 
   for (std::int64_t first = 0; first < tokens; first += length) {
     const Chunk chunk{first, std::min(length, tokens - first)};
     Scratch scratch = lay_out(memory, chunk.tokens, true, reach);
-    const Batch piece = chunk_of(whole, chunk, 0, scratch.spelling);
-    if (scratch.spelling.adapter_ids != nullptr) {
-      experts_.choice().builtin->spell_out(scratch.spelling, context.device(), context.faults(), stream);
+    const Batch piece = chunk_of(whole, chunk, 0, scratch.expanded);
+    if (scratch.expanded.adapter_ids != nullptr) {
+      experts_.choice().builtin->expand_ids(scratch.expanded, context.device(), context.faults(), stream);
     }
     run({.input = piece.input,
          .adapters = piece.adapters,

@@ -50,7 +50,7 @@ class Block {
     TensorView carried;  // [T, H]: of the routed experts and a separate shared one, the result that the other adds
     Workspace router;
     Workspace stage;
-    Spelling spelling;  // where a batch is routed in chunks
+    ExpandedIds expanded;  // where a batch is routed in chunks
     std::size_t bytes = 0;
   };
 

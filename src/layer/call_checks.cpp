@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "core/arena.hpp"
-#include "core/spelling.hpp"
+#include "core/expanded_ids.hpp"
 #include "core/text.hpp"
 #include "layer/tensor_checks.hpp"
 

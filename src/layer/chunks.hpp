@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/arena.hpp"
-#include "core/spelling.hpp"
+#include "core/expanded_ids.hpp"
 
 namespace moiety {
 
@@ -29,11 +29,11 @@ std::int64_t chunk_length(std::int64_t tokens, std::size_t room, BytesFor bytes_
   return ceil_div(tokens, ceil_div(tokens, fits));
 }
 
-/// Room for the lists of a `Spelling` of so many tokens, with or without slabs.
-Spelling take_spelling(Arena& arena, std::int64_t tokens, int top_k, std::int64_t hidden, bool slabs);
+/// Room for the lists of an `ExpandedIds` of so many tokens, with or without slabs.
+ExpandedIds take_expanded_ids(Arena& arena, std::int64_t tokens, int top_k, std::int64_t hidden, bool slabs);
 
-/// The chunk as a batch of its own. Where slicing does not give it, it points into the lists of `spelling`, and
-/// `spelling` is set to fill them; its other lists become null.
-Batch chunk_of(const Batch& batch, Chunk chunk, std::int64_t experts, Spelling& spelling);
+/// The chunk as a batch of its own. Where slicing does not give it, it points into the lists of `expanded`, and
+/// `expanded` is set to fill them; its other lists become null.
+Batch chunk_of(const Batch& batch, Chunk chunk, std::int64_t experts, ExpandedIds& expanded);
 
 }  // namespace moiety

@@ -147,7 +147,7 @@ std::size_t Stage::workspace_bytes(std::int64_t tokens, BatchForm form) const {
 
 std::size_t Stage::chunk_bytes(std::int64_t tokens, BatchForm form) const {
   Arena arena;
-  take_spelling(arena, tokens, problem_.config.top_k, input_width(), form.slabs);
+  take_expanded_ids(arena, tokens, problem_.config.top_k, input_width(), form.slabs);
   return arena.used() + workspace_bytes(tokens, {.fp8_input = form.fp8_input});
 }
 
@@ -187,10 +187,10 @@ void Stage::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspac
   for (std::int64_t first = 0; first < tokens; first += length) {
     const Chunk chunk{first, std::min(length, tokens - first)};
     Arena arena(workspace.data);
-    Spelling spelling = take_spelling(arena, length, problem_.config.top_k, input_width(), form.slabs);
-    const Batch piece = chunk_of(batch, chunk, problem_.routed.experts(), spelling);
-    if (form.slabs || spelling.adapter_ids != nullptr) {
-      choice_.builtin->spell_out(spelling, problem_.device, context_.faults(), stream);
+    ExpandedIds expanded = take_expanded_ids(arena, length, problem_.config.top_k, input_width(), form.slabs);
+    const Batch piece = chunk_of(batch, chunk, problem_.routed.experts(), expanded);
+    if (form.slabs || expanded.adapter_ids != nullptr) {
+      choice_.builtin->expand_ids(expanded, problem_.device, context_.faults(), stream);
     }
     run_whole(piece, form, after(workspace, arena.used()), stream, chunk.of(addend));
   }

@@ -6,7 +6,7 @@ endif()
 moiety_add_part(cuda
   backend.cpp job_sizes.cpp launcher.cpp layout.cpp plain_weights.cpp runner.cpp tile_choice.cpp
   lone/sizes.cpp plan/long_plan.cu plan/short_plan.cu combine/combine.cu
-  staged/activate.cu staged/convert_input.cu staged/spell_out.cu
+  staged/activate.cu staged/convert_input.cu staged/expand_ids.cu
   packed/operands.cu packed/order.cpp packed/pack.cu packed/weights.cpp
   hopper/fp8_scales.cu hopper/tensor_map.cpp)
 target_compile_options(moiety_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${MOIETY_CUDA_ARCH_FLAGS}>")

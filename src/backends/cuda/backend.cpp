@@ -7,7 +7,7 @@
 #include "backends/cuda/router/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
-#include "backends/cuda/staged/spell_out.hpp"
+#include "backends/cuda/staged/expand_ids.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -50,9 +50,9 @@ class CudaBackend final : public BuiltinBackend {
     return cuda::make_router(problem);
   }
   void add_lora(const LoraUpdate& update) const override { cuda::add_lora(update); }
-  void spell_out(const Spelling& spelling, Device device, FaultFlags* faults, Stream stream) const override {
+  void expand_ids(const ExpandedIds& expanded, Device device, FaultFlags* faults, Stream stream) const override {
     const cuda::DeviceGuard guard(device.index);
-    cuda::launch_spell_out(spelling, faults, stream);
+    cuda::launch_expand_ids(expanded, faults, stream);
   }
 
   cuda::Engine engine_for(const Problem& problem) const {

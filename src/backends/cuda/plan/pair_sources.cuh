@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "backends/cuda/plan/entries.cuh"
-#include "core/spelling.hpp"
+#include "core/expanded_ids.hpp"
 
 namespace moiety::cuda {
 

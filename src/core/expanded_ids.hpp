@@ -1,4 +1,4 @@
-// Spells out a run of a batch's tokens in the plainest form: slabs as a routing, and requests as an id for each token.
+// Expands a run of a batch's tokens to the plainest form: slabs as a routing, and requests as an id for each token.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace moiety {
 /// Whether a slab's count is one that the host would accept.
 MOIETY_HOST_DEVICE inline bool fits_slab(std::int64_t count, int slab_rows) { return count >= 0 && count <= slab_rows; }
 
-struct Spelling {
+struct ExpandedIds {
   ExpertLookup experts;
   SlotLookup slots;
   WeightReader::Array slab_scales;  // [E, T / E, groups]
