@@ -95,14 +95,16 @@ class AdapterPool {
 /// Throws if a value is NaN or infinite, which would make the adapter's own tokens NaN. Waits for `stream`.
 void check_finite(const Adapter& adapter, Stream stream = {});
 
-/// How to read fused adapters whose files cannot tell. By default it is inferred, and a note says how.
+/// How to read fused adapters whose files cannot tell. Without the option that settles it, such a file is refused.
 struct AdapterLayout {
   enum class Orientation { kStandard, kSwapped };
   enum class Columns { kRankMajor, kGroupedByExpert };
   enum class GateUp { kInterleaved, kHalves };
+  enum class PairOrder { kUpFirst, kDownFirst };
   std::optional<Orientation> orientation;  ///< of a square target
   std::optional<Columns> columns;          ///< of B
   std::optional<GateUp> gate_up;           ///< the rows of a fused B, for a model that interleaves gate and up
+  std::optional<PairOrder> pair_order;     ///< of ungated experts' two fused pairs; the first is under "base_layer"
 };
 
 }  // namespace moiety

@@ -14,10 +14,11 @@ enum class ErrorCode {
   kCommunication,  // another rank failed, or did not answer in time
 };
 
-/// What every moiety function throws. The message names the file or argument, and the cause.
+/// What every moiety function throws. The message names the file or argument, and the cause. It is one line of
+/// printable UTF-8: anything else, which a path or a file may hold, is escaped.
 class Error : public std::runtime_error {
  public:
-  Error(ErrorCode code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(ErrorCode code, const std::string& message);
   ErrorCode code() const { return code_; }
 
  private:

@@ -16,6 +16,7 @@
 namespace moiety {
 
 namespace detail {
+class AdapterFiles;
 struct Copies;
 struct Failure;
 }  // namespace detail
@@ -80,7 +81,7 @@ class PendingCall {
 
 struct LoadedAdapter {
   int id;
-  std::vector<std::string> notes;  ///< what was assumed where the files could not tell
+  std::vector<std::string> notes;  ///< signs that it may not be the adapter that was meant
 };
 
 /// An adapter that owns its tensors, on the host. Copies of it share them.
@@ -148,6 +149,7 @@ class Layer {
  private:
   friend struct detail::Copies;
   friend struct detail::Failure;
+  friend class detail::AdapterFiles;
   struct Impl;
   explicit Layer(std::unique_ptr<Impl> impl);
   std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call

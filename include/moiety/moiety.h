@@ -377,15 +377,18 @@ typedef struct moiety_lora {
 enum { MOIETY_ORIENTATION_STANDARD, MOIETY_ORIENTATION_SWAPPED };
 enum { MOIETY_COLUMNS_RANK_MAJOR, MOIETY_COLUMNS_GROUPED_BY_EXPERT };
 enum { MOIETY_GATE_UP_INTERLEAVED, MOIETY_GATE_UP_HALVES };
+enum { MOIETY_PAIR_ORDER_UP_FIRST, MOIETY_PAIR_ORDER_DOWN_FIRST };
 
 typedef struct moiety_adapter_options {
   size_t struct_size;
-  /* How to read a fused adapter whose files cannot tell. By default it is inferred, and a note says how. */
+  /* How to read a fused adapter whose files cannot tell. Without the option that settles it, it is refused. */
   int32_t orientation;
   int32_t columns;
   int32_t gate_up;
   void (*note)(void* user, const char* text); /* null prints notes to standard error */
   void* note_user;
+  int32_t pair_order; /* another option for fused adapters */
+  int32_t reserved;
 } moiety_adapter_options;
 void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size);
 

@@ -22,6 +22,7 @@ GroupScore = Literal["max", "top_two_sum"]
 Orientation = Literal["standard", "swapped"]
 Columns = Literal["rank_major", "grouped_by_expert"]
 GateUp = Literal["interleaved", "halves"]
+PairOrder = Literal["up_first", "down_first"]
 WeightFormat = Literal["int4", "int8", "fp8", "fp4"]
 _CHOICES: dict[str, tuple[str, ...]] = {
     "kind": get_args(ActivationKind),
@@ -30,6 +31,7 @@ _CHOICES: dict[str, tuple[str, ...]] = {
     "orientation": get_args(Orientation),
     "columns": get_args(Columns),
     "gate_up": get_args(GateUp),
+    "pair_order": get_args(PairOrder),
     "dtype": ("float32", "float16", "bfloat16"),
     "format": ("plain", *get_args(WeightFormat)),
     "payload": ("plain", "fp8", "nvfp4"),

@@ -1,5 +1,15 @@
+def _printable(message: object) -> object:
+    """Paths, and names from files, may hold characters that a terminal would obey."""
+    if not isinstance(message, str):
+        return message
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in message)
+
+
 class Error(Exception):
     """What moiety raises. The message names the file or argument, and the cause."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*map(_printable, arguments))
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -27,7 +37,10 @@ class CommunicationError(Error, RuntimeError):
 
 
 class AssumptionWarning(UserWarning):
-    """An adapter's files could not tell something, and moiety says what it assumed."""
+    """An adapter loads, but may not be the one that was meant. The message says what moiety assumed."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*map(_printable, arguments))
 
 
 # By moiety::ErrorCode, for the extension.

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._config import Columns, GateUp, Orientation, number_of
+from ._config import Columns, GateUp, Orientation, PairOrder, number_of
 from ._errors import BadFileError, InvalidArgumentError
 
 Source = str | os.PathLike[str]
+_NO_PICKLES = " (pickled .bin files are not read)"
 
 
 class _Repository:
@@ -37,14 +38,34 @@ class _Repository:
                 f"{self._name}: it is no local folder, and the hub gave no {file}{advice}: {cause}"
             ) from error
 
-    def download_if_there(self, file: str) -> None:
-        from huggingface_hub.errors import EntryNotFoundError
+    def download_if_there(self, file: str) -> bool:
+        """A file is absent only if the hub has said so, now or earlier. A request that fails is an error."""
+        from huggingface_hub import constants, try_to_load_from_cache
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+        # The cache gives a path for a file that it has, and a marker for one that this commit is known to lack.
+        known = try_to_load_from_cache(self._name, Path(self._subfolder, file).as_posix(), revision=self._revision)
+        if known is not None:
+            return isinstance(known, str)
+        if constants.HF_HUB_OFFLINE:  # the user says that the cache is all there is
+            return False
         try:
             self.download(file)
         except BadFileError as error:
-            if not isinstance(error.__cause__, EntryNotFoundError):
+            cause = error.__cause__
+            if isinstance(cause, LocalEntryNotFoundError) or not isinstance(cause, EntryNotFoundError):
                 raise
+            return False
+        return True
+
+    def download_index(self, stem: str) -> bool:
+        """Downloads the weights if they are one file, and else their index. Returns whether there is an index."""
+        whole = f"{stem}.safetensors"
+        if self.download_if_there(whole):
+            return False
+        if not self.download_if_there(f"{whole}.index.json"):
+            raise BadFileError(f"{self._name}: the hub has no {whole}{_NO_PICKLES}")
+        return True
 
 
 def _local_folder(source: Source, revision: str | None, subfolder: str) -> Path | None:
@@ -59,29 +80,34 @@ def _local_folder(source: Source, revision: str | None, subfolder: str) -> Path 
     return Path(os.path.expanduser(source), subfolder)
 
 
-_NO_PICKLES = " (pickled .bin files are not read)"
+def _model_repository(name: str, revision: str | None, subfolder: str) -> _Repository:
+    """With every small file that bears on how the weights are read."""
+    repository = _Repository(name, revision, subfolder, "config.json")
+    for file in ("hf_quant_config.json", "adapter_config.json"):
+        repository.download_if_there(file)
+    return repository
 
 
 def model_folder(source: Source, layer: int, revision: str | None, subfolder: str) -> Path:
     if folder := _local_folder(source, revision, subfolder):
         return folder
-    repository = _Repository(str(source), revision, subfolder, "config.json")
-    repository.download_if_there("model.safetensors.index.json")
-    for file in _native.files_for_layer(repository.folder, layer):
-        repository.download(file, _NO_PICKLES)
+    repository = _model_repository(str(source), revision, subfolder)
+    _native.files_for_layer(repository.folder, layer)  # refuses a bad config or layer before any weights are downloaded
+    if repository.download_index("model"):
+        for file in _native.files_for_layer(repository.folder, layer):
+            repository.download(file, _NO_PICKLES)
     return repository.folder
 
 
 def whole_model_folder(source: Source, revision: str | None) -> Path:
     if folder := _local_folder(source, revision, ""):
         return folder
-    repository = _Repository(str(source), revision, "", "config.json")
-    for file in ("generation_config.json", "hf_quant_config.json", "model.safetensors.index.json"):
-        repository.download_if_there(file)
-    if not (repository.folder / "model.safetensors.index.json").exists():
-        repository.download("model.safetensors", _NO_PICKLES)
-    for file in inspect(repository.folder)["missing_files"]:
-        repository.download(file, _NO_PICKLES)
+    repository = _model_repository(str(source), revision, "")
+    repository.download_if_there("generation_config.json")
+    _native.check_model_config(repository.folder)
+    if repository.download_index("model"):
+        for file in _native.shards_of(repository.folder, "model"):
+            repository.download(file, _NO_PICKLES)
     return repository.folder
 
 
@@ -89,14 +115,22 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path
     if folder := _local_folder(source, revision, subfolder):
         return folder
     repository = _Repository(str(source), revision, subfolder, "adapter_config.json")
-    repository.download("adapter_model.safetensors", _NO_PICKLES)
+    repository.download_if_there("fused_expert_lora.safetensors")  # KTransformers' second file
+    if repository.download_index("adapter_model"):
+        for file in _native.shards_of(repository.folder, "adapter_model"):
+            repository.download(file, _NO_PICKLES)
     return repository.folder
 
 
 def layout_to_native(
-    orientation: Orientation | None, columns: Columns | None, gate_up: GateUp | None
+    orientation: Orientation | None, columns: Columns | None, gate_up: GateUp | None, pair_order: PairOrder | None
 ) -> _native.Layout:
-    return number_of("orientation", orientation), number_of("columns", columns), number_of("gate_up", gate_up)
+    return (
+        number_of("orientation", orientation),
+        number_of("columns", columns),
+        number_of("gate_up", gate_up),
+        number_of("pair_order", pair_order),
+    )
 
 
 def inspect(
@@ -106,6 +140,7 @@ def inspect(
     orientation: Orientation | None = None,
     columns: Columns | None = None,
     gate_up: GateUp | None = None,
+    pair_order: PairOrder | None = None,
 ) -> dict[str, Any]:
     """Describes the checkpoint or the PEFT adapter in a local folder, as `moiety inspect --json` does.
 
@@ -115,7 +150,7 @@ def inspect(
         _native.inspect(
             os.path.expanduser(folder),
             None if model is None else os.path.expanduser(model),
-            layout_to_native(orientation, columns, gate_up),
+            layout_to_native(orientation, columns, gate_up, pair_order),
         )
     )
     return report

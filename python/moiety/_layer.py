@@ -31,6 +31,7 @@ from ._config import (
     LayerConfig,
     LayerWeights,
     Orientation,
+    PairOrder,
     Requests,
     Routing,
     config_to_native,
@@ -201,21 +202,22 @@ class Layer(Block[_native.Layer]):
         orientation: Orientation | None = None,
         columns: Columns | None = None,
         gate_up: GateUp | None = None,
+        pair_order: PairOrder | None = None,
     ) -> int:
         """Loads an adapter, and returns an id that this layer has never used; or replaces the adapter of `id`.
 
         It is a PEFT folder, a hub name, what `read_adapter` returned, or a mapping from targets to `Lora`. Where a
-        fused adapter's files cannot tell their layout, an `AssumptionWarning` says what was assumed; `orientation`,
-        `columns` and `gate_up` override that. If it raises, nothing has changed.
+        fused adapter's files cannot tell their layout, it is refused until `orientation`, `columns`, `gate_up` or
+        `pair_order` does. If it raises, nothing has changed.
         """
         with self._ranks.together(self._stream()):
             if not isinstance(adapter, (str, os.PathLike)):
-                if revision or subfolder or orientation or columns or gate_up:
+                if revision or subfolder or orientation or columns or gate_up or pair_order:
                     raise InvalidArgumentError(
-                        "revision, subfolder, orientation, columns and gate_up apply to files, not to arrays"
+                        "revision, subfolder, orientation, columns, gate_up and pair_order apply to files, not to arrays"
                     )
                 return super().load_adapter(self._own_part(adapter), id=id)
-            layout = layout_to_native(orientation, columns, gate_up)
+            layout = layout_to_native(orientation, columns, gate_up, pair_order)
             folder = adapter_folder(adapter, revision, subfolder)
             return super().load_adapter(self._read_adapter(folder, layout), id=id)
 
@@ -244,9 +246,10 @@ class Layer(Block[_native.Layer]):
         orientation: Orientation | None = None,
         columns: Columns | None = None,
         gate_up: GateUp | None = None,
+        pair_order: PairOrder | None = None,
     ) -> _native.HostAdapter:
         """Reads what `load_adapter` would load into host memory, for `adapter_bytes` and `load_adapter` to take."""
-        layout = layout_to_native(orientation, columns, gate_up)
+        layout = layout_to_native(orientation, columns, gate_up, pair_order)
         return self._read_adapter(adapter_folder(source, revision, subfolder), layout)
 
     def _read_adapter(self, folder: Path, layout: _native.Layout) -> _native.HostAdapter:

@@ -1,27 +1,28 @@
 #include "files.hpp"
 
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "moiety/detail/dense.hpp"
+#include "moiety/detail/adapter_files.hpp"
+#include "moiety/detail/downloads.hpp"
 #include "moiety/inspect.hpp"
 
 namespace moiety::python {
 namespace {
 
 using Path = std::filesystem::path;
-using LayoutNumbers = std::tuple<std::optional<int>, std::optional<int>, std::optional<int>>;
+using LayoutNumbers = std::tuple<std::optional<int>, std::optional<int>, std::optional<int>, std::optional<int>>;
 
 AdapterLayout to_layout(const LayoutNumbers& numbers) {
-  const auto& [orientation, columns, gate_up] = numbers;
+  const auto& [orientation, columns, gate_up, pair_order] = numbers;
   AdapterLayout layout;
   if (orientation) layout.orientation = static_cast<AdapterLayout::Orientation>(*orientation);
   if (columns) layout.columns = static_cast<AdapterLayout::Columns>(*columns);
   if (gate_up) layout.gate_up = static_cast<AdapterLayout::GateUp>(*gate_up);
+  if (pair_order) layout.pair_order = static_cast<AdapterLayout::PairOrder>(*pair_order);
   return layout;
 }
 
@@ -36,17 +37,49 @@ nb::list decode_all(const std::vector<std::string>& notes) {
   return decoded;
 }
 
-nb::tuple read_dense(const Path& folder, int dtype) {
-  const detail::DenseWeights weights = [&] {
+// Its dtype as safetensors spells it, its shape, and its bytes.
+nb::tuple to_python(const detail::RawTensor& raw) {
+  const auto release = [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); };
+  const auto bytes = static_cast<std::int64_t>(raw.memory.bytes());
+  return nb::make_tuple(raw.dtype, raw.shape,
+                        View{TensorView::contiguous(raw.memory.view().data, DType::kU8, {}, {bytes}),
+                             nb::capsule(new Tensor(raw.memory), release)});
+}
+
+nb::dict read_dense(const Path& folder, int dtype, int threads) {
+  const auto weights = [&] {
     const Unlocked unlocked;
-    return detail::read_dense_weights(folder, static_cast<DType>(dtype));
+    return detail::read_dense_weights(folder, static_cast<DType>(dtype), threads);
   }();
-  std::map<std::string, View> views;
-  for (const auto& [name, values] : weights.dequantized) {
-    const auto release = [](void* pointer) noexcept { delete static_cast<Tensor*>(pointer); };
-    views[name] = {values, nb::capsule(new Tensor(values), release)};
-  }
-  return nb::make_tuple(weights.files, views);
+  nb::dict tensors;
+  for (const auto& [name, raw] : weights) tensors[decode(name)] = to_python(raw);
+  return tensors;
+}
+
+void bind_adapter_files(nb::module_& module) {
+  using detail::AdapterFiles;
+  using Dense = detail::DenseAdapterTensor;
+  const nb::call_guard<Unlocked> unlocking;
+  nb::class_<Dense>(module, "DenseAdapterTensor")
+      .def_ro("key", &Dense::key)
+      .def_ro("layer", &Dense::layer)
+      .def_ro("name", &Dense::name)
+      .def_ro("rank", &Dense::rank)
+      .def_ro("scale", &Dense::scale)
+      .def_prop_ro("values", [](const Dense& self) { return to_python(self.values); });
+  nb::class_<AdapterFiles>(module, "AdapterFiles")
+      .def_static(
+          "open",
+          [](const Bound<Layer>& layer, const Path& folder, const LayoutNumbers& layout) {
+            return AdapterFiles(layer.level, folder, to_layout(layout));
+          },
+          unlocking)
+      .def(
+          "read", [](AdapterFiles& self, const Bound<Layer>& layer) { return self.read(layer.level); }, unlocking)
+      .def("notes", &AdapterFiles::notes, unlocking)
+      .def("read_dense", &AdapterFiles::read_dense, unlocking)
+      .def("targets", &AdapterFiles::targets)
+      .def("flag", &AdapterFiles::flag);
 }
 
 }  // namespace
@@ -55,7 +88,10 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
+  bind_adapter_files(module);
   module.def("files_for_layer", files_for_layer);
+  module.def("check_model_config", detail::check_model_config);
+  module.def("shards_of", detail::shards_of);
   module.def("read_dense_weights", read_dense);
   module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {
     const Unlocked unlocked;

@@ -86,9 +86,11 @@ moiety_adapter_options read_options(const moiety_adapter_options* given) {
 }
 
 AdapterLayout layout_of(const moiety_adapter_options& options) {
+  check_reserved(options, "options");
   return {to_optional_enum(options.orientation, AdapterLayout::Orientation::kSwapped, "orientation"),
           to_optional_enum(options.columns, AdapterLayout::Columns::kGroupedByExpert, "columns"),
-          to_optional_enum(options.gate_up, AdapterLayout::GateUp::kHalves, "gate_up")};
+          to_optional_enum(options.gate_up, AdapterLayout::GateUp::kHalves, "gate_up"),
+          to_optional_enum(options.pair_order, AdapterLayout::PairOrder::kDownFirst, "pair_order")};
 }
 
 void tell(const moiety_adapter_options& options, const std::vector<std::string>& notes) {
@@ -105,7 +107,10 @@ void tell(const moiety_adapter_options& options, const std::vector<std::string>&
 
 void moiety_adapter_options_init(moiety_adapter_options* options, size_t struct_size) {
   write_struct(options, struct_size,
-               {.orientation = MOIETY_DEFAULT, .columns = MOIETY_DEFAULT, .gate_up = MOIETY_DEFAULT});
+               {.orientation = MOIETY_DEFAULT,
+                .columns = MOIETY_DEFAULT,
+                .gate_up = MOIETY_DEFAULT,
+                .pair_order = MOIETY_DEFAULT});
 }
 
 moiety_status moiety_adapter_load(moiety_layer* layer, int32_t slot, const char* folder,

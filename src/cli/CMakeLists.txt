@@ -1,4 +1,4 @@
-add_executable(moiety_cli main.cpp run.cpp)
+add_executable(moiety_cli main.cpp output.cpp run.cpp)
 add_executable(moiety::cli ALIAS moiety_cli)
 target_link_libraries(moiety_cli PRIVATE moiety moiety_internal CLI11::CLI11)
 # One search path serves the build folder, an install and the Python package.

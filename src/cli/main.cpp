@@ -7,6 +7,7 @@
 
 #include "bench/bench.hpp"
 #include "cli/run.hpp"
+#include "core/text.hpp"
 #include "moiety/error.hpp"
 #include "moiety/inspect.hpp"
 #include "moiety/moiety.h"
@@ -65,15 +66,19 @@ void add_layout(CLI::App& command, AdapterLayout& layout) {
   using Orientation = AdapterLayout::Orientation;
   using Columns = AdapterLayout::Columns;
   using GateUp = AdapterLayout::GateUp;
+  using PairOrder = AdapterLayout::PairOrder;
   add_choice(command, "--adapter-orientation", layout.orientation,
              {{"standard", Orientation::kStandard}, {"swapped", Orientation::kSwapped}},
-             "Of fused adapters on square matrices. Default: inferred, with a note");
+             "Of fused adapters on square matrices. Default: as the files show");
   add_choice(command, "--adapter-columns", layout.columns,
              {{"rank_major", Columns::kRankMajor}, {"grouped_by_expert", Columns::kGroupedByExpert}},
-             "The order of B's columns in fused adapters. Default: inferred, with a note");
+             "The order of B's columns in fused adapters. Default: as the files show");
   add_choice(command, "--adapter-gate-up", layout.gate_up,
              {{"interleaved", GateUp::kInterleaved}, {"halves", GateUp::kHalves}},
-             "The order of the rows of gate_up's B, for gpt-oss. Default: inferred, with a note");
+             "The order of the rows of gate_up's B, for gpt-oss. Default: as the files show");
+  add_choice(command, "--adapter-pair-order", layout.pair_order,
+             {{"up_first", PairOrder::kUpFirst}, {"down_first", PairOrder::kDownFirst}},
+             "Which fused pair of ungated experts is under base_layer. Default: as the files show");
 }
 
 struct RunCommand {
@@ -187,7 +192,7 @@ int parse_and_execute(int argc, char** argv) {
   } catch (const CLI::Success& done) {
     return app.exit(done);
   } catch (const CLI::ParseError& error) {
-    std::cerr << "moiety: " << error.what() << " (see --help)\n";
+    std::cerr << "moiety: " << printable(error.what()) << " (see --help)\n";
     return 2;
   }
   const bool succeeded = run.command.parsed()       ? run.execute()
@@ -206,7 +211,7 @@ int main(int argc, char** argv) {
   } catch (const std::bad_alloc&) {
     std::cerr << "moiety: out of memory\n";
   } catch (const std::exception& error) {
-    std::cerr << "moiety: " << error.what() << '\n';
+    std::cerr << "moiety: " << moiety::printable(error.what()) << '\n';
   }
   return 1;
 }

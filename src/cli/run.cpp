@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ostream>
 
+#include "cli/output.hpp"
 #include "core/text.hpp"
 #include "formats/safetensors.hpp"
 
@@ -14,12 +15,12 @@ using formats::bad_file;
 // A token's output does not depend on its batch, so a long input runs in pieces, with a bounded workspace.
 constexpr std::int64_t kTokensAtOnce = 16384;
 
-TensorView hidden_states_of(const formats::SafetensorsFile& file, const RunRequest& request) {
+Tensor hidden_states_of(const formats::SafetensorsFile& file, const RunRequest& request) {
   const formats::StoredTensor& stored = file.at("hidden_states");
-  const TensorView view = stored.float_view();
+  const formats::StoredView view = stored.float_view();
   if (stored.shape.size() != 2)
     bad_file(request.input, "hidden_states has shape {}; expected [T, H]", shape_text(view));
-  return view;
+  return stored.read();
 }
 
 // On the host, and checked there: a GPU would only set a flag.
@@ -36,13 +37,13 @@ Tensor adapter_ids_of(const formats::SafetensorsFile& file, std::int64_t tokens,
     return ids;
   }
   if (stored->dtype != "I32" && stored->dtype != "I64") {
-    bad_file(request.input, "adapter_ids has dtype {}; expected I32 or I64", formats::printable(stored->dtype));
+    bad_file(request.input, "adapter_ids has dtype {}; expected I32 or I64", stored->dtype);
   }
   if (stored->view().ndim != 1 || stored->view().shape[0] != tokens) {
     bad_file(request.input, "adapter_ids has shape {}; expected [{}], an id for each token", shape_text(stored->view()),
              tokens);
   }
-  copy(ids, stored->view());
+  stored->view().copy_to(ids);
   const auto bad = std::ranges::find_if(values, [&](std::int64_t id) { return id < -1 || id >= adapters; });
   if (bad != values.end()) {
     bad_file(request.input, "adapter_ids[{}] is {}, which is out of range: {}", bad - values.begin(), *bad,
@@ -77,15 +78,17 @@ void run(const RunRequest& request, std::ostream& notes) {
     fail(ErrorCode::kInvalidArgument, "--adapter: at most {} can be loaded, and {} were given", kMaxAdapters,
          request.adapters.size());
   }
+  refuse_output_over_input(request);
   const formats::SafetensorsFile input(request.input);
-  const TensorView hidden_states = hidden_states_of(input, request);
-  const Tensor ids = adapter_ids_of(input, hidden_states.shape[0], request);
+  const Tensor hidden_states = hidden_states_of(input, request);
+  const Tensor ids = adapter_ids_of(input, hidden_states.view().shape[0], request);
+  input.file().check_unchanged();
 
   LoadOptions options = request.options;
   options.max_adapters = static_cast<int>(request.adapters.size());
   Layer layer = Layer::load(request.model, request.layer, options);
   const std::int64_t hidden = layer.weights().router.weight.shape[1];
-  if (hidden_states.shape[1] != hidden) {
+  if (hidden_states.view().shape[1] != hidden) {
     bad_file(request.input, "hidden_states has shape {}, but the model's hidden size is {}", shape_text(hidden_states),
              hidden);
   }

@@ -2,10 +2,25 @@
 #include "core/text.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 namespace moiety {
 
 std::string format_text(fmt::string_view pattern, fmt::format_args args) { return fmt::vformat(pattern, args); }
+
+std::string printable(std::string_view raw) {
+  // {fmt} escapes the strings of a range, as in ["a\n"]. Its {:?} does the same, but needs version 9.
+  const std::string escaped = fmt::format("{}", std::array{raw});
+  std::string result;
+  for (std::size_t at = 2; at + 2 < escaped.size(); ++at) {
+    // Quotes and backslashes are printable, so they lose the backslash that they were given.
+    if (escaped[at] == '\\' && (escaped[at + 1] == '\\' || escaped[at + 1] == '"')) ++at;
+    result += escaped[at];
+  }
+  return result;
+}
+
+Error::Error(ErrorCode code, const std::string& message) : std::runtime_error(printable(message)), code_(code) {}
 
 std::string shape_text(const TensorView& view) {
   std::string result = "[";

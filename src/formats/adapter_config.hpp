@@ -4,13 +4,11 @@
 #include <array>
 #include <filesystem>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "formats/patterns.hpp"
-#include "formats/settings.hpp"
+#include "formats/adapter_targets.hpp"
 
 namespace moiety::formats {
 
@@ -23,7 +21,7 @@ class AdapterConfig {
  public:
   using Version = std::array<int, 3>;
 
-  explicit AdapterConfig(const std::filesystem::path& folder);
+  AdapterConfig(Folder& folder, const AdapterLayout& asked);
   AdapterConfig(const AdapterConfig&) = delete;
   AdapterConfig& operator=(const AdapterConfig&) = delete;
 
@@ -32,16 +30,28 @@ class AdapterConfig {
   /// PEFT records it from 0.18.0 on.
   std::optional<Version> peft_version() const;
 
-  /// `name` is a module's or a parameter's, without "base_model.model." and ".base_layer".
-  RankAndScale rank_and_scale(std::string_view name);
-  /// Whether target_parameters lists this name or a tail of it.
-  bool targets_parameter(std::string_view name) const;
-  const std::set<std::string, std::less<>>& target_parameters() const { return target_parameters_; }
+  ConfigTargets& targets() { return targets_; }
+  const ConfigTargets& targets() const { return targets_; }
+
+  /// What the caller asked for, and else what the config declares under "moiety_layout".
+  const AdapterLayout& layout() const { return layout_; }
+  /// Throws, because only `option` of the layout can settle what the files mean.
+  [[noreturn]] void ask_for(std::string_view option, std::string_view values, std::string_view why) const;
+
+  /// `name` is a module's or a parameter's, without "base_model.model." and ".base_layer". `key` is its tensor's.
+  RankAndScale rank_and_scale(std::string_view name, std::string_view key, const ModelSpec* model);
+  /// From r and lora_alpha alone.
+  RankAndScale plain_rank_and_scale() const;
+  /// Where no pattern matches.
+  double default_scale() const { return scale_of(alphas_.fallback, ranks_.fallback); }
+  bool has_zero_alpha() const;
 
   /// Throws for a variant of LoRA that changes every layer, or which tokens it applies to.
   void refuse_model_variants() const;
   /// Throws for a variant that changes only the modules that it adapts.
   void refuse_module_variants() const;
+  /// Throws for an init_lora_weights that changes the base weights of the modules that it adapts.
+  void refuse_changed_base() const;
 
  private:
   // A default, and the patterns that override it.
@@ -50,8 +60,10 @@ class AdapterConfig {
     std::vector<double> values;
     PatternTable patterns;
 
-    double at(std::string_view name);
+    /// By the first pattern that matches one of the names.
+    double at(std::span<const std::string> names);
   };
+  double scale_of(double alpha, double rank) const;
   Overridden read_overridden(double fallback, std::string_view key, bool is_rank) const;
 
   std::filesystem::path file_;
@@ -60,7 +72,8 @@ class AdapterConfig {
   Overridden ranks_;
   Overridden alphas_;
   bool rslora_;
-  std::set<std::string, std::less<>> target_parameters_;
+  ConfigTargets targets_;
+  AdapterLayout layout_;
 };
 
 }  // namespace moiety::formats

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <set>
 
-#include "formats/adapter_views.hpp"
+#include "formats/adapter_notes.hpp"
 #include "formats/fused_layout.hpp"
 #include "formats/report.hpp"
 
@@ -15,7 +15,7 @@ Json::Array array_of(const Range& range) {
 
 std::size_t bytes_of(const StoredAdapter::Tensors& tensors) {
   std::size_t bytes = 0;
-  for (const StoredTensor* tensor : tensors) bytes += tensor->bytes.size();
+  for (const StoredTensor* tensor : tensors) bytes += tensor->bytes;
   return bytes;
 }
 
@@ -36,9 +36,12 @@ std::int64_t experts_in(const Update& update) {
 
 class AdapterSurvey {
  public:
-  AdapterSurvey(StoredAdapter& stored, const ModelSpec* model, const AdapterLayout& asked)
-      : stored_(stored), model_(model), asked_(asked) {
-    if (!attempt({}, [&] { stored.check_whole(); })) return;
+  explicit AdapterSurvey(StoredAdapter& stored) : stored_(stored), model_(stored.model()) {
+    if (!attempt({}, [&] {
+          stored.check_whole();
+          note_doubts(stored, notes_);
+        }))
+      return;
     for (const auto& block : stored.blocks()) attempt(block.first, [&] { add_layer(block.first); });
   }
 
@@ -50,7 +53,7 @@ class AdapterSurvey {
     return groups;
   }
   const Json::Array& refused() const { return refused_; }
-  const std::set<std::string>& notes() const { return notes_; }
+  const Notes& notes() const { return notes_; }
 
  private:
   // Layers that are adapted alike.
@@ -81,13 +84,26 @@ class AdapterSurvey {
 
   void add_layer(int layer) {
     const std::vector<Update> updates = stored_.updates(layer, notes_);
-    if (model_ != nullptr) view_updates(updates, stored_.config(), *model_, asked_, notes_);
     check_values(stored_.blocks().at(layer), DType::kF32);
     const Json targets = summarise(updates);
     const std::string key = targets.dump();
     auto group = std::ranges::find(groups_, key, &Group::key);
     if (group == groups_.end()) group = groups_.insert(group, {key, targets});
     group->layers.emplace_back(layer);
+  }
+
+  Json::Object packing_of(const Update& update, std::span<const Update> updates) {
+    const std::optional<bool> grouped = is_grouped(update, stored_.config(), model_);
+    Json orientation;
+    if (model_ != nullptr) {
+      orientation = fused_layout(update, updates, stored_.config(), *model_, notes_).swapped ? "swapped" : "standard";
+    } else if (!grouped || std::ranges::all_of(updates, [](const Update& it) { return !it.fused || is_square(it); })) {
+      notes_.insert("its files may not tell the layout of its fused factors; give a model to find out");
+    }
+    return {{"orientation", orientation},
+            {"columns", !grouped   ? Json()
+                        : *grouped ? "grouped_by_expert"
+                                   : "rank_major"}};
   }
 
   Json::Array summarise(std::span<const Update> updates) {
@@ -98,12 +114,7 @@ class AdapterSurvey {
       summary.ranks.insert(update.rank);
       summary.scales.insert(update.scale);
       summary.dtypes.insert({name_of(update.a->view().dtype), name_of(update.b->view().dtype)});
-      if (!update.fused) continue;
-      const FusedLayout layout = fused_layout(update, updates, stored_.config(), model_, asked_, notes_);
-      summary.packing = {{"orientation", model_ == nullptr ? Json()
-                                         : layout.swapped  ? "swapped"
-                                                           : "standard"},
-                         {"columns", layout.grouped ? "grouped_by_expert" : "rank_major"}};
+      if (update.fused) summary.packing = packing_of(update, updates);
     }
     Json::Array targets;
     for (const auto& [key, summary] : summaries) {
@@ -118,10 +129,9 @@ class AdapterSurvey {
 
   StoredAdapter& stored_;
   const ModelSpec* model_;
-  const AdapterLayout& asked_;
   std::vector<Group> groups_;
   Json::Array refused_;
-  std::set<std::string> notes_;
+  Notes notes_;
 };
 
 Json::Array outside_report(const StoredAdapter::Tensors& tensors) {
@@ -142,8 +152,9 @@ Json::Array outside_report(const StoredAdapter::Tensors& tensors) {
 Json adapter_report(const std::filesystem::path& folder, const InspectOptions& options) {
   std::optional<ModelSpec> model;
   if (!options.model.empty()) model = read_model_spec(options.model);
-  StoredAdapter stored(folder, model ? &*model : nullptr);
-  const AdapterSurvey survey(stored, model ? &*model : nullptr, options.layout);
+  StoredAdapter stored(folder, model, options.layout);
+  const AdapterSurvey survey(stored);
+  stored.folder().check_unchanged();
   const Settings& settings = stored.config().settings();
   const auto string_at = [&](std::string_view key) {
     return settings[key].as<std::string>() != nullptr && settings[key].is_set() ? settings[key] : Json();

@@ -1,10 +1,14 @@
 #include "formats/adapter_views.hpp"
 
+#include <algorithm>
+
 #include "formats/fused_layout.hpp"
 #include "formats/stored_layer.hpp"
 
 namespace moiety::formats {
 namespace {
+
+constexpr std::string_view kOrAPart = "; or else the file lacks some experts, as one rank's part of a save does";
 
 // [E, r, in] and [E, out, r]. A factor that experts share has a stride of zero.
 struct Stacks {
@@ -12,22 +16,36 @@ struct Stacks {
   TensorView b;
 };
 
-TensorView as_stack(const StoredTensor& tensor, int experts) {
-  const TensorView view = tensor.view();
+TensorView as_stack(const StoredTensor& tensor, const TensorView& view, int experts) {
   if (view.ndim == 2) return view.repeat(0, experts);
   if (view.shape[0] == 1) return view.select(0, 0).repeat(0, experts);
-  if (view.shape[0] != experts) for_another_model(tensor, text("the model has {} experts", experts));
+  if (view.shape[0] != experts) {
+    for_another_model(tensor, text("the model has {} experts{}", experts, view.shape[0] < experts ? kOrAPart : ""));
+  }
   return view;
 }
 
-Stacks unpack(const Update& update, const FusedLayout& layout, int experts) {
+[[noreturn]] void misfit(const Update& update, bool a_is_wrong, const MatrixShape& shape) {
+  for_another_model(a_is_wrong ? *update.a : *update.b,
+                    text("the model's {} is [{}, {}]", describe(update.module), shape.out, shape.in));
+}
+
+// Of a fused pair, in either orientation.
+void check_sizes(const Update& update, const MatrixShape& shape, int experts) {
   if (update.a->shape[0] != experts * update.rank) {
     for_another_model(*update.a,
-                      text("{} experts of rank {} take {} rows", experts, update.rank, experts * update.rank));
+                      text("{} experts of rank {} take {} rows{}", experts, update.rank, experts * update.rank,
+                           update.a->shape[0] < experts * update.rank ? kOrAPart : ""));
   }
-  const TensorView a = update.a->view().split(0, experts);
-  const TensorView b = layout.grouped ? update.b->view().split(1, experts).transpose(0, 1)
-                                      : update.b->view().split(1, update.rank).transpose(1, 2).transpose(0, 1);
+  const std::int64_t a_side = update.a->shape[1];
+  if (std::minmax(a_side, update.b->shape[0]) == std::minmax(shape.in, shape.out)) return;
+  misfit(update, a_side != shape.in && a_side != shape.out, shape);
+}
+
+Stacks unpack(const Update& update, const Stacks& fused, const FusedLayout& layout, int experts) {
+  const TensorView a = fused.a.split(0, experts);
+  const TensorView b = layout.grouped ? fused.b.split(1, experts).transpose(0, 1)
+                                      : fused.b.split(1, update.rank).transpose(1, 2).transpose(0, 1);
   return layout.swapped ? Stacks{b.transpose(1, 2), a.transpose(1, 2)} : Stacks{a, b};
 }
 
@@ -49,23 +67,23 @@ void place(const Update& update, const Stacks& stacks, Target target, bool inter
 }  // namespace
 
 AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& config, const ModelSpec& model,
-                          const AdapterLayout& asked, std::set<std::string>& notes) {
+                          Notes& notes, const std::function<TensorView(const StoredTensor&)>& view_of) {
   AdapterViews views;
   for (const Update& update : updates) {
     const Module& module = update.module;
     const std::optional<MatrixShape> shape = model.shape_of(module);
     if (!shape) for_another_model(*update.a, text("the model has no {}", describe(module)));
     const int experts = model.count_of(module.target);
-    const FusedLayout layout =
-        update.fused ? fused_layout(update, updates, config, &model, asked, notes) : FusedLayout();
-    const Stacks stacks = update.fused ? unpack(update, layout, experts)
-                                       : Stacks{as_stack(*update.a, experts), as_stack(*update.b, experts)};
+    if (update.fused) check_sizes(update, *shape, experts);
+    const FusedLayout layout = update.fused ? fused_layout(update, updates, config, model, notes) : FusedLayout();
+    const Stacks stored{view_of(*update.a), view_of(*update.b)};
+    const Stacks stacks = update.fused
+                              ? unpack(update, stored, layout, experts)
+                              : Stacks{as_stack(*update.a, stored.a, experts), as_stack(*update.b, stored.b, experts)};
     if (stacks.a.shape[2] != shape->in || stacks.b.shape[1] != shape->out) {
-      const bool a_is_wrong = (stacks.a.shape[2] != shape->in) != layout.swapped;
-      for_another_model(a_is_wrong ? *update.a : *update.b,
-                        text("the model's {} is [{}, {}]", describe(module), shape->out, shape->in));
+      misfit(update, stacks.a.shape[2] != shape->in, *shape);
     }
-    const bool interleaved = module.with_up && is_interleaved(update, layout, config, model, asked, notes);
+    const bool interleaved = module.with_up && is_interleaved(update, layout, config, model);
     place(update, stacks, module.target, interleaved, views);
     if (module.with_up) place(update, stacks, Target::kUp, interleaved, views);
   }

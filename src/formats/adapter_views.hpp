@@ -1,12 +1,11 @@
-// Every layout comes down to this: for each target and expert, two views into the file and a scale.
+// Every layout comes down to this: for each target and expert, two views of its tensors and a scale.
 #pragma once
 
 #include <array>
-#include <set>
-#include <string>
+#include <functional>
 #include <vector>
 
-#include "formats/stored_adapter.hpp"
+#include "formats/pairing.hpp"
 
 namespace moiety::formats {
 
@@ -20,8 +19,9 @@ struct ExpertViews {
 /// By target, and then by the model's expert; empty for a target that the adapter leaves alone.
 using AdapterViews = std::array<std::vector<ExpertViews>, kTargets>;
 
-/// Throws if an update does not fit the model.
+/// Throws if an update does not fit the model. `view_of` gives a tensor in memory, or just its outline, to check it.
 AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& config, const ModelSpec& model,
-                          const AdapterLayout& asked, std::set<std::string>& notes);
+                          Notes& notes,
+                          const std::function<TensorView(const StoredTensor&)>& view_of = &StoredTensor::outline);
 
 }  // namespace moiety::formats

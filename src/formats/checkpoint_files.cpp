@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "core/cut.hpp"
-#include "core/threads.hpp"
+#include "formats/in_parallel.hpp"
 #include "formats/stored_layer.hpp"
 
 namespace moiety::formats {
@@ -23,6 +23,10 @@ std::string boot_id() {
   return id;
 }
 
+std::string bytes_of(const StoredTensor& tensor, std::int64_t begin, std::int64_t count) {
+  return tensor.source->read(tensor.offset + begin, count);
+}
+
 ModelSpec with_moe_layer(ModelSpec model, int index) {
   model.require_moe(index);
   return model;
@@ -35,8 +39,9 @@ CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
     : path_(folder),
       index_(index),
       quantize_(quantize),
-      model_(with_moe_layer(read_model_spec(folder), index)),
-      folder_(folder, kModelStem),
+      files_(folder),
+      model_(with_moe_layer(read_model_spec(files_), index)),
+      folder_(files_, kModelStem),
       parts_(model_.experts + 1) {
   const std::vector<std::string_view> names = block_names(folder_, model_)[index];
   for (const std::string_view name : names) {
@@ -83,20 +88,20 @@ Fingerprint CheckpointFiles::sum_over(int part, Hash hash) {
   for (const auto& [name, stacked] : parts_[part]) {
     if (std::ranges::count(missing_, folder_.index().find(name)->second) > 0) return 0;
     const StoredTensor& tensor = folder_.at(name);
-    const auto size = static_cast<std::int64_t>(tensor.bytes.size());
+    const std::int64_t size = tensor.bytes;
     const Range range = stacked ? Cut{part, experts()}.of(size) : Range{0, size};
     sum += hash(tensor, range, fingerprint_of(text("{} {} {}", in_decoder(name)->rest, tensor.dtype, size)));
   }
-  for (const auto& [name, shard] : folder_.open_shards()) shard.evict();
   return sum;
 }
 
 Fingerprint CheckpointFiles::fingerprint(int part, int threads) {
   return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
     std::atomic<Fingerprint> sum = key;
-    const std::string_view bytes = tensor.bytes.substr(range.begin, range.count);
-    cpu::parallel_for(threads, ceil_div(range.count, kChunkBytes), [&](std::int64_t chunk) {
-      sum += fingerprint_of(bytes.substr(chunk * kChunkBytes, kChunkBytes), mix(key, chunk));
+    in_parallel(ceil_div(range.count, kChunkBytes), threads, [&](std::int64_t chunk) {
+      const std::int64_t done = chunk * kChunkBytes;
+      sum += fingerprint_of(bytes_of(tensor, range.begin + done, std::min(kChunkBytes, range.count - done)),
+                            mix(key, chunk));
     });
     return sum.load();
   });
@@ -105,7 +110,7 @@ Fingerprint CheckpointFiles::fingerprint(int part, int threads) {
 Fingerprint CheckpointFiles::sample(int part) {
   return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
     const std::int64_t count = std::min(kSampleBytes, range.count);
-    return fingerprint_of(tensor.bytes.substr(range.begin + (range.count - count) / 2, count), key);
+    return fingerprint_of(bytes_of(tensor, range.begin + (range.count - count) / 2, count), key);
   });
 }
 

@@ -48,6 +48,7 @@ class CheckpointFiles {
   std::filesystem::path path_;
   int index_;
   std::optional<QuantizeOptions> quantize_;
+  Folder files_;
   ModelSpec model_;
   TensorFolder folder_;
   std::vector<std::string> shards_;  // that hold tensors of the layer

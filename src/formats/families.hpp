@@ -58,7 +58,7 @@ struct FamilyFused {
   bool interleaved = false;  // gate and up alternate along their axis
   Parameter in_transformers4 = Parameter::kOutIn;
   Parameter in_transformers5 = Parameter::kOutIn;
-  bool unsloth_groups = false;  // Unsloth trained it with its own code, which groups B's columns by expert
+  bool unsloth_groups = false;  // Unsloth can train it with its own code, which once grouped B's columns by expert
 };
 
 struct Family {

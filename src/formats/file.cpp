@@ -1,52 +1,40 @@
 #include "formats/file.hpp"
 
+#include <dirent.h>
 #include <fcntl.h>
-#include <fmt/format.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <random>
 #include <system_error>
+#include <thread>
 
 namespace moiety::formats {
 namespace {
 
 namespace fs = std::filesystem;
+using std::chrono::nanoseconds;
 
-class Descriptor {
- public:
-  Descriptor(const fs::path& path, int flags) : number_(open(path.c_str(), flags | O_CLOEXEC, 0666)) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (is_open()) close(number_);
-  }
-
-  bool is_open() const { return number_ >= 0; }
-  int number() const { return number_; }
-
- private:
-  int number_;
-};
+// A file is read only once it has been left alone for this long. That is more than a tick of the clock that stamps
+// files, so any later write shows in its times. It also lets a trainer that has just saved one file get to the next.
+constexpr std::chrono::milliseconds kQuietTime(20);
 
 std::string system_cause() { return std::generic_category().message(errno); }
 
-// The length of the printable character that starts `raw`, or 0 if there is none.
-std::size_t character_bytes(std::string_view raw) {
-  const auto byte = [&](std::size_t at) { return at < raw.size() ? static_cast<unsigned char>(raw[at]) : 0; };
-  const int lead = byte(0);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
-  if (lead < 0xC2 || lead > 0xF4) return 0;
-  const int least_second = lead == 0xC2 || lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-  const int greatest_second = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-  if (byte(1) < least_second || byte(1) > greatest_second) return 0;
-  const std::size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-  for (std::size_t at = 2; at < length; ++at) {
-    if ((byte(at) & 0xC0) != 0x80) return 0;
-  }
-  return length;
+nanoseconds time_of(const timespec& time) { return std::chrono::seconds(time.tv_sec) + nanoseconds(time.tv_nsec); }
+
+// The change time also shows a copy that restores the old modification time. But it moves too when another file is
+// renamed over this one, which takes one of its links and leaves its contents alone.
+bool is_same_version(const struct stat& before, const struct stat& now) {
+  return before.st_dev == now.st_dev && before.st_ino == now.st_ino && before.st_size == now.st_size &&
+         time_of(before.st_mtim) == time_of(now.st_mtim) &&
+         (time_of(before.st_ctim) == time_of(now.st_ctim) || before.st_nlink != now.st_nlink);
+}
+
+[[noreturn]] void changed(const fs::path& file) {
+  bad_file(file, "it changed while it was being read; load it again once it has been saved");
 }
 
 bool write_all(const Descriptor& file, std::span<const std::string_view> parts) {
@@ -62,57 +50,111 @@ bool write_all(const Descriptor& file, std::span<const std::string_view> parts) 
 
 }  // namespace
 
-std::string printable(std::string_view raw) {
-  std::string result;
-  while (!raw.empty()) {
-    const std::size_t length = character_bytes(raw);
-    result += length > 0 ? std::string(raw.substr(0, length)) : text("\\x{:02x}", static_cast<unsigned char>(raw[0]));
-    raw.remove_prefix(length > 0 ? length : 1);
+std::string in_quotes(std::string_view raw) {
+  constexpr std::size_t kShown = 200;
+  return text("'{}{}'", raw.substr(0, kShown), raw.size() > kShown ? "..." : "");
+}
+
+Descriptor::~Descriptor() {
+  if (is_open()) close(number_);
+}
+
+File::File(const fs::path& path) : File(AT_FDCWD, path, path) {}
+File::File(const Folder& folder, const std::string& name) : File(folder.descriptor_.number(), name, folder / name) {}
+
+// Without O_NONBLOCK, opening a pipe would wait for a writer.
+File::File(int folder, const fs::path& name, fs::path path)
+    : path_(std::move(path)), descriptor_(openat(folder, name.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC)) {
+  if (!descriptor_.is_open() || fstat(descriptor_.number(), &status_) != 0) {
+    if (errno != ENOENT) bad_file(path_, "cannot open: {}", system_cause());
+    const bool is_link = fstatat(folder, name.c_str(), &status_, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(status_.st_mode);
+    bad_file(path_, "{}", is_link ? "is a link to a missing file" : "no such file");
   }
+  if (!S_ISREG(status_.st_mode)) bad_file(path_, "is {}", S_ISDIR(status_.st_mode) ? "a folder" : "not a regular file");
+  if (size() == 0) bad_file(path_, "is empty (truncated?)");
+  constexpr std::string_view kPointer = "version https://git-lfs";
+  if (read(0, kPointer.size()) == kPointer) {
+    bad_file(path_, "is a git-lfs pointer, not the file itself; run `git lfs pull`");
+  }
+}
+
+void File::read(std::int64_t offset, std::int64_t bytes, void* to) const {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor_.number(), static_cast<char*>(to) + done, bytes - done, offset + done);
+    if (count == 0) changed(path_);
+    if (count < 0 && errno != EINTR) bad_file(path_, "cannot read: {}", system_cause());
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+std::string File::read(std::int64_t offset, std::int64_t bytes) const {
+  std::string result(std::min(bytes, size() - offset), '\0');
+  read(offset, std::ssize(result), result.data());
   return result;
 }
 
-std::string in_quotes(std::string_view raw) {
-  constexpr std::size_t kShown = 200;
-  return fmt::format("'{}{}'", printable(raw.substr(0, kShown)), raw.size() > kShown ? "..." : "");
+void File::check_unchanged() const {
+  struct stat now {};
+  if (fstat(descriptor_.number(), &now) != 0 || !is_same_version(status_, now)) changed(path_);
 }
 
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
+Folder::Folder(fs::path path)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)) {
+  if (descriptor_.is_open()) return;
+  if (errno == ENOTDIR) bad_file(path_, "is not a folder; give the folder that holds it");
+  bad_file(path_, "cannot open the folder: {}", system_cause());
 }
 
-void require_folder(const fs::path& folder) {
+bool Folder::has(std::string_view name) const {
   struct stat status {};
-  if (stat(folder.c_str(), &status) != 0) bad_file(folder, "cannot open the folder: {}", system_cause());
-  if (!S_ISDIR(status.st_mode)) bad_file(folder, "is not a folder; give the folder that holds it");
+  return fstatat(descriptor_.number(), std::string(name).c_str(), &status, AT_SYMLINK_NOFOLLOW) == 0;
 }
 
-MappedFile::MappedFile(const fs::path& path) {
-  const Descriptor file(path, O_RDONLY | O_NONBLOCK);  // opening a pipe would otherwise wait for a writer
-  struct stat status {};
-  if (!file.is_open() || fstat(file.number(), &status) != 0) {
-    if (errno != ENOENT) bad_file(path, "cannot open: {}", system_cause());
-    bad_file(path, "{}", is_present(path) ? "is a link to a missing file" : "no such file");
+std::vector<std::string> Folder::names() const {
+  dirent** entries = nullptr;
+  const int count = scandirat(descriptor_.number(), ".", &entries, nullptr, nullptr);
+  if (count < 0) bad_file(path_, "cannot list the folder: {}", system_cause());
+  std::vector<std::string> names;
+  for (dirent* entry : std::span(entries, count)) {
+    const std::string_view name = entry->d_name;
+    if (name != "." && name != "..") names.emplace_back(name);
+    std::free(entry);
   }
-  if (!S_ISREG(status.st_mode)) bad_file(path, "is {}", S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
-  if (status.st_size == 0) bad_file(path, "is empty (truncated?)");
-  size_ = status.st_size;
-  void* memory = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.number(), 0);
-  if (memory == MAP_FAILED) bad_file(path, "cannot map: {}", system_cause());
-  memory_.reset(static_cast<char*>(memory), [size = size_](char* start) { munmap(start, size); });
-  if (bytes().starts_with("version https://git-lfs")) {
-    bad_file(path, "is a git-lfs pointer, not the file itself; run `git lfs pull`");
-  }
+  std::free(static_cast<void*>(entries));
+  std::ranges::sort(names);
+  return names;
 }
 
-void MappedFile::evict() const { madvise(memory_.get(), size_, MADV_DONTNEED); }
+const File& Folder::open(std::string_view name) {
+  const std::string key(name);
+  const auto [place, is_new] = files_.try_emplace(key, *this, key);
+  const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - time_of(place->second.status_.st_mtim);
+  // A file server's clock may run ahead of ours.
+  if (is_new && std::chrono::abs(age) < kQuietTime) std::this_thread::sleep_for(kQuietTime - age);
+  return place->second;
+}
+
+void Folder::check_unchanged() const {
+  std::vector<nanoseconds> times;
+  for (const auto& [name, file] : files_) times.push_back(time_of(file.status_.st_ctim));
+  std::ranges::sort(times, std::greater());
+  for (const auto& [name, file] : files_) {
+    file.check_unchanged();
+    // A save writes its files one after the other. If the newest that we opened has been replaced, that is the next
+    // save beginning, and ours is whole. If an older one has, the replacement may belong with the newest.
+    if (times.size() == 1 || time_of(file.status_.st_ctim) > times[1]) continue;
+    struct stat named {};
+    if (fstatat(descriptor_.number(), name.c_str(), &named, 0) != 0 || !is_same_version(file.status_, named)) {
+      changed(file.path());
+    }
+  }
+}
 
 void write_atomically(const fs::path& path, std::span<const std::string_view> parts) {
   struct stat old {};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {  // a device or a pipe is written to, never replaced
-    const Descriptor file(path, O_WRONLY);
+    const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
     if (!file.is_open() || !write_all(file, parts)) bad_file(path, "cannot write: {}", system_cause());
     return;
   }
@@ -121,7 +163,7 @@ void write_atomically(const fs::path& path, std::span<const std::string_view> pa
   fs::path target = fs::canonical(path, unresolved);  // a link keeps pointing at the file
   if (unresolved) target = path;
   const fs::path draft = target.parent_path() / text(".moiety-{}-{:x}.tmp", getpid(), std::random_device()());
-  const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
+  const Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file.is_open()) bad_file(path, "cannot write: {}", system_cause());
   if (exists) fchmod(file.number(), old.st_mode & 0777);
   if (!write_all(file, parts) || fsync(file.number()) != 0 || rename(draft.c_str(), target.c_str()) != 0) {

@@ -1,48 +1,100 @@
-// Reading and writing whole files, and errors that name them.
+// Reading and writing files, and errors that name them.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <filesystem>
-#include <memory>
+#include <map>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "core/text.hpp"
 
 namespace moiety::formats {
 
-/// Makes text from a file safe to show: control characters and broken UTF-8 are escaped.
-std::string printable(std::string_view raw);
-/// Printable, in quotes, and cut short if it is long.
+/// In quotes, and cut short if it is long.
 std::string in_quotes(std::string_view raw);
 
 /// The file is missing, malformed or made for another model.
 template <class... Args>
 [[noreturn]] void bad_file(const std::filesystem::path& file, fmt::format_string<Args...> cause, Args&&... args) {
-  throw Error(ErrorCode::kBadFile, printable(file.string() + ": " + text(cause, std::forward<Args>(args)...)));
+  throw Error(ErrorCode::kBadFile, file.string() + ": " + text(cause, std::forward<Args>(args)...));
 }
 
 /// The file is valid, but asks for what is not implemented.
 template <class... Args>
 [[noreturn]] void unsupported(const std::filesystem::path& file, fmt::format_string<Args...> cause, Args&&... args) {
-  throw Error(ErrorCode::kUnsupported, printable(file.string() + ": " + text(cause, std::forward<Args>(args)...)));
+  throw Error(ErrorCode::kUnsupported, file.string() + ": " + text(cause, std::forward<Args>(args)...));
 }
 
-/// Also true of a link that leads nowhere, so that opening it can say so.
-bool is_present(const std::filesystem::path& path);
-void require_folder(const std::filesystem::path& folder);
-
-/// A regular file, mapped for reading. An empty file and a git-lfs pointer are refused.
-class MappedFile {
+/// An open file descriptor, or -1.
+class Descriptor {
  public:
-  explicit MappedFile(const std::filesystem::path& path);
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
 
-  std::string_view bytes() const { return {memory_.get(), size_}; }
-  /// Takes the pages read so far out of the process's memory. They come back if they are read again.
-  void evict() const;
+  bool is_open() const { return number_ >= 0; }
+  int number() const { return number_; }
 
  private:
-  std::shared_ptr<char> memory_;
-  std::size_t size_ = 0;
+  int number_;
+};
+
+class Folder;
+
+/// A regular file, open for reading. An empty file and a git-lfs pointer are refused. It is never memory-mapped,
+/// because a mapped file that someone cuts short kills the process with SIGBUS.
+class File {
+ public:
+  explicit File(const std::filesystem::path& path);
+  File(const Folder& folder, const std::string& name);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::int64_t size() const { return status_.st_size; }
+
+  /// Any thread may read at any time.
+  void read(std::int64_t offset, std::int64_t bytes, void* to) const;
+  /// At most `bytes`, where the file ends sooner.
+  std::string read(std::int64_t offset, std::int64_t bytes) const;
+  /// Throws if it has been written to since it was opened, so that what was read may be a mix of two versions.
+  void check_unchanged() const;
+
+ private:
+  friend class Folder;
+  File(int folder, const std::filesystem::path& name, std::filesystem::path path);
+
+  std::filesystem::path path_;
+  Descriptor descriptor_;
+  struct stat status_ {};
+};
+
+/// One version of a folder's files. It keeps to the folder that it opened, even if that is renamed or a link to it is
+/// moved on to the next save.
+class Folder {
+ public:
+  explicit Folder(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  std::filesystem::path operator/(std::string_view name) const { return path_ / name; }
+  /// Also true of a link that leads nowhere, so that opening it can say so.
+  bool has(std::string_view name) const;
+  /// Sorted.
+  std::vector<std::string> names() const;
+
+  /// The file stays open, and `check_unchanged` covers it.
+  const File& open(std::string_view name);
+  /// Call it after reading. It throws if a file was written to, or if the files may belong to two different saves.
+  void check_unchanged() const;
+
+ private:
+  friend class File;
+
+  std::filesystem::path path_;
+  Descriptor descriptor_;
+  std::map<std::string, File, std::less<>> files_;
 };
 
 /// Afterwards the file holds all of `parts`, or else what it held before.

@@ -57,7 +57,14 @@ struct LoadedFactors {
   std::uint64_t fingerprint = 0;  ///< of the file's values for the whole layer, so the same for every part
 };
 
-/// With `hashing_threads` it also takes the fingerprint, for which it reads the other parts too.
+/// One version of an adapter's files, checked against a model.
+class StoredAdapter;
+std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const LayerSpec& any_layer,
+                                            const AdapterLayout& layout);
+/// Its notes are about this layer alone. With `hashing_threads` it also takes the fingerprint.
+LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::optional<int> hashing_threads = {});
+std::vector<std::string> notes_on_whole(StoredAdapter& stored);
+/// The three above in one.
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
                            std::optional<int> hashing_threads = {});
 

@@ -148,7 +148,7 @@ void write(const Json& value, int indent, int depth, std::string& out) {
   if (const auto* integer = value.as<std::int64_t>()) scalar = *integer;
   if (const auto* number = value.as<double>()) scalar = *number;
   if (const auto* string = value.as<std::string>()) scalar = *string;
-  out += scalar.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  out += scalar.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
 }
 
 }  // namespace
@@ -199,9 +199,6 @@ std::string Json::dump(int indent) const {
 }
 
 Json parse_json(std::string_view source, const std::filesystem::path& file) {
-  if (source.size() > kMaxJsonBytes) {
-    bad_file(file, "{} bytes of JSON are more than the limit of {}", source.size(), kMaxJsonBytes);
-  }
   if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) bad_file(file, "is UTF-16; save it as UTF-8");
   const StrictText strict = make_strict(source);
   Builder builder(strict, file);
@@ -211,6 +208,13 @@ Json parse_json(std::string_view source, const std::filesystem::path& file) {
   return root;
 }
 
-Json read_json(const std::filesystem::path& file) { return parse_json(MappedFile(file).bytes(), file); }
+Json read_json(const File& file) {
+  if (std::cmp_greater(file.size(), kMaxJsonBytes)) {
+    bad_file(file.path(), "{} bytes of JSON are more than the limit of {}", file.size(), kMaxJsonBytes);
+  }
+  return parse_json(file.read(0, file.size()), file.path());
+}
+
+Json read_json(const std::filesystem::path& file) { return read_json(File(file)); }
 
 }  // namespace moiety::formats

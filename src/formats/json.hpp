@@ -13,6 +13,8 @@
 
 namespace moiety::formats {
 
+class File;
+
 /// A value. Objects keep the file's order, and their repeated keys.
 class Json {
  public:
@@ -52,7 +54,7 @@ class Json {
   /// As `find`, with null for a member that is not there.
   const Json& operator[](std::string_view key) const;
 
-  /// On one line if `indent` is negative.
+  /// In ASCII, and on one line if `indent` is negative.
   std::string dump(int indent = -1) const;
 
  private:
@@ -61,6 +63,7 @@ class Json {
 
 /// Takes a byte-order mark, NaN and Infinity too. `file` is for messages. The result is an object.
 Json parse_json(std::string_view source, const std::filesystem::path& file);
+Json read_json(const File& file);
 Json read_json(const std::filesystem::path& file);
 
 }  // namespace moiety::formats

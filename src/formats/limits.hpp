@@ -18,5 +18,7 @@ inline constexpr std::size_t kMaxExpressions = 4096;  // patterns of one table t
 // A table's patterns may take this many steps in all, and so many more for each name that is looked up.
 inline constexpr std::int64_t kPatternSteps = 10'000'000;
 inline constexpr std::int64_t kPatternStepsPerName = 2'000;
+// The one expression of target_modules does the work of a whole table, and trainers generate long ones.
+inline constexpr std::int64_t kTargetStepsPerName = 20'000;
 
 }  // namespace moiety::formats

@@ -4,6 +4,7 @@
 
 #include "core/runtime.hpp"
 #include "formats/adapter_fingerprint.hpp"
+#include "formats/adapter_notes.hpp"
 #include "formats/adapter_views.hpp"
 #include "formats/layer_spec.hpp"
 
@@ -52,8 +53,8 @@ class Gatherer {
       const ExpertViews& expert = all[local_experts[i]];
       if (!is_adapted(expert)) continue;
       const FactorWindows windows = factor_windows(spec_, target, matrices[i], expert.a.shape[0], greatest);
-      as[i] = window_of(expert.a, windows.a, passing_);
-      bs[i] = window_of(expert.b, windows.b, passing_);
+      as[i] = window_of(expert.a, windows.a, passing_).in_memory(passing_);
+      bs[i] = window_of(expert.b, windows.b, passing_).in_memory(passing_);
     }
     // An expert that is left alone needs only one factor of zeros, so the other can stay shared.
     const bool complete = std::ranges::all_of(as, &TensorView::defined);
@@ -112,15 +113,23 @@ class Gatherer {
 };
 
 // An adapter with nothing for this layer must still be one for this model.
-void check_other_layers(StoredAdapter& stored, const ModelSpec& model, const AdapterLayout& layout) {
-  std::set<std::string> unused_notes;
+void check_other_layers(StoredAdapter& stored) {
+  Notes unused_notes;
   for (const auto& [layer, tensors] : stored.blocks()) {
     try {
-      view_updates(stored.updates(layer, unused_notes), stored.config(), model, layout, unused_notes);
+      stored.updates(layer, unused_notes);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kUnsupported) throw;  // what another layer would refuse does not change this one
     }
   }
+}
+
+// A caller may load several adapters, and show their notes together.
+std::vector<std::string> with_origin(const StoredAdapter& stored, const Notes& notes) {
+  std::vector<std::string> named;
+  for (const std::string& note : notes)
+    named.push_back(printable(text("{}: {}", stored.folder().path().string(), note)));
+  return named;
 }
 
 // The part of each factor as a view, if the experts are a run and their windows one range.
@@ -174,23 +183,45 @@ class HostFactors {
 
 }  // namespace
 
+std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const LayerSpec& any_layer,
+                                            const AdapterLayout& layout) {
+  auto stored = std::make_shared<StoredAdapter>(folder, any_layer.model, layout);
+  stored->check_whole();
+  return stored;
+}
+
+std::vector<std::string> notes_on_whole(StoredAdapter& stored) {
+  Notes notes;
+  note_doubts(stored, notes);
+  return with_origin(stored, notes);
+}
+
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
                            std::optional<int> hashing_threads) {
-  StoredAdapter stored(folder, &spec.model);
-  stored.check_whole();
-  const std::string origin =
-      printable(folder.string()) + ": ";  // a caller may load several, and show their notes together
-  if (!stored.blocks().contains(spec.index)) {
-    check_other_layers(stored, spec.model, layout);
-    return {
-        .notes = {origin + text("it has nothing for the MoE block of layer {}, and leaves it as it is", spec.index)}};
+  const std::shared_ptr<StoredAdapter> stored = open_adapter(folder, spec, layout);
+  LoadedFactors loaded = read_layer_of(*stored, spec, hashing_threads);
+  if (!stored->blocks().contains(spec.index)) {
+    check_other_layers(*stored);
+    loaded.notes = with_origin(
+        *stored, {text("it has nothing for the MoE block of layer {}, and leaves it as it is", spec.index)});
   }
-  std::set<std::string> notes;
-  const AdapterViews views =
-      view_updates(stored.updates(spec.index, notes), stored.config(), spec.model, layout, notes);
+  std::ranges::move(notes_on_whole(*stored), std::back_inserter(loaded.notes));
+  return loaded;
+}
 
-  LoadedFactors loaded;
-  for (const std::string& note : notes) loaded.notes.push_back(origin + note);
+LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::optional<int> hashing_threads) {
+  if (!stored.blocks().contains(spec.index)) return {};
+  Notes notes;
+  // A factor that experts share is read once, so that they have the same view of it.
+  std::map<const StoredTensor*, Tensor> values;
+  const auto read = [&](const StoredTensor& tensor) {
+    if (!values.contains(&tensor)) values.emplace(&tensor, tensor.read());
+    return values.at(&tensor).view();
+  };
+  const AdapterViews views = view_updates(stored.updates(spec.index, notes), stored.config(), spec.model, notes, read);
+  stored.folder().check_unchanged();
+
+  LoadedFactors loaded{.notes = with_origin(stored, notes)};
   if (hashing_threads) loaded.fingerprint = fingerprint_of(views, *hashing_threads);
   Gatherer gatherer(spec, loaded.storage);
   for (int index = 0; index < kTargets; ++index) {

@@ -1,8 +1,8 @@
 // Copies a stored layer into canonical tensors on its device.
 #include <algorithm>
 
-#include "core/runtime.hpp"
 #include "formats/formats.hpp"
+#include "formats/in_parallel.hpp"
 #include "formats/quantized/rounding.hpp"
 #include "formats/quantized/unpack.hpp"
 #include "formats/stored_layer.hpp"
@@ -10,9 +10,8 @@
 namespace moiety::formats {
 namespace {
 
-void evict(const TensorFolder& folder) {
-  for (const auto& [name, shard] : folder.open_shards()) shard.evict();
-}
+// More do not read any faster, and for a GPU each may take a pinned buffer.
+constexpr int kMaxReadingThreads = 8;
 
 // Quantised projections are built as they are asked for. The copies of plain ones wait for `run`.
 class LayerCopier {
@@ -32,8 +31,8 @@ class LayerCopier {
 
   Projection projection(Target target, DType dtype) {
     const StoredProjection& stored = stored_[target];
-    const Destination to{request_.device, dtype, request_.threads, storage_, [&] { evict(folder_); }};
-    const std::string name = text("{}: {}", printable(folder_.file().string()), name_of(target));
+    const Destination to{request_.device, dtype, request_.threads, storage_};
+    const std::string name = text("{}: {}", folder_.file().string(), name_of(target));
     const std::vector<Window> windows = spec_.windows_of(target);
     Projection result = !stored.quantized.empty() ? unpack(stored.quantized, windows, to)
                         : is_rounded(target)
@@ -44,12 +43,13 @@ class LayerCopier {
   }
 
   RouterWeights router() {
-    const auto only = [&](std::span<const TensorView> views) {
+    const auto only = [&](std::span<const StoredView> views) {
       return views.empty() || !views[0].defined() ? TensorView() : stack(views, {}).select(0, 0);
     };
     const auto matrix = [&](Target target) {
       if (stored_[target].quantized.empty()) return only(stored_[target].weights);
-      return only({&passing_.emplace_back(dequantize(stored_[target].quantized.front())).view(), 1});
+      const StoredView values = passing_.emplace_back(dequantize(stored_[target].quantized.front())).view();
+      return only({&values, 1});
     };
     return {.weight = matrix(Target::kRouter),
             .bias = only(stored_[Target::kRouter].biases),
@@ -58,32 +58,31 @@ class LayerCopier {
   }
 
   void run() const {
-    const Runtime& runtime = runtime_of(request_.device);
-    for (std::size_t begin = 0, end = 0; begin < transfers_.size(); begin = end) {
-      for (std::int64_t bytes = 0; end < transfers_.size() && bytes < kBatchBytes; ++end) {
-        bytes += transfers_[end].from.elements() * size_of(transfers_[end].from.dtype);
-      }
-      runtime.copy(std::span(transfers_).subspan(begin, end - begin), {});
-      evict(folder_);
-    }
-    runtime.synchronize({});
+    in_parallel(std::ssize(transfers_), std::min(request_.threads, kMaxReadingThreads),
+                [&](std::int64_t index) { transfers_[index].from.copy_to(transfers_[index].to); });
+    synchronize(request_.device);
   }
 
  private:
+  struct Transfer {
+    TensorView to;
+    StoredView from;
+  };
+
   bool is_rounded(Target target) const {
     return request_.quantize && Module{target}.is_routed() && !stored_[target].weights.empty();
   }
 
   // The layer's part of each expert's plain matrix.
-  std::vector<TensorView> weights(Target target) {
-    std::vector<TensorView> views = stored_[target].weights;
+  std::vector<StoredView> weights(Target target) {
+    std::vector<StoredView> views = stored_[target].weights;
     const std::vector<Window> windows = spec_.windows_of(target);
     for (std::size_t i = 0; i < views.size(); ++i) views[i] = window_of(views[i], windows[i], passing_);
     return views;
   }
 
-  std::vector<TensorView> biases(Target target) {
-    std::vector<TensorView> views = stored_[target].biases;
+  std::vector<StoredView> biases(Target target) {
+    std::vector<StoredView> views = stored_[target].biases;
     const std::vector<Window> windows = spec_.windows_of(target);
     for (std::size_t i = 0; i < views.size(); ++i) {
       views[i] = window_of(views[i].repeat(0), {Selection::all(1), windows[i].rows}, passing_).select(0, 0);
@@ -92,24 +91,24 @@ class LayerCopier {
   }
 
   // Room for `parts` times the rows of each of `views`. Without a dtype, it keeps theirs.
-  TensorView allocate(std::span<const TensorView> views, int parts, std::optional<DType> dtype) {
-    const TensorView& first = views.front();
-    const bool mixed = std::ranges::any_of(views, [&](const TensorView& view) { return view.dtype != first.dtype; });
+  TensorView allocate(std::span<const StoredView> views, int parts, std::optional<DType> dtype) {
+    const StoredView& first = views.front();
+    const bool mixed = std::ranges::any_of(views, [&](const StoredView& view) { return view.dtype != first.dtype; });
     std::vector<std::int64_t> shape{std::ssize(views), parts * first.shape[0]};
     if (first.ndim == 2) shape.push_back(first.shape[1]);
     return storage_.emplace_back(dtype.value_or(mixed ? DType::kF32 : first.dtype), request_.device, shape);
   }
 
-  TensorView fill(const TensorView& to, std::span<const TensorView> views) {
+  TensorView fill(const TensorView& to, std::span<const StoredView> views) {
     for (std::int64_t i = 0; i < std::ssize(views); ++i) transfers_.push_back({to.select(0, i), views[i]});
     return to;
   }
 
-  TensorView stack(std::span<const TensorView> views, std::optional<DType> dtype) {
+  TensorView stack(std::span<const StoredView> views, std::optional<DType> dtype) {
     return views.empty() ? TensorView() : fill(allocate(views, 1, dtype), views);
   }
 
-  std::pair<TensorView, TensorView> side_by_side(std::span<const TensorView> gates, std::span<const TensorView> ups,
+  std::pair<TensorView, TensorView> side_by_side(std::span<const StoredView> gates, std::span<const StoredView> ups,
                                                  std::optional<DType> dtype) {
     if (gates.empty()) return {};
     const TensorView both = allocate(gates, 2, dtype);
@@ -135,15 +134,16 @@ LoadedLayer load_layer(const LayerRequest& request) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
   }
   if (request.quantize) check_quantize_options(*request.quantize);
-  LayerSpec spec = layer_spec(read_model_spec(request.folder), request.index, request.local_experts, request.slices);
-  TensorFolder folder(request.folder, kModelStem);
+  Folder files(request.folder);
+  LayerSpec spec = layer_spec(read_model_spec(files), request.index, request.local_experts, request.slices);
+  TensorFolder folder(files, kModelStem);
   const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
   for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
     if (!request.quantize || stored[target].quantized.empty()) continue;
     fail(ErrorCode::kInvalidArgument, "quantize: the experts in {} are quantised already, as {}",
-         printable(request.folder.string()), stored[target].format());
+         request.folder.string(), stored[target].format());
   }
-  const std::vector<TensorView>& plain = stored[Target::kDown].weights;
+  const std::vector<StoredView>& plain = stored[Target::kDown].weights;
   spec.dtype = request.dtype.value_or(plain.empty() ? spec.model.quantized_dtype : plain.front().dtype);
   // A range of act-order inputs would hold a few of every group. Gate and up can give the channels in any order.
   if (request.slices.routed.divides()) spec.routed_orders = sorted_inputs(stored[Target::kDown].quantized);
@@ -159,6 +159,7 @@ LoadedLayer load_layer(const LayerRequest& request) {
       .latent_out = copier.projection(Target::kLatentOut, spec.dtype),
   };
   copier.run();
+  files.check_unchanged();
   layer.spec = std::make_shared<const LayerSpec>(std::move(spec));
   return layer;
 }

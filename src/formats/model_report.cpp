@@ -33,12 +33,12 @@ struct Survey {
   Json::Array refused;
 };
 
-Survey survey(const std::filesystem::path& folder, const ModelSpec& model) {
+Survey survey(Folder& folder, const ModelSpec& model) {
   Survey found;
   TensorFolder tensors(folder, kModelStem);
   for (const auto& [name, shard] : tensors.index()) {
-    if (tensors.open_shards().contains(shard) || (!found.missing_files.contains(shard) && is_present(folder / shard))) {
-      found.bytes += tensors.at(name).bytes.size();
+    if (tensors.open_shards().contains(shard) || (!found.missing_files.contains(shard) && folder.has(shard))) {
+      found.bytes += tensors.at(name).bytes;
     } else {
       found.missing_files.insert(shard);
     }
@@ -50,7 +50,7 @@ Survey survey(const std::filesystem::path& folder, const ModelSpec& model) {
     for (const std::string_view name : names[layer]) {
       const bool missing = found.missing_files.contains(tensors.index().find(name)->second);
       whole &= !missing;
-      bytes += missing ? 0 : tensors.at(name).bytes.size();
+      bytes += missing ? 0 : tensors.at(name).bytes;
     }
     found.moe_bytes += bytes;
     found.layer_bytes = std::max(found.layer_bytes, bytes);
@@ -67,12 +67,12 @@ Survey survey(const std::filesystem::path& folder, const ModelSpec& model) {
 
 }  // namespace
 
-Json model_report(const std::filesystem::path& folder) {
+Json model_report(Folder& folder) {
   const ModelSpec model = read_model_spec(folder);
   const Survey found = survey(folder, model);
   return Json::Object{
       {"kind", "model"},
-      {"folder", folder.string()},
+      {"folder", folder.path().string()},
       {"family", model.family->name},
       {"layers", model.layers},
       {"moe_layers", Json::Array(model.moe_layers.begin(), model.moe_layers.end())},

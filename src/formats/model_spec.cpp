@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "formats/file.hpp"
 #include "formats/limits.hpp"
@@ -172,6 +173,27 @@ bool declares_f16(const Settings& config) {
   return dtype != nullptr && *dtype == "float16";
 }
 
+// per_layer_config gives single layers their own values of any key, or leaves out parts of them.
+void refuse_overrides(const Settings& config, const Settings::Keys& used, const ModelSpec& model) {
+  if (!config["per_layer_config"].is_set()) return;
+  const auto* layers = config["per_layer_config"].as<Json::Object>();
+  if (layers == nullptr) config.reject("per_layer_config", "an object");
+  const auto shown = [](const Json& value) { return value.number() ? text("{}", *value.number()) : value.dump(); };
+  std::map<std::string_view, std::string> usual;
+  for (const std::string& key : used) usual.emplace(key, shown(config[key]));
+  for (const auto& [number, overrides] : *layers) {
+    const std::optional<int> layer = as_number(number);
+    const auto* values = overrides.as<Json::Object>();
+    if (!layer || values == nullptr) config.reject("per_layer_config", "an object for each layer's number");
+    if (!model.is_moe(*layer)) continue;
+    for (const auto& [key, value] : *values) {
+      if (key == "skip" ? !value.is_set() : !usual.contains(key) || usual.at(key) == shown(value)) continue;
+      unsupported(config.file(), "per_layer_config gives the MoE layer {} its own {}, which is not supported", *layer,
+                  in_quotes(key));
+    }
+  }
+}
+
 }  // namespace
 
 bool ModelSpec::is_moe(int layer) const { return std::ranges::binary_search(moe_layers, layer); }
@@ -198,20 +220,33 @@ std::optional<MatrixShape> ModelSpec::shape_of(const Module& module) const {
 
 void ModelSpec::require_moe(int layer) const {
   if (is_moe(layer)) return;
-  fail(ErrorCode::kInvalidArgument, "{}: layer {} {}; {}", printable(file.string()), layer,
+  fail(ErrorCode::kInvalidArgument, "{}: layer {} {}; {}", file.string(), layer,
        layer >= 0 && layer < layers ? "has no MoE block" : text("is not one of the model's {} layers", layers),
        moe_layers.empty() ? "no layer has an MoE block" : "the MoE layers are " + ranges_text(moe_layers));
 }
 
 ModelSpec read_model_spec(const std::filesystem::path& folder) {
-  require_folder(folder);
+  Folder files(folder);
+  return read_model_spec(files);
+}
+
+ModelSpec read_model_spec(Folder& folder) {
   ModelSpec model{.file = folder / "config.json"};
-  if (!is_present(model.file) && is_present(folder / "adapter_config.json")) {
-    bad_file(model.file, "no such file: the folder holds an adapter, not a model");
+  if (folder.has("adapter_config.json")) {
+    if (!folder.has("config.json")) bad_file(model.file, "no such file: the folder holds an adapter, not a model");
+    unsupported(folder.path(),
+                "it holds an adapter (adapter_config.json) beside the checkpoint. transformers would apply it, and "
+                "nothing tells whether it is merged already. Give the checkpoint a folder of its own, where links will "
+                "do, and load the adapter as an adapter if you want it");
   }
-  const Json root = read_json(model.file);
+  const Json root = read_json(folder.open("config.json"));
   const Settings outer(root, model.file);
-  const Settings config(root["text_config"].as<Json::Object>() != nullptr ? root["text_config"] : root, model.file);
+  Settings::Keys used;
+  const Settings config(root["text_config"].as<Json::Object>() != nullptr ? root["text_config"] : root, model.file,
+                        &used);
+  std::error_code ignored;
+  model.names = {std::filesystem::absolute(folder.path(), ignored), std::filesystem::canonical(folder.path(), ignored)};
+  if (const auto* name = root["_name_or_path"].as<std::string>()) model.names.emplace_back(*name);
   const Family& family = family_of(outer, config);
   model.family = &family;
   const std::string weights = outer.string("transformers_weights", "model.safetensors");
@@ -235,8 +270,9 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
   model.config.router = router_config(config, family.router, model.experts);
   model.config.experts = experts_config(config, model);
   const Settings& quantized = outer.has("quantization_config") ? outer : config;
-  model.quantization = read_quantization(quantized["quantization_config"], model.file);
+  model.quantization = read_quantization(quantized["quantization_config"], folder);
   if (declares_f16(outer) || declares_f16(config)) model.quantized_dtype = DType::kF16;
+  refuse_overrides(config, Settings::Keys(used), model);
   return model;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "formats/families.hpp"
+#include "formats/file.hpp"
 #include "formats/names.hpp"
 #include "formats/quantized/schemes.hpp"
 
@@ -20,6 +21,7 @@ struct MatrixShape {
 
 struct ModelSpec {
   std::filesystem::path file;
+  std::vector<std::filesystem::path> names;  // what an adapter may call it: its folder's paths, and _name_or_path
   const Family* family = nullptr;
   LayerConfig config;
   int layers = 0;
@@ -45,6 +47,7 @@ struct ModelSpec {
   void require_moe(int layer) const;
 };
 
+ModelSpec read_model_spec(Folder& folder);
 ModelSpec read_model_spec(const std::filesystem::path& folder);
 
 /// "0-3, 5", of sorted numbers.

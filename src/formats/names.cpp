@@ -59,11 +59,10 @@ std::string_view take_part(std::string_view& name) {
   return part;
 }
 
-std::optional<int> as_number(std::string_view part) {
-  int number = -1;
-  const char* end = part.data() + part.size();
-  if (std::from_chars(part.data(), end, number).ptr != end || number < 0) return std::nullopt;
-  return number;
+std::string_view take_unwrapped_part(std::string_view& name) {
+  std::string_view part = take_part(name);
+  while (is_one_of(part, kWrappers)) part = take_part(name);
+  return part;
 }
 
 // A parameter of the experts module has its leaf after an underscore: "gate_up_proj_bias".
@@ -79,19 +78,27 @@ std::optional<ModuleName> match(std::string_view name, std::span<const Spelling>
 
 }  // namespace
 
-std::optional<LayerName> in_decoder(std::string_view name) {
-  std::string_view part = take_part(name);
-  while (is_one_of(part, kWrappers)) part = take_part(name);
-  const std::optional<int> layer = as_number(take_part(name));
-  if (!is_one_of(part, kLayerLists) || !layer) return std::nullopt;
-  const std::string_view block = take_part(name);
-  return LayerName{*layer, block, name};
+std::optional<int> as_number(std::string_view part) {
+  int number = -1;
+  const char* end = part.data() + part.size();
+  if (std::from_chars(part.data(), end, number).ptr != end || number < 0) return std::nullopt;
+  return number;
 }
 
-bool in_other_tower(std::string_view name) {
-  std::string_view part = take_part(name);
-  while (is_one_of(part, kWrappers)) part = take_part(name);
-  return is_one_of(part, kOtherTowers);
+std::optional<LayerName> in_decoder(std::string_view name) {
+  const char* const start = name.data();
+  const std::string_view list = take_unwrapped_part(name);
+  const std::optional<int> layer = as_number(take_part(name));
+  if (!is_one_of(list, kLayerLists) || !layer) return std::nullopt;
+  const std::string_view block = take_part(name);
+  return LayerName{{start, list.data() + list.size()}, *layer, block, name};
+}
+
+bool in_other_tower(std::string_view name) { return is_one_of(take_unwrapped_part(name), kOtherTowers); }
+
+bool is_in_prediction_layers(std::string_view name, int layers) {
+  const std::optional<LayerName> place = in_decoder(name);
+  return place ? place->layer >= layers : take_unwrapped_part(name) == "mtp";
 }
 
 bool has_moe_part(std::string_view name) {
@@ -104,7 +111,27 @@ bool has_moe_part(std::string_view name) {
 
 std::string_view peft_name(std::string_view name) {
   constexpr std::string_view kPrefix = "base_model.model.";
-  return name.substr(name.starts_with(kPrefix) ? kPrefix.size() : 0);
+  for (std::string_view rest = name; !rest.empty();) {
+    if (rest.starts_with(kPrefix)) {
+      name = rest = rest.substr(kPrefix.size());
+    } else if (!is_one_of(take_part(rest), kWrappers)) {
+      break;
+    }
+  }
+  return name;
+}
+
+std::string without_adapter_name(std::string_view name) {
+  constexpr std::string_view kDefault = ".default";
+  std::string result(name);
+  const std::size_t at = result.find(kDefault, result.find(".lora_"));
+  return at == result.npos ? result : result.erase(at, kDefault.size());
+}
+
+std::string lower_case(std::string_view name) {
+  std::string lower(name);
+  for (char& letter : lower) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+  return lower;
 }
 
 std::string without_numbers(std::string_view name) {

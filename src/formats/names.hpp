@@ -10,21 +10,30 @@
 
 namespace moiety::formats {
 
-/// "model.layers.3.mlp.experts.0.up_proj.weight" has layer 3, block "mlp" and rest "experts.0.up_proj.weight".
+/// "model.layers.3.mlp.experts.0.up_proj.weight" has the path "model.layers", layer 3, block "mlp" and rest
+/// "experts.0.up_proj.weight".
 struct LayerName {
+  std::string_view path;
   int layer = 0;
   std::string_view block;
   std::string_view rest;
 };
 
+/// Nothing unless `part` is a whole number from 0 up.
+std::optional<int> as_number(std::string_view part);
 /// Nothing unless the name lies in a layer of the text decoder.
 std::optional<LayerName> in_decoder(std::string_view name);
 /// Whether it lies in a part that is known not to be that decoder: a vision tower, say, or multi-token prediction.
 bool in_other_tower(std::string_view name);
+/// Whether it belongs to multi-token prediction, in a model of so many ordinary layers.
+bool is_in_prediction_layers(std::string_view name, int layers);
 /// Whether one of its parts is a module that only MoE blocks have.
 bool has_moe_part(std::string_view name);
-/// The name without PEFT's "base_model.model.".
+/// The name as PEFT matched it: without "base_model.model.", and without the wrappers of torch that stand before that.
 std::string_view peft_name(std::string_view name);
+/// Without the ".default" that a raw state dict has after "lora_A".
+std::string without_adapter_name(std::string_view name);
+std::string lower_case(std::string_view name);
 /// The name with "*" for each part that is a number.
 std::string without_numbers(std::string_view name);
 

@@ -81,6 +81,7 @@ struct PatternTable::Impl {
 
   std::string key;
   std::filesystem::path file;
+  Extent extent;
   std::map<Shape, std::map<std::string, std::size_t>> literals;
   std::vector<Expression> expressions;
   Owned<pcre2_match_context> limits{pcre2_match_context_create(nullptr), pcre2_match_context_free};
@@ -99,7 +100,7 @@ struct PatternTable::Impl {
       bad_file(file, "the {} key {} is longer than the limit of {} bytes", key, in_quotes(pattern), kMaxPatternBytes);
     }
     if (const std::optional<Literal> literal = as_literal(pattern)) {
-      literals[{literal->whole, literal->mask}].emplace(literal->text, position);
+      literals[{literal->whole || extent == kWholeName, literal->mask}].emplace(literal->text, position);
     } else {
       expressions.push_back({position, std::string(pattern), compile(pattern)});
     }
@@ -109,7 +110,8 @@ struct PatternTable::Impl {
   }
 
   Owned<pcre2_code> compile(std::string_view pattern) const {
-    const std::string source = text("(.*\\.)?({})$", from_python(pattern));  // as PEFT wraps it
+    const std::string source = extent == kWholeName ? text("(?:{})$", from_python(pattern))
+                                                    : text("(.*\\.)?({})$", from_python(pattern));  // as PEFT wraps it
     int error = 0;
     PCRE2_SIZE offset = 0;
     pcre2_code* code = pcre2_compile(
@@ -151,8 +153,8 @@ struct PatternTable::Impl {
 };
 
 PatternTable::PatternTable(const std::vector<std::string_view>& patterns, std::string_view key,
-                           const std::filesystem::path& file)
-    : impl_(new Impl{.key = std::string(key), .file = file}) {
+                           const std::filesystem::path& file, Extent extent)
+    : impl_(new Impl{.key = std::string(key), .file = file, .extent = extent}) {
   if (!impl_->limits || !impl_->scratch) throw std::bad_alloc();
   pcre2_set_match_limit(impl_->limits.get(), kMatchLimit);
   pcre2_set_depth_limit(impl_->limits.get(), kDepthLimit);
@@ -165,7 +167,7 @@ PatternTable::PatternTable(PatternTable&&) noexcept = default;
 PatternTable::~PatternTable() = default;
 
 std::optional<std::size_t> PatternTable::find(std::string_view name) {
-  impl_->steps_left += kPatternStepsPerName;
+  impl_->steps_left += impl_->extent == kWholeName ? kTargetStepsPerName : kPatternStepsPerName;
   const std::size_t literal = impl_->first_literal(name);
   for (const Impl::Expression& expression : impl_->expressions) {
     if (expression.position > literal) break;

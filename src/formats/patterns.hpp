@@ -1,4 +1,4 @@
-// The keys of PEFT's rank_pattern and alpha_pattern: Python regular expressions, from a file that nobody vouches for.
+// Python regular expressions from an adapter's config, which nobody vouches for.
 #pragma once
 
 #include <cstdint>
@@ -14,12 +14,16 @@ namespace moiety::formats {
 /// Matching is bounded in steps, depth and memory; past a bound it throws.
 class PatternTable {
  public:
+  /// What a pattern must match: the whole name, or else also all that follows one of its dots.
+  enum Extent { kWholeName, kAnyTail };
+
   /// `key` and `file` are for messages.
-  PatternTable(const std::vector<std::string_view>& patterns, std::string_view key, const std::filesystem::path& file);
+  PatternTable(const std::vector<std::string_view>& patterns, std::string_view key, const std::filesystem::path& file,
+               Extent extent = kAnyTail);
   PatternTable(PatternTable&&) noexcept;
   ~PatternTable();
 
-  /// The first pattern that matches all of `name`, or all that follows one of its dots.
+  /// The first pattern that matches.
   std::optional<std::size_t> find(std::string_view name);
 
  private:

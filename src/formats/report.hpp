@@ -4,12 +4,13 @@
 #include <filesystem>
 #include <string>
 
+#include "formats/file.hpp"
 #include "formats/json.hpp"
 #include "moiety/inspect.hpp"
 
 namespace moiety::formats {
 
-Json model_report(const std::filesystem::path& folder);
+Json model_report(Folder& folder);
 Json adapter_report(const std::filesystem::path& folder, const InspectOptions& options);
 
 std::string report_text(const Json& report);

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "formats/file.hpp"
+#include "core/text.hpp"
 #include "formats/model_spec.hpp"
 #include "formats/report.hpp"
 

@@ -29,27 +29,6 @@ std::optional<DType> dtype_called(std::string_view spelling) {
   return std::nullopt;
 }
 
-std::string_view spelling_of(DType dtype) {
-  return std::ranges::find(kDTypes, dtype, &std::pair<std::string_view, DType>::second)->first;
-}
-
-std::string_view header_of(std::string_view bytes, const fs::path& file) {
-  if (bytes.size() < kLengthBytes) bad_file(file, "is truncated: it has only {} bytes", bytes.size());
-  std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), kLengthBytes);
-  if (length > kMaxJsonBytes) {
-    if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("\x80\x02")) {
-      bad_file(file, "is a pickled PyTorch file, not safetensors; pickles can run code, and are never read");
-    }
-    bad_file(file, "is not a safetensors file, or is corrupt: its header claims {} bytes, and the limit is {}", length,
-             kMaxJsonBytes);
-  }
-  if (length > bytes.size() - kLengthBytes) {
-    bad_file(file, "is truncated: its header claims {} bytes, and the file has {}", length, bytes.size());
-  }
-  return bytes.substr(kLengthBytes, length);
-}
-
 std::vector<std::int64_t> sizes_in(const Json& entry, std::string_view key, const StoredTensor& tensor) {
   const auto* items = entry[key].as<Json::Array>();
   if (items == nullptr) bad_file(*tensor.file, "tensor {} has no {}", in_quotes(tensor.name), key);
@@ -75,13 +54,14 @@ void check_size(const StoredTensor& tensor) {
   }
   if (overflow) bad_file(*tensor.file, "the shape of tensor {} is too large", in_quotes(tensor.name));
   if (std::ranges::count(tensor.shape, 0) > 0) bytes = 0;
-  if (std::cmp_not_equal(bytes, tensor.bytes.size())) {
+  if (bytes != tensor.bytes) {
     bad_file(*tensor.file, "tensor {} needs {} bytes for its shape and dtype, but its offsets span {}",
-             in_quotes(tensor.name), bytes, tensor.bytes.size());
+             in_quotes(tensor.name), bytes, tensor.bytes);
   }
 }
 
-void describe(StoredTensor& tensor, const Json& entry, std::string_view data) {
+void describe(StoredTensor& tensor, const Json& entry, std::int64_t data_start) {
+  const std::int64_t data_bytes = tensor.source->size() - data_start;
   const fs::path& file = *tensor.file;
   if (tensor.name.size() > kMaxNameBytes) {
     bad_file(file, "the name of tensor {} is longer than the limit of {} bytes", in_quotes(tensor.name), kMaxNameBytes);
@@ -94,33 +74,34 @@ void describe(StoredTensor& tensor, const Json& entry, std::string_view data) {
   if (offsets.size() != 2 || offsets[0] > offsets[1]) {
     bad_file(file, "the offsets of tensor {} are not a start and a later end", in_quotes(tensor.name));
   }
-  if (std::cmp_greater(offsets[1], data.size())) {
+  if (offsets[1] > data_bytes) {
     bad_file(file,
              "is truncated, or its offsets are too large: tensor {} ends at byte {} of the data, and there are {}",
-             in_quotes(tensor.name), offsets[1], data.size());
+             in_quotes(tensor.name), offsets[1], data_bytes);
   }
-  tensor.bytes = data.substr(offsets[0], offsets[1] - offsets[0]);
+  tensor.offset = data_start + offsets[0];
+  tensor.bytes = offsets[1] - offsets[0];
   check_size(tensor);
 }
 
 void check_disjoint(const SafetensorsFile::Tensors& tensors) {
   std::vector<const StoredTensor*> by_start;
   for (const auto& [name, tensor] : tensors) {
-    if (!tensor.bytes.empty()) by_start.push_back(&tensor);
+    if (tensor.bytes > 0) by_start.push_back(&tensor);
   }
-  std::ranges::sort(by_start, {}, [](const StoredTensor* tensor) { return tensor->bytes.data(); });
+  std::ranges::sort(by_start, {}, &StoredTensor::offset);
   for (std::size_t i = 1; i < by_start.size(); ++i) {
     const StoredTensor& before = *by_start[i - 1];
-    if (before.bytes.data() + before.bytes.size() > by_start[i]->bytes.data()) {
+    if (before.offset + before.bytes > by_start[i]->offset) {
       bad_file(*before.file, "the offsets of tensors {} and {} overlap", in_quotes(before.name),
                in_quotes(by_start[i]->name));
     }
   }
 }
 
-Tensor copy_of(const TensorView& view, Device device) {
+Tensor copy_of(const StoredView& view, Device device) {
   Tensor result(view.dtype, device, std::span(view.shape.data(), view.ndim));
-  copy(result, view);
+  view.copy_to(result);
   synchronize(device);
   return result;
 }
@@ -129,18 +110,29 @@ Tensor copy_of(const TensorView& view, Device device) {
 
 bool StoredTensor::is_float() const { return moiety::is_float(dtype_called(dtype).value_or(DType::kU8)); }
 
-TensorView StoredTensor::view() const {
+TensorView StoredTensor::outline() const {
   const std::optional<DType> known = dtype_called(dtype);
   if (!known) unsupported(*file, "tensor {} has dtype {}, which is not supported", in_quotes(name), in_quotes(dtype));
   if (shape.size() > TensorView::kMaxDims) {
     unsupported(*file, "tensor {} has {} axes, and the limit is {}", in_quotes(name), shape.size(),
                 TensorView::kMaxDims);
   }
-  return shape.empty() ? TensorView::contiguous(bytes.data(), *known, {}, {1})
-                       : TensorView::contiguous(bytes.data(), *known, {}, shape);
+  return shape.empty() ? TensorView::contiguous(nullptr, *known, {}, {1})
+                       : TensorView::contiguous(nullptr, *known, {}, shape);
 }
 
-TensorView StoredTensor::float_view() const {
+StoredView StoredTensor::view() const { return {*source, name, offset, outline()}; }
+
+StoredView StoredTensor::byte_view(std::initializer_list<std::int64_t> byte_shape) const {
+  const TensorView as_bytes = TensorView::contiguous(nullptr, DType::kU8, {}, byte_shape);
+  if (as_bytes.elements() != bytes) {
+    bad_file(*file, "tensor {} needs {} bytes for its shape and dtype, but its offsets span {}", in_quotes(name),
+             as_bytes.elements(), bytes);
+  }
+  return {*source, name, offset, as_bytes};
+}
+
+StoredView StoredTensor::float_view() const {
   if (!is_float()) {
     unsupported(*file, "tensor {} has dtype {}; expected F32, F16 or BF16", in_quotes(name), in_quotes(dtype));
   }
@@ -149,16 +141,53 @@ TensorView StoredTensor::float_view() const {
 
 Tensor StoredTensor::read(Device device) const { return copy_of(view(), device); }
 
-SafetensorsFile::SafetensorsFile(fs::path path) : path_(std::move(path)), file_(path_) {
-  const std::string_view header = header_of(file_.bytes(), path_);
-  const std::string_view data = file_.bytes().substr(kLengthBytes + header.size());
-  const Json entries = parse_json(header, path_);
+detail::RawTensor StoredTensor::read_raw(DType used_as) const {
+  const StoredView all = byte_view({bytes});
+  const Tensor memory = copy_of(all, {});
+  if (is_float()) {
+    const DType own = *dtype_called(dtype);
+    all.check_narrowing(TensorView::contiguous(memory.view().data, own, {}, {bytes / size_of(own)}), used_as);
+  }
+  return {dtype, shape, memory};
+}
+
+std::string_view spelling_of(DType dtype) {
+  return std::ranges::find(kDTypes, dtype, &std::pair<std::string_view, DType>::second)->first;
+}
+
+std::string read_header(const File& file) {
+  const std::string start = file.read(0, kLengthBytes);
+  if (start.size() < kLengthBytes) bad_file(file.path(), "is truncated: it has only {} bytes", start.size());
+  std::uint64_t length = 0;
+  std::memcpy(&length, start.data(), kLengthBytes);
+  if (length > kMaxJsonBytes) {
+    if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02")) {
+      bad_file(file.path(), "is a pickled PyTorch file, not safetensors; pickles can run code, and are never read");
+    }
+    bad_file(file.path(), "is not a safetensors file, or is corrupt: its header claims {} bytes, and the limit is {}",
+             length, kMaxJsonBytes);
+  }
+  if (length > file.size() - kLengthBytes) {
+    bad_file(file.path(), "is truncated: its header claims {} bytes, and the file has {}", length, file.size());
+  }
+  return file.read(kLengthBytes, static_cast<std::int64_t>(length));
+}
+
+SafetensorsFile::SafetensorsFile(const fs::path& path) : own_file_(std::make_unique<File>(path)), file_(*own_file_) {
+  read_tensors();
+}
+
+SafetensorsFile::SafetensorsFile(const File& file) : file_(file) { read_tensors(); }
+
+void SafetensorsFile::read_tensors() {
+  const std::string header = read_header(file_);
+  const Json entries = parse_json(header, file_.path());
   for (const auto& [name, entry] : *entries.as<Json::Object>()) {
     if (name == "__metadata__") continue;
     const auto [place, is_new] = tensors_.try_emplace(name);
-    if (!is_new) bad_file(path_, "has two tensors called {}", in_quotes(name));
-    place->second = {.file = &path_, .name = place->first};
-    describe(place->second, entry, data);
+    if (!is_new) bad_file(file_.path(), "has two tensors called {}", in_quotes(name));
+    place->second = {.file = &file_.path(), .name = place->first, .source = &file_};
+    describe(place->second, entry, static_cast<std::int64_t>(kLengthBytes + header.size()));
   }
   check_disjoint(tensors_);
 }
@@ -170,7 +199,7 @@ const StoredTensor* SafetensorsFile::find(std::string_view name) const {
 
 const StoredTensor& SafetensorsFile::at(std::string_view name) const {
   const StoredTensor* tensor = find(name);
-  if (tensor == nullptr) bad_file(path_, "has no tensor {}", in_quotes(name));
+  if (tensor == nullptr) bad_file(file_.path(), "has no tensor {}", in_quotes(name));
   return *tensor;
 }
 

@@ -3,12 +3,14 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "formats/file.hpp"
+#include "formats/stored_view.hpp"
+#include "moiety/detail/dense.hpp"
 #include "moiety/tensor.hpp"
 
 namespace moiety::formats {
@@ -19,38 +21,53 @@ struct StoredTensor {
   std::string_view name;
   std::string dtype;  // as the file spells it: "BF16", "F8_E4M3"
   std::vector<std::int64_t> shape;
-  std::string_view bytes;
+  const File* source = nullptr;
+  std::int64_t offset = 0;  // in the file
+  std::int64_t bytes = 0;
 
   /// Whether the dtype is f32, f16 or bf16.
   bool is_float() const;
-  /// In the mapped file: read-only and perhaps unaligned, so only for `moiety::copy` to read. A scalar has shape [1].
-  TensorView view() const;
+  /// Its dtype and shape, with no address. A scalar has shape [1].
+  TensorView outline() const;
+  StoredView view() const;
   /// As `view`, and throws unless `is_float`.
-  TensorView float_view() const;
-  /// An aligned copy.
+  StoredView float_view() const;
+  /// Its bytes, whatever its dtype, as u8 of a shape that holds all of them.
+  StoredView byte_view(std::initializer_list<std::int64_t> byte_shape) const;
   Tensor read(Device device = {}) const;
+  /// Whatever its dtype. Throws if it is of a float type, and would not be finite if it were narrowed to `used_as`.
+  detail::RawTensor read_raw(DType used_as) const;
 };
 
-/// A mapped file whose header has been checked: every tensor lies inside the file, and no two overlap.
+/// "BF16", as a header has it.
+std::string_view spelling_of(DType dtype);
+
+/// The JSON at the start of a safetensors file, unparsed.
+std::string read_header(const File& file);
+
+/// A file whose header has been checked: every tensor lies inside the file, and no two overlap.
 class SafetensorsFile {
  public:
   using Tensors = std::map<std::string, StoredTensor, std::less<>>;
 
-  explicit SafetensorsFile(std::filesystem::path path);
+  explicit SafetensorsFile(const std::filesystem::path& path);
+  /// `file` must outlive it.
+  explicit SafetensorsFile(const File& file);
   SafetensorsFile(const SafetensorsFile&) = delete;
   SafetensorsFile& operator=(const SafetensorsFile&) = delete;
 
+  const File& file() const { return file_; }
   const Tensors& tensors() const { return tensors_; }
   /// Null if there is none.
   const StoredTensor* find(std::string_view name) const;
   /// Throws if there is none.
   const StoredTensor& at(std::string_view name) const;
-  /// See MappedFile::evict.
-  void evict() const { file_.evict(); }
 
  private:
-  std::filesystem::path path_;
-  MappedFile file_;
+  void read_tensors();
+
+  std::unique_ptr<File> own_file_;
+  const File& file_;
   Tensors tensors_;
 };
 

@@ -11,6 +11,11 @@ bool is_finite_number(const Json& value) {
   return value.number() && std::abs(*value.number()) <= std::numeric_limits<float>::max();
 }
 
+const Json& Settings::operator[](std::string_view key) const {
+  if (asked_ != nullptr) asked_->emplace(key);
+  return object_[key];
+}
+
 void Settings::reject(std::string_view key, std::string_view expected) const {
   const Json& value = object_[key];
   if (value.is_null()) bad_file(file_, "'{}' is missing; expected {}", key, expected);
@@ -40,7 +45,7 @@ bool Settings::flag(std::string_view key, bool fallback) const {
 
 std::string Settings::string(std::string_view key, std::optional<std::string_view> fallback) const {
   if (!has(key) && fallback) return std::string(*fallback);
-  const auto* value = object_[key].as<std::string>();
+  const auto* value = (*this)[key].as<std::string>();
   if (value == nullptr) reject(key, "a string");
   return *value;
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,13 +16,19 @@ namespace moiety::formats {
 /// A key is required unless it is given a fallback.
 class Settings {
  public:
-  Settings(const Json& object, const std::filesystem::path& file) : object_(object), file_(file) {}
+  using Keys = std::set<std::string, std::less<>>;
+
+  /// Every key that is looked up is added to `asked`, if that is given.
+  Settings(const Json& object, const std::filesystem::path& file, Keys* asked = nullptr)
+      : object_(object), file_(file), asked_(asked) {}
 
   const std::filesystem::path& file() const { return file_; }
-  const Json& operator[](std::string_view key) const { return object_[key]; }
-  bool has(std::string_view key) const { return !object_[key].is_null(); }
+  const Json& operator[](std::string_view key) const;
+  bool has(std::string_view key) const { return !(*this)[key].is_null(); }
   /// For the few keys where transformers takes null to mean "none", not "the default".
-  bool is_explicit_null(std::string_view key) const { return object_.find(key) != nullptr && !has(key); }
+  bool is_explicit_null(std::string_view key) const { return !has(key) && mentions(key); }
+  /// Whether the key is there, even as null.
+  bool mentions(std::string_view key) const { return object_.find(key) != nullptr; }
 
   std::int64_t integer(std::string_view key, std::int64_t least, std::int64_t most,
                        std::optional<std::int64_t> fallback = {}) const;
@@ -37,6 +44,7 @@ class Settings {
  private:
   const Json& object_;
   const std::filesystem::path& file_;
+  Keys* asked_;
 };
 
 /// Whether `value` is a number that a float can hold.

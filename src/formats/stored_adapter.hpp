@@ -1,56 +1,54 @@
-// An adapter's tensors, sorted into layers and paired into updates. This much needs no model.
+// One version of an adapter's files, with its tensors sorted into layers. This much needs no model.
 #pragma once
 
 #include <map>
-#include <set>
-#include <string>
+#include <optional>
 #include <vector>
 
-#include "formats/adapter_config.hpp"
-#include "formats/model_spec.hpp"
+#include "formats/pairing.hpp"
 #include "formats/tensor_folder.hpp"
 
 namespace moiety::formats {
 
-/// One lora_A with its lora_B, both of a float type and of the rank that the config gives.
-struct Update {
-  Module module;
-  /// Fused: A is [E r, a] and B is [b, E r]. Otherwise each is one matrix, or a stack of E or 1 of them.
-  bool fused = false;
-  std::string name;  // as the config's patterns see it
-  const StoredTensor* a = nullptr;
-  const StoredTensor* b = nullptr;
-  std::int64_t rank = 0;
-  double scale = 0;
-};
-
+/// The files stay open, so every layer that is read from it sees the same save. One thread may use it at a time.
 class StoredAdapter {
  public:
   using Tensors = std::vector<const StoredTensor*>;
 
   /// Without a model, a layer counts as MoE if the adapter names a module in it that only MoE blocks have.
-  StoredAdapter(const std::filesystem::path& folder, const ModelSpec* model);
+  StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model, const AdapterLayout& layout);
 
-  const AdapterConfig& config() const { return config_; }
+  const Folder& folder() const { return folder_; }
+  /// Null if there is none.
+  const ModelSpec* model() const { return model_ ? &*model_ : nullptr; }
+  AdapterConfig& config() { return config_; }
   /// The tensors of each MoE block, by layer.
   const std::map<int, Tensors>& blocks() const { return blocks_; }
   const Tensors& outside() const { return outside_; }
 
-  /// Throws if no layer can take this adapter: it is not plain LoRA, or its names show that it is for another model.
+  /// Throws if no layer can take this adapter: it is not plain LoRA, some of its factors are in no file that is read,
+  /// or its names show that it is for another model.
   void check_whole() const;
-  /// Throws if a tensor of this layer's block would not be applied. What had to be assumed is added to `notes`.
-  std::vector<Update> updates(int layer, std::set<std::string>& notes);
+  /// Throws if a tensor of this layer's block would not be applied or does not fit the model, or if the tensors and the
+  /// config's targets differ.
+  std::vector<Update> updates(int layer, Notes& notes);
+  /// Throws unless the config targets `name`, which `tensor` adapts. Gives the name by which it does.
+  std::string require_targeted(std::string_view name, const StoredTensor& tensor);
 
  private:
-  const ModelSpec* model_;
+  void add_ktransformers_file();
+  void refuse_other_factors() const;
+  void check_experts(std::span<const Update> updates, const Update& present, const std::string& targeted_as,
+                     Notes& notes);
+
+  std::optional<ModelSpec> model_;
+  Folder folder_;
   AdapterConfig config_;
-  TensorFolder folder_;
+  TensorFolder tensors_;
+  std::optional<SafetensorsFile> ktransformers_;
   std::map<int, Tensors> blocks_;
   Tensors outside_;
 };
-
-/// Says that the tensor does not fit the model, and why.
-[[noreturn]] void for_another_model(const StoredTensor& tensor, std::string_view why);
 
 /// Throws if a value is NaN or infinite, or would be as `dtype`.
 void check_values(std::span<const StoredTensor* const> tensors, DType dtype);

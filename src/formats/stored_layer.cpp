@@ -20,6 +20,7 @@ class LayerFinder {
   StoredLayer find(std::span<const std::string_view> names) {
     if (names.empty()) bad_file(folder_.file(), "it has no tensors for the MoE block of layer {}", spec_.index);
     for (const std::string_view name : names) add(name);
+    check_index_is_whole(names.front());
     for (const auto& [module, leaves] : modules_) check_applied(module);
     StoredLayer layer;
     for (int index = 0; index < kTargets; ++index) {
@@ -30,7 +31,6 @@ class LayerFinder {
     if (model_.family->router.selection_bias) {
       layer.selection_bias = tensor({Target::kRouter}, kSelectionBias, {model_.experts});
     }
-    check_index_is_whole();
     return layer;
   }
 
@@ -49,7 +49,7 @@ class LayerFinder {
   // transformers saves a shared expert of width 0 too. It adds nothing, whatever its gate says.
   bool is_of_empty_shared_expert(const Module& module, std::string_view name) const {
     if (model_.shared_width > 0 || module.is_routed() || module.target == Target::kRouter) return false;
-    return module.target == Target::kSharedExpertGate ? model_.family->shared.gated : folder_.at(name).bytes.empty();
+    return module.target == Target::kSharedExpertGate ? model_.family->shared.gated : folder_.at(name).bytes == 0;
   }
 
   void add(std::string_view name) {
@@ -88,14 +88,12 @@ class LayerFinder {
   }
 
   // A tensor that a shard has and the index leaves out would be ignored here, and loaded by transformers.
-  void check_index_is_whole() const {
-    for (const auto& [shard_name, shard] : folder_.open_shards()) {
-      for (const auto& [name, stored] : shard.tensors()) {
-        if (folder_.index().contains(name)) continue;
-        const std::optional<LayerName> place = in_decoder(name);
-        if (!in_block(model_, place) || place->layer != spec_.index) continue;
-        bad_file(*stored.file, "tensor {} is in the MoE block, but not in the index", in_quotes(name));
-      }
+  void check_index_is_whole(std::string_view any_name) const {
+    folder_.open_shards_that_mention(text(".{}.{}.", spec_.index, in_decoder(any_name)->block));
+    for (const StoredTensor* tensor : folder_.unlisted()) {
+      const std::optional<LayerName> place = in_decoder(tensor->name);
+      if (!in_block(model_, place) || place->layer != spec_.index) continue;
+      bad_file(*tensor->file, "tensor {} is in the MoE block, but not in the index", in_quotes(tensor->name));
     }
   }
 
@@ -122,13 +120,13 @@ class LayerFinder {
     return folder_.at(leaves->second.at(leaf));
   }
 
-  TensorView tensor(const Module& module, std::string_view leaf, const std::vector<std::int64_t>& shape) const {
+  StoredView tensor(const Module& module, std::string_view leaf, const std::vector<std::int64_t>& shape) const {
     const StoredTensor& found = stored(module, leaf);
     if (!model_.quantization.method.empty() && !found.is_float()) refuse_quantized(found.name);
-    const TensorView view = found.float_view();
+    const StoredView view = found.float_view();
     if (found.shape != shape) {
       bad_file(*found.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(found.name),
-               shape_text(view), shape_text(TensorView::contiguous(nullptr, DType::kU8, {}, shape)));
+               shape_text(view), moiety::shape_text(TensorView::contiguous(nullptr, DType::kU8, {}, shape)));
     }
     return view;
   }
@@ -145,14 +143,14 @@ class LayerFinder {
   static bool is_stack(const Module& module) { return module.is_routed() && module.expert == kAllExperts; }
 
   // One expert's [out, in] matrix of a module.
-  TensorView plain_weight(const Module& module, int expert) const {
+  StoredView plain_weight(const Module& module, int expert) const {
     const auto [out, in] = *model_.shape_of(module);
     if (!is_stack(module)) return tensor(module, kWeight, {out, in});
     if (!stacks_are_in_out()) return tensor(module, kWeight, {model_.experts, out, in}).select(0, expert);
     return tensor(module, kWeight, {model_.experts, in, out}).select(0, expert).transpose(0, 1);
   }
 
-  TensorView bias(const Module& module, int expert) const {
+  StoredView bias(const Module& module, int expert) const {
     const std::int64_t out = model_.shape_of(module)->out;
     return is_stack(module) ? tensor(module, kBias, {model_.experts, out}).select(0, expert)
                             : tensor(module, kBias, {out});
@@ -171,7 +169,7 @@ class LayerFinder {
 
   void read(Target target, int expert, StoredProjection& projection) const {
     const Module module = holder_of(target, expert);
-    const auto own_part = [&](const TensorView& view) {
+    const auto own_part = [&](const StoredView& view) {
       return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
     };
     if (Leaves leaves = weight_leaves(module); is_quantized(model_, leaves)) {
@@ -203,12 +201,6 @@ std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& fol
 
 StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec) {
   return LayerFinder(folder, spec).find(names);
-}
-
-TensorView half_of(const TensorView& both, Target target, bool interleaved) {
-  const std::int64_t half = both.shape[0] / 2;
-  const std::int64_t second = target == Target::kUp ? 1 : 0;
-  return interleaved ? both.slice(0, second, half, 2) : both.slice(0, second * half, half);
 }
 
 }  // namespace moiety::formats

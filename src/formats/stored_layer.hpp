@@ -14,11 +14,11 @@ namespace moiety::formats {
 
 inline constexpr std::string_view kModelStem = "model";
 
-/// Views into the mapped files, with one entry for each expert that the layer holds. It has `weights` or
+/// Views into the files, with one entry for each expert that the layer holds. It has `weights` or
 /// `quantized`, or neither if the block has no such matrix.
 struct StoredProjection {
-  std::vector<TensorView> weights;      // [out, in]
-  std::vector<TensorView> biases;       // [out]; optional
+  std::vector<StoredView> weights;      // [out, in]
+  std::vector<StoredView> biases;       // [out]; optional
   std::vector<StoredMatrix> quantized;  // all of one form
 
   /// "bf16", or "int4 in groups of 128, with f16 scales"
@@ -29,7 +29,7 @@ struct StoredProjection {
 
 struct StoredLayer {
   std::array<StoredProjection, kTargets> targets;
-  TensorView selection_bias;
+  StoredView selection_bias;
 
   StoredProjection& operator[](Target target) { return targets[static_cast<std::size_t>(target)]; }
   const StoredProjection& operator[](Target target) const { return targets[static_cast<std::size_t>(target)]; }
@@ -42,6 +42,11 @@ std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& fol
 StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec);
 
 /// Gate's or up's part of a matrix or bias that holds both along its first axis.
-TensorView half_of(const TensorView& both, Target target, bool interleaved);
+template <class View>
+View half_of(const View& both, Target target, bool interleaved) {
+  const std::int64_t half = both.shape[0] / 2;
+  const std::int64_t second = target == Target::kUp ? 1 : 0;
+  return interleaved ? both.slice(0, second, half, 2) : both.slice(0, second * half, half);
+}
 
 }  // namespace moiety::formats

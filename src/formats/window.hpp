@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/cut.hpp"
-#include "moiety/tensor.hpp"
+#include "formats/stored_view.hpp"
 
 namespace moiety::formats {
 
@@ -31,10 +31,10 @@ struct Window {
   bool is_range() const { return rows.is_range() && columns.is_range(); }
 };
 
-/// `to` and `from` are host matrices of one dtype. Only the window is read.
-void copy_window(const TensorView& to, const TensorView& from, const Window& window);
+/// `to` and `from` are host matrices of one dtype. Only the ranges that cover the window are read.
+void copy_window(const TensorView& to, const StoredView& stored, const Window& window);
 
 /// A view of the window, or else a copy of it that `storage` keeps.
-TensorView window_of(const TensorView& matrix, const Window& window, std::vector<Tensor>& storage);
+StoredView window_of(const StoredView& matrix, const Window& window, std::vector<Tensor>& storage);
 
 }  // namespace moiety::formats

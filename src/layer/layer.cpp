@@ -12,6 +12,7 @@
 #include "layer/setup_checks.hpp"
 #include "layer/sharded_runner.hpp"
 #include "layer/weight_updates.hpp"
+#include "moiety/detail/adapter_files.hpp"
 #include "moiety/detail/copies.hpp"
 #include "moiety/detail/failure.hpp"
 #include "parallel/registry.hpp"
@@ -88,11 +89,18 @@ struct Layer::Impl {
            "{}: this layer was made from tensors, so it has no names to match a file's; load the adapter's tensors",
            folder.string());
     }
+    return checked(formats::load_adapter(folder, *spec, layout, hashing_threads()), folder);
+  }
+
+  // Only ranks that compare their adapters need a fingerprint.
+  std::optional<int> hashing_threads() const {
     const AdapterPool::Impl& pool = block.context.pool;
-    const bool is_compared = pool.holdings != nullptr;
-    formats::LoadedFactors factors =
-        formats::load_adapter(folder, *spec, layout, is_compared ? std::optional(pool.threads) : std::nullopt);
-    factors.adapter.origin = is_compared ? pool.origin->with_whole(factors.fingerprint) : pool.origin;
+    return pool.holdings != nullptr ? std::optional(pool.threads) : std::nullopt;
+  }
+
+  formats::LoadedFactors checked(formats::LoadedFactors factors, const std::filesystem::path& folder) const {
+    const AdapterPool::Impl& pool = block.context.pool;
+    factors.adapter.origin = hashing_threads() ? pool.origin->with_whole(factors.fingerprint) : pool.origin;
     naming(folder, [&] { block.context.pool.rules().check(factors.adapter); });
     return factors;
   }
@@ -162,6 +170,16 @@ LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::opti
 
 HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const AdapterLayout& layout) const {
   formats::LoadedFactors factors = impl_->read_factors(folder, layout);
+  return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
+}
+
+detail::AdapterFiles::AdapterFiles(const Layer& layer, const std::filesystem::path& folder, const AdapterLayout& layout)
+    : folder_(folder), stored_(formats::open_adapter(folder, *layer.impl_->spec, layout)) {}
+
+HostAdapter detail::AdapterFiles::read(const Layer& layer) {
+  const Layer::Impl& impl = *layer.impl_;
+  formats::LoadedFactors factors =
+      impl.checked(formats::read_layer_of(*stored_, *impl.spec, impl.hashing_threads()), folder_);
   return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
 }
 

@@ -13,7 +13,7 @@ QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& op
   if (weight.elements() == 0) fail(ErrorCode::kInvalidArgument, "weight: its shape {} is empty", shape_text(weight));
   synchronize(weight.device, stream);
 
-  std::vector<TensorView> experts;
+  std::vector<formats::StoredView> experts;
   experts.reserve(weight.shape[0]);
   for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert) experts.push_back(weight.select(0, expert));
   std::vector<Tensor> storage;

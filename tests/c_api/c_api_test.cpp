@@ -50,7 +50,6 @@ TEST_P(CInterface, ReadsAnAdapterWithoutLoadingIt) {
   how.note_user = &notes;
   moiety_host_adapter* adapter = nullptr;
   ASSERT_OK(moiety_adapter_read(loaded, folder, &how, &adapter));
-  EXPECT_EQ(notes, 1);
   std::size_t bytes = 0;
   ASSERT_OK(moiety_adapter_bytes(loaded, adapter->loras, adapter->count, &bytes));
   ASSERT_OK(moiety_adapter_copy(loaded, 0, adapter->loras, adapter->count, nullptr, nullptr));
@@ -72,7 +71,16 @@ TEST_P(CInterface, ReadsAnAdapterWithoutLoadingIt) {
     ASSERT_OK(moiety_adapter_load(loaded, 1, folder, &how, nullptr, nullptr));
     EXPECT_EQ(static_cast<bool>(same_bits(run(1), run(0))), order == MOIETY_GATE_UP_HALVES);
   }
-  EXPECT_EQ(notes, 1);
+  EXPECT_EQ(notes, 0);
+  how.pair_order = 2;
+  EXPECT_TRUE(fails(moiety_adapter_read(loaded, folder, &how, &adapter), "pair_order"));
+  how.pair_order = MOIETY_DEFAULT;
+  ASSERT_OK(moiety_layer_load("tests/cases/mixtral/model", 0, &options, &loaded));
+  layer.reset(loaded);
+  how.gate_up = MOIETY_DEFAULT;
+  ASSERT_OK(
+      moiety_adapter_load(loaded, 0, "tests/cases/mixtral/adapters/per_expert_w3_only_r1", &how, nullptr, nullptr));
+  EXPECT_EQ(notes, 1) << "it has nothing for layer 0";
   EXPECT_TRUE(fails(moiety_adapter_read(loaded, "missing", nullptr, &adapter), "missing", MOIETY_BAD_FILE));
   EXPECT_EQ(adapter, nullptr);
 }

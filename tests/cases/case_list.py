@@ -183,7 +183,7 @@ CASES = {
         },
         {
             "both_r4": fused(4, 8),
-            "down_only_r2": fused(2, 4, [DOWN], dtype="bfloat16"),
+            "down_only_r2": fused(2, 4, [DOWN], dtype="bfloat16", rewrite=rewrites.standard_orientation),
             "gate_up_only_rslora_r3": fused(3, 4, [GATE_UP], use_rslora=True),
         },
         gain=4.0,

@@ -12,6 +12,7 @@ import re
 import sys
 
 import make_cases
+import rewrites
 from case_list import DOWN, GATE_UP, PROJ, Case, fused, per_expert, qwen3, routed
 from quant_formats import Awq, BlockFp8, CtFp8, CtInt, CtMxfp4, CtNvfp4, GptOssMxfp4, Gptq, ModelOptNvfp4
 from safetensors.torch import load_file, save_file
@@ -175,7 +176,7 @@ CASES = {
         "gpt_oss",
         gpt_oss(96, 96, 4, 2),
         GptOssMxfp4(),
-        {"both_r4": fused(4, 8), "down_only_r2": fused(2, 4, [DOWN], "bfloat16")},
+        {"both_r4": fused(4, 8), "down_only_r2": fused(2, 4, [DOWN], "bfloat16", rewrites.standard_orientation)},
         STACKED,
         gain=4.0,
     ),

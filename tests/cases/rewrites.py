@@ -30,6 +30,16 @@ def editing_adapter(folder):
     return editing(folder / "adapter_config.json", folder / "adapter_model.safetensors")
 
 
+def declare(folder, **layout):
+    """What a user adds to a config whose files do not tell their layout."""
+    with editing_adapter(folder) as (config, _):
+        config["moiety_layout"] = layout
+
+
+def standard_orientation(folder):
+    declare(folder, orientation="standard")
+
+
 def rename(tensors, old, new):
     for name in list(tensors):
         tensors[name.replace(old, new)] = tensors.pop(name)
@@ -75,10 +85,13 @@ def peft_0_18(folder, version="0.18.1"):
     with editing_adapter(folder) as (config, tensors):
         repack(config, tensors, swap=True)
         config["peft_version"] = version
+        for later_key in ("use_bdlora", "velora_config"):
+            del config[later_key]
 
 
 def peft_0_19_0(folder):
     peft_0_18(folder, "0.19.0")
+    declare(folder, orientation="swapped")
 
 
 def granite_transformers4(folder):
@@ -95,6 +108,7 @@ def unsloth_undeclared(folder):
     with editing_adapter(folder) as (config, tensors):
         repack(config, tensors, group=True)
         config["auto_mapping"] = {"unsloth_fixed": True}
+    declare(folder, columns="grouped_by_expert")
 
 
 def unsloth_declared(folder):
@@ -115,6 +129,7 @@ def megatron(folder, interleaved=False):
         for key in set(config) - {"peft_type", "r", "lora_alpha", "init_lora_weights", "use_dora", "use_rslora"}:
             del config[key]
         config["target_parameters"] = [f"{m}.experts.{proj}" for m in modules for proj in ("gate_up_proj", "down_proj")]
+    declare(folder, columns="grouped_by_expert", gate_up="halves")
 
 
 def megatron_gpt_oss(folder):

@@ -1,5 +1,4 @@
-// From an adapter's files to its factors. The cases show that each layout agrees with PEFT; these show how it is held,
-// and what is assumed.
+// From an adapter's files to its factors. The cases show that each layout agrees with PEFT; these show how it is held.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -9,9 +8,7 @@
 namespace moiety::test {
 namespace {
 
-using Orientation = AdapterLayout::Orientation;
 using Columns = AdapterLayout::Columns;
-using GateUp = AdapterLayout::GateUp;
 
 const std::string kLayouts = "qwen3_moe_layouts";  // E = 4, H = I = 32
 const std::string kExperts = kAdapterBlock + "experts.";
@@ -24,10 +21,6 @@ std::vector<float> counting(std::size_t count) {
 
 bool is_zero(const std::vector<float>& values) {
   return !values.empty() && std::ranges::all_of(values, [](float value) { return value == 0; });
-}
-
-std::string notes_of(const LoadedFactors& loaded) {
-  return std::accumulate(loaded.notes.begin(), loaded.notes.end(), std::string());
 }
 
 TEST(FusedTest, ExpertOneTakesRowsTwoAndThreeOfAAndColumnsOneAndFiveOfB) {
@@ -48,7 +41,7 @@ TEST(FusedTest, TheSameAdapterSavedPerExpertLoadsAlike) {
   const fs::path source = adapter_of("qwen3_moe", "fused_r4");
   const Draft fused(source);
   Draft split(source);
-  split.drop("experts").set(R"("target_parameters": null)");
+  split.drop("experts").set(R"("target_parameters": null, "target_modules": "all-linear")");
   const auto add = [&](int expert, const std::string& name, const std::string& pair, int first_row, int rows) {
     const std::string path = kExperts + std::to_string(expert) + "." + name;
     split.tensors[path + ".lora_A.weight"] =
@@ -103,99 +96,6 @@ TEST(FusedTest, ATargetThatHasLostItsPairIsSaid) {
   EXPECT_EQ(notes_of(load_factors(adapter_of("llama4", "down_only_r3"), "llama4")), "");
 }
 
-TEST(FusedTest, GroupedColumnsByRequestLeaveGptOssInterleavedAndSaySo) {
-  const fs::path folder = adapter_of("gpt_oss", "both_r4");
-  EXPECT_TRUE(holds(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kGroupedByExpert})),
-                    {"gate_up is interleaved"}));
-  EXPECT_EQ(notes_of(load_factors(folder, "gpt_oss", {.columns = Columns::kRankMajor})), "");
-}
-
-TEST(FusedTest, TheGateUpOptionOverridesEachAssumption) {
-  const std::tuple<const char*, const char*, std::optional<Columns>, GateUp> rows[] = {
-      {"gpt_oss_layouts", "megatron_r2", {}, GateUp::kHalves},
-      {"gpt_oss_layouts", "stacked_gate_up_r2", {}, GateUp::kHalves},
-      {"gpt_oss", "both_r4", Columns::kGroupedByExpert, GateUp::kInterleaved}};
-  for (const auto& [model, name, columns, assumption] : rows) {
-    const LoadedFactors assumed = load_factors(adapter_of(model, name), model, {.columns = columns});
-    EXPECT_TRUE(holds(notes_of(assumed), {"the gate_up option overrides this"})) << name;
-    for (const GateUp order : {GateUp::kInterleaved, GateUp::kHalves}) {
-      const LoadedFactors told = load_factors(adapter_of(model, name), model, {.columns = columns, .gate_up = order});
-      EXPECT_EQ(same_updates(assumed, told), order == assumption) << name;
-      EXPECT_EQ(notes_of(told).find("interleaved"), std::string::npos) << name;
-    }
-  }
-}
-
-TEST(FusedTest, ALoneSquareTargetGoesByTheWritersVersionAndSaysSo) {
-  struct Row {
-    std::string model;
-    std::string version;
-    bool swapped;
-  };
-  const std::string qwen_vl = "qwen3_vl_moe_transposed_h_eq_i";
-  const Row rows[] = {
-      {kLayouts, "null", true},
-      {kLayouts, R"("0.19.0")", true},
-      {kLayouts, R"("0.19.1")", false},
-      {kLayouts, R"("0.20.1.dev0@1a2b")", false},
-      {kLayouts, R"("1.0.0")", false},
-      {"gpt_oss_layouts", "null", false},
-      {"gpt_oss_layouts", R"("0.18.1")", false},
-      {"gpt_oss_layouts", R"("0.19.0")", true},
-      {"gpt_oss_layouts", R"("0.20.0")", false},
-      {"llama4_multimodal", R"("0.19.0")", false},
-      {"llama4_multimodal", R"("0.19.1")", true},
-      {qwen_vl, "null", false},
-      {qwen_vl, R"("0.19.0")", true},
-      {qwen_vl, R"("0.20.0")", false},
-  };
-  for (const auto& [model, version, swapped] : rows) {
-    SCOPED_TRACE(model + " " + version);
-    const std::int64_t rows_of_a = 2 * load_model(model_of(model)).weights.routed.experts();
-    Draft draft(adapter_of(kLayouts, "swapped_down_only_r2"));
-    draft.put(kExperts + "lora_A.weight", {rows_of_a, 32}).put(kExperts + "lora_B.weight", {32, rows_of_a});
-    const fs::path folder = draft.set(R"("peft_version": )" + version).save();
-    const LoadedFactors assumed = load_factors(folder, model);
-    const LoadedFactors told = load_factors(folder, model, {.orientation = Orientation::kSwapped});
-    EXPECT_EQ(same_updates(assumed, told), swapped);
-    EXPECT_EQ(same_updates(assumed, load_factors(folder, model, {.orientation = Orientation::kStandard})), !swapped);
-    EXPECT_TRUE(holds(notes_of(assumed), {swapped ? "the swapped orientation" : "the standard orientation", "down"}));
-    EXPECT_FALSE(holds(notes_of(told), {"orientation"}));
-  }
-}
-
-TEST(FusedTest, TheOtherTargetsShapesOutrankTheVersion) {
-  const LoadedFactors right = load_factors(adapter_of(kLayouts, "swapped_r3"), kLayouts);
-  Draft draft(adapter_of(kLayouts, "swapped_r3"));
-  EXPECT_TRUE(same_updates(load_factors(draft.set(R"("peft_version": "0.20.0")").save(), kLayouts), right));
-  const LoadedFactors told = load_factors(draft.save(), kLayouts, {.orientation = Orientation::kStandard});
-  EXPECT_EQ(update_of(told, Target::kUp), update_of(right, Target::kUp));
-  EXPECT_NE(update_of(told, Target::kDown), update_of(right, Target::kDown));
-  EXPECT_TRUE(holds(notes_of(told), {"show the other one"}));
-}
-
-TEST(FusedTest, AColumnOrderThatIsGuessedIsSaidAndCanBeOverridden) {
-  for (const auto& [name, writer] :
-       {std::pair("unsloth_undeclared_r2", "Unsloth"), {"megatron_r2", "Megatron-Bridge"}}) {
-    const LoadedFactors assumed = load_factors(adapter_of(kLayouts, name), kLayouts);
-    const LoadedFactors told = load_factors(adapter_of(kLayouts, name), kLayouts, {.columns = Columns::kRankMajor});
-    EXPECT_TRUE(holds(notes_of(assumed), {"grouped_by_expert", writer}));
-    EXPECT_FALSE(same_updates(assumed, told));
-    EXPECT_EQ(notes_of(told), "");
-  }
-  EXPECT_EQ(notes_of(load_factors(adapter_of(kLayouts, "unsloth_declared_r2"), kLayouts)), "");
-}
-
-TEST(FusedTest, OldPeftWithFullNamesIsNotTakenForMegatron) {
-  Draft draft(adapter_of(kLayouts, "swapped_r3"));
-  draft.erase("peft_version")
-      .set(
-          R"("target_parameters": ["model.layers.1.mlp.experts.gate_up_proj", "model.layers.1.mlp.experts.down_proj"])");
-  const LoadedFactors loaded = load_factors(draft.save(), kLayouts);
-  EXPECT_TRUE(same_updates(loaded, load_factors(adapter_of(kLayouts, "swapped_r3"), kLayouts)));
-  EXPECT_TRUE(holds(notes_of(loaded), {"rank_major"}));
-}
-
 TEST(StackedTest, SharedFactorsAreStoredOnceAndEqualTheirCopies) {
   for (const char* name : {"shared_outer_r3", "shared_outer_numbered_r2"}) {
     const LoadedFactors loaded = load_factors(adapter_of(kLayouts, name), kLayouts);
@@ -214,7 +114,8 @@ TEST(StackedTest, SharedFactorsAreStoredOnceAndEqualTheirCopies) {
 TEST(StackedTest, AnExpertWithoutItsOwnFactorIsLeftAlone) {
   Draft draft(adapter_of(kLayouts, "shared_outer_numbered_r2"));
   const LoadedFactors whole = load_factors(draft.save(), kLayouts);
-  const LoadedFactors part = load_factors(draft.drop("experts.2.").save(), kLayouts);
+  draft.drop("experts.2.").set(R"("exclude_modules": ".*experts.2..*")");
+  const LoadedFactors part = load_factors(draft.save(), kLayouts);
   for (const Target target : {Target::kGate, Target::kDown}) {
     EXPECT_TRUE(is_zero(update_of(part, target, 2)));
     EXPECT_EQ(update_of(part, target, 3), update_of(whole, target, 3));
@@ -224,7 +125,7 @@ TEST(StackedTest, AnExpertWithoutItsOwnFactorIsLeftAlone) {
 TEST(PerExpertTest, AnySubsetOfExpertsAndProjectionsLoads) {
   const LoadedFactors whole = load_factors(adapter_of("qwen3_moe", "per_expert_r5"));
   Draft draft(adapter_of("qwen3_moe", "per_expert_r5"));
-  draft.drop("gate_proj");
+  draft.drop("gate_proj").set(R"("target_modules": ["6.up_proj", "down_proj"])");
   for (const char* expert : {"0", "1", "2", "3", "4", "5", "7"}) draft.drop(std::string("experts.") + expert + ".up");
   const LoadedFactors part = load_factors(draft.save());
   EXPECT_FALSE(part.adapter[Target::kGate].defined());
@@ -269,7 +170,7 @@ TEST(AdapterTest, PatternsSeeAParametersNameOrAModules) {
   const auto router_scale = [&] { return load_factors(draft.save(), model).adapter[Target::kRouter].scale; };
   draft.set(R"("alpha_pattern": {"gate": 10, "^model.layers.1.mlp.gate.weight": 6})");
   EXPECT_EQ(router_scale(), 3);
-  draft.set(R"("target_parameters": ["gate_up_proj", "down_proj"])");
+  draft.set(R"("target_parameters": ["gate_up_proj", "down_proj"], "target_modules": ["gate"])");
   EXPECT_EQ(router_scale(), 5);
 }
 

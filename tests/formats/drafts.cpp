@@ -1,9 +1,11 @@
 #include "formats/drafts.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <numeric>
 
 #include "formats/safetensors.hpp"
 
@@ -20,7 +22,14 @@ std::string read_bytes(const fs::path& file) {
   return bytes;
 }
 
-void write_bytes(const fs::path& file, std::string_view bytes) { std::ofstream(file, std::ios::binary) << bytes; }
+static void backdate(const fs::path& file) {
+  fs::last_write_time(file, fs::last_write_time(file) - std::chrono::hours(1));
+}
+
+void write_bytes(const fs::path& file, std::string_view bytes) {
+  std::ofstream(file, std::ios::binary) << bytes;
+  backdate(file);
+}
 
 std::string safetensors_bytes(const std::string& header, const std::string& data) {
   const std::uint64_t length = header.size();
@@ -92,6 +101,7 @@ const fs::path& Draft::save() {
   std::vector<formats::NamedTensor> named;
   for (const auto& [name, tensor] : tensors) named.push_back({name, tensor});
   formats::write_safetensors(folder_ / tensors_name_, named);
+  backdate(folder_ / tensors_name_);
   return folder_.path();
 }
 
@@ -136,6 +146,10 @@ bool same_updates(const LoadedFactors& first, const LoadedFactors& second) {
 bool same_weights(const LoadedLayer& first, const LoadedLayer& second) {
   return std::ranges::equal(first.storage, second.storage,
                             [](const Tensor& x, const Tensor& y) { return same_bits(x, y); });
+}
+
+std::string notes_of(const LoadedFactors& loaded) {
+  return std::accumulate(loaded.notes.begin(), loaded.notes.end(), std::string());
 }
 
 testing::AssertionResult holds(const std::string& whole, const std::vector<std::string>& parts) {

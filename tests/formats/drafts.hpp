@@ -31,6 +31,7 @@ fs::path model_of(const std::string& name);
 fs::path adapter_of(const std::string& name, const std::string& adapter);
 
 std::string read_bytes(const fs::path& file);
+/// As if long ago, so that reading need not wait for the file to fall quiet.
 void write_bytes(const fs::path& file, std::string_view bytes);
 /// A header's length, the header, and the data.
 std::string safetensors_bytes(const std::string& header, const std::string& data = "");
@@ -88,6 +89,9 @@ std::vector<float> update_of(const LoadedFactors& loaded, Target target, int exp
 /// Whether they change every matrix alike, and change at least one.
 bool same_updates(const LoadedFactors& first, const LoadedFactors& second);
 bool same_weights(const LoadedLayer& first, const LoadedLayer& second);
+
+/// All of them, in one string.
+std::string notes_of(const LoadedFactors& loaded);
 
 testing::AssertionResult holds(const std::string& whole, const std::vector<std::string>& parts);
 /// Whether `action` throws an Error whose message holds all of `parts`.

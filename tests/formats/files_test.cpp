@@ -64,8 +64,11 @@ TEST(JsonTest, AHugeFileIsRefusedUnread) {
 }
 
 TEST(MessageTest, HoldsOnlyPrintableUtf8) {
-  EXPECT_EQ(formats::printable("é\x1B[2J\n\xFF\xC3"), "é\\x1b[2J\\x0a\\xff\\xc3");
-  EXPECT_EQ(formats::printable("\xED\xA0\x80 模型 😀"), "\\xed\\xa0\\x80 模型 😀");
+  const auto message = [](const std::string& raw) { return std::string(Error(ErrorCode::kBadFile, raw).what()); };
+  EXPECT_EQ(message("é\x1B[2J\n\xFF\xC3"), "é\\x1b[2J\\n\\xff\\xc3");
+  EXPECT_EQ(message("\xED\xA0\x80 模型 😀"), "\\xed\\xa0\\x80 模型 😀");
+  EXPECT_EQ(message("\xC2\x9B \xE2\x80\xAE"), "\\x9b \\u202e") << "a terminal's CSI, and a change of direction";
+  EXPECT_EQ(message(R"("a\"b\\" 'c' \x1b)"), R"("a\"b\\" 'c' \x1b)") << "an error may be wrapped in another";
   EXPECT_LT(formats::in_quotes(std::string(100'000, 'a')).size(), 300);
 }
 
@@ -92,7 +95,10 @@ TEST_F(SafetensorsTest, WritesTheBytesThatThePythonLibraryWrites) {
   const fs::path theirs = kCases / "olmoe/expected.safetensors";
   const SafetensorsFile source(theirs);
   std::vector<NamedTensor> named;
-  for (const char* name : {"hidden_states", "output", "adapter_ids"}) named.push_back({name, source.at(name).view()});
+  std::vector<Tensor> storage;
+  for (const char* name : {"hidden_states", "output", "adapter_ids"}) {
+    named.push_back({name, source.at(name).view().in_memory(storage)});
+  }
   write_safetensors(file, named);
   EXPECT_TRUE(read_bytes(file) == read_bytes(theirs));
 }
@@ -271,12 +277,53 @@ TEST_F(IndexTest, AnIndexMustAgreeWithItsShards) {
   EXPECT_TRUE(refused({kIndex, "weight_map"}, load));
 }
 
-TEST_F(IndexTest, ABlockTensorThatTheIndexLeavesOutIsRefused) {
-  const SafetensorsFile shard(source / router_shard);
-  std::vector<NamedTensor> named{{kBlock + "gate.bias", shard.at(router).view()}};
-  for (const auto& [name, tensor] : shard.tensors()) named.push_back({name, tensor.view()});
-  write_safetensors(folder / router_shard, named);
-  EXPECT_TRUE(refused({router_shard, "gate.bias", "not in the index"}, load));
+TEST_F(IndexTest, ATensorThatTheIndexLeavesOutIsRefusedWhicheverShardHasIt) {
+  const auto add_to = [&](const std::string& shard_name, const std::string& name) {
+    const SafetensorsFile shard(source / shard_name);
+    std::vector<Tensor> storage;
+    std::vector<NamedTensor> named{{name, storage.emplace_back(Tensor(DType::kF32, {}, {0}))}};
+    for (const auto& [key, tensor] : shard.tensors()) named.push_back({key, tensor.view().in_memory(storage)});
+    write_safetensors(folder / shard_name, named);
+  };
+  for (int number = 1; number <= 5; ++number) {
+    const std::string shard = text("model-0000{}-of-00005.safetensors", number);
+    add_to(shard, kBlock + "gate.bias");
+    EXPECT_TRUE(refused({shard, "gate.bias", "not in the index"}, load));
+    add_to(shard, "lm_head.bias");
+    EXPECT_NO_THROW(load());
+    EXPECT_TRUE(refused({shard, "lm_head.bias", "not in the index"},
+                        [&] { detail::read_dense_weights(folder.path(), DType::kF32, 1); }));
+    write_bytes(folder / shard, read_bytes(source / shard));
+  }
+}
+
+TEST_F(IndexTest, AShardThatTheLayerDoesNotNeedMayBeBroken) {
+  write_bytes(folder / "model-00001-of-00005.safetensors", kLfsPointer);
+  EXPECT_TRUE(same_weights(load_model(folder.path()), load_model(source)));
+}
+
+// Rows that lie far apart, a matrix of several pieces, and a transposed one take different paths out of the file.
+TEST_F(SafetensorsTest, AnyWindowIsReadAsItIsInMemory) {
+  const TensorView whole = tensors.random(DType::kF32, {300, 2100});
+  write_safetensors(file, std::vector<NamedTensor>{{"x", whole}});
+  const SafetensorsFile read(file);
+  const auto windows = [](const auto& it) {
+    return std::array{it,
+                      it.slice(1, 7, 100),
+                      it.slice(1, 7, 2000),
+                      it.slice(0, 1, 150, 2),
+                      it.transpose(0, 1),
+                      it.transpose(0, 1).slice(0, 1, 1050, 2),
+                      it.select(1, 5)};
+  };
+  const auto stored = windows(read.at("x").view());
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      const TensorView to = tensors.dirty(dtype, shape_of(windows(whole)[i]));
+      stored[i].copy_to(to);
+      EXPECT_TRUE(same_bits(to, tensors.clone(windows(whole)[i], dtype))) << i;
+    }
+  }
 }
 
 }  // namespace

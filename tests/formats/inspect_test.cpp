@@ -94,14 +94,15 @@ TEST(InspectTest, EveryCasesAdapterIsAppliedWithOrWithoutItsModelAndWithLoadings
   }
 }
 
-TEST(InspectTest, ShowsWhatIsAssumedAndWhatAnOverrideChanges) {
-  const fs::path folder = adapter_of("qwen3_moe_layouts", "swapped_down_only_r2");
+TEST(InspectTest, ShowsALayoutThatIsInDoubtAndWhatAnOptionChanges) {
+  Draft draft(adapter_of("qwen3_moe_layouts", "swapped_down_only_r2"));
   InspectOptions options{.model = model_of("qwen3_moe_layouts")};
-  EXPECT_TRUE(holds(inspect(folder).text, {"notes", "down is square"}));
-  EXPECT_TRUE(holds(inspect(folder, options).text, {", swapped, rank_major", "assumed the swapped orientation"}));
+  EXPECT_TRUE(holds(inspect(draft.save(), options).text, {", swapped, rank_major"}));
+  const fs::path folder = draft.erase("peft_version").save();
+  EXPECT_TRUE(holds(inspect(folder).text, {"notes", "give a model"}));
+  EXPECT_TRUE(holds(inspect(folder, options).text, {"refused", "down is square", "--adapter-orientation"}));
   options.layout = {AdapterLayout::Orientation::kStandard, AdapterLayout::Columns::kGroupedByExpert};
   EXPECT_TRUE(holds(inspect(folder, options).text, {", standard, grouped_by_expert"}));
-  EXPECT_EQ(facts(folder, options)["notes"].dump(), "[]");
 }
 
 TEST(InspectTest, ShowsWhatWouldBeRefused) {

@@ -277,5 +277,44 @@ TEST(ModelTest, BrokenQuantisedWeightsAreRefusedWithTheirMethod) {
   EXPECT_TRUE(refused({"quantised", "'gptq'", "'U8' in place of I32", "qweight"}, load, ErrorCode::kUnsupported));
 }
 
+TEST(CheckpointTest, AnAdapterBesideItIsNotPassedOver) {
+  const Scratch folder(model_of("qwen3_moe"));
+  fs::copy(adapter_of("qwen3_moe", "fused_r4"), folder.path());
+  EXPECT_TRUE(refused(
+      {"adapter_config.json", "beside the checkpoint"}, [&] { load_model(folder.path()); }, ErrorCode::kUnsupported));
+  EXPECT_TRUE(same_updates(load_factors(folder.path()), load_factors(adapter_of("qwen3_moe", "fused_r4"))));
+}
+
+TEST(CheckpointTest, PerLayerConfigMayNotChangeAnMoeBlock) {
+  Draft draft(model_of("deepseek_v3"));  // layer 0 is dense
+  const auto load_with = [&](const std::string& overrides) {
+    return [&, overrides] { load_model(draft.set(R"("per_layer_config": )" + overrides).save()); };
+  };
+  for (const std::string member :
+       {R"("num_experts_per_tok": 2)", R"("norm_topk_prob": false)", R"("hidden_act": "gelu")", R"("skip": ["mlp"])"}) {
+    EXPECT_TRUE(refused({"per_layer_config", "layer 1", member.substr(1, member.find('"', 1) - 1)},
+                        load_with(R"({"01": {)" + member + "}}"), ErrorCode::kUnsupported));
+  }
+  EXPECT_NO_THROW(load_with(R"({"0": {"hidden_act": "gelu"},
+                                "1": {"num_key_value_heads": 1, "num_experts_per_tok": 4.0, "skip": []}})")());
+}
+
+TEST(CheckpointTest, AWeightThatOverflowsItsDtypeIsRefused) {
+  for (const auto& [model, name] : {std::pair("qwen2_moe", "experts.2.up_proj.weight"),
+                                    {"qwen2_moe", "shared_expert.down_proj.weight"},
+                                    {"gpt_oss", "experts.down_proj"}}) {
+    Draft draft(model_of(model));
+    const TensorView weight = draft.tensors.at(kBlock + name).slice(0, 0, 1).slice(1, 0, 1);
+    const auto load_as = [&](DType dtype) {
+      formats::load_layer({.folder = draft.save(), .index = 1, .dtype = dtype});
+    };
+    fill(weight, 6e4);
+    EXPECT_NO_THROW(load_as(DType::kF16));
+    fill(weight, -1e5);
+    EXPECT_NO_THROW(load_as(DType::kBF16));
+    EXPECT_TRUE(refused({"model.safetensors", name, "not finite as f16"}, [&] { load_as(DType::kF16); }));
+  }
+}
+
 }  // namespace
 }  // namespace moiety::test

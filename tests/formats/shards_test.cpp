@@ -1,4 +1,5 @@
 // Parts of a layer, all in this process, against the whole.
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -121,8 +122,10 @@ TEST(Slices, HoldTheWholeLayersValuesOnce) {
         const formats::Window up = part.spec->windows_of(Target::kUp)[0];
         const formats::Window down = part.spec->windows_of(Target::kDown)[0];
         std::vector<Tensor> kept;
-        ASSERT_TRUE(same_bits(dequantized(tensors, routed.up).select(0, 0), window_of(matrices[0], up, kept)) &&
-                    same_bits(dequantized(tensors, routed.down).select(0, 0), window_of(matrices[1], down, kept)))
+        ASSERT_TRUE(
+            same_bits(dequantized(tensors, routed.up).select(0, 0), window_of(matrices[0], up, kept).in_memory(kept)) &&
+            same_bits(dequantized(tensors, routed.down).select(0, 0),
+                      window_of(matrices[1], down, kept).in_memory(kept)))
             << name << ", slice " << index << " of " << count;
         EXPECT_FALSE(routed.down.quantization.group_index.defined());
         for (std::int64_t place = 0; place < up.rows.size(); ++place) ++holders[up.rows[place]];
@@ -354,7 +357,7 @@ TEST(Slices, SomeExpertsDoNotAddTheWholeSharedExpertUnasked) {
   EXPECT_NO_THROW(load());
 }
 
-TEST(Slices, OnlyTheOwnPartOfAnAdapterIsRead) {
+TEST(Slices, OnlyTheOwnPartOfAnAdapterIsKept) {
   Draft draft(adapter_of("qwen3_moe", "per_expert_r5"));
   const float nan = std::numeric_limits<float>::quiet_NaN();
   for (const auto& [name, factor] : draft.tensors) {
@@ -379,11 +382,13 @@ TEST(Slices, OnlyTheOwnPartOfAnAdapterIsRead) {
 
 // How much of a file the kernel holds in memory, once the byte at `touched`, if any, has been read.
 std::int64_t cached_bytes(const fs::path& file, std::optional<std::size_t> touched = {}) {
-  const formats::MappedFile mapped(file);
-  const std::string_view bytes = mapped.bytes();
-  EXPECT_TRUE(!touched || bytes[*touched] == 0);
-  std::vector<unsigned char> pages(ceil_div(bytes.size(), getpagesize()));
-  EXPECT_EQ(mincore(const_cast<char*>(bytes.data()), bytes.size(), pages.data()), 0);
+  EXPECT_TRUE(!touched || formats::File(file).read(static_cast<std::int64_t>(*touched), 1)[0] == 0);
+  const formats::Descriptor descriptor(open(file.c_str(), O_RDONLY));
+  const std::size_t bytes = fs::file_size(file);
+  void* mapped = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, descriptor.number(), 0);
+  std::vector<unsigned char> pages(ceil_div(bytes, getpagesize()));
+  EXPECT_EQ(mincore(mapped, bytes, pages.data()), 0);
+  munmap(mapped, bytes);
   return getpagesize() * std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; });
 }
 

@@ -12,10 +12,11 @@ void moiety::fuzz::fuzz(std::string_view input) {
   std::size_t bytes = 0;
   for (const auto& entry : file->tensors()) {
     const formats::StoredTensor& tensor = entry.second;
-    bytes += tensor.bytes.size();
+    bytes += tensor.bytes;
     attempt([&] {
       const Tensor copy = tensor.read();
-      require(std::string_view(static_cast<const char*>(copy.view().data), copy.bytes()) == tensor.bytes);
+      require(std::string_view(static_cast<const char*>(copy.view().data), copy.bytes()) ==
+              input.substr(tensor.offset, tensor.bytes));
     });
   }
   require(bytes <= input.size());

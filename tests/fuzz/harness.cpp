@@ -1,6 +1,7 @@
 #include "harness.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
@@ -30,7 +31,10 @@ const fs::path& folder() {
 
 void write_file(std::string_view name, std::string_view bytes) {
   fs::remove(folder() / name);
-  if (!bytes.empty()) std::ofstream(folder() / name, std::ios::binary) << bytes;
+  if (bytes.empty()) return;
+  std::ofstream(folder() / name, std::ios::binary) << bytes;
+  fs::last_write_time(folder() / name, fs::last_write_time(folder() / name) -
+                                           std::chrono::hours(1));  // a file that is new would be waited for
 }
 
 void write_tensors(std::string_view name, std::string_view listing) {
@@ -75,7 +79,7 @@ void attempt(const std::function<void()>& action) {
   } catch (const Error& error) {
     const std::string_view message = error.what();
     // A file's fault names the file. Without that, it has slipped past the readers into code that trusts them.
-    if (formats::printable(message) == message && message.starts_with(folder().string())) return;
+    if (printable(message) == message && message.starts_with(folder().string())) return;
     std::fprintf(stderr, "a poor message: %s\n", error.what());
     std::abort();
   }

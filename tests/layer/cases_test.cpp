@@ -115,7 +115,6 @@ TEST_P(LoadedLayerTest, AnAdapterThatIsReadCanBeMeasuredAndLoadedLater) {
   const std::size_t others = pool.bytes();
 
   const HostAdapter adapter = rig.layer.read_adapter(given.folder / "adapters/megatron_r2");
-  EXPECT_FALSE(adapter.notes.empty());
   EXPECT_EQ(pool.bytes(), others);
   pool.replace(0, adapter);
   EXPECT_EQ(pool.bytes(), others + pool.bytes_for(adapter));

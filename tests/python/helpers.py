@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,14 @@ def python(*arguments, **options):
 
 def command(*arguments):
     return execute(Path(moiety.__file__).parent / "bin" / "moiety", *arguments)
+
+
+def edited_adapter(source, folder, **settings):
+    """A copy, with these keys set in its config."""
+    shutil.copytree(source, folder, copy_function=shutil.copyfile)
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return folder
 
 
 class Case:

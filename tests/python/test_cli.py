@@ -83,33 +83,54 @@ def test_run_many_adapters_in_f32(run):
     assert token_error(result.output, case.output) < 1e-5
 
 
-def test_run_onto_its_own_input(tmp_path):
-    file = shutil.copyfile(case.file, tmp_path / "in and out")
-    flags = [f"--adapter={path}" for path in case.adapters]
-    assert (
-        command("run", "--model", case.model, "--layer", "01", *flags, "--input", file, "--output", file).stderr == ""
-    )
-    assert token_error(load(file.read_bytes())["output"], case.output) < TOLERANCE
-
-
 def test_gate_up_flag(run):
     oss = Case("gpt_oss_layouts")
-    assert "interleaved" in run(case=oss).stderr
     told = run("--adapter-gate-up", "halves", case=oss)
-    assert "interleaved" not in told.stderr
     assert token_error(told.output, oss.output) < TOLERANCE
     assert token_error(run("--adapter-gate-up", "interleaved", case=oss).output, oss.output) > 0.1
 
 
-def test_notes_and_layout_flags(run, square_case_of_unknown_origin):
+def test_layout_flags_settle_what_the_files_do_not_tell(run, square_case_of_unknown_origin):
     square = square_case_of_unknown_origin
-    noted = run(case=square)
-    assert noted.returncode == 0
-    assert noted.stderr.startswith("moiety: note: ")
+    assert_fails(run(case=square), "--adapter-orientation")
     told = run("--adapter-orientation", "standard", "--adapter-columns", "rank_major", case=square)
     assert told.stderr == ""
     assert token_error(told.output, square.output) < TOLERANCE
-    assert token_error(run("--adapter-columns", "grouped_by_expert", case=square).output, square.output) > 0.1
+    grouped = run("--adapter-orientation", "standard", "--adapter-columns", "grouped_by_expert", case=square)
+    assert token_error(grouped.output, square.output) > 0.1
+
+
+def test_notes_and_errors_show_a_path_as_text(run, tmp_path):
+    folder = shutil.copytree(Case("mixtral").adapters[-1], tmp_path / "a\x1b[31m\nb")
+    noted = run(
+        case=Case("mixtral"), adapters=[folder], replace={"--layer": 0}, hidden_states=torch.tensor(Case("mixtral").x)
+    )
+    assert (noted.returncode, noted.stderr.count("\n")) == (0, 1)
+    assert noted.stderr.startswith(f"moiety: note: {tmp_path}/a\\x1b[31m\\nb: ")
+    assert_fails(run(adapters=[*case.adapters, folder]), "a\\x1b[31m\\nb")
+    assert_fails(run("--dtype", folder.name), "a\\x1b[31m\\nb", status=2)
+
+
+def test_the_output_never_replaces_an_input(tmp_path):
+    sharded = Case("qwen3_next_sharded")
+    model, adapter = (shutil.copytree(it, tmp_path / it.name) for it in (sharded.model, sharded.adapters[0]))
+    source = tmp_path / "input"
+    save_file({"hidden_states": torch.tensor(sharded.x)}, source)
+    (tmp_path / "link").symlink_to(model / "config.json")
+
+    def run_into(output):
+        inputs = ["--model", model, "--adapter", adapter, "--input", source]
+        return command("run", *inputs, "--layer", f"0{sharded.layer}", "--device", "cpu", "--output", output)
+
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    before = contents()
+    # A model.safetensors would be read in place of the shards.
+    for output in [*before, model / ".." / "input", model / "model.safetensors"]:
+        assert_fails(run_into(output), "--output: it would overwrite")
+    assert contents() == before
+    assert [run_into(model / "output.safetensors").returncode for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -170,14 +170,12 @@ def test_bad_config():
 
 
 @pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
-def test_assumptions_are_warnings_and_can_be_overridden(square_case_of_unknown_origin):
+def test_options_settle_a_layout_that_the_files_do_not_tell(square_case_of_unknown_origin):
     case = square_case_of_unknown_origin
     folder = case.adapters[1]
     layer = moiety.Layer.from_pretrained(case.model, case.layer, "cpu")
-    with pytest.warns(moiety.AssumptionWarning) as caught:
+    with pytest.raises(moiety.BadFileError, match="option orientation"):
         layer.load_adapter(folder)
-    assert any("orientation" in str(warning.message) for warning in caught)
-    assert caught[0].filename == __file__
 
     rows = case.ids == 1
     layouts = [("standard", "rank_major"), ("swapped", "rank_major"), ("standard", "grouped_by_expert")]

@@ -9,11 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import torch
 from helpers import TOLERANCE, Case, python
 from safetensors.torch import load_file, save
 
 case = Case()
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
+WEIGHTS = "adapter_model.safetensors"
+FACTOR_SHAPES = {"a": (4, 24), "b": (64, 4)}  # of down, at the rank of the second adapter
 
 
 def sharded_model():
@@ -42,6 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         commit = COMMITS.get(revision, revision)
         files = self.server.repositories.get((name, commit))
         content = (files or {}).get(file)
+        if file in self.server.failing:
+            return self.send_error(self.server.failing[file])
         self.send_response(404 if content is None else 200)
         self.send_header("X-Repo-Commit", commit)
         self.send_header("Content-Length", str(len(content or b"")))
@@ -63,7 +68,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.downloaded = set()
+    server.downloaded, server.failing = set(), {}
     server.repositories = {
         ("org/model", COMMITS["main"]): sharded_model(),
         ("org/model", COMMITS["old"]): files_in(case.model),
@@ -147,3 +152,38 @@ for attempt in [
     assert "7" in no_such_layer
     assert "pickled .bin files are not read" in pickled
     assert not any(file.endswith((".safetensors", ".bin")) for file in hub.downloaded)
+
+
+def test_a_failed_request_is_no_absent_file(hub):
+    program = """
+import time
+time.sleep = lambda seconds: None  # the client backs off for half a minute
+from moiety._files import adapter_folder, model_folder, whole_model_folder
+try:
+    print({})
+except moiety.BadFileError as error:
+    print(error)
+"""
+    for file, status, call in [
+        ("generation_config.json", 503, "whole_model_folder('org/model', None)"),
+        ("hf_quant_config.json", 403, "model_folder('org/model', 1, 'old', '')"),
+        ("fused_expert_lora.safetensors", 500, "adapter_folder('org/adapter', None, '')"),
+    ]:
+        hub.failing = {file: status}
+        assert f"the hub gave no {file}" in hub.run(program.format(call)).stdout
+
+
+def test_every_file_that_bears_on_the_output_is_downloaded(hub):
+    factors = {f"layers.1.experts.down_lora_{side}": torch.ones(8, *shape) for side, shape in FACTOR_SHAPES.items()}
+    attention = {name: it for name, it in load_file(case.adapters[1] / WEIGHTS).items() if "q_proj" in name}
+    two_files = {WEIGHTS: save(attention), "fused_expert_lora.safetensors": save(factors)}
+    hub.repositories["org/two_files", COMMITS["main"]] = files_in(case.adapters[1]) | two_files
+    hub.repositories["org/both", COMMITS["main"]] = files_in(case.model) | files_in(case.adapters[1])
+    result = hub.run("""
+layer = moiety.Layer.from_pretrained("org/model", layer=1, device="cpu")
+x = tensors["hidden_states"]
+assert not numpy.allclose(layer(x, layer.load_adapter("org/two_files")), layer(x))
+moiety.Layer.from_pretrained("org/both", layer=1, device="cpu")
+""")
+    assert "beside the checkpoint" in result.stderr.splitlines()[-1]
+    assert "org/both/model.safetensors" not in hub.downloaded

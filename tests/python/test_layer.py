@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import CASES, TOLERANCE, Case, Problem, host, python, same, token_error
+from helpers import CASES, TOLERANCE, Case, Problem, edited_adapter, host, python, same, token_error
 from safetensors.torch import load_file, save_file
 
 import moiety
@@ -28,14 +28,14 @@ def test_agrees_with_peft(rig, name):
 
 @pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
 @pytest.mark.parametrize("slot", [None, 0, 3])
-def test_an_assumption_that_is_made_an_error_changes_nothing(slot):
+def test_an_assumption_that_is_made_an_error_changes_nothing(slot, tmp_path):
     layouts = Case("qwen3_moe_layouts")
     folder = CASES / "qwen3_moe_layouts" / "adapters"
     layer = moiety.Layer.from_pretrained(layouts.model, layouts.layer, "cpu")
     layer.load_adapter(folder / "shared_outer_r3")
     before = layer(layouts.x, 0)
-    with pytest.raises(moiety.AssumptionWarning, match="Megatron-Bridge"):
-        layer.load_adapter(folder / "megatron_r2", id=slot)
+    with pytest.raises(moiety.AssumptionWarning, match="alpha of 0"):
+        layer.load_adapter(edited_adapter(folder / "swapped_r3", tmp_path / "adapter", lora_alpha=0), id=slot)
     assert layer.adapters == [0]
     assert same(layer(layouts.x, 0), before)
 
@@ -65,8 +65,6 @@ def test_gate_up_reads_an_interleaved_stack(tmp_path):
     layer = moiety.Layer.from_pretrained(oss.model, oss.layer, "cpu")
     ids = [layer.load_adapter(folder, gate_up=order) for order in ("interleaved", "halves")]
     assert [token_error(layer(oss.x[rows], id), oss.output[rows]) < TOLERANCE for id in ids] == [True, False]
-    assert moiety.inspect(folder, model=oss.model)["notes"]
-    assert not moiety.inspect(folder, model=oss.model, gate_up="interleaved")["notes"]
     with pytest.raises(moiety.InvalidArgumentError, match="gate_up: this model does not interleave"):
         case.load("cpu").load_adapter(case.adapters[1], gate_up="interleaved")
 

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import re
 import shutil
 
 import numpy as np
@@ -10,7 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
-from helpers import CASES, ROOT, TOLERANCE, Case, token_error
+from helpers import CASES, TOLERANCE, Case, token_error
 from models import (
     BASE,
     NAMES,
@@ -230,10 +229,3 @@ def test_quantising_at_load_shows_progress(capsys):
     rounded = logits(load(folder, quantize="int8", group_size=32, progress=True))
     assert "Loading MoE layers: 100%" in capsys.readouterr().err
     assert 1e-4 < token_error(rounded, exact) < 0.1
-
-
-def test_dense_modules_take_the_same_inits_as_experts():
-    from moiety._transformers.adapter_files import _PLAIN_INITS
-
-    listed = re.search(r"kPlainInits\W.*?;", (ROOT / "src/formats/adapter_config.cpp").read_text(), re.DOTALL)[0]
-    assert set(re.findall(r'"(\w+)"', listed)) == set(_PLAIN_INITS)

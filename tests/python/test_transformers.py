@@ -133,7 +133,6 @@ def granite(checkpoint, tmp_path_factory):
     return compare(GRANITE, model, layer, token_ids, tmp_path_factory.mktemp("granite"))
 
 
-@pytest.mark.filterwarnings("ignore:.*assumed the standard orientation")  # here H = 2I
 def test_published_checkpoint(granite, backend):
     output, effect = granite.errors(backend)
     print(f"{backend}: {int(granite.clear.sum())} of {len(granite.x)} tokens, output {output:.1e}, effect {effect:.1e}")

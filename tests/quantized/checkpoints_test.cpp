@@ -53,6 +53,67 @@ TEST_F(QuantizedCheckpoint, ALayerTakesLittleMoreThanItsBytesOnDisk) {
   EXPECT_GE(count, 24);
 }
 
+TEST_F(QuantizedCheckpoint, AKeyThatWeDoNotKnowIsRefusedUnlessItIsOff) {
+  const std::pair<std::string, std::string> configs[] = {
+      {kSymmetric, R"("quant_method": "gptq", "group_size": 32, KEY)"},
+      {kSymmetric, R"("quant_method": "gptq", "group_size": 32, "dynamic": {"+:.*": {KEY}})"},
+      {"quant_awq4_g64", R"("quant_method": "awq", "group_size": 64, KEY)"},
+      {"quant_ct_fp8_channel", R"("quant_method": "fp8", KEY)"},
+      {"quant_ct_fp8_channel", R"("quant_method": "compressed-tensors", KEY)"},
+      {"quant_ct_fp8_channel", R"("quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {KEY}}})"},
+      {"quant_nvfp4_modelopt", R"("quant_algo": "NVFP4", KEY)"},
+      {"quant_mxfp4_gpt_oss", R"("quant_method": "mxfp4", KEY)"},
+  };
+  for (const auto& [name, config] : configs) {
+    Draft draft(model_of(name));
+    const auto with = [&](const std::string& member) -> Draft& {
+      return configure(draft, std::string(config).replace(config.find("KEY"), 3, member));
+    };
+    for (const std::string value : {"true", "0", R"("inverse")"}) {
+      EXPECT_TRUE(refused({"config.json", "unknown key 'novel'"}, loading(with(R"("novel": )" + value)),
+                          ErrorCode::kUnsupported))
+          << config;
+    }
+    EXPECT_TRUE(same_weights(load(with(R"("novel": null, "newer": false, "newest": {})")), load(name))) << config;
+  }
+  // GPTQModel's scales have the usual name, and divide.
+  Draft draft(model_of("quant_fp8_block"));
+  configure(draft, R"("quant_method": "fp8", "weight_block_size": [128, 128], "weight_scale_semantics": "inverse")");
+  EXPECT_TRUE(refused({"weight_scale_semantics 'inverse'"}, loading(draft), ErrorCode::kUnsupported));
+}
+
+TEST_F(QuantizedCheckpoint, TheUsualWritersHarmlessKeysLoad) {
+  const std::pair<std::string, std::string> configs[] = {
+      {kSymmetric, R"("quant_method": "gptq", "bits": 4, "group_size": 32, "sym": true, "damp_percent": 0.01,
+                      "true_sequential": true, "static_groups": true, "model_file_base_name": "model", "batch_size": 1,
+                      "dataset": "c4", "use_exllama": true, "exllama_config": {"version": 1}, "use_cuda_fp16": true,
+                      "cache_block_outputs": true, "modules_in_block_to_quantize": [["mlp.experts.0.up_proj"]],
+                      "method": "gptq", "meta": {"uri": "x", "anything": 1}, "pack_dtype": "int32")"},
+      {kSymmetric, R"("quant_method": "gptq", "group_size": 32, "provider": "auto-round", "autoround_version": "0.16.1",
+                      "data_type": "int", "iters": 1000, "nsamples": 512, "low_gpu_mem_usage": true, "lr": 0.001)"},
+      {"quant_awq4_g64", R"("quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": true,
+                            "backend": "autoawq", "do_fuse": false, "modules_to_not_convert": ["gate"])"},
+      {"quant_ct_fp8_channel", R"("quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
+                                  "scale_fmt": "ue8m0", "weight_per_tensor": false, "ignored_layers": ["lm_head"])"},
+      {"quant_nvfp4_modelopt", R"("quant_method": "modelopt", "quant_algo": "NVFP4", "producer": {"name": "modelopt"},
+                                  "kv_cache_scheme": "FP8", "kv_cache_quant_algo": "FP8", "group_size": 16)"},
+  };
+  for (const auto& [name, config] : configs) {
+    Draft draft(model_of(name));
+    EXPECT_TRUE(same_weights(load(configure(draft, config)), load(name))) << config;
+  }
+}
+
+TEST_F(QuantizedCheckpoint, AWeightThatOverflowsF16IsRefused) {
+  Draft draft(model_of("quant_ct_fp8_channel"));
+  const auto load_as = [&](DType dtype) { formats::load_layer({.folder = draft.save(), .dtype = dtype}); };
+  fill(draft.tensors.at(kUp + "weight_scale").select(0, 3), 1024);
+  EXPECT_NO_THROW(load_as(DType::kBF16));
+  EXPECT_TRUE(refused({kUp + "weight", "not finite as f16"}, [&] { load_as(DType::kF16); }));
+  std::memset(draft.tensors.at(kUp + "weight").select(0, 3).data, 0x38, draft.tensors.at(kUp + "weight").shape[1]);
+  EXPECT_NO_THROW(load_as(DType::kF16)) << "a large scale is no fault where its codes are all 1";
+}
+
 TEST_F(QuantizedCheckpoint, RepackedTensorsAreFreed) {
   LoadOptions options;
   options.backend = "cpu";

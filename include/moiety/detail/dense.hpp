@@ -1,21 +1,26 @@
 // Not public. The rest of a checkpoint, for the Python package to build a whole model around moiety's layers.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "moiety/tensor.hpp"
 
 namespace moiety::detail {
 
-/// The weights outside the MoE blocks, by their names in the checkpoint. Multi-token prediction is left out.
-struct DenseWeights {
-  std::map<std::string, std::string> files;   ///< for each plain tensor, its file, relative to the folder
-  std::map<std::string, Tensor> dequantized;  ///< for each quantised module, "<module>.weight": [out, in], on the host
+/// A tensor on the host, of any dtype and any number of axes.
+struct RawTensor {
+  std::string dtype;  ///< as safetensors spells it
+  std::vector<std::int64_t> shape;
+  Tensor memory;  ///< contiguous; its own dtype and shape mean nothing
 };
 
-/// Reads the quantised ones, in any format that experts can have, as the float type `dtype`.
-DenseWeights read_dense_weights(const std::filesystem::path& folder, DType dtype);
+/// The weights outside the MoE blocks, by their names in the checkpoint. Multi-token prediction is left out. Plain ones
+/// are as they are stored. A quantised module, in any format that experts can have, gives "<module>.weight" as `dtype`.
+/// Throws if a weight would overflow that.
+std::map<std::string, RawTensor> read_dense_weights(const std::filesystem::path& folder, DType dtype, int threads);
 
 }  // namespace moiety::detail

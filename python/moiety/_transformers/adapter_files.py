@@ -2,41 +2,26 @@
 
 from __future__ import annotations
 
-import json
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from .. import _native
 from .._errors import AssumptionWarning, BadFileError, UnsupportedError
 from .._files import Source, adapter_folder
 from .._layer import Layer
+from .raw_tensors import to_torch
 
 BLOCK_NAMES = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
-_IN_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.((\w+).*)")
 TOWER = re.compile(r"visual|vision|projector")
-_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
-
-def _renamed_pattern(settings: dict[str, Any], field: str, modules: dict[str, str]) -> dict[str, Any]:
-    """A pattern of ranks or alphas names what was trained, which may have another path here, or be a parameter."""
-    from peft.utils.other import get_pattern_key
-
-    pattern = settings.get(field) or {}
-    parameters = tuple(f".{name}" for name in settings.get("target_parameters") or ())
-    renamed = {}
-    for stored, ours in modules.items():
-        suffix = ".weight" if f".{stored}.weight".endswith(parameters) else ""
-        for name in (ours, stored):  # the second wins
-            if (key := get_pattern_key(pattern, name + suffix)) in pattern:
-                renamed[re.escape(ours)] = pattern[key]
-    return renamed
+_RankAndScale = tuple[int, float]
 
 
 @dataclass(frozen=True)
@@ -47,62 +32,72 @@ class AdapterFiles:
     dense_config: Any  # the peft.LoraConfig for those, or None if there are none
 
 
-def _name_in_model(name: str, layers_path: str, layer_count: int, moe_layers: Collection[int]) -> str | None:
-    """None for what is not ours: the MoE blocks, and multi-token prediction, which the model lacks."""
-    if "mtp" in name.split("."):
-        return None
-    place = _IN_LAYER.search(name)
-    if place is None or TOWER.search(name):
-        return name
-    layer = int(place[1])
-    if layer >= layer_count or (layer in moe_layers and place[3] in BLOCK_NAMES):
-        return None
-    return f"{layers_path}.{layer}.{place[2]}"
+def _base_weights(module: Any, prefix: str = "") -> dict[str, Any]:
+    """By their names before PEFT wrapped any module.
+
+    Another thread may be adding an adapter's modules, which `state_dict` would trip over, so this stays out of them.
+    """
+    module = module._modules.get("base_layer", module)
+    weights = {prefix + name: it for name, it in (module._parameters | module._buffers).items() if it is not None}
+    for name, child in list(module._modules.items()):
+        weights |= _base_weights(child, f"{prefix}{name}.") if child is not None else {}
+    return weights
 
 
 def _read_dense(
-    file: Path, model: Any, layers_path: str, moe_layers: Collection[int]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The tensors by their names in the model, and that name for each module that the file adapts."""
+    files: _native.AdapterFiles, folder: Path, weights: Mapping[str, Any], dtype: Any, layers_path: str
+) -> tuple[dict[str, Any], dict[str, _RankAndScale]]:
+    """The factors and the adapted modules, by their names in the model."""
     tensors, modules = {}, {}
-    layer_count = len(model.get_submodule(layers_path))
-    with safe_open(file, "pt") as stored:
-        for key in stored.keys():  # noqa: SIM118 (it is no mapping)
-            name = key.removeprefix("base_model.model.").replace(".default.", ".")
-            if ours := _name_in_model(name, layers_path, layer_count, moe_layers):
-                tensors[ours] = stored.get_tensor(key)
-                if ".lora_" in name:
-                    modules[name.partition(".lora_")[0]] = ours.partition(".lora_")[0]
-    weights = {name.replace(".base_layer", ""): weight for name, weight in model.state_dict().items()}
-    for name in [name for name in tensors if ".lora_" not in name]:
-        # PEFT saves the embeddings beside an adapter on them, changed or not.
-        saved, own = tensors.pop(name), weights.get(name.replace(".base_layer", ""))
-        if own is None or not torch.equal(saved.to(own), own):
-            raise UnsupportedError(f"{file}: tensor '{name}' replaces a base tensor, which load_model cannot do")
-    for name, tensor in tensors.items():
-        if f"{name.partition('.lora_')[0]}.weight" not in weights:
-            raise BadFileError(f"{file}: tensor '{name}' is for a module that the model lacks")
-        if not tensor.to(model.dtype).isfinite().all():
-            raise BadFileError(f"{file}: tensor '{name}' has values that are not finite in the model's dtype")
+    for stored in files.read_dense():
+        name = stored.name if stored.layer is None else f"{layers_path}.{stored.layer}.{stored.name}"
+        tensor, where = to_torch(stored.values, stored.key, folder), f"{folder}: tensor '{stored.key}'"
+        if stored.rank == 0:
+            # PEFT saves the embeddings beside an adapter on them, changed or not.
+            own = weights.get(name.replace(".base_layer", ""))
+            if own is None or not torch.equal(tensor.to(own), own):
+                raise UnsupportedError(f"{where} replaces a base tensor, which load_model cannot do")
+            continue
+        module = name.partition(".lora_")[0]
+        if f"{module}.weight" not in weights:
+            raise BadFileError(f"{where} is for a module that the model lacks")
+        if name in tensors:
+            raise BadFileError(f"{where} adapts a matrix that another tensor adapts too")
+        if not tensor.to(dtype).isfinite().all():
+            raise BadFileError(f"{where} has values that are not finite in the model's dtype")
+        tensors[name], modules[module] = tensor, (stored.rank, stored.scale)
     return tensors, modules
 
 
-def _dense_config(file: Path, modules: dict[str, str]) -> Any:
+def _lost_modules(files: _native.AdapterFiles, weights: Collection[str], adapted: Collection[str]) -> list[str]:
+    """Those that the config targets and the file lacks, though it has the same module of another layer."""
+
+    def in_any_layer(module: str) -> str:
+        return re.sub(r"\.\d+\.", ".*.", module)
+
+    kinds = set(map(in_any_layer, adapted))
+    modules = (name.removesuffix(".weight") for name in weights if name.endswith(".weight"))
+    return [it for it in modules if it not in adapted and in_any_layer(it) in kinds and files.targets(it)]
+
+
+def _dense_config(files: _native.AdapterFiles, folder: Path, modules: Mapping[str, _RankAndScale]) -> Any:
     try:
         import peft
     except ImportError as error:
-        raise UnsupportedError(f"{file}: it adapts modules outside the MoE blocks, which needs PEFT") from error
+        raise UnsupportedError(f"{folder}: it adapts modules outside the MoE blocks, which needs PEFT") from error
 
-    settings = json.loads(file.with_name("adapter_config.json").read_text("utf-8-sig"))
-    if str(settings.get("init_lora_weights") or True).lower() not in _PLAIN_INITS:
-        raise UnsupportedError(f"{file}: with its init_lora_weights, it is for changed base weights")
-    kept = ("r", "lora_alpha", "use_rslora", "use_dora", "lora_bias")
+    # The file's own patterns are for its own names, so PEFT gets exact ones for the model's.
+    [(usual, _)] = Counter(modules.values()).most_common(1)
+    unusual = {f"^{re.escape(module)}": own for module, own in modules.items() if own != usual}
     return peft.LoraConfig(
-        target_modules=sorted(modules.values()),
-        rank_pattern=_renamed_pattern(settings, "rank_pattern", modules),
-        alpha_pattern=_renamed_pattern(settings, "alpha_pattern", modules),
+        target_modules=sorted(modules),
+        r=usual[0],
+        lora_alpha=usual[0] * usual[1],
+        rank_pattern={pattern: rank for pattern, (rank, _) in unusual.items()},
+        alpha_pattern={pattern: rank * scale for pattern, (rank, scale) in unusual.items()},
+        use_dora=files.flag("use_dora"),
+        lora_bias=files.flag("lora_bias"),
         inference_mode=True,
-        **{name: settings[name] for name in kept if settings.get(name) is not None},
     )
 
 
@@ -115,11 +110,20 @@ def read_adapter(
     subfolder: str,
     layout: _native.Layout,
 ) -> AdapterFiles:
-    """`layers` has the model's MoE layers by their places in the list at `layers_path`. Warnings name our caller's."""
+    """`layers` has the model's MoE layers by their places in the list at `layers_path`.
+
+    Everything comes from one version of the files. Warnings point at the caller of this function's caller.
+    """
     folder = adapter_folder(source, revision, subfolder)
-    parts = [layer._native.read_adapter(folder, layout) for layer in layers.values()]
-    for note in dict.fromkeys(note for part in parts for note in part.notes if "has nothing for" not in note):
+    files = _native.AdapterFiles.open(next(iter(layers.values()))._native, folder, layout)
+    parts = [files.read(layer._native) for layer in layers.values()]
+    weights = _base_weights(model)
+    tensors, modules = _read_dense(files, folder, weights, model.dtype, layers_path)
+
+    notes = [*files.notes(), *(note for part in parts for note in part.notes)]
+    if lost := _lost_modules(files, weights, modules):
+        others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+        notes.append(f"{folder}: assumed no update of {lost[0]}{others}, which the config targets and the file lacks")
+    for note in dict.fromkeys(notes):
         warnings.warn(note, AssumptionWarning, stacklevel=3)
-    file = folder / "adapter_model.safetensors"
-    tensors, modules = _read_dense(file, model, layers_path, layers)
-    return AdapterFiles(file, parts, tensors, _dense_config(file, modules) if tensors else None)
+    return AdapterFiles(folder, parts, tensors, _dense_config(files, folder, modules) if modules else None)

@@ -11,7 +11,7 @@ import torch
 
 from .. import _handles
 from .._block import commit_adapters
-from .._config import Columns, GateUp, Orientation
+from .._config import Columns, GateUp, Orientation, PairOrder
 from .._errors import Error, InvalidArgumentError, UnsupportedError
 from .._files import Source, layout_to_native
 from .._graphs import is_capturing
@@ -136,11 +136,12 @@ class LoadedModel(torch.nn.Module):
         orientation: Orientation | None = None,
         columns: Columns | None = None,
         gate_up: GateUp | None = None,
+        pair_order: PairOrder | None = None,
     ) -> None:
         """Loads a PEFT folder or a hub name, in place of any adapter of that name. If it fails, the old one stays."""
         if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
             raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
-        layout = layout_to_native(orientation, columns, gate_up)
+        layout = layout_to_native(orientation, columns, gate_up, pair_order)
         files = read_adapter(self, self._layers_path, self._moe_layers, source, revision, subfolder, layout)
         self._change(functools.partial(self._install, adapter_name, files))
 

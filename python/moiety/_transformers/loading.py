@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from tqdm.auto import tqdm
 
 from .. import _native
@@ -22,6 +22,7 @@ from .adapter_files import BLOCK_NAMES
 from .dense_adapters import DenseAdapters
 from .loaded import LoadedBlock, LoadedModel
 from .placement import layers_on_cpu
+from .raw_tensors import to_torch
 from .selection import Selection
 
 _BLOCKS_THAT_RETURN_PAIRS = ("gpt_oss", "llama4")
@@ -67,16 +68,30 @@ def _progress_of_transformers(shown: bool) -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _weight_files(folder: Path) -> list[str]:
+    """Those that are there. Loading a layer names any that it misses."""
+    return [name for name in _native.shards_of(folder, "model") if (folder / name).exists()]
+
+
 class Checkpoint:
     def __init__(self, source: Source, revision: str | None, dtype: object) -> None:
         self._folder = whole_model_folder(source, revision)
+        _native.check_model_config(self._folder)
+        self._files = ["config.json", *_weight_files(self._folder)]
+        self._versions = self._current_versions()
         self._report = inspect(self._folder)
-        if self._report["kind"] != "model":
-            raise BadFileError(f"{self._folder}: it holds an adapter, not a model")
         self._config, self._class = _read_config(self._folder)
         stored = self._config.dtype or self._config.get_text_config().dtype or "bfloat16"
         self._given_dtype, self._dtype = dtype, dtype_name(stored if dtype is None else dtype)
         self._places: dict[int, tuple[str, str]] = {}  # of each MoE block: the list of layers, and its name in a layer
+
+    def _current_versions(self) -> list[tuple[int, int, int]]:
+        """Each layer checks the files that it reads, but only this shows that all layers read the same save."""
+        try:
+            statuses = [os.stat(self._folder / name) for name in self._files]
+        except OSError as error:
+            raise BadFileError(f"{self._folder}: it changed while it was being read: {error}") from error
+        return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses]
 
     def load(
         self,
@@ -99,6 +114,8 @@ class Checkpoint:
         }
         with _progress_of_transformers(progress):
             model = self._load_the_rest(attention).to(device).requires_grad_(False)
+        if self._current_versions() != self._versions:
+            raise BadFileError(f"{self._folder}: it changed while it was being read; load it again once it is saved")
 
         selection = Selection()
         returns_pair = self._report["family"] in _BLOCKS_THAT_RETURN_PAIRS
@@ -122,11 +139,8 @@ class Checkpoint:
             )
 
     def _dense_tensors(self) -> dict[str, Any]:
-        files, dequantized = _native.read_dense_weights(self._folder, number_of("dtype", self._dtype) or 0)
-        tensors = {name: view.torch() for name, view in dequantized.items()}
-        for file in set(files.values()):
-            with safe_open(self._folder / file, "pt") as stored:
-                tensors |= {name: stored.get_tensor(name) for name in files if files[name] == file}
+        stored = _native.read_dense_weights(self._folder, number_of("dtype", self._dtype) or 0, torch.get_num_threads())
+        tensors = {name: to_torch(raw, name, self._folder) for name, raw in stored.items()}
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.element_size() == 1:
                 raise BadFileError(f"{self._folder}: tensor '{name}' is {tensor.dtype}, and has no scales")

@@ -1,9 +1,9 @@
 #include "formats/quantized/assemble.hpp"
 
 #include <algorithm>
-#include <exception>
 
 #include "core/weight_reader.hpp"
+#include "formats/in_parallel.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -23,21 +23,6 @@ TensorView keep(const Tensor& on_host, const Destination& to) {
   const TensorView moved = to.storage.emplace_back(view.dtype, to.device, std::span(view.shape).first(view.ndim));
   copy(moved, view);
   return moved;
-}
-
-void in_parallel(std::int64_t begin, std::int64_t end, int threads, const std::function<void(std::int64_t)>& work) {
-  std::vector<std::exception_ptr> errors(end - begin);
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (std::int64_t index = begin; index < end; ++index) {
-    try {
-      work(index);
-    } catch (...) {
-      errors[index - begin] = std::current_exception();
-    }
-  }
-  for (const std::exception_ptr& error : errors) {
-    if (error) std::rethrow_exception(error);
-  }
 }
 
 }  // namespace
@@ -62,17 +47,13 @@ Projection assemble(const MatrixForm& form, std::int64_t experts, Extras extras,
   std::ranges::copy(usual_order, entries<std::int32_t>(order).begin());
   std::ranges::fill(entries<float>(global_scale), 1.F);
 
-  const std::int64_t batch = to.threads * std::max<std::int64_t>(kBatchBytes / to.threads / (form.out * columns), 1);
-  for (std::int64_t first = 0; first < experts; first += batch) {
-    in_parallel(first, std::min(first + batch, experts), to.threads, [&](std::int64_t expert) {
-      const bool in_place = to.device.kind == DeviceKind::kCpu;
-      const Tensor staged = in_place ? Tensor() : Tensor(code_dtype, {}, {form.out, columns});
-      fill(expert, {in_place ? part_of(codes, expert) : staged.view(), part_of(scales, expert), part_of(zeros, expert),
-                    part_of(order, expert), &entries<float>(global_scale)[expert]});
-      if (!in_place) copy(part_of(codes, expert), staged);
-    });
-    if (to.after_batch) to.after_batch();
-  }
+  in_parallel(experts, to.threads, [&](std::int64_t expert) {
+    const bool in_place = to.device.kind == DeviceKind::kCpu;
+    const Tensor staged = in_place ? Tensor() : Tensor(code_dtype, {}, {form.out, columns});
+    fill(expert, {in_place ? part_of(codes, expert) : staged.view(), part_of(scales, expert), part_of(zeros, expert),
+                  part_of(order, expert), &entries<float>(global_scale)[expert]});
+    if (!in_place) copy(part_of(codes, expert), staged);
+  });
 
   Projection projection{.weight = to.storage.emplace_back(codes)};
   Quantization& result = projection.quantization;

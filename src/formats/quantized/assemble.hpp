@@ -10,16 +10,12 @@
 
 namespace moiety::formats {
 
-/// How much of the mapped files is resident at once, beside the layer itself.
-inline constexpr std::int64_t kBatchBytes = 32 << 20;
-
 /// Where a projection goes.
 struct Destination {
   Device device;
   DType dtype;  // of activations and adapters
   int threads;
-  std::vector<Tensor>& storage;       // gains the codes, then the scales, then the rest
-  std::function<void()> after_batch;  // optional: the experts read so far will not be read again
+  std::vector<Tensor>& storage;  // gains the codes, then the scales, then the rest
 };
 
 /// The optional tensors of `Quantization`. Zero points and orders that turn out to say nothing are dropped.

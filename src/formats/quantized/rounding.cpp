@@ -98,12 +98,12 @@ Selection whole_cells(Range range, std::int64_t step, std::int64_t size) {
 }
 
 // As `round_matrix`. A group's scale depends on all of it, so the groups that the window cuts are rounded whole.
-bool round_window(const TensorView& from, const MatrixForm& whole, Window window, DType dtype, const ExpertSlots& to) {
+bool round_window(const StoredView& from, const MatrixForm& whole, Window window, DType dtype, const ExpertSlots& to) {
   const Window cover{whole_cells(window.rows.range, whole.block_rows, whole.out),
                      whole_cells(window.columns.range, whole.group_size, whole.in)};
   const MatrixForm form = form_of(whole, cover);
-  std::vector<Tensor> unused;
-  const TensorView values = window_of(from, cover, unused);
+  std::vector<Tensor> storage;
+  const TensorView values = window_of(from, cover, storage).in_memory(storage);
   if (form.out == window.rows.size() && form.in == window.columns.size()) return round_matrix(values, form, dtype, to);
 
   const Tensor codes(to.codes.dtype, {}, {form.out, stored_columns(form.format, form.in)});
@@ -111,7 +111,7 @@ bool round_window(const TensorView& from, const MatrixForm& whole, Window window
   if (!round_matrix(values, form, dtype, {.codes = codes, .scales = scales})) return false;
   window.rows.range.begin -= cover.rows.range.begin;
   window.columns.range.begin -= cover.columns.range.begin;
-  unpack_window({.form = form, .codes = codes, .scales = scales}, window, to);
+  unpack_window({.form = form, .codes = codes.view(), .scales = scales.view()}, window, to);
   return true;
 }
 
@@ -129,7 +129,7 @@ void check_quantize_options(const QuantizeOptions& options) {
   }
 }
 
-Projection round_to_nearest(std::string_view name, std::span<const TensorView> experts, const Window& window,
+Projection round_to_nearest(std::string_view name, std::span<const StoredView> experts, const Window& window,
                             const QuantizeOptions& options, const Destination& to) {
   const std::int64_t out = experts.front().shape[0];
   const std::int64_t in = experts.front().shape[1];

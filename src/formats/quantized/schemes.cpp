@@ -1,11 +1,12 @@
 #include "formats/quantized/schemes.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 
 #include "formats/file.hpp"
 #include "formats/limits.hpp"
+#include "formats/names.hpp"
+#include "formats/quantized/harmless_keys.hpp"
 #include "formats/settings.hpp"
 
 namespace moiety::formats {
@@ -21,14 +22,24 @@ void refuse(QuantizationSpec& spec, std::string_view key, const Json& value) {
 // Returns the value in lower case, or nothing if the key is absent.
 std::string allow(QuantizationSpec& spec, const Settings& config, std::string_view key,
                   std::initializer_list<std::string_view> known) {
-  std::string value = config.string(key, "");
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  std::string value = lower_case(config.string(key, ""));
   if (config.has(key) && std::ranges::count(known, value) == 0) refuse(spec, key, config[key]);
   return value;
 }
 
 void forbid(QuantizationSpec& spec, const Settings& config, std::string_view key) {
   if (config[key].is_set()) refuse(spec, key, config[key]);
+}
+
+// Any other key may change what the tensors mean, as weight_scale_semantics does. One that is off changes nothing.
+void know_only(QuantizationSpec& spec, const Json& config, std::initializer_list<std::string_view> known) {
+  const auto* members = config.as<Json::Object>();
+  if (members == nullptr) return;
+  for (const auto& [key, value] : *members) {
+    const bool is_on = value.is_set() || value.number();
+    if (!is_on || std::ranges::count(known, key) > 0 || is_harmless_key(key)) continue;
+    refuse(spec, text("the unknown key {}:", in_quotes(key)), value);
+  }
 }
 
 void add(QuantizationSpec& spec, const Scheme& scheme) {
@@ -65,7 +76,8 @@ bool is_by_gptqmodel(const Json& quantizer) {
   return major > 0 || minor >= 9;
 }
 
-void read_gptq(QuantizationSpec& spec, const Settings& config) {
+void read_gptq(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
   const std::string layout = allow(spec, config, "checkpoint_format", {"gptq", "gptq_v2"});
   const std::string repeated = allow(spec, config, "format", {"gptq", "gptq_v2"});
   if (!layout.empty() && !repeated.empty() && layout != repeated)
@@ -73,6 +85,8 @@ void read_gptq(QuantizationSpec& spec, const Settings& config) {
   allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
   forbid(spec, config, "is_marlin_format");
   forbid(spec, config, "rotation");
+  know_only(spec, object,
+            {"bits", "group_size", "desc_act", "sym", "checkpoint_format", "format", "pack_dtype", "dynamic", "meta"});
   if (layout != "gptq_v2" && repeated != "gptq_v2") {
     spec.zero_rule = is_by_gptqmodel(config["meta"]["quantizer"]) ? ZeroRule::kWordLessOnes : ZeroRule::kFieldsLessOne;
   }
@@ -84,30 +98,51 @@ void read_gptq(QuantizationSpec& spec, const Settings& config) {
   const Scheme base = scheme_in(config, {.bits = 4, .group_size = 128});
   add(spec, base);
   if (const auto* overrides = config["dynamic"].as<Json::Object>()) {
-    for (const auto& [pattern, rule] : *overrides) add(spec, scheme_in({rule, spec.file}, base));
+    for (const auto& [pattern, rule] : *overrides) {
+      know_only(spec, rule, {"bits", "group_size", "desc_act", "sym"});
+      add(spec, scheme_in({rule, spec.file}, base));
+    }
   }
 }
 
-void read_awq(QuantizationSpec& spec, const Settings& config) {
+void read_awq(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
   for (const std::string_view key : {"version", "format", "checkpoint_format"}) allow(spec, config, key, {"gemm"});
   allow(spec, config, "backend", {"autoawq", "auto", "auto_trainable", "gemm"});
   if (!config.flag("zero_point", true)) refuse(spec, "zero_point", false);
   if (config.integer("bits", 1, 32, 4) != 4) refuse(spec, "bits", config["bits"]);
+  allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
+  // AWQ stores no order of inputs, so a desc_act that shares its config class with GPTQ says nothing.
+  know_only(spec, object,
+            {"bits", "w_bit", "group_size", "q_group_size", "zero_point", "sym", "desc_act", "version", "format",
+             "checkpoint_format", "pack_dtype", "meta", "dynamic"});
   add(spec, {.bits = 4, .group_size = group_size_in(config, 128)});
 }
 
-void read_compressed_tensors(QuantizationSpec& spec, const Settings& config) {
-  allow(spec, config, "format",
-        {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
-         "mxfp4-pack-quantized", "mixed-precision"});
+void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  const auto allow_format = [&](const Settings& owner) {
+    allow(spec, owner, "format",
+          {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
+           "mxfp4-pack-quantized", "mixed-precision"});
+  };
+  allow_format(config);
   forbid(spec, config, "transform_config");
   // A dense one only reports how many weights happen to be zero.
   if (config["sparsity_config"]["format"].dump() != "\"dense\"") forbid(spec, config, "sparsity_config");
+  know_only(spec, object, {"format", "config_groups", "sparsity_config", "version"});
   const auto* groups = config["config_groups"].as<Json::Object>();
   if (groups == nullptr) return;
   for (const auto& [name, group] : *groups) {
     if (!group["weights"].is_set()) continue;
     const Settings weights(group["weights"], spec.file);
+    know_only(spec, group, {"weights", "format"});
+    know_only(spec, group["weights"],
+              {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder", "dynamic",
+               "zp_dtype"});
+    allow(spec, weights, "type", {"int", "float"});
+    allow(spec, weights, "strategy", {"tensor", "channel", "group", "block", "tensor_group"});
+    allow_format({group, spec.file});
     const std::string order = weights["actorder"].dump();
     Scheme scheme{.bits = static_cast<int>(weights.integer("num_bits", 1, 32, 8)),
                   .group_size = group_size_in(weights, 0),
@@ -118,41 +153,56 @@ void read_compressed_tensors(QuantizationSpec& spec, const Settings& config) {
   }
 }
 
-void read_fp8(QuantizationSpec& spec, const Settings& config) {
+void read_fp8(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
   allow(spec, config, "fmt", {"e4m3", "float8_e4m3fn"});
+  forbid(spec, config, "weight_scale_semantics");  // GPTQModel's, whose scales divide
+  allow(spec, config, "scale_fmt", {"float", "ue8m0"});
+  allow(spec, config, "expert_dtype", {"fp8"});
+  know_only(
+      spec, object,
+      {"fmt", "weight_block_size", "scale_fmt", "expert_dtype", "weight_per_tensor", "bits", "group_size", "sym"});
   Scheme scheme{.bits = 8};
   read_block(config, "weight_block_size", scheme);
   add(spec, scheme);
 }
 
-void read_modelopt(QuantizationSpec& spec, const Settings& config) {
+void read_modelopt(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
   allow(spec, config, "quant_algo", {"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision"});
+  // The tensors tell each module's format, and the last two keys only repeat that.
+  know_only(spec, object, {"quant_algo", "group_size", "config_groups", "quantized_layers"});
 }
 
 }  // namespace
 
-QuantizationSpec read_quantization(const Json& config, const std::filesystem::path& file) {
-  QuantizationSpec spec{.file = file};
+QuantizationSpec read_quantization(const Json& config, Folder& folder) {
+  QuantizationSpec spec{.file = folder / "config.json"};
   if (!config.is_set()) {
-    const std::filesystem::path side_file = file.parent_path() / "hf_quant_config.json";
-    if (!is_present(side_file)) return spec;
-    spec = {.method = "modelopt", .file = side_file};
-    read_modelopt(spec, {read_json(side_file)["quantization"], spec.file});
+    constexpr std::string_view kSideFile = "hf_quant_config.json";
+    if (!folder.has(kSideFile)) return spec;
+    spec = {.method = "modelopt", .file = folder / kSideFile};
+    const Json root = read_json(folder.open(kSideFile));
+    const bool is_nested = root["quantization"].is_set();
+    if (is_nested) know_only(spec, root, {"quantization"});
+    read_modelopt(spec, is_nested ? root["quantization"] : root);
     return spec;
   }
   const Settings settings(config, spec.file);
   spec.method = settings.string("quant_method", settings.has("quant_algo") ? "modelopt" : "unknown");
   if (spec.method == "gptq") {
-    read_gptq(spec, settings);
+    read_gptq(spec, config);
   } else if (spec.method == "awq") {
-    read_awq(spec, settings);
+    read_awq(spec, config);
   } else if (spec.method == "compressed-tensors") {
-    read_compressed_tensors(spec, settings);
+    read_compressed_tensors(spec, config);
   } else if (spec.method == "fp8") {
-    read_fp8(spec, settings);
+    read_fp8(spec, config);
   } else if (spec.method == "modelopt") {
-    read_modelopt(spec, settings);
-  } else if (spec.method != "mxfp4") {
+    read_modelopt(spec, config);
+  } else if (spec.method == "mxfp4") {
+    know_only(spec, config, {});
+  } else {
     refuse(spec, "quant_method", spec.method);
   }
   return spec;

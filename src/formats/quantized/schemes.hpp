@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "formats/file.hpp"
 #include "formats/json.hpp"
 
 namespace moiety::formats {
@@ -36,7 +37,8 @@ struct QuantizationSpec {
   ZeroRule zero_rule = ZeroRule::kAsTheyAre;
 };
 
-/// `config` is the quantization_config in `file`, or null. ModelOpt's side file is read if it is there.
-QuantizationSpec read_quantization(const Json& config, const std::filesystem::path& file);
+/// `config` is the quantization_config in the folder's config.json, or null. ModelOpt's side file is read if it is
+/// there.
+QuantizationSpec read_quantization(const Json& config, Folder& folder);
 
 }  // namespace moiety::formats

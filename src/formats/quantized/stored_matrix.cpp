@@ -24,6 +24,10 @@ std::string sizes_text(const Shape& shape) {
 
 std::int64_t words_for(std::int64_t codes, int bits) { return ceil_div(codes * bits, 32); }
 
+bool is_all_zeros(const StoredTensor& tensor) {
+  return tensor.source->read(tensor.offset, tensor.bytes).find_first_not_of('\0') == std::string::npos;
+}
+
 // Takes each leaf that it applies, so that what is left over can be refused.
 class ModuleReader {
  public:
@@ -94,25 +98,25 @@ class ModuleReader {
     return folder_.at(found.mapped());
   }
 
-  TensorView view(const StoredTensor& tensor, std::initializer_list<std::string_view> dtypes,
+  StoredView view(const StoredTensor& tensor, std::initializer_list<std::string_view> dtypes,
                   const Shape& shape) const {
-    if (std::ranges::count(dtypes, tensor.dtype) == 0) {
-      refuse(tensor.name, text("{} in place of {}", in_quotes(tensor.dtype), *dtypes.begin()));
-    }
-    check_shape(tensor, shape);
+    check(tensor, dtypes, shape);
     return tensor.view();
   }
 
-  static void check_shape(const StoredTensor& tensor, const Shape& shape) {
+  void check(const StoredTensor& tensor, std::initializer_list<std::string_view> dtypes, const Shape& shape) const {
+    if (std::ranges::count(dtypes, tensor.dtype) == 0) {
+      refuse(tensor.name, text("{} in place of {}", in_quotes(tensor.dtype), *dtypes.begin()));
+    }
     if (tensor.shape == shape) return;
     bad_file(*tensor.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(tensor.name),
              sizes_text(tensor.shape), sizes_text(shape));
   }
 
   template <class T, std::size_t kCount>
-  static std::array<T, kCount> values_of(const TensorView& from, DType dtype) {
+  static std::array<T, kCount> values_of(const StoredView& from, DType dtype) {
     std::array<T, kCount> values{};
-    copy(TensorView::contiguous(values.data(), dtype, {}, {kCount}), from);
+    from.copy_to(TensorView::contiguous(values.data(), dtype, {}, {kCount}));
     return values;
   }
 
@@ -123,7 +127,7 @@ class ModuleReader {
     return value;
   }
 
-  void set_codes(const StoredTensor& tensor, WeightFormat format, Packing packing, const TensorView& codes) {
+  void set_codes(const StoredTensor& tensor, WeightFormat format, Packing packing, const StoredView& codes) {
     matrix_.source = &tensor;
     matrix_.packing = packing;
     matrix_.codes = codes;
@@ -131,7 +135,7 @@ class ModuleReader {
   }
 
   // Bytes, as scales, are powers of two.
-  void set_scales(TensorView scales, std::int64_t block_rows, std::int64_t group_size) {
+  void set_scales(StoredView scales, std::int64_t block_rows, std::int64_t group_size) {
     if (scales.dtype == DType::kU8) scales.dtype = DType::kF8E8M0;
     matrix_.scales = scales;
     form_.scale_dtype = scales.dtype;
@@ -157,7 +161,7 @@ class ModuleReader {
 
   // Shapes do not tell the size of groups whose last is partial, so the config must have a scheme that fits. Returns
   // what all schemes that fit ask for.
-  Scheme read_grid(const StoredTensor& tensor, const TensorView& scales, int bits) {
+  Scheme read_grid(const StoredTensor& tensor, const StoredView& scales, int bits) {
     std::optional<Scheme> found;
     for (Scheme scheme : spec_.schemes) {
       scheme.block_rows = std::min(scheme.block_rows, form_.out);
@@ -187,7 +191,7 @@ class ModuleReader {
   // Of one row for each output, or of one column if `transposed`.
   Scheme read_integer_scales(const StoredTensor& tensor, int bits, bool transposed) {
     const std::int64_t groups = tensor.shape.size() == 2 ? tensor.shape[transposed ? 0 : 1] : 1;
-    const TensorView scales =
+    const StoredView scales =
         view(tensor, {"F16", "BF16", "F32"}, transposed ? Shape{groups, form_.out} : Shape{form_.out, groups});
     return read_grid(tensor, transposed ? scales.transpose(0, 1) : scales, bits);
   }
@@ -227,8 +231,8 @@ class ModuleReader {
     const int bits = bits_of(codes, 1, form_.in);
     const std::int64_t words = words_for(form_.in, bits);
     // Little-endian words of codes are rows of bytes already.
-    const void* data = view(codes, {"I32"}, {form_.out, words}).data;
-    const TensorView bytes = TensorView::contiguous(data, DType::kU8, {}, {form_.out, 4 * words});
+    check(codes, {"I32"}, {form_.out, words});
+    const StoredView bytes = codes.byte_view({form_.out, 4 * words});
     set_codes(codes, integers(bits), Packing::kRows, bytes.slice(1, 0, stored_columns(integers(bits), form_.in)));
     const Scheme scheme = read_integer_scales(take("weight_scale"), bits, false);
     read_order("weight_g_idx", scheme);
@@ -258,23 +262,17 @@ class ModuleReader {
   void read_blocks(int expert) {
     const StoredTensor& codes = take("blocks");
     const std::int64_t blocks = ceil_div(form_.in, kMxGroup);
-    const void* data = view(codes, {"U8"}, {model_.experts, form_.out, blocks, kMxGroup / 2}).select(0, expert).data;
-    const TensorView bytes = TensorView::contiguous(data, DType::kU8, {}, {form_.out, blocks * kMxGroup / 2});
+    check(codes, {"U8"}, {model_.experts, form_.out, blocks, kMxGroup / 2});
+    const StoredView bytes = codes.byte_view({model_.experts, form_.out, blocks * kMxGroup / 2}).select(0, expert);
     set_codes(codes, WeightFormat::kFp4, Packing::kRows, bytes.slice(1, 0, ceil_div(form_.in, 2)));
     set_scales(view(take("scales"), {"U8", "F8_E8M0"}, {model_.experts, form_.out, blocks}).select(0, expert), 1,
                kMxGroup);
   }
 
-  // No view has their dtype, so the file's reader has not checked their size.
   void read_signed_bytes() {
     const StoredTensor& codes = take("weight");
-    check_shape(codes, {form_.out, form_.in});
-    if (std::ssize(codes.bytes) != form_.out * form_.in) {
-      bad_file(*codes.file, "tensor {} needs {} bytes for its shape and dtype, but its offsets span {}",
-               in_quotes(codes.name), form_.out * form_.in, codes.bytes.size());
-    }
-    set_codes(codes, WeightFormat::kInt8, Packing::kSignedRows,
-              TensorView::contiguous(codes.bytes.data(), DType::kU8, {}, {form_.out, form_.in}));
+    check(codes, {"I8"}, {form_.out, form_.in});
+    set_codes(codes, WeightFormat::kInt8, Packing::kSignedRows, codes.byte_view({form_.out, form_.in}));
     const Scheme scheme = read_byte_scales(take("weight_scale"));
     if (scheme.needs_zeros) refuse(codes.name, "asymmetric 8-bit integers that are not packed");
     read_order("weight_g_idx", scheme);
@@ -291,7 +289,7 @@ class ModuleReader {
 
   // The scales lie as the weights do.
   void read_fp8_stack(int expert, bool in_out) {
-    const auto own = [&](const TensorView& stack) { return stack.select(0, expert).transpose(0, in_out ? 1 : 0); };
+    const auto own = [&](const StoredView& stack) { return stack.select(0, expert).transpose(0, in_out ? 1 : 0); };
     const StoredTensor& codes = take("weight");
     const Shape shape{model_.experts, in_out ? form_.in : form_.out, in_out ? form_.out : form_.in};
     set_codes(codes, WeightFormat::kFp8, Packing::kRows, own(view(codes, {"F8_E4M3"}, shape)));
@@ -300,14 +298,14 @@ class ModuleReader {
     read_grid(scales, own(view_scales(scales, {model_.experts, scales.shape[1], scales.shape[2]})), 8);
   }
 
-  TensorView view_scales(const StoredTensor& tensor, const Shape& shape) const {
+  StoredView view_scales(const StoredTensor& tensor, const Shape& shape) const {
     return view(tensor, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, shape);
   }
 
   // Of codes that are a byte each: by matrix, row, group or block.
   Scheme read_byte_scales(const StoredTensor& tensor) {
     if (tensor.shape.size() > 2) refuse(tensor.name, text("scales of {} axes", tensor.shape.size()));
-    const TensorView scales = view_scales(tensor, tensor.shape);
+    const StoredView scales = view_scales(tensor, tensor.shape);
     return read_grid(tensor, scales.ndim == 1 ? scales.repeat(1) : scales, 8);
   }
 
@@ -316,7 +314,7 @@ class ModuleReader {
       // These calibrate activations, and say nothing of the weights.
       if (leaf == "input_scale" || leaf == "input_global_scale") continue;
       // AutoGPTQ writes a bias of zeros for a module that has none.
-      if (leaf == "bias" && folder_.at(name).bytes.find_first_not_of('\0') == std::string_view::npos) continue;
+      if (leaf == "bias" && is_all_zeros(folder_.at(name))) continue;
       refuse(name, in_quotes(leaf));
     }
   }

@@ -36,15 +36,15 @@ enum class Packing {
   kAwq,         // i32 [in, out / 8], with the codes of a word interleaved, and its zero points' too
 };
 
-/// Views into the mapped files, which may be unaligned.
+/// Views into the files.
 struct StoredMatrix {
   const StoredTensor* source = nullptr;  // of the codes, for messages
   MatrixForm form;
   Packing packing = Packing::kRows;
-  TensorView codes;
-  TensorView scales;       // as in `Quantization`, for one expert
-  TensorView zeros;        // optional, i32 [groups, out / p]
-  TensorView group_index;  // optional, i32 [in]
+  StoredView codes;
+  StoredView scales;       // as in `Quantization`, for one expert
+  StoredView zeros;        // optional, i32 [groups, out / p]
+  StoredView group_index;  // optional, i32 [in]
   ZeroRule zero_rule = ZeroRule::kAsTheyAre;
   std::optional<float> global_scale;
   // Where `codes` and `zeros` hold gate and up together: which rows are this matrix's.

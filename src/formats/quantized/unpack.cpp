@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
 #include "core/groups.hpp"
 #include "core/weight_reader.hpp"
+#include "formats/in_parallel.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -31,12 +33,12 @@ Range stored_rows(const StoredMatrix& matrix, const Selection& rows) {
   return {stored_row(matrix, cover.begin), (cover.count - 1) * matrix.row_step + 1};
 }
 
-// Part of an i32 matrix, transposed and aligned.
+// Part of an i32 matrix, transposed.
 class TransposedWords {
  public:
-  TransposedWords(const TensorView& stored, Range rows, Range columns)
+  TransposedWords(const StoredView& stored, Range rows, Range columns)
       : words_(DType::kI32, {}, {columns.count, rows.count}), first_column_(columns.begin) {
-    copy(words_, stored.slice(0, rows.begin, rows.count).slice(1, columns.begin, columns.count).transpose(0, 1));
+    stored.slice(0, rows.begin, rows.count).slice(1, columns.begin, columns.count).transpose(0, 1).copy_to(words_);
   }
 
   // It starts at the first of `rows`.
@@ -83,14 +85,21 @@ void unpack_codes(const StoredMatrix& matrix, const Window& window, const Tensor
       visit(stored_row(matrix, window.rows[row]), static_cast<std::uint8_t*>(to.data) + row * to.shape[1]);
     }
   };
-  if (matrix.form.format == WeightFormat::kFp8) {  // which may lie transposed
-    copy_window(to, matrix.codes.slice(0, matrix.first_row, matrix.form.out, matrix.row_step), window);
-  } else if (matrix.packing == Packing::kRows || matrix.packing == Packing::kSignedRows) {
-    for_each_row([&](std::int64_t row, std::uint8_t* bytes) {
-      select_codes(matrix.codes.select(0, row).data, 0, columns, bits, bytes);
-      if (matrix.packing == Packing::kRows) return;
-      for (std::uint8_t& code : std::span(bytes, columns.size())) code ^= 0x80;
-    });
+  if (matrix.packing == Packing::kRows || matrix.packing == Packing::kSignedRows) {
+    const StoredView own = matrix.codes.slice(0, matrix.first_row, matrix.form.out, matrix.row_step);
+    if (bits == 8) {
+      copy_window(to, own, window);
+    } else if (columns.is_range() && columns.range.begin % 2 == 0) {
+      copy_window(to, own, {window.rows, {{columns.range.begin / 2, to.shape[1]}}});
+    } else {
+      std::vector<Tensor> storage;
+      const TensorView held = matrix.codes.slice(0, rows.begin, rows.count).in_memory(storage);
+      for_each_row([&](std::int64_t row, std::uint8_t* bytes) {
+        select_codes(held.select(0, row - rows.begin).data, 0, columns, bits, bytes);
+      });
+    }
+    if (matrix.packing == Packing::kRows) return;
+    for (std::uint8_t& code : std::span(static_cast<std::uint8_t*>(to.data), to.elements())) code ^= 0x80;
   } else if (matrix.packing == Packing::kGptq) {
     // Little-endian words of one output's codes are that row's bytes.
     const Range held = words_of(columns.cover(), bits);
@@ -138,10 +147,36 @@ void unpack_zeros(const StoredMatrix& matrix, const Selection& rows, const Selec
 }
 
 void unpack_order(const StoredMatrix& matrix, const TensorView& to) {
-  copy(to, matrix.group_index);
+  matrix.group_index.copy_to(to);
   if (const auto reason = why_not_an_order(to, matrix.form.group_size)) {
     bad_file(*matrix.source->file, "the g_idx of tensor {} is no order of groups of {}: {}",
              in_quotes(matrix.source->name), matrix.form.group_size, *reason);
+  }
+}
+
+// A GPU decodes weights to the layer's dtype, and f16 has far less range than scales have.
+void check_fits_f16(const StoredMatrix& matrix, const MatrixForm& form, const ExpertSlots& slots) {
+  float largest_scale = 0;
+  for (std::int64_t i = 0, count = slots.scales.elements(); i < count; ++i) {
+    largest_scale = std::max(largest_scale, std::abs(load_scale(slots.scales.data, form.scale_dtype, i)));
+  }
+  const float largest_code = form.format == WeightFormat::kFp8 ? 448 : is_four_bit(form.format) ? 15 : 255;
+  if (is_finite_as(DType::kF16, largest_code * largest_scale * *slots.global_scale)) return;
+
+  const auto stacked = [](const TensorView& view) { return view.defined() ? view.repeat(0) : view; };
+  const WeightReader reader({.weight = stacked(slots.codes),
+                             .quantization = {.format = form.format,
+                                              .group_size = form.group_size,
+                                              .block_rows = form.block_rows,
+                                              .scales = stacked(slots.scales),
+                                              .zeros = stacked(slots.zeros),
+                                              .group_index = stacked(slots.group_index)}});
+  for (std::int64_t row = 0; row < form.out; ++row) {
+    for (std::int64_t column = 0; column < form.in; ++column) {
+      if (is_finite_as(DType::kF16, reader.value(0, row, column) * *slots.global_scale)) continue;
+      bad_file(*matrix.source->file, "tensor {} has values that are not finite as f16; load it with a wider dtype",
+               in_quotes(matrix.source->name));
+    }
   }
 }
 
@@ -190,9 +225,11 @@ Projection unpack(std::span<const StoredMatrix> experts, std::span<const Window>
     extras.group_index |= matrix.group_index.defined() && windows.front().columns.is_all(whole.in);
     extras.global_scale |= matrix.global_scale.has_value();
   }
-  return assemble(
-      form_of(whole, windows.front()), std::ssize(experts), extras, to,
-      [&](std::int64_t expert, const ExpertSlots& slots) { unpack_window(experts[expert], windows[expert], slots); });
+  const MatrixForm form = form_of(whole, windows.front());
+  return assemble(form, std::ssize(experts), extras, to, [&](std::int64_t expert, const ExpertSlots& slots) {
+    unpack_window(experts[expert], windows[expert], slots);
+    if (to.dtype == DType::kF16) check_fits_f16(experts[expert], form, slots);
+  });
 }
 
 ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts) {
@@ -208,17 +245,16 @@ ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts) {
   return std::ranges::all_of(orders, std::ranges::is_sorted) ? ChannelOrders() : orders;
 }
 
-Tensor dequantize(const StoredMatrix& matrix) {
+Tensor dequantize(const StoredMatrix& matrix, int threads) {
   std::vector<Tensor> storage;
   const Window all{Selection::all(matrix.form.out), Selection::all(matrix.form.in)};
   const WeightReader reader(unpack({&matrix, 1}, {&all, 1}, {.dtype = DType::kF32, .threads = 1, .storage = storage}));
   Tensor values(DType::kF32, {}, {matrix.form.out, matrix.form.in});
   auto* to = static_cast<float*>(values.view().data);
   const std::int64_t in = matrix.form.in;
-#pragma omp parallel for if (matrix.form.out * in > 1 << 20)
-  for (std::int64_t row = 0; row < matrix.form.out; ++row) {
+  in_parallel(matrix.form.out, matrix.form.out * in > 1 << 20 ? threads : 1, [&](std::int64_t row) {
     for (std::int64_t column = 0; column < in; ++column) to[row * in + column] = reader.value(0, row, column);
-  }
+  });
   return values;
 }
 

@@ -20,6 +20,6 @@ Projection unpack(std::span<const StoredMatrix> experts, std::span<const Window>
 ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts);
 
 /// Its values, as [out, in] f32 on the host: for a router or a dense module, which are never kept quantised.
-Tensor dequantize(const StoredMatrix& matrix);
+Tensor dequantize(const StoredMatrix& matrix, int threads = 1);
 
 }  // namespace moiety::formats
