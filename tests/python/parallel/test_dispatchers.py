@@ -27,6 +27,16 @@ def test_overlap_changes_no_bit(of_four, dispatcher):
         assert dispatcher == "standard" or torch.equal(outputs[0], outputs[2])  # an all-reduce picks its own order
 
 
+@pytest.mark.parametrize("transport", ["auto", "torch"])
+@on_every_rank
+def test_transfers_of_both_groups_are_under_way_at_once(of_four, transport):
+    """Each half's adapters are summed over the tensor group while the other half travels over the expert group."""
+    me, case = of_four, Case("qwen3_moe")
+    groups = {name: moiety.Communicator(group, me.device, transport=transport) for name, group in me.grid(2).items()}
+    options = {"dispatcher": "all_to_all", "capacity": 60, "overlap": "two_batch", "fully_sharded_adapters": True}
+    check(me, case, load(me, case, 2, **groups, **options), "all_to_all")
+
+
 @on_every_rank
 def test_the_shared_expert_and_the_other_half_run_while_tokens_travel(of_two):
     me, case, events = of_two, Case("deepseek_v3"), []
