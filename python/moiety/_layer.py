@@ -214,7 +214,7 @@ class Layer(Block[_native.Layer]):
             if not isinstance(adapter, (str, os.PathLike)):
                 if revision or subfolder or orientation or columns or gate_up or pair_order:
                     raise InvalidArgumentError(
-                        "revision, subfolder, orientation, columns, gate_up and pair_order apply to files, not to arrays"
+                        "revision, subfolder and the options for a layout apply to files, not to arrays"
                     )
                 return super().load_adapter(self._own_part(adapter), id=id)
             layout = layout_to_native(orientation, columns, gate_up, pair_order)

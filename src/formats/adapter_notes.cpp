@@ -1,6 +1,7 @@
 #include "formats/adapter_notes.hpp"
 
 #include <algorithm>
+#include <array>
 
 namespace moiety::formats {
 namespace {
@@ -47,10 +48,10 @@ std::string_view layers_path(const StoredAdapter& stored) {
   return "model.layers";
 }
 
-// What to look for in a layer that has no tensors: the modules that other layers have, or else the routed experts.
-std::set<std::string> usual_modules(StoredAdapter& stored) {
+// What to look for in a layer that has no tensors: the modules that other layers have.
+std::set<std::string> usual_modules(const StoredAdapter& stored) {
   std::set<std::string> modules;
-  bool routed = stored.blocks().empty() && !stored.config().targets().is_all_linear();
+  bool routed = false;
   for (const auto& [layer, tensors] : stored.blocks()) {
     for (const StoredTensor* tensor : tensors) {
       const std::optional<FactorName> factor = as_factor(tensor->name);
@@ -67,6 +68,21 @@ std::set<std::string> usual_modules(StoredAdapter& stored) {
   return modules;
 }
 
+// For an adapter that has no MoE block at all. Only the family's own names count then, since configs often list
+// gate_proj and the like for every model, and PEFT passes over a name that matches nothing.
+bool names_routed_experts(ConfigTargets& targets, const ModelSpec& model, const std::string& experts) {
+  const auto is_parameter = [&](const char* name) { return targets.has_parameter(text("{}.{}", experts, name)); };
+  const auto is_module = [&](const char* name) {
+    const std::string module = text("{}.0.{}", experts, name);
+    return !targets.is_all_linear() && targets.selects(module) && !targets.excludes(module);
+  };
+  const ExpertModules modules = model.family->modules;
+  return std::ranges::any_of(std::array{"gate_up_proj", "up_proj", "down_proj"}, is_parameter) ||
+         (modules == ExpertModules::kProj &&
+          std::ranges::any_of(std::array{"gate_proj", "up_proj", "down_proj"}, is_module)) ||
+         (modules == ExpertModules::kW123 && std::ranges::any_of(std::array{"w1", "w2", "w3"}, is_module));
+}
+
 void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& notes) {
   ConfigTargets& targets = stored.config().targets();
   if (!targets.is_stated() || stored.blocks().size() == model.moe_layers.size()) return;
@@ -74,11 +90,16 @@ void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& note
   const std::string_view path = layers_path(stored);
   std::vector<int> lost;
   for (const int layer : model.moe_layers) {
+    if (stored.blocks().contains(layer)) continue;
+    const std::string block = text("{}.{}.{}", path, layer, model.family->block);
     const auto is_targeted = [&](const std::string& module) {
-      const std::string name = text("{}.{}.{}.{}", path, layer, model.family->block, module);
-      return targets.selected_as(name, &model, false).has_value();
+      return targets.selected_as(text("{}.{}", block, module), &model, false).has_value();
     };
-    if (!stored.blocks().contains(layer) && std::ranges::any_of(modules, is_targeted)) lost.push_back(layer);
+    const auto names_experts = [&](const std::string& name) { return names_routed_experts(targets, model, name); };
+    if (stored.blocks().empty() ? std::ranges::any_of(respellings(block + ".experts", &model, false), names_experts)
+                                : std::ranges::any_of(modules, is_targeted)) {
+      lost.push_back(layer);
+    }
   }
   if (lost.empty()) return;
   notes.insert(

@@ -61,10 +61,14 @@ struct FamilyFused {
   bool unsloth_groups = false;  // Unsloth can train it with its own code, which once grouped B's columns by expert
 };
 
+/// What the routed experts' modules are called, in the versions of transformers where each has its own.
+enum class ExpertModules { kProj, kW123, kAlwaysStacked };
+
 struct Family {
   std::string_view name;   // model_type, without "_text"
   std::string_view alias;  // another model_type for the same block
   std::string_view block = "mlp";
+  ExpertModules modules = ExpertModules::kProj;
   std::string_view width_key = "moe_intermediate_size";
   Sparse sparse = Sparse::kAll;
   int dense_layers = 0;

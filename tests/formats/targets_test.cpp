@@ -78,6 +78,15 @@ TEST(TargetsTest, ALostLayerOrProjectionIsSaid) {
   EXPECT_FALSE(holds(notes_on(Draft(kFused).drop("experts").set(R"("target_parameters": null)")), {"not adapted"}));
 }
 
+TEST(TargetsTest, NamesThatTheFamilyNeverHadAreNoLostLayers) {
+  for (const std::string model : {"qwen3_moe", "mixtral", "gpt_oss"}) {
+    const std::int64_t hidden = load_model(model_of(model)).weights.router.weight.shape[1];
+    Draft draft(kPerExpert);  // which targets gate_proj, up_proj and down_proj
+    draft.drop("experts").put("base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight", {5, hidden});
+    EXPECT_EQ(holds(notes_of(load_factors(draft.save(), model)), {"not adapted"}), model == "qwen3_moe") << model;
+  }
+}
+
 TEST(TargetsTest, AnAlphaOfZeroIsSaid) {
   EXPECT_TRUE(holds(notes_on(Draft(kFused).set(R"("lora_alpha": 0)")), {"alpha of 0"}));
   EXPECT_TRUE(holds(notes_on(Draft(kFused).set(R"("alpha_pattern": {"down_proj": 0.0})")), {"alpha of 0"}));
