@@ -1,6 +1,7 @@
 # make        build/bin/moiety and build/lib/libmoiety.so
 # make demo   a small checkpoint with mixed adapters, against the output of PEFT
 # make test   every test
+# make test-gpu, make sanitize-gpu   the tests that need a GPU, which fail without one
 # make lint   formatters and linters
 # Each installs what it lacks, Python's things into .venv. docs/building.md has the options.
 CMAKE_ARGS ?=
@@ -9,7 +10,15 @@ PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
 PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py* python/moiety/*/*.py)
 
-.PHONY: all dependencies package demo test test-sglang lint clean always
+# The CUDA kernels are most of the build, so the demo leaves them out where they could not run, unless they are built.
+ifeq ($(MAKECMDGOALS)$(CMAKE_ARGS),demo)
+ifeq ($(shell { nvidia-smi -L; grep ^MOIETY_CUDA:BOOL=ON build/CMakeCache.txt; } 2>/dev/null | grep -E '^(GPU|MOIETY)'),)
+CMAKE_ARGS := -DMOIETY_CUDA=OFF
+$(info No NVIDIA GPU is visible, so the demo builds moiety for the CPU alone.)
+endif
+endif
+
+.PHONY: all dependencies package demo test test-sglang test-gpu sanitize-gpu lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
@@ -32,17 +41,25 @@ test: package .venv/.group-test
 test-sglang: package .venv/.sglang
 	$(PYTHON_IN_VENV) -m pytest tests/sglang
 
+test-gpu: package .venv/.sglang
+	cmake --build build
+	scripts/gpu-tests
+
+sanitize-gpu: build/.configured
+	cmake --build build
+	scripts/gpu-tests sanitize $(TOOL)
+
 lint: package .venv/.group-lint
 	scripts/lint
 
 clean:
 	rm -rf build .venv
 
-# Configures again when the arguments change.
+# Configures again when the arguments change. It forgets MOIETY_CUDA, which the demo may have turned off.
 build/.configured: always
 	@scripts/prerequisites compiler
 	@if [ "$$(cat $@ 2>/dev/null)" != "cmake $(CMAKE_ARGS)" ]; then \
-	  cmake -S . -B build -G Ninja -DMOIETY_TESTS=ON $(CMAKE_ARGS) && echo "cmake $(CMAKE_ARGS)" >$@; fi
+	  cmake -S . -B build -G Ninja -UMOIETY_CUDA -DMOIETY_TESTS=ON $(CMAKE_ARGS) && echo "cmake $(CMAKE_ARGS)" >$@; fi
 
 build/bin/moiety: build/.configured always
 	cmake --build build --target moiety_cli

@@ -14,6 +14,7 @@
 #include "bench/suites.hpp"
 #include "bench/timing.hpp"
 #include "moiety/error.hpp"
+#include "support/rig.hpp"
 
 namespace moiety::bench {
 namespace {
@@ -112,8 +113,8 @@ class OnDevice : public testing::TestWithParam<const char*> {
  protected:
   void SetUp() override {
     if (GetParam() == std::string("cuda")) {
+      if (!test::has_gpu()) GTEST_SKIP() << "no GPU that this build can use";
       device_ = Device::best();
-      if (device_.kind != DeviceKind::kCuda) GTEST_SKIP() << "no GPU";
     }
     // Without cuBLAS, so that its stand-in is tested too.
     machine_ = device_.kind == DeviceKind::kCpu ? host_machine(1) : cuda_machine(device_.index, false);

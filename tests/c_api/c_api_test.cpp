@@ -154,7 +154,7 @@ TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
   EXPECT_TRUE(same_bits(output, ExpertsRig(backend(), {.top_k = 2}, host_weights).run(scaled)));
 
   options.fp8_activations = 1;
-  EXPECT_TRUE(fails(make_experts(), backend() == "cuda" ? "some are int4" : "weight-only", MOIETY_UNSUPPORTED));
+  EXPECT_TRUE(fails(make_experts(), is_gpu(backend()) ? "some are int4" : "weight-only", MOIETY_UNSUPPORTED));
 }
 
 TEST_P(CInterface, QuantisesAtLoad) {
@@ -245,8 +245,8 @@ TEST_P(CInterface, RunsTheExpertsAloneWithAPool) {
   const moiety_status status = forward();
   std::uint32_t faults = 0;
   ASSERT_OK(moiety_take_faults(layer.get(), nullptr, &faults));
-  EXPECT_EQ(status, backend() == "cuda" ? MOIETY_OK : MOIETY_INVALID_ARGUMENT);
-  EXPECT_EQ(faults, backend() == "cuda" ? std::uint32_t{MOIETY_FAULT_BAD_ADAPTER_ID} : 0);
+  EXPECT_EQ(status, is_gpu(backend()) ? MOIETY_OK : MOIETY_INVALID_ARGUMENT);
+  EXPECT_EQ(faults, is_gpu(backend()) ? std::uint32_t{MOIETY_FAULT_BAD_ADAPTER_ID} : 0);
 }
 
 TEST_P(CInterface, TakesSlabsWithinLimits) {

@@ -158,7 +158,9 @@ TEST_P(Registered, GetsAdaptersThroughTheHooks) {
   }
 }
 
-TEST_P(Registered, ComesAfterTheBuiltInOnes) { EXPECT_EQ(make_layer_on("auto").layer.backend(), backend()); }
+TEST_P(Registered, ComesAfterTheBuiltInOnes) {
+  EXPECT_EQ(make_layer_on("auto").layer.backend(), is_gpu(backend()) ? "cuda" : "cpu");
+}
 
 TEST_P(Registered, ItsRefusalIsAnErrorWithTheReason) {
   set_scene({.experts = 3});

@@ -241,7 +241,7 @@ TEST_P(Isolation, AnUpdateOfTheWeightsIsWholeOrChangesNothing) {
   EXPECT_TRUE(same_bits(rig.run({batch.input}), LayerRig(backend(), {{}, config}, swapped).run({batch.input})));
 }
 
-MOIETY_ON_BACKENDS(Isolation, "reference", "cpu", "cuda", "cuda-sm80");
+MOIETY_ON_EVERY_BACKEND(Isolation);
 
 }  // namespace
 }  // namespace moiety::test

@@ -208,7 +208,7 @@ TEST_P(Pool, AttachRefusesWhatKernelsCannotRead) {
                      attach_with_b(tensors.dirty(DType::kF32, {8, 128, 8}, device()))));
   EXPECT_TRUE(throws("its last axis has a stride of 128",
                      attach_with_b(tensors.dirty(DType::kBF16, {8, 8, 128}, device()).transpose(1, 2))));
-  if (backend() == "cuda") {
+  if (is_gpu(backend())) {
     EXPECT_TRUE(throws("it is on cpu", attach_with_b(tensors.dirty(DType::kBF16, {8, 128, 8}))));
     EXPECT_TRUE(throws("multiples of 16", attach_with_b(tensors.dirty(DType::kBF16, {8, 128, 4}, device()))));
   }

@@ -63,7 +63,7 @@ TEST_P(QuantizedExperts, SlotsDoNotChangeTheBaseModel) {
 
 TEST_P(QuantizedExperts, PaddingRowsLeaveRealRowsAlone) {
   for (const Coding& coding : all_codings()) {
-    if (backend() == "cuda" && !suits_gpu({coding})) continue;
+    if (is_gpu(backend()) && !suits_gpu({coding})) continue;
     use(coding.name, {.experts = 2, .hidden = 48, .width = 40});
     batch = {.input = tensors.random(DType::kBF16, {64, 48}), .routing = random_routing(tensors, 64, 2, 2)};
     ExpertsRig rig = make_rig();
@@ -88,7 +88,7 @@ TEST_P(QuantizedExperts, AdaptersSeeTheInputAtAnySize) {
 TEST_P(QuantizedExperts, EveryFormatKeepsTheClamp) {
   config = {.top_k = 1, .activation = {.limit = 10}};
   for (const Coding& coding : all_codings()) {
-    if (backend() == "cuda" && !suits_gpu({coding})) continue;
+    if (is_gpu(backend()) && !suits_gpu({coding})) continue;
     // With no input, gate is 20 and up is -30, so each activation is -100 and not -600.
     use(coding.name, {.experts = 1, .hidden = 40, .width = 40});
     fill(batch.input, 0);
@@ -134,7 +134,7 @@ TEST_P(QuantizedExperts, TakeFp8InputWithItsScales) {
     encode_randomly(tensors, input, {"input", WeightFormat::kFp8, groups == 1 ? 0 : 128, DType::kF32});
     Batch plain = using_adapters({0, -1});
     plain.input = dequantized(tensors, input).select(0, 0);
-    if (backend() == "cuda") plain.input = tensors.clone(plain.input, DType::kBF16);
+    if (is_gpu(backend())) plain.input = tensors.clone(plain.input, DType::kBF16);
     Batch scaled = plain;
     scaled.input = input.weight.select(0, 0);
     scaled.input_scales = input.quantization.scales.select(0, 0);
@@ -197,7 +197,7 @@ TEST_P(QuantizedExperts, RefuseAnOrderThatGoesBad) {
 TEST_P(QuantizedExperts, RefuseFp8ActivationsWhereTheyCannotApply) {
   options.fp8_activations = true;
   EXPECT_TRUE(throws("fp8_activations: they need FP8 weights", [&] { make_rig(); }));
-  if (backend() == "cuda") return;
+  if (is_gpu(backend())) return;
   use("fp8_block");
   EXPECT_TRUE(throws(
       "weight-only, and has no fp8_activations", [&] { make_rig(); }, ErrorCode::kUnsupported));

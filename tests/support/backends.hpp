@@ -42,6 +42,6 @@ testing::AssertionResult throws(const std::string& part, Action action, ErrorCod
 #define MOIETY_ON_BACKENDS(Suite, ...)                            \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(__VA_ARGS__), \
                            [](const auto& info) { return name_in_tests(info.param); })
-#define MOIETY_ON_EVERY_BACKEND(Suite) MOIETY_ON_BACKENDS(Suite, "reference", "cpu", "cuda")
+#define MOIETY_ON_EVERY_BACKEND(Suite) MOIETY_ON_BACKENDS(Suite, "reference", "cpu", "cuda", "cuda-sm80")
 /// For tests that compare with the reference.
-#define MOIETY_ON_FAST_BACKENDS(Suite) MOIETY_ON_BACKENDS(Suite, "cpu", "cuda")
+#define MOIETY_ON_FAST_BACKENDS(Suite) MOIETY_ON_BACKENDS(Suite, "cpu", "cuda", "cuda-sm80")

@@ -1,5 +1,7 @@
 #include "support/rig.hpp"
 
+#include <cstdlib>
+
 namespace moiety::test {
 namespace {
 
@@ -27,7 +29,13 @@ LayerBatch inputs_on(Tensors& tensors, Device device, LayerBatch batch) {
 
 }  // namespace
 
-bool has_gpu() { return Device::best().kind == DeviceKind::kCuda; }
+bool has_gpu() {
+  // Asking for the GPU throws with the reason why there is none.
+  if (const char* required = std::getenv("MOIETY_REQUIRE_GPU"); required != nullptr && *required != 0) {
+    synchronize({DeviceKind::kCuda, Device::best().index});
+  }
+  return Device::best().kind == DeviceKind::kCuda;
+}
 
 Device device_of(const std::string& backend) { return is_gpu(backend) ? Device::best() : Device(); }
 

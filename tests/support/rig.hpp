@@ -12,6 +12,7 @@ inline bool is_gpu(const std::string& backend) { return backend.starts_with("cud
 inline std::string name_in_tests(const std::string& backend) { return backend == "cuda-sm80" ? "cuda_sm80" : backend; }
 /// The GPU for its back ends, and else the CPU.
 Device device_of(const std::string& backend);
+/// With MOIETY_REQUIRE_GPU set it throws in place of answering no, so that a test fails where it would be skipped.
 bool has_gpu();
 
 /// The weights on the back end's device, and `Experts` over them.
