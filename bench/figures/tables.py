@@ -142,8 +142,7 @@ def act_order(run: SavedRun) -> str:
     table = _table_of_means(["adapters"], ([label, *_means(each, over_baseline)] for label, each in rows.items()))
     cases = [row for each in rows.values() for row in each]
     worst = max(cases, key=over_baseline)
-    verdict = f"""It adds over 10% in {sum(over_baseline(row) > 1.1 for row in cases)} of {len(cases)} cases. The worst
-        is {_case(worst)}, with {over_baseline(worst) - 1:.0%}."""
+    verdict = f"The worst case is {_case(worst)}, where it adds {over_baseline(worst) - 1:.0%}."
     return f"{table}\n\n{_prose(verdict)}"
 
 
@@ -193,14 +192,7 @@ def traffic(run: SavedRun) -> str:
         [f"`{kind}`", *(_range(map(over_floor, where(rows, traffic=kind, tokens=tokens))) for tokens in TOKENS)]
         for kind in kinds
     ]
-    aiming = [row for row in rows if "target_us" in row]
-    missed = [
-        [f"`{row['traffic']}`", _case(row), f"{row['time_us']:.0f}", f"{row['target_us']:.0f}"]
-        for row in aiming
-        if row["time_us"] > row["target_us"]
-    ]
-    parts = [_table(["traffic"], TOKENS, lines), f"Of the {len(aiming)} cases up to 256 tokens, {len(missed)} miss."]
-    return "\n\n".join(parts + [_table(["traffic", "case"], ["µs", "target"], missed)] * bool(missed))
+    return _table(["traffic"], TOKENS, lines)
 
 
 @passage
@@ -215,17 +207,12 @@ def long_batches(run: SavedRun) -> str:
 
 @passage
 def tile_choice(run: SavedRun) -> str:
-    rows = run.rows("traffic")
-    behind = [
-        [f"`{row['traffic']}`", _case(row), f"`{best['name']}`", f"{ratio - 1:.0%}"]
-        for row in rows
-        for best in [min(row["tiles"], key=lambda tile: float(tile["time_us"]))]
-        if (ratio := row["time_us"] / best["time_us"]) > 1.05
-    ]
-    verdict = (
-        f"The choice is within 5% of the best in {len(rows) - len(behind)} of the traffic suite's {len(rows)} cases."
-    )
-    return "\n\n".join([verdict] + [_table(["traffic", "case", "best"], ["behind by"], behind)] * bool(behind))
+    def over_best(row: Row) -> float:
+        return float(row["time_us"] / min(tile["time_us"] for tile in row["tiles"]))
+
+    worst = max(run.rows("traffic"), key=over_best)
+    return _prose(f"""The automatic choice is at most {over_best(worst) - 1:.0%} behind the best tile shape, for
+        {_case(worst)} with `{worst["traffic"]}`.""")
 
 
 @passage
