@@ -90,13 +90,18 @@ def _wrap_methods(graph_class: Any) -> None:
         ties = vars(graph).get(_ATTRIBUTE)
         if ties is None:
             launch(graph)
-            return
-        with ExitStack() as guarded:
-            for guard in ties.guards.values():
-                guarded.enter_context(guard())
-            for check in ties.checks.values():
-                check()
-            _native.launch_graph(functools.partial(launch, graph))
+        elif not ties.guards:  # an ExitStack would take longer than all the rest
+            check_and_launch(graph, ties)
+        else:
+            with ExitStack() as guarded:
+                for guard in ties.guards.values():
+                    guarded.enter_context(guard())
+                check_and_launch(graph, ties)
+
+    def check_and_launch(graph: Any, ties: _Ties) -> None:
+        for check in ties.checks.values():
+            check()
+        _native.launch_graph(functools.partial(launch, graph))
 
     @functools.wraps(destroy)
     def reset(graph: Any) -> None:
