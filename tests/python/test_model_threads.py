@@ -220,6 +220,7 @@ def interrupted(function, step):
 @BOTH_KINDS
 def test_an_interrupted_call_leaves_nothing_behind(kind):
     model, stride = serving(kind), random.Random(0)
+    assert whose(answer(model, "blue")) == "blue"
     step = 0
     while interrupted(lambda: answer(model, "blue"), step):
         assert whose(elsewhere(answer, model)) == whose(answer(model)) == "red", step

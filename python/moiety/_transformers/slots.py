@@ -5,6 +5,7 @@ They cannot be read in place: PEFT interleaves the experts in B's columns, and m
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -60,13 +61,13 @@ class Slots:
         self._wrappers = wrappers
         # Going through torch's attribute lookup would take longer than the experts do.
         self._tables = [(wrapper.lora_A._modules, wrapper.lora_B._modules, wrapper) for wrapper in wrappers]
-        self._copies: dict[Choice, _Copy] = {}  # the one that was used longest ago comes first
+        self._copies: OrderedDict[Choice, _Copy] = OrderedDict()  # the one that was used longest ago comes first
         self._known: list[tuple[str, ...]] = []
 
     def ids(self, choices: Sequence[Choice]) -> list[int]:
         """The id of each choice; -1 for one that adapts nothing here. Its values are right only after `refresh`."""
         if len(held := self._experts.adapters) != len(self._copies):  # the pool drops one whose memory was freed
-            self._copies = {choice: copy for choice, copy in self._copies.items() if copy.id in held}
+            self._copies = OrderedDict(item for item in self._copies.items() if item[1].id in held)
         known = [tuple(names) for names, _, _ in self._tables]
         if known != self._known:
             self._unload([choice for choice, copy in self._copies.items() if self._find(choice)[0] != copy.modules])
@@ -113,26 +114,23 @@ class Slots:
 
     def _id(self, choice: Choice, in_use: Sequence[Choice]) -> int:
         modules, places = self._find(choice)
-        copy = self._copies.pop(choice, None)
-        if copy is None or copy.modules != modules or copy.places != places:
-            if copy is None and not modules:
-                return -1
-            copy = self._follow(choice, copy, in_use)
-            if copy is None:
-                return -1
-        self._copies[choice] = copy
+        copy = self._copies.get(choice)
+        if copy is not None and copy.modules == modules and copy.places == places:
+            self._copies.move_to_end(choice)
+            return copy.id
+        if not modules:
+            return -1
+        self._copies[choice] = copy = self._follow(choice, modules, places, in_use)
         return copy.id
 
-    def _follow(self, choice: Choice, old: _Copy | None, in_use: Sequence[Choice]) -> _Copy | None:
-        modules, places = self._find(choice)
+    def _follow(self, choice: Choice, modules: list[Any], places: list[object], in_use: Sequence[Choice]) -> _Copy:
+        old = self._copies.pop(choice, None)
         self._wait_for_calls()
         with changing_weights():
             targets, stacks = self._targets(choice)
         # A graph that captured the filling of a stack would go on reading the old factors, so its id must end.
         id = old.id if old is not None and old.modules == modules and not (stacks or old.stacks) else None
         self._unload([], spare=id)
-        if not modules:
-            return None
         if id is None and len(self._copies) >= self._experts.max_adapters:
             idle = [other for other in self._copies if other not in in_use]
             if not idle:
