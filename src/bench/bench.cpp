@@ -4,7 +4,7 @@
 
 #include "bench/suites.hpp"
 #include "core/text.hpp"
-#include "layer/registry.hpp"
+#include "layer/compute/backend_registry.hpp"
 
 namespace moiety::bench {
 namespace {

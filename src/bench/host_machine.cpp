@@ -7,7 +7,7 @@
 #include "bench/machine.hpp"
 #include "bench/timing.hpp"
 #include "core/text.hpp"
-#include "layer/context.hpp"
+#include "core/threads.hpp"
 
 namespace moiety::bench {
 namespace {
@@ -24,7 +24,7 @@ std::string system_field(const char* path, std::string_view key) {
 
 class HostMachine final : public Machine {
  public:
-  explicit HostMachine(int threads) : threads_(threads > 0 ? threads : usable_threads()) {}
+  explicit HostMachine(int threads) : threads_(threads > 0 ? threads : cpu::usable_threads()) {}
 
   Device device() const override { return {}; }
   std::string name() const override {

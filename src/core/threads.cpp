@@ -4,6 +4,9 @@
 
 #include <atomic>
 #include <cfenv>
+#include <filesystem>
+#include <fstream>
+#include <string>
 
 namespace moiety::cpu {
 namespace {
@@ -33,7 +36,35 @@ class alignas(64) Share {
   int taken_;
 };
 
+// Rounded down: when the quota runs out every thread stops, and threads that wait for each other spend it too.
+int within(int threads, const std::filesystem::path& group) {
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {  // then version 1
+    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
+    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  }
+  return quota > 0 && period > 0 ? static_cast<int>(std::clamp<std::int64_t>(quota / period, 1, threads)) : threads;
+}
+
 }  // namespace
+
+int threads_within_quota(int threads, const std::string& root_folder) {
+  const std::filesystem::path root = root_folder;
+  std::ifstream groups(root / "proc/self/cgroup");
+  for (std::string id, controllers, path;
+       std::getline(groups, id, ':') && std::getline(groups, controllers, ':') && std::getline(groups, path);) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    // Every ancestor's quota binds. A container may have its own group mounted as the topmost.
+    std::filesystem::path group = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
+    threads = within(threads, group);
+    for (const auto& name : std::filesystem::path(path).relative_path()) threads = within(threads, group /= name);
+  }
+  return threads;
+}
+
+// OpenMP's default heeds OMP_NUM_THREADS and torch.set_num_threads, but neither a later affinity mask nor a quota.
+int usable_threads() { return threads_within_quota(std::min(omp_get_max_threads(), omp_get_num_procs())); }
 
 void parallel_ranges(int threads, std::int64_t count, RangeWork work) {
   // OpenMP allocates for a team of one, and for a team of another size than the last.

@@ -1,9 +1,16 @@
+// How many CPU threads the process may use, and loops that run on them.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
 namespace moiety::cpu {
+
+/// What `Options::threads` of 0 stands for.
+int usable_threads();
+/// How many of `threads` the process's cgroups have the CPU time for. `root_folder` holds proc/ and sys/.
+int threads_within_quota(int threads, const std::string& root_folder = "/");
 
 /// A reference to a `work(begin, end)`. Unlike std::function, it never allocates.
 class RangeWork {

@@ -1,7 +1,8 @@
 moiety_add_part(layer
-  adapter_ids.cpp block.cpp call_checks.cpp chunks.cpp context.cpp experts.cpp factor_layout.cpp follow.cpp
-  fp8_input.cpp layer.cpp origin.cpp own_workspace.cpp parallel_block.cpp parallel_call.cpp parallel_checkpoint.cpp
-  parallel_holdings.cpp part.cpp pool.cpp pool_detail.cpp quantize.cpp registry.cpp setup_checks.cpp sharded_runner.cpp
-  stage.cpp swap_lock.cpp tensor_checks.cpp weight_checks.cpp weight_updates.cpp)
-target_link_libraries(moiety_layer PRIVATE OpenMP::OpenMP_CXX)
-set_source_files_properties(parallel_block.cpp PROPERTIES COMPILE_DEFINITIONS MOIETY_VERSION="${PROJECT_VERSION}")
+  experts.cpp layer.cpp own_workspace.cpp quantize.cpp weight_updates.cpp
+  checks/call_checks.cpp checks/setup_checks.cpp checks/weight_checks.cpp
+  compute/adapted_runner.cpp compute/backend_registry.cpp compute/chunks.cpp compute/fp8_input.cpp
+  compute/layer_state.cpp compute/moe_block.cpp compute/sharded_runner.cpp
+  distributed/parallel_block.cpp distributed/parallel_call.cpp distributed/parallel_checkpoint.cpp distributed/part.cpp)
+set_source_files_properties(distributed/parallel_block.cpp
+  PROPERTIES COMPILE_DEFINITIONS MOIETY_VERSION="${PROJECT_VERSION}")

@@ -3,13 +3,13 @@
 #include <limits>
 
 #include "backends/backends.hpp"
+#include "core/tensor_checks.hpp"
 #include "core/text.hpp"
-#include "layer/call_checks.hpp"
-#include "layer/fp8_input.hpp"
-#include "layer/setup_checks.hpp"
-#include "layer/sharded_runner.hpp"
-#include "layer/stage.hpp"
-#include "layer/tensor_checks.hpp"
+#include "layer/checks/call_checks.hpp"
+#include "layer/checks/setup_checks.hpp"
+#include "layer/compute/adapted_runner.hpp"
+#include "layer/compute/fp8_input.hpp"
+#include "layer/compute/sharded_runner.hpp"
 
 namespace moiety {
 

@@ -3,19 +3,20 @@
 #include <utility>
 
 #include "core/text.hpp"
+#include "core/threads.hpp"
 #include "formats/formats.hpp"
 #include "formats/layer_spec.hpp"
+#include "layer/checks/setup_checks.hpp"
+#include "layer/compute/sharded_runner.hpp"
+#include "layer/distributed/parallel_call.hpp"
+#include "layer/distributed/parallel_checkpoint.hpp"
+#include "layer/distributed/part.hpp"
 #include "layer/own_workspace.hpp"
-#include "layer/parallel_call.hpp"
-#include "layer/parallel_checkpoint.hpp"
-#include "layer/part.hpp"
-#include "layer/setup_checks.hpp"
-#include "layer/sharded_runner.hpp"
 #include "layer/weight_updates.hpp"
 #include "moiety/detail/adapter_files.hpp"
 #include "moiety/detail/copies.hpp"
 #include "moiety/detail/failure.hpp"
-#include "parallel/registry.hpp"
+#include "parallel/dispatch/registry.hpp"
 
 namespace moiety {
 namespace {
@@ -127,14 +128,15 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
     runtime_of(device);
 
     if (part.parallel.any() || part.adapter_group != nullptr) files.emplace(folder, index, options.quantize);
-    formats::LoadedLayer layer = formats::load_layer({.folder = folder,
-                                                      .index = index,
-                                                      .device = device,
-                                                      .dtype = options.dtype,
-                                                      .local_experts = part.local_experts,
-                                                      .slices = slices_of(part),
-                                                      .quantize = options.quantize,
-                                                      .threads = part.threads > 0 ? part.threads : usable_threads()});
+    formats::LoadedLayer layer =
+        formats::load_layer({.folder = folder,
+                             .index = index,
+                             .device = device,
+                             .dtype = options.dtype,
+                             .local_experts = part.local_experts,
+                             .slices = slices_of(part),
+                             .quantize = options.quantize,
+                             .threads = part.threads > 0 ? part.threads : cpu::usable_threads()});
     if (files) files->check_unchanged();
     layer.config.experts.no_combine = options.no_combine;
     return Impl::make(std::move(layer), part);

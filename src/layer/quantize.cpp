@@ -1,9 +1,9 @@
 #include "moiety/quantize.hpp"
 
+#include "core/tensor_checks.hpp"
 #include "core/text.hpp"
+#include "core/threads.hpp"
 #include "formats/quantized/rounding.hpp"
-#include "layer/context.hpp"
-#include "layer/tensor_checks.hpp"
 
 namespace moiety {
 
@@ -18,8 +18,8 @@ QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& op
   for (std::int64_t expert = 0; expert < weight.shape[0]; ++expert) experts.push_back(weight.select(0, expert));
   std::vector<Tensor> storage;
   const formats::Window all{formats::Selection::all(weight.shape[1]), formats::Selection::all(weight.shape[2])};
-  const Projection projection = formats::round_to_nearest("weight", experts, all, options,
-                                                          {weight.device, weight.dtype, usable_threads(), storage});
+  const Projection projection = formats::round_to_nearest(
+      "weight", experts, all, options, {weight.device, weight.dtype, cpu::usable_threads(), storage});
   return {projection, storage[0], storage[1]};
 }
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/tensor_checks.hpp"
 #include "core/text.hpp"
-#include "layer/tensor_checks.hpp"
 
 namespace moiety {
 namespace {

@@ -9,8 +9,7 @@
 #include <map>
 
 #include "backends/cpu/plan.hpp"
-#include "core/quota.hpp"
-#include "layer/context.hpp"
+#include "core/threads.hpp"
 #include "properties/engine.hpp"
 #include "support/backends.hpp"
 
@@ -143,7 +142,7 @@ TEST(CpuThreads, FollowTheAffinityMask) {
   const int wanted = omp_get_max_threads();
   omp_set_num_threads(4);
   ASSERT_EQ(sched_setaffinity(0, sizeof(one), &one), 0);
-  EXPECT_EQ(usable_threads(), 1);
+  EXPECT_EQ(cpu::usable_threads(), 1);
   sched_setaffinity(0, sizeof(all), &all);
   omp_set_num_threads(wanted);
 }

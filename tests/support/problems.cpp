@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "layer/factor_layout.hpp"
+#include "adapters/factor_layout.hpp"
 
 namespace moiety::test {
 namespace {

@@ -1,0 +1,98 @@
+#include "adapters/ids.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <tuple>
+
+#include "core/fork.hpp"
+#include "core/tensor_checks.hpp"
+#include "core/text.hpp"
+
+namespace moiety {
+namespace {
+
+constexpr int kLastId = std::numeric_limits<int>::max() - 1;
+
+}  // namespace
+
+// Ids below the number of slots have places of their own, and later ids share as many or more.
+AdapterIds::AdapterIds(int slots)
+    : directory_(2 * std::bit_ceil(static_cast<unsigned>(slots))), id_of_slot_(slots, kNone), named_(slots) {}
+
+std::optional<int> AdapterIds::slot_of(std::int64_t id) const {
+  if (id < 0 || id > kLastId) return std::nullopt;
+  const SlotDirectory::Entry& entry = directory_[position_of(static_cast<int>(id))];
+  return entry.id == id ? std::optional(entry.slot) : std::nullopt;
+}
+
+std::vector<int> AdapterIds::in_use() const {
+  std::vector<int> ids = id_of_slot_;
+  std::erase(ids, kNone);
+  std::ranges::sort(ids);
+  return ids;
+}
+
+int AdapterIds::fresh(int first) const {
+  if (std::ranges::count(id_of_slot_, kNone) == 0) {
+    fail(ErrorCode::kInvalidArgument, "all {} adapter slots are full: unload one, or raise max_adapters", slots());
+  }
+  for (int id = std::max(first, next_); id <= kLastId; ++id) {
+    if (id < slots() ? !named_[id] : position_of(id) >= slots() && directory_[position_of(id)].id == kNone) return id;
+  }
+  fail(ErrorCode::kInvalidArgument, "this layer has given out all of its adapter ids; name one to use it again");
+}
+
+void AdapterIds::check_named(int id) const { check_range("adapter id", id, 0, std::max(slots(), next_) - 1); }
+
+int AdapterIds::slot_for(int id) const {
+  if (const std::optional<int> slot = slot_of(id)) return *slot;
+  const auto lowest_free = std::ranges::find(id_of_slot_, kNone);
+  if (lowest_free == id_of_slot_.end()) {
+    fail(ErrorCode::kInvalidArgument, "all {} adapter slots are full: unload one, or raise max_adapters", slots());
+  }
+  if (const int holder = directory_[position_of(id)].id; holder != kNone) {
+    fail(ErrorCode::kInvalidArgument, "adapter id: {} cannot be used again while {} is loaded; take a fresh id", id,
+         holder);
+  }
+  // Kernels find an adapter a little sooner in the slot of its id's number.
+  return id < slots() && id_of_slot_[id] == kNone ? id : static_cast<int>(lowest_free - id_of_slot_.begin());
+}
+
+void AdapterIds::add(int id, int slot, bool is_fresh) {
+  directory_[position_of(id)] = {id, slot};
+  id_of_slot_[slot] = id;
+  if (id < slots()) named_[id] = true;
+  if (is_fresh) next_ = id + 1;
+}
+
+void AdapterIds::remove(int id) {
+  id_of_slot_[directory_[position_of(id)].slot] = kNone;
+  directory_[position_of(id)] = {};
+}
+
+TensorView constant_id(Device device, int id) {
+  constexpr std::int64_t kPageIds = 4096;
+  struct Pages {
+    BriefMutex mutex;
+    std::map<std::tuple<DeviceKind, int, std::int64_t>, Tensor> by_place;
+  };
+  static auto& pages = *new Pages;
+  const std::int64_t page = (std::int64_t{id} + 1) / kPageIds;
+  const std::int64_t first = page * kPageIds - 1;
+  const std::lock_guard lock(pages.mutex);
+  Tensor& ids = pages.by_place[{device.kind, device.index, page}];
+  if (!ids.view().defined()) {
+    std::vector<std::int32_t> values(kPageIds);
+    std::iota(values.begin(), values.end(), first);
+    const Tensor filled(DType::kI32, device, {kPageIds});
+    copy(filled, TensorView::contiguous(values.data(), DType::kI32, {}, {kPageIds}));
+    synchronize(device);
+    ids = filled;
+  }
+  return ids.view().slice(0, id - first, 1);
+}
+
+}  // namespace moiety

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "adapters/factor_layout.hpp"
+#include "adapters/holdings.hpp"
+#include "adapters/ids.hpp"
+#include "adapters/origin.hpp"
+#include "adapters/swap_lock.hpp"
+#include "core/refresh.hpp"
+#include "moiety/detail/pool.hpp"
+
+namespace moiety {
+
+/// What a slot holds, or is about to.
+struct detail::StagedAdapter {
+  const AdapterPool::Impl* pool = nullptr;  // null for an empty slot
+  SlotEntries entries;
+  Tensor buffer;           // empty for an attached adapter
+  Tensor followed;         // a FollowedFactors, for a followed adapter
+  bool unchecked = false;  // its values come from the caller's memory, and may have turned to NaN
+  /// What must still be copied into `buffer`, which is then that of the adapter that it replaces.
+  std::span<const Transfer> transfers;
+  Claim claim;  // for the ranks to compare
+};
+
+/// The slots' buffers, and the tables on the device through which kernels find them.
+///
+/// A change has two steps. Staging does all that may fail, and changes nothing. Committing writes the tables, between
+/// forwards.
+class AdapterPool::Impl {
+ public:
+  using Staged = detail::StagedAdapter;
+
+  /// `forwards` is held by every forward; the pool locks it to change what they read.
+  Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards);
+
+  /// Under `id`, or else a fresh one.
+  int store(std::optional<int> id, const Adapter& adapter, Stream stream);
+  int follow(std::optional<int> id, const Adapter& adapter, Stream stream);
+  void attach(int id, const Adapter& adapter, Stream stream);
+  void unload(int id, Stream stream);
+
+  /// A copy of the adapter, for `commit` to install.
+  Staged stage(const Adapter& adapter, Stream stream) const;
+  /// See detail::commit_adapters. Each staged adapter is left with what its slot held before.
+  static int commit(std::span<const detail::Commit> commits, std::optional<int> id);
+
+  int capacity() const { return static_cast<int>(slots_.size()); }
+  std::vector<int> ids() const;
+  bool holds(std::int64_t id) const;
+  std::size_t bytes() const;
+  int mean_rank() const { return mean_rank_; }
+  std::size_t table_bytes() const { return tables_.bytes() + half_maker_.bytes(); }
+  const AdapterRules& rules() const { return rules_; }
+  SwapLock& forwards() const { return forwards_; }
+  /// Reads the shapes, types, scales and origin only.
+  void check(const Adapter& adapter) const;
+
+  /// Null where the layer has no such matrix, or no slots.
+  const Factors* table(Target target) const { return table_of_[static_cast<int>(target)]; }
+  /// For a target that is fully sharded. Its `table` then has no adapters.
+  Halves<const Factors*> halves(Target target) const {
+    const auto [shrink, expand] = halves_of_[static_cast<int>(target)];
+    return {shrink, expand};
+  }
+  const FollowedFactors* const* followed() const { return followed_; }
+  SlotDirectory directory() const { return {directory_, id_of_slot_, capacity(), ids_.directory_size() - 1}; }
+  /// For a Batch or a LayerBatch.
+  SlotLookup lookup(const auto& batch) const { return {batch.adapters, batch.input.shape[0], directory()}; }
+
+  /// Runs a change, or a step towards one. If it fails, the other ranks' changes do too.
+  template <class Work>
+  auto together(Stream stream, Work step) const {
+    if (holdings == nullptr || !holdings->changes_are_collective()) return between_calls(step);
+    forwards_.refuse_reentry();
+    return holdings->peers().together(stream, step);
+  }
+  /// Runs a change that this rank makes by itself, and that the ranks' next call compares.
+  template <class Work>
+  auto between_calls(Work step) const {
+    if (holdings == nullptr) return step();
+    forwards_.refuse_reentry();
+    const Peers::Turn turn(holdings->peers());
+    refuse_open_calls();
+    return step();
+  }
+
+  /// Of a layer over several ranks.
+  std::unique_ptr<Holdings> holdings;
+  /// What the layer is, where that is known.
+  std::shared_ptr<const AdapterOrigin> origin;
+  /// For refreshing followed adapters on the CPU.
+  const int threads;
+
+ private:
+  std::size_t lay_out_tables(void* memory);
+  void check_change(Stream stream) const;
+  void refuse_open_calls() const;
+  Claim describe(const Adapter& adapter, bool in_place, Stream stream) const;
+  /// Into a new buffer.
+  Staged pack(const Adapter& adapter, Stream stream) const;
+  int commit_one(Staged& adapter, std::optional<int> id, Stream stream);
+  /// The caller holds each pool's `change_mutex_`.
+  static int commit_locked(std::span<const detail::Commit> commits, std::optional<int> id);
+  void write_tables(int id, int slot, const Staged& adapter, Stream stream);
+  void install(int id, int slot, bool is_fresh, Staged& adapter);
+
+  const AdapterRules rules_;
+  const Runtime& runtime_;
+  SwapLock& forwards_;
+  const HalfMaker half_maker_;
+  Tensor tables_;
+  SlotDirectory::Entry* directory_ = nullptr;
+  std::int32_t* id_of_slot_ = nullptr;
+  std::array<Factors*, kTargets> table_of_{};
+  std::array<Halves<Factors*>, kRoutedTargets> halves_of_{};
+  const FollowedFactors** followed_ = nullptr;
+
+  RenewedInChild<std::mutex> change_mutex_;  // one change at a time
+  mutable BriefMutex slots_mutex_;           // so that a hook may ask what is loaded while a change waits
+  AdapterIds ids_;
+  std::vector<Staged> slots_;
+  std::atomic<int> mean_rank_ = 0;
+};
+
+}  // namespace moiety

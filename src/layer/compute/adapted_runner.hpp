@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "layer/compute/backend_registry.hpp"
+#include "layer/compute/chunks.hpp"
+#include "layer/compute/layer_state.hpp"
+
+namespace moiety {
+
+/// The views of a quantised projection that a runner may release; none for a plain one.
+std::vector<TensorView*> quantized_views(Projection& projection);
+
+/// What a batch's workspace depends on, apart from its length.
+struct BatchForm {
+  bool slabs = false;
+  bool fp8_input = false;
+};
+
+/// One runner, joined to its adapters and hooks.
+class Stage {
+ public:
+  /// Routed experts, a shared one, or both, on the back end that `options` asks for.
+  Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
+        const Options& options);
+  /// A linear map with the adapters of `target`, on the built-in back end `backend`.
+  Stage(const Context& context, const Projection& projection, Target target, const std::string& backend);
+  Stage(const Stage&) = delete;
+  Stage& operator=(const Stage&) = delete;
+
+  const Problem& problem() const { return problem_; }
+  const BackendChoice& choice() const { return choice_; }
+  Runner& runner() const { return *runner_; }
+
+  /// What `run` needs to take a batch in one piece. A routing and an input of floats need only the runner's workspace.
+  std::size_t workspace_bytes(std::int64_t tokens, BatchForm form = {}) const;
+  /// The same, or less where `max_workspace_bytes` leaves less once `besides` and the room to align are taken.
+  std::size_t capped_workspace_bytes(std::int64_t tokens, BatchForm form = {}, std::size_t besides = 0) const;
+
+  /// The batch is checked and not empty, and the workspace aligned. If that is too small, the batch runs in chunks.
+  void run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend = {}) const;
+  void weights_changed(Stream stream) const;
+  /// See Runner::release_quantized_weights. Adds the addresses of the tensors that may now be freed.
+  void release_quantized_weights(std::vector<const void*>& released);
+
+ private:
+  Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
+        const Options& options, const ExpertFactors& shared_factors);
+
+  bool widens(BatchForm form) const;
+  std::int64_t input_width() const;
+  std::size_t chunk_bytes(std::int64_t tokens, BatchForm form) const;
+  void run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                     const TensorView& addend) const;
+  void run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                 const TensorView& addend) const;
+
+  void hook_adapters_in();
+  void add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
+                bool weighted) const;
+
+  const Context& context_;
+  Problem problem_;
+  BackendChoice choice_;
+  ExpertFactors routed_factors_;
+  ExpertFactors shared_factors_;
+  bool fuses_adapters_ = true;
+  Hooks hooks_;
+  std::unique_ptr<Runner> runner_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,76 @@
+#include "layer/compute/layer_state.hpp"
+
+#include "core/text.hpp"
+#include "core/threads.hpp"
+#include "moiety/communicator.hpp"
+
+namespace moiety {
+
+Cut factor_cut(const Options& options) {
+  const Communicator* group = options.adapter_group.get();
+  if (group == nullptr || options.max_adapters == 0) return {};
+  if (group->size() > 1 && options.max_workspace_bytes > 0) {
+    fail(ErrorCode::kUnsupported,
+         "max_workspace_bytes: ranks would run different chunks, and fully sharded adapters need the same on all");
+  }
+  return {group->rank(), group->size()};
+}
+
+Context::Context(const LayerWeights& weights, const Options& options)
+    : threads(options.threads > 0 ? options.threads : cpu::usable_threads()),
+      max_sms(options.max_sms),
+      max_workspace_bytes(options.max_workspace_bytes),
+      forwards(weights.routed.down.weight.device),
+      pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, threads, forwards),
+      adapter_group(pool.rules().sharding.divides() ? options.adapter_group : nullptr),
+      faults_(runtime_of(device()).make_fault_flags()) {
+  if (adapter_group != nullptr && adapter_group->device() != device()) {
+    fail(ErrorCode::kInvalidArgument, "adapter_group: it is on {} and the layer on {}", adapter_group->device().name(),
+         device().name());
+  }
+}
+
+// The caller may free its weights next, and the next layer takes over the fault flags.
+Context::~Context() {
+  try {
+    forwards.drain();
+  } catch (const Error&) {
+    // The device has failed or the process is ending, so nothing runs there.
+  }
+}
+
+std::uint32_t Context::take_faults(Stream stream) {
+  const Runtime& runtime = runtime_of(device());
+  if (runtime.is_capturing(stream)) {
+    fail(ErrorCode::kInvalidArgument, "take_faults waits for the stream, which a CUDA graph's capture forbids");
+  }
+  runtime.synchronize(stream);
+  if (pool.holdings != nullptr) {
+    pool.holdings->peers().check();
+    const std::string spoiled = pool.holdings->peers().take_spoiled();
+    if (!spoiled.empty()) fail(ErrorCode::kInvalidArgument, "{}", spoiled);
+  }
+  return faults_->take();
+}
+
+void Context::throw_faults() const {
+  if (pool.holdings != nullptr) return;
+  const std::string fault = take_earlier_fault();
+  if (!fault.empty()) fail(ErrorCode::kInvalidArgument, "{}. This call has not run", fault);
+}
+
+std::string Context::take_earlier_fault() const {
+  std::string spoiled = pool.holdings != nullptr ? pool.holdings->peers().take_spoiled() : std::string();
+  const std::uint32_t bits = spoiled.empty() && !on_host() ? faults_->take() : 0;
+  if (bits == 0) return spoiled;
+  std::string found;
+  const auto add = [&](Fault fault, std::string_view cause) {
+    if ((bits & fault) != 0) found += text("{}{}", found.empty() ? "" : "; and ", cause);
+  };
+  add(kBadExpertId, "an expert id out of range, whose rows are NaN");
+  add(kBadAdapterId, "an adapter id that is not loaded or a bad seg_indptr, whose rows are NaN");
+  add(kOverCapacity, "more rows than a capacity allows");
+  return "an earlier call of this layer on the GPU had " + found;
+}
+
+}  // namespace moiety

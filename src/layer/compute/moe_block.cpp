@@ -1,0 +1,284 @@
+#include "layer/compute/moe_block.hpp"
+
+#include <algorithm>
+
+#include "core/arena.hpp"
+#include "core/tensor_checks.hpp"
+#include "core/text.hpp"
+#include "parallel/dispatch/registry.hpp"
+
+namespace moiety {
+namespace {
+
+bool is_latent(const LayerWeights& weights) { return weights.latent_in.weight.defined(); }
+bool shared_runs_apart(const LayerWeights& weights, const ParallelOptions& parallel) {
+  return is_latent(weights) || (parallel.any() && !takes_same_tokens(parallel));
+}
+bool given(const Routing& routing) { return routing.ids.defined() || routing.weights.defined(); }
+
+Tensor make_expert_map(const std::vector<int>& local_experts, std::int64_t experts, Device device) {
+  if (local_experts.empty()) return {};
+  std::vector<std::int32_t> entries(experts, kNone);
+  for (int local = 0; local < std::ssize(local_experts); ++local) entries[local_experts[local]] = local;
+  Tensor map(DType::kI32, device, {experts});
+  copy(map, TensorView::contiguous(entries.data(), DType::kI32, {}, {experts}));
+  synchronize(device);
+  return map;
+}
+
+Workspace take_bytes(Arena& arena, std::size_t bytes) { return {arena.take<std::byte>(bytes), bytes}; }
+
+void copy_if_elsewhere(const TensorView& to, const TensorView& from, Stream stream) {
+  if (to.defined() && to != from) copy(to, from, stream);
+}
+
+}  // namespace
+
+Block::Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
+    : config(config),
+      weights(weights),
+      context(weights, options),
+      expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], context.device())),
+      experts_(context, config.experts, weights.routed,
+               shared_runs_apart(weights, options.parallel) ? ExpertWeights() : weights.shared, options),
+      stages_{&experts_} {
+  const BuiltinBackend& builtin = *experts_.choice().builtin;
+  if (is_latent(weights)) {
+    stages_.push_back(&latent_in_.emplace(context, weights.latent_in, Target::kLatentIn, builtin.name()));
+    stages_.push_back(&latent_out_.emplace(context, weights.latent_out, Target::kLatentOut, builtin.name()));
+  }
+  if (shared_runs_apart(weights, options.parallel) && weights.shared.defined()) {
+    Options on_builtin = options;
+    on_builtin.backend = builtin.name();
+    const ExpertsConfig shared_only{.activation = config.experts.activation};
+    stages_.push_back(&shared_.emplace(context, shared_only, ExpertWeights(), weights.shared, on_builtin));
+  }
+  router_ = builtin.prepare_router({
+      .device = context.device(),
+      .config = config.router,
+      .weights = weights.router,
+      .top_k = config.experts.top_k,
+      .threads = context.threads,
+      .max_adapters = options.max_adapters,
+      .max_rank = options.max_adapters > 0 ? options.max_rank : 0,
+      .adapter_dtype = weights.routed.dtype(),
+  });
+}
+
+Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
+  const auto take = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    TensorView view = TensorView::contiguous(nullptr, dtype, context.device(), shape);
+    view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
+    return view;
+  };
+
+  Scratch scratch;
+  scratch.routing.ids = take(DType::kI32, {tokens, config.experts.top_k});
+  scratch.routing.weights = take(DType::kF32, {tokens, config.experts.top_k});
+  if (weights.router.shared_gate.defined()) scratch.shared_weights = take(DType::kF32, {tokens});
+  if (latent_in_) scratch.latent = take(DType::kF32, {tokens, weights.routed.hidden()});
+  if (shared_) scratch.carried = take(DType::kF32, {tokens, hidden()});
+  if (tokens > 0) scratch.router = take_bytes(arena, router_->workspace_bytes(tokens));
+  return scratch;
+}
+
+Block::Scratch Block::lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const {
+  Arena arena(memory);
+  Scratch scratch = take_scratch(arena, tokens);
+  if (in_chunks) scratch.expanded = take_expanded_ids(arena, tokens, config.experts.top_k, hidden(), false);
+  std::size_t stage_bytes = 0;
+  for (const Stage* stage : stages_) {
+    if (reach == Reach::kRouter) break;
+    stage_bytes = std::max(stage_bytes, stage->capped_workspace_bytes(tokens, {}, arena.used()));
+  }
+  scratch.stage = take_bytes(arena, stage_bytes);
+  scratch.bytes = arena.used();
+  return scratch;
+}
+
+std::int64_t Block::tokens_routed_at_once(std::int64_t tokens) const {
+  const auto bytes_for = [&](std::int64_t length) {
+    Arena arena;
+    take_scratch(arena, length);
+    return arena.used();
+  };
+  const std::size_t room = context.max_workspace_bytes / 2;
+  return context.max_workspace_bytes == 0 || bytes_for(tokens) <= room ? tokens : chunk_length(tokens, room, bytes_for);
+}
+
+template <class Run>
+void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream stream, Reach reach, Run run) const {
+  const std::int64_t tokens = batch.input.shape[0];
+  const std::int64_t length = tokens_routed_at_once(tokens);
+  void* memory = align_workspace(workspace, lay_out(nullptr, length, length < tokens, reach).bytes, tokens).data;
+  const SwapLock::Reading no_swaps(context.forwards, stream);
+  context.throw_faults();
+  if (length == tokens) return run(batch, lay_out(memory, tokens, false, reach));
+
+  check_ids(batch);  // before anything is written
+  const Batch whole{.input = batch.input, .routing = batch.replay, .adapters = batch.adapters, .output = batch.output};
+  for (std::int64_t first = 0; first < tokens; first += length) {
+    const Chunk chunk{first, std::min(length, tokens - first)};
+    Scratch scratch = lay_out(memory, chunk.tokens, true, reach);
+    const Batch piece = chunk_of(whole, chunk, 0, scratch.expanded);
+    if (scratch.expanded.adapter_ids != nullptr) {
+      experts_.choice().builtin->expand_ids(scratch.expanded, context.device(), context.faults(), stream);
+    }
+    run({.input = piece.input,
+         .adapters = piece.adapters,
+         .output = piece.output,
+         .router_logits = chunk.of(batch.router_logits),
+         .replay = piece.routing,
+         .record = {chunk.of(batch.record.ids), chunk.of(batch.record.weights)}},
+        scratch);
+  }
+}
+
+std::size_t Block::workspace_bytes(std::int64_t tokens) const {
+  check_tokens(tokens, config.experts.top_k);
+  if (tokens == 0) return 0;
+  const std::int64_t length = tokens_routed_at_once(tokens);
+  const std::size_t bytes = with_room_to_align(lay_out(nullptr, length, length < tokens, Reach::kExperts).bytes);
+  // A shorter batch may have longer chunks.
+  return length < tokens ? context.max_workspace_bytes : bytes;
+}
+
+void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
+  checks.adapters(batch.adapters);
+  checks.record(batch.record);
+  check_optional("router_logits", batch.router_logits, Holds::kFloats, context.device(),
+                 {checks.tokens(), weights.router.weight.shape[0]});
+  if (!given(batch.replay)) return;
+  checks.routing("replay", batch.replay);
+  if (batch.router_logits.defined()) {
+    fail(ErrorCode::kInvalidArgument, "router_logits: a replayed routing leaves them unused; give one or the other");
+  }
+}
+
+void Block::check_forward(const LayerBatch& batch) const {
+  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+  checks.output(batch.output);
+  if (!batch.token_counts.empty()) fail(ErrorCode::kInvalidArgument, "token_counts: they are for a reduce-scatter");
+  check_routing(batch, checks);
+}
+
+void Block::check_ids(const LayerBatch& batch) const {
+  if (!context.on_host()) return;
+  check_adapter_ids(context.pool.lookup(batch), batch.input.shape[0]);
+  check_expert_ids("replay", {{.routing = batch.replay}, weights.router.weight.shape[0]}, config.experts.top_k);
+}
+
+Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
+                            Stream stream) const {
+  const Routing& record = batch.record;
+  const bool replayed = given(batch.replay);
+  Routing routing = replayed ? batch.replay : scratch.routing;
+  // The router writes straight into the record, unless that would round the weights and so change the output.
+  if (!replayed && record.ids.defined()) routing.ids = record.ids;
+  if (!replayed && record.weights.defined() && record.weights.dtype == DType::kF32) routing.weights = record.weights;
+
+  if (!replayed || shared_weights.defined()) {
+    router_->route({
+        .input = batch.input,
+        .logits = batch.router_logits,
+        .routing = replayed ? Routing() : routing,
+        .shared_weights = shared_weights,
+        .slots = context.pool.lookup(batch),
+        .router_factors = context.pool.table(Target::kRouter),
+        .shared_gate_factors = context.pool.table(Target::kSharedExpertGate),
+        .faults = context.faults(),
+        .workspace = scratch.router,
+        .stream = stream,
+    });
+  }
+  copy_if_elsewhere(record.ids, routing.ids, stream);
+  copy_if_elsewhere(record.weights, routing.weights, stream);
+  return routing;
+}
+
+void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+  check_routing(batch, checks);
+  if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
+  if (checks.tokens() == 0) return;
+  for_each_chunk(batch, workspace, stream, Reach::kRouter, [&](const LayerBatch& chunk, const Scratch& scratch) {
+    check_ids(chunk);
+    find_routing(chunk, scratch, {}, stream);
+  });
+}
+
+void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  if (batch.input.shape[0] == 0) return;
+  for_each_chunk(batch, workspace, stream, Reach::kExperts, [&](const LayerBatch& chunk, const Scratch& scratch) {
+    run_experts(routed_batch(chunk, scratch, stream), scratch, stream);
+  });
+}
+
+Batch Block::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {
+  check_ids(batch);
+  const bool empty = batch.input.shape[0] == 0;
+  return {.input = batch.input,
+          .routing = empty ? scratch.routing : find_routing(batch, scratch, scratch.shared_weights, stream),
+          .adapters = batch.adapters,
+          .output = batch.output,
+          .expert_map = expert_map_,
+          .shared_weights = scratch.shared_weights};
+}
+
+void Block::run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const {
+  if (!latent_in_) return experts_.run(batch, scratch.stage, stream);
+  const Chunk tokens{0, batch.input.shape[0]};
+  run_latent_chain(batch,
+                   {.latent = tokens.of(scratch.latent), .carried = tokens.of(scratch.carried), .stage = scratch.stage},
+                   stream);
+}
+
+void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
+  const auto step = [&](const TensorView& input, const TensorView& output) {
+    return Batch{.input = input, .adapters = batch.adapters, .output = output};
+  };
+  latent_in_->run(step(batch.input, scratch.latent), scratch.stage, stream);
+
+  Batch routed = step(scratch.latent, scratch.latent);
+  routed.routing = batch.routing;
+  routed.expert_map = batch.expert_map;
+  routed.expected_pairs = batch.expected_pairs;
+  experts_.run(routed, scratch.stage, stream);
+
+  latent_out_->run(step(scratch.latent, shared_ ? scratch.carried : batch.output), scratch.stage, stream);
+  if (!shared_) return;
+  Batch shared = step(batch.input, batch.output);
+  shared.shared_weights = batch.shared_weights;
+  shared_->run(shared, scratch.stage, stream, scratch.carried);
+}
+
+void Block::update_weights(std::span<const Transfer> transfers, Stream stream, bool counts) {
+  const SwapLock::Changing between_forwards(context.forwards, stream);
+  // A registered back end may need the forking thread, so a fork waits only for the copy.
+  std::shared_lock no_forks = hold_back_forks();
+  for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
+  if (experts_.choice().registered()) no_forks.unlock();
+  for (const Stage* stage : stages_) stage->weights_changed(stream);
+  if (counts && context.pool.holdings != nullptr) context.pool.holdings->weights_changed(stream);
+}
+
+void Block::release_repacked(std::vector<Tensor>& storage) {
+  std::vector<const void*> released;
+  for (Stage* stage : stages_) stage->release_quantized_weights(released);
+  const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
+  for (Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down, &weights.shared.gate,
+                                 &weights.shared.up, &weights.shared.down, &weights.latent_in, &weights.latent_out}) {
+    for (TensorView* view : quantized_views(*projection)) {
+      if (is_released(*view)) view->data = nullptr;
+    }
+  }
+  std::erase_if(storage, is_released);
+}
+
+std::size_t Block::copied_bytes() const {
+  std::size_t sum = 0;
+  for (const Stage* stage : stages_) sum += stage->runner().copied_bytes();
+  return sum;
+}
+
+}  // namespace moiety

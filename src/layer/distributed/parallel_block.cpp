@@ -1,0 +1,249 @@
+#include "layer/distributed/parallel_block.hpp"
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+#include "core/fingerprint.hpp"
+#include "core/text.hpp"
+#include "parallel/agreement/handshake.hpp"
+#include "parallel/dispatch/dispatchers.hpp"
+#include "parallel/dispatch/registry.hpp"
+
+namespace moiety {
+namespace {
+
+Tensor on_device(const std::vector<std::int32_t>& values, Device device) {
+  Tensor tensor(DType::kI32, device, {std::ssize(values)});
+  copy(tensor, TensorView::contiguous(values.data(), DType::kI32, {}, {std::ssize(values)}));
+  synchronize(device);
+  return tensor;
+}
+
+template <class Enum>
+const char* word_for(Enum value, const std::array<const char*, 3>& words) {
+  return words.at(static_cast<std::size_t>(value));
+}
+
+}  // namespace
+
+LayerOptions with_part_of_rank(LayerOptions options, const Peers& peers, const Placement& placement) {
+  const bool same_tokens = takes_same_tokens(options.parallel);
+  // Ranks with the same tokens divide the shared expert. Others each run all of it on their own.
+  const Shard shared = same_tokens ? Shard{peers.rank(), peers.size()} : Shard();
+  if (!options.local_experts.empty() || options.shard != Shard() || options.shared_shard.value_or(shared) != shared ||
+      options.adapter_group != nullptr) {
+    fail(ErrorCode::kInvalidArgument,
+         "local_experts, shard, shared_shard and adapter_group: with expert_group or tensor_group they follow from "
+         "those; see placement and fully_sharded_adapters");
+  }
+  options.local_experts = placement.local_experts;
+  options.shard = {peers.tensor_rank, peers.tensor_ranks};
+  options.shared_shard = shared;
+  if (options.parallel.fully_sharded_adapters) options.adapter_group = options.parallel.tensor_group;
+  return options;
+}
+
+ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
+                             const LayerOptions& options, const std::string& source)
+    : block_(block),
+      peers_(peers),
+      same_tokens_(takes_same_tokens(options.parallel)),
+      is_builtin_(is_builtin(options.parallel.dispatcher)),
+      halves_(options.parallel.overlap == Overlap::kTwoBatch ? 2 : 1),
+      capacity_(capacity_of(options.parallel)),
+      assigns_(options.parallel.dispatcher != "standard" || placement.replicates() || halves_ > 1 ||
+               has_fused_dispatch("standard", block.backend())),
+      replica_starts_(on_device(placement.replica_starts, block.context.device())),
+      owners_(on_device(placement.owners, block.context.device())),
+      expert_map_(on_device(placement.expert_map, block.context.device())),
+      problem_{.group = options.parallel.expert_group,
+               .options = options.parallel,
+               .config = block.config.experts,
+               .hidden = same_tokens_ ? block.hidden() : block.weights.routed.hidden(),
+               .dtype = block.weights.routed.dtype(),
+               .owners = owners_,
+               .expert_map = expert_map_,
+               .local_experts = static_cast<int>(block.weights.routed.experts()),
+               .threads = block.context.threads,
+               .faults = block.context.faults()->first_word()} {
+  if (peers_->device() != block.context.device()) {
+    fail(ErrorCode::kInvalidArgument, "device: the layer is on {}, and its communicators on {}",
+         block.context.device().name(), peers_->device().name());
+  }
+  if (problem_.config.no_combine && (!same_tokens_ || options.parallel.reduction == Reduction::kReduceScatter)) {
+    fail(ErrorCode::kUnsupported, "no_combine: it needs the dispatcher 'standard', without a reduce-scatter");
+  }
+  Claim claim = describe(options, placement);
+  peers->layout = fingerprint_of(claim.everywhere);
+  claim.everywhere += text("checkpoint and layer: router's fingerprint {:x}\n",
+                           fingerprint_of(block.weights.router.weight, block.context.threads));
+  claim.everywhere += source;
+  problem_.fingerprint = static_cast<std::uint32_t>(fingerprint_of(claim.everywhere));
+  problem_.options.capacity = ceil_div(capacity_, halves_);
+  dispatcher_ = make_dispatcher(problem_, block.backend());
+  workspace_bytes(1);  // throws if the capacity or the cap is impossible
+  std::unique_ptr<Holdings>& holdings = block.context.pool.holdings;
+  holdings = std::make_unique<Holdings>(block.context.pool, peers_, block.weights, placement, same_tokens_);
+  claim.state = holdings->state();
+  peers_->agree(Step::kMaking, claim, {});
+  peers->layer = meet();
+}
+
+// Every rank looks at every expert group, so that all of them throw or none.
+Fingerprint ParallelBlock::meet() const {
+  struct Member {
+    std::int64_t tensor_rank;
+    std::int64_t width;
+    std::uint64_t nonce;
+  };
+  std::random_device random;
+  const Member own{peers_->tensor_rank, block_.weights.routed.width(), mix(random(), random())};
+  const std::vector<Member> members = peers_->gather<Member>({&own, 1});
+  Fingerprint layer = 0;
+  for (int place = 0; place < peers_->size(); ++place) {
+    const int tensor_rank = place / peers_->expert_ranks;
+    const Member& member = members[place];
+    const Member& first = members[place - place % peers_->expert_ranks];
+    const auto require = [&](const char* name, std::int64_t expected, std::int64_t found) {
+      if (found == expected) return;
+      throw SharedError(ErrorCode::kInvalidArgument,
+                        text("the ranks differ: one of an expert_group has '{0}: {1}', and another has '{0}: {2}'",
+                             name, expected, found));
+    };
+    require("rank in tensor_group", tensor_rank, member.tensor_rank);
+    require("width", first.width, member.width);
+    layer += member.nonce;
+  }
+  return layer;
+}
+
+Claim ParallelBlock::describe(const LayerOptions& options, const Placement& placement) const {
+  const ParallelOptions& parallel = options.parallel;
+  const auto& [router, experts] = block_.config;
+  const LayerWeights& weights = block_.weights;
+  Claim claim;
+  const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
+  add("version", MOIETY_VERSION);
+  add("device", block_.context.on_host() ? "cpu" : "cuda");
+  add("ranks", text("{} expert by {} tensor", peers_->expert_ranks, peers_->tensor_ranks));
+  add("dispatcher", parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block_.backend()) ? ", fused" : ""));
+  add("capacity", capacity_);
+  add("peer_capacity", parallel.peer_capacity);
+  add("payload", word_for(parallel.payload, {"plain", "fp8", "nvfp4"}));
+  add("reduction", word_for(parallel.reduction, {"all_reduce", "reduce_scatter", "none"}));
+  add("overlap", word_for(parallel.overlap, {"none", "single_batch", "two_batch"}));
+  add("fully_sharded_adapters", parallel.fully_sharded_adapters);
+  add("experts", weights.router.weight.shape[0]);
+  add("hidden size", text("{}, in the experts {}", block_.hidden(), weights.routed.hidden()));
+  add("shared expert", weights.shared.defined());
+  add("top_k", experts.top_k);
+  add("dtype", name_of(problem_.dtype));
+  add("weight format", name_of(weights.routed.down.quantization.format));
+  add("fp8_activations", options.fp8_activations);
+  add("max_adapters", options.max_adapters);
+  add("max_rank", options.max_rank);
+  add("no_combine", experts.no_combine);
+  add("weight_on_input", experts.weight_on_input);
+  add("routed_scaling_factor", experts.routed_scaling_factor);
+  const auto [kind, alpha, limit, up_offset] = experts.activation;
+  add("activation", text("kind {}, alpha {}, limit {}, up_offset {}", static_cast<int>(kind), alpha, limit, up_offset));
+  add("router", text("scoring {}, renormalize {}, {} of {} groups by {}, soft_cap {}, jitter {}",
+                     static_cast<int>(router.scoring), router.renormalize, router.top_groups, router.groups,
+                     static_cast<int>(router.group_score), router.soft_cap, router.jitter));
+  add("placement", text("hash {:x}", placement.hash));
+  claim.in_tensor_group = text("rank in expert_group: {}\n", peers_->expert_rank);
+  return claim;
+}
+
+ParallelBlock::Scratch ParallelBlock::take_scratch(const Allocate& allocate, std::int64_t tokens) const {
+  Arena counting;
+  block_.take_scratch(counting, tokens);
+  Arena arena(allocate(counting.used()));
+  Scratch scratch{block_.take_scratch(arena, tokens)};
+  if (!assigns_) return scratch;
+  scratch.ids = take<std::int32_t>(allocate, tokens * problem_.config.top_k);
+  scratch.adapter_ids = take<std::int32_t>(allocate, tokens);
+  scratch.bad_tokens = take<std::int32_t>(allocate, tokens);
+  return scratch;
+}
+
+DispatchNeeds ParallelBlock::needs(std::int64_t tokens) const {
+  DispatchNeeds needs = dispatcher_->needs(ceil_div(tokens, halves_));
+  needs.workspace_bytes =
+      halves_ * round_up(needs.workspace_bytes, Arena::kAlignment) + Handshake::bytes(peers_->largest_group());
+  take_scratch(counter_of(needs.workspace_bytes), tokens);
+  return needs;
+}
+
+std::size_t ParallelBlock::stage_bytes(std::int64_t tokens, const DispatchNeeds& needs) const {
+  const std::size_t besides = needs.workspace_bytes;
+  std::size_t bytes = 0;
+  for (const Stage* stage : block_.stages_) {
+    const bool delivered = stage == &block_.experts_ && !same_tokens_;
+    const std::int64_t rows = std::max<std::int64_t>(delivered ? needs.rows : tokens, 1);
+    bytes = std::max(bytes, stage->capped_workspace_bytes(rows, {.slabs = delivered && needs.slabs}, besides));
+  }
+  return round_up(bytes, Arena::kAlignment);
+}
+
+std::size_t ParallelBlock::workspace_bytes(std::int64_t tokens) const {
+  check_tokens(tokens, problem_.config.top_k);
+  const DispatchNeeds planned = needs(tokens);
+  return with_room_to_align(planned.workspace_bytes + stage_bytes(tokens, planned));
+}
+
+void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
+  if (problem_.options.reduction == Reduction::kReduceScatter) {
+    check_scatter(batch);
+  } else {
+    block_.check_forward(batch);
+  }
+  if (!same_tokens_ && batch.adapters.ranks.defined()) {
+    fail(ErrorCode::kUnsupported, "adapter_ranks: they do not travel with the tokens; use the dispatcher 'standard'");
+  }
+  const std::string& name = problem_.options.dispatcher;
+  const std::int64_t most = dispatcher_->most_tokens(captured);
+  if (captured && most == 0) {
+    fail(ErrorCode::kUnsupported,
+         "dispatcher: '{}' waits for the host, which a CUDA graph's capture forbids; use 'low_latency', or a capacity",
+         name);
+  }
+  const std::int64_t limit =
+      most == problem_.options.capacity ? capacity_ : std::min(most, Dispatcher::kAnyTokens / 2) * halves_;
+  if (batch.input.shape[0] > limit) {
+    fail(ErrorCode::kInvalidArgument, "input: its {} tokens exceed the capacity of '{}', {}", batch.input.shape[0],
+         name, limit);
+  }
+}
+
+void ParallelBlock::check_scatter(const LayerBatch& batch) const {
+  const CallChecks checks(batch.input, block_.context.device(), block_.hidden(), problem_.config);
+  block_.check_routing(batch, checks);
+  const std::span counts = batch.token_counts;
+  if (std::ssize(counts) != peers_->size()) {
+    fail(ErrorCode::kInvalidArgument, "token_counts: expected one for each of {} ranks, got {}", peers_->size(),
+         counts.size());
+  }
+  for (const std::int64_t count : counts) check_range("token_counts", count, 0, checks.tokens());
+  if (sum_of(counts) != checks.tokens()) {
+    fail(ErrorCode::kInvalidArgument, "token_counts: they add up to {}, and the input has {} tokens", sum_of(counts),
+         checks.tokens());
+  }
+  check_writable("output", batch.output, Holds::kFloats, batch.input.device, {counts[peers_->rank()], block_.hidden()});
+}
+
+void ParallelBlock::check_delivered(const Batch& batch) const {
+  const Context& context = block_.context;
+  const CallChecks checks(batch.input, context.device(), problem_.hidden, problem_.config);
+  checks.output(batch.output);
+  checks.adapters(batch.adapters);
+  check_optional("shared_weights", batch.shared_weights, Holds::kFloats, context.device(), {checks.tokens()});
+  batch.slab_counts.defined() ? checks.slabs(batch, problem_.local_experts) : checks.routing("routing", batch.routing);
+  if (!context.on_host()) return;
+  const ExpertLookup experts(batch, problem_.local_experts);
+  check_expert_ids("routing", experts, problem_.config.top_k);
+  check_adapter_ids(context.pool.lookup(batch), checks.tokens(), experts);
+}
+
+}  // namespace moiety
