@@ -15,10 +15,10 @@ namespace moiety {
 
 struct Experts::Impl {
   Impl(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared, const Options& options)
-      : context({.routed = routed, .shared = shared}, options), stage(context, config, routed, shared, options) {}
+      : state({.routed = routed, .shared = shared}, options), runner(state, config, routed, shared, options) {}
 
   void check(const Batch& batch) const {
-    const Problem& problem = stage.problem();
+    const Problem& problem = runner.problem();
     const CallChecks checks(batch.input, problem.device, problem.routed.hidden(), problem.config,
                             batch.input.dtype == DType::kF8E4M3 ? Holds::kE4M3 : Holds::kFloats);
     if (batch.slab_counts.defined()) {
@@ -32,8 +32,8 @@ struct Experts::Impl {
     }
     check_range("expected_pairs", batch.expected_pairs, 0, std::numeric_limits<std::int32_t>::max());
     check_input_scales(batch);
-    if (batch.input_scales.defined() && !context.on_host() && stage.choice().registered()) {
-      fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", stage.choice().name);
+    if (batch.input_scales.defined() && !state.on_host() && runner.choice().registered()) {
+      fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", runner.choice().name);
     }
     checks.output(batch.output);
     checks.adapters(batch.adapters);
@@ -48,8 +48,8 @@ struct Experts::Impl {
   }
 
   std::size_t needed_bytes(std::int64_t tokens, bool slabs) const {
-    check_tokens(tokens, stage.problem().config.top_k);
-    return tokens == 0 ? 0 : stage.capped_workspace_bytes(tokens, {.slabs = slabs, .fp8_input = true});
+    check_tokens(tokens, runner.problem().config.top_k);
+    return tokens == 0 ? 0 : runner.capped_workspace_bytes(tokens, {.slabs = slabs, .fp8_input = true});
   }
 
   void forward(const Batch& batch, Workspace workspace, Stream stream) const {
@@ -60,18 +60,18 @@ struct Experts::Impl {
     workspace = align_workspace(workspace, needed_bytes(tokens, slabs), tokens,
                                 slabs ? "slab_workspace_bytes" : "workspace_bytes");
 
-    const SwapLock::Reading no_swaps(context.forwards, stream);
-    context.throw_faults();
-    if (context.on_host()) {
-      const ExpertLookup experts(batch, stage.problem().routed.experts());
-      check_expert_ids("routing", experts, stage.problem().config.top_k);
-      check_adapter_ids(context.pool.lookup(batch), tokens, experts);
+    const SwapLock::Reading no_swaps(state.forwards, stream);
+    state.throw_faults();
+    if (state.on_host()) {
+      const ExpertLookup experts(batch, runner.problem().routed.experts());
+      check_expert_ids("routing", experts, runner.problem().config.top_k);
+      check_adapter_ids(state.pool.lookup(batch), tokens, experts);
     }
-    stage.run(batch, workspace, stream);
+    runner.run(batch, workspace, stream);
   }
 
-  Context context;
-  Stage stage;
+  LayerState state;
+  AdaptedRunner runner;
 };
 
 Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
@@ -79,9 +79,9 @@ Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const
   check_options(options);
   check_experts(config, routed, shared);
   impl_ = std::make_shared<Impl>(config, routed, shared, options);
-  impl_->context.forwards.owner = impl_;
+  impl_->state.forwards.owner = impl_;
   impl_->needed_bytes(1, false);  // refuses a cap that no batch fits
-  join_adapter_group(impl_->context, config.top_k);
+  join_adapter_group(impl_->state, config.top_k);
 }
 
 Experts::Experts(Experts&&) noexcept = default;
@@ -97,25 +97,25 @@ std::size_t Experts::slab_workspace_bytes(std::int64_t rows) const {
 }
 
 void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) const {
-  with_adapter_group(impl_->context, stream, [&] { impl_->forward(batch, workspace, stream); });
+  with_adapter_group(impl_->state, stream, [&] { impl_->forward(batch, workspace, stream); });
 }
 
 void Experts::weights_changed(Stream stream) {
-  Context& context = impl_->context;
-  context.pool.between_calls([&] {
-    const SwapLock::Changing between_forwards(context.forwards, stream);
+  LayerState& state = impl_->state;
+  state.pool.between_calls([&] {
+    const SwapLock::Changing between_forwards(state.forwards, stream);
     // A registered back end may need the forking thread, so a fork does not wait for it.
     std::shared_lock no_forks = hold_back_forks();
-    if (impl_->stage.choice().registered()) no_forks.unlock();
-    impl_->stage.weights_changed(stream);
-    if (context.pool.holdings != nullptr) context.pool.holdings->weights_changed(stream);
+    if (impl_->runner.choice().registered()) no_forks.unlock();
+    impl_->runner.weights_changed(stream);
+    if (state.pool.holdings != nullptr) state.pool.holdings->weights_changed(stream);
   });
 }
 
-AdapterPool& Experts::adapters() { return impl_->context.adapters; }
-std::uint32_t Experts::take_faults(Stream stream) { return impl_->context.take_faults(stream); }
-Device Experts::device() const { return impl_->context.device(); }
-const std::string& Experts::backend() const { return impl_->stage.choice().name; }
-std::size_t Experts::copied_bytes() const { return impl_->stage.runner().copied_bytes(); }
+AdapterPool& Experts::adapters() { return impl_->state.adapters; }
+std::uint32_t Experts::take_faults(Stream stream) { return impl_->state.take_faults(stream); }
+Device Experts::device() const { return impl_->state.device(); }
+const std::string& Experts::backend() const { return impl_->runner.choice().name; }
+std::size_t Experts::copied_bytes() const { return impl_->runner.runner().copied_bytes(); }
 
 }  // namespace moiety

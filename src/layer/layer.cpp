@@ -50,7 +50,7 @@ struct Layer::Impl {
   Impl(formats::LoadedLayer layer, const LayerOptions& options)
       : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {
     if (spec != nullptr) block.release_repacked(storage);
-    block.context.pool.origin = origin_of(spec.get(), options, block.weights.router.weight.shape[0]);
+    block.state.pool.origin = origin_of(spec.get(), options, block.weights.router.weight.shape[0]);
   }
 
   static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
@@ -68,7 +68,7 @@ struct Layer::Impl {
     if (!options.parallel.any()) {
       check_parallel_options(options.parallel);
       std::unique_ptr<Impl> impl = make(options, files);
-      join_adapter_group(impl->block.context, impl->block.config.experts.top_k,
+      join_adapter_group(impl->block.state, impl->block.config.experts.top_k,
                          files ? files->sample_of(impl->spec->local_experts) : 0);
       return impl;
     }
@@ -79,7 +79,7 @@ struct Layer::Impl {
       const LayerOptions part = with_part_of_rank(options, *peers, placement);
       std::unique_ptr<Impl> impl = make(part, files);
       impl->parallel.emplace(impl->block, peers, placement, part, files ? files->conventions() : "checkpoint: none\n");
-      if (files) compare_checkpoints(*files, *peers, placement, impl->block.context.threads);
+      if (files) compare_checkpoints(*files, *peers, placement, impl->block.state.threads);
       return impl;
     });
   }
@@ -95,28 +95,28 @@ struct Layer::Impl {
 
   // Only ranks that compare their adapters need a fingerprint.
   std::optional<int> hashing_threads() const {
-    const AdapterPool::Impl& pool = block.context.pool;
+    const AdapterPool::Impl& pool = block.state.pool;
     return pool.holdings != nullptr ? std::optional(pool.threads) : std::nullopt;
   }
 
   formats::LoadedFactors checked(formats::LoadedFactors factors, const std::filesystem::path& folder) const {
-    const AdapterPool::Impl& pool = block.context.pool;
+    const AdapterPool::Impl& pool = block.state.pool;
     factors.adapter.origin = hashing_threads() ? pool.origin->with_whole(factors.fingerprint) : pool.origin;
-    naming(folder, [&] { block.context.pool.rules().check(factors.adapter); });
+    naming(folder, [&] { block.state.pool.rules().check(factors.adapter); });
     return factors;
   }
 
   std::unique_lock<std::mutex> lock_workspace() {
-    block.context.forwards.refuse_reentry();
+    block.state.forwards.refuse_reentry();
     return std::unique_lock(*workspace_mutex);
   }
 
   std::vector<Tensor> storage;
   std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
-  Block block;
+  MoeBlock block;
   std::optional<ParallelBlock> parallel;
   RenewedInChild<std::mutex> workspace_mutex;
-  OwnWorkspace workspace{block.context.device()};
+  OwnWorkspace workspace{block.state.device()};
 };
 
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
@@ -157,14 +157,14 @@ Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const Layer
             return Impl::make({.config = config, .weights = weights}, part);
           })) {}
 
-Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) { impl_->block.context.forwards.owner = impl_; }
+Layer::Layer(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) { impl_->block.state.forwards.owner = impl_; }
 Layer::Layer(Layer&&) noexcept = default;
 Layer& Layer::operator=(Layer&&) noexcept = default;
 Layer::~Layer() = default;
 
 LoadedAdapter Layer::load_adapter(const std::filesystem::path& folder, std::optional<int> id,
                                   const AdapterLayout& layout, Stream stream) {
-  AdapterPool::Impl& pool = impl_->block.context.pool;
+  AdapterPool::Impl& pool = impl_->block.state.pool;
   formats::LoadedFactors factors = pool.together(stream, [&] { return impl_->read_factors(folder, layout); });
   const auto store = [&] { return pool.together(stream, [&] { return pool.store(id, factors.adapter, stream); }); };
   return {naming(folder, store), std::move(factors.notes)};
@@ -189,7 +189,7 @@ HostAdapter Layer::part_of(const Adapter& whole, Stream stream) const {
   if (impl_->spec == nullptr) {
     fail(ErrorCode::kUnsupported, "part_of: this layer was made from tensors; cut the adapter as you cut those");
   }
-  return moiety::part_of(whole, *impl_->spec, impl_->block.context.pool, stream);
+  return moiety::part_of(whole, *impl_->spec, impl_->block.state.pool, stream);
 }
 
 std::size_t Layer::workspace_bytes(std::int64_t tokens) const {
@@ -202,7 +202,7 @@ void Layer::forward(const LayerBatch& batch, Workspace workspace, Stream stream)
     call.dispatch(batch, workspace);
     return call.combine();
   }
-  with_adapter_group(impl_->block.context, stream, [&] {
+  with_adapter_group(impl_->block.state, stream, [&] {
     impl_->block.check_forward(batch);
     impl_->block.forward(batch, workspace, stream);
   });
@@ -218,7 +218,7 @@ void Layer::forward(const LayerBatch& batch, Stream stream) {
     const Workspace own = impl_->workspace.for_call(bytes, stream);
     impl_->parallel ? forward(batch, own, stream) : impl_->block.forward(batch, own, stream);
   };
-  impl_->parallel ? in_own_workspace() : with_adapter_group(impl_->block.context, stream, in_own_workspace);
+  impl_->parallel ? in_own_workspace() : with_adapter_group(impl_->block.state, stream, in_own_workspace);
 }
 
 PendingCall Layer::dispatch(const LayerBatch& batch, Workspace workspace, Stream stream) const {
@@ -264,23 +264,23 @@ std::size_t Layer::bytes() const {
   return sum;
 }
 
-std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.context.take_faults(stream); }
+std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.state.take_faults(stream); }
 
 void Layer::update_weights(std::span<const WeightUpdate> updates, Stream stream) {
   const StagedUpdates staged = stage_updates(updates, device(), stream);
-  impl_->block.context.pool.between_calls([&] { impl_->block.update_weights(staged.transfers, stream, true); });
+  impl_->block.state.pool.between_calls([&] { impl_->block.update_weights(staged.transfers, stream, true); });
 }
 
 void detail::Copies::follow(Layer& layer, Stream stream) {
-  Block& block = layer.impl_->block;
-  block.context.pool.between_calls([&] { block.update_weights({}, stream, false); });
+  MoeBlock& block = layer.impl_->block;
+  block.state.pool.between_calls([&] { block.update_weights({}, stream, false); });
 }
 
-AdapterPool& Layer::adapters() { return impl_->block.context.adapters; }
+AdapterPool& Layer::adapters() { return impl_->block.state.adapters; }
 const LayerConfig& Layer::config() const { return impl_->block.config; }
 const LayerWeights& Layer::weights() const { return impl_->block.weights; }
 void Layer::weights_changed(Stream stream) { update_weights({}, stream); }
-Device Layer::device() const { return impl_->block.context.device(); }
+Device Layer::device() const { return impl_->block.state.device(); }
 const std::string& Layer::backend() const { return impl_->block.backend(); }
 std::size_t Layer::copied_bytes() const { return impl_->block.copied_bytes(); }
 

@@ -13,13 +13,13 @@
 namespace moiety {
 namespace {
 
-ExpertFactors tables_of(const Context& context, const ExpertWeights& weights, Target gate, Target up, Target down) {
+ExpertFactors tables_of(const LayerState& state, const ExpertWeights& weights, Target gate, Target up, Target down) {
   if (!weights.defined()) return {};
-  return {context.pool.table(gate), context.pool.table(up), context.pool.table(down)};
+  return {state.pool.table(gate), state.pool.table(up), state.pool.table(down)};
 }
 
-bool shards_adapters(const Context& context, const ExpertWeights& routed) {
-  return context.adapter_group != nullptr && routed.defined();
+bool shards_adapters(const LayerState& state, const ExpertWeights& routed) {
+  return state.adapter_group != nullptr && routed.defined();
 }
 
 bool has_fp8(const ExpertWeights& weights) {
@@ -45,40 +45,42 @@ std::vector<TensorView*> quantized_views(Projection& projection) {
   return {&projection.weight, &form.scales, &form.zeros, &form.group_index, &form.global_scale};
 }
 
-Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed,
-             const ExpertWeights& shared, const Options& options)
-    : Stage(context, config, routed, shared, options,
-            tables_of(context, shared, Target::kSharedGate, Target::kSharedUp, Target::kSharedDown)) {}
+AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
+                             const ExpertWeights& shared, const Options& options)
+    : AdaptedRunner(state, config, routed, shared, options,
+                    tables_of(state, shared, Target::kSharedGate, Target::kSharedUp, Target::kSharedDown)) {}
 
-Stage::Stage(const Context& context, const Projection& projection, Target target, const std::string& backend)
-    : Stage(context, {}, {}, {.down = projection}, {.backend = backend}, {.down = context.pool.table(target)}) {}
+AdaptedRunner::AdaptedRunner(const LayerState& state, const Projection& projection, Target target,
+                             const std::string& backend)
+    : AdaptedRunner(state, {}, {}, {.down = projection}, {.backend = backend}, {.down = state.pool.table(target)}) {}
 
-Stage::Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed,
-             const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors)
-    : context_(context),
-      problem_{.device = context.device(),
+AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
+                             const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors)
+    : state_(state),
+      problem_{.device = state.device(),
                .config = config,
                .routed = routed,
                .shared = shared,
-               .threads = context.threads,
-               .max_adapters = context.pool.capacity(),
-               .max_rank = context.pool.capacity() > 0 ? context.pool.rules().max_rank : 0,
-               .hooked = options.hooks.any() || shards_adapters(context, routed),
+               .threads = state.threads,
+               .max_adapters = state.pool.capacity(),
+               .max_rank = state.pool.capacity() > 0 ? state.pool.rules().max_rank : 0,
+               .hooked = options.hooks.any() || shards_adapters(state, routed),
                .fp8_activations = uses_fp8_activations(routed, shared, options),
-               .max_sms = context.max_sms},
+               .max_sms = state.max_sms},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
-      routed_factors_(tables_of(context, routed, Target::kGate, Target::kUp, Target::kDown)),
+      routed_factors_(tables_of(state, routed, Target::kGate, Target::kUp, Target::kDown)),
       shared_factors_(shared_factors),
       hooks_(options.hooks) {
-  if ((options.adapters_as_hooks || choice_.registered()) && context.pool.capacity() > 0) hook_adapters_in();
+  if ((options.adapters_as_hooks || choice_.registered()) && state.pool.capacity() > 0) hook_adapters_in();
   runner_ = choice_.backend->prepare(problem_);
   if (runner_ == nullptr) fail(ErrorCode::kUnsupported, "the back end '{}' prepared no runner", choice_.name);
-  if (shards_adapters(context, routed)) {
-    runner_ = with_sharded_adapters(std::move(runner_), problem_, context, std::bind_front(&Stage::add_lora, this));
+  if (shards_adapters(state, routed)) {
+    runner_ =
+        with_sharded_adapters(std::move(runner_), problem_, state, std::bind_front(&AdaptedRunner::add_lora, this));
   }
 }
 
-void Stage::hook_adapters_in() {
+void AdaptedRunner::hook_adapters_in() {
   problem_ = with_adapters_as_hooks(problem_);
   fuses_adapters_ = false;
   hooks_.after_gate_up = [this, next = std::move(hooks_.after_gate_up)](const HookCall& call) {
@@ -96,9 +98,9 @@ void Stage::hook_adapters_in() {
   };
 }
 
-void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
-                     bool weighted) const {
-  const SlotLookup slots = context_.pool.lookup(call.batch);
+void AdaptedRunner::add_lora(const HookCall& call, const Factors* factors, const TensorView& input,
+                             const TensorView& values, bool weighted) const {
+  const SlotLookup slots = state_.pool.lookup(call.batch);
   if (factors == nullptr || !slots.any()) return;
   choice_.builtin->add_lora({
       .input = input,
@@ -107,20 +109,20 @@ void Stage::add_lora(const HookCall& call, const Factors* factors, const TensorV
       .experts = call.shared ? ExpertLookup() : ExpertLookup(call.batch, problem_.routed.experts()),
       .slots = slots,
       .factors = factors,
-      .factor_dtype = context_.pool.rules().dtype,
-      .threads = context_.threads,
-      .faults = context_.faults(),
+      .factor_dtype = state_.pool.rules().dtype,
+      .threads = state_.threads,
+      .faults = state_.faults(),
       .stream = call.stream,
   });
 }
 
-void Stage::weights_changed(Stream stream) const {
+void AdaptedRunner::weights_changed(Stream stream) const {
   check_orders("routed", problem_.routed, stream);
   check_orders("shared", problem_.shared, stream);
   runner_->weights_changed(stream);
 }
 
-void Stage::release_quantized_weights(std::vector<const void*>& released) {
+void AdaptedRunner::release_quantized_weights(std::vector<const void*>& released) {
   if (!problem_.quantized() || !runner_->release_quantized_weights()) return;
   for (ExpertWeights* weights : {&problem_.routed, &problem_.shared}) {
     for (Projection* projection : {&weights->gate, &weights->up, &weights->down}) {
@@ -130,41 +132,41 @@ void Stage::release_quantized_weights(std::vector<const void*>& released) {
 }
 
 // The fast back ends read FP8 themselves, but their hooks on the host do not.
-bool Stage::widens(BatchForm form) const {
-  return form.fp8_input && context_.on_host() && (problem_.hooked || choice_.backend.get() != &cpu_backend());
+bool AdaptedRunner::widens(BatchForm form) const {
+  return form.fp8_input && state_.on_host() && (problem_.hooked || choice_.backend.get() != &cpu_backend());
 }
 
-std::int64_t Stage::input_width() const {
+std::int64_t AdaptedRunner::input_width() const {
   return (problem_.routed.defined() ? problem_.routed : problem_.shared).hidden();
 }
 
-std::size_t Stage::workspace_bytes(std::int64_t tokens, BatchForm form) const {
+std::size_t AdaptedRunner::workspace_bytes(std::int64_t tokens, BatchForm form) const {
   if (!form.slabs)
     return (widens(form) ? widened_input_bytes(tokens, input_width()) : 0) + runner_->workspace_bytes(tokens);
   const std::optional<std::size_t> bytes = widens(form) ? std::nullopt : runner_->slab_workspace_bytes(tokens);
   return bytes ? *bytes : chunk_bytes(tokens, form);
 }
 
-std::size_t Stage::chunk_bytes(std::int64_t tokens, BatchForm form) const {
+std::size_t AdaptedRunner::chunk_bytes(std::int64_t tokens, BatchForm form) const {
   Arena arena;
   take_expanded_ids(arena, tokens, problem_.config.top_k, input_width(), form.slabs);
   return arena.used() + workspace_bytes(tokens, {.fp8_input = form.fp8_input});
 }
 
-std::size_t Stage::capped_workspace_bytes(std::int64_t tokens, BatchForm form, std::size_t besides) const {
+std::size_t AdaptedRunner::capped_workspace_bytes(std::int64_t tokens, BatchForm form, std::size_t besides) const {
   const std::size_t whole = workspace_bytes(tokens, form);
-  const std::size_t cap = context_.max_workspace_bytes / Arena::kAlignment * Arena::kAlignment;
-  if (context_.max_workspace_bytes == 0 || with_room_to_align(besides + whole) <= cap) return whole;
+  const std::size_t cap = state_.max_workspace_bytes / Arena::kAlignment * Arena::kAlignment;
+  if (state_.max_workspace_bytes == 0 || with_room_to_align(besides + whole) <= cap) return whole;
   const std::size_t least =
       round_up(with_room_to_align(besides + std::min(whole, chunk_bytes(1, form))), Arena::kAlignment);
   if (least > cap) {
     fail(ErrorCode::kInvalidArgument, "max_workspace_bytes: it is {}, and even in chunks {} tokens need {}",
-         context_.max_workspace_bytes, tokens, least);
+         state_.max_workspace_bytes, tokens, least);
   }
   return cap - besides - Arena::kAlignment;
 }
 
-void Stage::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {
+void AdaptedRunner::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {
   const std::int64_t tokens = batch.input.shape[0];
   const BatchForm form{.slabs = batch.slab_counts.defined(), .fp8_input = batch.input_scales.defined()};
   const bool readable = !form.slabs || (!widens(form) && runner_->slab_workspace_bytes(1).has_value());
@@ -175,8 +177,8 @@ void Stage::run(const Batch& batch, Workspace workspace, Stream stream, const Te
   }
 }
 
-void Stage::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                          const TensorView& addend) const {
+void AdaptedRunner::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                                  const TensorView& addend) const {
   const std::int64_t tokens = batch.input.shape[0];
   const auto bytes_for = [&](std::int64_t length) { return chunk_bytes(length, form); };
   const std::int64_t length = chunk_length(tokens, workspace.bytes, bytes_for);
@@ -190,25 +192,25 @@ void Stage::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspac
     ExpandedIds expanded = take_expanded_ids(arena, length, problem_.config.top_k, input_width(), form.slabs);
     const Batch piece = chunk_of(batch, chunk, problem_.routed.experts(), expanded);
     if (form.slabs || expanded.adapter_ids != nullptr) {
-      choice_.builtin->expand_ids(expanded, problem_.device, context_.faults(), stream);
+      choice_.builtin->expand_ids(expanded, problem_.device, state_.faults(), stream);
     }
     run_whole(piece, form, after(workspace, arena.used()), stream, chunk.of(addend));
   }
 }
 
-void Stage::run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                      const TensorView& addend) const {
+void AdaptedRunner::run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
+                              const TensorView& addend) const {
   if (widens(form)) {
     const std::size_t bytes = widened_input_bytes(batch.input.shape[0], input_width());
     return run_whole(with_widened_input(batch, workspace.data), {.slabs = form.slabs}, after(workspace, bytes), stream,
                      addend);
   }
-  Fused fused{.addend = addend, .faults = context_.faults(), .masked = form.slabs};
+  Fused fused{.addend = addend, .faults = state_.faults(), .masked = form.slabs};
   if (fuses_adapters_) {
-    fused.slots = context_.pool.lookup(batch);
+    fused.slots = state_.pool.lookup(batch);
     fused.routed = routed_factors_;
     fused.shared = shared_factors_;
-    fused.mean_rank = context_.pool.mean_rank();
+    fused.mean_rank = state_.pool.mean_rank();
   }
   runner_->run({.batch = batch, .hooks = hooks_, .workspace = workspace, .stream = stream, .fused = fused});
 }

@@ -20,15 +20,15 @@ struct BatchForm {
 };
 
 /// One runner, joined to its adapters and hooks.
-class Stage {
+class AdaptedRunner {
  public:
   /// Routed experts, a shared one, or both, on the back end that `options` asks for.
-  Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
-        const Options& options);
+  AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
+                const ExpertWeights& shared, const Options& options);
   /// A linear map with the adapters of `target`, on the built-in back end `backend`.
-  Stage(const Context& context, const Projection& projection, Target target, const std::string& backend);
-  Stage(const Stage&) = delete;
-  Stage& operator=(const Stage&) = delete;
+  AdaptedRunner(const LayerState& state, const Projection& projection, Target target, const std::string& backend);
+  AdaptedRunner(const AdaptedRunner&) = delete;
+  AdaptedRunner& operator=(const AdaptedRunner&) = delete;
 
   const Problem& problem() const { return problem_; }
   const BackendChoice& choice() const { return choice_; }
@@ -46,8 +46,8 @@ class Stage {
   void release_quantized_weights(std::vector<const void*>& released);
 
  private:
-  Stage(const Context& context, const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
-        const Options& options, const ExpertFactors& shared_factors);
+  AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
+                const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors);
 
   bool widens(BatchForm form) const;
   std::int64_t input_width() const;
@@ -61,7 +61,7 @@ class Stage {
   void add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
                 bool weighted) const;
 
-  const Context& context_;
+  const LayerState& state_;
   Problem problem_;
   BackendChoice choice_;
   ExpertFactors routed_factors_;

@@ -16,7 +16,7 @@ Cut factor_cut(const Options& options) {
   return {group->rank(), group->size()};
 }
 
-Context::Context(const LayerWeights& weights, const Options& options)
+LayerState::LayerState(const LayerWeights& weights, const Options& options)
     : threads(options.threads > 0 ? options.threads : cpu::usable_threads()),
       max_sms(options.max_sms),
       max_workspace_bytes(options.max_workspace_bytes),
@@ -31,7 +31,7 @@ Context::Context(const LayerWeights& weights, const Options& options)
 }
 
 // The caller may free its weights next, and the next layer takes over the fault flags.
-Context::~Context() {
+LayerState::~LayerState() {
   try {
     forwards.drain();
   } catch (const Error&) {
@@ -39,7 +39,7 @@ Context::~Context() {
   }
 }
 
-std::uint32_t Context::take_faults(Stream stream) {
+std::uint32_t LayerState::take_faults(Stream stream) {
   const Runtime& runtime = runtime_of(device());
   if (runtime.is_capturing(stream)) {
     fail(ErrorCode::kInvalidArgument, "take_faults waits for the stream, which a CUDA graph's capture forbids");
@@ -53,13 +53,13 @@ std::uint32_t Context::take_faults(Stream stream) {
   return faults_->take();
 }
 
-void Context::throw_faults() const {
+void LayerState::throw_faults() const {
   if (pool.holdings != nullptr) return;
   const std::string fault = take_earlier_fault();
   if (!fault.empty()) fail(ErrorCode::kInvalidArgument, "{}. This call has not run", fault);
 }
 
-std::string Context::take_earlier_fault() const {
+std::string LayerState::take_earlier_fault() const {
   std::string spoiled = pool.holdings != nullptr ? pool.holdings->peers().take_spoiled() : std::string();
   const std::uint32_t bits = spoiled.empty() && !on_host() ? faults_->take() : 0;
   if (bits == 0) return spoiled;

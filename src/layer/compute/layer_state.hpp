@@ -11,12 +11,12 @@ namespace moiety {
 /// How adapters are fully sharded; it does not divide if they are not.
 Cut factor_cut(const Options& options);
 
-/// What the stages of one layer share.
-class Context {
+/// What the runners of one layer share.
+class LayerState {
  public:
   /// Both are already checked.
-  Context(const LayerWeights& weights, const Options& options);
-  ~Context();
+  LayerState(const LayerWeights& weights, const Options& options);
+  ~LayerState();
 
   Device device() const { return pool.rules().device; }
   /// Whether the host can read a call's ids. Where it cannot, kernels report bad ones through `faults`.

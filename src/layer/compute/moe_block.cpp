@@ -34,40 +34,40 @@ void copy_if_elsewhere(const TensorView& to, const TensorView& from, Stream stre
 
 }  // namespace
 
-Block::Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
+MoeBlock::MoeBlock(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
     : config(config),
       weights(weights),
-      context(weights, options),
-      expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], context.device())),
-      experts_(context, config.experts, weights.routed,
+      state(weights, options),
+      expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], state.device())),
+      experts_(state, config.experts, weights.routed,
                shared_runs_apart(weights, options.parallel) ? ExpertWeights() : weights.shared, options),
-      stages_{&experts_} {
+      runners_{&experts_} {
   const BuiltinBackend& builtin = *experts_.choice().builtin;
   if (is_latent(weights)) {
-    stages_.push_back(&latent_in_.emplace(context, weights.latent_in, Target::kLatentIn, builtin.name()));
-    stages_.push_back(&latent_out_.emplace(context, weights.latent_out, Target::kLatentOut, builtin.name()));
+    runners_.push_back(&latent_in_.emplace(state, weights.latent_in, Target::kLatentIn, builtin.name()));
+    runners_.push_back(&latent_out_.emplace(state, weights.latent_out, Target::kLatentOut, builtin.name()));
   }
   if (shared_runs_apart(weights, options.parallel) && weights.shared.defined()) {
     Options on_builtin = options;
     on_builtin.backend = builtin.name();
     const ExpertsConfig shared_only{.activation = config.experts.activation};
-    stages_.push_back(&shared_.emplace(context, shared_only, ExpertWeights(), weights.shared, on_builtin));
+    runners_.push_back(&shared_.emplace(state, shared_only, ExpertWeights(), weights.shared, on_builtin));
   }
   router_ = builtin.prepare_router({
-      .device = context.device(),
+      .device = state.device(),
       .config = config.router,
       .weights = weights.router,
       .top_k = config.experts.top_k,
-      .threads = context.threads,
+      .threads = state.threads,
       .max_adapters = options.max_adapters,
       .max_rank = options.max_adapters > 0 ? options.max_rank : 0,
       .adapter_dtype = weights.routed.dtype(),
   });
 }
 
-Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
+MoeBlock::Scratch MoeBlock::take_scratch(Arena& arena, std::int64_t tokens) const {
   const auto take = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
-    TensorView view = TensorView::contiguous(nullptr, dtype, context.device(), shape);
+    TensorView view = TensorView::contiguous(nullptr, dtype, state.device(), shape);
     view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
     return view;
   };
@@ -82,37 +82,37 @@ Block::Scratch Block::take_scratch(Arena& arena, std::int64_t tokens) const {
   return scratch;
 }
 
-Block::Scratch Block::lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const {
+MoeBlock::Scratch MoeBlock::lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const {
   Arena arena(memory);
   Scratch scratch = take_scratch(arena, tokens);
   if (in_chunks) scratch.expanded = take_expanded_ids(arena, tokens, config.experts.top_k, hidden(), false);
-  std::size_t stage_bytes = 0;
-  for (const Stage* stage : stages_) {
+  std::size_t runner_bytes = 0;
+  for (const AdaptedRunner* runner : runners_) {
     if (reach == Reach::kRouter) break;
-    stage_bytes = std::max(stage_bytes, stage->capped_workspace_bytes(tokens, {}, arena.used()));
+    runner_bytes = std::max(runner_bytes, runner->capped_workspace_bytes(tokens, {}, arena.used()));
   }
-  scratch.stage = take_bytes(arena, stage_bytes);
+  scratch.runner = take_bytes(arena, runner_bytes);
   scratch.bytes = arena.used();
   return scratch;
 }
 
-std::int64_t Block::tokens_routed_at_once(std::int64_t tokens) const {
+std::int64_t MoeBlock::tokens_routed_at_once(std::int64_t tokens) const {
   const auto bytes_for = [&](std::int64_t length) {
     Arena arena;
     take_scratch(arena, length);
     return arena.used();
   };
-  const std::size_t room = context.max_workspace_bytes / 2;
-  return context.max_workspace_bytes == 0 || bytes_for(tokens) <= room ? tokens : chunk_length(tokens, room, bytes_for);
+  const std::size_t room = state.max_workspace_bytes / 2;
+  return state.max_workspace_bytes == 0 || bytes_for(tokens) <= room ? tokens : chunk_length(tokens, room, bytes_for);
 }
 
 template <class Run>
-void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream stream, Reach reach, Run run) const {
+void MoeBlock::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream stream, Reach reach, Run run) const {
   const std::int64_t tokens = batch.input.shape[0];
   const std::int64_t length = tokens_routed_at_once(tokens);
   void* memory = align_workspace(workspace, lay_out(nullptr, length, length < tokens, reach).bytes, tokens).data;
-  const SwapLock::Reading no_swaps(context.forwards, stream);
-  context.throw_faults();
+  const SwapLock::Reading no_swaps(state.forwards, stream);
+  state.throw_faults();
   if (length == tokens) return run(batch, lay_out(memory, tokens, false, reach));
 
   check_ids(batch);  // before anything is written
@@ -122,7 +122,7 @@ void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream 
     Scratch scratch = lay_out(memory, chunk.tokens, true, reach);
     const Batch piece = chunk_of(whole, chunk, 0, scratch.expanded);
     if (scratch.expanded.adapter_ids != nullptr) {
-      experts_.choice().builtin->expand_ids(scratch.expanded, context.device(), context.faults(), stream);
+      experts_.choice().builtin->expand_ids(scratch.expanded, state.device(), state.faults(), stream);
     }
     run({.input = piece.input,
          .adapters = piece.adapters,
@@ -134,19 +134,19 @@ void Block::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stream 
   }
 }
 
-std::size_t Block::workspace_bytes(std::int64_t tokens) const {
+std::size_t MoeBlock::workspace_bytes(std::int64_t tokens) const {
   check_tokens(tokens, config.experts.top_k);
   if (tokens == 0) return 0;
   const std::int64_t length = tokens_routed_at_once(tokens);
   const std::size_t bytes = with_room_to_align(lay_out(nullptr, length, length < tokens, Reach::kExperts).bytes);
   // A shorter batch may have longer chunks.
-  return length < tokens ? context.max_workspace_bytes : bytes;
+  return length < tokens ? state.max_workspace_bytes : bytes;
 }
 
-void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
+void MoeBlock::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
   checks.adapters(batch.adapters);
   checks.record(batch.record);
-  check_optional("router_logits", batch.router_logits, Holds::kFloats, context.device(),
+  check_optional("router_logits", batch.router_logits, Holds::kFloats, state.device(),
                  {checks.tokens(), weights.router.weight.shape[0]});
   if (!given(batch.replay)) return;
   checks.routing("replay", batch.replay);
@@ -155,21 +155,21 @@ void Block::check_routing(const LayerBatch& batch, const CallChecks& checks) con
   }
 }
 
-void Block::check_forward(const LayerBatch& batch) const {
-  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+void MoeBlock::check_forward(const LayerBatch& batch) const {
+  const CallChecks checks(batch.input, state.device(), hidden(), config.experts);
   checks.output(batch.output);
   if (!batch.token_counts.empty()) fail(ErrorCode::kInvalidArgument, "token_counts: they are for a reduce-scatter");
   check_routing(batch, checks);
 }
 
-void Block::check_ids(const LayerBatch& batch) const {
-  if (!context.on_host()) return;
-  check_adapter_ids(context.pool.lookup(batch), batch.input.shape[0]);
+void MoeBlock::check_ids(const LayerBatch& batch) const {
+  if (!state.on_host()) return;
+  check_adapter_ids(state.pool.lookup(batch), batch.input.shape[0]);
   check_expert_ids("replay", {{.routing = batch.replay}, weights.router.weight.shape[0]}, config.experts.top_k);
 }
 
-Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
-                            Stream stream) const {
+Routing MoeBlock::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
+                               Stream stream) const {
   const Routing& record = batch.record;
   const bool replayed = given(batch.replay);
   Routing routing = replayed ? batch.replay : scratch.routing;
@@ -183,10 +183,10 @@ Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, con
         .logits = batch.router_logits,
         .routing = replayed ? Routing() : routing,
         .shared_weights = shared_weights,
-        .slots = context.pool.lookup(batch),
-        .router_factors = context.pool.table(Target::kRouter),
-        .shared_gate_factors = context.pool.table(Target::kSharedExpertGate),
-        .faults = context.faults(),
+        .slots = state.pool.lookup(batch),
+        .router_factors = state.pool.table(Target::kRouter),
+        .shared_gate_factors = state.pool.table(Target::kSharedExpertGate),
+        .faults = state.faults(),
         .workspace = scratch.router,
         .stream = stream,
     });
@@ -196,8 +196,8 @@ Routing Block::find_routing(const LayerBatch& batch, const Scratch& scratch, con
   return routing;
 }
 
-void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
-  const CallChecks checks(batch.input, context.device(), hidden(), config.experts);
+void MoeBlock::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+  const CallChecks checks(batch.input, state.device(), hidden(), config.experts);
   check_routing(batch, checks);
   if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
   if (checks.tokens() == 0) return;
@@ -207,14 +207,14 @@ void Block::route(const LayerBatch& batch, Workspace workspace, Stream stream) c
   });
 }
 
-void Block::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+void MoeBlock::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
   if (batch.input.shape[0] == 0) return;
   for_each_chunk(batch, workspace, stream, Reach::kExperts, [&](const LayerBatch& chunk, const Scratch& scratch) {
     run_experts(routed_batch(chunk, scratch, stream), scratch, stream);
   });
 }
 
-Batch Block::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {
+Batch MoeBlock::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {
   check_ids(batch);
   const bool empty = batch.input.shape[0] == 0;
   return {.input = batch.input,
@@ -225,46 +225,46 @@ Batch Block::routed_batch(const LayerBatch& batch, const Scratch& scratch, Strea
           .shared_weights = scratch.shared_weights};
 }
 
-void Block::run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const {
-  if (!latent_in_) return experts_.run(batch, scratch.stage, stream);
+void MoeBlock::run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const {
+  if (!latent_in_) return experts_.run(batch, scratch.runner, stream);
   const Chunk tokens{0, batch.input.shape[0]};
-  run_latent_chain(batch,
-                   {.latent = tokens.of(scratch.latent), .carried = tokens.of(scratch.carried), .stage = scratch.stage},
-                   stream);
+  run_latent_chain(
+      batch, {.latent = tokens.of(scratch.latent), .carried = tokens.of(scratch.carried), .runner = scratch.runner},
+      stream);
 }
 
-void Block::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
+void MoeBlock::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
   const auto step = [&](const TensorView& input, const TensorView& output) {
     return Batch{.input = input, .adapters = batch.adapters, .output = output};
   };
-  latent_in_->run(step(batch.input, scratch.latent), scratch.stage, stream);
+  latent_in_->run(step(batch.input, scratch.latent), scratch.runner, stream);
 
   Batch routed = step(scratch.latent, scratch.latent);
   routed.routing = batch.routing;
   routed.expert_map = batch.expert_map;
   routed.expected_pairs = batch.expected_pairs;
-  experts_.run(routed, scratch.stage, stream);
+  experts_.run(routed, scratch.runner, stream);
 
-  latent_out_->run(step(scratch.latent, shared_ ? scratch.carried : batch.output), scratch.stage, stream);
+  latent_out_->run(step(scratch.latent, shared_ ? scratch.carried : batch.output), scratch.runner, stream);
   if (!shared_) return;
   Batch shared = step(batch.input, batch.output);
   shared.shared_weights = batch.shared_weights;
-  shared_->run(shared, scratch.stage, stream, scratch.carried);
+  shared_->run(shared, scratch.runner, stream, scratch.carried);
 }
 
-void Block::update_weights(std::span<const Transfer> transfers, Stream stream, bool counts) {
-  const SwapLock::Changing between_forwards(context.forwards, stream);
+void MoeBlock::update_weights(std::span<const Transfer> transfers, Stream stream, bool counts) {
+  const SwapLock::Changing between_forwards(state.forwards, stream);
   // A registered back end may need the forking thread, so a fork waits only for the copy.
   std::shared_lock no_forks = hold_back_forks();
   for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
   if (experts_.choice().registered()) no_forks.unlock();
-  for (const Stage* stage : stages_) stage->weights_changed(stream);
-  if (counts && context.pool.holdings != nullptr) context.pool.holdings->weights_changed(stream);
+  for (const AdaptedRunner* runner : runners_) runner->weights_changed(stream);
+  if (counts && state.pool.holdings != nullptr) state.pool.holdings->weights_changed(stream);
 }
 
-void Block::release_repacked(std::vector<Tensor>& storage) {
+void MoeBlock::release_repacked(std::vector<Tensor>& storage) {
   std::vector<const void*> released;
-  for (Stage* stage : stages_) stage->release_quantized_weights(released);
+  for (AdaptedRunner* runner : runners_) runner->release_quantized_weights(released);
   const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
   for (Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down, &weights.shared.gate,
                                  &weights.shared.up, &weights.shared.down, &weights.latent_in, &weights.latent_out}) {
@@ -275,9 +275,9 @@ void Block::release_repacked(std::vector<Tensor>& storage) {
   std::erase_if(storage, is_released);
 }
 
-std::size_t Block::copied_bytes() const {
+std::size_t MoeBlock::copied_bytes() const {
   std::size_t sum = 0;
-  for (const Stage* stage : stages_) sum += stage->runner().copied_bytes();
+  for (const AdaptedRunner* runner : runners_) sum += runner->runner().copied_bytes();
   return sum;
 }
 

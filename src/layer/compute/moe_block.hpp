@@ -10,12 +10,12 @@
 
 namespace moiety {
 
-/// What a `Layer` computes: the router, then the experts. A latent layer's experts are a chain of stages: into the
+/// What a `Layer` computes: the router, then the experts. A latent layer's experts are a chain of runners: into the
 /// latent size, the routed experts, out of it, and the shared expert, which adds that result to its own.
-class Block {
+class MoeBlock {
  public:
   /// The arguments are already checked.
-  Block(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options);
+  MoeBlock(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options);
 
   std::size_t workspace_bytes(std::int64_t tokens) const;
   void check_forward(const LayerBatch& batch) const;
@@ -30,11 +30,11 @@ class Block {
 
   const std::string& backend() const { return experts_.choice().name; }
   std::size_t copied_bytes() const;
-  std::size_t bytes() const { return context.bytes() + expert_map_.bytes() + copied_bytes(); }
+  std::size_t bytes() const { return state.bytes() + expert_map_.bytes() + copied_bytes(); }
 
   const LayerConfig config;
   LayerWeights weights;
-  Context context;
+  LayerState state;
 
  private:
   friend class ParallelBlock;
@@ -49,13 +49,13 @@ class Block {
     TensorView latent;   // [T, D]: the routed experts' input, then their output
     TensorView carried;  // [T, H]: of the routed experts and a separate shared one, the result that the other adds
     Workspace router;
-    Workspace stage;
+    Workspace runner;
     ExpandedIds expanded;  // where a batch is routed in chunks
     std::size_t bytes = 0;
   };
 
   std::int64_t hidden() const { return weights.router.weight.shape[1]; }
-  /// All but `stage`.
+  /// All but `runner`.
   Scratch take_scratch(Arena& arena, std::int64_t tokens) const;
   Scratch lay_out(void* memory, std::int64_t tokens, bool in_chunks, Reach reach) const;
   /// All of them, unless `take_scratch` would take over half of `max_workspace_bytes`.
@@ -74,11 +74,12 @@ class Block {
   void run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const;
 
   Tensor expert_map_;
-  Stage experts_;
-  std::optional<Stage> latent_in_;
-  std::optional<Stage> latent_out_;
-  std::optional<Stage> shared_;  // of a latent layer, or where tokens leave the rank; otherwise `experts_` runs it
-  std::vector<Stage*> stages_;
+  AdaptedRunner experts_;
+  std::optional<AdaptedRunner> latent_in_;
+  std::optional<AdaptedRunner> latent_out_;
+  std::optional<AdaptedRunner>
+      shared_;  // of a latent layer, or where tokens leave the rank; otherwise `experts_` runs it
+  std::vector<AdaptedRunner*> runners_;
   std::unique_ptr<Router> router_;
 };
 

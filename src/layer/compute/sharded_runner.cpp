@@ -30,27 +30,27 @@ void shake_hands(Handshake& handshake, Holdings& holdings, Header header, Stream
 
 class ShardedRunner final : public Runner {
  public:
-  ShardedRunner(std::unique_ptr<Runner> runner, const Problem& problem, const Context& context, AddLora add_lora)
+  ShardedRunner(std::unique_ptr<Runner> runner, const Problem& problem, const LayerState& state, AddLora add_lora)
       : runner_(std::move(runner)),
-        context_(context),
+        state_(state),
         add_lora_(std::move(add_lora)),
         config_(problem.config),
         first_(problem.routed.gated() ? Target::kGate : Target::kUp),
-        ranks_(context.pool.rules().max_rank),
+        ranks_(state.pool.rules().max_rank),
         has_shared_(problem.shared.defined()),
         local_experts_(problem.routed.experts()) {}
 
   std::size_t workspace_bytes(std::int64_t tokens) const override {
-    return Handshake::bytes(context_.adapter_group->size()) + shrunk_bytes(tokens) + runner_->workspace_bytes(tokens);
+    return Handshake::bytes(state_.adapter_group->size()) + shrunk_bytes(tokens) + runner_->workspace_bytes(tokens);
   }
 
   void run(const Call& call) const override {
-    Holdings& holdings = *context_.pool.holdings;
+    Holdings& holdings = *state_.pool.holdings;
     if (holdings.changes_are_collective()) return run_agreed(call, 0);  // a layer with groups has compared the call
     const Peers::Turn turn(holdings.peers(), true);
     Arena arena(call.workspace.data);
     const auto allocate = [&](std::size_t bytes) { return arena.take<std::byte>(bytes); };
-    Handshake handshake(holdings.peers(), allocate, call.stream, context_.threads);
+    Handshake handshake(holdings.peers(), allocate, call.stream, state_.threads);
     shake_hands(handshake, holdings, header_of(call.batch), call.stream, fingerprinting_of(call.batch));
     run_agreed(call, arena.used());
     handshake.spoil(call.batch.output);
@@ -64,7 +64,7 @@ class ShardedRunner final : public Runner {
   Header header_of(const Batch& batch) const {
     Header header;
     header[Topic::kTokens] = batch.input.shape[0];
-    header[Topic::kHasAdapterIds] = context_.pool.lookup(batch).any() ? 1 : 0;
+    header[Topic::kHasAdapterIds] = state_.pool.lookup(batch).any() ? 1 : 0;
     return header;
   }
 
@@ -74,7 +74,7 @@ class ShardedRunner final : public Runner {
             .experts = ExpertLookup(batch, local_experts_),
             .weights = Strided(batch.routing.weights),
             .shared_weights = Strided(batch.shared_weights),
-            .slots = context_.pool.lookup(batch),
+            .slots = state_.pool.lookup(batch),
             .tokens = static_cast<int>(batch.input.shape[0]),
             .top_k = config_.top_k,
             .skips_idle = !has_shared_};
@@ -105,7 +105,7 @@ class ShardedRunner final : public Runner {
     runner_->run({.batch = call.batch, .hooks = hooks, .workspace = rest, .stream = call.stream, .fused = call.fused});
   }
 
-  bool is_adapted(const HookCall& hook) const { return !hook.shared && context_.pool.lookup(hook.batch).any(); }
+  bool is_adapted(const HookCall& hook) const { return !hook.shared && state_.pool.lookup(hook.batch).any(); }
   int matrices() const { return first_ == Target::kGate ? 2 : 1; }
 
   std::size_t shrunk_bytes(std::int64_t tokens) const {
@@ -116,9 +116,9 @@ class ShardedRunner final : public Runner {
 
   // [count, T, k, max_rank]. Its size depends on no adapter, so a captured graph survives a swap.
   TensorView zeros(const HookCall& hook, void* memory, int count) const {
-    const TensorView shrunk = TensorView::contiguous(memory, DType::kF32, context_.device(),
+    const TensorView shrunk = TensorView::contiguous(memory, DType::kF32, state_.device(),
                                                      {count, hook.values.shape[0], config_.top_k, ranks_});
-    runtime_of(context_.device()).fill(memory, 0, shrunk.elements() * sizeof(float), hook.stream);
+    runtime_of(state_.device()).fill(memory, 0, shrunk.elements() * sizeof(float), hook.stream);
     return shrunk;
   }
 
@@ -126,11 +126,11 @@ class ShardedRunner final : public Runner {
   void add_gate_up(const HookCall& hook, void* memory) const {
     const TensorView shrunk = zeros(hook, memory, matrices());
     const TensorView input = hook.input.repeat(1, config_.top_k);
-    const auto halves = [&](int matrix) { return context_.pool.halves(matrix == 0 ? first_ : Target::kUp); };
+    const auto halves = [&](int matrix) { return state_.pool.halves(matrix == 0 ? first_ : Target::kUp); };
     for (int matrix = 0; matrix < matrices(); ++matrix) {
       add_lora_(hook, halves(matrix).shrink, input, shrunk.select(0, matrix), config_.weight_on_input);
     }
-    context_.adapter_group->all_reduce(shrunk, hook.stream);
+    state_.adapter_group->all_reduce(shrunk, hook.stream);
     const TensorView values = hook.values.split(2, matrices());
     for (int matrix = 0; matrix < matrices(); ++matrix) {
       add_lora_(hook, halves(matrix).expand, shrunk.select(0, matrix), values.select(2, matrix), false);
@@ -140,15 +140,15 @@ class ShardedRunner final : public Runner {
   // Each rank adds its own outputs only, so the sum of the ranks' outputs has every term once.
   void add_down(const HookCall& hook, void* memory) const {
     const TensorView shrunk = zeros(hook, memory, 1).select(0, 0);
-    const auto [shrink, expand] = context_.pool.halves(Target::kDown);
+    const auto [shrink, expand] = state_.pool.halves(Target::kDown);
     add_lora_(hook, shrink, hook.input, shrunk, false);
-    context_.adapter_group->all_reduce(shrunk, hook.stream);
-    const Range outputs = context_.pool.rules().sharding.of(hook.values.shape[2]);
+    state_.adapter_group->all_reduce(shrunk, hook.stream);
+    const Range outputs = state_.pool.rules().sharding.of(hook.values.shape[2]);
     add_lora_(hook, expand, shrunk, hook.values.slice(2, outputs.begin, outputs.count), false);
   }
 
   std::unique_ptr<Runner> runner_;
-  const Context& context_;
+  const LayerState& state_;
   AddLora add_lora_;
   ExpertsConfig config_;
   Target first_;
@@ -160,27 +160,27 @@ class ShardedRunner final : public Runner {
 }  // namespace
 
 std::unique_ptr<Runner> with_sharded_adapters(std::unique_ptr<Runner> runner, const Problem& problem,
-                                              const Context& context, AddLora add_lora) {
-  return std::make_unique<ShardedRunner>(std::move(runner), problem, context, std::move(add_lora));
+                                              const LayerState& state, AddLora add_lora) {
+  return std::make_unique<ShardedRunner>(std::move(runner), problem, state, std::move(add_lora));
 }
 
-void join_adapter_group(Context& context, int top_k, Fingerprint checkpoint) {
-  if (context.adapter_group == nullptr) return;
-  const auto peers = std::make_shared<Peers>(ParallelOptions{.tensor_group = context.adapter_group});
-  const bool gated = context.pool.table(Target::kGate) != nullptr;
-  peers->layout = mix(mix(top_k, context.pool.rules().max_rank), gated ? 2 : 1);
-  peers->layer = ++detail::GroupState::of(*context.adapter_group)->sliced_layers;
-  context.pool.holdings = std::make_unique<Holdings>(context.pool, peers, checkpoint);
+void join_adapter_group(LayerState& state, int top_k, Fingerprint checkpoint) {
+  if (state.adapter_group == nullptr) return;
+  const auto peers = std::make_shared<Peers>(ParallelOptions{.tensor_group = state.adapter_group});
+  const bool gated = state.pool.table(Target::kGate) != nullptr;
+  peers->layout = mix(mix(top_k, state.pool.rules().max_rank), gated ? 2 : 1);
+  peers->layer = ++detail::GroupState::of(*state.adapter_group)->sliced_layers;
+  state.pool.holdings = std::make_unique<Holdings>(state.pool, peers, checkpoint);
 }
 
-void forward_in_adapter_group(const Context& context, Stream stream, const std::function<void()>& forward) {
-  Holdings& holdings = *context.pool.holdings;
+void forward_in_adapter_group(const LayerState& state, Stream stream, const std::function<void()>& forward) {
+  Holdings& holdings = *state.pool.holdings;
   const Peers& peers = holdings.peers();
-  context.forwards.refuse_reentry();
+  state.forwards.refuse_reentry();
   const Peers::Turn turn(peers);
   peers.check();
   const bool captured = runtime_of(peers.device()).is_capturing(stream);
-  const std::string earlier_fault = captured ? std::string() : context.take_earlier_fault();
+  const std::string earlier_fault = captured ? std::string() : state.take_earlier_fault();
   holdings.call_announced = false;
   try {
     forward();

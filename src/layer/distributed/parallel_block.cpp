@@ -44,7 +44,7 @@ LayerOptions with_part_of_rank(LayerOptions options, const Peers& peers, const P
   return options;
 }
 
-ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
+ParallelBlock::ParallelBlock(MoeBlock& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
                              const LayerOptions& options, const std::string& source)
     : block_(block),
       peers_(peers),
@@ -54,9 +54,9 @@ ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, 
       capacity_(capacity_of(options.parallel)),
       assigns_(options.parallel.dispatcher != "standard" || placement.replicates() || halves_ > 1 ||
                has_fused_dispatch("standard", block.backend())),
-      replica_starts_(on_device(placement.replica_starts, block.context.device())),
-      owners_(on_device(placement.owners, block.context.device())),
-      expert_map_(on_device(placement.expert_map, block.context.device())),
+      replica_starts_(on_device(placement.replica_starts, block.state.device())),
+      owners_(on_device(placement.owners, block.state.device())),
+      expert_map_(on_device(placement.expert_map, block.state.device())),
       problem_{.group = options.parallel.expert_group,
                .options = options.parallel,
                .config = block.config.experts,
@@ -65,11 +65,11 @@ ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, 
                .owners = owners_,
                .expert_map = expert_map_,
                .local_experts = static_cast<int>(block.weights.routed.experts()),
-               .threads = block.context.threads,
-               .faults = block.context.faults()->first_word()} {
-  if (peers_->device() != block.context.device()) {
+               .threads = block.state.threads,
+               .faults = block.state.faults()->first_word()} {
+  if (peers_->device() != block.state.device()) {
     fail(ErrorCode::kInvalidArgument, "device: the layer is on {}, and its communicators on {}",
-         block.context.device().name(), peers_->device().name());
+         block.state.device().name(), peers_->device().name());
   }
   if (problem_.config.no_combine && (!same_tokens_ || options.parallel.reduction == Reduction::kReduceScatter)) {
     fail(ErrorCode::kUnsupported, "no_combine: it needs the dispatcher 'standard', without a reduce-scatter");
@@ -77,14 +77,14 @@ ParallelBlock::ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, 
   Claim claim = describe(options, placement);
   peers->layout = fingerprint_of(claim.everywhere);
   claim.everywhere += text("checkpoint and layer: router's fingerprint {:x}\n",
-                           fingerprint_of(block.weights.router.weight, block.context.threads));
+                           fingerprint_of(block.weights.router.weight, block.state.threads));
   claim.everywhere += source;
   problem_.fingerprint = static_cast<std::uint32_t>(fingerprint_of(claim.everywhere));
   problem_.options.capacity = ceil_div(capacity_, halves_);
   dispatcher_ = make_dispatcher(problem_, block.backend());
   workspace_bytes(1);  // throws if the capacity or the cap is impossible
-  std::unique_ptr<Holdings>& holdings = block.context.pool.holdings;
-  holdings = std::make_unique<Holdings>(block.context.pool, peers_, block.weights, placement, same_tokens_);
+  std::unique_ptr<Holdings>& holdings = block.state.pool.holdings;
+  holdings = std::make_unique<Holdings>(block.state.pool, peers_, block.weights, placement, same_tokens_);
   claim.state = holdings->state();
   peers_->agree(Step::kMaking, claim, {});
   peers->layer = meet();
@@ -125,7 +125,7 @@ Claim ParallelBlock::describe(const LayerOptions& options, const Placement& plac
   Claim claim;
   const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
   add("version", MOIETY_VERSION);
-  add("device", block_.context.on_host() ? "cpu" : "cuda");
+  add("device", block_.state.on_host() ? "cpu" : "cuda");
   add("ranks", text("{} expert by {} tensor", peers_->expert_ranks, peers_->tensor_ranks));
   add("dispatcher", parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block_.backend()) ? ", fused" : ""));
   add("capacity", capacity_);
@@ -176,13 +176,13 @@ DispatchNeeds ParallelBlock::needs(std::int64_t tokens) const {
   return needs;
 }
 
-std::size_t ParallelBlock::stage_bytes(std::int64_t tokens, const DispatchNeeds& needs) const {
+std::size_t ParallelBlock::runner_bytes(std::int64_t tokens, const DispatchNeeds& needs) const {
   const std::size_t besides = needs.workspace_bytes;
   std::size_t bytes = 0;
-  for (const Stage* stage : block_.stages_) {
-    const bool delivered = stage == &block_.experts_ && !same_tokens_;
+  for (const AdaptedRunner* runner : block_.runners_) {
+    const bool delivered = runner == &block_.experts_ && !same_tokens_;
     const std::int64_t rows = std::max<std::int64_t>(delivered ? needs.rows : tokens, 1);
-    bytes = std::max(bytes, stage->capped_workspace_bytes(rows, {.slabs = delivered && needs.slabs}, besides));
+    bytes = std::max(bytes, runner->capped_workspace_bytes(rows, {.slabs = delivered && needs.slabs}, besides));
   }
   return round_up(bytes, Arena::kAlignment);
 }
@@ -190,7 +190,7 @@ std::size_t ParallelBlock::stage_bytes(std::int64_t tokens, const DispatchNeeds&
 std::size_t ParallelBlock::workspace_bytes(std::int64_t tokens) const {
   check_tokens(tokens, problem_.config.top_k);
   const DispatchNeeds planned = needs(tokens);
-  return with_room_to_align(planned.workspace_bytes + stage_bytes(tokens, planned));
+  return with_room_to_align(planned.workspace_bytes + runner_bytes(tokens, planned));
 }
 
 void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
@@ -218,7 +218,7 @@ void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
 }
 
 void ParallelBlock::check_scatter(const LayerBatch& batch) const {
-  const CallChecks checks(batch.input, block_.context.device(), block_.hidden(), problem_.config);
+  const CallChecks checks(batch.input, block_.state.device(), block_.hidden(), problem_.config);
   block_.check_routing(batch, checks);
   const std::span counts = batch.token_counts;
   if (std::ssize(counts) != peers_->size()) {
@@ -234,16 +234,16 @@ void ParallelBlock::check_scatter(const LayerBatch& batch) const {
 }
 
 void ParallelBlock::check_delivered(const Batch& batch) const {
-  const Context& context = block_.context;
-  const CallChecks checks(batch.input, context.device(), problem_.hidden, problem_.config);
+  const LayerState& state = block_.state;
+  const CallChecks checks(batch.input, state.device(), problem_.hidden, problem_.config);
   checks.output(batch.output);
   checks.adapters(batch.adapters);
-  check_optional("shared_weights", batch.shared_weights, Holds::kFloats, context.device(), {checks.tokens()});
+  check_optional("shared_weights", batch.shared_weights, Holds::kFloats, state.device(), {checks.tokens()});
   batch.slab_counts.defined() ? checks.slabs(batch, problem_.local_experts) : checks.routing("routing", batch.routing);
-  if (!context.on_host()) return;
+  if (!state.on_host()) return;
   const ExpertLookup experts(batch, problem_.local_experts);
   check_expert_ids("routing", experts, problem_.config.top_k);
-  check_adapter_ids(context.pool.lookup(batch), checks.tokens(), experts);
+  check_adapter_ids(state.pool.lookup(batch), checks.tokens(), experts);
 }
 
 }  // namespace moiety

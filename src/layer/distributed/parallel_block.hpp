@@ -1,4 +1,4 @@
-// A `Block` that holds a rank's part of a layer, joined to the other ranks by a dispatcher.
+// A `MoeBlock` that holds a rank's part of a layer, joined to the other ranks by a dispatcher.
 #pragma once
 
 #include <memory>
@@ -15,7 +15,7 @@ class ParallelBlock {
  public:
   /// It ends with the ranks' agreement that they have made the same layer. `source` is lines of a claim, on where the
   /// weights are from.
-  ParallelBlock(Block& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
+  ParallelBlock(MoeBlock& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
                 const LayerOptions& options, const std::string& source);
 
   std::size_t workspace_bytes(std::int64_t tokens) const;
@@ -25,16 +25,16 @@ class ParallelBlock {
   friend class PendingCall::Impl;
 
   struct Scratch {
-    Block::Scratch block;
+    MoeBlock::Scratch block;
     std::int32_t* ids = nullptr;
     std::int32_t* adapter_ids = nullptr;
     std::int32_t* bad_tokens = nullptr;
   };
 
   Scratch take_scratch(const Allocate& allocate, std::int64_t tokens) const;
-  /// Its bytes are all but the stages' workspace, which under a cap depends on them.
+  /// Its bytes are all but the runners' workspace, which under a cap depends on them.
   DispatchNeeds needs(std::int64_t tokens) const;
-  std::size_t stage_bytes(std::int64_t tokens, const DispatchNeeds& needs) const;
+  std::size_t runner_bytes(std::int64_t tokens, const DispatchNeeds& needs) const;
   /// Whether nothing is transferred while the experts run, or before, so that a header may travel meanwhile.
   bool experts_transfer_nothing() const { return is_builtin_ && !problem_.options.fully_sharded_adapters; }
   bool combine_transfers() const {
@@ -52,7 +52,7 @@ class ParallelBlock {
   /// What a dispatcher delivers may come from a user's code, or name an adapter that only the sender has.
   void check_delivered(const Batch& batch) const;
 
-  const Block& block_;
+  const MoeBlock& block_;
   const std::shared_ptr<const Peers> peers_;
   const bool same_tokens_;
   const bool is_builtin_;

@@ -53,12 +53,12 @@ PendingCall::Impl::Impl(const ParallelBlock& parallel, Stream stream, bool whole
       peers_(*parallel.peers_),
       stream_(stream),
       whole_(whole),
-      captured_(runtime_of(block_.context.device()).is_capturing(stream)),
+      captured_(runtime_of(block_.state.device()).is_capturing(stream)),
       memory_(peers_.pool(), stream) {
-  block_.context.forwards.refuse_reentry();
+  block_.state.forwards.refuse_reentry();
   if (whole) whole_turn_.emplace(peers_);
   peers_.check();
-  if (!captured_) earlier_fault_ = block_.context.take_earlier_fault();
+  if (!captured_) earlier_fault_ = block_.state.take_earlier_fault();
 }
 
 // The other ranks wait for this one's part, and transfers may still use its memory.
@@ -77,7 +77,7 @@ void PendingCall::Impl::in_step(Next then, Work step) {
   const bool was_open = std::exchange(next_, Next::kNothing) != Next::kDispatch;
   if (was_open) --peers_.open_calls;
   try {
-    const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
+    const SwapLock::Reading no_swaps(block_.state.forwards, stream_);
     step();
   } catch (const SharedError&) {
     throw;
@@ -86,7 +86,7 @@ void PendingCall::Impl::in_step(Next then, Work step) {
     throw;
   }
   // Now, since the next step may be another call's.
-  if (block_.context.on_host() && block_.context.faults()->take() != 0) overflowed_ = true;
+  if (block_.state.on_host() && block_.state.faults()->take() != 0) overflowed_ = true;
   next_ = then;
   if (!was_open && !whole_) peers_.last_opened = number_;
   if (then != Next::kNothing) ++peers_.open_calls;
@@ -94,11 +94,11 @@ void PendingCall::Impl::in_step(Next then, Work step) {
 
 void PendingCall::Impl::take_memory(std::int64_t tokens) {
   const DispatchNeeds needs = with_.needs(tokens);
-  const std::size_t bytes = with_.stage_bytes(tokens, needs);
+  const std::size_t bytes = with_.runner_bytes(tokens, needs);
   scratch_ = with_.take_scratch(memory_.allocator(), tokens);
-  scratch_.block.stage = {memory_.take(bytes), bytes};
+  scratch_.block.runner = {memory_.take(bytes), bytes};
   planned_ = needs;
-  if (!handshake_) handshake_.emplace(peers_, memory_.allocator(), stream_, block_.context.threads);
+  if (!handshake_) handshake_.emplace(peers_, memory_.allocator(), stream_, block_.state.threads);
 }
 
 void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
@@ -108,7 +108,7 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
     memory_.use(align_workspace(workspace, with_.workspace_bytes(tokens) - Arena::kAlignment, tokens));
   }
   take_memory(tokens);
-  const SwapLock::Reading no_swaps(block_.context.forwards, stream_);
+  const SwapLock::Reading no_swaps(block_.state.forwards, stream_);
   if (!with_.same_tokens_) announce(tokens);  // which then travels while the router runs
   batch_ = block_.routed_batch(batch, scratch_.block, stream_);
   token_counts_.assign(batch.token_counts.begin(), batch.token_counts.end());
@@ -117,7 +117,7 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
 
 void PendingCall::Impl::announce(std::int64_t tokens) {
   if (announced_) return;
-  const AdapterPool::Impl& pool = block_.context.pool;
+  const AdapterPool::Impl& pool = block_.state.pool;
   if (!whole_ && peers_.open_calls > 0) number_ = peers_.last_opened + 1;
   must_read_verdict_ = !captured_ && with_.waits_for_host();
   Header header{.flags = must_read_verdict_ ? Header::kStops : Header::kCommitted};
@@ -199,7 +199,7 @@ void PendingCall::Impl::assign() {
   const std::int64_t tokens = batch_.input.shape[0];
   run_kernel(Assignment{.experts = ExpertLookup({.routing = batch_.routing}, block_.weights.router.weight.shape[0]),
                         .weights = Strided(batch_.routing.weights),
-                        .slots = block_.context.pool.lookup(batch_),
+                        .slots = block_.state.pool.lookup(batch_),
                         .replica_starts = static_cast<const std::int32_t*>(with_.replica_starts_.view().data),
                         .by_place = with_.same_tokens_,
                         .tokens = static_cast<int>(tokens),
@@ -207,12 +207,12 @@ void PendingCall::Impl::assign() {
                         .to_ids = scratch_.ids,
                         .to_adapter_ids = scratch_.adapter_ids,
                         .bad_tokens = scratch_.bad_tokens,
-                        .faults = block_.context.faults()},
+                        .faults = block_.state.faults()},
              launch_of(problem, stream_));
   const Device device = device_of(problem);
   batch_.routing.ids = TensorView::contiguous(scratch_.ids, DType::kI32, device, {tokens, problem.config.top_k});
   // Whether other ranks' tokens have adapters is not known here.
-  const bool may_have_adapters = block_.context.pool.capacity() > 0;
+  const bool may_have_adapters = block_.state.pool.capacity() > 0;
   batch_.adapters = {.ids = may_have_adapters
                                 ? TensorView::contiguous(scratch_.adapter_ids, DType::kI32, device, {tokens})
                                 : TensorView(),
@@ -252,11 +252,11 @@ void PendingCall::Impl::start_trips() {
   }
 }
 
-void PendingCall::Impl::run_own(const Stage& stage, const TensorView& input, const TensorView& output,
+void PendingCall::Impl::run_own(const AdaptedRunner& runner, const TensorView& input, const TensorView& output,
                                 const TensorView& shared_weights, const TensorView& addend) const {
   if (input.shape[0] == 0) return;
-  stage.run({.input = input, .adapters = batch_.adapters, .output = output, .shared_weights = shared_weights},
-            scratch_.block.stage, stream_, addend);
+  runner.run({.input = input, .adapters = batch_.adapters, .output = output, .shared_weights = shared_weights},
+             scratch_.block.runner, stream_, addend);
 }
 
 void PendingCall::Impl::run_shared() const {
@@ -278,9 +278,9 @@ void PendingCall::Impl::run_delivered(Batch batch) {
   }
   if (rows > planned_.rows || slabs != planned_.slabs) {
     const std::size_t bytes = block_.experts_.capped_workspace_bytes(rows, {.slabs = slabs});
-    if (bytes > scratch_.block.stage.bytes) scratch_.block.stage = {memory_.take(bytes), bytes};
+    if (bytes > scratch_.block.runner.bytes) scratch_.block.runner = {memory_.take(bytes), bytes};
   }
-  block_.experts_.run(batch, scratch_.block.stage, stream_);
+  block_.experts_.run(batch, scratch_.block.runner, stream_);
 }
 
 void PendingCall::Impl::run_experts() {

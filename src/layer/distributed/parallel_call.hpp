@@ -44,8 +44,8 @@ class PendingCall::Impl {
   void settle();
   void assign();
   void start_trips();
-  /// A stage without routed experts, on this rank's own tokens.
-  void run_own(const Stage& stage, const TensorView& input, const TensorView& output,
+  /// A runner without routed experts, on this rank's own tokens.
+  void run_own(const AdaptedRunner& runner, const TensorView& input, const TensorView& output,
                const TensorView& shared_weights = {}, const TensorView& addend = {}) const;
   void run_shared() const;
   void run_delivered(Batch batch);
@@ -53,7 +53,7 @@ class PendingCall::Impl {
   void spoil_output() const;
 
   const ParallelBlock& with_;
-  const Block& block_;
+  const MoeBlock& block_;
   const Peers& peers_;
   const Stream stream_;
   const bool whole_;
@@ -71,7 +71,7 @@ class PendingCall::Impl {
   std::string earlier_fault_;
   bool overflowed_ = false;
   ParallelBlock::Scratch scratch_;
-  DispatchNeeds planned_;  // what the stages' workspace is enough for
+  DispatchNeeds planned_;  // what the runners' workspace is enough for
   Batch batch_;            // routed
   std::vector<std::int64_t> token_counts_;
   std::array<std::unique_ptr<Trip>, 2> trips_;
