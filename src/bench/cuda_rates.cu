@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "backends/cuda/runtime/mma.cuh"
+#include "backends/cuda/arch/mma.cuh"
 #include "bench/cuda_support.cuh"
 #include "bench/timing.hpp"
 

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "backends/cuda/job_sizes.hpp"
+#include "backends/cuda/experts/grouped/work_sizes.hpp"
 #include "core/text.hpp"
 #include "cuda/scene.hpp"
 #include "support/variable.hpp"

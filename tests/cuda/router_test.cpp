@@ -1,5 +1,5 @@
 // The CUDA router against the reference's, without a layer around it.
-#include "backends/cuda/router/router.hpp"
+#include "backends/cuda/route/router.hpp"
 
 #include <algorithm>
 #include <limits>

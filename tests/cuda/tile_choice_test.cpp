@@ -1,6 +1,6 @@
 // Pins the tile shapes that the benchmark's standard suite gets on an H100. A wrong choice changes no result, so only
 // this test or a timing would show it. It needs no GPU.
-#include "backends/cuda/tile_choice.hpp"
+#include "backends/cuda/experts/grouped/tile_choice.hpp"
 
 #include <gmock/gmock.h>
 

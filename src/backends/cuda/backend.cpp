@@ -1,13 +1,13 @@
 #include "backends/backends.hpp"
+#include "backends/cuda/elementwise/expand_ids.hpp"
 #include "backends/cuda/launcher.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/lora/lora.hpp"
-#include "backends/cuda/packed/weights.hpp"
 #include "backends/cuda/plan/plan.hpp"
-#include "backends/cuda/router/router.hpp"
+#include "backends/cuda/route/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
-#include "backends/cuda/staged/expand_ids.hpp"
+#include "backends/cuda/weights/packed_weights.hpp"
 #include "core/text.hpp"
 
 namespace moiety {

@@ -4,10 +4,10 @@
 #include <climits>
 #include <utility>
 
-#include "backends/cuda/hopper/tensor_map.hpp"
-#include "backends/cuda/job_sizes.hpp"
+#include "backends/cuda/experts/grouped/work_sizes.hpp"
 #include "backends/cuda/layout.hpp"
 #include "backends/cuda/runtime/api.hpp"
+#include "backends/cuda/weights/tensor_map.hpp"
 
 namespace moiety::cuda {
 namespace {

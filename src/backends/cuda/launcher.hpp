@@ -2,10 +2,11 @@
 
 #include <optional>
 
-#include "backends/cuda/hopper/fp8_scales.hpp"
-#include "backends/cuda/packed/weights.hpp"
-#include "backends/cuda/plain_weights.hpp"
-#include "backends/cuda/tile_choice.hpp"
+#include "backends/cuda/experts/grouped/tile_choice.hpp"
+#include "backends/cuda/params/weight_maps.hpp"
+#include "backends/cuda/weights/fp8_scales.hpp"
+#include "backends/cuda/weights/packed_weights.hpp"
+#include "backends/cuda/weights/plain_weights.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {

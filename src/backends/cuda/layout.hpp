@@ -1,7 +1,7 @@
 // Where everything of one call lies in its workspace.
 #pragma once
 
-#include "backends/cuda/lone/launches.hpp"
+#include "backends/cuda/experts/gemv/launches.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {

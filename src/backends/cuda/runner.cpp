@@ -6,15 +6,15 @@
 #include <limits>
 
 #include "backends/cuda/combine/combine.hpp"
-#include "backends/cuda/job_sizes.hpp"
+#include "backends/cuda/elementwise/activate.hpp"
+#include "backends/cuda/elementwise/convert_input.hpp"
+#include "backends/cuda/elementwise/transform_input.hpp"
+#include "backends/cuda/experts/gemv/work_sizes.hpp"
+#include "backends/cuda/experts/grouped/work_sizes.hpp"
 #include "backends/cuda/launcher.hpp"
 #include "backends/cuda/layout.hpp"
-#include "backends/cuda/lone/sizes.hpp"
-#include "backends/cuda/packed/operands.hpp"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/api.hpp"
-#include "backends/cuda/staged/activate.hpp"
-#include "backends/cuda/staged/convert_input.hpp"
 #include "core/builtin.hpp"
 
 namespace moiety::cuda {

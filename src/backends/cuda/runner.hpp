@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "backends/cuda/tile_shapes.hpp"
+#include "backends/cuda/params/gpu.hpp"
 #include "moiety/backend.hpp"
 
 namespace moiety::cuda {

@@ -1,6 +1,6 @@
+#include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/combine/combine.hpp"
-#include "backends/cuda/runtime/rehearsal.cuh"
-#include "backends/cuda/runtime/warp.cuh"
+#include "backends/cuda/runtime/warm_icache.cuh"
 
 namespace moiety::cuda {
 namespace {

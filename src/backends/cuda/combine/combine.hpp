@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "backends/cuda/job.hpp"
-#include "backends/cuda/staged/live_rows.hpp"
+#include "backends/cuda/params/experts_params.hpp"
+#include "backends/cuda/params/live_rows.hpp"
 
 namespace moiety::cuda {
 

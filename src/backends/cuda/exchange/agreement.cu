@@ -1,9 +1,9 @@
 // Each of these kernels waits for the one before it first, since all that they read may come from it.
 #include <algorithm>
 
+#include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 #include "backends/cuda/runtime/memory.hpp"
-#include "backends/cuda/runtime/warp.cuh"
 #include "core/agreement.hpp"
 
 namespace moiety::cuda {

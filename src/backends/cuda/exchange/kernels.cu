@@ -1,8 +1,8 @@
 // Each thread moves pieces of eight values, and keeps several loads in flight.
 #include <cuda_fp8.h>
 
+#include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/runtime/warp.cuh"
 #include "backends/cuda/runtime/with_type.cuh"
 #include "core/exchange.hpp"
 

@@ -1,6 +1,6 @@
 #include "backends/cuda/lora/lora.hpp"
 #include "backends/cuda/lora/low_rank.cuh"
-#include "backends/cuda/runtime/checked_slots.cuh"
+#include "backends/cuda/params/checked_slots.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 
 namespace moiety::cuda {

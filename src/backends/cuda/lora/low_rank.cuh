@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/runtime/warp.cuh"
+#include "backends/cuda/arch/warp.cuh"
 #include "core/adapter_table.hpp"
 #include "moiety/config.hpp"
 

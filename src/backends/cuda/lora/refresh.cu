@@ -1,6 +1,6 @@
 // Copies followed adapters again. It writes factors, so it does not let the next kernel start early.
+#include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/runtime/warp.cuh"
 #include "core/refresh.hpp"
 
 namespace moiety {

@@ -1,8 +1,8 @@
 // What the long plan and the short plan both read and write.
 #pragma once
 
-#include "backends/cuda/job.hpp"
-#include "backends/cuda/runtime/checked_slots.cuh"
+#include "backends/cuda/params/checked_slots.cuh"
+#include "backends/cuda/params/experts_params.hpp"
 
 namespace moiety::cuda {
 

@@ -1,7 +1,7 @@
 // The plan sorts each bank's pairs by (expert, adapter), and cuts them into tiles, strips and shrinks.
 #pragma once
 
-#include "backends/cuda/job.hpp"
+#include "backends/cuda/params/experts_params.hpp"
 
 namespace moiety::cuda {
 

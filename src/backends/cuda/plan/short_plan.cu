@@ -3,8 +3,8 @@
 
 #include "backends/cuda/plan/entries.cuh"
 #include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/runtime/carveout.cuh"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/runtime/neighbours.cuh"
 
 namespace moiety::cuda {
 namespace {

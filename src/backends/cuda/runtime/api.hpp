@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "backends/cuda/architectures.hpp"
+#include "backends/cuda/runtime/architectures.hpp"
 #include "moiety/device.hpp"
 
 namespace moiety::cuda {

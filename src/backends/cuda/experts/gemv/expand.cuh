@@ -1,0 +1,131 @@
+// From the base product's sums to a product's results: the adapter's expand, then the scale and the bias.
+#pragma once
+
+#include "backends/cuda/arch/mma.cuh"
+#include "backends/cuda/arch/sm80.cuh"
+#include "backends/cuda/experts/gemv/handoff.cuh"
+#include "backends/cuda/experts/gemv/routing.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kExpandRows = 32;  // of weights, for each warp: two multiplies of sixteen
+
+/// A warp's rows of one pair.
+///
+/// A thread holds two halves of each sixteen rows (see SixteenTokens). Even columns of the multiply take the first
+/// half's shrunk vector, and odd ones the second's, so gate and up need only one multiply.
+template <DType Type>
+class Expand {
+ public:
+  __device__ __forceinline__ Expand(const Job& job, const LoneMail& mail, Phase phase, LonePair pair, int expert,
+                                    const LoneAdapter& adapter, float scale, int first_row)
+      : product_(job.banks[pair.bank].products[phase]),
+        first_row_(first_row),
+        scale_(scale),
+        base_sums_(mail.sums[phase].of(pair.index) + first_row + lane_index() / 4),
+        shrunk_(mail.shrunk[phase].of(pair.index) + lane_index() % 4 * 2) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Strided& bias = product_.bias[matrix_of(half)];
+      biases_[half] = bias && feature(half) < product_.features ? bias.value(expert, feature(half)) : 0;
+    }
+    if (adapter.slot >= 0) find_factors(job, expert, adapter);
+    load_b();
+  }
+
+  /// Of this thread's results.
+  __device__ __forceinline__ int feature(int half) const { return feature_in(lane_index() % 4 / 2, half); }
+
+  /// Both halves. Lanes 2i and 2i + 1 get the same. Unless it is `live`, it only rehearses.
+  __device__ __forceinline__ float2 finish(bool live) {
+    float sums[2][4] = {};
+#pragma unroll 1
+    for (bool first = true;; first = false, next_strip()) {
+      const bool present = (lane_index() / 4 % 2 == 0 ? ranks_[0] : ranks_[1]) > 0;
+      uint2 shrunk;
+      collect([&] {
+        shrunk = live && present ? uint2{ptx::peek(shrunk_), ptx::peek(shrunk_ + 8)} : uint2{};
+        bool any_blank = false;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          float& sum = sums[i / 2][i % 2 * 3];
+          if (live && first) sum = __uint_as_float(ptx::peek(base_sums_ + i * 8));
+          any_blank |= __float_as_uint(sum) == kBlank;
+        }
+        return any_blank || has_blank_half({shrunk.x, shrunk.y});
+      });
+#pragma unroll
+      for (int sixteen = 0; sixteen < 2; ++sixteen) ptx::mma<Type>(sums[sixteen], ptx::as_operand(b_[sixteen]), shrunk);
+      if (!live || max(ranks_[0], ranks_[1]) <= kStripRanks) break;
+    }
+    const auto result = [&](int half) {
+      const auto own = [&](int i) { return lane_index() % 4 < 2 ? sums[0][i] : sums[1][i]; };
+      // As in a tile, an overflow in one matrix's shrink makes the other NaN, which no clamp hides.
+      return fmaf(fmaf(0, shrinks_twice_ ? own(1 + half) : 0, own(3 * half)), scale_, biases_[half]);
+    };
+    return {result(0), result(1)};
+  }
+
+ private:
+  __device__ __forceinline__ int matrix_of(int half) const { return product_.paired ? half : 0; }
+  __device__ __forceinline__ int feature_in(int sixteen, int half) const {
+    const int row = first_row_ + sixteen * 16;
+    return (product_.paired ? row / 2 : row + half * 8) + lane_index() / 4;
+  }
+
+  __device__ __forceinline__ void find_factors(const Job& job, int expert, const LoneAdapter& adapter) {
+    const auto& factors = adapter.factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ranks_[half] = job.slots.rank_of(adapter.slot, factors[half].rank);
+      const auto* b = static_cast<const std::uint16_t*>(factors[half].b) + expert * factors[half].b_expert_stride;
+#pragma unroll
+      for (int sixteen = 0; sixteen < 2; ++sixteen) {
+        // Rows past the last read the last again: their results are not stored.
+        const std::int64_t row = min(feature_in(sixteen, half), product_.features - 1);
+        b_rows_[sixteen][half] =
+            reinterpret_cast<const std::uint32_t*>(b + row * factors[half].b_row_stride) + lane_index() % 4;
+      }
+#pragma unroll 1
+      for (int rank = (1 + lane_index() % 4) * kStripRanks; rank < ranks_[half]; rank += 4 * kStripRanks) {
+        for (const auto& rows : b_rows_) prefetch_to_l2(rows[half] + rank / 2);
+      }
+    }
+    shrinks_twice_ = product_.paired && !shrinks_once(factors[0], factors[1]);
+    if (shrinks_twice_ && lane_index() / 4 % 2 == 1) shrunk_ += round_up(ranks_[0], kStripRanks);
+  }
+
+  __device__ __forceinline__ void next_strip() {
+    shrunk_ += kStripRanks;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      ranks_[half] -= kStripRanks;
+      for (auto& rows : b_rows_) rows[half] += kStripRanks / 2;
+    }
+    load_b();
+  }
+
+  __device__ __forceinline__ void load_b() {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int half = i % 2;
+      const int rank = i / 2 % 2 * 8;
+      const int left = ranks_[half] - rank - lane_index() % 4 * 2;
+      const std::uint32_t two = left > 0 ? __ldcg(b_rows_[i / 4][half] + rank / 2) : 0;
+      b_[i / 4][i % 4] = left > 1 ? two : two & 0xFFFF;
+    }
+  }
+
+  const Product& product_;
+  const int first_row_;
+  const float scale_;
+  const float* const base_sums_;
+  const std::uint16_t* shrunk_;
+  float biases_[2];
+  bool shrinks_twice_ = false;
+  int ranks_[2] = {};  // from the present strip on
+  const std::uint32_t* b_rows_[2][2] = {};
+  std::uint32_t b_[2][4];
+};
+
+}  // namespace moiety::cuda

@@ -1,0 +1,14 @@
+// How the products of one token are cut among teams. Results do not depend on it.
+#pragma once
+
+#include <optional>
+
+#include "backends/cuda/experts/gemv/launches.hpp"
+#include "backends/cuda/params/gpu.hpp"
+
+namespace moiety::cuda {
+
+/// All the blocks run at once. Nothing, if the input is too long for shared memory.
+std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneMail& mail, const Gpu& gpu);
+
+}  // namespace moiety::cuda

@@ -1,0 +1,73 @@
+// The variants of the experts kernel, as the host sees them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "backends/cuda/params/experts_params.hpp"
+#include "backends/cuda/params/gpu.hpp"
+
+namespace moiety::cuda {
+
+/// What a variant does with quantised weights. Every variant takes plain ones.
+enum class Quantized { kRefused, kDecoded, kTimesFp8Tokens };
+
+struct TileShape {
+  std::string_view name;  // the most tokens x the most weight rows
+  Engine engine;
+  Quantized quantized;
+  int tile_rows;
+  int groups;  // of four warps that multiply
+  int blocks;  // of 64 weight rows, in each group
+  int stage_kb;
+
+  constexpr int group_rows() const { return 64 * blocks; }
+  constexpr int weight_rows() const { return 64 * groups * blocks; }
+  /// How many slices of records a group takes at a time: two, where the tile is narrow enough to leave room.
+  constexpr int batch_slices() const {
+    return quantized == Quantized::kDecoded && blocks == 1 && tile_rows <= 32 ? 2 : 1;
+  }
+};
+
+enum TileShapeIndex {
+  k16x128,
+  k128x128,
+  k144x256,
+  kQ32x256,
+  kQ96x256,
+  kQ144x256,
+  kF32x128,
+  kF144x128,
+  kP32x128,
+  kP96x128,
+  kP128x256
+};
+
+inline constexpr std::array kTileShapes{
+    TileShape{"16x128", Engine::kHopper, Quantized::kRefused, 16, 2, 1, 40},
+    TileShape{"128x128", Engine::kHopper, Quantized::kRefused, 128, 2, 1, 40},
+    TileShape{"144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50},
+    TileShape{"q32x256", Engine::kHopper, Quantized::kDecoded, 32, 4, 1, 50},
+    TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},
+    TileShape{"q144x256", Engine::kHopper, Quantized::kDecoded, 144, 2, 2, 50},
+    TileShape{"f32x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 2, 1, 41},
+    TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 50},
+    TileShape{"p32x128", Engine::kPortable, Quantized::kDecoded, 32, 2, 1, 34},
+    TileShape{"p96x128", Engine::kPortable, Quantized::kDecoded, 96, 2, 1, 34},
+    TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},
+};
+
+static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows == kMostTileRows);
+
+struct ExpertsKernel {
+  const void* entry;
+  int threads;
+  int bytes_before_stages;  // of shared memory
+};
+
+/// Each pair is compiled in a file of its own, from instance.cu.in.
+template <DType Type, int Shape>
+ExpertsKernel experts_kernel();
+
+}  // namespace moiety::cuda

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backends/cuda/params/experts_params.hpp"
+
+namespace moiety::cuda {
+
+/// A strip with its addresses worked out.
+struct alignas(16) StripSource {
+  const char* matrices[2];  // B's sixteen columns for each matrix, or null; for a shrink, A's sixteen rows first
+  int pitch;                // bytes
+  float scale;
+  std::int16_t block;  // of Product::shrunk
+  std::int16_t ranks;  // 16, or fewer in an adapter's last strip
+  std::int16_t low;
+  std::int16_t high;
+};
+
+/// `factors` are those of the first matrix that the strip serves.
+template <bool ForShrink>
+__device__ __forceinline__ StripSource source_of(const Job& job, const Product& product, int expert, Strip strip,
+                                                 const Factors factors) {
+  constexpr int kElementBytes = 2;
+  const bool second = strip.matrices == 2;
+  const int first_rank = strip.block * kStripRanks;
+  StripSource source{
+      .scale = factors.scale,
+      .block = static_cast<std::int16_t>(strip.block + (second ? product.strips_per_row / 2 : 0)),
+      .ranks = static_cast<std::int16_t>(min(job.slots.rank_of(strip.slot, factors.rank) - first_rank, kStripRanks)),
+      .low = strip.low,
+      .high = strip.high};
+  const auto at = [&](const void* base, std::int64_t expert_stride, std::int64_t offset) {
+    return static_cast<const char*>(base) + (expert * expert_stride + offset) * kElementBytes;
+  };
+  if constexpr (ForShrink) {
+    source.matrices[0] = at(factors.a, factors.a_expert_stride, std::int64_t{first_rank} * factors.a_row_stride);
+    source.pitch = factors.a_row_stride * kElementBytes;
+  } else {
+    const char* b = at(factors.b, factors.b_expert_stride, first_rank);
+    source.matrices[0] = second ? nullptr : b;
+    source.matrices[1] = second ? b : nullptr;
+    if (strip.matrices == 3) {
+      const Factors& other = product.factors[1][strip.slot];
+      source.matrices[1] = at(other.b, other.b_expert_stride, first_rank);
+    }
+    source.pitch = factors.b_row_stride * kElementBytes;
+  }
+  return source;
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,172 @@
+// W x for many tokens: tiles of 64 tokens and 64 experts go through shared memory. Rows are aligned to 16 bytes.
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/arch/sm80.cuh"
+#include "backends/cuda/route/launches.hpp"
+#include "backends/cuda/route/split_k.cuh"
+#include "backends/cuda/runtime/launch.cuh"
+
+namespace moiety::cuda {
+
+inline constexpr int kLongTile = 64;
+inline constexpr int kLongBatchThreads = 4 * kWarpSize;  // each warp has a quarter of the tile
+
+/// One step of one operand in shared memory, in chunks of 16 bytes.
+template <DType kType>
+struct OperandTile {
+  static constexpr int kChunkColumns = 16 / size_of(kType);
+  static constexpr int kRowChunks = kStepColumns / kChunkColumns;
+  uint4 chunks[kLongTile * kRowChunks];
+
+  // Eight lanes read at once, from two rows. Odd rows take the banks that even rows leave.
+  static __device__ __forceinline__ int position(int row, int column) {
+    return row * kRowChunks + ((column / kChunkColumns) ^ ((row & 1) * (kType == DType::kF32 ? 1 : 4)));
+  }
+
+  __device__ __forceinline__ Stored<kType> read(int row, int column) const {
+    Stored<kType> stored;
+#pragma unroll
+    for (int i = 0; i < Stored<kType>::kChunks; ++i) {
+      stored.chunks[i] = chunks[position(row, column + i * kChunkColumns)];
+    }
+    return stored;
+  }
+};
+
+/// A thread's share of filling the tiles of one operand. Rows past the matrix's end repeat its last.
+template <DType kType>
+class TileFetcher {
+ public:
+  __device__ __forceinline__ TileFetcher(const Strided& matrix, std::int64_t first_row) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const std::int64_t source = std::min(first_row + row(i), matrix.rows - 1);
+      rows_[i] = static_cast<const char*>(matrix.data) + source * matrix.row_stride * size_of(kType);
+    }
+  }
+
+  __device__ __forceinline__ void fetch(OperandTile<kType>& tile, int first_column, int hidden) const {
+    const int column = static_cast<int>(threadIdx.x % Tile::kRowChunks) * Tile::kChunkColumns;
+    const bool valid = first_column + column < hidden;
+    const std::int64_t offset = valid ? (first_column + column) * size_of(kType) : 0;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      ptx::copy_async(&tile.chunks[Tile::position(row(i), column)], rows_[i] + offset, valid);
+    }
+  }
+
+ private:
+  using Tile = OperandTile<kType>;
+  static constexpr int kRowsAtOnce = kLongBatchThreads / Tile::kRowChunks;
+  static constexpr int kRows = kLongTile / kRowsAtOnce;
+  static __device__ __forceinline__ int row(int i) {
+    return i * kRowsAtOnce + static_cast<int>(threadIdx.x / Tile::kRowChunks);
+  }
+
+  const char* rows_[kRows];
+};
+
+template <DType kInput, DType kWeight>
+struct LongBatchStage {
+  static constexpr int kCount = kInput == DType::kF32 || kWeight == DType::kF32 ? 3 : 4;
+  OperandTile<kInput> tokens;
+  OperandTile<kWeight> experts;
+};
+
+/// A warp's 32 tokens and 32 experts.
+struct WarpSums {
+  static constexpr int kSize = kLongTile / 2;
+  static constexpr int kTokenTiles = kSize / kMmaTokens;
+  static constexpr int kExpertTiles = kSize / kMmaExperts;
+  float tiles[kTokenTiles * kExpertTiles][4] = {};
+
+  static __device__ __forceinline__ int first_token() { return warp_index() / 2 * kSize; }
+  static __device__ __forceinline__ int first_expert() { return warp_index() % 2 * kSize; }
+
+  template <DType kInput, DType kWeight>
+  __device__ __forceinline__ void add_columns(const LongBatchStage<kInput, kWeight>& stage, int column) {
+    decltype(fragment_of<kInput, kWeight>({})) tokens[2 * kTokenTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kTokenTiles; ++i) {
+      tokens[i] = fragment_of<kInput, kWeight>(stage.tokens.read(first_token() + i * 8 + fragment_row(), column));
+    }
+#pragma unroll
+    for (int j = 0; j < kExpertTiles; ++j) {
+      const auto expert =
+          fragment_of<kWeight, kInput>(stage.experts.read(first_expert() + j * kMmaExperts + fragment_row(), column));
+#pragma unroll
+      for (int i = 0; i < kTokenTiles; ++i) {
+        accumulate<kInput, kWeight>(tiles[i * kExpertTiles + j], tokens[2 * i], tokens[2 * i + 1], expert);
+      }
+    }
+  }
+
+  // Calls visit(tile, i) for each sum of this lane.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kTokenTiles * kExpertTiles * 4; ++index) visit(index / 4, index % 4);
+  }
+};
+
+__device__ __forceinline__ uint4* dynamic_shared() {
+  extern __shared__ uint4 router_tiles[];
+  return router_tiles;
+}
+
+template <DType kInput, DType kWeight>
+__global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __grid_constant__ LogitsJob job) {
+  using Stage = LongBatchStage<kInput, kWeight>;
+  constexpr int kUnroll = kInput == kWeight && kInput != DType::kF32 ? 2 : 1;  // split operands fill the registers
+  auto* stages = reinterpret_cast<Stage*>(dynamic_shared());
+  const unsigned expert_tiles = ceil_div(job.experts, kLongTile);
+  const int first_expert = static_cast<int>(blockIdx.x % expert_tiles) * kLongTile;
+  const std::int64_t first_token = std::int64_t{blockIdx.x / expert_tiles} * kLongTile;
+  const int steps = ceil_div(job.hidden, kStepColumns);
+  const int slice_steps = slice_columns(job.hidden) / kStepColumns;
+  const TileFetcher<kInput> tokens(job.input, first_token);
+  const TileFetcher<kWeight> experts(job.weight, first_expert);
+  const auto fetch = [&](int step) {
+    if (step < steps) {
+      Stage& stage = stages[step % Stage::kCount];
+      tokens.fetch(stage.tokens, step * kStepColumns, job.hidden);
+      experts.fetch(stage.experts, step * kStepColumns, job.hidden);
+    }
+    ptx::commit_copies();
+  };
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+#pragma unroll 1
+  for (int step = 0; step < Stage::kCount - 1; ++step) fetch(step);
+  WarpSums total;
+#pragma unroll 1
+  for (int first = 0; first < steps; first += slice_steps) {
+    WarpSums slice;
+#pragma unroll 1
+    for (int step = first; step < min(first + slice_steps, steps); ++step) {
+      ptx::wait_for_copies<Stage::kCount - 2>();
+      __syncthreads();  // this step has arrived, and every warp has left the stage that is filled next
+      fetch(step + Stage::kCount - 1);
+#pragma unroll kUnroll
+      for (int column = 0; column < kStepColumns; column += kMmaColumns) {
+        slice.add_columns(stages[step % Stage::kCount], column + fragment_column());
+      }
+    }
+    WarpSums::for_each([&](int tile, int i) { total.tiles[tile][i] += slice.tiles[tile][i]; });
+  }
+
+  WarpSums::for_each([&](int tile, int i) {
+    const std::int64_t token =
+        first_token + WarpSums::first_token() + tile / WarpSums::kExpertTiles * kMmaTokens + sum_token(i);
+    const int expert =
+        first_expert + WarpSums::first_expert() + tile % WarpSums::kExpertTiles * kMmaExperts + sum_expert(i);
+    if (token < job.input.rows && expert < job.experts) {
+      job.scratch.products[token * job.experts + expert] = total.tiles[tile][i];
+    }
+  });
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,140 @@
+// Writes records (see records.hpp) from canonical weights.
+
+#include "backends/cuda/arch/warp.cuh"
+#include "backends/cuda/params/experts_params.hpp"
+#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/weights/pack.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+constexpr int kScanThreads = 256;
+
+/// Group scales are stored in 16 bits, which a checkpoint's need not fit. So each matrix's are divided by a power of
+/// two, which its sums are multiplied by afterwards. Block (e, i) finds it for matrix i of expert e.
+__global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __grid_constant__ Packing packing) {
+  __shared__ float warp_maxima[kScanThreads / kWarpSize];
+  wait_for_previous_kernel();
+  const WeightReader& matrix = packing.matrices[blockIdx.y];
+  const int expert = blockIdx.x;
+  const int index = expert * 2 + blockIdx.y;
+  auto* matrix_scales = const_cast<float*>(packing.records.matrix_scales);
+  const Codes codes = packing.records.codes;
+  if (codes == Codes::kNvFp4) {
+    const float global = matrix.global_scale ? matrix.global_scale.at<float>(expert) : 1;
+    matrix_scales[index] = ldexpf(global, nvfp4_deficit(packing.dtype));
+    return;
+  }
+
+  const std::int64_t groups = ceil_div(packing.depth, matrix.group_size);
+  float largest = 0;
+  for (std::int64_t i = threadIdx.x; i < ceil_div(packing.features, matrix.block_rows) * groups; i += kScanThreads) {
+    largest = fmaxf(largest, fabsf(matrix.scale(expert, i / groups * matrix.block_rows, i % groups)));
+  }
+  warp_maxima[warp_index()] = warp_max(largest);
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (const float other : warp_maxima) largest = fmaxf(largest, other);
+  int exponent = 0;
+  frexpf(largest, &exponent);
+  // f16 has little range below 1, so its scales go as high as keeps them and the weights finite.
+  if (packing.dtype == DType::kF16) exponent -= codes == Codes::kFp4 ? 1 : is_int4(codes) ? 4 : 6;
+  // In bf16, scales that make up for subnormal integers must stay finite.
+  if (packing.dtype == DType::kBF16 && is_integer(codes)) exponent += 6;
+  exponent = min(exponent, 127);
+  packing.exponents[index] = exponent;
+  matrix_scales[index] = ldexpf(1, exponent - excess_bits(codes, blockIdx.y));
+}
+
+class RecordWriter {
+ public:
+  __device__ RecordWriter(const Packing& packing, std::int64_t index)
+      : packing_(packing),
+        records_(packing.records),
+        record_(const_cast<std::uint8_t*>(records_.data) + index * records_.bytes),
+        expert_(static_cast<int>(index / records_.slices / records_.blocks)),
+        first_row_(static_cast<int>(index / records_.slices % records_.blocks) * kRecordRows + warp_index() * 16),
+        first_column_(static_cast<int>(index % records_.slices) * kSliceDepth) {}
+
+  __device__ void write_codes() const {
+    const int bits = code_bytes(records_.codes) / 512;
+    const int per_word = 16 / bits;
+    const bool fp4_for_bf16 = bits == 4 && !is_integer(records_.codes) && packing_.dtype == DType::kBF16;
+    for (int word = 0; word < 16 / per_word; ++word) {
+      std::uint32_t value = 0;
+      for (int field = 0; field < 2 * per_word; ++field) {
+        const int half = field % per_word % 2;
+        const int position = (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
+        if (feature(half) >= packing_.features || first_column_ + position >= packing_.depth) continue;
+        const std::uint32_t code = packing_.matrices[half].code(expert_, feature(half), column_at(position, half));
+        if (fp4_for_bf16) {
+          value |= place_fp4_pair(((code & 8) << 12 | (code & 7) << 6) << field / 4 * 16, field % 4);
+        } else {
+          value |= code << field * bits;
+        }
+      }
+      reinterpret_cast<std::uint32_t*>(record_)[(word / 4 * kRecordThreads + threadIdx.x) * 4 + word % 4] = value;
+    }
+  }
+
+  /// The four threads of a row pair take a row and a half of the slice each.
+  __device__ void write_scales() const {
+    const int row_pair = threadIdx.x / 4;
+    const int half = threadIdx.x % 2;
+    const int group = threadIdx.x / 2 % 2;
+    const WeightReader& matrix = packing_.matrices[half];
+    const int row = min(feature(half), packing_.features - 1);
+    const auto group_at = [&](int column) {
+      return min(first_column_ + column, packing_.depth - 1) / matrix.group_size;
+    };
+    if (records_.codes == Codes::kNvFp4) {
+      for (int i = 0; i < 2; ++i) {
+        record_[records_.scales_offset(0) + row_pair * 8 + group * 4 + half * 2 + i] =
+            matrix.scales.at<std::uint8_t>(expert_, row / matrix.block_rows, group_at(group * 32 + i * 16));
+      }
+      return;
+    }
+    if (group >= records_.groups) return;
+    const int exponent = exponent_deficit(records_.codes, packing_.dtype) - packing_.exponents[expert_ * 2 + half];
+    store_float(record_ + records_.scales_offset(group), packing_.dtype, row_pair * 2 + half,
+                ldexpf(matrix.scale(expert_, row, group_at(group * 32)), exponent));
+    if (records_.has_zeros) {
+      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
+    }
+  }
+
+ private:
+  __device__ int column_at(int position, int half) const {
+    if (records_.order == nullptr) return first_column_ + position;
+    const int first = records_.two_orders ? 2 * first_column_ + half * kSliceDepth : first_column_;
+    return records_.order[std::int64_t{expert_} * records_.walked_slices() * kSliceDepth + first + position];
+  }
+
+  __device__ int feature(int half) const {
+    return (packing_.paired ? first_row_ / 2 : first_row_ + half * 8) + lane_index() / 4;
+  }
+
+  const Packing& packing_;
+  const Records& records_;
+  std::uint8_t* const record_;
+  const int expert_;
+  const int first_row_;
+  const int first_column_;
+};
+
+__global__ void __launch_bounds__(kRecordThreads) pack_kernel(const __grid_constant__ Packing packing) {
+  wait_for_previous_kernel();
+  const RecordWriter writer(packing, blockIdx.x);
+  writer.write_codes();
+  writer.write_scales();
+}
+
+}  // namespace
+
+void launch_pack(const Packing& packing, Stream stream) {
+  launch(find_exponents_kernel, {dim3(packing.experts, 2), kScanThreads}, stream, packing);
+  launch(pack_kernel, {dim3(packing.experts * packing.records.blocks * packing.records.slices), kRecordThreads}, stream,
+         packing);
+}
+
+}  // namespace moiety::cuda

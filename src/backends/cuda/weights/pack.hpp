@@ -1,0 +1,22 @@
+#pragma once
+
+#include "backends/cuda/params/packed_tiles.hpp"
+#include "core/weight_reader.hpp"
+
+namespace moiety::cuda {
+
+struct Packing {
+  WeightReader matrices[2];  // gate and up, or a lone matrix twice
+  bool paired;
+  int experts;
+  int features;
+  int depth;
+  DType dtype;
+  Records records;
+  int* exponents;  // [E, 2], scratch
+};
+
+/// Fills `records.data` and `records.matrix_scales`.
+void launch_pack(const Packing& packing, Stream stream);
+
+}  // namespace moiety::cuda

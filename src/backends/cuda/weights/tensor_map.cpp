@@ -1,0 +1,57 @@
+#include "backends/cuda/weights/tensor_map.hpp"
+
+#include "backends/cuda/params/experts_params.hpp"
+#include "backends/cuda/runtime/api.hpp"
+#include "core/text.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+// Looked up at run time, so that the library loads where there is no driver.
+decltype(&cuTensorMapEncodeTiled) map_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+        "find the driver's tensor maps");
+  if (function == nullptr) fail(ErrorCode::kDevice, "the CUDA driver has no tensor maps: it needs CUDA 12 or later");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+}  // namespace
+
+CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
+  const TensorView& first = weights.matrices()[0];
+  const TensorView& second = weights.matrices()[1];
+  const auto size = [&](int axis) { return static_cast<cuuint64_t>(first.shape[axis]); };
+  // An axis of one element may have any stride, which TMA would refuse.
+  const auto stride = [&](int axis) {
+    return static_cast<cuuint64_t>(first.shape[axis] > 1 ? first.strides[axis] * size_of(first.dtype) : 16);
+  };
+  // The axes: K, row, matrix, group of eight rows, expert. A lone matrix needs only three of them.
+  std::array<cuuint64_t, 5> sizes{size(2), size(1), 1, 1, size(0)};
+  std::array<cuuint64_t, 4> strides{stride(1), stride(0), stride(0), stride(0)};
+  const bool fp8 = size_of(first.dtype) == 1;
+  const cuuint32_t depth = fp8 ? kFp8SliceDepth : kSliceDepth;
+  std::array<cuuint32_t, 5> box{depth, static_cast<cuuint32_t>(rows), 1, 1, 1};
+  if (second.defined()) {
+    sizes = {size(2), 8, 2, ceil_div(size(1), 8), size(0)};
+    strides = {stride(1),
+               static_cast<cuuint64_t>(static_cast<const char*>(second.data) - static_cast<const char*>(first.data)),
+               8 * stride(1), stride(0)};
+    box = {depth, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
+  }
+  const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
+  // Rows that straddle lines would fetch their neighbours too.
+  const auto promotion = stride(1) % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+  CUtensorMap result;
+  const CUresult status = map_encoder()(&result, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                                        sizes.size(), first.data, sizes.data(), strides.data(), box.data(),
+                                        every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(ErrorCode::kDevice, "the CUDA driver refused a tensor map of weights {} with error {}", shape_text(first),
+         static_cast<int>(status));
+  }
+  return result;
+}
+
+}  // namespace moiety::cuda
