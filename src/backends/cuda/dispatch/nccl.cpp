@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "backends/cuda/exchange/nccl_library.hpp"
-#include "backends/cuda/exchange/progress.hpp"
+#include "backends/cuda/dispatch/nccl_library.hpp"
+#include "backends/cuda/dispatch/progress.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/runtime/memory.hpp"
 #include "core/group_state.hpp"

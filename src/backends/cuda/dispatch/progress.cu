@@ -1,4 +1,4 @@
-#include "backends/cuda/exchange/progress.hpp"
+#include "backends/cuda/dispatch/progress.hpp"
 #include "backends/cuda/runtime/api.hpp"
 
 namespace moiety::cuda {
