@@ -82,12 +82,6 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
   return std::nullopt;
 }
 
-MatrixShape shape_of(const Projection& projection) {
-  if (!projection.weight.defined()) return {};
-  const Projection stack = projection.weight.ndim == 2 ? Projection{projection.weight.repeat(0)} : projection;
-  return {stack.experts(), stack.out(), stack.in()};
-}
-
 void check_scale(const Adapter& adapter, int target) {
   if (!std::isfinite(adapter.targets[target].scale)) {
     fail(ErrorCode::kInvalidArgument, "adapter.{}.scale: expected a finite number, got {}",
@@ -97,21 +91,10 @@ void check_scale(const Adapter& adapter, int target) {
 
 }  // namespace
 
-AdapterRules::AdapterRules(const LayerWeights& weights, int max_rank, Cut sharding)
-    : dtype(weights.routed.dtype()), device(weights.routed.down.weight.device), max_rank(max_rank), sharding(sharding) {
-  const auto set = [&](Target target, const Projection& projection) {
-    targets[static_cast<int>(target)] = shape_of(projection);
-  };
-  set(Target::kGate, weights.routed.gate);
-  set(Target::kUp, weights.routed.up);
-  set(Target::kDown, weights.routed.down);
-  set(Target::kSharedGate, weights.shared.gate);
-  set(Target::kSharedUp, weights.shared.up);
-  set(Target::kSharedDown, weights.shared.down);
-  set(Target::kRouter, {weights.router.weight});
-  set(Target::kSharedExpertGate, {weights.router.shared_gate});
-  set(Target::kLatentIn, weights.latent_in);
-  set(Target::kLatentOut, weights.latent_out);
+AdapterRules::AdapterRules(std::span<const AdaptedMatrix> matrices, DType dtype, Device device, int max_rank,
+                           Cut sharding)
+    : dtype(dtype), device(device), max_rank(max_rank), sharding(sharding) {
+  for (const auto& [target, shape] : matrices) targets[static_cast<int>(target)] = shape;
 }
 
 void AdapterRules::check(const Adapter& adapter) const {

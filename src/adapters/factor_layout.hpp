@@ -20,15 +20,23 @@ struct MatrixShape {
   std::int64_t in = 0;
 };
 
-/// What a layer asks of its adapters.
+/// A base matrix that adapters may update.
+struct AdaptedMatrix {
+  Target target;
+  MatrixShape shape;
+};
+
+/// What a pool asks of its adapters. It knows the base matrices by their shapes alone.
 struct AdapterRules {
   std::array<MatrixShape, kTargets> targets;
   DType dtype;
   Device device;
   int max_rank;
-  Cut sharding;  // of fully sharded adapters: the ranks of gate's and up's A, and the outputs of down's B
+  /// This process's slice of fully sharded adapters: of the LoRA rank of gate's and up's A, and of down's outputs.
+  Cut sharding;
 
-  AdapterRules(const LayerWeights& weights, int max_rank, Cut sharding = {});
+  /// An adapter that updates a target outside `matrices` is refused.
+  AdapterRules(std::span<const AdaptedMatrix> matrices, DType dtype, Device device, int max_rank, Cut sharding = {});
   bool shards(int target) const { return sharding.divides() && target < kRoutedTargets; }
   /// Reads the shapes, types and scales only.
   void check(const Adapter& adapter) const;

@@ -10,6 +10,7 @@
 #include "core/fork.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
+#include "core/upload.hpp"
 
 namespace moiety {
 namespace {
@@ -87,10 +88,7 @@ TensorView constant_id(Device device, int id) {
   if (!ids.view().defined()) {
     std::vector<std::int32_t> values(kPageIds);
     std::iota(values.begin(), values.end(), first);
-    const Tensor filled(DType::kI32, device, {kPageIds});
-    copy(filled, TensorView::contiguous(values.data(), DType::kI32, {}, {kPageIds}));
-    synchronize(device);
-    ids = filled;
+    ids = upload(values, device);
   }
   return ids.view().slice(0, id - first, 1);
 }

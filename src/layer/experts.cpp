@@ -1,21 +1,24 @@
 #include "moiety/experts.hpp"
 
+#include <array>
 #include <limits>
 
-#include "backends/backends.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "layer/checks/call_checks.hpp"
 #include "layer/checks/setup_checks.hpp"
 #include "layer/compute/adapted_runner.hpp"
 #include "layer/compute/fp8_input.hpp"
+#include "layer/compute/layer_rules.hpp"
 #include "layer/compute/sharded_runner.hpp"
+#include "layer/weight_updates.hpp"
 
 namespace moiety {
 
 struct Experts::Impl {
   Impl(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared, const Options& options)
-      : state({.routed = routed, .shared = shared}, options), runner(state, config, routed, shared, options) {}
+      : state(adapter_rules_of({.routed = routed, .shared = shared}, options), options),
+        runner(state, config, routed, shared, options) {}
 
   void check(const Batch& batch) const {
     const Problem& problem = runner.problem();
@@ -101,21 +104,13 @@ void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) co
 }
 
 void Experts::weights_changed(Stream stream) {
-  LayerState& state = impl_->state;
-  state.pool.between_calls([&] {
-    const SwapLock::Changing between_forwards(state.forwards, stream);
-    // A registered back end may need the forking thread, so a fork does not wait for it.
-    std::shared_lock no_forks = hold_back_forks();
-    if (impl_->runner.choice().registered()) no_forks.unlock();
-    impl_->runner.weights_changed(stream);
-    if (state.pool.holdings != nullptr) state.pool.holdings->weights_changed(stream);
-  });
+  impl_->state.pool.between_calls([&] { change_weights(impl_->state, std::array{&impl_->runner}, {}, true, stream); });
 }
 
 AdapterPool& Experts::adapters() { return impl_->state.adapters; }
 std::uint32_t Experts::take_faults(Stream stream) { return impl_->state.take_faults(stream); }
 Device Experts::device() const { return impl_->state.device(); }
 const std::string& Experts::backend() const { return impl_->runner.choice().name; }
-std::size_t Experts::copied_bytes() const { return impl_->runner.runner().copied_bytes(); }
+std::size_t Experts::copied_bytes() const { return impl_->runner.copied_bytes(); }
 
 }  // namespace moiety

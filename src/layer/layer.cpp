@@ -106,6 +106,11 @@ struct Layer::Impl {
     return factors;
   }
 
+  void update_weights(std::span<const Transfer> transfers, bool counted, Stream stream) {
+    block.state.pool.between_calls(
+        [&] { change_weights(block.state, block.chain.runners(), transfers, counted, stream); });
+  }
+
   std::unique_lock<std::mutex> lock_workspace() {
     block.state.forwards.refuse_reentry();
     return std::unique_lock(*workspace_mutex);
@@ -268,20 +273,17 @@ std::uint32_t Layer::take_faults(Stream stream) { return impl_->block.state.take
 
 void Layer::update_weights(std::span<const WeightUpdate> updates, Stream stream) {
   const StagedUpdates staged = stage_updates(updates, device(), stream);
-  impl_->block.state.pool.between_calls([&] { impl_->block.update_weights(staged.transfers, stream, true); });
+  impl_->update_weights(staged.transfers, true, stream);
 }
 
-void detail::Copies::follow(Layer& layer, Stream stream) {
-  MoeBlock& block = layer.impl_->block;
-  block.state.pool.between_calls([&] { block.update_weights({}, stream, false); });
-}
+void detail::Copies::follow(Layer& layer, Stream stream) { layer.impl_->update_weights({}, false, stream); }
 
 AdapterPool& Layer::adapters() { return impl_->block.state.adapters; }
 const LayerConfig& Layer::config() const { return impl_->block.config; }
 const LayerWeights& Layer::weights() const { return impl_->block.weights; }
 void Layer::weights_changed(Stream stream) { update_weights({}, stream); }
 Device Layer::device() const { return impl_->block.state.device(); }
-const std::string& Layer::backend() const { return impl_->block.backend(); }
-std::size_t Layer::copied_bytes() const { return impl_->block.copied_bytes(); }
+const std::string& Layer::backend() const { return impl_->block.chain.backend().name; }
+std::size_t Layer::copied_bytes() const { return impl_->block.chain.copied_bytes(); }
 
 }  // namespace moiety

@@ -53,4 +53,17 @@ StagedUpdates stage_updates(std::span<const WeightUpdate> updates, Device device
   return staged;
 }
 
+void change_weights(const LayerState& state, std::span<AdaptedRunner* const> runners,
+                    std::span<const Transfer> transfers, bool counted, Stream stream) {
+  const SwapLock::Changing between_forwards(state.forwards, stream);
+  // A fork waits, so that its child cannot inherit half-written weights. It does not wait for a registered back end,
+  // which may need something that the forking thread holds, such as Python's GIL.
+  std::shared_lock no_forks = hold_back_forks();
+  for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
+  const auto is_registered = [](const AdaptedRunner* runner) { return runner->choice().registered(); };
+  if (std::ranges::any_of(runners, is_registered)) no_forks.unlock();
+  for (const AdaptedRunner* runner : runners) runner->weights_changed(stream);
+  if (counted && state.pool.holdings != nullptr) state.pool.holdings->weights_changed(stream);
+}
+
 }  // namespace moiety

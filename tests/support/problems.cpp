@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "adapters/factor_layout.hpp"
+#include "layer/compute/layer_rules.hpp"
 
 namespace moiety::test {
 namespace {
@@ -44,7 +44,7 @@ LayerWeights random_layer(Tensors& tensors, const Sizes& sizes) {
 
 Adapter random_adapter(Tensors& tensors, const LayerWeights& weights, std::int64_t rank,
                        const std::vector<Target>& targets) {
-  const AdapterRules rules(weights, kMaxRank);
+  const AdapterRules rules = adapter_rules_of(weights, {});
   Adapter adapter;
   for (int index = 0; index < kTargets; ++index) {
     const MatrixShape& matrix = rules.targets[index];

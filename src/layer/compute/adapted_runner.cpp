@@ -13,9 +13,11 @@
 namespace moiety {
 namespace {
 
-ExpertFactors tables_of(const LayerState& state, const ExpertWeights& weights, Target gate, Target up, Target down) {
-  if (!weights.defined()) return {};
-  return {state.pool.table(gate), state.pool.table(up), state.pool.table(down)};
+ExpertFactors tables_of(const LayerState& state, const ExpertWeights& weights, ExpertTargets targets) {
+  const auto table = [&](const Projection& matrix, Target target) {
+    return matrix.weight.defined() ? state.pool.table(target) : nullptr;
+  };
+  return {table(weights.gate, targets.gate), table(weights.up, targets.up), table(weights.down, targets.down)};
 }
 
 bool shards_adapters(const LayerState& state, const ExpertWeights& routed) {
@@ -46,16 +48,7 @@ std::vector<TensorView*> quantized_views(Projection& projection) {
 }
 
 AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
-                             const ExpertWeights& shared, const Options& options)
-    : AdaptedRunner(state, config, routed, shared, options,
-                    tables_of(state, shared, Target::kSharedGate, Target::kSharedUp, Target::kSharedDown)) {}
-
-AdaptedRunner::AdaptedRunner(const LayerState& state, const Projection& projection, Target target,
-                             const std::string& backend)
-    : AdaptedRunner(state, {}, {}, {.down = projection}, {.backend = backend}, {.down = state.pool.table(target)}) {}
-
-AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
-                             const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors)
+                             const ExpertWeights& shared, const Options& options, ExpertTargets shared_targets)
     : state_(state),
       problem_{.device = state.device(),
                .config = config,
@@ -68,8 +61,8 @@ AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& confi
                .fp8_activations = uses_fp8_activations(routed, shared, options),
                .max_sms = state.max_sms},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
-      routed_factors_(tables_of(state, routed, Target::kGate, Target::kUp, Target::kDown)),
-      shared_factors_(shared_factors),
+      routed_factors_(tables_of(state, routed, {Target::kGate, Target::kUp, Target::kDown})),
+      shared_factors_(tables_of(state, shared, shared_targets)),
       hooks_(options.hooks) {
   if ((options.adapters_as_hooks || choice_.registered()) && state.pool.capacity() > 0) hook_adapters_in();
   runner_ = choice_.backend->prepare(problem_);

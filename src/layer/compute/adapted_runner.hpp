@@ -19,20 +19,27 @@ struct BatchForm {
   bool fp8_input = false;
 };
 
-/// One runner, joined to its adapters and hooks.
+/// Under which targets the pool keeps the adapters of an expert's three matrices.
+struct ExpertTargets {
+  Target gate;
+  Target up;
+  Target down;
+};
+inline constexpr ExpertTargets kSharedTargets{Target::kSharedGate, Target::kSharedUp, Target::kSharedDown};
+
+/// A back end's runner, joined to the layer's adapters and hooks. It makes up for what the back end lacks: it applies
+/// adapters through the hooks, expands slabs, widens an FP8 input, and cuts a batch to fit the workspace.
 class AdaptedRunner {
  public:
   /// Routed experts, a shared one, or both, on the back end that `options` asks for.
   AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
-                const ExpertWeights& shared, const Options& options);
-  /// A linear map with the adapters of `target`, on the built-in back end `backend`.
-  AdaptedRunner(const LayerState& state, const Projection& projection, Target target, const std::string& backend);
+                const ExpertWeights& shared, const Options& options, ExpertTargets shared_targets = kSharedTargets);
   AdaptedRunner(const AdaptedRunner&) = delete;
   AdaptedRunner& operator=(const AdaptedRunner&) = delete;
 
   const Problem& problem() const { return problem_; }
   const BackendChoice& choice() const { return choice_; }
-  Runner& runner() const { return *runner_; }
+  std::size_t copied_bytes() const { return runner_->copied_bytes(); }
 
   /// What `run` needs to take a batch in one piece. A routing and an input of floats need only the runner's workspace.
   std::size_t workspace_bytes(std::int64_t tokens, BatchForm form = {}) const;
@@ -46,9 +53,6 @@ class AdaptedRunner {
   void release_quantized_weights(std::vector<const void*>& released);
 
  private:
-  AdaptedRunner(const LayerState& state, const ExpertsConfig& config, const ExpertWeights& routed,
-                const ExpertWeights& shared, const Options& options, const ExpertFactors& shared_factors);
-
   bool widens(BatchForm form) const;
   std::int64_t input_width() const;
   std::size_t chunk_bytes(std::int64_t tokens, BatchForm form) const;

@@ -6,22 +6,12 @@
 
 namespace moiety {
 
-Cut factor_cut(const Options& options) {
-  const Communicator* group = options.adapter_group.get();
-  if (group == nullptr || options.max_adapters == 0) return {};
-  if (group->size() > 1 && options.max_workspace_bytes > 0) {
-    fail(ErrorCode::kUnsupported,
-         "max_workspace_bytes: ranks would run different chunks, and fully sharded adapters need the same on all");
-  }
-  return {group->rank(), group->size()};
-}
-
-LayerState::LayerState(const LayerWeights& weights, const Options& options)
+LayerState::LayerState(const AdapterRules& rules, const Options& options)
     : threads(options.threads > 0 ? options.threads : cpu::usable_threads()),
       max_sms(options.max_sms),
       max_workspace_bytes(options.max_workspace_bytes),
-      forwards(weights.routed.down.weight.device),
-      pool(AdapterRules(weights, options.max_rank, factor_cut(options)), options.max_adapters, threads, forwards),
+      forwards(rules.device),
+      pool(rules, options.max_adapters, threads, forwards),
       adapter_group(pool.rules().sharding.divides() ? options.adapter_group : nullptr),
       faults_(runtime_of(device()).make_fault_flags()) {
   if (adapter_group != nullptr && adapter_group->device() != device()) {

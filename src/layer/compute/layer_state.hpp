@@ -8,14 +8,11 @@
 
 namespace moiety {
 
-/// How adapters are fully sharded; it does not divide if they are not.
-Cut factor_cut(const Options& options);
-
 /// What the runners of one layer share.
 class LayerState {
  public:
-  /// Both are already checked.
-  LayerState(const LayerWeights& weights, const Options& options);
+  /// The options are already checked.
+  LayerState(const AdapterRules& rules, const Options& options);
   ~LayerState();
 
   Device device() const { return pool.rules().device; }

@@ -5,25 +5,19 @@
 #include "core/arena.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
-#include "parallel/dispatch/registry.hpp"
+#include "core/upload.hpp"
+#include "layer/compute/layer_rules.hpp"
 
 namespace moiety {
 namespace {
 
-bool is_latent(const LayerWeights& weights) { return weights.latent_in.weight.defined(); }
-bool shared_runs_apart(const LayerWeights& weights, const ParallelOptions& parallel) {
-  return is_latent(weights) || (parallel.any() && !takes_same_tokens(parallel));
-}
 bool given(const Routing& routing) { return routing.ids.defined() || routing.weights.defined(); }
 
 Tensor make_expert_map(const std::vector<int>& local_experts, std::int64_t experts, Device device) {
   if (local_experts.empty()) return {};
   std::vector<std::int32_t> entries(experts, kNone);
   for (int local = 0; local < std::ssize(local_experts); ++local) entries[local_experts[local]] = local;
-  Tensor map(DType::kI32, device, {experts});
-  copy(map, TensorView::contiguous(entries.data(), DType::kI32, {}, {experts}));
-  synchronize(device);
-  return map;
+  return upload(entries, device);
 }
 
 Workspace take_bytes(Arena& arena, std::size_t bytes) { return {arena.take<std::byte>(bytes), bytes}; }
@@ -37,23 +31,10 @@ void copy_if_elsewhere(const TensorView& to, const TensorView& from, Stream stre
 MoeBlock::MoeBlock(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
     : config(config),
       weights(weights),
-      state(weights, options),
-      expert_map_(make_expert_map(options.local_experts, weights.router.weight.shape[0], state.device())),
-      experts_(state, config.experts, weights.routed,
-               shared_runs_apart(weights, options.parallel) ? ExpertWeights() : weights.shared, options),
-      runners_{&experts_} {
-  const BuiltinBackend& builtin = *experts_.choice().builtin;
-  if (is_latent(weights)) {
-    runners_.push_back(&latent_in_.emplace(state, weights.latent_in, Target::kLatentIn, builtin.name()));
-    runners_.push_back(&latent_out_.emplace(state, weights.latent_out, Target::kLatentOut, builtin.name()));
-  }
-  if (shared_runs_apart(weights, options.parallel) && weights.shared.defined()) {
-    Options on_builtin = options;
-    on_builtin.backend = builtin.name();
-    const ExpertsConfig shared_only{.activation = config.experts.activation};
-    runners_.push_back(&shared_.emplace(state, shared_only, ExpertWeights(), weights.shared, on_builtin));
-  }
-  router_ = builtin.prepare_router({
+      state(adapter_rules_of(weights, options), options),
+      chain(state, config.experts, weights, options),
+      expert_map_(make_expert_map(options.local_experts, experts(), state.device())) {
+  router_ = chain.backend().builtin->prepare_router({
       .device = state.device(),
       .config = config.router,
       .weights = weights.router,
@@ -76,8 +57,7 @@ MoeBlock::Scratch MoeBlock::take_scratch(Arena& arena, std::int64_t tokens) cons
   scratch.routing.ids = take(DType::kI32, {tokens, config.experts.top_k});
   scratch.routing.weights = take(DType::kF32, {tokens, config.experts.top_k});
   if (weights.router.shared_gate.defined()) scratch.shared_weights = take(DType::kF32, {tokens});
-  if (latent_in_) scratch.latent = take(DType::kF32, {tokens, weights.routed.hidden()});
-  if (shared_) scratch.carried = take(DType::kF32, {tokens, hidden()});
+  scratch.chain = chain.take_scratch(arena, tokens);
   if (tokens > 0) scratch.router = take_bytes(arena, router_->workspace_bytes(tokens));
   return scratch;
 }
@@ -86,12 +66,9 @@ MoeBlock::Scratch MoeBlock::lay_out(void* memory, std::int64_t tokens, bool in_c
   Arena arena(memory);
   Scratch scratch = take_scratch(arena, tokens);
   if (in_chunks) scratch.expanded = take_expanded_ids(arena, tokens, config.experts.top_k, hidden(), false);
-  std::size_t runner_bytes = 0;
-  for (const AdaptedRunner* runner : runners_) {
-    if (reach == Reach::kRouter) break;
-    runner_bytes = std::max(runner_bytes, runner->capped_workspace_bytes(tokens, {}, arena.used()));
+  if (reach == Reach::kExperts) {
+    scratch.chain.runner = take_bytes(arena, chain.runner_bytes(tokens, tokens, {}, arena.used()));
   }
-  scratch.runner = take_bytes(arena, runner_bytes);
   scratch.bytes = arena.used();
   return scratch;
 }
@@ -122,7 +99,7 @@ void MoeBlock::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stre
     Scratch scratch = lay_out(memory, chunk.tokens, true, reach);
     const Batch piece = chunk_of(whole, chunk, 0, scratch.expanded);
     if (scratch.expanded.adapter_ids != nullptr) {
-      experts_.choice().builtin->expand_ids(scratch.expanded, state.device(), state.faults(), stream);
+      chain.backend().builtin->expand_ids(scratch.expanded, state.device(), state.faults(), stream);
     }
     run({.input = piece.input,
          .adapters = piece.adapters,
@@ -146,8 +123,7 @@ std::size_t MoeBlock::workspace_bytes(std::int64_t tokens) const {
 void MoeBlock::check_routing(const LayerBatch& batch, const CallChecks& checks) const {
   checks.adapters(batch.adapters);
   checks.record(batch.record);
-  check_optional("router_logits", batch.router_logits, Holds::kFloats, state.device(),
-                 {checks.tokens(), weights.router.weight.shape[0]});
+  check_optional("router_logits", batch.router_logits, Holds::kFloats, state.device(), {checks.tokens(), experts()});
   if (!given(batch.replay)) return;
   checks.routing("replay", batch.replay);
   if (batch.router_logits.defined()) {
@@ -165,7 +141,7 @@ void MoeBlock::check_forward(const LayerBatch& batch) const {
 void MoeBlock::check_ids(const LayerBatch& batch) const {
   if (!state.on_host()) return;
   check_adapter_ids(state.pool.lookup(batch), batch.input.shape[0]);
-  check_expert_ids("replay", {{.routing = batch.replay}, weights.router.weight.shape[0]}, config.experts.top_k);
+  check_expert_ids("replay", {{.routing = batch.replay}, experts()}, config.experts.top_k);
 }
 
 Routing MoeBlock::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
@@ -210,7 +186,7 @@ void MoeBlock::route(const LayerBatch& batch, Workspace workspace, Stream stream
 void MoeBlock::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
   if (batch.input.shape[0] == 0) return;
   for_each_chunk(batch, workspace, stream, Reach::kExperts, [&](const LayerBatch& chunk, const Scratch& scratch) {
-    run_experts(routed_batch(chunk, scratch, stream), scratch, stream);
+    chain.run(routed_batch(chunk, scratch, stream), scratch.chain, stream);
   });
 }
 
@@ -225,46 +201,9 @@ Batch MoeBlock::routed_batch(const LayerBatch& batch, const Scratch& scratch, St
           .shared_weights = scratch.shared_weights};
 }
 
-void MoeBlock::run_experts(const Batch& batch, const Scratch& scratch, Stream stream) const {
-  if (!latent_in_) return experts_.run(batch, scratch.runner, stream);
-  const Chunk tokens{0, batch.input.shape[0]};
-  run_latent_chain(
-      batch, {.latent = tokens.of(scratch.latent), .carried = tokens.of(scratch.carried), .runner = scratch.runner},
-      stream);
-}
-
-void MoeBlock::run_latent_chain(const Batch& batch, const Scratch& scratch, Stream stream) const {
-  const auto step = [&](const TensorView& input, const TensorView& output) {
-    return Batch{.input = input, .adapters = batch.adapters, .output = output};
-  };
-  latent_in_->run(step(batch.input, scratch.latent), scratch.runner, stream);
-
-  Batch routed = step(scratch.latent, scratch.latent);
-  routed.routing = batch.routing;
-  routed.expert_map = batch.expert_map;
-  routed.expected_pairs = batch.expected_pairs;
-  experts_.run(routed, scratch.runner, stream);
-
-  latent_out_->run(step(scratch.latent, shared_ ? scratch.carried : batch.output), scratch.runner, stream);
-  if (!shared_) return;
-  Batch shared = step(batch.input, batch.output);
-  shared.shared_weights = batch.shared_weights;
-  shared_->run(shared, scratch.runner, stream, scratch.carried);
-}
-
-void MoeBlock::update_weights(std::span<const Transfer> transfers, Stream stream, bool counts) {
-  const SwapLock::Changing between_forwards(state.forwards, stream);
-  // A registered back end may need the forking thread, so a fork waits only for the copy.
-  std::shared_lock no_forks = hold_back_forks();
-  for (const Transfer& transfer : transfers) copy(transfer.to, transfer.from, stream);
-  if (experts_.choice().registered()) no_forks.unlock();
-  for (const AdaptedRunner* runner : runners_) runner->weights_changed(stream);
-  if (counts && state.pool.holdings != nullptr) state.pool.holdings->weights_changed(stream);
-}
-
 void MoeBlock::release_repacked(std::vector<Tensor>& storage) {
   std::vector<const void*> released;
-  for (AdaptedRunner* runner : runners_) runner->release_quantized_weights(released);
+  for (AdaptedRunner* runner : chain.runners()) runner->release_quantized_weights(released);
   const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
   for (Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down, &weights.shared.gate,
                                  &weights.shared.up, &weights.shared.down, &weights.latent_in, &weights.latent_out}) {
@@ -273,12 +212,6 @@ void MoeBlock::release_repacked(std::vector<Tensor>& storage) {
     }
   }
   std::erase_if(storage, is_released);
-}
-
-std::size_t MoeBlock::copied_bytes() const {
-  std::size_t sum = 0;
-  for (const AdaptedRunner* runner : runners_) sum += runner->runner().copied_bytes();
-  return sum;
 }
 
 }  // namespace moiety

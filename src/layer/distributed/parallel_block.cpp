@@ -6,19 +6,13 @@
 
 #include "core/fingerprint.hpp"
 #include "core/text.hpp"
+#include "core/upload.hpp"
 #include "parallel/agreement/handshake.hpp"
 #include "parallel/dispatch/dispatchers.hpp"
 #include "parallel/dispatch/registry.hpp"
 
 namespace moiety {
 namespace {
-
-Tensor on_device(const std::vector<std::int32_t>& values, Device device) {
-  Tensor tensor(DType::kI32, device, {std::ssize(values)});
-  copy(tensor, TensorView::contiguous(values.data(), DType::kI32, {}, {std::ssize(values)}));
-  synchronize(device);
-  return tensor;
-}
 
 template <class Enum>
 const char* word_for(Enum value, const std::array<const char*, 3>& words) {
@@ -46,32 +40,32 @@ LayerOptions with_part_of_rank(LayerOptions options, const Peers& peers, const P
 
 ParallelBlock::ParallelBlock(MoeBlock& block, const std::shared_ptr<Peers>& peers, const Placement& placement,
                              const LayerOptions& options, const std::string& source)
-    : block_(block),
-      peers_(peers),
-      same_tokens_(takes_same_tokens(options.parallel)),
+    : block(block),
+      peers(peers),
+      same_tokens(takes_same_tokens(options.parallel)),
+      halves(options.parallel.overlap == Overlap::kTwoBatch ? 2 : 1),
+      capacity(capacity_of(options.parallel)),
+      assigns(options.parallel.dispatcher != "standard" || placement.replicates() || halves > 1 ||
+              has_fused_dispatch("standard", block.chain.backend().name)),
       is_builtin_(is_builtin(options.parallel.dispatcher)),
-      halves_(options.parallel.overlap == Overlap::kTwoBatch ? 2 : 1),
-      capacity_(capacity_of(options.parallel)),
-      assigns_(options.parallel.dispatcher != "standard" || placement.replicates() || halves_ > 1 ||
-               has_fused_dispatch("standard", block.backend())),
-      replica_starts_(on_device(placement.replica_starts, block.state.device())),
-      owners_(on_device(placement.owners, block.state.device())),
-      expert_map_(on_device(placement.expert_map, block.state.device())),
+      replica_starts_(upload(placement.replica_starts, block.state.device())),
+      owners_(upload(placement.owners, block.state.device())),
+      expert_map_(upload(placement.expert_map, block.state.device())),
       problem_{.group = options.parallel.expert_group,
                .options = options.parallel,
                .config = block.config.experts,
-               .hidden = same_tokens_ ? block.hidden() : block.weights.routed.hidden(),
+               .hidden = same_tokens ? block.hidden() : block.weights.routed.hidden(),
                .dtype = block.weights.routed.dtype(),
                .owners = owners_,
                .expert_map = expert_map_,
                .local_experts = static_cast<int>(block.weights.routed.experts()),
                .threads = block.state.threads,
                .faults = block.state.faults()->first_word()} {
-  if (peers_->device() != block.state.device()) {
+  if (peers->device() != block.state.device()) {
     fail(ErrorCode::kInvalidArgument, "device: the layer is on {}, and its communicators on {}",
-         block.state.device().name(), peers_->device().name());
+         block.state.device().name(), peers->device().name());
   }
-  if (problem_.config.no_combine && (!same_tokens_ || options.parallel.reduction == Reduction::kReduceScatter)) {
+  if (problem_.config.no_combine && (!same_tokens || options.parallel.reduction == Reduction::kReduceScatter)) {
     fail(ErrorCode::kUnsupported, "no_combine: it needs the dispatcher 'standard', without a reduce-scatter");
   }
   Claim claim = describe(options, placement);
@@ -80,31 +74,31 @@ ParallelBlock::ParallelBlock(MoeBlock& block, const std::shared_ptr<Peers>& peer
                            fingerprint_of(block.weights.router.weight, block.state.threads));
   claim.everywhere += source;
   problem_.fingerprint = static_cast<std::uint32_t>(fingerprint_of(claim.everywhere));
-  problem_.options.capacity = ceil_div(capacity_, halves_);
-  dispatcher_ = make_dispatcher(problem_, block.backend());
+  problem_.options.capacity = ceil_div(capacity, halves);
+  dispatcher_ = make_dispatcher(problem_, block.chain.backend().name);
   workspace_bytes(1);  // throws if the capacity or the cap is impossible
   std::unique_ptr<Holdings>& holdings = block.state.pool.holdings;
-  holdings = std::make_unique<Holdings>(block.state.pool, peers_, block.weights, placement, same_tokens_);
+  holdings = std::make_unique<Holdings>(block.state.pool, peers, block.weights, placement, same_tokens);
   claim.state = holdings->state();
-  peers_->agree(Step::kMaking, claim, {});
-  peers->layer = meet();
+  peers->agree(Step::kMaking, claim, {});
+  peers->layer = compare_expert_groups();
 }
 
 // Every rank looks at every expert group, so that all of them throw or none.
-Fingerprint ParallelBlock::meet() const {
+Fingerprint ParallelBlock::compare_expert_groups() const {
   struct Member {
     std::int64_t tensor_rank;
     std::int64_t width;
     std::uint64_t nonce;
   };
   std::random_device random;
-  const Member own{peers_->tensor_rank, block_.weights.routed.width(), mix(random(), random())};
-  const std::vector<Member> members = peers_->gather<Member>({&own, 1});
+  const Member own{peers->tensor_rank, block.weights.routed.width(), mix(random(), random())};
+  const std::vector<Member> members = peers->gather<Member>({&own, 1});
   Fingerprint layer = 0;
-  for (int place = 0; place < peers_->size(); ++place) {
-    const int tensor_rank = place / peers_->expert_ranks;
+  for (int place = 0; place < peers->size(); ++place) {
+    const int tensor_rank = place / peers->expert_ranks;
     const Member& member = members[place];
-    const Member& first = members[place - place % peers_->expert_ranks];
+    const Member& first = members[place - place % peers->expert_ranks];
     const auto require = [&](const char* name, std::int64_t expected, std::int64_t found) {
       if (found == expected) return;
       throw SharedError(ErrorCode::kInvalidArgument,
@@ -120,22 +114,23 @@ Fingerprint ParallelBlock::meet() const {
 
 Claim ParallelBlock::describe(const LayerOptions& options, const Placement& placement) const {
   const ParallelOptions& parallel = options.parallel;
-  const auto& [router, experts] = block_.config;
-  const LayerWeights& weights = block_.weights;
+  const auto& [router, experts] = block.config;
+  const LayerWeights& weights = block.weights;
   Claim claim;
   const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
   add("version", MOIETY_VERSION);
-  add("device", block_.state.on_host() ? "cpu" : "cuda");
-  add("ranks", text("{} expert by {} tensor", peers_->expert_ranks, peers_->tensor_ranks));
-  add("dispatcher", parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block_.backend()) ? ", fused" : ""));
-  add("capacity", capacity_);
+  add("device", block.state.on_host() ? "cpu" : "cuda");
+  add("ranks", text("{} expert by {} tensor", peers->expert_ranks, peers->tensor_ranks));
+  add("dispatcher",
+      parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block.chain.backend().name) ? ", fused" : ""));
+  add("capacity", capacity);
   add("peer_capacity", parallel.peer_capacity);
   add("payload", word_for(parallel.payload, {"plain", "fp8", "nvfp4"}));
   add("reduction", word_for(parallel.reduction, {"all_reduce", "reduce_scatter", "none"}));
   add("overlap", word_for(parallel.overlap, {"none", "single_batch", "two_batch"}));
   add("fully_sharded_adapters", parallel.fully_sharded_adapters);
   add("experts", weights.router.weight.shape[0]);
-  add("hidden size", text("{}, in the experts {}", block_.hidden(), weights.routed.hidden()));
+  add("hidden size", text("{}, in the experts {}", block.hidden(), weights.routed.hidden()));
   add("shared expert", weights.shared.defined());
   add("top_k", experts.top_k);
   add("dtype", name_of(problem_.dtype));
@@ -152,16 +147,16 @@ Claim ParallelBlock::describe(const LayerOptions& options, const Placement& plac
                      static_cast<int>(router.scoring), router.renormalize, router.top_groups, router.groups,
                      static_cast<int>(router.group_score), router.soft_cap, router.jitter));
   add("placement", text("hash {:x}", placement.hash));
-  claim.in_tensor_group = text("rank in expert_group: {}\n", peers_->expert_rank);
+  claim.in_tensor_group = text("rank in expert_group: {}\n", peers->expert_rank);
   return claim;
 }
 
 ParallelBlock::Scratch ParallelBlock::take_scratch(const Allocate& allocate, std::int64_t tokens) const {
   Arena counting;
-  block_.take_scratch(counting, tokens);
+  block.take_scratch(counting, tokens);
   Arena arena(allocate(counting.used()));
-  Scratch scratch{block_.take_scratch(arena, tokens)};
-  if (!assigns_) return scratch;
+  Scratch scratch{block.take_scratch(arena, tokens)};
+  if (!assigns) return scratch;
   scratch.ids = take<std::int32_t>(allocate, tokens * problem_.config.top_k);
   scratch.adapter_ids = take<std::int32_t>(allocate, tokens);
   scratch.bad_tokens = take<std::int32_t>(allocate, tokens);
@@ -169,22 +164,19 @@ ParallelBlock::Scratch ParallelBlock::take_scratch(const Allocate& allocate, std
 }
 
 DispatchNeeds ParallelBlock::needs(std::int64_t tokens) const {
-  DispatchNeeds needs = dispatcher_->needs(ceil_div(tokens, halves_));
+  DispatchNeeds needs = dispatcher_->needs(ceil_div(tokens, halves));
   needs.workspace_bytes =
-      halves_ * round_up(needs.workspace_bytes, Arena::kAlignment) + Handshake::bytes(peers_->largest_group());
+      halves * round_up(needs.workspace_bytes, Arena::kAlignment) + Handshake::bytes(peers->largest_group());
   take_scratch(counter_of(needs.workspace_bytes), tokens);
   return needs;
 }
 
 std::size_t ParallelBlock::runner_bytes(std::int64_t tokens, const DispatchNeeds& needs) const {
-  const std::size_t besides = needs.workspace_bytes;
-  std::size_t bytes = 0;
-  for (const AdaptedRunner* runner : block_.runners_) {
-    const bool delivered = runner == &block_.experts_ && !same_tokens_;
-    const std::int64_t rows = std::max<std::int64_t>(delivered ? needs.rows : tokens, 1);
-    bytes = std::max(bytes, runner->capped_workspace_bytes(rows, {.slabs = delivered && needs.slabs}, besides));
-  }
-  return round_up(bytes, Arena::kAlignment);
+  const std::int64_t own_rows = std::max<std::int64_t>(tokens, 1);
+  const std::int64_t routed_rows = same_tokens ? own_rows : std::max<std::int64_t>(needs.rows, 1);
+  const BatchForm routed_form{.slabs = !same_tokens && needs.slabs};
+  return round_up(block.chain.runner_bytes(own_rows, routed_rows, routed_form, needs.workspace_bytes),
+                  Arena::kAlignment);
 }
 
 std::size_t ParallelBlock::workspace_bytes(std::int64_t tokens) const {
@@ -197,9 +189,9 @@ void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
   if (problem_.options.reduction == Reduction::kReduceScatter) {
     check_scatter(batch);
   } else {
-    block_.check_forward(batch);
+    block.check_forward(batch);
   }
-  if (!same_tokens_ && batch.adapters.ranks.defined()) {
+  if (!same_tokens && batch.adapters.ranks.defined()) {
     fail(ErrorCode::kUnsupported, "adapter_ranks: they do not travel with the tokens; use the dispatcher 'standard'");
   }
   const std::string& name = problem_.options.dispatcher;
@@ -210,7 +202,7 @@ void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
          name);
   }
   const std::int64_t limit =
-      most == problem_.options.capacity ? capacity_ : std::min(most, Dispatcher::kAnyTokens / 2) * halves_;
+      most == problem_.options.capacity ? capacity : std::min(most, Dispatcher::kAnyTokens / 2) * halves;
   if (batch.input.shape[0] > limit) {
     fail(ErrorCode::kInvalidArgument, "input: its {} tokens exceed the capacity of '{}', {}", batch.input.shape[0],
          name, limit);
@@ -218,11 +210,11 @@ void ParallelBlock::check(const LayerBatch& batch, bool captured) const {
 }
 
 void ParallelBlock::check_scatter(const LayerBatch& batch) const {
-  const CallChecks checks(batch.input, block_.state.device(), block_.hidden(), problem_.config);
-  block_.check_routing(batch, checks);
+  const CallChecks checks(batch.input, block.state.device(), block.hidden(), problem_.config);
+  block.check_routing(batch, checks);
   const std::span counts = batch.token_counts;
-  if (std::ssize(counts) != peers_->size()) {
-    fail(ErrorCode::kInvalidArgument, "token_counts: expected one for each of {} ranks, got {}", peers_->size(),
+  if (std::ssize(counts) != peers->size()) {
+    fail(ErrorCode::kInvalidArgument, "token_counts: expected one for each of {} ranks, got {}", peers->size(),
          counts.size());
   }
   for (const std::int64_t count : counts) check_range("token_counts", count, 0, checks.tokens());
@@ -230,11 +222,11 @@ void ParallelBlock::check_scatter(const LayerBatch& batch) const {
     fail(ErrorCode::kInvalidArgument, "token_counts: they add up to {}, and the input has {} tokens", sum_of(counts),
          checks.tokens());
   }
-  check_writable("output", batch.output, Holds::kFloats, batch.input.device, {counts[peers_->rank()], block_.hidden()});
+  check_writable("output", batch.output, Holds::kFloats, batch.input.device, {counts[peers->rank()], block.hidden()});
 }
 
 void ParallelBlock::check_delivered(const Batch& batch) const {
-  const LayerState& state = block_.state;
+  const LayerState& state = block.state;
   const CallChecks checks(batch.input, state.device(), problem_.hidden, problem_.config);
   checks.output(batch.output);
   checks.adapters(batch.adapters);
@@ -244,6 +236,30 @@ void ParallelBlock::check_delivered(const Batch& batch) const {
   const ExpertLookup experts(batch, problem_.local_experts);
   check_expert_ids("routing", experts, problem_.config.top_k);
   check_adapter_ids(state.pool.lookup(batch), checks.tokens(), experts);
+}
+
+void ParallelBlock::assign(Batch& batch, const Scratch& scratch, Stream stream) const {
+  const std::int64_t tokens = batch.input.shape[0];
+  run_kernel(Assignment{.experts = ExpertLookup({.routing = batch.routing}, block.experts()),
+                        .weights = Strided(batch.routing.weights),
+                        .slots = block.state.pool.lookup(batch),
+                        .replica_starts = static_cast<const std::int32_t*>(replica_starts_.view().data),
+                        .by_place = same_tokens,
+                        .tokens = static_cast<int>(tokens),
+                        .top_k = problem_.config.top_k,
+                        .to_ids = scratch.ids,
+                        .to_adapter_ids = scratch.adapter_ids,
+                        .bad_tokens = scratch.bad_tokens,
+                        .faults = block.state.faults()},
+             launch_of(problem_, stream));
+  const Device device = device_of(problem_);
+  batch.routing.ids = TensorView::contiguous(scratch.ids, DType::kI32, device, {tokens, problem_.config.top_k});
+  // Whether other ranks' tokens have adapters is not known here.
+  const bool may_have_adapters = block.state.pool.capacity() > 0;
+  batch.adapters = {.ids = may_have_adapters
+                               ? TensorView::contiguous(scratch.adapter_ids, DType::kI32, device, {tokens})
+                               : TensorView(),
+                    .ranks = batch.adapters.ranks};
 }
 
 }  // namespace moiety

@@ -49,8 +49,8 @@ void PendingCall::combine() {
 
 PendingCall::Impl::Impl(const ParallelBlock& parallel, Stream stream, bool whole)
     : with_(parallel),
-      block_(parallel.block_),
-      peers_(*parallel.peers_),
+      block_(parallel.block),
+      peers_(*parallel.peers),
       stream_(stream),
       whole_(whole),
       captured_(runtime_of(block_.state.device()).is_capturing(stream)),
@@ -96,7 +96,7 @@ void PendingCall::Impl::take_memory(std::int64_t tokens) {
   const DispatchNeeds needs = with_.needs(tokens);
   const std::size_t bytes = with_.runner_bytes(tokens, needs);
   scratch_ = with_.take_scratch(memory_.allocator(), tokens);
-  scratch_.block.runner = {memory_.take(bytes), bytes};
+  scratch_.block.chain.runner = {memory_.take(bytes), bytes};
   planned_ = needs;
   if (!handshake_) handshake_.emplace(peers_, memory_.allocator(), stream_, block_.state.threads);
 }
@@ -109,7 +109,7 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
   }
   take_memory(tokens);
   const SwapLock::Reading no_swaps(block_.state.forwards, stream_);
-  if (!with_.same_tokens_) announce(tokens);  // which then travels while the router runs
+  if (!with_.same_tokens) announce(tokens);  // which then travels while the router runs
   batch_ = block_.routed_batch(batch, scratch_.block, stream_);
   token_counts_.assign(batch.token_counts.begin(), batch.token_counts.end());
   given_routing_ = batch.replay.ids.defined() || batch.router_logits.defined();
@@ -125,23 +125,23 @@ void PendingCall::Impl::announce(std::int64_t tokens) {
   header[Topic::kLayout] = peers_.layout;
   header[Topic::kOpenCall] = number_;
   header[Topic::kLayer] = peers_.layer;
-  if (with_.problem_.options.dispatcher == "auto" && tokens > with_.capacity_) header.flags |= Header::kTooLong;
+  if (with_.problem().options.dispatcher == "auto" && tokens > with_.capacity) header.flags |= Header::kTooLong;
 
   std::optional<BatchFingerprinting> batch;
-  if (with_.same_tokens_) {
+  if (with_.same_tokens) {
     header[Topic::kTokens] = tokens;
     for (const std::int64_t count : token_counts_)
       header[Topic::kTokenCounts] = mix(header[Topic::kTokenCounts], count);
     // Fully sharded adapters have their all-reduces only in a call with ids, and `assign` gives every call some.
-    const bool ids_matter = with_.problem_.options.fully_sharded_adapters && !with_.assigns_;
+    const bool ids_matter = with_.problem().options.fully_sharded_adapters && !with_.assigns;
     header[Topic::kHasAdapterIds] = ids_matter && pool.lookup(batch_).any() ? 1 : 0;
     // Processors of different kinds may round the router's own weights differently, which does no harm.
     batch = {.input = HashedValues(batch_.input),
-             .experts = ExpertLookup({.routing = batch_.routing}, block_.weights.router.weight.shape[0]),
+             .experts = ExpertLookup({.routing = batch_.routing}, block_.experts()),
              .weights = given_routing_ ? Strided(batch_.routing.weights) : Strided(),
              .slots = pool.lookup(batch_),
              .tokens = static_cast<int>(tokens),
-             .top_k = with_.problem_.config.top_k};
+             .top_k = with_.problem().config.top_k};
   }
   handshake_->start(pool.holdings->stamping(header), batch);
   announced_ = true;
@@ -173,114 +173,75 @@ void PendingCall::Impl::dispatch(const LayerBatch& batch, Workspace workspace) {
   }
   in_step(Next::kExperts, [&] {
     announce(batch.input.shape[0]);
-    const bool sums_later = whole_ && with_.same_tokens_ && with_.experts_transfer_nothing();
+    const bool sums_later = whole_ && with_.same_tokens && with_.experts_transfer_nothing();
     if (must_read_verdict_ || !sums_later) settle();
     start_trips();
   });
 }
 
 void PendingCall::Impl::decline(const std::exception_ptr& reason) {
-  if (with_.same_tokens_ && !captured_) peers_.report(message_of(reason), stream_);
-  if (with_.same_tokens_ || captured_) std::rethrow_exception(reason);
+  if (with_.same_tokens && !captured_) peers_.report(message_of(reason), stream_);
+  if (with_.same_tokens || captured_) std::rethrow_exception(reason);
   declined_ = reason;
   in_step(Next::kExperts, [&] {
     take_memory(0);
     announce(0);
     const TensorView none =
-        TensorView::contiguous(nullptr, with_.problem_.dtype, peers_.device(), {0, block_.hidden()});
+        TensorView::contiguous(nullptr, with_.problem().dtype, peers_.device(), {0, block_.hidden()});
     batch_ = block_.routed_batch({.input = none, .output = none}, scratch_.block, stream_);
     settle();
     start_trips();
   });
 }
 
-void PendingCall::Impl::assign() {
-  const DispatchProblem& problem = with_.problem_;
-  const std::int64_t tokens = batch_.input.shape[0];
-  run_kernel(Assignment{.experts = ExpertLookup({.routing = batch_.routing}, block_.weights.router.weight.shape[0]),
-                        .weights = Strided(batch_.routing.weights),
-                        .slots = block_.state.pool.lookup(batch_),
-                        .replica_starts = static_cast<const std::int32_t*>(with_.replica_starts_.view().data),
-                        .by_place = with_.same_tokens_,
-                        .tokens = static_cast<int>(tokens),
-                        .top_k = problem.config.top_k,
-                        .to_ids = scratch_.ids,
-                        .to_adapter_ids = scratch_.adapter_ids,
-                        .bad_tokens = scratch_.bad_tokens,
-                        .faults = block_.state.faults()},
-             launch_of(problem, stream_));
-  const Device device = device_of(problem);
-  batch_.routing.ids = TensorView::contiguous(scratch_.ids, DType::kI32, device, {tokens, problem.config.top_k});
-  // Whether other ranks' tokens have adapters is not known here.
-  const bool may_have_adapters = block_.state.pool.capacity() > 0;
-  batch_.adapters = {.ids = may_have_adapters
-                                ? TensorView::contiguous(scratch_.adapter_ids, DType::kI32, device, {tokens})
-                                : TensorView(),
-                     .ranks = batch_.adapters.ranks};
-}
-
 void PendingCall::Impl::start_trips() {
-  if (with_.assigns_) assign();
-  const std::int64_t pairs = std::max<std::int64_t>(batch_.input.shape[0], 1) * with_.problem_.config.top_k;
-  batch_.expected_pairs = with_.same_tokens_ ? ceil_div(pairs, peers_.expert_ranks) : pairs;
+  if (with_.assigns) with_.assign(batch_, scratch_, stream_);
+  const std::int64_t pairs = std::max<std::int64_t>(batch_.input.shape[0], 1) * with_.problem().config.top_k;
+  batch_.expected_pairs = with_.same_tokens ? ceil_div(pairs, peers_.expert_ranks) : pairs;
   batch_.expert_map = {};
 
-  Batch routed = batch_;
-  TensorView addend;
-  if (!with_.same_tokens_) {
-    routed.shared_weights = {};
-    if (block_.latent_in_) {
-      routed.input = routed.output = scratch_.block.latent;
-      run_own(*block_.latent_in_, batch_.input, routed.input);
-    } else if (with_.dispatcher_->adds_addend()) {
-      addend = scratch_.block.carried;
-    }
-  }
-  const bool overlaps = with_.problem_.options.overlap != Overlap::kNone;
-  if (!overlaps) run_shared();
-  for (int half = 0; half < with_.halves_; ++half) {
-    const Chunk chunk = half_of(routed.input.shape[0], half, with_.halves_);
-    trips_[half] = with_.dispatcher_->dispatch({.problem = with_.problem_,
-                                                .batch = part_of(routed, chunk, with_.halves_),
+  // With the same tokens on every rank, the whole chain runs where the batch is delivered.
+  const ExpertChain::Scratch& scratch = scratch_.block.chain;
+  const bool travels = !with_.same_tokens;
+  const Batch routed = travels ? block_.chain.project_in(batch_, scratch, stream_) : batch_;
+  const TensorView addend = dispatcher_adds_shared() ? scratch.partial : TensorView();
+  const bool overlaps = with_.problem().options.overlap != Overlap::kNone;
+  if (travels && !overlaps) block_.chain.run_shared_early(batch_, scratch, stream_);
+  for (int half = 0; half < with_.halves; ++half) {
+    const Chunk chunk = half_of(routed.input.shape[0], half, with_.halves);
+    trips_[half] = with_.dispatcher().dispatch({.problem = with_.problem(),
+                                                .batch = part_of(routed, chunk, with_.halves),
                                                 .addend = chunk.of(addend),
                                                 .token_counts = token_counts_,
                                                 .stream = stream_,
                                                 .allocate = memory_.allocator(),
                                                 .run_experts = [this](const Batch& batch) { run_delivered(batch); },
                                                 .over_capacity = over_capacity_});
-    if (overlaps && half == 0) run_shared();
+    if (travels && overlaps && half == 0) block_.chain.run_shared_early(batch_, scratch, stream_);
   }
 }
 
-void PendingCall::Impl::run_own(const AdaptedRunner& runner, const TensorView& input, const TensorView& output,
-                                const TensorView& shared_weights, const TensorView& addend) const {
-  if (input.shape[0] == 0) return;
-  runner.run({.input = input, .adapters = batch_.adapters, .output = output, .shared_weights = shared_weights},
-             scratch_.block.runner, stream_, addend);
-}
-
-void PendingCall::Impl::run_shared() const {
-  if (with_.same_tokens_ || !block_.shared_) return;
-  run_own(*block_.shared_, batch_.input, scratch_.block.carried, batch_.shared_weights);
+bool PendingCall::Impl::dispatcher_adds_shared() const {
+  return !with_.same_tokens && !block_.chain.is_latent() && with_.dispatcher().adds_addend();
 }
 
 void PendingCall::Impl::run_delivered(Batch batch) {
   const std::int64_t rows = batch.input.shape[0];
   if (rows == 0) return;
   const bool slabs = batch.slab_counts.defined();
-  batch.expert_map = slabs ? TensorView() : with_.expert_map_;
+  batch.expert_map = slabs ? TensorView() : with_.problem().expert_map;
   with_.check_delivered(batch);
-  if (with_.same_tokens_) {
+  if (with_.same_tokens) {
     if (slabs || rows > batch_.input.shape[0]) {
       fail(ErrorCode::kInvalidArgument, "dispatcher: with the same tokens on every rank, it must deliver just those");
     }
-    return block_.run_experts(batch, scratch_.block, stream_);
+    return block_.chain.run(batch, scratch_.block.chain, stream_);
   }
   if (rows > planned_.rows || slabs != planned_.slabs) {
-    const std::size_t bytes = block_.experts_.capped_workspace_bytes(rows, {.slabs = slabs});
-    if (bytes > scratch_.block.runner.bytes) scratch_.block.runner = {memory_.take(bytes), bytes};
+    const std::size_t bytes = block_.chain.routed().capped_workspace_bytes(rows, {.slabs = slabs});
+    if (bytes > scratch_.block.chain.runner.bytes) scratch_.block.chain.runner = {memory_.take(bytes), bytes};
   }
-  block_.experts_.run(batch, scratch_.block.runner, stream_);
+  block_.chain.routed().run(batch, scratch_.block.chain.runner, stream_);
 }
 
 void PendingCall::Impl::run_experts() {
@@ -288,7 +249,7 @@ void PendingCall::Impl::run_experts() {
   in_step(Next::kCombine, [&] {
     if (!whole_) announce_later_step(Step::kRunExperts);
     if (!with_.experts_transfer_nothing()) settle();
-    for (int half = 0; half < with_.halves_; ++half) {
+    for (int half = 0; half < with_.halves; ++half) {
       run_delivered(trips_[half]->receive());
       settle();
       trips_[half]->send_back();
@@ -296,23 +257,10 @@ void PendingCall::Impl::run_experts() {
   });
 }
 
-void PendingCall::Impl::finish_own_tokens() const {
-  const TensorView& shared = scratch_.block.carried;
-  if (block_.latent_out_) return run_own(*block_.latent_out_, scratch_.block.latent, batch_.output, {}, shared);
-  if (!shared.defined() || with_.dispatcher_->adds_addend()) return;
-  run_kernel(Summation{.rows = Strided(batch_.output),
-                       .terms = 1,
-                       .addend = Strided(shared),
-                       .output = Strided(batch_.output),
-                       .tokens = static_cast<int>(shared.shape[0]),
-                       .hidden = static_cast<int>(shared.shape[1])},
-             launch_of(with_.problem_, stream_));
-}
-
 void PendingCall::Impl::spoil_output() const {
   // A reduce-scatter gives this rank a run of the tokens.
   const std::int64_t first = token_counts_.empty() ? 0 : sum_of(std::span(token_counts_).first(peers_.rank()));
-  handshake_->spoil(batch_.output, with_.assigns_ ? scratch_.bad_tokens + first : nullptr);
+  handshake_->spoil(batch_.output, with_.assigns ? scratch_.bad_tokens + first : nullptr);
 }
 
 void PendingCall::Impl::combine() {
@@ -321,8 +269,10 @@ void PendingCall::Impl::combine() {
   in_step(Next::kNothing, [&] {
     if (!whole_ && with_.combine_transfers()) announce_later_step(Step::kCombine);
     settle();
-    for (int half = 0; half < with_.halves_; ++half) trips_[half]->finish();
-    if (!with_.same_tokens_) finish_own_tokens();
+    for (int half = 0; half < with_.halves; ++half) trips_[half]->finish();
+    if (!with_.same_tokens && !dispatcher_adds_shared()) {
+      block_.chain.finish(batch_, scratch_.block.chain, true, stream_);
+    }
     spoil_output();
   });
   if (declined_) std::rethrow_exception(declined_);

@@ -42,14 +42,10 @@ class PendingCall::Impl {
   void announce_later_step(Step step);
   /// Ends the exchange of the last header. Where the host waits anyway, it throws if the ranks differ.
   void settle();
-  void assign();
   void start_trips();
-  /// A runner without routed experts, on this rank's own tokens.
-  void run_own(const AdaptedRunner& runner, const TensorView& input, const TensorView& output,
-               const TensorView& shared_weights = {}, const TensorView& addend = {}) const;
-  void run_shared() const;
+  /// Whether the dispatcher adds the shared expert's output as it combines, which leaves the chain nothing to finish.
+  bool dispatcher_adds_shared() const;
   void run_delivered(Batch batch);
-  void finish_own_tokens() const;
   void spoil_output() const;
 
   const ParallelBlock& with_;

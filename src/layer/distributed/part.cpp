@@ -8,7 +8,7 @@
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "formats/layer_spec.hpp"
-#include "layer/compute/layer_state.hpp"
+#include "layer/compute/layer_rules.hpp"
 #include "moiety/communicator.hpp"
 
 namespace moiety {
@@ -80,12 +80,13 @@ std::shared_ptr<const AdapterOrigin> origin_of(const formats::LayerSpec* spec, c
 HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, const AdapterPool::Impl& pool,
                     Stream stream) {
   AdapterOrigin{.layer = spec.index}.check(whole);
-  AdapterRules rules = pool.rules();
-  rules.sharding = {};
-  for (int target = 0; target < kTargets; ++target) {
-    const auto [experts, out, in] = formats::whole_shape(spec, static_cast<Target>(target));
-    rules.targets[target] = {experts, out, in};
+  std::vector<AdaptedMatrix> matrices;
+  for (int index = 0; index < kTargets; ++index) {
+    const auto target = static_cast<Target>(index);
+    const auto [experts, out, in] = formats::whole_shape(spec, target);
+    matrices.push_back({target, {experts, out, in}});
   }
+  const AdapterRules rules(matrices, pool.rules().dtype, pool.rules().device, pool.rules().max_rank);
   rules.check(whole);
   check_finite_as(rules.dtype, whole, stream);  // so that every rank refuses it, or none
   formats::LoadedFactors part = formats::part_of(whole, spec, stream);
