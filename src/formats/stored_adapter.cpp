@@ -1,7 +1,7 @@
 #include "formats/stored_adapter.hpp"
 
 #include <algorithm>
-#include <ranges>
+#include <array>
 #include <set>
 
 #include "core/runtime.hpp"
@@ -143,7 +143,8 @@ std::string StoredAdapter::require_targeted(std::string_view name, const StoredT
 void StoredAdapter::check_experts(std::span<const Update> updates, const Update& present,
                                   const std::string& targeted_as, Notes& notes) {
   std::vector<bool> adapted(model_->experts);
-  for (const auto& [target, with_up, expert] : updates | std::views::transform(&Update::module)) {
+  for (const Update& update : updates) {
+    const auto [target, with_up, expert] = update.module;
     if (target != present.module.target && !(with_up && present.module.target == Target::kUp)) continue;
     // A stack has every expert, and a number past the last is refused when the factors are placed.
     if (expert == kAllExperts || expert >= model_->experts) return;

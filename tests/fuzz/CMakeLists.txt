@@ -14,8 +14,9 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/formats/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/core/(fork|threads)\\.cpp$")  # they need OpenMP, and no reader needs them
-add_library(readers STATIC ${sources} ${root}/src/backends/cuda/absent.cpp harness.cpp)
+list(FILTER sources EXCLUDE REGEX "/core/(fork|threads)\\.cpp$")  # they need OpenMP, so the harness stands in
+add_library(readers STATIC ${sources} ${root}/src/backends/cuda/absent.cpp
+  ${root}/src/parallel/host_agreement.cpp harness.cpp)
 target_include_directories(readers PUBLIC ${root}/include ${root}/src)
 target_link_libraries(readers PUBLIC nlohmann_json::nlohmann_json pcre2-8)
 

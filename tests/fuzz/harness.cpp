@@ -7,6 +7,7 @@
 #include <fstream>
 #include <sstream>
 
+#include "core/threads.hpp"
 #include "formats/file.hpp"
 #include "formats/json.hpp"
 #include "moiety/inspect.hpp"
@@ -92,6 +93,9 @@ void attempt_inspect(const fs::path& model) {
 }
 
 }  // namespace moiety::fuzz
+
+// The library's own needs OpenMP, which clang is often installed without.
+void moiety::cpu::parallel_ranges(int /*threads*/, std::int64_t count, RangeWork work) { work(0, count); }
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   moiety::fuzz::fuzz({reinterpret_cast<const char*>(data), size});
