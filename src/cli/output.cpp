@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "formats/tensor_folder.hpp"
+#include "formats/io/tensor_folder.hpp"
 
 namespace moiety::cli {
 namespace {

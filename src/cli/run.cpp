@@ -5,7 +5,7 @@
 
 #include "cli/output.hpp"
 #include "core/text.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::cli {
 namespace {

@@ -1,18 +1,17 @@
 moiety_add_part(formats
-  # files
-  file.cpp json.cpp patterns.cpp safetensors.cpp settings.cpp stored_view.cpp tensor_folder.cpp
-  # models
-  dense.cpp families.cpp layer_spec.cpp load_layer.cpp model_spec.cpp names.cpp stored_layer.cpp window.cpp
-  # quantised weights
-  quantized/assemble.cpp quantized/harmless_keys.cpp quantized/rounding.cpp quantized/schemes.cpp
-  quantized/stored_matrix.cpp quantized/unpack.cpp
-  # adapters
-  adapter_config.cpp adapter_notes.cpp adapter_targets.cpp adapter_views.cpp dense_adapter.cpp fused_layout.cpp
-  load_adapter.cpp pairing.cpp stored_adapter.cpp writer.cpp
-  # what ranks compare
-  adapter_fingerprint.cpp checkpoint_files.cpp
-  # reports
-  adapter_report.cpp inspect.cpp model_report.cpp report_text.cpp)
+  io/file.cpp io/json.cpp io/safetensors.cpp io/settings.cpp io/stored_view.cpp io/tensor_folder.cpp
+
+  model/checkpoint_files.cpp model/dense.cpp model/families.cpp model/layer_spec.cpp model/load_layer.cpp
+  model/model_spec.cpp model/names.cpp model/stored_layer.cpp model/window.cpp
+
+  model/quantized/assemble.cpp model/quantized/harmless_keys.cpp model/quantized/rounding.cpp
+  model/quantized/schemes.cpp model/quantized/stored_matrix.cpp model/quantized/unpack.cpp
+
+  peft/adapter_config.cpp peft/adapter_fingerprint.cpp peft/adapter_notes.cpp peft/adapter_targets.cpp
+  peft/adapter_views.cpp peft/dense_adapter.cpp peft/fused_layout.cpp peft/load_adapter.cpp peft/pairing.cpp
+  peft/patterns.cpp peft/stored_adapter.cpp peft/writer.cpp
+
+  inspect/adapter_report.cpp inspect/inspect.cpp inspect/model_report.cpp inspect/report_text.cpp)
 target_link_libraries(moiety_formats PRIVATE nlohmann_json::nlohmann_json pcre2)
 # Every quantised weight passes through these loops, so they are optimised in debug builds too.
-set_source_files_properties(quantized/rounding.cpp quantized/unpack.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(model/quantized/rounding.cpp model/quantized/unpack.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -5,7 +5,7 @@
 #include "core/text.hpp"
 #include "core/threads.hpp"
 #include "formats/formats.hpp"
-#include "formats/layer_spec.hpp"
+#include "formats/model/layer_spec.hpp"
 #include "layer/checks/setup_checks.hpp"
 #include "layer/compute/sharded_runner.hpp"
 #include "layer/distributed/parallel_call.hpp"

@@ -3,7 +3,7 @@
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "core/threads.hpp"
-#include "formats/quantized/rounding.hpp"
+#include "formats/model/quantized/rounding.hpp"
 
 namespace moiety {
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "c_api/fixture.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 #include "support/quantized.hpp"
 
 namespace moiety::test {

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "c_api/fixture.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::test {
 namespace {

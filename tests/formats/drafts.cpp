@@ -7,7 +7,7 @@
 #include <fstream>
 #include <numeric>
 
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::test {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "formats/formats.hpp"
-#include "formats/json.hpp"
+#include "formats/io/json.hpp"
 #include "moiety/error.hpp"
 #include "support/case.hpp"
 #include "support/compare.hpp"

@@ -6,8 +6,8 @@
 #include <csignal>
 
 #include "formats/drafts.hpp"
-#include "formats/limits.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/limits.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::test {
 namespace {

@@ -3,8 +3,8 @@
 #include <set>
 
 #include "formats/drafts.hpp"
-#include "formats/model_spec.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
+#include "formats/model/model_spec.hpp"
 #include "support/rig.hpp"
 
 namespace moiety::test {

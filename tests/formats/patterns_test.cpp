@@ -1,7 +1,7 @@
-#include "formats/patterns.hpp"
+#include "formats/peft/patterns.hpp"
 
 #include "formats/drafts.hpp"
-#include "formats/limits.hpp"
+#include "formats/io/limits.hpp"
 
 namespace moiety::test {
 namespace {

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "formats/drafts.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::test {
 namespace {

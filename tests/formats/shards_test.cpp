@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "formats/drafts.hpp"
-#include "formats/layer_spec.hpp"
+#include "formats/model/layer_spec.hpp"
 #include "layer/scene.hpp"
 #include "support/quantized.hpp"
 #include "support/thread_ranks.hpp"

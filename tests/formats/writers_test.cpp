@@ -1,6 +1,6 @@
 // Writers whose files have the same names and shapes. A layout is proved by the files, or asked for.
 #include "formats/drafts.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 
 namespace moiety::test {
 namespace {

@@ -1,6 +1,6 @@
 // The input's sections are the model's config.json, adapter_config.json, and a listing of the adapter's tensors.
 #include "formats/formats.hpp"
-#include "formats/layer_spec.hpp"
+#include "formats/model/layer_spec.hpp"
 #include "harness.hpp"
 
 namespace moiety::fuzz {

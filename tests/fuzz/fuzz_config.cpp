@@ -2,7 +2,7 @@
 #include "core/groups.hpp"
 #include "core/weight_reader.hpp"
 #include "formats/formats.hpp"
-#include "formats/model_spec.hpp"
+#include "formats/model/model_spec.hpp"
 #include "harness.hpp"
 #include "moiety/inspect.hpp"
 

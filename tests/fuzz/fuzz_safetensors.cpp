@@ -1,7 +1,7 @@
 // The input is a safetensors file.
 #include <optional>
 
-#include "formats/safetensors.hpp"
+#include "formats/io/safetensors.hpp"
 #include "harness.hpp"
 
 void moiety::fuzz::fuzz(std::string_view input) {

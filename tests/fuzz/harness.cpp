@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "core/threads.hpp"
-#include "formats/file.hpp"
-#include "formats/json.hpp"
+#include "formats/io/file.hpp"
+#include "formats/io/json.hpp"
 #include "moiety/inspect.hpp"
 
 namespace moiety::fuzz {

@@ -45,13 +45,14 @@ def test_every_part_is_listed():
 ORDER_OF_FOLDERS = {
     "parallel": ["", "agreement", "dispatch"],
     "layer": ["checks", "compute", "distributed", ""],
+    "formats": ["io", "", "model", "peft", "inspect"],
 }
 
 
 @pytest.mark.parametrize("part", ORDER_OF_FOLDERS)
 def test_includes_between_the_folders_of(part):
     def height(name):
-        return ORDER_OF_FOLDERS[part].index(name.rpartition("/")[0])
+        return ORDER_OF_FOLDERS[part].index(name.rpartition("/")[0].partition("/")[0])
 
     root = ROOT / "src" / part
     assert not [

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/json.hpp"
-#include "formats/safetensors.hpp"
+#include "formats/io/json.hpp"
+#include "formats/io/safetensors.hpp"
 #include "support/rig.hpp"
 
 namespace moiety::test {

@@ -1,7 +1,7 @@
 // How ranks that have each read their own part of a layer make sure that they have read one checkpoint.
 #pragma once
 
-#include "formats/checkpoint_files.hpp"
+#include "formats/model/checkpoint_files.hpp"
 #include "parallel/dispatch/placement.hpp"
 
 namespace moiety {

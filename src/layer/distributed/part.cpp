@@ -7,7 +7,7 @@
 #include "core/fingerprint.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
-#include "formats/layer_spec.hpp"
+#include "formats/model/layer_spec.hpp"
 #include "layer/compute/layer_rules.hpp"
 #include "moiety/communicator.hpp"
 

@@ -1,0 +1,179 @@
+#include <algorithm>
+#include <set>
+
+#include "formats/inspect/report.hpp"
+#include "formats/peft/adapter_notes.hpp"
+#include "formats/peft/fused_layout.hpp"
+
+namespace moiety::formats {
+namespace {
+
+template <class Range>
+Json::Array array_of(const Range& range) {
+  return Json::Array(range.begin(), range.end());
+}
+
+std::size_t bytes_of(const StoredAdapter::Tensors& tensors) {
+  std::size_t bytes = 0;
+  for (const StoredTensor* tensor : tensors) bytes += tensor->bytes;
+  return bytes;
+}
+
+bool is_shared(const StoredTensor& factor) { return factor.shape.size() == 3 && factor.shape[0] == 1; }
+
+std::string_view layout_of(const Update& update) {
+  if (update.fused) return "fused";
+  if (!update.module.is_routed()) return "plain";
+  if (is_shared(*update.a) || is_shared(*update.b)) return "shared_outer";
+  return update.module.expert == kAllExperts ? "stacked" : "per_expert";
+}
+
+std::int64_t experts_in(const Update& update) {
+  if (update.fused) return update.a->shape[0] / update.rank;
+  const bool is_stack = update.module.is_routed() && update.module.expert == kAllExperts;
+  return is_stack ? std::max(update.a->shape[0], update.b->shape[0]) : 1;
+}
+
+class AdapterSurvey {
+ public:
+  explicit AdapterSurvey(StoredAdapter& stored) : stored_(stored), model_(stored.model()) {
+    if (!attempt({}, [&] {
+          stored.check_whole();
+          note_doubts(stored, notes_);
+        }))
+      return;
+    for (const auto& block : stored.blocks()) attempt(block.first, [&] { add_layer(block.first); });
+  }
+
+  Json::Array applied() const {
+    Json::Array groups;
+    for (const Group& group : groups_) {
+      groups.emplace_back(Json::Object{{"layers", group.layers}, {"targets", group.targets}});
+    }
+    return groups;
+  }
+  const Json::Array& refused() const { return refused_; }
+  const Notes& notes() const { return notes_; }
+
+ private:
+  // Layers that are adapted alike.
+  struct Group {
+    std::string key;
+    Json targets;
+    Json::Array layers;
+  };
+
+  struct Summary {
+    Json::Object packing;
+    std::int64_t experts = 0;
+    std::set<std::int64_t> ranks;
+    std::set<double> scales;
+    std::set<std::string_view> dtypes;
+  };
+
+  template <class Step>
+  bool attempt(const Json& layer, Step step) {
+    try {
+      step();
+      return true;
+    } catch (const Error& error) {
+      refused_.emplace_back(Json::Object{{"layer", layer}, {"reason", error.what()}});
+      return false;
+    }
+  }
+
+  void add_layer(int layer) {
+    const std::vector<Update> updates = stored_.updates(layer, notes_);
+    check_values(stored_.blocks().at(layer), DType::kF32);
+    const Json targets = summarise(updates);
+    const std::string key = targets.dump();
+    auto group = std::ranges::find(groups_, key, &Group::key);
+    if (group == groups_.end()) group = groups_.insert(group, {key, targets});
+    group->layers.emplace_back(layer);
+  }
+
+  Json::Object packing_of(const Update& update, std::span<const Update> updates) {
+    const std::optional<bool> grouped = is_grouped(update, stored_.config(), model_);
+    Json orientation;
+    if (model_ != nullptr) {
+      orientation = fused_layout(update, updates, stored_.config(), *model_, notes_).swapped ? "swapped" : "standard";
+    } else if (!grouped || std::ranges::all_of(updates, [](const Update& it) { return !it.fused || is_square(it); })) {
+      notes_.insert("its files may not tell the layout of its fused factors; give a model to find out");
+    }
+    return {{"orientation", orientation},
+            {"columns", !grouped   ? Json()
+                        : *grouped ? "grouped_by_expert"
+                                   : "rank_major"}};
+  }
+
+  Json::Array summarise(std::span<const Update> updates) {
+    std::map<std::pair<Module, std::string_view>, Summary> summaries;
+    for (const Update& update : updates) {
+      Summary& summary = summaries[{{update.module.target, update.module.with_up}, layout_of(update)}];
+      summary.experts += experts_in(update);
+      summary.ranks.insert(update.rank);
+      summary.scales.insert(update.scale);
+      summary.dtypes.insert({name_of(update.a->view().dtype), name_of(update.b->view().dtype)});
+      if (update.fused) summary.packing = packing_of(update, updates);
+    }
+    Json::Array targets;
+    for (const auto& [key, summary] : summaries) {
+      Json::Object target{{"target", describe(key.first)},      {"layout", key.second},
+                          {"experts", summary.experts},         {"ranks", array_of(summary.ranks)},
+                          {"scales", array_of(summary.scales)}, {"dtypes", array_of(summary.dtypes)}};
+      target.insert(target.end(), summary.packing.begin(), summary.packing.end());
+      targets.emplace_back(std::move(target));
+    }
+    return targets;
+  }
+
+  StoredAdapter& stored_;
+  const ModelSpec* model_;
+  std::vector<Group> groups_;
+  Json::Array refused_;
+  Notes notes_;
+};
+
+Json::Array outside_report(const StoredAdapter::Tensors& tensors) {
+  std::map<std::string, StoredAdapter::Tensors> modules;
+  for (const StoredTensor* tensor : tensors) {
+    const std::string_view name = peft_name(tensor->name);
+    modules[without_numbers(name.substr(0, name.find(".lora_")))].push_back(tensor);
+  }
+  Json::Array report;
+  for (const auto& [module, own] : modules) {
+    report.emplace_back(Json::Object{{"module", module}, {"tensors", own.size()}, {"bytes", bytes_of(own)}});
+  }
+  return report;
+}
+
+}  // namespace
+
+Json adapter_report(const std::filesystem::path& folder, const InspectOptions& options) {
+  std::optional<ModelSpec> model;
+  if (!options.model.empty()) model = read_model_spec(options.model);
+  StoredAdapter stored(folder, model, options.layout);
+  const AdapterSurvey survey(stored);
+  stored.folder().check_unchanged();
+  const Settings& settings = stored.config().settings();
+  const auto string_at = [&](std::string_view key) {
+    return settings[key].as<std::string>() != nullptr && settings[key].is_set() ? settings[key] : Json();
+  };
+  std::size_t moe_bytes = 0;
+  for (const auto& [layer, tensors] : stored.blocks()) moe_bytes += bytes_of(tensors);
+  return Json::Object{
+      {"kind", "adapter"},
+      {"folder", folder.string()},
+      {"model", model ? Json(options.model.string()) : Json()},
+      {"base_model", string_at("base_model_name_or_path")},
+      {"peft_version", string_at("peft_version")},
+      {"bytes", moe_bytes + bytes_of(stored.outside())},
+      {"moe_bytes", moe_bytes},
+      {"applied", survey.applied()},
+      {"refused", survey.refused()},
+      {"notes", array_of(survey.notes())},
+      {"outside", outside_report(stored.outside())},
+  };
+}
+
+}  // namespace moiety::formats

@@ -1,0 +1,123 @@
+#include "formats/model/checkpoint_files.hpp"
+
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+
+#include "core/cut.hpp"
+#include "formats/io/in_parallel.hpp"
+#include "formats/model/stored_layer.hpp"
+
+namespace moiety::formats {
+namespace {
+
+constexpr std::int64_t kChunkBytes = 1 << 20;
+constexpr std::int64_t kSampleBytes = 256;
+
+// Linux draws it at each start. Device and inode numbers mean nothing between two kernels.
+std::string boot_id() {
+  std::string id;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);
+  return id;
+}
+
+std::string bytes_of(const StoredTensor& tensor, std::int64_t begin, std::int64_t count) {
+  return tensor.source->read(tensor.offset + begin, count);
+}
+
+ModelSpec with_moe_layer(ModelSpec model, int index) {
+  model.require_moe(index);
+  return model;
+}
+
+}  // namespace
+
+CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
+                                 std::optional<QuantizeOptions> quantize)
+    : path_(folder),
+      index_(index),
+      quantize_(quantize),
+      files_(folder),
+      model_(with_moe_layer(read_model_spec(files_), index)),
+      folder_(files_, kModelStem),
+      parts_(model_.experts + 1) {
+  const std::vector<std::string_view> names = block_names(folder_, model_)[index];
+  for (const std::string_view name : names) {
+    const std::string& shard = folder_.index().find(name)->second;
+    if (std::ranges::count(shards_, shard) == 0) shards_.push_back(shard);
+    const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+    if (!parsed || !parsed->module.is_routed() || parsed->module.expert >= experts()) {
+      parts_.back().push_back({name});
+    } else if (parsed->module.expert != kAllExperts) {
+      parts_[parsed->module.expert].push_back({name});
+    } else {
+      for (int expert = 0; expert < experts(); ++expert) parts_[expert].push_back({name, true});
+    }
+  }
+  std::ranges::copy_if(shards_, std::back_inserter(missing_),
+                       [&](const std::string& shard) { return !std::filesystem::exists(path_ / shard); });
+  identity_ = take_identity();
+}
+
+std::string CheckpointFiles::conventions() const {
+  return text("checkpoint's family: {}\nlayer: {}\nquant_method: {}\nits rule for zero points: {}\ngroup_size: {}\n",
+              model_.family->name, index_, model_.quantization.method, static_cast<int>(model_.quantization.zero_rule),
+              quantize_ ? quantize_->group_size : 0);
+}
+
+Fingerprint CheckpointFiles::take_identity() const {
+  std::string identity = boot_id();
+  for (const std::string& shard : shards_) {
+    struct stat status {};
+    if (std::ranges::count(missing_, shard) == 0) ::stat((path_ / shard).c_str(), &status);
+    identity += text(" {} {} {} {}.{}", status.st_dev, status.st_ino, status.st_size, status.st_mtim.tv_sec,
+                     status.st_mtim.tv_nsec);
+  }
+  return fingerprint_of(identity);
+}
+
+void CheckpointFiles::check_unchanged() const {
+  if (take_identity() != identity_) bad_file(path_, "a file of layer {} was written to while it was read", index_);
+}
+
+template <class Hash>
+Fingerprint CheckpointFiles::sum_over(int part, Hash hash) {
+  Fingerprint sum = 0;
+  for (const auto& [name, stacked] : parts_[part]) {
+    if (std::ranges::count(missing_, folder_.index().find(name)->second) > 0) return 0;
+    const StoredTensor& tensor = folder_.at(name);
+    const std::int64_t size = tensor.bytes;
+    const Range range = stacked ? Cut{part, experts()}.of(size) : Range{0, size};
+    sum += hash(tensor, range, fingerprint_of(text("{} {} {}", in_decoder(name)->rest, tensor.dtype, size)));
+  }
+  return sum;
+}
+
+Fingerprint CheckpointFiles::fingerprint(int part, int threads) {
+  return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
+    std::atomic<Fingerprint> sum = key;
+    in_parallel(ceil_div(range.count, kChunkBytes), threads, [&](std::int64_t chunk) {
+      const std::int64_t done = chunk * kChunkBytes;
+      sum += fingerprint_of(bytes_of(tensor, range.begin + done, std::min(kChunkBytes, range.count - done)),
+                            mix(key, chunk));
+    });
+    return sum.load();
+  });
+}
+
+Fingerprint CheckpointFiles::sample(int part) {
+  return sum_over(part, [&](const StoredTensor& tensor, Range range, Fingerprint key) {
+    const std::int64_t count = std::min(kSampleBytes, range.count);
+    return fingerprint_of(bytes_of(tensor, range.begin + (range.count - count) / 2, count), key);
+  });
+}
+
+Fingerprint CheckpointFiles::sample_of(std::span<const int> experts) {
+  Fingerprint sum = fingerprint_of(conventions(), sample(model_.experts));
+  for (const int expert : experts) sum = mix(sum, sample(expert));
+  return sum;
+}
+
+}  // namespace moiety::formats

@@ -1,0 +1,87 @@
+#include "moiety/detail/dense.hpp"
+
+#include "formats/model/quantized/unpack.hpp"
+#include "formats/model/stored_layer.hpp"
+
+namespace moiety {
+namespace formats {
+namespace {
+
+bool is_dense(const ModelSpec& model, std::string_view name) {
+  const std::optional<LayerName> place = in_decoder(name);
+  return !is_in_prediction_layers(name, model.layers) &&
+         !(place && model.is_moe(place->layer) && model.is_block(place->block));
+}
+
+// The config does not give these sizes, so the tensors must. Reading the matrix then checks them against each other.
+MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_view module, const Leaves& leaves) {
+  const auto tensor = [&](std::string_view leaf, std::size_t axes) -> const StoredTensor& {
+    if (!leaves.contains(leaf)) bad_file(folder.file(), "{} is quantised, but lacks its {}", in_quotes(module), leaf);
+    const StoredTensor& found = folder.at(leaves.at(leaf));
+    if (found.shape.size() != axes || found.bytes == 0) {
+      bad_file(*found.file, "tensor {} must have {} axes, none of them empty", in_quotes(found.name), axes);
+    }
+    return found;
+  };
+  if (leaves.contains("qweight")) {
+    const std::int64_t rows = tensor("qweight", 2).shape[0];
+    const std::int64_t out = tensor("scales", 2).shape[1];
+    return {out, model.quantization.method == "awq" ? rows : rows * (out / tensor("qzeros", 2).shape[1])};
+  }
+  const StoredTensor& codes = tensor(leaves.contains("weight_packed") ? "weight_packed" : "weight", 2);
+  if (codes.dtype != "I32") return {codes.shape[0], codes.shape[1] * (codes.dtype == "U8" ? 2 : 1)};
+  const StoredTensor& sizes = tensor("weight_shape", 1);
+  std::int64_t in = 0;
+  sizes.view().slice(0, sizes.shape[0] - 1, 1).copy_to(TensorView::contiguous(&in, DType::kI64, {}, {1}));
+  if (in < 1 || in > 8 * codes.shape[1]) {
+    bad_file(*sizes.file, "tensor {} gives {} inputs, which its weights cannot have", in_quotes(sizes.name), in);
+  }
+  return {codes.shape[0], in};
+}
+
+}  // namespace
+}  // namespace formats
+
+std::map<std::string, detail::RawTensor> detail::read_dense_weights(const std::filesystem::path& folder, DType dtype,
+                                                                    int threads) {
+  using namespace formats;
+  if (!is_float(dtype)) fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(dtype));
+  Folder files(folder);
+  const ModelSpec model = read_model_spec(files);
+  TensorFolder tensors(files, kModelStem);
+  std::map<std::string_view, Leaves> modules;
+  for (const auto& entry : tensors.index()) {
+    const std::string_view name = entry.first;
+    const std::size_t leaf = name.rfind('.') + 1;
+    if (is_dense(model, name)) modules[name.substr(0, leaf)].emplace(name.substr(leaf), name);
+  }
+
+  tensors.open_shards_that_mention("");
+  for (const StoredTensor* tensor : tensors.unlisted()) {
+    if (is_dense(model, tensor->name))
+      bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
+  }
+
+  std::map<std::string, RawTensor> weights;
+  for (auto& [prefix, leaves] : modules) {
+    // These calibrate a quantised cache of keys and values.
+    std::erase_if(leaves, [](const auto& leaf) { return leaf.first == "k_scale" || leaf.first == "v_scale"; });
+    const bool quantized = is_quantized(model, leaves);
+    for (const auto& [leaf, name] : leaves) {
+      if (!quantized || leaf == "bias") weights.emplace(name, tensors.at(name).read_raw(dtype));
+    }
+    if (!quantized) continue;
+    leaves.erase("bias");
+    const std::string_view module = prefix.substr(0, prefix.size() - 1);
+    const MatrixShape shape = shape_of(tensors, model, module, leaves);
+    const Tensor values(dtype, {}, {shape.out, shape.in});
+    const StoredMatrix matrix = find_dense_matrix(tensors, model, module, leaves, shape);
+    matrix.codes.replaced_by(dequantize(matrix, threads)).copy_to(values);
+    weights.emplace(text("{}weight", prefix),
+                    RawTensor{std::string(spelling_of(dtype)), {shape.out, shape.in}, values});
+  }
+  files.check_unchanged();
+  return weights;
+}
+
+}  // namespace moiety

@@ -1,0 +1,36 @@
+// Which layer of a model is loaded, and which part of it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "formats/formats.hpp"
+#include "formats/model/model_spec.hpp"
+#include "formats/model/window.hpp"
+
+namespace moiety::formats {
+
+/// For each expert that the layer holds, its channels in the order in which they are sliced; empty for their own.
+using ChannelOrders = std::vector<std::vector<std::int32_t>>;
+
+struct LayerSpec {
+  ModelSpec model;
+  int index = 0;
+  std::vector<int> local_experts;  // never empty
+  Slices slices;
+  ChannelOrders routed_orders;
+  ChannelOrders shared_orders;
+  DType dtype = DType::kF32;
+
+  /// The experts of `target` that the layer holds: just 0 for what is no routed expert.
+  std::vector<int> experts_of(Target target) const {
+    return Module{target}.is_routed() ? local_experts : std::vector<int>{0};
+  }
+  /// What it holds of the matrix of each of those.
+  std::vector<Window> windows_of(Target target) const;
+};
+
+/// With all experts if `local_experts` is empty.
+LayerSpec layer_spec(ModelSpec model, int index, std::span<const int> local_experts = {}, const Slices& slices = {});
+
+}  // namespace moiety::formats

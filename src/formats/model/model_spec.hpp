@@ -1,0 +1,56 @@
+// What config.json says about a model's MoE blocks.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/io/file.hpp"
+#include "formats/model/families.hpp"
+#include "formats/model/names.hpp"
+#include "formats/model/quantized/schemes.hpp"
+
+namespace moiety::formats {
+
+struct MatrixShape {
+  std::int64_t out = 0;
+  std::int64_t in = 0;
+};
+
+struct ModelSpec {
+  std::filesystem::path file;
+  std::vector<std::filesystem::path> names;  // what an adapter may call it: its folder's paths, and _name_or_path
+  const Family* family = nullptr;
+  LayerConfig config;
+  int layers = 0;
+  int prediction_layers = 0;  // for multi-token prediction; their numbers follow the others'
+  std::vector<int> moe_layers;
+  int experts = 0;
+  std::int64_t hidden = 0;
+  std::int64_t width = 0;
+  std::int64_t shared_width = 0;  // 0 for no shared expert
+  std::int64_t latent = 0;        // 0 for no latent projections
+  bool dense_biases = false;      // on the shared expert and the latent projections
+  QuantizationSpec quantization;
+  DType quantized_dtype = DType::kBF16;  // of the activations of quantised experts
+
+  bool is_moe(int layer) const;
+  /// Whether an MoE block of this family can have this name. Other frameworks call every family's "mlp".
+  bool is_block(std::string_view block) const { return block == family->block || block == "mlp"; }
+  /// Nothing if the block has no such matrix. It is one expert's, with both halves for gate and up together.
+  std::optional<MatrixShape> shape_of(const Module& module) const;
+  /// How many experts have this matrix: E or 1.
+  int count_of(Target target) const { return Module{target}.is_routed() ? experts : 1; }
+  /// Throws, and names the MoE layers, unless `layer` is one.
+  void require_moe(int layer) const;
+};
+
+ModelSpec read_model_spec(Folder& folder);
+ModelSpec read_model_spec(const std::filesystem::path& folder);
+
+/// "0-3, 5", of sorted numbers.
+std::string ranges_text(std::span<const int> numbers);
+
+}  // namespace moiety::formats

@@ -1,0 +1,41 @@
+// Builds a quantised projection on its device, an expert at a time and in parallel.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "formats/model/quantized/stored_matrix.hpp"
+#include "moiety/quantize.hpp"
+
+namespace moiety::formats {
+
+/// Where a projection goes.
+struct Destination {
+  Device device;
+  DType dtype;  // of activations and adapters
+  int threads;
+  std::vector<Tensor>& storage;  // gains the codes, then the scales, then the rest
+};
+
+/// The optional tensors of `Quantization`. Zero points and orders that turn out to say nothing are dropped.
+struct Extras {
+  bool zeros = false;
+  bool group_index = false;
+  bool global_scale = false;
+};
+
+/// One expert's part of each tensor, contiguous and on the host. The extras start with their default values.
+struct ExpertSlots {
+  TensorView codes;
+  TensorView scales;
+  TensorView zeros;
+  TensorView group_index;
+  float* global_scale;
+};
+
+/// Threads call `fill` at once. If it throws, this throws what it threw for the lowest expert.
+Projection assemble(const MatrixForm& form, std::int64_t experts, Extras extras, const Destination& to,
+                    const std::function<void(std::int64_t expert, const ExpertSlots&)>& fill);
+
+}  // namespace moiety::formats

@@ -1,0 +1,152 @@
+#include "formats/model/quantized/rounding.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/weight_reader.hpp"
+#include "formats/io/limits.hpp"
+#include "formats/model/quantized/unpack.hpp"
+
+namespace moiety::formats {
+namespace {
+
+constexpr std::int64_t kRowsAtOnce = 128;
+constexpr std::int64_t kMaxBlock = 1024;  // of FP8, whose blocks are square
+
+// The largest magnitude of a group becomes this. For integers it lies half a step past the greatest code, where the
+// error is still half a step.
+float reach_of(WeightFormat format) {
+  return format == WeightFormat::kFp8 ? 448 : static_cast<float>(default_zero(format)) - 0.5F;
+}
+
+// Stores a value of the scales' type that is no less than `least`, and returns it. A smaller one would clip.
+float store_scale(const TensorView& scales, std::int64_t index, float least) {
+  store_float(scales.data, scales.dtype, index, least);
+  if (load_float(scales.data, scales.dtype, index) < least) ++static_cast<std::uint16_t*>(scales.data)[index];
+  return load_float(scales.data, scales.dtype, index);
+}
+
+// As bits, which order magnitudes as floats do, and put NaN above all.
+std::uint32_t largest_magnitude(const float* values, std::int64_t count) {
+  std::uint32_t largest = 0;
+  for (std::int64_t i = 0; i < count; ++i) largest = std::max(largest, bits_as<std::uint32_t>(values[i]) & 0x7FFFFFFF);
+  return largest;
+}
+
+// A code in each byte.
+void encode(WeightFormat format, const float* values, std::int64_t count, float scale, std::uint8_t* codes) {
+  if (format == WeightFormat::kFp8) {
+    for (std::int64_t i = 0; i < count; ++i) codes[i] = to_e4m3(values[i] / scale);
+    return;
+  }
+  const int zero = default_zero(format);
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves no bits for a fraction
+  for (std::int64_t i = 0; i < count; ++i) {
+    const int nearest = static_cast<int>(values[i] / scale + kRounder - kRounder);
+    codes[i] = std::clamp(nearest + zero, 0, 2 * zero - 1);
+  }
+}
+
+// Returns false if a value is not finite as `dtype`.
+bool round_matrix(const TensorView& from, const MatrixForm& form, DType dtype, const ExpertSlots& to) {
+  const std::int64_t in = form.in;
+  const std::int64_t step = std::min(round_up(kRowsAtOnce, form.block_rows), form.out);
+  const std::int64_t pitch = round_up(in, 2);
+  const Tensor widened(DType::kF32, {}, {step, in});
+  const auto* values = static_cast<const float*>(widened.view().data);
+  std::vector<std::uint8_t> codes(step * pitch);
+  auto* packed = static_cast<std::uint8_t*>(to.codes.data);
+  std::int64_t scale_index = 0;
+
+  for (std::int64_t first = 0; first < form.out; first += step) {
+    const std::int64_t rows = std::min(step, form.out - first);
+    copy(widened.view().slice(0, 0, rows), from.slice(0, first, rows));
+    for (std::int64_t top = 0; top < rows; top += form.block_rows) {
+      const std::int64_t bottom = std::min(top + form.block_rows, rows);
+      for (std::int64_t left = 0; left < in; left += form.group_size) {
+        const std::int64_t count = std::min(form.group_size, in - left);
+        std::uint32_t largest = 0;
+        for (std::int64_t row = top; row < bottom; ++row) {
+          largest = std::max(largest, largest_magnitude(values + row * in + left, count));
+        }
+        if (!is_finite_as(dtype, bits_as<float>(largest))) return false;
+        const float least =
+            std::max(bits_as<float>(largest) / reach_of(form.format), std::numeric_limits<float>::min());
+        const float scale = store_scale(to.scales, scale_index++, least);
+        for (std::int64_t row = top; row < bottom; ++row) {
+          encode(form.format, values + row * in + left, count, scale, &codes[row * pitch + left]);
+        }
+      }
+    }
+    for (std::int64_t row = 0; row < rows; ++row) {
+      const std::uint8_t* own = &codes[row * pitch];
+      if (!is_four_bit(form.format)) {
+        packed = std::copy_n(own, in, packed);
+        continue;
+      }
+      for (std::int64_t i = 0; i < pitch / 2; ++i) *packed++ = own[2 * i] | own[2 * i + 1] << 4;
+    }
+  }
+  return true;
+}
+
+// The whole cells of `step` that a range touches, of an axis of `size`.
+Selection whole_cells(Range range, std::int64_t step, std::int64_t size) {
+  const std::int64_t begin = range.begin / step * step;
+  return {{begin, std::min(round_up(range.end(), step), size) - begin}};
+}
+
+// As `round_matrix`. A group's scale depends on all of it, so the groups that the window cuts are rounded whole.
+bool round_window(const StoredView& from, const MatrixForm& whole, Window window, DType dtype, const ExpertSlots& to) {
+  const Window cover{whole_cells(window.rows.range, whole.block_rows, whole.out),
+                     whole_cells(window.columns.range, whole.group_size, whole.in)};
+  const MatrixForm form = form_of(whole, cover);
+  std::vector<Tensor> storage;
+  const TensorView values = window_of(from, cover, storage).in_memory(storage);
+  if (form.out == window.rows.size() && form.in == window.columns.size()) return round_matrix(values, form, dtype, to);
+
+  const Tensor codes(to.codes.dtype, {}, {form.out, stored_columns(form.format, form.in)});
+  const Tensor scales(form.scale_dtype, {}, {ceil_div(form.out, form.block_rows), ceil_div(form.in, form.group_size)});
+  if (!round_matrix(values, form, dtype, {.codes = codes, .scales = scales})) return false;
+  window.rows.range.begin -= cover.rows.range.begin;
+  window.columns.range.begin -= cover.columns.range.begin;
+  unpack_window({.form = form, .codes = codes.view(), .scales = scales.view()}, window, to);
+  return true;
+}
+
+}  // namespace
+
+void check_quantize_options(const QuantizeOptions& options) {
+  if (!is_integer(options.format) && options.format != WeightFormat::kFp8) {
+    fail(ErrorCode::kInvalidArgument, "quantize.format: expected int4, int8 or fp8");
+  }
+  const std::int64_t most = options.format == WeightFormat::kFp8 ? kMaxBlock : kMaxSize;
+  if (options.group_size < 0 || options.group_size > most || options.group_size % 32 != 0) {
+    fail(ErrorCode::kInvalidArgument,
+         "quantize.group_size: expected a multiple of 32 up to {}, or 0 for a whole row, got {}", most,
+         options.group_size);
+  }
+}
+
+Projection round_to_nearest(std::string_view name, std::span<const StoredView> experts, const Window& window,
+                            const QuantizeOptions& options, const Destination& to) {
+  const std::int64_t out = experts.front().shape[0];
+  const std::int64_t in = experts.front().shape[1];
+  const bool fp8 = options.format == WeightFormat::kFp8;
+  const MatrixForm form{.format = options.format,
+                        .out = out,
+                        .in = in,
+                        .group_size = options.group_size == 0 ? in : std::min(options.group_size, in),
+                        .block_rows = fp8 ? std::clamp<std::int64_t>(options.group_size, 1, out) : 1,
+                        .scale_dtype = fp8 ? DType::kF32 : to.dtype};
+  return assemble(form_of(form, window), std::ssize(experts), {}, to,
+                  [&](std::int64_t expert, const ExpertSlots& slots) {
+                    if (round_window(experts[expert], form, window, to.dtype, slots)) return;
+                    fail(ErrorCode::kInvalidArgument,
+                         "{}: matrix {} cannot be quantised, as it holds a value that is not finite as {}", name,
+                         expert, name_of(to.dtype));
+                  });
+}
+
+}  // namespace moiety::formats

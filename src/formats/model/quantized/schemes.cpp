@@ -1,0 +1,211 @@
+#include "formats/model/quantized/schemes.hpp"
+
+#include <algorithm>
+#include <charconv>
+
+#include "formats/io/file.hpp"
+#include "formats/io/limits.hpp"
+#include "formats/io/settings.hpp"
+#include "formats/model/names.hpp"
+#include "formats/model/quantized/harmless_keys.hpp"
+
+namespace moiety::formats {
+namespace {
+
+constexpr std::size_t kMaxSchemes = 64;
+
+void refuse(QuantizationSpec& spec, std::string_view key, const Json& value) {
+  const auto* string = value.as<std::string>();
+  if (spec.refusal.empty()) spec.refusal = text("{} {}", key, in_quotes(string != nullptr ? *string : value.dump()));
+}
+
+// Returns the value in lower case, or nothing if the key is absent.
+std::string allow(QuantizationSpec& spec, const Settings& config, std::string_view key,
+                  std::initializer_list<std::string_view> known) {
+  std::string value = lower_case(config.string(key, ""));
+  if (config.has(key) && std::ranges::count(known, value) == 0) refuse(spec, key, config[key]);
+  return value;
+}
+
+void forbid(QuantizationSpec& spec, const Settings& config, std::string_view key) {
+  if (config[key].is_set()) refuse(spec, key, config[key]);
+}
+
+// Any other key may change what the tensors mean, as weight_scale_semantics does. One that is off changes nothing.
+void know_only(QuantizationSpec& spec, const Json& config, std::initializer_list<std::string_view> known) {
+  const auto* members = config.as<Json::Object>();
+  if (members == nullptr) return;
+  for (const auto& [key, value] : *members) {
+    const bool is_on = value.is_set() || value.number();
+    if (!is_on || std::ranges::count(known, key) > 0 || is_harmless_key(key)) continue;
+    refuse(spec, text("the unknown key {}:", in_quotes(key)), value);
+  }
+}
+
+void add(QuantizationSpec& spec, const Scheme& scheme) {
+  if (std::ranges::count(spec.schemes, scheme) > 0) return;
+  if (spec.schemes.size() == kMaxSchemes) unsupported(spec.file, "it has over {} quantisation schemes", kMaxSchemes);
+  spec.schemes.push_back(scheme);
+}
+
+std::int64_t group_size_in(const Settings& config, std::int64_t fallback) {
+  return std::max<std::int64_t>(config.integer("group_size", -1, kMaxSize, fallback), 0);
+}
+
+void read_block(const Settings& config, std::string_view key, Scheme& scheme) {
+  if (!config.has(key)) return;
+  const std::vector<std::int64_t> sizes = config.integers(key);
+  if (sizes.size() != 2 || std::min(sizes[0], sizes[1]) < 1 || std::max(sizes[0], sizes[1]) > kMaxSize) {
+    config.reject(key, "two positive sizes");
+  }
+  scheme.block_rows = sizes[0];
+  scheme.group_size = sizes[1];
+}
+
+// From 0.9.0 on. The entries read "gptqmodel:1.4.0".
+bool is_by_gptqmodel(const Json& quantizer) {
+  if (const auto* entries = quantizer.as<Json::Array>()) return std::ranges::any_of(*entries, is_by_gptqmodel);
+  constexpr std::string_view kPrefix = "gptqmodel:";
+  const auto* entry = quantizer.as<std::string>();
+  if (entry == nullptr || !entry->starts_with(kPrefix)) return false;
+  const char* end = entry->data() + entry->size();
+  int major = 0;
+  int minor = 0;
+  const char* dot = std::from_chars(entry->data() + kPrefix.size(), end, major).ptr;
+  if (dot != end) std::from_chars(dot + 1, end, minor);
+  return major > 0 || minor >= 9;
+}
+
+void read_gptq(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  const std::string layout = allow(spec, config, "checkpoint_format", {"gptq", "gptq_v2"});
+  const std::string repeated = allow(spec, config, "format", {"gptq", "gptq_v2"});
+  if (!layout.empty() && !repeated.empty() && layout != repeated)
+    refuse(spec, "checkpoint_format beside format", repeated);
+  allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
+  forbid(spec, config, "is_marlin_format");
+  forbid(spec, config, "rotation");
+  know_only(spec, object,
+            {"bits", "group_size", "desc_act", "sym", "checkpoint_format", "format", "pack_dtype", "dynamic", "meta"});
+  if (layout != "gptq_v2" && repeated != "gptq_v2") {
+    spec.zero_rule = is_by_gptqmodel(config["meta"]["quantizer"]) ? ZeroRule::kWordLessOnes : ZeroRule::kFieldsLessOne;
+  }
+  const auto scheme_in = [](const Settings& rule, const Scheme& base) {
+    return Scheme{.bits = static_cast<int>(rule.integer("bits", 1, 32, base.bits)),
+                  .group_size = group_size_in(rule, base.group_size),
+                  .needs_order = rule.flag("desc_act", base.needs_order)};
+  };
+  const Scheme base = scheme_in(config, {.bits = 4, .group_size = 128});
+  add(spec, base);
+  if (const auto* overrides = config["dynamic"].as<Json::Object>()) {
+    for (const auto& [pattern, rule] : *overrides) {
+      know_only(spec, rule, {"bits", "group_size", "desc_act", "sym"});
+      add(spec, scheme_in({rule, spec.file}, base));
+    }
+  }
+}
+
+void read_awq(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  for (const std::string_view key : {"version", "format", "checkpoint_format"}) allow(spec, config, key, {"gemm"});
+  allow(spec, config, "backend", {"autoawq", "auto", "auto_trainable", "gemm"});
+  if (!config.flag("zero_point", true)) refuse(spec, "zero_point", false);
+  if (config.integer("bits", 1, 32, 4) != 4) refuse(spec, "bits", config["bits"]);
+  allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
+  // AWQ stores no order of inputs, so a desc_act that shares its config class with GPTQ says nothing.
+  know_only(spec, object,
+            {"bits", "w_bit", "group_size", "q_group_size", "zero_point", "sym", "desc_act", "version", "format",
+             "checkpoint_format", "pack_dtype", "meta", "dynamic"});
+  add(spec, {.bits = 4, .group_size = group_size_in(config, 128)});
+}
+
+void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  const auto allow_format = [&](const Settings& owner) {
+    allow(spec, owner, "format",
+          {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
+           "mxfp4-pack-quantized", "mixed-precision"});
+  };
+  allow_format(config);
+  forbid(spec, config, "transform_config");
+  // A dense one only reports how many weights happen to be zero.
+  if (config["sparsity_config"]["format"].dump() != "\"dense\"") forbid(spec, config, "sparsity_config");
+  know_only(spec, object, {"format", "config_groups", "sparsity_config", "version"});
+  const auto* groups = config["config_groups"].as<Json::Object>();
+  if (groups == nullptr) return;
+  for (const auto& [name, group] : *groups) {
+    if (!group["weights"].is_set()) continue;
+    const Settings weights(group["weights"], spec.file);
+    know_only(spec, group, {"weights", "format"});
+    know_only(spec, group["weights"],
+              {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder", "dynamic",
+               "zp_dtype"});
+    allow(spec, weights, "type", {"int", "float"});
+    allow(spec, weights, "strategy", {"tensor", "channel", "group", "block", "tensor_group"});
+    allow_format({group, spec.file});
+    const std::string order = weights["actorder"].dump();
+    Scheme scheme{.bits = static_cast<int>(weights.integer("num_bits", 1, 32, 8)),
+                  .group_size = group_size_in(weights, 0),
+                  .needs_zeros = !weights.flag("symmetric", true),
+                  .needs_order = order == "\"group\"" || order == "\"dynamic\"" || order == "true"};
+    read_block(weights, "block_structure", scheme);
+    add(spec, scheme);
+  }
+}
+
+void read_fp8(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  allow(spec, config, "fmt", {"e4m3", "float8_e4m3fn"});
+  forbid(spec, config, "weight_scale_semantics");  // GPTQModel's, whose scales divide
+  allow(spec, config, "scale_fmt", {"float", "ue8m0"});
+  allow(spec, config, "expert_dtype", {"fp8"});
+  know_only(
+      spec, object,
+      {"fmt", "weight_block_size", "scale_fmt", "expert_dtype", "weight_per_tensor", "bits", "group_size", "sym"});
+  Scheme scheme{.bits = 8};
+  read_block(config, "weight_block_size", scheme);
+  add(spec, scheme);
+}
+
+void read_modelopt(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  allow(spec, config, "quant_algo", {"nvfp4", "w4a16_nvfp4", "fp8", "fp8_per_channel_per_token", "mixed_precision"});
+  // The tensors tell each module's format, and the last two keys only repeat that.
+  know_only(spec, object, {"quant_algo", "group_size", "config_groups", "quantized_layers"});
+}
+
+}  // namespace
+
+QuantizationSpec read_quantization(const Json& config, Folder& folder) {
+  QuantizationSpec spec{.file = folder / "config.json"};
+  if (!config.is_set()) {
+    constexpr std::string_view kSideFile = "hf_quant_config.json";
+    if (!folder.has(kSideFile)) return spec;
+    spec = {.method = "modelopt", .file = folder / kSideFile};
+    const Json root = read_json(folder.open(kSideFile));
+    const bool is_nested = root["quantization"].is_set();
+    if (is_nested) know_only(spec, root, {"quantization"});
+    read_modelopt(spec, is_nested ? root["quantization"] : root);
+    return spec;
+  }
+  const Settings settings(config, spec.file);
+  spec.method = settings.string("quant_method", settings.has("quant_algo") ? "modelopt" : "unknown");
+  if (spec.method == "gptq") {
+    read_gptq(spec, config);
+  } else if (spec.method == "awq") {
+    read_awq(spec, config);
+  } else if (spec.method == "compressed-tensors") {
+    read_compressed_tensors(spec, config);
+  } else if (spec.method == "fp8") {
+    read_fp8(spec, config);
+  } else if (spec.method == "modelopt") {
+    read_modelopt(spec, config);
+  } else if (spec.method == "mxfp4") {
+    know_only(spec, config, {});
+  } else {
+    refuse(spec, "quant_method", spec.method);
+  }
+  return spec;
+}
+
+}  // namespace moiety::formats

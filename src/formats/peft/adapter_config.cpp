@@ -1,0 +1,183 @@
+#include "formats/peft/adapter_config.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <map>
+
+#include "formats/io/file.hpp"
+#include "formats/io/limits.hpp"
+
+namespace moiety::formats {
+namespace {
+
+constexpr int kPeftDefault = 8;  // of both r and lora_alpha
+
+struct Variant {
+  std::string_view key;
+  std::string_view name;
+};
+
+constexpr Variant kModelVariants[] = {
+    {"alora_invocation_tokens", "Activated LoRA"},
+    {"layer_replication", "Layer replication"},
+    {"use_qalora", "QA-LoRA"},
+    {"use_bdlora", "Block-diagonal LoRA"},
+    {"arrow_config", "Arrow routing"},
+    {"kasa_config", "KaSA"},
+};
+constexpr Variant kModuleVariants[] = {{"use_dora", "DoRA"}, {"lora_bias", "A LoRA bias"}};
+
+// The others, such as pissa, olora, corda, loftq and lora_ga, take their starting point out of the base weights.
+constexpr std::string_view kPlainInits[] = {"gaussian", "eva", "orthogonal", "mica", "nora", "true", "false"};
+
+Json read_lora_config(Folder& folder, const std::filesystem::path& file) {
+  if (!folder.has("adapter_config.json") && folder.has("config.json")) {
+    bad_file(file, "no such file: the folder holds a model, not an adapter");
+  }
+  Json root = read_json(folder.open("adapter_config.json"));
+  const std::string type = Settings(root, file).string("peft_type", "LORA");
+  if (type != "LORA" && type != "lora") unsupported(file, "peft_type {} is not supported; LORA is", in_quotes(type));
+  return root;
+}
+
+void refuse_if_set(const Settings& settings, std::span<const Variant> variants) {
+  for (const auto& [key, name] : variants) {
+    // An empty object switches a variant on, with its defaults.
+    if (settings[key].is_set() || settings[key].as<Json::Object>() != nullptr) {
+      unsupported(settings.file(), "{} ({}) is not supported", name, key);
+    }
+  }
+}
+
+AdapterLayout with_declared(AdapterLayout layout, const Settings& config) {
+  constexpr std::string_view kKey = "moiety_layout";
+  if (!config.has(kKey)) return layout;
+  Settings::Keys known;
+  const Settings declared(config[kKey], config.file(), &known);
+  const auto read = [&]<class Choice>(std::optional<Choice>& option, std::string_view key, std::string_view first,
+                                      std::string_view second) {
+    if (!declared.has(key)) return;
+    const std::string value = declared.string(key);
+    if (value != first && value != second) declared.reject(key, text("{} or {}", first, second));
+    option = option.value_or(static_cast<Choice>(value == second));
+  };
+  read(layout.orientation, "orientation", "standard", "swapped");
+  read(layout.columns, "columns", "rank_major", "grouped_by_expert");
+  read(layout.gate_up, "gate_up", "interleaved", "halves");
+  read(layout.pair_order, "pair_order", "up_first", "down_first");
+  const auto* members = config[kKey].as<Json::Object>();
+  if (members == nullptr || !std::ranges::all_of(*members, [&](const auto& it) { return known.contains(it.first); })) {
+    config.reject(kKey, "an object with orientation, columns, gate_up or pair_order");
+  }
+  return layout;
+}
+
+}  // namespace
+
+AdapterConfig::AdapterConfig(Folder& folder, const AdapterLayout& asked)
+    : file_(folder / "adapter_config.json"),
+      root_(read_lora_config(folder, file_)),
+      settings_(root_, file_),
+      ranks_(read_overridden(settings_.integer("r", 1, kMaxSize, kPeftDefault), "rank_pattern", true)),
+      alphas_(read_overridden(settings_.number("lora_alpha", kPeftDefault), "alpha_pattern", false)),
+      rslora_(settings_.flag("use_rslora")),
+      targets_(settings_),
+      layout_(with_declared(asked, settings_)) {}
+
+void AdapterConfig::ask_for(std::string_view option, std::string_view values, std::string_view why) const {
+  std::string flag(option);
+  std::ranges::replace(flag, '_', '-');
+  bad_file(
+      file_,
+      "the files do not tell their layout: {}. Set the option {} (--adapter-{}) to {}, or give it in this file under "
+      "\"moiety_layout\"",
+      why, option, flag, values);
+}
+
+AdapterConfig::Overridden AdapterConfig::read_overridden(double fallback, std::string_view key, bool is_rank) const {
+  std::vector<std::string_view> patterns;
+  std::vector<double> values;
+  std::map<std::string_view, std::size_t> positions;  // as in Python, a repeated key keeps its place
+  if (settings_[key].is_set()) {
+    const auto* entries = settings_[key].as<Json::Object>();
+    if (entries == nullptr) settings_.reject(key, "an object");
+    for (const auto& [pattern, value] : *entries) {
+      if (is_rank ? value.integer() < 1 || value.integer() > kMaxSize : !is_finite_number(value)) {
+        bad_file(file_, "the value of {} in {} is not a {} number", in_quotes(pattern), key,
+                 is_rank ? "positive whole" : "finite");
+      }
+      const auto [place, is_new] = positions.emplace(pattern, patterns.size());
+      if (is_new) patterns.push_back(pattern);
+      values.resize(patterns.size());
+      values[place->second] = *value.number();
+    }
+  }
+  return {fallback, std::move(values), PatternTable(patterns, key, file_)};
+}
+
+double AdapterConfig::Overridden::at(std::span<const std::string> names) {
+  std::size_t first = values.size();
+  for (const std::string& name : names.first(values.empty() ? 0 : names.size())) {
+    first = std::min(first, patterns.find(name).value_or(first));
+  }
+  return first < values.size() ? values[first] : fallback;
+}
+
+RankAndScale AdapterConfig::rank_and_scale(std::string_view name, std::string_view key, const ModelSpec* model) {
+  const bool has_patterns = !ranks_.values.empty() || !alphas_.values.empty();
+  const std::vector<std::string> all = has_patterns ? respellings(name, model) : std::vector<std::string>(1);
+  // A key with PEFT's prefix claims to be the name that PEFT matched. Any other has been renamed since.
+  const std::span names = std::span(all).first(peft_name(key) == key ? all.size() : 1);
+  const double rank = ranks_.at(names);
+  const double alpha = alphas_.at(names);
+  // A wrong rank shows in the shapes, but nothing would show a wrong alpha.
+  if (const double meant = alphas_.at(all); meant != alpha) {
+    bad_file(file_,
+             "alpha_pattern gives {} the alpha {} only under another prefix or block name, and {} under this one. Make "
+             "the pattern agree with the name of tensor {}",
+             in_quotes(name), meant, alpha, in_quotes(key));
+  }
+  return {static_cast<std::int64_t>(rank), scale_of(alpha, rank)};
+}
+
+double AdapterConfig::scale_of(double alpha, double rank) const { return alpha / (rslora_ ? std::sqrt(rank) : rank); }
+
+RankAndScale AdapterConfig::plain_rank_and_scale() const {
+  return {static_cast<std::int64_t>(ranks_.fallback), alphas_.fallback / ranks_.fallback};
+}
+
+bool AdapterConfig::has_zero_alpha() const {
+  return alphas_.fallback == 0 || std::ranges::count(alphas_.values, 0) > 0;
+}
+
+std::optional<AdapterConfig::Version> AdapterConfig::peft_version() const {
+  const auto* spelling = settings_["peft_version"].as<std::string>();
+  if (spelling == nullptr) return std::nullopt;
+  Version version{};
+  const char* at = spelling->data();
+  const char* const end = at + spelling->size();
+  for (int& number : version) {
+    at = std::from_chars(at, end, number).ptr;
+    if (at != end && *at == '.') ++at;
+  }
+  return version == Version{} ? std::nullopt : std::optional(version);
+}
+
+void AdapterConfig::refuse_model_variants() const { refuse_if_set(settings_, kModelVariants); }
+
+void AdapterConfig::refuse_module_variants() const {
+  refuse_if_set(settings_, kModuleVariants);
+  refuse_changed_base();
+}
+
+void AdapterConfig::refuse_changed_base() const {
+  const auto* init = settings_["init_lora_weights"].as<std::string>();
+  if (init == nullptr || std::ranges::count(kPlainInits, lower_case(*init)) > 0) return;
+  unsupported(file_,
+              "init_lora_weights {} is not supported: such an adapter is for changed base weights. PEFT can convert "
+              "most to plain LoRA when saving (path_initial_model_for_weight_conversion)",
+              in_quotes(*init));
+}
+
+}  // namespace moiety::formats

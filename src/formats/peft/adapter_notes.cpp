@@ -1,0 +1,148 @@
+#include "formats/peft/adapter_notes.hpp"
+
+#include <algorithm>
+#include <array>
+
+namespace moiety::formats {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Words that a model's name gains when it is quantised or converted. An adapter fits all of those builds.
+constexpr std::string_view kBuildWords[] = {"awq",   "gptq", "bnb",   "unsloth", "4bit",    "8bit",      "int4",
+                                            "int8",  "fp4",  "fp8",   "nvfp4",   "mxfp4",   "bf16",      "fp16",
+                                            "w4a16", "w8a8", "w8a16", "hf",      "dynamic", "quantized", "block"};
+
+// "qwen3 30b a3b" for "Qwen/Qwen3-30B-A3B-FP8", for a folder of that name, and for its place in the hub's cache.
+std::string plain_name(const fs::path& path) {
+  std::string name;
+  for (const fs::path& part : path.lexically_normal()) {
+    if (!part.empty()) name = lower_case(part.string());
+    if (!name.starts_with("models--")) continue;
+    name.erase(0, name.rfind("--"));
+    break;
+  }
+  std::string words;
+  for (std::size_t begin = 0, end = 0; begin < name.size(); begin = end + 1) {
+    end = std::min(name.find_first_of("-_. ", begin), name.size());
+    const std::string word = name.substr(begin, end - begin);
+    if (!word.empty() && std::ranges::count(kBuildWords, word) == 0) words += word + ' ';
+  }
+  return words;
+}
+
+void note_other_base(const AdapterConfig& config, const ModelSpec& model, Notes& notes) {
+  const auto* base = config.settings()["base_model_name_or_path"].as<std::string>();
+  if (base == nullptr || plain_name(*base).empty()) return;
+  const auto is_base = [&](const fs::path& name) { return plain_name(name) == plain_name(*base); };
+  if (std::ranges::any_of(model.names, is_base)) return;
+  notes.insert(text("assumed that it is for the checkpoint in {}, though it names the base model {}",
+                    model.file.parent_path().string(), in_quotes(*base)));
+}
+
+// Where the file's names put the layers.
+std::string_view layers_path(const StoredAdapter& stored) {
+  for (const StoredTensor* tensor : stored.blocks().empty() ? stored.outside() : stored.blocks().begin()->second) {
+    if (const std::optional<LayerName> place = in_decoder(peft_name(tensor->name))) return place->path;
+  }
+  return "model.layers";
+}
+
+// What to look for in a layer that has no tensors: the modules that other layers have.
+std::set<std::string> usual_modules(const StoredAdapter& stored) {
+  std::set<std::string> modules;
+  bool routed = false;
+  for (const auto& [layer, tensors] : stored.blocks()) {
+    for (const StoredTensor* tensor : tensors) {
+      const std::optional<FactorName> factor = as_factor(tensor->name);
+      const std::optional<LayerName> place = factor ? in_decoder(factor->path) : std::nullopt;
+      const std::optional<ModuleName> parsed = place ? parse_module(place->rest) : std::nullopt;
+      if (parsed && !parsed->module.is_routed() && parsed->leaf.empty()) {
+        modules.emplace(place->rest);
+      } else {
+        routed = true;
+      }
+    }
+  }
+  if (routed) modules.insert({"experts.0.gate_up_proj", "experts.0.down_proj"});
+  return modules;
+}
+
+// For an adapter that has no MoE block at all. Only the family's own names count then, since configs often list
+// gate_proj and the like for every model, and PEFT passes over a name that matches nothing.
+bool names_routed_experts(ConfigTargets& targets, const ModelSpec& model, const std::string& experts) {
+  const auto is_parameter = [&](const char* name) { return targets.has_parameter(text("{}.{}", experts, name)); };
+  const auto is_module = [&](const char* name) {
+    const std::string module = text("{}.0.{}", experts, name);
+    return !targets.is_all_linear() && targets.selects(module) && !targets.excludes(module);
+  };
+  const ExpertModules modules = model.family->modules;
+  return std::ranges::any_of(std::array{"gate_up_proj", "up_proj", "down_proj"}, is_parameter) ||
+         (modules == ExpertModules::kProj &&
+          std::ranges::any_of(std::array{"gate_proj", "up_proj", "down_proj"}, is_module)) ||
+         (modules == ExpertModules::kW123 && std::ranges::any_of(std::array{"w1", "w2", "w3"}, is_module));
+}
+
+void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& notes) {
+  ConfigTargets& targets = stored.config().targets();
+  if (!targets.is_stated() || stored.blocks().size() == model.moe_layers.size()) return;
+  const std::set<std::string> modules = usual_modules(stored);
+  const std::string_view path = layers_path(stored);
+  std::vector<int> lost;
+  for (const int layer : model.moe_layers) {
+    if (stored.blocks().contains(layer)) continue;
+    const std::string block = text("{}.{}.{}", path, layer, model.family->block);
+    const auto is_targeted = [&](const std::string& module) {
+      return targets.selected_as(text("{}.{}", block, module), &model, false).has_value();
+    };
+    const auto names_experts = [&](const std::string& name) { return names_routed_experts(targets, model, name); };
+    if (stored.blocks().empty() ? std::ranges::any_of(respellings(block + ".experts", &model, false), names_experts)
+                                : std::ranges::any_of(modules, is_targeted)) {
+      lost.push_back(layer);
+    }
+  }
+  if (lost.empty()) return;
+  notes.insert(
+      text("assumed that the MoE block of layer{} {} is not adapted: the config targets it, but it has no "
+           "tensors",
+           lost.size() > 1 ? "s" : "", ranges_text(lost)));
+}
+
+}  // namespace
+
+void note_doubts(StoredAdapter& stored, Notes& notes) {
+  const AdapterConfig& config = stored.config();
+  if (!config.settings().has("lora_alpha")) {
+    notes.insert("assumed PEFT's default of 8 for lora_alpha, which is not given");
+  }
+  if (config.has_zero_alpha()) notes.insert("it has an alpha of 0, and changes nothing where that applies");
+  if (stored.model() == nullptr) return;
+  note_other_base(config, *stored.model(), notes);
+  note_lost_layers(stored, *stored.model(), notes);
+}
+
+void note_lost_projections(StoredAdapter& stored, int layer, std::span<const Update> updates, Notes& notes) {
+  ConfigTargets& targets = stored.config().targets();
+  const ModelSpec* model = stored.model();
+  if (model == nullptr || !targets.is_stated()) return;
+  const std::string experts = text("{}.{}.{}.experts", layers_path(stored), layer, model->family->block);
+  const bool has_modules =
+      std::ranges::any_of(updates, [](const Update& it) { return it.module.is_routed() && !it.fused; });
+  const bool gated = model->family->gated;
+  const auto is_parameter = [&](const std::string& name) { return targets.has_parameter(name); };
+  for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
+    const auto adapts = [&](const Update& it) {
+      return it.module.target == target || (target == Target::kUp && it.module.with_up);
+    };
+    if (!model->shape_of({target}) || std::ranges::any_of(updates, adapts)) continue;
+    const std::string own = text("{}_proj", name_of(target));
+    const std::string parameter = gated && target != Target::kDown ? "gate_up_proj" : own;
+    if (has_modules ? targets.selected_as(text("{}.0.{}", experts, own), model, false).has_value()
+                    : std::ranges::any_of(respellings(text("{}.{}", experts, parameter), model, false), is_parameter)) {
+      notes.insert(text("assumed that {} is not adapted: the config targets it, but it has no tensors",
+                        has_modules ? own : parameter));
+    }
+  }
+}
+
+}  // namespace moiety::formats

@@ -1,0 +1,50 @@
+// From the tensors of one MoE block of an adapter to its updates.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "formats/io/safetensors.hpp"
+#include "formats/model/model_spec.hpp"
+#include "formats/peft/adapter_config.hpp"
+
+namespace moiety::formats {
+
+/// KTransformers keeps the experts' factors here, beside an ordinary adapter for the rest of the model.
+inline constexpr std::string_view kKTransformersFile = "fused_expert_lora.safetensors";
+
+/// What the caller should know of an adapter that loads.
+using Notes = std::set<std::string>;
+
+/// "<path>.lora_A.weight"
+struct FactorName {
+  std::string_view path;
+  bool is_b = false;
+};
+std::optional<FactorName> as_factor(std::string_view name);
+
+/// One lora_A with its lora_B, both of a float type and of the rank that the config gives.
+struct Update {
+  Module module;
+  /// Fused: A is [E r, a] and B is [b, E r]. Otherwise each is one matrix, or a stack of E or 1 of them.
+  bool fused = false;
+  std::string name;  // as the config's patterns see it
+  const StoredTensor* a = nullptr;
+  const StoredTensor* b = nullptr;
+  std::int64_t rank = 0;
+  double scale = 0;
+};
+
+bool is_by_ktransformers(const StoredTensor& tensor);
+
+/// Throws if a tensor would not be applied. The model is optional.
+std::vector<Update> pair_factors(std::span<const StoredTensor* const> tensors, AdapterConfig& config,
+                                 const ModelSpec* model);
+
+/// Says that the tensor does not fit the model, and why.
+[[noreturn]] void for_another_model(const StoredTensor& tensor, std::string_view why);
+
+}  // namespace moiety::formats

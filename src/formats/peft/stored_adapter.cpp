@@ -1,0 +1,200 @@
+#include "formats/peft/stored_adapter.hpp"
+
+#include <algorithm>
+#include <array>
+#include <set>
+
+#include "core/runtime.hpp"
+#include "formats/peft/adapter_notes.hpp"
+#include "formats/peft/adapter_views.hpp"
+
+namespace moiety::formats {
+namespace {
+
+// Outside the block, the factors that meet the hidden state, and so can be checked against any model.
+constexpr std::string_view kReadHidden[] = {
+    "q_proj",  "k_proj",    "v_proj",  "qkv_proj", "q_a_proj", "kv_a_proj_with_mqa",
+    "in_proj", "gate_proj", "up_proj", "lm_head"};
+constexpr std::string_view kWriteHidden[] = {"o_proj", "out_proj", "down_proj"};
+
+bool contains(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
+
+void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
+  if (in_other_tower(tensor.name)) return;
+  if (const std::optional<LayerName> place = in_decoder(tensor.name)) {
+    if (place->layer >= model.layers + model.prediction_layers) {
+      for_another_model(tensor, text("the model has {} layers", model.layers));
+    }
+    if (place->layer >= model.layers) return;
+    if (has_moe_part(tensor.name)) {
+      for_another_model(tensor, model.is_moe(place->layer) ? text("the family {} has no block called {}",
+                                                                  model.family->name, in_quotes(place->block))
+                                                           : text("layer {} has no MoE block", place->layer));
+    }
+  }
+  const std::optional<FactorName> factor = as_factor(tensor.name);
+  if (!factor || tensor.shape.size() != 2) return;
+  const std::string_view module = factor->path.substr(factor->path.rfind('.') + 1);
+  const auto meets_hidden =
+      factor->is_b ? std::ranges::count(kWriteHidden, module) : std::ranges::count(kReadHidden, module);
+  if (meets_hidden > 0 && tensor.shape[factor->is_b ? 0 : 1] != model.hidden) {
+    for_another_model(tensor, text("the hidden size is {}", model.hidden));
+  }
+}
+
+// By any writer's naming. An optimiser's state has more after the factor's name.
+bool is_any_factor(std::string_view name) {
+  std::string lower = lower_case(without_adapter_name(name));
+  if (lower.ends_with(".weight")) lower.resize(lower.rfind('.'));
+  return std::ranges::any_of(std::array{"lora_a", "lora_b", "lora_embedding_a", "lora_embedding_b"},
+                             [&](const char* end) { return lower.ends_with(end); });
+}
+
+std::string with_expert(std::string name, int old_number, int number) {
+  const std::string old_part = text(".experts.{}.", old_number);
+  const std::size_t at = name.find(old_part);
+  return at == name.npos ? name : name.replace(at, old_part.size(), text(".experts.{}.", number));
+}
+
+}  // namespace
+
+StoredAdapter::StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model,
+                             const AdapterLayout& layout)
+    : model_(std::move(model)), folder_(folder), config_(folder_, layout), tensors_(folder_, "adapter_model") {
+  std::set<std::pair<int, std::string_view>> named_blocks;
+  for (const auto& [name, shard] : tensors_.index()) {
+    const std::optional<LayerName> place = model_ ? std::nullopt : in_decoder(name);
+    if (place && has_moe_part(name)) named_blocks.emplace(place->layer, place->block);
+  }
+  for (const auto& [name, shard] : tensors_.index()) {
+    const std::optional<LayerName> place = in_decoder(name);
+    const bool inside = place && (model_ ? model_->is_moe(place->layer) && model_->is_block(place->block)
+                                         : named_blocks.contains({place->layer, place->block}));
+    (inside ? blocks_[place->layer] : outside_).push_back(&tensors_.at(name));
+  }
+  if (folder_.has(kKTransformersFile)) add_ktransformers_file();
+  if (blocks_.empty() && outside_.empty()) bad_file(tensors_.file(), "it holds no tensors");
+  // Before a mix of two saves is blamed for something else.
+  folder_.check_unchanged();
+}
+
+void StoredAdapter::add_ktransformers_file() {
+  for (const auto& [name, tensor] : ktransformers_.emplace(folder_.open(kKTransformersFile)).tensors()) {
+    const std::optional<LayerName> place = in_decoder(name);
+    if (!place) unsupported(*tensor.file, "tensor {} has a name of no known layout", in_quotes(name));
+    if (model_ && !model_->is_moe(place->layer)) {
+      for_another_model(tensor, text("layer {} has no MoE block", place->layer));
+    }
+    blocks_[place->layer].push_back(&tensor);
+  }
+}
+
+void StoredAdapter::refuse_other_factors() const {
+  for (const StoredTensor* tensor : tensors_.unlisted()) {
+    bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
+  }
+  const auto plain = [](std::string_view name) { return without_adapter_name(peft_name(name)); };
+  std::set<std::string> known;
+  for (const std::string& name : folder_.names()) {
+    if (!name.ends_with(".safetensors") || name == kKTransformersFile || tensors_.open_shards().contains(name) ||
+        !header_mentions(folder_, name, "lora_")) {
+      continue;
+    }
+    if (known.empty()) {
+      for (const auto& [key, shard] : tensors_.index()) known.insert(plain(key));
+    }
+    // A file that only repeats the adapter's names is another version of it, such as a backup or a moving average.
+    const File file(folder_, name);
+    const Json header = parse_json(read_header(file), file.path());
+    for (const auto& [key, entry] : *header.as<Json::Object>()) {
+      if (!is_any_factor(key) || known.contains(plain(key))) continue;
+      unsupported(file.path(),
+                  "it is a second file of factors, and {} lacks its tensor {}; merge the two, or move it away",
+                  tensors_.file().filename().string(), in_quotes(key));
+    }
+  }
+}
+
+void StoredAdapter::check_whole() const {
+  config_.refuse_model_variants();
+  refuse_other_factors();
+  bool recognised = !blocks_.empty();
+  for (const StoredTensor* tensor : outside_) {
+    const std::string_view name = tensor->name;
+    const bool placed = in_decoder(name) || in_other_tower(name);
+    if (!placed && has_moe_part(name)) {
+      unsupported(*tensor->file, "tensor {} names an MoE module, but not a layer of a known model", in_quotes(name));
+    }
+    if (model_) check_outside(*tensor, *model_);
+    recognised |= placed || contains(name, "lm_head") || contains(name, "embed_tokens") || contains(name, "embeddings");
+  }
+  if (!recognised && model_) for_another_model(*outside_.front(), "no tensor names a part of the model");
+}
+
+std::string StoredAdapter::require_targeted(std::string_view name, const StoredTensor& tensor) {
+  if (name.ends_with(".weight")) name = name.substr(0, name.rfind('.'));
+  if (std::optional<std::string> found = config_.targets().selected_as(name, model())) return *std::move(found);
+  bad_file(config_.file(),
+           "its targets leave out tensor {}, which PEFT would ignore and other engines would apply. Make "
+           "target_modules, target_parameters, exclude_modules and layers_to_transform agree with the tensors",
+           in_quotes(tensor.name));
+}
+
+void StoredAdapter::check_experts(std::span<const Update> updates, const Update& present,
+                                  const std::string& targeted_as, Notes& notes) {
+  std::vector<bool> adapted(model_->experts);
+  for (const Update& update : updates) {
+    const auto [target, with_up, expert] = update.module;
+    if (target != present.module.target && !(with_up && present.module.target == Target::kUp)) continue;
+    // A stack has every expert, and a number past the last is refused when the factors are placed.
+    if (expert == kAllExperts || expert >= model_->experts) return;
+    adapted[expert] = true;
+  }
+  ConfigTargets& targets = config_.targets();
+  std::vector<int> missing;
+  for (int expert = 0; expert < model_->experts; ++expert) {
+    if (!adapted[expert] && !targets.excludes(with_expert(present.name, present.module.expert, expert)) &&
+        targets.selects(with_expert(targeted_as, present.module.expert, expert))) {
+      missing.push_back(expert);
+    }
+  }
+  if (missing.empty()) return;
+  if (!targets.is_stated()) {
+    notes.insert("assumed that the experts without tensors are not adapted, since the config names no targets");
+    return;
+  }
+  bad_file(*present.a->file,
+           "it lacks the {} of expert{} {} in layer {}, which its config targets. It may be one rank's part of a save, "
+           "or for a model with fewer experts. If those experts were not trained, leave them out of target_modules",
+           describe({present.module.target, present.module.with_up}), missing.size() > 1 ? "s" : "",
+           ranges_text(missing), in_decoder(present.name)->layer);
+}
+
+std::vector<Update> StoredAdapter::updates(int layer, Notes& notes) {
+  std::vector<Update> paired = pair_factors(blocks_.at(layer), config_, model());
+  if (model_) view_updates(paired, config_, *model_, notes);  // first, since sizes that differ explain all else
+  std::set<Target> counted;
+  for (const Update& update : paired) {
+    if (is_by_ktransformers(*update.a)) continue;  // the config describes only the other file
+    const std::string targeted_as = require_targeted(update.name, *update.a);
+    if (model_ && update.module.expert != kAllExperts && counted.insert(update.module.target).second) {
+      check_experts(paired, update, targeted_as, notes);
+    }
+  }
+  note_lost_projections(*this, layer, paired, notes);
+  return paired;
+}
+
+void check_values(std::span<const StoredTensor* const> tensors, DType dtype) {
+  for (const StoredTensor* tensor : tensors) {
+    const Tensor aligned = tensor->read();
+    if (!host_runtime().find_non_finite({&aligned.view(), 1}, dtype, {})) continue;
+    if (host_runtime().find_non_finite({&aligned.view(), 1}, DType::kF32, {})) {
+      bad_file(*tensor->file, "tensor {} has values that are not finite (NaN or infinity)", in_quotes(tensor->name));
+    }
+    bad_file(*tensor->file, "tensor {} has values that are not finite as {}, the layer's dtype",
+             in_quotes(tensor->name), name_of(dtype));
+  }
+}
+
+}  // namespace moiety::formats
