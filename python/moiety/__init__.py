@@ -44,7 +44,7 @@ from ._parallel import (
     register_fused_dispatch,
 )
 from ._quantize import quantize
-from ._transformers import accelerate, accelerated_layers, exclusive, load_model, restore
+from ._transformers.api import accelerate, accelerated_layers, exclusive, load_model, restore
 
 __all__ = [
     "Activation",

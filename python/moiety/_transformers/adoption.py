@@ -14,12 +14,12 @@ import torch
 from .._errors import InvalidArgumentError, UnsupportedError
 from .entries import Entry
 from .generating import generate, generate_batch, init_continuous_batching
+from .interface import has_interface
 from .names import BASE, check_list
 from .peft_layers import children_of, is_peft, is_peft_layer, modules_under
 from .rollback import undone_on_failure
 from .switching import active_adapters, disable_adapter, follow_active, set_adapter, within
 from .turn import Turn, Use
-from .weights import has_interface
 
 _Handlers = dict[str, Callable[..., Any]]
 _PEFT_HOOKS = "_enable_peft_forward_hooks"

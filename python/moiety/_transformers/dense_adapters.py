@@ -13,9 +13,9 @@ from .._graphs import is_capturing
 from .adapter_files import TOWER, AdapterFiles
 from .adoption import adopt
 from .entries import FINDS_NAMES
+from .grad_mode import changing_weights
 from .names import BASE
 from .selection import Selection
-from .weights import changing_weights
 
 
 class _FollowsSelection(torch.nn.Module):

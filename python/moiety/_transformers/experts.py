@@ -20,9 +20,9 @@ from .._graphs import is_capturing, wait_for_gpu
 from . import weights
 from .compiling import module_forward
 from .entries import Entry
+from .interface import NAME
 from .names import token_ids
 from .peft_layers import refuse_replay
-from .registration import NAME
 from .slots import Choice, Slots
 from .turn import Turn, Use
 from .weights import Layout

@@ -8,7 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-NAME = "moiety"
+from .interface import NAME
+
 _INTERFACE = "transformers.integrations.moe"
 
 

@@ -16,8 +16,9 @@ from .._config import Lora
 from .._errors import Error, InvalidArgumentError
 from .._experts import Experts
 from .._graphs import wait_for_gpu
+from .grad_mode import changing_weights
 from .peft_layers import refuse_replay
-from .weights import Layout, changing_weights
+from .weights import Layout
 from .wrappers import factors_of
 
 Choice = tuple[tuple[str, ...], ...]

@@ -5,11 +5,8 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from .._block import Options, options_to_native
 from .._errors import InvalidArgumentError, UnsupportedError
@@ -17,10 +14,10 @@ from .adoption import adopt, peft_models_around, turn_of
 from .block import AcceleratedBlock
 from .entries import Entry
 from .experts import BY_INTERFACE
-from .loaded import LoadedBlock
+from .grad_mode import changing_weights
+from .interface import has_interface
 from .placement import layers_on_cpu
 from .turn import Turn, Use
-from .weights import changing_weights, has_interface
 from .wrappers import unwrap
 
 
@@ -68,12 +65,6 @@ def _return_from_cpu(found: _Found) -> None:
         found.module.to(beside.device)
 
 
-def _loaded_layers(model: Any) -> dict[str, str]:
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidArgumentError(f"model: expected a transformers or PEFT model, got {type(model).__name__}")
-    return {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedBlock)}
-
-
 def _take_blocks(everything: list[_Found], options: Options, turn: Turn) -> dict[str, list[_Found]]:
     """Returns those that it refuses, by the reason."""
     refused: dict[str, list[_Found]] = {}
@@ -105,8 +96,6 @@ def _leave_if_idle(turn: Turn) -> None:
 
 
 def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], options: Options) -> None:
-    if _loaded_layers(model):
-        raise InvalidArgumentError("model: it is from moiety.load_model, and runs on moiety already")
     options_to_native(options)
     everything = list(_find_experts(model))
     if not everything:
@@ -141,8 +130,6 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
 
 
 def restore(model: Any) -> None:
-    if _loaded_layers(model):
-        raise InvalidArgumentError("model: it is from moiety.load_model, and has no other experts to go back to")
     turn = turn_of(model) or Turn()
     with turn.taken(Use.CHANGE):
         for found in _find_experts(model):
@@ -153,14 +140,6 @@ def restore(model: Any) -> None:
         _leave_if_idle(turn)
 
 
-def exclusive(model: Any) -> AbstractContextManager[None]:
-    turn = turn_of(model) if isinstance(model, torch.nn.Module) else None
-    if turn is None:
-        raise InvalidArgumentError("model: expected a model from moiety.accelerate or moiety.load_model")
-    return turn.taken(Use.HOLD)
-
-
 def accelerated_layers(model: Any) -> dict[str, str]:
-    loaded = _loaded_layers(model)
     blocks = {found.path: AcceleratedBlock.of(found.block) for found in _find_experts(model)}
-    return loaded | {path: str(block.experts.device) for path, block in blocks.items() if block is not None}
+    return {path: str(block.experts.device) for path, block in blocks.items() if block is not None}

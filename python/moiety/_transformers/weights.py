@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +10,10 @@ import torch
 from .._config import ExpertsConfig, ExpertWeights
 from .._errors import UnsupportedError
 from .activation import activation_of
+from .grad_mode import changing_weights
+from .interface import has_interface
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@contextmanager
-def changing_weights() -> Iterator[None]:
-    """What is made here stays fit for training, even within `torch.inference_mode`."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def has_interface(module: Any) -> bool:
-    return hasattr(module, "is_concatenated") and hasattr(module, "has_gate")
 
 
 @dataclass(frozen=True)
