@@ -1,5 +1,8 @@
-"""Includes point one way, as docs/architecture.md says."""
+"""Includes and imports point one way, as docs/architecture.md says."""
 
+import ast
+import graphlib
+import importlib.util
 import re
 
 import pytest
@@ -61,3 +64,44 @@ def test_includes_between_the_folders_of(part):
         for name in re.findall(rf'^#include "{part}/(.*)"', file.read_text(), re.MULTILINE)
         if height(name) > height(str(file.relative_to(root)))
     ]
+
+
+TRANSFORMERS = ROOT / "python/moiety/_transformers"
+# Besides its own modules. "" stands for the modules at the top.
+MAY_IMPORT = {
+    "common": [],
+    "turns": ["common"],
+    "accelerate": ["common", "turns"],
+    "load_model": ["common", "turns"],
+    "": ["common", "turns", "accelerate", "load_model"],
+}
+
+
+def imports_of(file):
+    """The modules of _transformers that a module imports anywhere, even inside a function."""
+    package = ".".join(file.relative_to(ROOT / "python").parent.parts)
+    names = []
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [source, *(f"{source}.{alias.name}" for alias in node.names)]
+    paths = [ROOT.joinpath("python", *name.split(".")) for name in names]
+    files = [file for path in paths for file in (path.with_suffix(".py"), path / "__init__.py")]
+    return {file for file in files if file.is_relative_to(TRANSFORMERS) and file.exists()}
+
+
+def test_imports_of_transformers_point_one_way():
+    def folder(file):
+        return "/".join(file.relative_to(TRANSFORMERS).parent.parts)
+
+    imports = {file: imports_of(file) for file in TRANSFORMERS.rglob("*.py")}
+    assert TRANSFORMERS / "accelerate/takeover.py" in imports[TRANSFORMERS / "api.py"]  # inside a function
+    assert not [
+        f"{file.relative_to(ROOT)}: {other.relative_to(TRANSFORMERS)}"
+        for file, others in imports.items()
+        for other in others
+        if folder(other) not in (folder(file), *MAY_IMPORT[folder(file)])
+    ]
+    graphlib.TopologicalSorter(imports).prepare()  # raises for a cycle, and names its modules

@@ -11,7 +11,7 @@ from models import assert_close, logits, plain, randomize
 from safetensors.torch import load_file, save_file
 
 import moiety
-from moiety._transformers import adapter_files, loading
+from moiety._transformers.load_model import adapter_files, loading
 
 pytestmark = pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
 

@@ -24,7 +24,7 @@ def _loaded_layers(model: Any) -> dict[str, str]:
     """The MoE blocks that `load_model` made, and their devices. It is empty for any other model."""
     import torch
 
-    from .loaded import LoadedBlock
+    from .load_model.loaded import LoadedBlock
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"model: expected a transformers or PEFT model, got {type(model).__name__}")
@@ -40,7 +40,7 @@ def accelerate(
     of those layers, or with True of all, on the CPU, and `device` moves everything else. A layer that moiety cannot run
     is left with a warning, and if that is every layer it raises.
     """
-    from . import takeover
+    from .accelerate import takeover
 
     if _loaded_layers(model):
         raise InvalidArgumentError("model: it is from moiety.load_model, and runs on moiety already")
@@ -50,7 +50,7 @@ def accelerate(
 
 def restore(model: ModelT, /) -> ModelT:
     """Undoes `accelerate`, and returns the model. Experts on the CPU go back to their layer's device."""
-    from . import takeover
+    from .accelerate import takeover
 
     if _loaded_layers(model):
         raise InvalidArgumentError("model: it is from moiety.load_model, and has no other experts to go back to")
@@ -60,7 +60,7 @@ def restore(model: ModelT, /) -> ModelT:
 
 def accelerated_layers(model: object, /) -> dict[str, str]:
     """The name of each module that `accelerate` or `load_model` has put on moiety, and its device."""
-    from . import takeover
+    from .accelerate import takeover
 
     return _loaded_layers(model) | takeover.accelerated_layers(model)
 
@@ -69,8 +69,8 @@ def exclusive(model: object, /) -> AbstractContextManager[None]:
     """A context that makes several steps one: other threads' calls and changes of the model wait until it ends."""
     import torch
 
-    from .adoption import turn_of
-    from .turn import Use
+    from .turns.adoption import turn_of
+    from .turns.turn import Use
 
     turn = turn_of(model) if isinstance(model, torch.nn.Module) else None
     if turn is None:
@@ -100,7 +100,7 @@ def load_model(
     MoE blocks of those layers, or with True of all, on the CPU. `attn_implementation` is transformers', and the other
     arguments are as in `Layer.from_pretrained`.
     """
-    from . import loading
+    from .load_model import loading
 
     if not isinstance(adapters, Mapping | None):
         raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")

@@ -8,13 +8,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from .interface import NAME
+from .common.interface import NAME
 
 _INTERFACE = "transformers.integrations.moe"
 
 
 def _experts_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    from .experts import forward_by_interface
+    from .accelerate.experts import forward_by_interface
 
     return forward_by_interface(module, *arguments, **keywords)
 
@@ -24,7 +24,7 @@ def _on_new_child(parent: Any, name: str, child: Any) -> None:
     if name not in ("model", "base_model") or child is None:
         return
     if any(base.__module__.startswith("peft.") for base in type(parent).__mro__):
-        from .adoption import adopt_wrapper
+        from .turns.adoption import adopt_wrapper
 
         adopt_wrapper(parent, child, getattr(getattr(child, "config", None), "_experts_implementation", None) == NAME)
 

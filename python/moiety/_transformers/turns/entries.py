@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidArgumentError
-from .._graphs import is_capturing
-from .peft_layers import CapturedLayer, is_peft, is_peft_layer
+from ..._errors import InvalidArgumentError
+from ..._graphs import is_capturing
+from ..common.peft_layers import CapturedLayer, is_peft, is_peft_layer
 from .turn import Turn, Use, runs_around_compiled_code
 
 _ATTRIBUTE = "_moiety_entry"

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from .._config import Activation, ActivationKind
-from .._errors import UnsupportedError
+from ..._config import Activation, ActivationKind
+from ..._errors import UnsupportedError
 
 _FUNCTIONS: dict[ActivationKind, Callable[[Any, float], Any]] = {
     "silu": lambda values, alpha: values * torch.sigmoid(alpha * values),

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .._errors import BadFileError, InvalidArgumentError, UnsupportedError
-from .._graphs import is_capturing
+from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError
+from ..._graphs import is_capturing
+from ..common.grad_mode import changing_weights
+from ..common.names import BASE
+from ..turns.adoption import adopt
+from ..turns.entries import FINDS_NAMES
 from .adapter_files import TOWER, AdapterFiles
-from .adoption import adopt
-from .entries import FINDS_NAMES
-from .grad_mode import changing_weights
-from .names import BASE
 from .selection import Selection
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Iterable
 
-from .._errors import InvalidArgumentError
+from ..._errors import InvalidArgumentError
 
 
 def layers_on_cpu(cpu_layers: bool | Iterable[int], moe_layers: Collection[int]) -> set[int]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from .._errors import InvalidArgumentError
-from .names import BASE, check_count
-from .peft_layers import refuse_replay
-from .turn import Turn
+from ..._errors import InvalidArgumentError
+from ..common.names import BASE, check_count
+from ..common.peft_layers import refuse_replay
+from ..turns.turn import Turn
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from .._config import Lora
-from .._errors import Error, InvalidArgumentError
-from .._experts import Experts
-from .._graphs import wait_for_gpu
-from .grad_mode import changing_weights
-from .peft_layers import refuse_replay
+from ..._config import Lora
+from ..._errors import Error, InvalidArgumentError
+from ..._experts import Experts
+from ..._graphs import wait_for_gpu
+from ..common.grad_mode import changing_weights
+from ..common.peft_layers import refuse_replay
 from .weights import Layout
 from .wrappers import factors_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidArgumentError
+from ..._errors import InvalidArgumentError
 
 
 def is_wrapper(module: Any) -> bool:

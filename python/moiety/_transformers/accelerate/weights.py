@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .._config import ExpertsConfig, ExpertWeights
-from .._errors import UnsupportedError
+from ..._config import ExpertsConfig, ExpertWeights
+from ..._errors import UnsupportedError
+from ..common.grad_mode import changing_weights
+from ..common.interface import has_interface
 from .activation import activation_of
-from .grad_mode import changing_weights
-from .interface import has_interface
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

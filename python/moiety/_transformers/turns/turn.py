@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch._dynamo.eval_frame import skip_code
 
-from .._errors import InvalidArgumentError
-from .._graphs import guard_replays, is_capturing, wait_for_gpu
+from ..._errors import InvalidArgumentError
+from ..._graphs import guard_replays, is_capturing, wait_for_gpu
 from .choices import Choices
 from .scopes import inherited_settings, scope_of
 

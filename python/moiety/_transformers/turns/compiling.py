@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import torch
 
-from .. import _handles
-from .._graphs import is_capturing
+from ... import _handles
+from ..._graphs import is_capturing
 from .entries import guard_compiled_layers
 
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidArgumentError, UnsupportedError
+from ..._errors import InvalidArgumentError, UnsupportedError
+from ..common.interface import has_interface
+from ..common.names import BASE, check_list
+from ..common.peft_layers import children_of, is_peft, is_peft_layer, modules_under
 from .entries import Entry
 from .generating import generate, generate_batch, init_continuous_batching
-from .interface import has_interface
-from .names import BASE, check_list
-from .peft_layers import children_of, is_peft, is_peft_layer, modules_under
 from .rollback import undone_on_failure
 from .switching import active_adapters, disable_adapter, follow_active, set_adapter, within
 from .turn import Turn, Use

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from .. import _native
-from .._errors import AssumptionWarning, BadFileError, UnsupportedError
-from .._files import Source, adapter_folder
-from .._layer import Layer
+from ... import _native
+from ..._errors import AssumptionWarning, BadFileError, UnsupportedError
+from ..._files import Source, adapter_folder
+from ..._layer import Layer
 from .raw_tensors import to_torch
 
 BLOCK_NAMES = ("mlp", "block_sparse_moe", "feed_forward", "mixer")

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ..common.peft_layers import is_peft, modules_under
 from .choices import Disabling
 from .entries import Entry
-from .peft_layers import is_peft, modules_under
 from .scopes import scope_of
 from .turn import Turn, Use
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._errors import InvalidArgumentError
+from ..._errors import InvalidArgumentError
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .. import _native
-from .._errors import BadFileError, UnsupportedError
+from ... import _native
+from ..._errors import BadFileError, UnsupportedError
 
 _DTYPES = {
     "F64": torch.float64,

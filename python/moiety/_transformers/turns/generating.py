@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from .._errors import UnsupportedError
+from ..._errors import UnsupportedError
 from .entries import Entry
 from .turn import Use, runs_around_compiled_code
 

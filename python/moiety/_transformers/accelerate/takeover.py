@@ -8,16 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._block import Options, options_to_native
-from .._errors import InvalidArgumentError, UnsupportedError
-from .adoption import adopt, peft_models_around, turn_of
+from ..._block import Options, options_to_native
+from ..._errors import InvalidArgumentError, UnsupportedError
+from ..common.grad_mode import changing_weights
+from ..common.interface import has_interface
+from ..common.placement import layers_on_cpu
+from ..turns.adoption import adopt, peft_models_around, turn_of
+from ..turns.entries import Entry
+from ..turns.turn import Turn, Use
 from .block import AcceleratedBlock
-from .entries import Entry
 from .experts import BY_INTERFACE
-from .grad_mode import changing_weights
-from .interface import has_interface
-from .placement import layers_on_cpu
-from .turn import Turn, Use
 from .wrappers import unwrap
 
 

@@ -13,15 +13,15 @@ import torch
 import transformers
 from tqdm.auto import tqdm
 
-from .. import _native
-from .._config import dtype_name, number_of
-from .._errors import BadFileError, UnsupportedError
-from .._files import Source, inspect, whole_model_folder
-from .._layer import Layer
+from ... import _native
+from ..._config import dtype_name, number_of
+from ..._errors import BadFileError, UnsupportedError
+from ..._files import Source, inspect, whole_model_folder
+from ..._layer import Layer
+from ..common.placement import layers_on_cpu
 from .adapter_files import BLOCK_NAMES
 from .dense_adapters import DenseAdapters
 from .loaded import LoadedBlock, LoadedModel
-from .placement import layers_on_cpu
 from .raw_tensors import to_torch
 from .selection import Selection
 

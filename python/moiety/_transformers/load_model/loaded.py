@@ -9,21 +9,21 @@ from typing import Any
 
 import torch
 
-from .. import _handles
-from .._block import commit_adapters
-from .._config import Columns, GateUp, Orientation, PairOrder
-from .._errors import Error, InvalidArgumentError, UnsupportedError
-from .._files import Source, layout_to_native
-from .._graphs import is_capturing
-from .._layer import Layer
+from ... import _handles
+from ..._block import commit_adapters
+from ..._config import Columns, GateUp, Orientation, PairOrder
+from ..._errors import Error, InvalidArgumentError, UnsupportedError
+from ..._files import Source, layout_to_native
+from ..._graphs import is_capturing
+from ..._layer import Layer
+from ..common.names import BASE, check_count, check_list, token_ids
+from ..turns.adoption import adopt
+from ..turns.compiling import module_forward
+from ..turns.entries import Entry
+from ..turns.turn import Use, runs_around_compiled_code
 from .adapter_files import AdapterFiles, read_adapter
-from .adoption import adopt
-from .compiling import module_forward
 from .dense_adapters import DenseAdapters
-from .entries import Entry
-from .names import BASE, check_count, check_list, token_ids
 from .selection import LoadedAdapter, Selection
-from .turn import Use, runs_around_compiled_code
 
 
 class LoadedBlock(torch.nn.Module):

@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from .. import _handles
-from .._arrays import as_ids
-from .._block import Options
-from .._config import Routing
-from .._errors import UnsupportedError
-from .._experts import Experts
-from .._graphs import is_capturing, wait_for_gpu
+from ... import _handles
+from ..._arrays import as_ids
+from ..._block import Options
+from ..._config import Routing
+from ..._errors import UnsupportedError
+from ..._experts import Experts
+from ..._graphs import is_capturing, wait_for_gpu
+from ..common.interface import NAME
+from ..common.names import token_ids
+from ..common.peft_layers import refuse_replay
+from ..turns.compiling import module_forward
+from ..turns.entries import Entry
+from ..turns.turn import Turn, Use
 from . import weights
-from .compiling import module_forward
-from .entries import Entry
-from .interface import NAME
-from .names import token_ids
-from .peft_layers import refuse_replay
 from .slots import Choice, Slots
-from .turn import Turn, Use
 from .weights import Layout
 from .wrappers import active_adapters, check_mixable, is_wrapper
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .._errors import InvalidArgumentError
-from .._graphs import guard_replays, is_capturing
+from ..._errors import InvalidArgumentError
+from ..._graphs import guard_replays, is_capturing
 
 BASE = "__base__"
 

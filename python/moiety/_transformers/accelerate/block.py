@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from .._block import Options
-from .._errors import UnsupportedError
-from .entries import FINDS_NAMES, Entry
+from ..._block import Options
+from ..._errors import UnsupportedError
+from ..common.names import check_count
+from ..turns.entries import FINDS_NAMES, Entry
+from ..turns.turn import Turn, Use
 from .experts import BY_INTERFACE, ModuleExperts
-from .names import check_count
 from .patches import Patches, has_own_forward
-from .turn import Turn, Use
 from .weights import check_supported
 from .wrappers import run_for_each_adapter, unwrap
 

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from .._errors import InvalidArgumentError
+from ..._errors import InvalidArgumentError
 from .scopes import inherited_settings, own_settings
 
 

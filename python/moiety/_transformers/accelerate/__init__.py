@@ -1,0 +1,1 @@
+"""`accelerate`: a live model keeps its modules and parameters, and its experts run on moiety."""
