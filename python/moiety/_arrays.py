@@ -189,12 +189,8 @@ def torch_using_gpu() -> Any:
 
 def current_stream(gpu: int) -> int:
     torch = torch_using_gpu()
-    if torch is None:
-        return 0
-    try:
-        return int(torch._C._cuda_getCurrentRawStream(gpu))  # the public way takes ten times as long
-    except AttributeError:
-        return int(torch.cuda.current_stream(gpu).cuda_stream)
+    # The public way, `torch.cuda.current_stream`, takes ten times as long.
+    return 0 if torch is None else int(torch._C._cuda_getCurrentRawStream(gpu))
 
 
 class Tensors(Mapping[str, Any]):

@@ -166,18 +166,6 @@ nb::object export_view(const View& view, nb::dlpack::dtype dtype) {
   return nb::cast(array, nb::rv_policy::reference);
 }
 
-// For a torch before 2.10, which has no exchange table.
-std::shared_ptr<void> allocate_by_torch(nb::handle array, Device device, std::int64_t bytes) {
-  if (!nb::hasattr(array, "new_empty")) return nullptr;
-  nb::object tensor = array.attr("new_empty")(bytes, nb::arg("dtype") = nb::module_::import_("torch").attr("uint8"),
-                                              nb::arg("device") = device.name().c_str());
-  void* data = Array(tensor, "workspace").data;
-  return {data, [held = tensor.release()](void*) {
-            const Locked locked;
-            held.dec_ref();
-          }};
-}
-
 }  // namespace
 
 void refuse(std::string_view name, const std::string& reason) {
@@ -191,24 +179,13 @@ Array::Array(nb::handle object, std::string_view name, bool written) : name(name
   }
   if (is_negated(object))
     refuse(name, "torch has negated it lazily, which its memory does not show; pass its resolve_neg()");
+  const ExchangeTable* table = exchange_table(object);
+  if (table == nullptr) {
+    refuse(name, std::string("expected a NumPy array or a tensor of torch 2.11 or later, got ") +
+                     nb::inst_name(object).c_str());
+  }
   DLTensor tensor;
-  if (const ExchangeTable* table = exchange_table(object)) {
-    if (table->borrow(object.ptr(), &tensor) != 0) throw nb::python_error();
-    read_dlpack(*this, object, tensor);
-    return;
-  }
-  nb::ndarray<> array;
-  // `__dlpack__` refuses a tensor that requires a gradient.
-  const nb::object plain = nb::hasattr(object, "detach") ? object.attr("detach")() : nb::borrow(object);
-  if (!nb::try_cast(plain, array, false)) {
-    refuse(name, std::string("expected a NumPy array or a torch tensor, got ") + nb::inst_name(object).c_str());
-  }
-  tensor.data = array.data();
-  tensor.device = {array.device_type(), array.device_id()};
-  tensor.ndim = static_cast<int>(array.ndim());
-  tensor.dtype = array.dtype();
-  tensor.shape = const_cast<std::int64_t*>(array.shape_ptr());
-  tensor.strides = const_cast<std::int64_t*>(array.stride_ptr());
+  if (table->borrow(object.ptr(), &tensor) != 0) throw nb::python_error();
   read_dlpack(*this, object, tensor);
 }
 
@@ -244,7 +221,6 @@ TensorView Array::by_token(std::span<const std::int64_t> leading, int trailing) 
 std::shared_ptr<void> allocate_like(nb::handle array, Device device, std::size_t bytes) {
   const ExchangeTable* table = exchange_table(array);
   auto size = static_cast<std::int64_t>(std::max<std::size_t>(bytes, 1));
-  if (table == nullptr || table->allocate == nullptr) return allocate_by_torch(array, device, size);
   DLTensor prototype;
   prototype.device = {to_dlpack(device), device.index};
   prototype.ndim = 1;

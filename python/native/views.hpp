@@ -40,7 +40,7 @@ struct Array {
   std::array<std::int64_t, kMaxDims> strides{};
 };
 
-/// Memory from the allocator of the library that made `array`, or null if it offers none.
+/// Memory from the allocator of the library that made `array`, which is an `Array` on a GPU.
 std::shared_ptr<void> allocate_like(nb::handle array, Device device, std::size_t bytes);
 
 /// moiety's memory on its way to Python. Arrays made from it keep `owner` alive.

@@ -64,20 +64,6 @@ def test_cuda_graph_follows_ids_adapters_and_weights(options):
     assert not any(map(same, (first, second, third), (second, third, replay())))
 
 
-def test_cuda_graph_with_a_torch_without_the_exchange_table():
-    class Older(torch.Tensor):
-        __dlpack_c_exchange_api__ = None
-
-    layer, (x, ids) = case.load("cuda"), inputs()
-    x = x.as_subclass(Older)
-    layer(x, ids)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = layer(x, ids)
-    graph.replay()
-    assert token_error(y, case.output) < TOLERANCE
-
-
 def test_cuda_graph_refuses_ids_on_the_host():
     layer, (x, ids) = case.load("cuda"), inputs()
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

@@ -136,15 +136,6 @@ def test_strided_input():
     assert same(layer(case.x[::-1], case.ids[::-1]), expected[::-1])
 
 
-def test_a_torch_without_the_exchange_table(backend):
-    class Older(torch.Tensor):
-        __dlpack_c_exchange_api__ = None
-
-    layer = case.load(backend)
-    x, ids = (torch.tensor(array, device=layer.device).as_subclass(Older) for array in (case.x, case.ids))
-    assert token_error(layer(x.T.contiguous().T, ids), case.output) < TOLERANCE
-
-
 def test_out(rig):
     layer, x = case.load(rig.backend), rig.array(case.x)
     expected = layer(x, case.ids)
