@@ -10,12 +10,12 @@ import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from ._arrays import Array, Ids, as_array
 from ._errors import InvalidArgumentError
 
-# Each lists its names in the order of the C++ enumeration.
+# These are for type checkers. The library has the lists that count, and refuses any other name.
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu2"]
 Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"]
 GroupScore = Literal["max", "top_two_sum"]
@@ -24,20 +24,7 @@ Columns = Literal["rank_major", "grouped_by_expert"]
 GateUp = Literal["interleaved", "halves"]
 PairOrder = Literal["up_first", "down_first"]
 WeightFormat = Literal["int4", "int8", "fp8", "fp4"]
-_CHOICES: dict[str, tuple[str, ...]] = {
-    "kind": get_args(ActivationKind),
-    "scoring": get_args(Scoring),
-    "group_score": get_args(GroupScore),
-    "orientation": get_args(Orientation),
-    "columns": get_args(Columns),
-    "gate_up": get_args(GateUp),
-    "pair_order": get_args(PairOrder),
-    "dtype": ("float32", "float16", "bfloat16"),
-    "format": ("plain", *get_args(WeightFormat)),
-    "payload": ("plain", "fp8", "nvfp4"),
-    "reduction": ("all_reduce", "reduce_scatter", "none"),
-    "overlap": ("none", "single_batch", "two_batch"),
-}
+_NATIVE_DTYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _SHORT_DTYPES = {"f32": "float32", "fp32": "float32", "f16": "float16", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -195,41 +182,39 @@ class Fault(enum.IntFlag):
     OVER_CAPACITY = 4
 
 
-def number_of(field: str, name: str | None) -> int | None:
-    if name is None:
-        return None
-    if name not in _CHOICES[field]:
-        raise InvalidArgumentError(f"{field}: expected one of {', '.join(_CHOICES[field])}, got {name!r}")
-    return _CHOICES[field].index(name)
-
-
 def dtype_name(dtype: object) -> str:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     return _SHORT_DTYPES.get(name, name)
 
 
-def config_to_native(config: object) -> dict[str, object]:
-    """The fields of a config and of those inside it, in one dictionary."""
+def dtype_to_native(dtype: object) -> str:
+    name = dtype_name(dtype)
+    if name not in _NATIVE_DTYPES:
+        raise InvalidArgumentError(f"dtype: expected one of {', '.join(_NATIVE_DTYPES)}, got {name!r}")
+    return _NATIVE_DTYPES[name]
+
+
+def config_to_native(config: object, prefix: str = "") -> dict[str, object]:
+    """The fields of a config and of those inside it, under names such as "top_k" and "router.scoring"."""
     result: dict[str, object] = {}
     for field, value in vars(config).items():
         if dataclasses.is_dataclass(value):
-            result |= config_to_native(value)
+            result |= config_to_native(value, "" if field == "experts" else f"{field}.")
         else:
-            result[field] = number_of(field, value) if field in _CHOICES else value
+            result[prefix + field] = value
     return result
 
 
-def _fields_of(config: type[Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in dataclasses.fields(config) if field.name in values]
-    return {name: _CHOICES[name][values[name]] if name in _CHOICES else values[name] for name in names}
+def _fields_under(owner: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.rpartition(".")[2]: value for name, value in values.items() if name.rpartition(".")[0] == owner}
 
 
 def experts_config_from_native(values: Mapping[str, Any]) -> ExpertsConfig:
-    return ExpertsConfig(activation=Activation(**_fields_of(Activation, values)), **_fields_of(ExpertsConfig, values))
+    return ExpertsConfig(activation=Activation(**_fields_under("activation", values)), **_fields_under("", values))
 
 
-def router_config_from_native(values: Mapping[str, Any]) -> RouterConfig:
-    return RouterConfig(**_fields_of(RouterConfig, values))
+def layer_config_from_native(values: Mapping[str, Any]) -> LayerConfig:
+    return LayerConfig(RouterConfig(**_fields_under("router", values)), experts_config_from_native(values))
 
 
 _WEIGHT_GROUPS: dict[str, type] = {"router": RouterWeights, "routed": ExpertWeights, "shared": ExpertWeights}
@@ -242,8 +227,8 @@ def _quantized_to_native(weight: Quantized, name: str) -> dict[str, Any]:
     codes = as_array(weight.codes, name)
     columns = codes.shape[-1] * (2 if weight.format in ("int4", "fp4") else 1) if codes.ndim else 0
     numbers = {
-        "format": number_of("format", weight.format),
-        "dtype": number_of("dtype", dtype_name(weight.dtype)),
+        "format": weight.format,
+        "dtype": dtype_to_native(weight.dtype),
         "inputs": columns if weight.inputs is None else weight.inputs,
         "group_size": weight.group_size,
         "block_rows": weight.block_rows,

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
-from ._config import Columns, GateUp, Orientation, PairOrder, number_of
+from ._config import Columns, GateUp, Orientation, PairOrder
 from ._errors import BadFileError, InvalidArgumentError
 
 Source = str | os.PathLike[str]
@@ -125,11 +125,8 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path
 def layout_to_native(
     orientation: Orientation | None, columns: Columns | None, gate_up: GateUp | None, pair_order: PairOrder | None
 ) -> _native.Layout:
-    return (
-        number_of("orientation", orientation),
-        number_of("columns", columns),
-        number_of("gate_up", gate_up),
-        number_of("pair_order", pair_order),
+    return _native.Layout.of(
+        {"orientation": orientation, "columns": columns, "gate_up": gate_up, "pair_order": pair_order}
     )
 
 

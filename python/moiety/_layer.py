@@ -35,10 +35,8 @@ from ._config import (
     Requests,
     Routing,
     config_to_native,
-    dtype_name,
-    experts_config_from_native,
-    number_of,
-    router_config_from_native,
+    dtype_to_native,
+    layer_config_from_native,
     weights_to_native,
 )
 from ._errors import AssumptionWarning, InvalidArgumentError
@@ -57,13 +55,14 @@ def _device_name(device: object) -> str | None:
     return f"cuda:{torch.cuda.current_device()}" if torch and str(device) == "cuda" else str(device)
 
 
-def _expert_list(local_experts: Iterable[int] | None) -> list[int]:
-    if local_experts is None:
-        return []
-    experts = [operator.index(expert) for expert in local_experts]
-    if not experts:
+def _part_to_native(
+    local_experts: Iterable[int] | None, shard: tuple[int, int] | None, shared_shard: tuple[int, int] | None
+) -> dict[str, object]:
+    experts = None if local_experts is None else [operator.index(expert) for expert in local_experts]
+    if experts == []:
         raise InvalidArgumentError("local_experts: it is empty; pass None for all")
-    return experts
+    part = {"local_experts": experts, "shard": shard, "shared_shard": shared_shard}
+    return {name: value for name, value in part.items() if value is not None}
 
 
 def _warn_of(notes: Iterable[str], stacklevel: int) -> None:
@@ -116,16 +115,14 @@ class Layer(Block[_native.Layer]):
         with self._ranks.together():
             native_config, arrays = config_to_native(config), weights_to_native(vars(weights))
             native_options = self._ranks.options_to_native(
-                options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+                options, **_part_to_native(local_experts, shard, shared_shard)
             )
             wait_for(arrays)
             native = _native.Layer.create(native_config, arrays, native_options)
         self._adopt(native, arrays, native_options)
 
     def _adopt(self, native: _native.Layer, weights: Mapping[str, Any], options: object) -> None:
-        self._config = LayerConfig(
-            router_config_from_native(native.router_config), experts_config_from_native(native.experts_config)
-        )
+        self._config = layer_config_from_native(native.config)
         super().__init__(native, self._config.experts, weights, options)
         self._torch_weights: dict[str, Any] = {}
 
@@ -162,14 +159,17 @@ class Layer(Block[_native.Layer]):
         self._cuts_adapters = bool(self._ranks.groups)
         with self._ranks.together():
             native_options = self._ranks.options_to_native(
-                options, local_experts=_expert_list(local_experts), shard=shard, shared_shard=shared_shard
+                options, **_part_to_native(local_experts, shard, shared_shard)
             )
-            if quantize is not None:
-                native_options["quantize"] = rounding_to_native("quantize", quantize, group_size)
-            device_name, layer = _device_name(device), operator.index(layer)
-            dtype_number = None if dtype is None else number_of("dtype", dtype_name(dtype))
-            folder = model_folder(source, layer, revision, subfolder)
-            native = _native.Layer.read(folder, layer, device_name, dtype_number, no_combine, native_options)
+            native_options |= {
+                "device": _device_name(device),
+                "dtype": None if dtype is None else dtype_to_native(dtype),
+                "no_combine": no_combine,
+                "quantize": None if quantize is None else rounding_to_native("quantize", quantize, group_size),
+            }
+            _native.Layer.check_options(native_options)  # before anything is downloaded
+            layer = operator.index(layer)
+            native = _native.Layer.read(model_folder(source, layer, revision, subfolder), layer, native_options)
         self._adopt(native, {}, native_options)
         return self
 

@@ -12,7 +12,7 @@ from . import _native
 from ._arrays import ArrayT, Tensors, Torch, as_floats, as_ids
 from ._block import Options, options_to_native
 from ._communicator import communicator_for
-from ._config import Routing, number_of
+from ._config import Routing
 from ._errors import InvalidArgumentError
 
 
@@ -67,8 +67,7 @@ class Ranks:
         parallel = ParallelOptions.__annotations__
         others = cast("Options", {name: value for name, value in options.items() if name not in parallel})
         native = {name: options[name] for name in parallel if options.get(name) is not None}
-        for name in native.keys() & {"payload", "reduction", "overlap"}:
-            native[name] = number_of(name, native[name])
+        native.pop("timeout", None)  # the communicators have taken it
         if "placement" in native:
             native["placement"] = [as_ids(experts, "placement").tolist() for experts in native["placement"]]
         return options_to_native(others, **more) | native | self.groups

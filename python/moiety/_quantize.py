@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from . import _native
 from ._arrays import Array, as_array, kind_of
 from ._block import wait_for
-from ._config import Quantized, number_of
+from ._config import Quantized
 from ._errors import InvalidArgumentError
 
 RoundedFormat = Literal["int4", "int8", "fp8"]
@@ -14,7 +14,7 @@ RoundedFormat = Literal["int4", "int8", "fp8"]
 def rounding_to_native(argument: str, format: RoundedFormat, group_size: int) -> dict[str, object]:
     if format not in (formats := get_args(RoundedFormat)):
         raise InvalidArgumentError(f"{argument}: expected one of {', '.join(formats)}, got {format!r}")
-    return {"format": number_of("format", format), "group_size": group_size}
+    return {"format": format, "group_size": group_size}
 
 
 def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int = 128) -> Quantized:

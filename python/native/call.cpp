@@ -1,9 +1,9 @@
 #include "call.hpp"
 
-#include <algorithm>
 #include <numeric>
 #include <utility>
 
+#include "moiety/detail/ids.hpp"
 #include "moiety/detail/pool.hpp"
 
 namespace moiety::python {
@@ -15,12 +15,6 @@ thread_local PythonCall* current_call = nullptr;
 thread_local std::vector<Tensor> spare_buffers;
 
 bool on_host(Device device) { return device.kind == DeviceKind::kCpu; }
-
-void check_adapter_id(const std::vector<int>& loaded, std::int64_t id, std::string_view name) {
-  if (id != -1 && !std::binary_search(loaded.begin(), loaded.end(), id)) {
-    refuse(name, "no adapter with id " + std::to_string(id) + " is loaded");
-  }
-}
 
 }  // namespace
 
@@ -55,7 +49,7 @@ TensorView PythonCall::take(nb::handle object, std::string_view name, Role role)
   // Floats cross only when the input does: otherwise one on the host is more likely a mistake, which the layer names.
   const bool may_cross = on_host(input_.device) || (!is_float(view.dtype) && !role.written);
   if (on_host(callee_.device) || !on_host(view.device) || !may_cross) return view;
-  if (role.ids != Role::kNoIds) check_ids(view, name, role.ids);
+  check_ids(view, role.ids);
   return stage(view, role.written);
 }
 
@@ -70,36 +64,27 @@ std::int64_t PythonCall::tokens() const {
   return std::accumulate(leading.begin(), leading.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-void PythonCall::check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const {
-  // The masked rows of slabs may hold any adapter id.
-  if (is_float(ids.dtype) || (kind == Role::kAdapterIds && has_slabs())) return;
-  const Tensor values(DType::kI64, Device{}, std::span(ids.shape.begin(), ids.ndim));
-  copy(values, ids);
-  const std::span all(static_cast<const std::int64_t*>(values.view().data), ids.elements());
-  if (kind == Role::kAdapterIds) {
-    const std::vector<int> loaded = callee_.pool->ids();
-    for (const std::int64_t id : all) check_adapter_id(loaded, id, name);
-    return;
-  }
-  if (kind == Role::kSegments) {
-    if (!all.empty() && (all.front() < 0 || all.back() > tokens() || !std::is_sorted(all.begin(), all.end()))) {
-      refuse(name, "entries cannot fall, and must lie from 0 to the number of tokens, " + std::to_string(tokens()));
+void PythonCall::check_ids(const TensorView& ids, Role::Ids kind) const {
+  switch (kind) {
+    case Role::kNoIds:
+      return;
+    case Role::kAdapterIds:
+    case Role::kRequestAdapterIds:
+      if (has_slabs()) return;  // their masked rows may hold any adapter id
+      return detail::check_host_adapter_ids(*callee_.pool, ids, kind == Role::kRequestAdapterIds);
+    case Role::kSegments:
+      return detail::check_host_segments(ids, tokens());
+    case Role::kRoutingIds: {
+      const bool mapped = arrays_.contains("expert_map");
+      const std::int64_t experts = mapped ? Array(arrays_["expert_map"], "expert_map").shape[0] : callee_.experts;
+      return detail::check_host_expert_ids("routing", ids, experts);
     }
-    return;
-  }
-  if (kind == Role::kSlabCounts) {
-    const std::int64_t capacity = tokens() / callee_.experts;
-    if (std::ranges::any_of(all, [&](std::int64_t count) { return count < 0 || count > capacity; })) {
-      refuse(name, "expected counts from 0 to the capacity, " + std::to_string(capacity));
-    }
-    return;
-  }
-  const bool mapped = kind == Role::kExpertIds && arrays_.contains("expert_map");
-  const std::int64_t limit = mapped ? Array(arrays_["expert_map"], "expert_map").shape[0] : callee_.experts;
-  for (const std::int64_t id : all) {
-    if (id < -1 || id >= limit) {
-      refuse(name, "expected ids from -1 to " + std::to_string(limit - 1) + ", got " + std::to_string(id));
-    }
+    case Role::kReplayIds:
+      return detail::check_host_expert_ids("replay", ids, callee_.experts);
+    case Role::kExpertMap:
+      return detail::check_host_expert_map(ids, callee_.experts);
+    case Role::kSlabCounts:
+      return detail::check_host_slab_counts(ids, tokens() / callee_.experts);
   }
 }
 
@@ -115,9 +100,7 @@ TensorView PythonCall::stage(const TensorView& host, bool written) {
 }
 
 void* PythonCall::allocate(std::size_t bytes) {
-  if (!on_host(input_.device)) {
-    if (auto memory = allocate_like(input_object_, callee_.device, bytes)) return lent_.emplace_back(memory).get();
-  }
+  if (!on_host(input_.device)) return lent_.emplace_back(allocate_like(input_object_, callee_.device, bytes)).get();
   if (buffers_used_ == buffers_.size()) buffers_.emplace_back();
   Tensor& buffer = buffers_[buffers_used_++];
   if (!buffer.view().defined() || buffer.view().device != callee_.device || buffer.bytes() < bytes) {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "fields.hpp"
+#include "dicts.hpp"
 
 namespace moiety::python {
 
@@ -29,13 +29,20 @@ class PythonCall {
     AnyBatch result;
     for (const auto [key, value] : arrays_) {
       const auto wanted = nb::cast<std::string_view>(key);
+      bool known = false;
       for_each_field(result, [&, array = value](std::string_view name, TensorView& view, Role role) {
-        if (name == wanted) view = take(array, name, role);
+        if (name != wanted) return;
+        view = take(array, name, role);
+        known = true;
       });
+      if (known || wanted == "workspace") continue;
       if constexpr (std::is_same_v<AnyBatch, Batch>) {
-        if (wanted == "expected_pairs" && !nb::try_cast(value, result.expected_pairs))
-          refuse(wanted, "expected an integer");
+        if (wanted == "expected_pairs") {
+          if (!nb::try_cast(value, result.expected_pairs)) refuse(wanted, "expected an integer");
+          continue;
+        }
       }
+      refuse_unknown(wanted);
     }
     return result;
   }
@@ -63,7 +70,7 @@ class PythonCall {
   TensorView one_adapter(nb::handle id) const;
   std::int64_t tokens() const;
   bool has_slabs() const { return arrays_.contains("slab_counts"); }
-  void check_ids(const TensorView& ids, std::string_view name, Role::Ids kind) const;
+  void check_ids(const TensorView& ids, Role::Ids kind) const;
   TensorView stage(const TensorView& host, bool written);
   void* allocate(std::size_t bytes);
 

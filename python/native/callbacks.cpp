@@ -120,7 +120,7 @@ class PythonBackend : public Backend {
 
 }  // namespace
 
-std::function<void(const HookCall&)> to_hook(nb::handle function) {
+Hook to_hook(nb::handle function) {
   if (function.is_none()) return {};
   return [function](const HookCall& call) {
     const Locked locked;

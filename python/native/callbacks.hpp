@@ -8,8 +8,10 @@
 
 namespace moiety::python {
 
+using Hook = std::function<void(const HookCall&)>;
+
 /// Empty for None. It does not own `function`: the Python layer does, where the garbage collector can see it.
-std::function<void(const HookCall&)> to_hook(nb::handle function);
+Hook to_hook(nb::handle function);
 
 void bind_backends(nb::module_& module);
 

@@ -14,21 +14,10 @@ namespace moiety::python {
 namespace {
 
 using Path = std::filesystem::path;
-using LayoutNumbers = std::tuple<std::optional<int>, std::optional<int>, std::optional<int>, std::optional<int>>;
 
-AdapterLayout to_layout(const LayoutNumbers& numbers) {
-  const auto& [orientation, columns, gate_up, pair_order] = numbers;
-  AdapterLayout layout;
-  if (orientation) layout.orientation = static_cast<AdapterLayout::Orientation>(*orientation);
-  if (columns) layout.columns = static_cast<AdapterLayout::Columns>(*columns);
-  if (gate_up) layout.gate_up = static_cast<AdapterLayout::GateUp>(*gate_up);
-  if (pair_order) layout.pair_order = static_cast<AdapterLayout::PairOrder>(*pair_order);
-  return layout;
-}
-
-HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const LayoutNumbers& layout) {
+HostAdapter read_adapter(const Bound<Layer>& self, const Path& folder, const AdapterLayout& layout) {
   const Unlocked unlocked;
-  return self.level.read_adapter(folder, to_layout(layout));
+  return self.level.read_adapter(folder, layout);
 }
 
 nb::list decode_all(const std::vector<std::string>& notes) {
@@ -46,10 +35,10 @@ nb::tuple to_python(const detail::RawTensor& raw) {
                              nb::capsule(new Tensor(raw.memory), release)});
 }
 
-nb::dict read_dense(const Path& folder, int dtype, int threads) {
+nb::dict read_dense(const Path& folder, const std::string& dtype, int threads) {
   const auto weights = [&] {
     const Unlocked unlocked;
-    return detail::read_dense_weights(folder, static_cast<DType>(dtype), threads);
+    return detail::read_dense_weights(folder, detail::parse_enum<DType>("dtype", dtype), threads);
   }();
   nb::dict tensors;
   for (const auto& [name, raw] : weights) tensors[decode(name)] = to_python(raw);
@@ -70,8 +59,8 @@ void bind_adapter_files(nb::module_& module) {
   nb::class_<AdapterFiles>(module, "AdapterFiles")
       .def_static(
           "open",
-          [](const Bound<Layer>& layer, const Path& folder, const LayoutNumbers& layout) {
-            return AdapterFiles(layer.level, folder, to_layout(layout));
+          [](const Bound<Layer>& layer, const Path& folder, const AdapterLayout& layout) {
+            return AdapterFiles(layer.level, folder, layout);
           },
           unlocking)
       .def(
@@ -85,6 +74,9 @@ void bind_adapter_files(nb::module_& module) {
 }  // namespace
 
 void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
+  nb::class_<AdapterLayout>(module, "Layout").def_static("of", [](const nb::dict& values) {
+    return from_dict<AdapterLayout>(values);
+  });
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
@@ -93,9 +85,9 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   module.def("check_model_config", detail::check_model_config);
   module.def("shards_of", detail::shards_of);
   module.def("read_dense_weights", read_dense);
-  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const LayoutNumbers& layout) {
+  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const AdapterLayout& layout) {
     const Unlocked unlocked;
-    return inspect(folder, {model.value_or(Path()), to_layout(layout)}).json;
+    return inspect(folder, {model.value_or(Path()), layout}).json;
   });
 }
 

@@ -34,58 +34,19 @@ void translate_error(const std::exception_ptr& thrown, void* /*unused*/) {
   }
 }
 
-template <class AnyOptions>
-AnyOptions to_options(const nb::dict& values) {
-  AnyOptions options;
-  const auto read = [&](const char* name, auto& field) {
-    if (values.contains(name) && !nb::try_cast(values[name], field)) {
-      refuse(name, std::string("it cannot be ") + nb::repr(nb::object(values[name])).c_str());
-    }
-  };
-  read("backend", options.backend);
-  read("threads", options.threads);
-  read("max_adapters", options.max_adapters);
-  read("max_rank", options.max_rank);
-  read("adapters_as_hooks", options.adapters_as_hooks);
-  read("fp8_activations", options.fp8_activations);
-  read("max_sms", options.max_sms);
-  read("max_workspace_bytes", options.max_workspace_bytes);
-  if constexpr (std::is_base_of_v<LayerOptions, AnyOptions>) {
-    read("local_experts", options.local_experts);
-    options.parallel = to_parallel_options(values);
-    const auto read_shard = [&](const char* name) {
-      std::optional<std::pair<int, int>> given;
-      read(name, given);
-      return given ? std::optional(Shard{given->first, given->second}) : std::nullopt;
-    };
-    options.shard = read_shard("shard").value_or(Shard());
-    options.shared_shard = read_shard("shared_shard");
-  }
-  options.hooks = {to_hook(nb::object(values["after_gate_up"])), to_hook(nb::object(values["after_down"]))};
-  return options;
-}
-
-// A quantised projection has its numbers in a dictionary beside its arrays.
+// NumPy has no E8M0 of its own, so scales of uint8 stand for it.
 LayerWeights to_weights(const nb::dict& arrays) {
   auto weights = from_dict<LayerWeights>(arrays);
-  for_each_projection(weights, [&](const std::string& name, Projection& projection) {
-    const nb::str key((name + "_quantization").c_str());
-    if (!arrays.contains(key)) return;
-    Quantization& form = projection.quantization;
-    form = from_dict(nb::cast<nb::dict>(arrays[key]), form);
-    if (form.scales.dtype == DType::kU8) form.scales.dtype = DType::kF8E8M0;
+  detail::for_each_projection(weights, [](std::string_view /*name*/, Projection& projection) {
+    DType& dtype = projection.quantization.scales.dtype;
+    if (dtype == DType::kU8) dtype = DType::kF8E8M0;
   });
   return weights;
 }
 
-QuantizeOptions to_quantize_options(const nb::dict& values) {
-  const auto form = from_dict<Quantization>(values);
-  return {form.format, form.group_size};
-}
-
 nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_t stream) {
   const TensorView weight = Array(array, "weight").view();
-  const QuantizeOptions options = to_quantize_options(values);
+  const auto options = from_dict<QuantizeOptions>(values);
   auto* result = [&] {
     const Unlocked unlocked;
     return new QuantizedProjection(quantize(weight, options, to_stream(stream)));
@@ -127,7 +88,7 @@ void bind_experts(nb::module_& module) {
                   [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
                     const auto config = from_dict<ExpertsConfig>(config_values);
                     const auto weights = to_weights(arrays);
-                    const auto options = to_options<Options>(option_values);
+                    const auto options = from_dict<Options>(option_values);
                     const Unlocked unlocked;
                     return std::make_unique<Bound<Experts>>(Experts(config, weights.routed, weights.shared, options),
                                                             weights.routed.experts(), config.no_combine);
@@ -196,28 +157,21 @@ void bind_graphs(nb::module_& module) {
 nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
   using Self = Bound<Layer>;
   return bind_level<Layer>(module, "Layer")
-      .def_static(
-          "create",
-          [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
-            const LayerConfig config{from_dict<RouterConfig>(config_values), from_dict<ExpertsConfig>(config_values)};
-            const auto weights = to_weights(arrays);
-            const auto options = to_options<LayerOptions>(option_values);
-            const Unlocked unlocked;
-            return hold(Layer(config, weights, options));
-          })
+      .def_static("create",
+                  [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
+                    const auto config = from_dict<LayerConfig>(config_values);
+                    const auto weights = to_weights(arrays);
+                    const auto options = from_dict<LayerOptions>(option_values);
+                    const Unlocked unlocked;
+                    return hold(Layer(config, weights, options));
+                  })
       .def_static("read",
-                  [](const Path& folder, int index, const std::optional<std::string>& device, std::optional<int> dtype,
-                     bool no_combine, const nb::dict& option_values) {
-                    auto options = to_options<LoadOptions>(option_values);
-                    if (device) options.device = Device::parse(*device);
-                    if (dtype) options.dtype = static_cast<DType>(*dtype);
-                    options.no_combine = no_combine;
-                    if (option_values.contains("quantize")) {
-                      options.quantize = to_quantize_options(nb::cast<nb::dict>(option_values["quantize"]));
-                    }
+                  [](const Path& folder, int index, const nb::dict& option_values) {
+                    const auto options = from_dict<LoadOptions>(option_values);
                     const Unlocked unlocked;
                     return hold(Layer::load(folder, index, options));
                   })
+      .def_static("check_options", [](const nb::dict& option_values) { from_dict<LoadOptions>(option_values); })
       .def("forward", &Self::run<LayerBatch, &Layer::forward>)
       .def("route", &Self::run<LayerBatch, &Layer::route>)
       .def(
@@ -234,8 +188,7 @@ nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
           [](Self& self, std::uintptr_t stream) { detail::Copies::follow(self.level, to_stream(stream)); },
           nb::call_guard<Unlocked>())
       .def("weights", [](const Self& self, nb::handle owner) { return to_dict(self.level.weights(), owner); })
-      .def_prop_ro("router_config", [](const Self& self) { return to_dict(self.level.config().router); })
-      .def_prop_ro("experts_config", [](const Self& self) { return to_dict(self.level.config().experts); })
+      .def_prop_ro("config", [](const Self& self) { return to_dict(self.level.config()); })
       .def_prop_ro("shape",
                    [](const Self& self) {
                      const TensorView& router = self.level.weights().router.weight;

@@ -90,11 +90,8 @@ struct RunningDispatch {
   void run_experts(const nb::dict& arrays) const {
     const std::shared_ptr<const DispatchCall> running = call.lock();
     if (running == nullptr) refuse("call", "it has already ended");
-    Batch batch{.adapters = {.ranks = running->batch.adapters.ranks}, .shared_weights = running->batch.shared_weights};
-    for_each_field(batch, [&](std::string_view name, TensorView& view, Role /*role*/) {
-      const nb::str key(name.data(), name.size());
-      if (arrays.contains(key)) view = Array(arrays[key], name).view();
-    });
+    const Batch batch = from_dict<Batch>(arrays, {.adapters = {.ranks = running->batch.adapters.ranks},
+                                                  .shared_weights = running->batch.shared_weights});
     const Unlocked unlocked;
     running->run_experts(batch);
   }
@@ -162,29 +159,6 @@ void bind_communicator(nb::module_& module) {
 
 }  // namespace
 
-ParallelOptions to_parallel_options(const nb::dict& values) {
-  ParallelOptions options;
-  const auto read = [&]<class T>(const char* name, T& field) {
-    if (!values.contains(name)) return;
-    if constexpr (std::is_enum_v<T>) {
-      field = static_cast<T>(nb::cast<int>(values[name]));
-    } else if (!nb::try_cast(values[name], field)) {
-      refuse(name, std::string("it cannot be ") + nb::repr(nb::object(values[name])).c_str());
-    }
-  };
-  read("expert_group", options.expert_group);
-  read("tensor_group", options.tensor_group);
-  read("dispatcher", options.dispatcher);
-  read("placement", options.placement);
-  read("capacity", options.capacity);
-  read("peer_capacity", options.peer_capacity);
-  read("payload", options.payload);
-  read("reduction", options.reduction);
-  read("overlap", options.overlap);
-  read("fully_sharded_adapters", options.fully_sharded_adapters);
-  return options;
-}
-
 Steps::Steps(const Layer& layer, const Callee& callee, nb::dict arrays, std::vector<std::int64_t> token_counts,
              Stream stream)
     : layer_(layer),
@@ -243,7 +217,7 @@ void bind_parallel(nb::module_& module) {
   nb::class_<RunningDispatch>(module, "RunningDispatch").def("run_experts", &RunningDispatch::run_experts);
 
   module.def("report_failure", [](const nb::dict& values, const std::string& reason, std::uintptr_t stream) {
-    const ParallelOptions options = to_parallel_options(values);
+    const auto options = from_dict<ParallelOptions>(values);
     const Unlocked unlocked;
     detail::Failure::report(options, reason, {reinterpret_cast<void*>(stream)});
   });

@@ -10,8 +10,6 @@
 
 namespace moiety::python {
 
-ParallelOptions to_parallel_options(const nb::dict& values);
-
 /// A call whose arrays are converted. Making it sends nothing.
 class Steps {
  public:

@@ -69,17 +69,12 @@ Adapter to_adapter(nb::handle targets) {
   Adapter adapter;
   for (const auto [key, value] : nb::cast<nb::dict>(targets)) {
     const auto name = nb::cast<std::string>(key);
-    std::string known;
-    int target = 0;
-    for (; target < kTargets && name_of(static_cast<Target>(target)) != name; ++target) {
-      known.append(target > 0 ? ", " : "").append(name_of(static_cast<Target>(target)));
-    }
-    if (target == kTargets) refuse(name, "an adapter has no such target; they are " + known);
+    const auto target = detail::parse_enum<Target>("an adapter's target", name);
     const auto factor = [&, lora = value](int index, const std::string& label) {
       const TensorView view = Array(nb::object(lora[index]), label).view();
       return view.ndim == 2 ? view.repeat(0) : view;
     };
-    adapter.targets[target] = {factor(0, name + ".a"), factor(1, name + ".b"), nb::cast<float>(value[2])};
+    adapter[target] = {factor(0, name + ".a"), factor(1, name + ".b"), nb::cast<float>(value[2])};
   }
   return adapter;
 }

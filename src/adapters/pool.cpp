@@ -231,6 +231,14 @@ bool AdapterPool::Impl::holds(std::int64_t id) const {
   return ids_.slot_of(id).has_value();
 }
 
+std::optional<std::int64_t> AdapterPool::Impl::find_unloaded(const Strided& ids) const {
+  const std::lock_guard lock(slots_mutex_);
+  for (std::int64_t row = 0; row < ids.rows; ++row) {
+    if (ids.index(row) != kNone && !ids_.slot_of(ids.index(row))) return row;
+  }
+  return std::nullopt;
+}
+
 std::size_t AdapterPool::Impl::bytes() const {
   const std::lock_guard lock(slots_mutex_);
   std::size_t sum = 0;

@@ -52,6 +52,8 @@ class AdapterPool::Impl {
   int capacity() const { return static_cast<int>(slots_.size()); }
   std::vector<int> ids() const;
   bool holds(std::int64_t id) const;
+  /// The position of the first of `ids`, which lie in host memory, that is neither loaded nor -1.
+  std::optional<std::int64_t> find_unloaded(const Strided& ids) const;
   std::size_t bytes() const;
   int mean_rank() const { return mean_rank_; }
   std::size_t table_bytes() const { return tables_.bytes() + half_maker_.bytes(); }

@@ -68,7 +68,7 @@ Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
   for (std::size_t i = 0; i < count; ++i) {
     const moiety_lora& lora = required(loras, "loras")[i];
     check_reserved(lora, "loras");
-    const Target target = to_enum(lora.target, Target::kLatentOut, "target");
+    const Target target = to_enum<Target>(lora.target, "target");
     if (adapter[target].defined())
       fail(ErrorCode::kInvalidArgument, "loras: the target {} is given twice", name_of(target));
     adapter[target] = {from_c(lora.a, "a"), from_c(lora.b, "b"), lora.scale};
@@ -87,10 +87,10 @@ moiety_adapter_options read_options(const moiety_adapter_options* given) {
 
 AdapterLayout layout_of(const moiety_adapter_options& options) {
   check_reserved(options, "options");
-  return {to_optional_enum(options.orientation, AdapterLayout::Orientation::kSwapped, "orientation"),
-          to_optional_enum(options.columns, AdapterLayout::Columns::kGroupedByExpert, "columns"),
-          to_optional_enum(options.gate_up, AdapterLayout::GateUp::kHalves, "gate_up"),
-          to_optional_enum(options.pair_order, AdapterLayout::PairOrder::kDownFirst, "pair_order")};
+  return {to_optional_enum<AdapterLayout::Orientation>(options.orientation, "orientation"),
+          to_optional_enum<AdapterLayout::Columns>(options.columns, "columns"),
+          to_optional_enum<AdapterLayout::GateUp>(options.gate_up, "gate_up"),
+          to_optional_enum<AdapterLayout::PairOrder>(options.pair_order, "pair_order")};
 }
 
 void tell(const moiety_adapter_options& options, const std::vector<std::string>& notes) {

@@ -14,9 +14,8 @@ static_assert(MOIETY_ACTIVATION_RELU2 == static_cast<int>(ActivationKind::kRelu2
 static_assert(MOIETY_SCORING_SPARSE_MIXER == static_cast<int>(Scoring::kSparseMixer));
 
 void pair_numbers(const moiety_quantization& c, Quantization& form) {
-  form = {to_enum(c.format, WeightFormat::kFp4, "quantization.format"),
-          to_enum(c.dtype, DType::kBF16, "quantization.dtype"), c.in, c.group_size,
-          c.block_rows == 0 ? 1 : c.block_rows};
+  form = {to_enum<WeightFormat>(c.format, "quantization.format"), to_enum(c.dtype, "quantization.dtype", DType::kBF16),
+          c.in, c.group_size, c.block_rows == 0 ? 1 : c.block_rows};
 }
 
 void pair_numbers(moiety_quantization& c, const Quantization& form) {
@@ -78,7 +77,7 @@ void write(moiety_tensor& tensor, const TensorView& view, const char* /*name*/) 
 }  // namespace
 
 Device from_c(moiety_device device) {
-  const DeviceKind kind = to_enum(device.kind, DeviceKind::kCuda, "device.kind");
+  const DeviceKind kind = to_enum<DeviceKind>(device.kind, "device.kind");
   return {kind, kind == DeviceKind::kCpu ? 0 : device.index};
 }
 
@@ -109,19 +108,19 @@ moiety_tensor to_c(const TensorView& view) {
 LayerConfig from_c(const moiety_config* given) {
   const moiety_config c = read_struct(given, "config", moiety_config_init);
   check_reserved(c, "config");
-  return {.router = {.scoring = to_enum(c.scoring, Scoring::kSparseMixer, "scoring"),
-                     .renormalize = c.renormalize != 0,
-                     .groups = c.groups,
-                     .top_groups = c.top_groups,
-                     .group_score = to_enum(c.group_score, GroupScore::kTopTwoSum, "group_score"),
-                     .soft_cap = c.soft_cap,
-                     .jitter = c.jitter},
-          .experts = {.top_k = c.top_k,
-                      .activation = {to_enum(c.activation, ActivationKind::kRelu2, "activation"), c.alpha, c.limit,
-                                     c.up_offset},
-                      .weight_on_input = c.weight_on_input != 0,
-                      .routed_scaling_factor = c.routed_scaling_factor,
-                      .no_combine = c.no_combine != 0}};
+  return {
+      .router = {.scoring = to_enum<Scoring>(c.scoring, "scoring"),
+                 .renormalize = c.renormalize != 0,
+                 .groups = c.groups,
+                 .top_groups = c.top_groups,
+                 .group_score = to_enum<GroupScore>(c.group_score, "group_score"),
+                 .soft_cap = c.soft_cap,
+                 .jitter = c.jitter},
+      .experts = {.top_k = c.top_k,
+                  .activation = {to_enum<ActivationKind>(c.activation, "activation"), c.alpha, c.limit, c.up_offset},
+                  .weight_on_input = c.weight_on_input != 0,
+                  .routed_scaling_factor = c.routed_scaling_factor,
+                  .no_combine = c.no_combine != 0}};
 }
 
 moiety_config to_c(const LayerConfig& config) {
@@ -163,6 +162,7 @@ Batch experts_batch_from_c(const moiety_batch* given) {
     fail(ErrorCode::kInvalidArgument,
          "batch: the experts alone have no router, so no router_logits and nothing to record");
   }
+  if (c.token_count_ranks != 0) fail(ErrorCode::kInvalidArgument, "batch: token_counts are for a whole layer");
   Batch batch{.expected_pairs = c.expected_pairs};
   pair_batch(c, batch, read);
   return batch;

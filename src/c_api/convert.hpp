@@ -2,12 +2,14 @@
 #pragma once
 
 #include "c_api/status.hpp"
+#include "moiety/detail/names.hpp"
 #include "moiety/layer.hpp"
 
 namespace moiety::c_api {
 
+/// `last` is for an argument that takes only the first few values.
 template <class Enum>
-Enum to_enum(std::int32_t value, Enum last, const char* name) {
+Enum to_enum(std::int32_t value, const char* name, Enum last = detail::kLast<Enum>) {
   if (value < 0 || value > static_cast<std::int32_t>(last)) {
     fail(ErrorCode::kInvalidArgument, "{}: expected 0 to {}, got {}", name, static_cast<int>(last), value);
   }
@@ -15,8 +17,8 @@ Enum to_enum(std::int32_t value, Enum last, const char* name) {
 }
 
 template <class Enum>
-std::optional<Enum> to_optional_enum(std::int32_t value, Enum last, const char* name) {
-  return value == MOIETY_DEFAULT ? std::nullopt : std::optional(to_enum(value, last, name));
+std::optional<Enum> to_optional_enum(std::int32_t value, const char* name, Enum last = detail::kLast<Enum>) {
+  return value == MOIETY_DEFAULT ? std::nullopt : std::optional(to_enum(value, name, last));
 }
 
 Device from_c(moiety_device device);

@@ -1,10 +1,9 @@
 #include <utility>
 
-#include "c_api/callbacks.hpp"
 #include "c_api/convert.hpp"
 #include "c_api/growable.hpp"
 #include "c_api/handle.hpp"
-#include "c_api/parallel.hpp"
+#include "c_api/options.hpp"
 #include "moiety/graph.hpp"
 
 using namespace moiety;
@@ -14,42 +13,8 @@ namespace {
 
 static_assert(MOIETY_FAULT_BAD_EXPERT_ID == int{kBadExpertId} && MOIETY_FAULT_BAD_ADAPTER_ID == int{kBadAdapterId});
 
-std::optional<Shard> shard_of(moiety_shard shard) {
-  if (shard.index == 0 && shard.count == 0) return std::nullopt;
-  return Shard{shard.index, shard.count};
-}
-
-LoadOptions load_options(const moiety_options* given) {
-  LoadOptions options;
-  if (given == nullptr) return options;
-  const moiety_options c = read_struct(given, "options", moiety_options_init);
-  if (c.backend != nullptr) options.backend = c.backend;
-  options.threads = c.threads;
-  options.max_adapters = c.max_adapters;
-  options.max_rank = c.max_rank;
-  options.adapters_as_hooks = c.adapters_as_hooks != 0;
-  options.hooks = {to_hook(c.after_gate_up, c.hook_user, "after_gate_up"),
-                   to_hook(c.after_down, c.hook_user, "after_down")};
-  if (c.local_expert_count > 0) {
-    const std::int32_t* experts = required(c.local_experts, "local_experts");
-    options.local_experts.assign(experts, experts + c.local_expert_count);
-  }
-  options.shard = shard_of(c.shard).value_or(Shard());
-  options.shared_shard = shard_of(c.shared_shard);
-  if (c.device.kind != MOIETY_DEFAULT) options.device = from_c(c.device);
-  options.dtype = to_optional_enum(c.dtype, DType::kBF16, "dtype");
-  options.no_combine = c.no_combine != 0;
-  if (c.quantize != MOIETY_WEIGHTS_PLAIN)
-    options.quantize = {to_enum(c.quantize, WeightFormat::kFp4, "quantize"), c.group_size};
-  options.fp8_activations = c.fp8_activations != 0;
-  options.parallel = from_c(c.parallel);
-  options.max_sms = c.max_sms;
-  options.max_workspace_bytes = c.max_workspace_bytes;
-  return options;
-}
-
 LoadOptions create_options(const moiety_options* given) {
-  LoadOptions options = load_options(given);
+  LoadOptions options = from_c(given);
   if (options.device || options.dtype || options.no_combine) {
     fail(ErrorCode::kInvalidArgument,
          "options: device, dtype and no_combine are for moiety_layer_load; here the weights and the config give them");
@@ -88,22 +53,11 @@ moiety_info info_of(moiety_layer* layer) {
 
 }  // namespace
 
-void moiety_options_init(moiety_options* options, size_t struct_size) {
-  const Options defaults;
-  write_struct(options, struct_size,
-               {.max_adapters = defaults.max_adapters,
-                .max_rank = defaults.max_rank,
-                .device = {MOIETY_DEFAULT, 0},
-                .dtype = MOIETY_DEFAULT,
-                .group_size = static_cast<std::int32_t>(QuantizeOptions().group_size)});
-}
-
 void moiety_info_init(moiety_info* info, size_t struct_size) { write_struct(info, struct_size, {}); }
 
 moiety_status moiety_layer_load(const char* folder, int32_t index, const moiety_options* options,
                                 moiety_layer** layer) {
-  return make_handle(layer,
-                     [&] { return handle_of(Layer::load(required(folder, "folder"), index, load_options(options))); });
+  return make_handle(layer, [&] { return handle_of(Layer::load(required(folder, "folder"), index, from_c(options))); });
 }
 
 moiety_status moiety_layer_create(const moiety_config* config, const moiety_weights* weights,

@@ -83,9 +83,9 @@ ParallelOptions from_c(const moiety_parallel* given) {
                           .tensor_group = shared_of(c.tensor_group),
                           .capacity = c.capacity,
                           .peer_capacity = c.peer_capacity,
-                          .payload = to_enum(c.payload, Payload::kNvfp4, "payload"),
-                          .reduction = to_enum(c.reduction, Reduction::kNone, "reduction"),
-                          .overlap = to_enum(c.overlap, Overlap::kTwoBatch, "overlap"),
+                          .payload = to_enum<Payload>(c.payload, "payload"),
+                          .reduction = to_enum<Reduction>(c.reduction, "reduction"),
+                          .overlap = to_enum<Overlap>(c.overlap, "overlap"),
                           .fully_sharded_adapters = c.fully_sharded_adapters != 0};
   if (c.dispatcher != nullptr) options.dispatcher = c.dispatcher;
   if (c.placement == nullptr) return options;

@@ -11,7 +11,7 @@ moiety_status moiety_tensor_init(moiety_tensor* tensor, const void* data, int32_
   return guarded([&] {
     const std::span sizes(required(shape, "shape"), std::max(ndim, 0));
     *required(tensor, "tensor") =
-        to_c(TensorView::contiguous(data, to_enum(dtype, DType::kF8E8M0, "dtype"), from_c(device), sizes));
+        to_c(TensorView::contiguous(data, to_enum<DType>(dtype, "dtype"), from_c(device), sizes));
   });
 }
 

@@ -8,6 +8,7 @@
 #include "bench/bench.hpp"
 #include "cli/run.hpp"
 #include "core/text.hpp"
+#include "moiety/detail/names.hpp"
 #include "moiety/error.hpp"
 #include "moiety/inspect.hpp"
 #include "moiety/moiety.h"
@@ -25,6 +26,14 @@ void add_choice(CLI::App& command, const std::string& flag, std::optional<Enum>&
     target = choices.at(name);
   };
   command.add_option_function<std::string>(flag, choose, help)->type_name(names);
+}
+
+// With every value of the enumeration.
+template <class Enum>
+void add_choice(CLI::App& command, const std::string& flag, std::optional<Enum>& target, const std::string& help) {
+  std::map<std::string, Enum> choices;
+  for (const std::string_view name : detail::kNames<Enum>) choices.emplace(name, detail::parse_enum<Enum>(flag, name));
+  add_choice(command, flag, target, choices, help);
 }
 
 // CLI11 would read 010 as eight, and an empty argument as zero.
@@ -63,21 +72,13 @@ void add_processor(CLI::App& command, std::optional<Device>& device, int& thread
 }
 
 void add_layout(CLI::App& command, AdapterLayout& layout) {
-  using Orientation = AdapterLayout::Orientation;
-  using Columns = AdapterLayout::Columns;
-  using GateUp = AdapterLayout::GateUp;
-  using PairOrder = AdapterLayout::PairOrder;
   add_choice(command, "--adapter-orientation", layout.orientation,
-             {{"standard", Orientation::kStandard}, {"swapped", Orientation::kSwapped}},
              "Of fused adapters on square matrices. Default: as the files show");
   add_choice(command, "--adapter-columns", layout.columns,
-             {{"rank_major", Columns::kRankMajor}, {"grouped_by_expert", Columns::kGroupedByExpert}},
              "The order of B's columns in fused adapters. Default: as the files show");
   add_choice(command, "--adapter-gate-up", layout.gate_up,
-             {{"interleaved", GateUp::kInterleaved}, {"halves", GateUp::kHalves}},
              "The order of the rows of gate_up's B, for gpt-oss. Default: as the files show");
   add_choice(command, "--adapter-pair-order", layout.pair_order,
-             {{"up_first", PairOrder::kUpFirst}, {"down_first", PairOrder::kDownFirst}},
              "Which fused pair of ungated experts is under base_layer. Default: as the files show");
 }
 

@@ -1,5 +1,5 @@
-moiety_add_part(core device.cpp fingerprint.cpp fork.cpp group_state.cpp groups.cpp host_runtime.cpp
-  target.cpp tensor.cpp tensor_checks.cpp text.cpp threads.cpp transfer.cpp)
+moiety_add_part(core device.cpp fingerprint.cpp fork.cpp group_state.cpp groups.cpp host_runtime.cpp names.cpp
+  tensor.cpp tensor_checks.cpp text.cpp threads.cpp transfer.cpp)
 target_link_libraries(moiety_core PRIVATE OpenMP::OpenMP_CXX)
 # Every checkpoint passes through these loops, so they are optimised in debug builds too.
 set_source_files_properties(host_runtime.cpp threads.cpp PROPERTIES COMPILE_OPTIONS -O3)

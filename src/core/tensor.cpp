@@ -6,7 +6,6 @@
 
 #include "core/runtime.hpp"
 #include "core/text.hpp"
-#include "moiety/config.hpp"
 
 namespace moiety {
 namespace {
@@ -31,16 +30,6 @@ TensorView with_axis(TensorView view, int axis, std::int64_t size, std::int64_t 
 }
 
 }  // namespace
-
-std::string_view name_of(DType dtype) {
-  constexpr std::array<std::string_view, 8> kNames{"f32", "f16", "bf16", "i32", "i64", "u8", "f8_e4m3", "f8_e8m0"};
-  return kNames.at(static_cast<std::size_t>(dtype));
-}
-
-std::string_view name_of(WeightFormat format) {
-  constexpr std::array<std::string_view, 5> kNames{"plain", "int4", "int8", "fp8", "fp4"};
-  return kNames.at(static_cast<std::size_t>(format));
-}
 
 TensorView TensorView::contiguous(const void* data, DType dtype, Device device, std::span<const std::int64_t> shape) {
   if (shape.empty() || shape.size() > kMaxDims) {

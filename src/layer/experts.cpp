@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 
+#include "core/field_checks.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "layer/checks/call_checks.hpp"
@@ -79,7 +80,7 @@ struct Experts::Impl {
 
 Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared,
                  const Options& options) {
-  check_options(options);
+  check_fields(options);
   check_experts(config, routed, shared);
   impl_ = std::make_shared<Impl>(config, routed, shared, options);
   impl_->state.forwards.owner = impl_;

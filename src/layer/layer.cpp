@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "core/field_checks.hpp"
 #include "core/text.hpp"
 #include "core/threads.hpp"
 #include "formats/formats.hpp"
@@ -54,7 +55,7 @@ struct Layer::Impl {
   }
 
   static std::unique_ptr<Impl> make(formats::LoadedLayer layer, const LayerOptions& options) {
-    check_options(options);
+    check_fields(options);
     check_layer(layer.config, layer.weights, options);
     keep_to_part(layer.weights, options);
     return std::make_unique<Impl>(std::move(layer), options);
@@ -127,7 +128,7 @@ struct Layer::Impl {
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
   const auto load_part = [&](const LayerOptions& part, std::optional<formats::CheckpointFiles>& files) {
     // These fail before gigabytes are read.
-    check_options(part);
+    check_fields(options);
     check_backend_name(part.backend);
     const Device device = options.device ? *options.device : default_device_of(part);
     runtime_of(device);

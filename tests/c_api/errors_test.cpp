@@ -1,11 +1,31 @@
 // The C interface gives a status in place of every exception, and takes the structs of other versions.
 #include <cstring>
+#include <map>
 #include <thread>
 
 #include "c_api/fixture.hpp"
+#include "c_api/options.hpp"
+#include "moiety/detail/fields.hpp"
 
 namespace moiety::test {
 namespace {
+
+std::map<std::string, double> numbers_of(LoadOptions options) {
+  std::map<std::string, double> numbers;
+  detail::for_each_field(options, [&]<class T>(const char* name, const T& value, auto... /*rule*/) {
+    if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) numbers[name] = static_cast<double>(value);
+  });
+  return numbers;
+}
+
+TEST(COptions, StartWithTheDefaultsOfCpp) {
+  moiety_parallel parallel;
+  moiety_parallel_init(&parallel, sizeof(parallel));
+  moiety_options options;
+  moiety_options_init(&options, sizeof(options));
+  options.parallel = &parallel;
+  EXPECT_EQ(numbers_of(c_api::from_c(&options)), numbers_of({}));
+}
 
 TEST_P(CInterface, TakesStructsFromEarlierAndLaterHeaders) {
   moiety_options_init(&options, offsetof(moiety_options, max_rank));
@@ -70,6 +90,9 @@ TEST_P(CInterface, RefusesWhatItWouldOtherwiseIgnore) {
   EXPECT_TRUE(fails(moiety_route(layer.get(), &batch, nullptr, 0, nullptr), "no router"));
   EXPECT_TRUE(fails(moiety_adapter_load(layer.get(), 0, kModel, nullptr, nullptr, nullptr), "as tensors only"));
   batch.router_logits = {};
+  batch.token_count_ranks = 1;
+  EXPECT_TRUE(fails(forward(), "token_counts are for a whole layer"));
+  batch.token_count_ranks = 0;
   batch.adapter_ids.data = &batch;
   EXPECT_TRUE(fails(forward(), "adapter_ids: a tensor has 1 to 4 axes, not 0"));
   batch.adapter_ids = {.dtype = 17, .ndim = 1};

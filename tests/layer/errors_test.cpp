@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "layer/scene.hpp"
+#include "moiety/detail/ids.hpp"
 
 namespace moiety::test {
 namespace {
@@ -53,6 +54,35 @@ TEST_P(BadIds, OfExperts) {
   expect_refused<ExpertsRig, Batch>(
       rig, {.input = batch.input, .routing = with_last_id(8), .expert_map = map}, {batch.input, with_last_id(-1)},
       "expert_map: entry 8 is 8; expected -1 to 7", [&] { return rig.experts.take_faults(); }, kBadExpertId);
+}
+
+TEST_P(BadIds, InHostMemoryAreFoundBeforeTheCall) {
+  ExpertsRig rig = make_rig();
+  AdapterPool& pool = rig.experts.adapters();
+  pool.replace(3, make_adapter());
+  const auto ids = [&](const Shape& shape, const std::vector<std::int64_t>& values) {
+    return tensors.ids(shape, values, DType::kI64);
+  };
+  using namespace detail;
+  check_host_adapter_ids(pool, ids({2}, {3, -1}), false);
+  check_host_segments(ids({3}, {0, 0, 4}), 4);
+  check_host_expert_ids("routing", ids({1, 2}, {7, -1}), 8);
+  check_host_expert_map(ids({2}, {7, -1}), 8);
+  check_host_slab_counts(ids({2}, {0, 4}), 4);
+
+  EXPECT_TRUE(throws("adapter ids: token 1 has adapter id 2, but no adapter is loaded", [&] {
+    check_host_adapter_ids(pool, ids({2}, {3, 2}), false);
+  }));
+  EXPECT_TRUE(throws("req_to_lora: request 0 has adapter id 4294967299",
+                     [&] { check_host_adapter_ids(pool, ids({1}, {(1L << 32) + 3}), true); }));
+  EXPECT_TRUE(throws("seg_indptr: entry 1 is 5", [&] { check_host_segments(ids({2}, {0, 5}), 4); }));
+  EXPECT_TRUE(throws("replay.ids: token 1 has expert id 8; expected -1 to 7", [&] {
+    check_host_expert_ids("replay", ids({2, 2}, {0, 1, 2, 8}), 8);
+  }));
+  EXPECT_TRUE(throws("expert_map: entry 1 is -2", [&] { check_host_expert_map(ids({2}, {0, -2}), 8); }));
+  EXPECT_TRUE(throws("slab_counts: entry 1 is 5; expected 0 to the capacity, 4", [&] {
+    check_host_slab_counts(ids({2}, {0, 5}), 4);
+  }));
 }
 
 TEST_P(BadIds, OfAdapters) {

@@ -147,7 +147,7 @@ def test_failed_change_keeps_the_old_adapter(rig):
     for change, adapter, message in [
         (experts.replace_adapter, not_finite, "finite"),
         (experts.attach_adapter, not_finite, "finite"),
-        (experts.replace_adapter, {"dwon": good["down"]}, "dwon: an adapter has no such target"),
+        (experts.replace_adapter, {"dwon": good["down"]}, "target: expected one of gate, up, .* got 'dwon'"),
         (experts.replace_adapter, {"up": good["down"]}, "up"),
         (experts.replace_adapter, {"down": a}, "moiety.Lora"),
         (experts.replace_adapter, "folder", "moiety.Lora"),

@@ -2,10 +2,12 @@
 
 #include <limits>
 
+#include "adapters/pool.hpp"
 #include "core/arena.hpp"
 #include "core/expanded_ids.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
+#include "moiety/detail/ids.hpp"
 
 namespace moiety {
 namespace {
@@ -29,6 +31,28 @@ void check_segments(const Strided& seg_indptr, std::int64_t tokens) {
     }
     previous = start;
   }
+}
+
+void check_slab_counts(const Strided& counts, int slab_rows) {
+  for (std::int64_t slab = 0; slab < counts.rows; ++slab) {
+    if (fits_slab(counts.index(slab), slab_rows)) continue;
+    fail(ErrorCode::kInvalidArgument, "slab_counts: entry {} is {}; expected 0 to the capacity, {}", slab,
+         counts.index(slab), slab_rows);
+  }
+}
+
+[[noreturn]] void refuse_map_entry(const ExpertLookup& experts, std::int64_t id) {
+  fail(ErrorCode::kInvalidArgument, "expert_map: entry {} is {}; expected -1 to {}", id, experts.map.index(id),
+       experts.local_experts - 1);
+}
+
+[[noreturn]] void refuse_adapter_id(bool by_request, std::string_view owner, std::int64_t id, int slots) {
+  fail(ErrorCode::kInvalidArgument, "{}: {} has adapter id {}, but {}", by_request ? "req_to_lora" : "adapter ids",
+       owner, id, slots == 0 ? "the layer was made with max_adapters = 0" : "no adapter is loaded with that id");
+}
+
+bool holds_ids(const TensorView& view, int ndim) {
+  return view.ndim == ndim && (view.dtype == DType::kI32 || view.dtype == DType::kI64);
 }
 
 }  // namespace
@@ -100,19 +124,12 @@ void check_tokens(std::int64_t tokens, int top_k) {
 }
 
 void check_expert_ids(const char* name, const ExpertLookup& experts, int top_k) {
-  for (std::int64_t slab = 0; slab < experts.slab_counts.rows; ++slab) {
-    if (fits_slab(experts.slab_counts.index(slab), experts.slab_rows)) continue;
-    fail(ErrorCode::kInvalidArgument, "slab_counts: entry {} is {}; expected 0 to the capacity, {}", slab,
-         experts.slab_counts.index(slab), experts.slab_rows);
-  }
+  check_slab_counts(experts.slab_counts, experts.slab_rows);
   for (std::int64_t token = 0; token < experts.ids.rows; ++token) {
     for (int choice = 0; choice < top_k; ++choice) {
       const std::int64_t id = experts.ids.index(token, choice);
       if (experts.local(id) != kInvalid) continue;
-      if (id >= 0 && id < experts.map.rows) {
-        fail(ErrorCode::kInvalidArgument, "expert_map: entry {} is {}; expected -1 to {}", id, experts.map.index(id),
-             experts.local_experts - 1);
-      }
+      if (id >= 0 && id < experts.map.rows) refuse_map_entry(experts, id);
       fail(ErrorCode::kInvalidArgument, "{}.ids: token {} has expert id {}; expected -1 to {}", name, token, id,
            (experts.map ? experts.map.rows : experts.local_experts) - 1);
     }
@@ -124,12 +141,38 @@ void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens, const Exper
   if (!slots.any()) return;
   for (std::int64_t token = 0; token < tokens; ++token) {
     if (slots.slot_of(token) != kInvalid || (experts.slab_counts && experts.expert_of(token, 0) == kNone)) continue;
-    const std::int64_t id = slots.id_of(token);
-    const char* cause =
-        slots.pool.slots == 0 ? "the layer was made with max_adapters = 0" : "no adapter is loaded with that id";
-    fail(ErrorCode::kInvalidArgument, "{}: token {} has adapter id {}, but {}",
-         slots.ids ? "adapter ids" : "req_to_lora", token, id, cause);
+    refuse_adapter_id(!slots.ids, text("token {}", token), slots.id_of(token), slots.pool.slots);
   }
+}
+
+void detail::check_host_adapter_ids(const AdapterPool& pool, const TensorView& ids, bool by_request) {
+  if (!holds_ids(ids, 1)) return;
+  const Strided values(ids);
+  if (const std::optional<std::int64_t> bad = pool.impl().find_unloaded(values)) {
+    refuse_adapter_id(by_request, text("{} {}", by_request ? "request" : "token", *bad), values.index(*bad),
+                      pool.capacity());
+  }
+}
+
+void detail::check_host_segments(const TensorView& seg_indptr, std::int64_t tokens) {
+  if (holds_ids(seg_indptr, 1)) check_segments(Strided(seg_indptr), tokens);
+}
+
+void detail::check_host_expert_ids(const char* routing, const TensorView& ids, std::int64_t experts) {
+  if (!holds_ids(ids, 2)) return;
+  check_expert_ids(routing, {{.routing = {.ids = ids}}, experts}, static_cast<int>(ids.shape[1]));
+}
+
+void detail::check_host_expert_map(const TensorView& map, std::int64_t local_experts) {
+  if (!holds_ids(map, 1)) return;
+  const ExpertLookup experts({.expert_map = map}, local_experts);
+  for (std::int64_t id = 0; id < map.shape[0]; ++id) {
+    if (experts.local(id) == kInvalid) refuse_map_entry(experts, id);
+  }
+}
+
+void detail::check_host_slab_counts(const TensorView& counts, std::int64_t slab_rows) {
+  if (holds_ids(counts, 1)) check_slab_counts(Strided(counts), static_cast<int>(slab_rows));
 }
 
 std::size_t with_room_to_align(std::size_t needed) { return needed == 0 ? 0 : needed + Arena::kAlignment; }

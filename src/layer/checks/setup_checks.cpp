@@ -1,9 +1,8 @@
 #include "layer/checks/setup_checks.hpp"
 
 #include <bitset>
-#include <cmath>
-#include <limits>
 
+#include "core/field_checks.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "layer/checks/weight_checks.hpp"
@@ -11,23 +10,7 @@
 namespace moiety {
 namespace {
 
-constexpr int kMaxThreads = 1024;
 constexpr std::int64_t kMaxSize = 1 << 24;  // of H and I, so that a row's offsets fit 32 bits
-
-void check_number(const char* name, float value, bool valid, const char* expected) {
-  if (!valid) fail(ErrorCode::kInvalidArgument, "{}: expected {}, got {}", name, expected, value);
-}
-
-void check_config(const ExpertsConfig& config) {
-  const Activation& activation = config.activation;
-  check_range("top_k", config.top_k, 1, kMaxTopK);
-  check_range("activation.kind", static_cast<int>(activation.kind), 0, static_cast<int>(ActivationKind::kRelu2));
-  check_number("activation.alpha", activation.alpha, std::isfinite(activation.alpha), "a finite number");
-  check_number("activation.limit", activation.limit, activation.limit > 0, "a positive number, or infinity for none");
-  check_number("activation.up_offset", activation.up_offset, std::isfinite(activation.up_offset), "a finite number");
-  check_number("routed_scaling_factor", config.routed_scaling_factor, std::isfinite(config.routed_scaling_factor),
-               "a finite number");
-}
 
 bool given(const Projection& projection) { return projection.weight.defined() || projection.bias.defined(); }
 bool given(const ExpertWeights& weights) { return given(weights.gate) || given(weights.up) || given(weights.down); }
@@ -58,13 +41,7 @@ void check_shared(const ExpertsConfig& config, const ExpertWeights& routed, cons
 }
 
 void check_router_config(const RouterConfig& config, std::int64_t experts, int top_k) {
-  check_range("router.scoring", static_cast<int>(config.scoring), 0, static_cast<int>(Scoring::kSparseMixer));
-  check_range("router.group_score", static_cast<int>(config.group_score), 0, static_cast<int>(GroupScore::kTopTwoSum));
-  check_range("router.groups", config.groups, 1, experts);
-  check_range("router.top_groups", config.top_groups, 1, config.groups);
-  check_number("router.soft_cap", config.soft_cap, std::isfinite(config.soft_cap) && config.soft_cap >= 0,
-               "a positive number, or 0 for none");
-  check_number("router.jitter", config.jitter, std::isfinite(config.jitter) && config.jitter >= 0, "0 or more");
+  check_fields(config);
   if (experts % config.groups != 0) {
     fail(ErrorCode::kInvalidArgument, "router.groups: {} experts do not split into {} groups", experts, config.groups);
   }
@@ -127,15 +104,8 @@ std::int64_t check_latent(const ExpertsConfig& config, const LayerWeights& weigh
 
 }  // namespace
 
-void check_options(const Options& options) {
-  check_range("threads", options.threads, 0, kMaxThreads);
-  check_range("max_sms", options.max_sms, 0, std::numeric_limits<int>::max());
-  check_range("max_adapters", options.max_adapters, 0, kMaxAdapters);
-  check_range("max_rank", options.max_rank, options.max_adapters > 0 ? 1 : 0, kMaxRank);
-}
-
 void check_experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared) {
-  check_config(config);
+  check_fields(config);
   check_weights("routed", routed, routed.down, kAnySize, kAnySize);
   check_shared(config, routed, shared, routed.hidden());
 }

@@ -5,7 +5,6 @@
 
 namespace moiety {
 
-void check_options(const Options& options);
 void check_experts(const ExpertsConfig& config, const ExpertWeights& routed, const ExpertWeights& shared);
 void check_layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options);
 

@@ -4,6 +4,7 @@
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 #include "core/weight_reader.hpp"
+#include "moiety/detail/names.hpp"
 
 namespace moiety {
 namespace {
@@ -55,7 +56,7 @@ void check_quantization(std::string_view owner, std::string_view part, const Pro
 void check_outline(std::string_view owner, std::string_view part, const Projection& projection, std::int64_t experts,
                    std::int64_t out) {
   const Quantization& form = projection.quantization;
-  check_range({owner, part, "format"}, static_cast<int>(form.format), 0, static_cast<int>(WeightFormat::kFp4));
+  check_range({owner, part, "format"}, static_cast<int>(form.format), 0, static_cast<int>(detail::kLast<WeightFormat>));
   check_shape({owner, part, "weight"}, projection.weight, codes_of(form.format), {experts, out, kAnySize});
   if (!is_float(projection.dtype())) {
     fail(ErrorCode::kInvalidArgument, "{}: expected f32, f16 or bf16, got {}", Name(owner, part, "dtype").joined(),

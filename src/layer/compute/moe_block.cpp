@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "core/upload.hpp"
 #include "layer/compute/layer_rules.hpp"
+#include "moiety/detail/fields.hpp"
 
 namespace moiety {
 namespace {
@@ -205,12 +206,11 @@ void MoeBlock::release_repacked(std::vector<Tensor>& storage) {
   std::vector<const void*> released;
   for (AdaptedRunner* runner : chain.runners()) runner->release_quantized_weights(released);
   const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
-  for (Projection* projection : {&weights.routed.gate, &weights.routed.up, &weights.routed.down, &weights.shared.gate,
-                                 &weights.shared.up, &weights.shared.down, &weights.latent_in, &weights.latent_out}) {
-    for (TensorView* view : quantized_views(*projection)) {
+  detail::for_each_projection(weights, [&](std::string_view /*name*/, Projection& projection) {
+    for (TensorView* view : quantized_views(projection)) {
       if (is_released(*view)) view->data = nullptr;
     }
-  }
+  });
   std::erase_if(storage, is_released);
 }
 

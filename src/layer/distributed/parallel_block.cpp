@@ -7,6 +7,7 @@
 #include "core/fingerprint.hpp"
 #include "core/text.hpp"
 #include "core/upload.hpp"
+#include "moiety/detail/fields.hpp"
 #include "parallel/agreement/handshake.hpp"
 #include "parallel/dispatch/dispatchers.hpp"
 #include "parallel/dispatch/registry.hpp"
@@ -14,9 +15,18 @@
 namespace moiety {
 namespace {
 
-template <class Enum>
-const char* word_for(Enum value, const std::array<const char*, 3>& words) {
-  return words.at(static_cast<std::size_t>(value));
+// A line of a claim for each field that the ranks must agree on.
+template <class Struct>
+std::string agreed_fields(Struct fields) {
+  std::string lines;
+  detail::for_each_field(fields, [&]<class T, class Rule>(std::string_view name, const T& value, Rule /*rule*/) {
+    if constexpr (std::is_same_v<Rule, detail::Agreed> && std::is_enum_v<T>) {
+      lines += text("{}: {}\n", name, detail::enum_name(value));
+    } else if constexpr (std::is_same_v<Rule, detail::Agreed>) {
+      lines += text("{}: {}\n", name, value);
+    }
+  });
+  return lines;
 }
 
 }  // namespace
@@ -112,40 +122,22 @@ Fingerprint ParallelBlock::compare_expert_groups() const {
   return layer;
 }
 
-Claim ParallelBlock::describe(const LayerOptions& options, const Placement& placement) const {
-  const ParallelOptions& parallel = options.parallel;
-  const auto& [router, experts] = block.config;
+Claim ParallelBlock::describe(LayerOptions options, const Placement& placement) const {
+  options.parallel.capacity = capacity;  // so that its default equals the same number given outright
   const LayerWeights& weights = block.weights;
   Claim claim;
   const auto add = [&](const char* name, const auto& value) { claim.everywhere += text("{}: {}\n", name, value); };
   add("version", MOIETY_VERSION);
   add("device", block.state.on_host() ? "cpu" : "cuda");
   add("ranks", text("{} expert by {} tensor", peers->expert_ranks, peers->tensor_ranks));
-  add("dispatcher",
-      parallel.dispatcher + (has_fused_dispatch(parallel.dispatcher, block.chain.backend().name) ? ", fused" : ""));
-  add("capacity", capacity);
-  add("peer_capacity", parallel.peer_capacity);
-  add("payload", word_for(parallel.payload, {"plain", "fp8", "nvfp4"}));
-  add("reduction", word_for(parallel.reduction, {"all_reduce", "reduce_scatter", "none"}));
-  add("overlap", word_for(parallel.overlap, {"none", "single_batch", "two_batch"}));
-  add("fully_sharded_adapters", parallel.fully_sharded_adapters);
+  claim.everywhere += agreed_fields(options);
+  add("fused dispatch", has_fused_dispatch(options.parallel.dispatcher, block.chain.backend().name));
   add("experts", weights.router.weight.shape[0]);
   add("hidden size", text("{}, in the experts {}", block.hidden(), weights.routed.hidden()));
   add("shared expert", weights.shared.defined());
-  add("top_k", experts.top_k);
   add("dtype", name_of(problem_.dtype));
   add("weight format", name_of(weights.routed.down.quantization.format));
-  add("fp8_activations", options.fp8_activations);
-  add("max_adapters", options.max_adapters);
-  add("max_rank", options.max_rank);
-  add("no_combine", experts.no_combine);
-  add("weight_on_input", experts.weight_on_input);
-  add("routed_scaling_factor", experts.routed_scaling_factor);
-  const auto [kind, alpha, limit, up_offset] = experts.activation;
-  add("activation", text("kind {}, alpha {}, limit {}, up_offset {}", static_cast<int>(kind), alpha, limit, up_offset));
-  add("router", text("scoring {}, renormalize {}, {} of {} groups by {}, soft_cap {}, jitter {}",
-                     static_cast<int>(router.scoring), router.renormalize, router.top_groups, router.groups,
-                     static_cast<int>(router.group_score), router.soft_cap, router.jitter));
+  claim.everywhere += agreed_fields(block.config);
   add("placement", text("hash {:x}", placement.hash));
   claim.in_tensor_group = text("rank in expert_group: {}\n", peers->expert_rank);
   return claim;

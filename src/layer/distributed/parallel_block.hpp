@@ -67,7 +67,7 @@ class ParallelBlock {
   /// Compares what only the ranks of one expert group have in common. Returns a random id for the layer, which is the
   /// same on every rank.
   Fingerprint compare_expert_groups() const;
-  Claim describe(const LayerOptions& options, const Placement& placement) const;
+  Claim describe(LayerOptions options, const Placement& placement) const;
   void check_scatter(const LayerBatch& batch) const;
 
   const bool is_builtin_;

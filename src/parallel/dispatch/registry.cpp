@@ -7,6 +7,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/field_checks.hpp"
 #include "core/text.hpp"
 #include "parallel/dispatch/dispatchers.hpp"
 
@@ -14,7 +15,6 @@ namespace moiety {
 namespace {
 
 constexpr std::array<std::string_view, 5> kBuiltin{"standard", "all_gather", "all_to_all", "low_latency", "auto"};
-constexpr int kMaxCapacity = 1 << 20;
 
 struct Registered {
   PrepareDispatcher prepare;
@@ -138,10 +138,7 @@ void check_parallel_options(const ParallelOptions& options) {
   };
   const std::string& name = options.dispatcher;
   check_name(name);
-  for (const int rows : {options.capacity, options.peer_capacity}) {
-    if (rows >= 0 && rows <= kMaxCapacity) continue;
-    fail(ErrorCode::kInvalidArgument, "capacity and peer_capacity: expected 0 to {}, got {}", kMaxCapacity, rows);
-  }
+  check_fields(options);
   const bool standard = name == "standard";
   require(!standard || (options.capacity == 0 && options.payload == Payload::kPlain),
           "capacity and payload: the dispatcher 'standard' sends no tokens, and has neither");

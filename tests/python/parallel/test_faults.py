@@ -23,6 +23,7 @@ def test_ranks_that_differ_find_out_at_set_up(of_four):
         ({"dtype": "float16"}, "dtype: f16"),
         ({"quantize": "int8", "group_size": 0}, "weight format: int8"),
         ({"placement": [range(4, 8), range(4)]}, "placement"),
+        ({"overlap": "none"}, "'overlap: single_batch', and rank 3 has 'overlap: none'"),
     ]
     for options, message in differences[: 3 if me.on_gpu else None]:
         with pytest.raises(moiety.InvalidArgumentError, match=f"the ranks differ.*{message}"):

@@ -14,7 +14,7 @@ import transformers
 from tqdm.auto import tqdm
 
 from ... import _native
-from ..._config import dtype_name, number_of
+from ..._config import dtype_name, dtype_to_native
 from ..._errors import BadFileError, UnsupportedError
 from ..._files import Source, inspect, whole_model_folder
 from ..._layer import Layer
@@ -139,7 +139,7 @@ class Checkpoint:
             )
 
     def _dense_tensors(self) -> dict[str, Any]:
-        stored = _native.read_dense_weights(self._folder, number_of("dtype", self._dtype) or 0, torch.get_num_threads())
+        stored = _native.read_dense_weights(self._folder, dtype_to_native(self._dtype), torch.get_num_threads())
         tensors = {name: to_torch(raw, name, self._folder) for name, raw in stored.items()}
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.element_size() == 1:
