@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(128 * kWarpgroups) multiply_tiles(std::uint32_
   const uint2 b = reinterpret_cast<const uint2*>(values + kTileValues)[threadIdx.x];
   for (int repeat = 0; repeat < kRepeats * kTiles; ++repeat) {
 #pragma unroll
-    for (int i = 0; i < kTileN / 8; ++i) cuda::ptx::mma<DType::kBF16>(sums + 4 * i, a, b);
+    for (int i = 0; i < kTileN / 8; ++i) cuda::arch::mma<DType::kBF16>(sums + 4 * i, a, b);
   }
 #endif
   if (sums[0] == 1) *sink = 1;

@@ -1,5 +1,5 @@
 if(MOIETY_CUDA)
-  moiety_add_tests(cuda changes_test.cpp graph_test.cpp lone_test.cpp lora_test.cpp memory_test.cpp router_test.cpp
+  moiety_add_tests(cuda changes_test.cpp gemv_test.cpp graph_test.cpp lora_test.cpp memory_test.cpp router_test.cpp
     runtime_test.cpp soak_test.cpp streams_test.cpp tile_choice_test.cpp)
   set_source_files_properties(soak_test.cpp PROPERTIES COMPILE_OPTIONS "")  # its host code must keep the GPU busy
   # A CUDA runtime of its own, as a host program has.

@@ -107,13 +107,13 @@ TEST_P(MemoryTest, ASmallGpuRefusesAPoolThatItsPlanCannotCount) {
 // With one stage the results are right, but nothing loads while a block multiplies.
 template <int Shape>
 void expect_three_stages_in_99_kb() {
-  for (const int record_bytes : {0, 2176, 2432, 4224, 4480}) {
-    cuda::Job job{.strips_per_shrink = cuda::kMaxStripsPerShrink};
-    job.banks[0].products[0] = {.depth = 64, .cuts = {{.groups = 2}}};
-    if (record_bytes > 0) job.banks[0].products[0].records = {.codes = cuda::Codes::kInt8, .bytes = record_bytes};
+  for (const int packed_bytes : {0, 2176, 2432, 4224, 4480}) {
+    cuda::ExpertsParams params{.rank_chunks_per_shrink = cuda::kMaxRankChunksPerShrink};
+    params.sets[0].gemms[0] = {.k = 64, .cuts = {{.warpgroups = 2}}};
+    if (packed_bytes > 0) params.sets[0].gemms[0].packed = {.codes = cuda::Codes::kInt8, .bytes = packed_bytes};
     cuda::size_stages(cuda::kTileShapes[Shape], 99 << 10,
-                      cuda::experts_kernel<DType::kBF16, Shape>().bytes_before_stages, job);
-    EXPECT_GE(job.stages.count, 3) << cuda::kTileShapes[Shape].name << " with records of " << record_bytes;
+                      cuda::grouped_kernel<DType::kBF16, Shape>().bytes_before_stages, params);
+    EXPECT_GE(params.stages.count, 3) << cuda::kTileShapes[Shape].name << " with records of " << packed_bytes;
   }
 }
 

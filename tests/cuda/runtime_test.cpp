@@ -118,7 +118,7 @@ TEST_P(RuntimeTest, ReadsAFileAtAnOddAddress) {
 
 TEST_P(RuntimeTest, CopiesMoreThanItCanStage) {
   constexpr std::int64_t kColumns = 1000;
-  const Shape shape{cuda::kStagingBytes / 8 / kColumns + 50, kColumns};
+  const Shape shape{cuda::kBounceBufferBytes / 8 / kColumns + 50, kColumns};
   const TensorView values = tensors.dirty(DType::kI64, shape);
   std::iota(static_cast<std::int64_t*>(values.data), static_cast<std::int64_t*>(values.data) + values.elements(), 0);
   const TensorView on_device = tensors.clone(values.transpose(0, 1), DType::kI32, device());

@@ -21,15 +21,15 @@ class Launcher {
   /// `pairs` is how many the routed experts may expect.
   const TileShape& shape_for(const Problem& problem, std::int64_t tokens, std::int64_t pairs) const;
   /// Completes a job that has its products with all that depends on the shape.
-  void fit_job(const TileShape& shape, std::int64_t pairs, Job& job) const;
-  void launch(const TileShape& shape, const Job& job, Stream stream) const;
+  void fit_params(const TileShape& shape, std::int64_t pairs, ExpertsParams& params) const;
+  void launch(const TileShape& shape, const ExpertsParams& params, Stream stream) const;
   /// Whether a batch of one token may take kernels of its own, which use every SM and have no tile shape.
-  bool has_lone_kernels() const { return has_lone_kernels_; }
-  WeightMaps lone_maps() const;
+  bool has_gemv_kernels() const { return has_gemv_kernels_; }
+  WeightMaps gemv_maps() const;
   const Gpu& gpu() const { return gpu_; }
 
-  bool gate_is_second(int bank) const { return plain_[bank][kUpPhase].gate_is_second(); }
-  void describe_weights(int bank, int phase, Product& product) const;
+  bool gate_is_second(int set) const { return plain_[set][kUpPhase].gate_is_second(); }
+  void describe_weights(int set, int phase, GemmParams& gemm) const;
   std::size_t copied_bytes() const;
   void refresh_copies(Stream stream) const;
   void forget_quantized_sources();
@@ -37,13 +37,13 @@ class Launcher {
  private:
   Gpu gpu_;
   std::optional<int> forced_shape_;
-  bool has_lone_kernels_;
+  bool has_gemv_kernels_;
   // A product has one of these.
-  PlainWeights plain_[kBanks][kPhases];
-  PackedWeights packed_[kBanks][kPhases];
-  Fp8Scales scales_[kBanks][kPhases][2];  // of plain_, in its order
-  std::array<ExpertsKernel, kTileShapes.size()> kernels_;
-  CUtensorMap maps_[kBanks][kPhases][3]{};  // with boxes of 64, 128 and 256 rows
+  PlainWeights plain_[kExpertSets][kPhases];
+  PackedWeights packed_[kExpertSets][kPhases];
+  Fp8Scales scales_[kExpertSets][kPhases][2];  // of plain_, in its order
+  std::array<GroupedKernel, kTileShapes.size()> kernels_;
+  CUtensorMap maps_[kExpertSets][kPhases][3]{};  // with boxes of 64, 128 and 256 rows
 };
 
 }  // namespace moiety::cuda

@@ -6,8 +6,8 @@
 
 namespace moiety::cuda {
 
-inline const ExpertWeights& weights_of(const Problem& problem, int bank) {
-  return bank == kRouted ? problem.routed : problem.shared;
+inline const ExpertWeights& weights_of(const Problem& problem, int set) {
+  return set == kRouted ? problem.routed : problem.shared;
 }
 inline DType weights_dtype(const Problem& problem) {
   return (problem.routed.defined() ? problem.routed : problem.shared).dtype();
@@ -15,18 +15,18 @@ inline DType weights_dtype(const Problem& problem) {
 
 /// A bank's intermediate results, each [T, k, width] with rows that start on 16 bytes. They are in the batch's order
 /// for a layer with hooks, and otherwise in sorted order.
-struct BankBuffers {
+struct SetBuffers {
   TensorView gate_up;  // only for hooks
   TensorView activations;
   TensorView outputs;
 };
 
 struct Layout {
-  Job job;           // with its sizes and its lists, but nothing of the tile shape, the weights or the batch
-  TensorView input;  // for a batch whose own input the kernel cannot read
-  BankBuffers buffers[kBanks];
+  ExpertsParams params;  // with its sizes and its lists, but nothing of the tile shape, the weights or the batch
+  TensorView input;      // for a batch whose own input the kernel cannot read
+  SetBuffers buffers[kExpertSets];
   int* live_rows;
-  LoneMail lone_mail;
+  GemvHandoff gemv_handoff;
   std::size_t bytes;
 };
 

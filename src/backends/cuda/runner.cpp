@@ -27,62 +27,62 @@ bool can_gather(const TensorView& input, DType dtype) {
          pitch <= std::numeric_limits<std::uint32_t>::max();
 }
 
-void read_from(Product& product, const void* rows, std::int64_t pitch, const int* input_of_row) {
-  product.input = rows;
-  product.input_pitch = static_cast<std::uint32_t>(pitch * 2);
-  product.input_of_row = input_of_row;
+void read_from(GemmParams& gemm, const void* rows, std::int64_t pitch, const int* input_of_row) {
+  gemm.input = rows;
+  gemm.input_pitch = static_cast<std::uint32_t>(pitch * 2);
+  gemm.input_of_row = input_of_row;
 }
 
-void write_to(Product& product, const TensorView& rows) {
-  product.form = rows.dtype == DType::kF32 ? Output::kRaw : Output::kRows;
-  product.output = rows.data;
-  product.output_pitch = rows.strides[1];
+void write_to(GemmParams& gemm, const TensorView& rows) {
+  gemm.form = rows.dtype == DType::kF32 ? Output::kRaw : Output::kRows;
+  gemm.output = rows.data;
+  gemm.output_pitch = rows.strides[1];
 }
 
-void set_matrix(Product& product, int index, const Projection& projection, const Factors* factors) {
-  product.features = static_cast<int>(projection.out());
-  product.depth = static_cast<int>(projection.in());
-  product.bias[index] = Strided(projection.bias);
-  product.factors[index] = factors;
+void set_matrix(GemmParams& gemm, int index, const Projection& projection, const Factors* factors) {
+  gemm.features = static_cast<int>(projection.out());
+  gemm.k = static_cast<int>(projection.in());
+  gemm.bias[index] = Strided(projection.bias);
+  gemm.factors[index] = factors;
 }
 
-void describe_operand(Product& product, DType dtype) {
-  Operand& operand = product.operand;
-  operand.source = dtype;
-  if (product.records.order != nullptr) {
-    operand.depth = product.records.walked_slices() * kSliceDepth;
-    operand.pitch = operand.depth * 2;
+void describe_transform(GemmParams& gemm, DType dtype) {
+  TransformedInput& transformed = gemm.transformed;
+  transformed.source = dtype;
+  if (gemm.packed.order != nullptr) {
+    transformed.k = gemm.packed.walked_k_tiles() * kTileK;
+    transformed.pitch = transformed.k * 2;
   } else {
-    operand.depth = ceil_div(product.depth, 2);
-    operand.of_row = product.input_of_row;
+    transformed.k = ceil_div(gemm.k, 2);
+    transformed.of_row = gemm.input_of_row;
   }
 }
 
 /// Lets up write down's reordered operand, so that nothing needs to run between them.
-void scatter_activations(Bank& bank) {
-  Product& up = bank.products[kUpPhase];
-  Product& down = bank.products[kDownPhase];
-  if (up.depth == 0 || down.records.positions == nullptr) return;
-  up.scatter = {down.records.positions, down.operand.rows, down.operand.pitch};
-  down.operand.depth = down.depth;  // nothing writes the padding
+void scatter_activations(ExpertSet& set) {
+  GemmParams& up = set.gemms[kUpPhase];
+  GemmParams& down = set.gemms[kDownPhase];
+  if (up.k == 0 || down.packed.positions == nullptr) return;
+  up.scatter = {down.packed.positions, down.transformed.rows, down.transformed.pitch};
+  down.transformed.k = down.k;  // nothing writes the padding
 }
 
-bool needs_operand_kernel(const Bank& bank, Phase phase) {
-  const bool scattered = phase == kDownPhase && bank.products[kUpPhase].scatter.positions != nullptr;
-  return bank.products[phase].operand.rows != nullptr && !scattered;
+bool needs_transform_kernel(const ExpertSet& set, Phase phase) {
+  const bool scattered = phase == kDownPhase && set.gemms[kUpPhase].scatter.positions != nullptr;
+  return set.gemms[phase].transformed.rows != nullptr && !scattered;
 }
 
 LiveRows live_rows_of(const Layout& layout) {
-  const Bank& routed = layout.job.banks[kRouted];
+  const ExpertSet& routed = layout.params.sets[kRouted];
   return routed.lookup.slab_counts ? LiveRows{layout.live_rows, routed.token_of_row} : LiveRows{};
 }
 
 /// Returns whether it launched anything.
-bool prepare_operands_of(Phase phase, const Layout& layout, Stream stream) {
+bool transform_inputs_of(Phase phase, const Layout& layout, Stream stream) {
   bool launched = false;
-  for (const Bank& bank : layout.job.banks) {
-    if (!needs_operand_kernel(bank, phase)) continue;
-    launch_operand(bank, phase, live_rows_of(layout), stream);
+  for (const ExpertSet& set : layout.params.sets) {
+    if (!needs_transform_kernel(set, phase)) continue;
+    launch_transform_input(set, phase, live_rows_of(layout), stream);
     launched = true;
   }
   return launched;
@@ -93,11 +93,11 @@ class CudaRunner final : public Runner {
   CudaRunner(const Problem& problem, Engine engine) : problem_(problem), launcher_(problem, engine) {
     prepare_long_plan(static_cast<int>(device_info(problem.device.index).shared_bytes_per_block));
     prepare_short_plan();
-    prepare_operands();
+    prepare_transform_input();
     if constexpr (is_built_for(9, 0)) {
-      if (!launcher_.has_lone_kernels()) return;
-      prepare_lone_products(launcher_.gpu().shared_bytes);
-      prepare_lone_finish();
+      if (!launcher_.has_gemv_kernels()) return;
+      prepare_gemv(launcher_.gpu().shared_bytes);
+      prepare_gemv_finish();
     }
   }
 
@@ -129,24 +129,24 @@ class CudaRunner final : public Runner {
     if (!converts) layout.input = given;
     const auto [pairs, most_rows] = expected_load(problem_, call.batch);
     const TileShape& shape = launcher_.shape_for(problem_, most_rows, pairs);
-    describe_job(call, shape, layout);
+    describe_params(call, shape, layout);
     if constexpr (is_built_for(9, 0)) {
-      if (is_lone(call, layout.job, pairs) && run_lone(call, layout, converts)) return;
+      if (is_gemv(call, layout.params, pairs) && run_gemv(call, layout, converts)) return;
     }
-    launcher_.fit_job(shape, pairs, layout.job);
+    launcher_.fit_params(shape, pairs, layout.params);
 
-    if (is_short(layout.job)) {
-      layout.job.plan.blocks = kBanks;
-      launch_short_plan(layout.job, head_start_of(layout.job), call.stream);
+    if (is_short(layout.params)) {
+      layout.params.plan.blocks = kExpertSets;
+      launch_short_plan(layout.params, head_start_of(layout.params), call.stream);
     } else {
-      launch_long_plan(layout.job, layout.live_rows, call.stream);
+      launch_long_plan(layout.params, layout.live_rows, call.stream);
     }
     if (converts) launch_convert_input(call.batch, live_rows_of(layout), layout.input, call.stream);
-    layout.job.follows_operands = prepare_operands_of(kUpPhase, layout, call.stream);
-    if (runs_by_phase(layout.job)) {
+    layout.params.follows_transform = transform_inputs_of(kUpPhase, layout, call.stream);
+    if (runs_by_phase(layout.params)) {
       run_by_phase(call, shape, layout);
     } else {
-      launcher_.launch(shape, layout.job, call.stream);
+      launcher_.launch(shape, layout.params, call.stream);
     }
     launch_combine(describe_combine(call, layout), call.stream);
   }
@@ -155,109 +155,107 @@ class CudaRunner final : public Runner {
   /// Whether the batch is one token that takes the usual way through both phases. Its kernels divide the GPU evenly
   /// among the choices, which would leave much of it idle where most of them are other ranks'. They give few SMs to
   /// adapters, so high ranks are faster on the experts kernel.
-  bool is_lone(const Call& call, const Job& job, std::int64_t expected_pairs) const {
+  bool is_gemv(const Call& call, const ExpertsParams& params, std::int64_t expected_pairs) const {
     constexpr int kHighestMeanRank = 64;
-    if (job.slots.any() && call.fused.mean_rank > kHighestMeanRank) return false;
-    const Bank& routed = job.banks[kRouted];
-    const auto has_both_phases = [](const Bank& bank) {
-      return bank.experts == 0 || bank.products[kUpPhase].depth > 0;
-    };
-    return job.tokens == 1 && launcher_.has_lone_kernels() && !problem_.hooked && !call.fused.masked &&
+    if (params.slots.any() && call.fused.mean_rank > kHighestMeanRank) return false;
+    const ExpertSet& routed = params.sets[kRouted];
+    const auto has_both_phases = [](const ExpertSet& set) { return set.experts == 0 || set.gemms[kUpPhase].k > 0; };
+    return params.tokens == 1 && launcher_.has_gemv_kernels() && !problem_.hooked && !call.fused.masked &&
            call.batch.output.ndim == 2 && routed.experts > 0 && routed.lookup.ids && !routed.lookup.map &&
-           expected_pairs == routed.rows && lone_pairs(job) <= kLoneMostPairs &&
-           std::ranges::all_of(job.banks, has_both_phases);
+           expected_pairs == routed.rows && gemv_pairs(params) <= kGemvMaxPairs &&
+           std::ranges::all_of(params.sets, has_both_phases);
   }
 
   /// Returns false, having launched nothing, if the token is too long.
-  bool run_lone(const Call& call, const Layout& layout, bool converts) const {
-    const Job& job = layout.job;
-    const std::optional<LoneProducts> up = size_lone_products(job, kUpPhase, layout.lone_mail, launcher_.gpu());
-    const std::optional<LoneProducts> down = size_lone_products(job, kDownPhase, layout.lone_mail, launcher_.gpu());
+  bool run_gemv(const Call& call, const Layout& layout, bool converts) const {
+    const ExpertsParams& params = layout.params;
+    const std::optional<GemvLaunch> up = size_gemv(params, kUpPhase, layout.gemv_handoff, launcher_.gpu());
+    const std::optional<GemvLaunch> down = size_gemv(params, kDownPhase, layout.gemv_handoff, launcher_.gpu());
     if (!up || !down) return false;
-    const WeightMaps maps = launcher_.lone_maps();
+    const WeightMaps maps = launcher_.gemv_maps();
     const DType dtype = layout.input.dtype;
     if (converts) launch_convert_input(call.batch, {}, layout.input, call.stream);
-    launch_lone_products(job, *up, maps, dtype, call.stream);
-    launch_lone_activate(job, layout.lone_mail, dtype, call.stream);
-    launch_lone_products(job, *down, maps, dtype, call.stream);
-    launch_lone_combine(job, layout.lone_mail, describe_combine(call, layout), call.stream);
+    launch_gemv(params, *up, maps, dtype, call.stream);
+    launch_gemv_activate(params, layout.gemv_handoff, dtype, call.stream);
+    launch_gemv(params, *down, maps, dtype, call.stream);
+    launch_gemv_combine(params, layout.gemv_handoff, describe_combine(call, layout), call.stream);
     return true;
   }
 
   /// Whether something must happen between up and down.
-  bool runs_by_phase(const Job& job) const {
-    const auto has_operand = [](const Bank& bank) { return needs_operand_kernel(bank, kDownPhase); };
-    return problem_.hooked || std::ranges::any_of(job.banks, has_operand);
+  bool runs_by_phase(const ExpertsParams& params) const {
+    const auto has_transform = [](const ExpertSet& set) { return needs_transform_kernel(set, kDownPhase); };
+    return problem_.hooked || std::ranges::any_of(params.sets, has_transform);
   }
 
-  void describe_job(const Call& call, const TileShape& shape, Layout& layout) const {
-    Job& job = layout.job;
-    job.first_phase = kUpPhase;
-    job.last_phase = kDownPhase;
-    job.activation = problem_.config.activation;
-    job.routing_weights = Strided(call.batch.routing.weights);
-    job.slots = call.fused.slots;
-    job.faults = call.fused.faults;
-    job.banks[kRouted].lookup = ExpertLookup(call.batch, job.banks[kRouted].experts);
-    for (int bank = 0; bank < kBanks; ++bank) {
-      if (job.banks[bank].experts == 0) continue;
-      describe_products(bank, bank == kRouted ? call.fused.routed : call.fused.shared, layout);
+  void describe_params(const Call& call, const TileShape& shape, Layout& layout) const {
+    ExpertsParams& params = layout.params;
+    params.first_phase = kUpPhase;
+    params.last_phase = kDownPhase;
+    params.activation = problem_.config.activation;
+    params.routing_weights = Strided(call.batch.routing.weights);
+    params.slots = call.fused.slots;
+    params.faults = call.fused.faults;
+    params.sets[kRouted].lookup = ExpertLookup(call.batch, params.sets[kRouted].experts);
+    for (int set = 0; set < kExpertSets; ++set) {
+      if (params.sets[set].experts == 0) continue;
+      describe_gemms(set, set == kRouted ? call.fused.routed : call.fused.shared, layout);
       for (int phase = 0; phase < kPhases; ++phase) {
-        Product& product = job.banks[bank].products[phase];
-        launcher_.describe_weights(bank, phase, product);
-        describe_operand(product, layout.input.dtype);
+        GemmParams& gemm = params.sets[set].gemms[phase];
+        launcher_.describe_weights(set, phase, gemm);
+        describe_transform(gemm, layout.input.dtype);
       }
-      if (!problem_.hooked && shape.tile_rows <= kMostScatteredRows) scatter_activations(job.banks[bank]);
+      if (!problem_.hooked && shape.tile_rows <= kMaxScatteredRows) scatter_activations(params.sets[set]);
     }
   }
 
-  void describe_products(int index, const ExpertFactors& factors, Layout& layout) const {
+  void describe_gemms(int index, const ExpertFactors& factors, Layout& layout) const {
     const ExpertWeights& weights = weights_of(problem_, index);
-    const BankBuffers& buffers = layout.buffers[index];
-    Bank& bank = layout.job.banks[index];
-    Product& down = bank.products[kDownPhase];
+    const SetBuffers& buffers = layout.buffers[index];
+    ExpertSet& set = layout.params.sets[index];
+    GemmParams& down = set.gemms[kDownPhase];
     set_matrix(down, 0, weights.down, factors.down);
     write_to(down, buffers.outputs);
     if (!weights.up.weight.defined()) {
-      return read_from(down, layout.input.data, layout.input.strides[0], bank.token_of_row);
+      return read_from(down, layout.input.data, layout.input.strides[0], set.token_of_row);
     }
-    read_from(down, buffers.activations.data, buffers.activations.strides[1], bank.pair_of_row);
+    read_from(down, buffers.activations.data, buffers.activations.strides[1], set.pair_of_row);
 
     down.follows_up = !problem_.hooked;
 
-    Product& up = bank.products[kUpPhase];
+    GemmParams& up = set.gemms[kUpPhase];
     up.paired = weights.gated();
     up.gate_is_second = launcher_.gate_is_second(index);
-    up.scale_of_row = bank.weight_of_row;
+    up.scale_of_row = set.weight_of_row;
     set_matrix(up, up.paired && !up.gate_is_second ? 1 : 0, weights.up, factors.up);
     if (up.paired) set_matrix(up, up.gate_is_second ? 1 : 0, weights.gate, factors.gate);
-    read_from(up, layout.input.data, layout.input.strides[0], bank.token_of_row);
+    read_from(up, layout.input.data, layout.input.strides[0], set.token_of_row);
     write_to(up, problem_.hooked ? buffers.gate_up : buffers.activations);
   }
 
   void run_by_phase(const Call& call, const TileShape& shape, Layout& layout) const {
     const auto run_phase = [&](Phase phase) {
-      layout.job.first_phase = layout.job.last_phase = phase;
-      launcher_.launch(shape, layout.job, call.stream);
+      layout.params.first_phase = layout.params.last_phase = phase;
+      launcher_.launch(shape, layout.params, call.stream);
     };
     const TensorView& input = call.batch.input.dtype == DType::kF8E4M3 ? layout.input : call.batch.input;
     run_phase(kUpPhase);
-    for (int bank = 0; bank < kBanks; ++bank) {
-      const BankBuffers& buffers = layout.buffers[bank];
+    for (int set = 0; set < kExpertSets; ++set) {
+      const SetBuffers& buffers = layout.buffers[set];
       if (!buffers.gate_up.defined()) continue;
       if (call.hooks.after_gate_up) {
-        call.hooks.after_gate_up({call.batch, bank == kShared, input, buffers.gate_up, call.stream});
+        call.hooks.after_gate_up({call.batch, set == kShared, input, buffers.gate_up, call.stream});
       }
       launch_activate(buffers.gate_up, buffers.activations, problem_.config.activation, call.stream);
     }
     // With hooks, no counter says when the activations are ready.
-    layout.job.follows_operands = prepare_operands_of(kDownPhase, layout, call.stream) && !problem_.hooked;
+    layout.params.follows_transform = transform_inputs_of(kDownPhase, layout, call.stream) && !problem_.hooked;
     run_phase(kDownPhase);
-    for (int bank = 0; bank < kBanks; ++bank) {
-      const BankBuffers& buffers = layout.buffers[bank];
+    for (int set = 0; set < kExpertSets; ++set) {
+      const SetBuffers& buffers = layout.buffers[set];
       if (!buffers.outputs.defined() || !call.hooks.after_down) continue;
       const TensorView rows = buffers.activations.defined() ? buffers.activations : input.repeat(1);
-      call.hooks.after_down({call.batch, bank == kShared, rows, buffers.outputs, call.stream});
+      call.hooks.after_down({call.batch, set == kShared, rows, buffers.outputs, call.stream});
     }
   }
 
@@ -265,12 +263,12 @@ class CudaRunner final : public Runner {
     const ExpertsConfig& config = problem_.config;
     const Batch& batch = call.batch;
     const TensorView& rows = layout.buffers[problem_.routed.defined() ? kRouted : kShared].outputs;
-    const auto terms = [&](int bank, const TensorView& weights) {
-      return Terms{layout.buffers[bank].outputs.data, layout.job.banks[bank].row_of_pair, Strided(weights)};
+    const auto terms = [&](int set, const TensorView& weights) {
+      return Terms{layout.buffers[set].outputs.data, layout.params.sets[set].row_of_pair, Strided(weights)};
     };
     const bool separate = batch.output.ndim == 3;
-    return {.tokens = layout.job.tokens,
-            .top_k = layout.job.banks[kRouted].top_k,
+    return {.tokens = layout.params.tokens,
+            .top_k = layout.params.sets[kRouted].top_k,
             .hidden = static_cast<int>(rows.shape[2]),
             .row_dtype = rows.dtype,
             .row_pitch = rows.strides[1],

@@ -5,7 +5,7 @@
 
 #include "moiety/tensor.hpp"
 
-namespace moiety::cuda::ptx {
+namespace moiety::cuda::arch {
 
 /// sums[16 x 8] += a[16 x 16] b[8 x 16]^T. A thread holds four sums.
 template <DType Type>
@@ -35,4 +35,4 @@ __device__ __forceinline__ uint4 load_matrices(std::uint32_t row) {
   return matrices;
 }
 
-}  // namespace moiety::cuda::ptx
+}  // namespace moiety::cuda::arch

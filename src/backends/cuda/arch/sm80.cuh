@@ -5,7 +5,7 @@
 
 #include "moiety/tensor.hpp"
 
-namespace moiety::cuda::ptx {
+namespace moiety::cuda::arch {
 
 /// Only the Hopper kernel is compiled for sm_90a.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -91,15 +91,15 @@ __device__ __forceinline__ void copy_first(std::uint32_t to, const void* from, i
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// Copies 16 bytes, or writes zeros without reading.
-__device__ __forceinline__ void copy_async(uint4* shared, const void* global, bool valid) {
+__device__ __forceinline__ void copy16_or_zeros(uint4* shared, const void* global, bool valid) {
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<unsigned>(__cvta_generic_to_shared(shared))),
       "l"(__cvta_generic_to_global(global)), "r"(valid ? 16 : 0)
       : "memory");
 }
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void commit_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int kPending>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
@@ -118,19 +118,19 @@ __device__ __forceinline__ void increment_release(int* address) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
-__device__ __forceinline__ void post(float* to, float value) {
+__device__ __forceinline__ void store_relaxed(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }
-__device__ __forceinline__ void post(std::uint16_t* to, std::uint16_t bits) {
+__device__ __forceinline__ void store_relaxed(std::uint16_t* to, std::uint16_t bits) {
   asm volatile("st.relaxed.gpu.global.b16 [%0], %1;" ::"l"(to), "h"(bits) : "memory");
 }
 
-__device__ __forceinline__ std::uint32_t peek(const void* from) {
+__device__ __forceinline__ std::uint32_t load_relaxed(const void* from) {
   std::uint32_t bits;
   asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
   return bits;
 }
-__device__ __forceinline__ uint4 peek_chunk(const uint4* from) {
+__device__ __forceinline__ uint4 load16_relaxed(const uint4* from) {
   uint4 bits;
   asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
@@ -202,4 +202,4 @@ __device__ __forceinline__ float fast_tanh(float value) {
   return value;
 }
 
-}  // namespace moiety::cuda::ptx
+}  // namespace moiety::cuda::arch

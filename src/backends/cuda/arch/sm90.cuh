@@ -5,7 +5,7 @@
 
 #include "backends/cuda/arch/sm80.cuh"
 
-namespace moiety::cuda::ptx {
+namespace moiety::cuda::arch {
 
 __device__ __forceinline__ void arrive_for_all_lanes(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(barrier.address()) : "memory");
@@ -44,12 +44,12 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 }
 
 template <int Registers>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 template <int Registers>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void allocate_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 }
 
-}  // namespace moiety::cuda::ptx
+}  // namespace moiety::cuda::arch

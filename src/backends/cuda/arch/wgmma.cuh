@@ -5,7 +5,7 @@
 
 #include "moiety/tensor.hpp"
 
-namespace moiety::cuda::ptx {
+namespace moiety::cuda::arch {
 
 /// Describes an operand tile (see `swizzled`).
 __device__ __forceinline__ std::uint64_t descriptor(std::uint32_t tile) {
@@ -124,4 +124,4 @@ MOIETY_WGMMA(136, 68, 69, 70, 71, 72, 73)
 MOIETY_WGMMA(144, 72, 73, 74, 75, 76, 77)
 // clang-format on
 
-}  // namespace moiety::cuda::ptx
+}  // namespace moiety::cuda::arch

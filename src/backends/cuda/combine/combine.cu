@@ -80,7 +80,7 @@ __device__ Term find_term(const Terms& terms, int token, int choice, int top_k) 
 
 /// Lane i of each warp finds term i. `InFlight` terms are loaded at once. For `Usual`, see `is_usual`.
 template <DType Type, int InFlight, bool Usual>
-__device__ void combine_row(const Combine& combine, int output_row, int feature, bool rehearses) {
+__device__ void combine_row(const Combine& combine, int output_row, int feature, bool warms_icache) {
   const int token = combine.separate ? output_row / combine.top_k : output_row;
   const int first_choice = output_row - token * (combine.separate ? combine.top_k : 1);
   const int terms = combine.separate ? 1 : combine.top_k;
@@ -94,7 +94,7 @@ __device__ void combine_row(const Combine& combine, int output_row, int feature,
   const bool masked = combine.masked && first_lane(own.row) == kNone;
   const bool written = feature < combine.hidden && !masked;
 
-  rehearse_then_run(Usual && rehearses, [&](bool live) {
+  warm_icache_then_run(Usual && warms_icache, [&](bool live) {
     live = live && written;
     const Eight<Type> shared_values(combine, shared, live ? shared_term.row : kNone, feature);
     float sums[kFeatures] = {};
@@ -126,13 +126,13 @@ template <DType Type, int InFlight, bool Usual>
 __global__ void __launch_bounds__(kThreads, !Usual         ? 4
                                             : InFlight > 2 ? 8
                                                            : 12)
-    combine_kernel(const __grid_constant__ Combine combine, int rows, int rows_at_once, unsigned slices,
-                   bool rehearses) {
+    combine_kernel(const __grid_constant__ Combine combine, int rows, int rows_at_once, unsigned blocks_per_row,
+                   bool warms_icache) {
   let_next_kernel_start();
   prefetch_parameter(combine);
-  const int feature = (blockIdx.x % slices * kThreads + threadIdx.x) * kFeatures;
-  combine.live.for_each(rows, blockIdx.x / slices, rows_at_once,
-                        [&](int row) { combine_row<Type, InFlight, Usual>(combine, row, feature, rehearses); });
+  const int feature = (blockIdx.x % blocks_per_row * kThreads + threadIdx.x) * kFeatures;
+  combine.live.for_each(rows, blockIdx.x / blocks_per_row, rows_at_once,
+                        [&](int row) { combine_row<Type, InFlight, Usual>(combine, row, feature, warms_icache); });
   wait_for_previous_kernel();  // slabs may be empty
 }
 
@@ -153,17 +153,17 @@ auto kernel_for(const Combine& combine) {
 }  // namespace
 
 void launch_combine(const Combine& combine, Stream stream) {
-  const unsigned slices = ceil_div(combine.hidden, kThreads * kFeatures);
+  const unsigned blocks_per_row = ceil_div(combine.hidden, kThreads * kFeatures);
   const int rows = combine.tokens * (combine.separate ? combine.top_k : 1);
-  const int rows_at_once = combine.live.at_once(rows, slices * kThreads);
-  const unsigned blocks = rows_at_once * slices;
+  const int rows_at_once = combine.live.at_once(rows, blocks_per_row * kThreads);
+  const unsigned blocks = rows_at_once * blocks_per_row;
   // Only blocks that start before the experts end have time to spare.
-  constexpr unsigned kMostRehearsing = 1024;
+  constexpr unsigned kMaxWarmingBlocks = 1024;
   const auto kernel = combine.row_dtype == DType::kBF16  ? kernel_for<DType::kBF16>(combine)
                       : combine.row_dtype == DType::kF16 ? kernel_for<DType::kF16>(combine)
                                                          : combine_kernel<DType::kF32, 4, false>;
-  launch(kernel, {dim3(blocks), kThreads}, stream, combine, rows, rows_at_once, slices,
-         blocks <= kMostRehearsing && combine.live.count == nullptr && kernels_overlap());
+  launch(kernel, {dim3(blocks), kThreads}, stream, combine, rows, rows_at_once, blocks_per_row,
+         blocks <= kMaxWarmingBlocks && combine.live.count == nullptr && kernels_overlap());
 }
 
 }  // namespace moiety::cuda

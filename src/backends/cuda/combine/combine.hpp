@@ -20,7 +20,7 @@ struct Combine {
   int hidden;
   DType row_dtype;  // f32 rows are a hook's, and lie in the batch's order; others lie in sorted order
   std::int64_t row_pitch;
-  Terms terms[kBanks];
+  Terms terms[kExpertSets];
   float routed_scale;
   bool separate;  // each routed term is an output row of its own
   bool masked;    // a token whose first choice is skipped is not written

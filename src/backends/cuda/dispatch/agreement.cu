@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kStampThreads = 512;
 constexpr int kColumnsOfWarp = 8 * kWarpSize;
-constexpr std::int64_t kMostBlocks = 1024;  // each ends with atomic additions to the same few words
+constexpr std::int64_t kMaxBlocks = 1024;  // each ends with atomic additions to the same few words
 
 __device__ void add(Fingerprint& sum, Fingerprint term) {
   if (term != 0) atomicAdd(reinterpret_cast<unsigned long long*>(&sum), term);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) spoil_kernel(const __grid_constant__
 }
 
 std::int64_t blocks_for(const HashedValues& values) {
-  return std::min(ceil_div(values.rows() * pieces_of_row(values), kWarps), kMostBlocks);
+  return std::min(ceil_div(values.rows() * pieces_of_row(values), kWarps), kMaxBlocks);
 }
 
 template <class Work>

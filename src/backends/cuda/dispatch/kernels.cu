@@ -304,11 +304,11 @@ __global__ void __launch_bounds__(kThreads) unpack_kernel(const __grid_constant_
 
 // A block for each slice of each token.
 template <DType Type>
-__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Summation sum, int slices) {
+__global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Summation sum, int blocks_per_row) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int token = blockIdx.x / slices;
-  const int column = (blockIdx.x % slices * kSumThreads + threadIdx.x) * kPiece;
+  const int token = blockIdx.x / blocks_per_row;
+  const int column = (blockIdx.x % blocks_per_row * kSumThreads + threadIdx.x) * kPiece;
   float sums[kPiece] = {};
   const auto add = [&](const auto& piece, float weight) {
 #pragma unroll
@@ -404,10 +404,10 @@ class CudaKernels final : public ExchangeKernels {
   }
 
   void run(const Summation& sum, const KernelLaunch& on) const override {
-    const int slices = ceil_div(sum.hidden, kSumThreads * kPiece);
+    const int blocks_per_row = ceil_div(sum.hidden, kSumThreads * kPiece);
     const auto kernel =
         by_dtype(sum.rows.dtype, sum_kernel<DType::kBF16>, sum_kernel<DType::kF16>, sum_kernel<DType::kF32>);
-    launch_blocks(kernel, std::int64_t{sum.tokens} * slices, kSumThreads, on, sum, slices);
+    launch_blocks(kernel, std::int64_t{sum.tokens} * blocks_per_row, kSumThreads, on, sum, blocks_per_row);
   }
 };
 

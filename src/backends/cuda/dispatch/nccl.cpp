@@ -84,14 +84,14 @@ struct TransferQueue {
 struct Marks {
   explicit Marks(const Communicator& group)
       : words(DType::kI32, group.device(), {2}), state(detail::GroupState::of(group)) {
-    new (progress) Progress();
+    new (progress) TransferProgress();
     runtime_of(group.device()).fill(counters(), 0, words.bytes(), {});
     synchronize(group.device());
   }
   std::uint32_t* counters() const { return static_cast<std::uint32_t*>(words.view().data); }
 
-  PinnedBuffer pinned{sizeof(Progress)};
-  Progress* progress = static_cast<Progress*>(pinned.data());
+  PinnedBuffer pinned{sizeof(TransferProgress)};
+  TransferProgress* progress = static_cast<TransferProgress*>(pinned.data());
   Tensor words;
   std::shared_ptr<detail::GroupState> state;
 };
@@ -239,7 +239,7 @@ class NcclCommunicator final : public Communicator {
   }
 
   void watch() {
-    const Progress& progress = *marks_->progress;
+    const TransferProgress& progress = *marks_->progress;
     std::uint32_t finished = 0;
     Clock::time_point moved = Clock::now();
     std::unique_lock lock(watch_mutex_);

@@ -6,20 +6,20 @@ namespace {
 
 // The dispatchers receive into one range. Other callers' further ranges stay as the abort left them.
 struct Ranges {
-  static constexpr int kMost = 8;
+  static constexpr int kMax = 8;
   int count = 0;
-  std::uint8_t* begin[kMost];
-  std::uint8_t* end[kMost];
+  std::uint8_t* begin[kMax];
+  std::uint8_t* end[kMax];
 };
 
-__global__ void start_kernel(Progress* progress, std::uint32_t* counters, const std::uint32_t* halted) {
+__global__ void start_kernel(TransferProgress* progress, std::uint32_t* counters, const std::uint32_t* halted) {
   constexpr unsigned kPauseNanoseconds = 100'000;
   const bool holds_back = *halted != 0;
   progress->started = atomicAdd(counters, 1) + 1;
   while (holds_back && progress->released == 0) __nanosleep(kPauseNanoseconds);
 }
 
-__global__ void end_kernel(Progress* progress, std::uint32_t* counters, const __grid_constant__ Ranges ranges) {
+__global__ void end_kernel(TransferProgress* progress, std::uint32_t* counters, const __grid_constant__ Ranges ranges) {
   if (threadIdx.x == 0) progress->finished = atomicAdd(counters + 1, 1) + 1;
   if (__syncthreads_or(threadIdx.x == 0 && progress->aborted != 0) == 0) return;
   for (int i = 0; i < ranges.count; ++i) {
@@ -29,18 +29,18 @@ __global__ void end_kernel(Progress* progress, std::uint32_t* counters, const __
 
 }  // namespace
 
-void mark_start(Progress* progress, std::uint32_t* counters, const std::uint32_t* halted, Stream stream) {
+void mark_start(TransferProgress* progress, std::uint32_t* counters, const std::uint32_t* halted, Stream stream) {
   start_kernel<<<1, 1, 0, native(stream)>>>(progress, counters, halted);
   check(cudaGetLastError(), "launch a kernel");
 }
 
-void mark_end(Progress* progress, std::uint32_t* counters, std::span<const Message> received, Stream stream) {
+void mark_end(TransferProgress* progress, std::uint32_t* counters, std::span<const Message> received, Stream stream) {
   constexpr int kThreads = 256;
   Ranges ranges;
   for (const Message& message : received) {
     auto* begin = static_cast<std::uint8_t*>(message.data);
     if (ranges.count == 0 || ranges.end[ranges.count - 1] != begin) {
-      if (ranges.count == Ranges::kMost) break;
+      if (ranges.count == Ranges::kMax) break;
       ranges.begin[ranges.count++] = begin;
     }
     ranges.end[ranges.count - 1] = begin + message.bytes;

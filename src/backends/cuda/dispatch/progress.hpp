@@ -9,7 +9,7 @@
 namespace moiety::cuda {
 
 /// In pinned memory.
-struct Progress {
+struct TransferProgress {
   volatile std::uint32_t started;
   volatile std::uint32_t finished;
   // The host writes these.
@@ -19,8 +19,8 @@ struct Progress {
 
 /// `counters` are two words on the device, at first zero. Once `halted` is set the ranks' messages may not match, so it
 /// holds the transfer back until the host has aborted NCCL and set `released`.
-void mark_start(Progress* progress, std::uint32_t* counters, const std::uint32_t* halted, Stream stream);
+void mark_start(TransferProgress* progress, std::uint32_t* counters, const std::uint32_t* halted, Stream stream);
 /// After an abort it fills what was `received` with bytes that are NaN as floats and -1 as ids.
-void mark_end(Progress* progress, std::uint32_t* counters, std::span<const Message> received, Stream stream);
+void mark_end(TransferProgress* progress, std::uint32_t* counters, std::span<const Message> received, Stream stream);
 
 }  // namespace moiety::cuda

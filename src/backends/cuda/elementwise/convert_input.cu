@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 constexpr int kColumns = 8;  // that a thread takes at a time
 static_assert(kInputScaleGroup % kColumns == 0);
 
-struct Conversion {
+struct ConversionParams {
   Strided input;
   WeightReader::Array scales;  // [slabs, slab_rows, groups]; none for floats
   int slab_rows;
@@ -19,41 +19,42 @@ struct Conversion {
   Strided output;
 };
 
-__device__ void read(const Conversion& job, int token, int column, float (&values)[kColumns]) {
-  const Strided& input = job.input;
-  if (!job.scales) {
+__device__ void read(const ConversionParams& params, int token, int column, float (&values)[kColumns]) {
+  const Strided& input = params.input;
+  if (!params.scales) {
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) values[i] = input.value(token, min(column + i, job.hidden - 1));
+    for (int i = 0; i < kColumns; ++i) values[i] = input.value(token, min(column + i, params.hidden - 1));
     return;
   }
   const auto* from = static_cast<const std::uint8_t*>(input.data) + input.offset(token, column);
   alignas(kColumns) std::uint8_t codes[kColumns];
-  if (input.column_stride == 1 && column + kColumns <= job.hidden &&
+  if (input.column_stride == 1 && column + kColumns <= params.hidden &&
       reinterpret_cast<std::uintptr_t>(from) % kColumns == 0) {
     *reinterpret_cast<uint2*>(codes) = *reinterpret_cast<const uint2*>(from);
   } else {
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) codes[i] = column + i < job.hidden ? from[i * input.column_stride] : 0;
+    for (int i = 0; i < kColumns; ++i) codes[i] = column + i < params.hidden ? from[i * input.column_stride] : 0;
   }
-  const std::int64_t at = job.scales.offset(token / job.slab_rows, token % job.slab_rows, column / kInputScaleGroup);
-  const float scale = load_scale(job.scales.data, job.scales.dtype, at);
+  const std::int64_t at =
+      params.scales.offset(token / params.slab_rows, token % params.slab_rows, column / kInputScaleGroup);
+  const float scale = load_scale(params.scales.data, params.scales.dtype, at);
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) values[i] = from_e4m3(codes[i]) * scale;
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant__ Conversion job) {
+__global__ void __launch_bounds__(kThreads) convert_kernel(const __grid_constant__ ConversionParams params) {
   wait_for_previous_kernel();
   let_next_kernel_start();
   const int column = (blockIdx.y * kThreads + threadIdx.x) * kColumns;
-  if (column >= job.hidden) return;
-  job.live.for_each(job.input.rows, blockIdx.x, gridDim.x, [&](int token) {
+  if (column >= params.hidden) return;
+  params.live.for_each(params.input.rows, blockIdx.x, gridDim.x, [&](int token) {
     float values[kColumns];
-    read(job, token, column, values);
+    read(params, token, column, values);
     uint4 packed;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) store_float(&packed, Type, i, values[i]);
-    static_cast<uint4*>(job.output.data)[job.output.offset(token, column) / kColumns] = packed;
+    static_cast<uint4*>(params.output.data)[params.output.offset(token, column) / kColumns] = packed;
   });
 }
 

@@ -7,9 +7,9 @@
 namespace moiety::cuda {
 
 /// Once for a device.
-void prepare_operands();
+void prepare_transform_input();
 
-/// Fills the product's `Operand` for this batch: reorders each row by its expert's order, or rounds it to FP8.
-void launch_operand(const Bank& bank, Phase phase, const LiveRows& live, Stream stream);
+/// Fills the product's `TransformedInput` for this batch: reorders each row by its expert's order, or rounds it to FP8.
+void launch_transform_input(const ExpertSet& set, Phase phase, const LiveRows& live, Stream stream);
 
 }  // namespace moiety::cuda

@@ -7,7 +7,9 @@
 namespace moiety::cuda {
 
 /// v * sigmoid(2 z), as v / 2 * (1 + tanh(z)): one special-function instruction in place of two.
-__device__ __forceinline__ float times_sigmoid(float v, float z) { return fmaf(0.5F * v, ptx::fast_tanh(z), 0.5F * v); }
+__device__ __forceinline__ float times_sigmoid(float v, float z) {
+  return fmaf(0.5F * v, arch::fast_tanh(z), 0.5F * v);
+}
 
 __device__ __forceinline__ float plain_swiglu(float gate, float up) { return times_sigmoid(gate, 0.5F * gate) * up; }
 
@@ -20,7 +22,7 @@ __device__ __forceinline__ bool is_plain_silu(const Activation& activation) {
 template <class Use>
 __device__ __forceinline__ void with_function(const Activation& activation, Use use) {
   const auto use_clamped = [&](auto function) {
-    use([=, limit = activation.limit](float v) { return function(ptx::minimum(v, limit)); });
+    use([=, limit = activation.limit](float v) { return function(arch::minimum(v, limit)); });
   };
   switch (activation.kind) {
     case ActivationKind::kSilu:
@@ -30,12 +32,12 @@ __device__ __forceinline__ void with_function(const Activation& activation, Use 
     case ActivationKind::kGelu:
       return use_clamped([](float v) { return fmaf(0.5F * v, erff(v * 0.7071067812F), 0.5F * v); });
     case ActivationKind::kRelu2:
-      return use_clamped([](float v) { return v * ptx::maximum(v, 0); });
+      return use_clamped([](float v) { return v * arch::maximum(v, 0); });
   }
 }
 
 __device__ __forceinline__ float clamp_up(const Activation& activation, float up) {
-  return ptx::maximum(ptx::minimum(up, activation.limit), -activation.limit) + activation.up_offset;
+  return arch::maximum(arch::minimum(up, activation.limit), -activation.limit) + activation.up_offset;
 }
 
 }  // namespace moiety::cuda

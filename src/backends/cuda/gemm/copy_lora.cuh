@@ -11,37 +11,37 @@ class ACopier {
  public:
   using Lanes = CopyLanes<Shape::kWeightWarps>;
 
-  __device__ __forceinline__ ACopier(const Product& product, const Work& work, const Lanes& lanes)
-      : work_(work), lanes_(lanes), strips_(work.strips), depth_(product.depth) {}
+  __device__ __forceinline__ ACopier(const GemmParams& gemm, const Work& work, const Lanes& lanes)
+      : work_(work), lanes_(lanes), rank_chunks_(work.rank_chunks), k_(gemm.k) {}
 
-  __device__ __forceinline__ void operator()(const Stages<Shape>& stages, int first_slice, int slices) const {
-    const int slice_pitch = strips_ * kStripSliceBytes;
+  __device__ __forceinline__ void operator()(const Pipeline<Shape>& pipeline, int first_k_tile, int k_tiles) const {
+    const int k_tile_pitch = rank_chunks_ * kChunkTileBytes;
 #pragma unroll 1
-    for (int index = 0; index < strips_; ++index) {
-      const StripSource& strip = work_.shrunk_strips[index];
-      const int pitch = strip.pitch;
-      const int ranks = strip.ranks - lanes_.first_row;
-      const char* from =
-          strip.matrices[0] + std::int64_t{lanes_.first_row} * pitch + first_slice * kSliceRowBytes + lanes_.chunk * 16;
-      const auto copy_slice = [&](int slice, auto copy) {
-        const std::uint32_t to = stages.weights() + slice * slice_pitch + index * kStripSliceBytes;
+    for (int index = 0; index < rank_chunks_; ++index) {
+      const RankChunkSource& rank_chunk = work_.chunks_of_a[index];
+      const int pitch = rank_chunk.pitch;
+      const int ranks = rank_chunk.ranks - lanes_.first_row;
+      const char* from = rank_chunk.matrices[0] + std::int64_t{lanes_.first_row} * pitch +
+                         first_k_tile * kSmemRowBytes + lanes_.chunk * 16;
+      const auto copy_k_tile = [&](int k_tile, auto copy) {
+        const std::uint32_t to = pipeline.weights() + k_tile * k_tile_pitch + index * kChunkTileBytes;
 #pragma unroll
-        for (int row = 0; row < kStripRanks; row += Lanes::kRowsAtOnce) {
-          copy(to + lanes_.place(row), from + row * pitch + slice * kSliceRowBytes, row < ranks);
+        for (int row = 0; row < kChunkRanks; row += Lanes::kRowsAtOnce) {
+          copy(to + lanes_.place(row), from + row * pitch + k_tile * kSmemRowBytes, row < ranks);
         }
       };
-      lanes_.template copy_slices<kSlicesAtOnce>(slices, depth_ - first_slice * kSliceDepth, copy_slice);
+      lanes_.template copy_k_tiles<kKTilesAtOnce>(k_tiles, k_ - first_k_tile * kTileK, copy_k_tile);
     }
-    stages.full().arrive_after_copies();
+    pipeline.full().arrive_after_copies();
   }
 
  private:
-  static constexpr int kSlicesAtOnce = Shape::kWeightWarps == 1 ? 4 : 1;  // one warp is bound by its instructions
+  static constexpr int kKTilesAtOnce = Shape::kWeightWarps == 1 ? 4 : 1;  // one warp is bound by its instructions
 
   const Work& work_;
   const Lanes& lanes_;
-  const int strips_;
-  const int depth_;
+  const int rank_chunks_;
+  const int k_;
 };
 
 /// Fills this thread's chunk in every row of a multiply's weights. What lies past the matrix is written as zeros.
@@ -51,20 +51,21 @@ class WeightRowCopier {
   using Lanes = CopyLanes<Shape::kWeightWarps>;
 
   /// `sources` are where that chunk is in the first row of each matrix, or null for zeros.
-  __device__ __forceinline__ WeightRowCopier(const char* const (&sources)[2], int pitch, const Product& product,
+  __device__ __forceinline__ WeightRowCopier(const char* const (&sources)[2], int pitch, const GemmParams& gemm,
                                              const Work& work, const Lanes& lanes)
-      : lanes_(lanes), sixteens_(work.groups * kGroupSixteens), sixteen_pitch_(pitch * (product.paired ? 8 : 16)) {
-    const bool paired = product.paired;
+      : lanes_(lanes), sixteens_(work.warpgroups * kWarpgroupSixteens), sixteen_pitch_(pitch * (gemm.paired ? 8 : 16)) {
+    const bool paired = gemm.paired;
     const int shift = paired ? 3 : 4;  // from sixteen rows of the tile to features
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int row = round * Lanes::kRowsAtOnce;
       const char* matrix = paired && row >= 8 ? sources[1] : sources[0];
-      const int feature = (work.first_group * kGroupSixteens << shift) + (paired ? row % 8 : row) + lanes.first_row;
-      present_[round] = matrix != nullptr ? (product.features - feature + (1 << shift) - 1) >> shift : 0;
+      const int feature =
+          (work.first_warpgroup * kWarpgroupSixteens << shift) + (paired ? row % 8 : row) + lanes.first_row;
+      present_[round] = matrix != nullptr ? (gemm.features - feature + (1 << shift) - 1) >> shift : 0;
       // A copy of no bytes still takes an address.
       rows_[round] =
-          present_[round] > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(product.shrunk);
+          present_[round] > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(gemm.shrunk);
     }
   }
 
@@ -77,18 +78,18 @@ class WeightRowCopier {
       const char* from = rows_[round] + offset;
       if (bytes % 16 == 0) {
 #pragma unroll 1
-        for (int first = 0; first < sixteens_; first += kGroupSixteens) {
-          const void* group = ptx::row_address(from, first, sixteen_pitch_);
+        for (int first = 0; first < sixteens_; first += kWarpgroupSixteens) {
+          const void* warpgroup = arch::row_address(from, first, sixteen_pitch_);
 #pragma unroll
-          for (int i = 0; i < kGroupSixteens; ++i) {
-            ptx::copy16(to + (first + i) * kSixteenBytes, ptx::row_address(group, i, sixteen_pitch_),
-                        i < present - first);
+          for (int i = 0; i < kWarpgroupSixteens; ++i) {
+            arch::copy16(to + (first + i) * kSixteenBytes, arch::row_address(warpgroup, i, sixteen_pitch_),
+                         i < present - first);
           }
         }
       } else {
 #pragma unroll 1
         for (int i = 0; i < sixteens_; ++i) {
-          ptx::copy_first(to + i * kSixteenBytes, ptx::row_address(from, i, sixteen_pitch_), i < present ? bytes : 0);
+          arch::copy_first(to + i * kSixteenBytes, arch::row_address(from, i, sixteen_pitch_), i < present ? bytes : 0);
         }
       }
     }
@@ -96,8 +97,8 @@ class WeightRowCopier {
 
  private:
   static constexpr int kRounds = 16 / Lanes::kRowsAtOnce;
-  static constexpr int kGroupSixteens = Shape::kGroupRows / 16;
-  static constexpr int kSixteenBytes = 16 * kSliceRowBytes;
+  static constexpr int kWarpgroupSixteens = Shape::kWarpgroupRows / 16;
+  static constexpr int kSixteenBytes = 16 * kSmemRowBytes;
 
   const Lanes lanes_;
   const int sixteens_;
@@ -108,12 +109,13 @@ class WeightRowCopier {
 
 /// A strip's columns of B.
 template <class Shape, class Lanes>
-__device__ __forceinline__ void copy_b_strip(const StripSource& strip, const Product& product, const Work& work,
-                                             const Lanes& lanes, std::uint32_t tile) {
+__device__ __forceinline__ void copy_b_rank_chunk(const RankChunkSource& rank_chunk, const GemmParams& gemm,
+                                                  const Work& work, const Lanes& lanes, std::uint32_t tile) {
   const int half = lanes.chunk % 2;
   const auto source = [&](const char* matrix) { return matrix != nullptr ? matrix + half * 16 : nullptr; };
-  WeightRowCopier<Shape>({source(strip.matrices[0]), source(strip.matrices[1])}, strip.pitch, product, work, lanes)
-      .copy(0, min(max(strip.ranks - half * 8, 0), 8) * 2, tile);
+  WeightRowCopier<Shape>({source(rank_chunk.matrices[0]), source(rank_chunk.matrices[1])}, rank_chunk.pitch, gemm, work,
+                         lanes)
+      .copy(0, min(max(rank_chunk.ranks - half * 8, 0), 8) * 2, tile);
 }
 
 }  // namespace moiety::cuda

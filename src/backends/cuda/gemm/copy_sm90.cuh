@@ -9,44 +9,45 @@
 namespace moiety::cuda {
 
 template <class Shape>
-struct BulkCopies {
+struct CopySm90 {
   const WeightMaps& maps;
 
-  __device__ __forceinline__ void prefetch_maps(const Job& job) const {
-    const int spread = lane_index() / kPhases / kBanks;
+  __device__ __forceinline__ void prefetch_maps(const ExpertsParams& params) const {
+    const int spread = lane_index() / kPhases / kExpertSets;
     if (spread >= kSpreads) return;
-    const int bank = lane_index() / kPhases % kBanks;
+    const int set = lane_index() / kPhases % kExpertSets;
     const int phase = lane_index() % kPhases;
-    const Product& product = job.banks[bank].products[phase];
-    if (product.depth > 0 && !product.has_records()) ptx::prefetch_map(maps.of[spread][bank][phase]);
+    const GemmParams& gemm = params.sets[set].gemms[phase];
+    if (gemm.k > 0 && !gemm.is_packed()) arch::prefetch_map(maps.of[spread][set][phase]);
   }
 
-  __device__ __forceinline__ auto of_plain_weights(const Product& product, const Work& work, int warp) const {
-    const CUtensorMap* map = &maps.of[work.spread][work.bank][work.phase];
-    const int first_row = work.first_group * Shape::kGroupRows;
-    const int row = product.paired ? 0 : first_row;
-    const int sixteen = product.paired ? first_row / 16 : 0;
-    const int slice_bytes = work.groups * Shape::kGroupSliceBytes;
+  __device__ __forceinline__ auto of_plain_weights(const GemmParams& gemm, const Work& work, int warp) const {
+    const CUtensorMap* map = &maps.of[work.spread][work.set][work.phase];
+    const int first_row = work.first_warpgroup * Shape::kWarpgroupRows;
+    const int row = gemm.paired ? 0 : first_row;
+    const int sixteen = gemm.paired ? first_row / 16 : 0;
+    const int k_tile_bytes = work.warpgroups * Shape::kWarpgroupTileBytes;
     const int expert = work.expert;
     const bool fp8 = Shape::kFp8Tokens && work.quantized;
-    const int slice_depth = fp8 ? kFp8SliceDepth : kSliceDepth;
-    if (fp8 && warp == 1) prefetch_scales<Shape>(product, work);
-    const std::uint64_t policy = ptx::cache_policy(work.streams);
-    return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
-      ptx::expect_bytes(stages.full(), slices * slice_bytes);
-      for_each_slice(slices, [&](int slice) {
-        ptx::tma_load(stages.weights() + slice * slice_bytes, *map, stages.full(), policy,
-                      (first + slice) * slice_depth, row, 0, sixteen, expert);
+    const int tile_k = fp8 ? kFp8TileK : kTileK;
+    if (fp8 && warp == 1) prefetch_scales<Shape>(gemm, work);
+    const std::uint64_t policy = arch::cache_policy(work.streams);
+    return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
+      arch::expect_bytes(pipeline.full(), k_tiles * k_tile_bytes);
+      for_each_k_tile(k_tiles, [&](int k_tile) {
+        arch::tma_load(pipeline.weights() + k_tile * k_tile_bytes, *map, pipeline.full(), policy,
+                       (first + k_tile) * tile_k, row, 0, sixteen, expert);
       });
     });
   }
 
-  __device__ __forceinline__ auto of_records(const RecordSource<Shape>& source, const Work& work, int warp) const {
-    const std::uint64_t policy = ptx::cache_policy(work.streams);
-    return by_one_thread(warp, [=](const Stages<Shape>& stages, int first, int slices) {
-      source.for_each_piece(first, slices, [&](int offset, const std::uint8_t* from, int bytes) {
-        ptx::expect_bytes(stages.full(), bytes);
-        ptx::bulk_load(stages.weights() + offset, from, bytes, stages.full(), policy);
+  __device__ __forceinline__ auto of_packed_tiles(const PackedTileSource<Shape>& source, const Work& work,
+                                                  int warp) const {
+    const std::uint64_t policy = arch::cache_policy(work.streams);
+    return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
+      source.for_each_piece(first, k_tiles, [&](int offset, const std::uint8_t* from, int bytes) {
+        arch::expect_bytes(pipeline.full(), bytes);
+        arch::bulk_load(pipeline.weights() + offset, from, bytes, pipeline.full(), policy);
       });
     });
   }
@@ -54,12 +55,12 @@ struct BulkCopies {
  private:
   template <class Start>
   __device__ __forceinline__ static auto by_one_thread(int warp, Start start) {
-    return [=](const Stages<Shape>& stages, int first, int slices) {
+    return [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
       // No lane may fall a whole round of the ring behind the one that arrives for it.
       __syncwarp();
       if (lane_index() != 0) return;
-      if (warp == 0) start(stages, first, slices);
-      ptx::arrive_for_all_lanes(stages.full());
+      if (warp == 0) start(pipeline, first, k_tiles);
+      arch::arrive_for_all_lanes(pipeline.full());
     };
   }
 };

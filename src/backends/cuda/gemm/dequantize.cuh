@@ -9,7 +9,7 @@
 namespace moiety::cuda {
 
 /// For each sixteen inputs of a slice, four registers of two values. Odd registers are the second row's.
-using SliceFragments = std::uint32_t[4][4];
+using WeightFragments = std::uint32_t[4][4];
 
 /// Calls `use` with the codes as a constant.
 template <class Use>
@@ -31,33 +31,33 @@ __device__ __forceinline__ void with_codes(Codes codes, Use use) {
 }
 
 template <DType Type, Codes Kind>
-class Decoder {
+class Dequantizer {
  public:
-  __device__ __forceinline__ Decoder(const Records& records, int warp)
-      : has_zeros_(records.has_zeros),
+  __device__ __forceinline__ Dequantizer(const PackedTiles& packed, int warp)
+      : has_zeros_(packed.has_zeros),
         thread_offset_((warp % 4 * kWarpSize + lane_index()) * 16),
         scale_offset_(code_bytes(Kind) + (warp % 4 * 8 + lane_index() / 4) * (Kind == Codes::kNvFp4 ? 8 : 4)),
-        zero_offset_(records.zeros_offset(0) + (warp % 4 * 8 + lane_index() / 4) * 2),
-        last_group_(kCentred ? 0 : records.groups - 1) {}
+        zero_offset_(packed.zeros_offset(0) + (warp % 4 * 8 + lane_index() / 4) * 2),
+        last_group_(kCentred ? 0 : packed.groups - 1) {}
 
-  __device__ __forceinline__ static int record_bytes(const Records& records) {
-    return kCentred ? code_bytes(Kind) + kRecordScaleBytes : records.bytes;
+  __device__ __forceinline__ static int packed_bytes(const PackedTiles& packed) {
+    return kCentred ? code_bytes(Kind) + kPackedScaleBytes : packed.bytes;
   }
 
   /// Decodes a record in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
-  __device__ __forceinline__ void decode(const std::uint8_t* record, std::uint32_t rows_kept,
-                                         SliceFragments& out) const {
-    constexpr int kLoads = code_bytes(Kind) / (kRecordThreads * 16);
+  __device__ __forceinline__ void dequantize(const std::uint8_t* packed_tile, std::uint32_t rows_kept,
+                                             WeightFragments& out) const {
+    constexpr int kLoads = code_bytes(Kind) / (kPackedTileThreads * 16);
     constexpr int kWordPairs = 4 / kLoads;
     uint4 loaded[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      loaded[i] = *reinterpret_cast<const uint4*>(record + i * kRecordThreads * 16 + thread_offset_);
+      loaded[i] = *reinterpret_cast<const uint4*>(packed_tile + i * kPackedTileThreads * 16 + thread_offset_);
     }
     const auto* words = reinterpret_cast<const std::uint32_t*>(loaded);
     Two scales[4];
-    load_scales(record, rows_kept, scales);
-    const Two zeros[2] = {load_zeros(record, 0), load_zeros(record, last_group_)};
+    load_scales(packed_tile, rows_kept, scales);
+    const Two zeros[2] = {load_zeros(packed_tile, 0), load_zeros(packed_tile, last_group_)};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const Two codes = unpacked(words[i / kWordPairs], i % kWordPairs);
@@ -125,9 +125,9 @@ class Decoder {
     }
   }
 
-  __device__ __forceinline__ Two load_zeros(const std::uint8_t* record, int group) const {
+  __device__ __forceinline__ Two load_zeros(const std::uint8_t* packed_tile, int group) const {
     if (!is_integer(Kind) || kCentred || !has_zeros_) return two(kMiddle | kCounting);
-    const std::uint8_t* pair = record + zero_offset_ + group * kRecordZeroBytes;
+    const std::uint8_t* pair = packed_tile + zero_offset_ + group * kPackedZeroBytes;
     const Two zeros = two(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), kCounting, 0x5150));
     if constexpr (!is_int4(Kind)) return zeros;
     // The second row's gets its excess bits here, since a zero point may fill its byte.
@@ -135,9 +135,9 @@ class Decoder {
   }
 
   /// The row pair's scales for each sixteen inputs.
-  __device__ __forceinline__ void load_scales(const std::uint8_t* record, std::uint32_t rows_kept,
+  __device__ __forceinline__ void load_scales(const std::uint8_t* packed_tile, std::uint32_t rows_kept,
                                               Two (&scales)[4]) const {
-    const std::uint8_t* first = record + scale_offset_;
+    const std::uint8_t* first = packed_tile + scale_offset_;
     if constexpr (Kind == Codes::kNvFp4) {
       constexpr int kGain = exponent_deficit(Codes::kFp8, Type) + exponent_deficit(Kind, Type) - nvfp4_deficit(Type);
       constexpr int kSteps = kGain > kExponentBias ? 2 : 1;
@@ -152,7 +152,7 @@ class Decoder {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         // Only integers come in act-order.
-        const auto pair = *reinterpret_cast<const std::uint32_t*>(first + i / 2 * last_group_ * kRecordScaleBytes);
+        const auto pair = *reinterpret_cast<const std::uint32_t*>(first + i / 2 * last_group_ * kPackedScaleBytes);
         scales[i] = two(is_integer(Kind) && !kCentred ? pair & rows_kept : pair);
       }
     }

@@ -8,19 +8,19 @@
 namespace moiety::cuda {
 
 /// Steps whose operands both lie in the stages as 16-bit tiles, as one group of four warps sees them.
-struct TileSteps {
-  Run run;
+struct MainloopArgs {
+  KRange range;
   int weight_offset;  // of the group's rows in the first slice, in bytes
   int weight_pitch;   // from one slice to the next
   int token_pitch;
   int first_row;  // of the tokens
   int rows;
-  bool continues_sums;
+  bool accumulates;
 };
 
 /// Steps whose weights are quantised, as one warp sees them.
-struct QuantizedSteps {
-  Run run;
+struct QuantizedMainloopArgs {
+  KRange range;
   int token_pitch;
   int rows;
   int warp;

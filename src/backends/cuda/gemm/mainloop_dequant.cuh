@@ -11,78 +11,80 @@ namespace moiety::cuda {
 /// Most tiles of a decode step have at most eight rows. A group is then bound by latency, and mma.sync has less of it
 /// than wgmma. Their results are the same, bit for bit.
 template <class Shape, DType Type>
-struct EightRowBatches {
-  __device__ __forceinline__ static void begin_step() {}
+struct EightTokenMma {
+  __device__ __forceinline__ static void begin_stage() {}
 
-  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[2], std::uint32_t tokens,
-                                                        const QuantizedSteps& steps, Sums<Shape>& sums) {
+  __device__ __forceinline__ static void multiply_fragments(const WeightFragments (&fragments)[2], std::uint32_t tokens,
+                                                            const QuantizedMainloopArgs& args,
+                                                            Accumulators<Shape>& acc) {
     uint4 b[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      b[i] = ptx::load_matrices(tokens - i / 2 * steps.token_pitch +
-                                swizzled(lane_index() % 8, i % 2 * 4 + lane_index() / 8));
+      b[i] = arch::load_matrices(tokens - i / 2 * args.token_pitch +
+                                 swizzled(lane_index() % 8, i % 2 * 4 + lane_index() / 8));
     }
     // This changes no bit. Without it ptxas moves each load down to its use, and the warp waits for one after another.
-    b[0].x |= b[1].x & b[2].x & b[3].x & fragments[1][0][0] & steps.token_pitch & 1;
+    b[0].x |= b[1].x & b[2].x & b[3].x & fragments[1][0][0] & args.token_pitch & 1;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2]), {b[i].x, b[i].y});
-      ptx::mma<Type>(sums.values[0], ptx::as_operand(fragments[i / 2][i % 2 * 2 + 1]), {b[i].z, b[i].w});
+      arch::mma<Type>(acc.values[0], arch::as_operand(fragments[i / 2][i % 2 * 2]), {b[i].x, b[i].y});
+      arch::mma<Type>(acc.values[0], arch::as_operand(fragments[i / 2][i % 2 * 2 + 1]), {b[i].z, b[i].w});
     }
   }
 };
 
 /// A batch is some slices of one block, or one slice of each block.
-template <class Shape, class Batches, class Decoder>
-__device__ __forceinline__ void run_batches(const Records& records, const QuantizedSteps& steps, Stages<Shape>& stages,
-                                            Sums<Shape>& sums) {
-  const Decoder decoder(records, steps.warp);
-  const int record_bytes = Decoder::record_bytes(records);
-  const int block_bytes = steps.run.step_slices * record_bytes;
-  const int group_offset = steps.warp / 4 * Shape::kBlocks * block_bytes;
+template <class Shape, class Mma, class Dequantizer>
+__device__ __forceinline__ void dequantize_and_multiply(const PackedTiles& packed, const QuantizedMainloopArgs& args,
+                                                        Pipeline<Shape>& pipeline, Accumulators<Shape>& acc) {
+  const Dequantizer dequantizer(packed, args.warp);
+  const int packed_bytes = Dequantizer::packed_bytes(packed);
+  const int m_tile_bytes = args.range.stage_k_tiles * packed_bytes;
+  const int warpgroup_offset = args.warp / 4 * Shape::kMTiles * m_tile_bytes;
   // With two orders, an even slice of tokens is in the first matrix's and an odd one in the second's.
-  std::uint32_t rows_kept = records.two_orders ? 0x0000FFFF : ~0U;
-  const std::uint32_t other_order = records.two_orders ? ~0U : 0;
-  stages.consume(
-      steps.run, [&](int slices) __attribute__((always_inline)) {
-        Batches::begin_step();
-        const std::uint8_t* record = stages.records() + group_offset;
-        std::uint32_t tokens = stages.tokens(0, steps.token_pitch);
-        for_each_slice<Shape::kBatchSlices>(
-            slices, [&](int /*slice*/) __attribute__((always_inline)) {
-              SliceFragments fragments[Shape::kBatchRecords];
+  std::uint32_t rows_kept = packed.two_orders ? 0x0000FFFF : ~0U;
+  const std::uint32_t other_order = packed.two_orders ? ~0U : 0;
+  pipeline.consume(
+      args.range, [&](int k_tiles) __attribute__((always_inline)) {
+        Mma::begin_stage();
+        const std::uint8_t* packed_tile = pipeline.data() + warpgroup_offset;
+        std::uint32_t tokens = pipeline.tokens(0, args.token_pitch);
+        for_each_k_tile<Shape::kKTilesAtOnce>(
+            k_tiles, [&](int /*k_tile*/) __attribute__((always_inline)) {
+              WeightFragments fragments[Shape::kPackedTilesAtOnce];
 #pragma unroll
-              for (int i = 0; i < Shape::kBatchSlices; ++i, record += record_bytes, rows_kept ^= other_order) {
+              for (int i = 0; i < Shape::kKTilesAtOnce; ++i, packed_tile += packed_bytes, rows_kept ^= other_order) {
 #pragma unroll
-                for (int block = 0; block < Shape::kBlocks; ++block) {
-                  decoder.decode(record + block * block_bytes, rows_kept, fragments[i + block]);
+                for (int m_tile = 0; m_tile < Shape::kMTiles; ++m_tile) {
+                  dequantizer.dequantize(packed_tile + m_tile * m_tile_bytes, rows_kept, fragments[i + m_tile]);
                 }
               }
-              Batches::multiply_batch(fragments, tokens, steps, sums);
-              tokens -= Shape::kBatchSlices * steps.token_pitch;
+              Mma::multiply_fragments(fragments, tokens, args, acc);
+              tokens -= Shape::kKTilesAtOnce * args.token_pitch;
             });
       });
 }
 
-/// Leaves the base product in `sums`, with all of the weights' scales applied.
-template <class Shape, DType Type, class Steps>
-__device__ __forceinline__ void run_decoded_steps(const Records& records, int expert, const QuantizedSteps& steps,
-                                                  Stages<Shape>& stages, Sums<Shape>& sums) {
-  const float2 scales = reinterpret_cast<const float2*>(records.matrix_scales)[expert];
-  sums.clear();
+/// Leaves the base product in `acc`, with all of the weights' scales applied.
+template <class Shape, DType Type, class Mainloop>
+__device__ __forceinline__ void run_dequant_mainloop(const PackedTiles& packed, int expert,
+                                                     const QuantizedMainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                     Accumulators<Shape>& acc) {
+  const float2 scales = reinterpret_cast<const float2*>(packed.matrix_scales)[expert];
+  acc.clear();
   with_codes(
-      records.codes, [&](auto codes) __attribute__((always_inline)) {
-        using Codec = Decoder<Type, codes.value>;
-        if constexpr (Shape::kBatchSlices == 2) {
-          if (steps.rows <= 8)
-            return run_batches<Shape, EightRowBatches<Shape, Type>, Codec>(records, steps, stages, sums);
+      packed.codes, [&](auto codes) __attribute__((always_inline)) {
+        using Format = Dequantizer<Type, codes.value>;
+        if constexpr (Shape::kKTilesAtOnce == 2) {
+          if (args.rows <= 8)
+            return dequantize_and_multiply<Shape, EightTokenMma<Shape, Type>, Format>(packed, args, pipeline, acc);
         }
-        run_batches<Shape, Steps, Codec>(records, steps, stages, sums);
+        dequantize_and_multiply<Shape, Mainloop, Format>(packed, args, pipeline, acc);
       });
 #pragma unroll
-  for (auto& block : sums.values) {
+  for (auto& m_tile : acc.values) {
 #pragma unroll
-    for (int i = 0; i < Shape::kTileRows / 2; ++i) block[i] *= i / 2 % 2 == 0 ? scales.x : scales.y;
+    for (int i = 0; i < Shape::kTileRows / 2; ++i) m_tile[i] *= i / 2 % 2 == 0 ? scales.x : scales.y;
   }
 }
 

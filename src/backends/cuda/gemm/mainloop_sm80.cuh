@@ -8,46 +8,48 @@
 namespace moiety::cuda {
 
 template <class Shape, DType Type>
-class MmaSteps {
+class MainloopSm80 {
  public:
   static constexpr int kWarpsTogether = 1;
 
-  template <int Blocks>
-  __device__ __forceinline__ static void run_tiles(const TileSteps& steps, Stages<Shape>& stages, Sums<Shape>& sums) {
-    if (!steps.continues_sums) sums.clear();
+  template <int MTiles>
+  __device__ __forceinline__ static void run_16bit(const MainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                   Accumulators<Shape>& acc) {
+    if (!args.accumulates) acc.clear();
     const int lane = lane_index();
-    const std::uint32_t weight_place = steps.weight_offset + swizzled(warp_index() % 4 * 16 + lane % 16, lane / 16);
+    const std::uint32_t weight_place = args.weight_offset + swizzled(warp_index() % 4 * 16 + lane % 16, lane / 16);
     with_width<Shape::kTileRows, Shape::kWidthStep>(
-        steps.rows, [&](auto width) __attribute__((always_inline)) {
-          stages.consume(
-              steps.run, [&](int slices) __attribute__((always_inline)) {
-                std::uint32_t weights = stages.weights() + weight_place;
+        args.rows, [&](auto width) __attribute__((always_inline)) {
+          pipeline.consume(
+              args.range, [&](int k_tiles) __attribute__((always_inline)) {
+                std::uint32_t weights = pipeline.weights() + weight_place;
                 std::uint32_t tokens =
-                    stages.tokens(0, steps.token_pitch) + steps.first_row * kSliceRowBytes + token_place();
-                for_each_slice(
-                    slices, [&](int /*slice*/) __attribute__((always_inline)) {
-                      multiply_slice<Blocks, width.value>(tokens, sums, [&](int block, int k) {
-                        return ptx::load_matrices(along_k(weights, k) + block * 64 * kSliceRowBytes);
+                    pipeline.tokens(0, args.token_pitch) + args.first_row * kSmemRowBytes + token_place();
+                for_each_k_tile(
+                    k_tiles, [&](int /*k_tile*/) __attribute__((always_inline)) {
+                      multiply_k_tile<MTiles, width.value>(tokens, acc, [&](int m_tile, int mma_k) {
+                        return arch::load_matrices(along_k(weights, mma_k) + m_tile * 64 * kSmemRowBytes);
                       });
-                      weights += steps.weight_pitch;
-                      tokens -= steps.token_pitch;
+                      weights += args.weight_pitch;
+                      tokens -= args.token_pitch;
                     });
               });
         });
   }
 
-  __device__ __forceinline__ static void begin_step() {}
+  __device__ __forceinline__ static void begin_stage() {}
 
-  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
-                                                        std::uint32_t tokens, const QuantizedSteps& steps,
-                                                        Sums<Shape>& sums) {
-    static_assert(Shape::kBlocks == 1, "two blocks leave no registers to decode in");
+  __device__ __forceinline__ static void multiply_fragments(
+      const WeightFragments (&fragments)[Shape::kPackedTilesAtOnce], std::uint32_t tokens,
+      const QuantizedMainloopArgs& args, Accumulators<Shape>& acc) {
+    static_assert(Shape::kMTiles == 1, "two blocks leave no registers to decode in");
     with_width<Shape::kTileRows, Shape::kWidthStep>(
-        steps.rows, [&](auto width) __attribute__((always_inline)) {
+        args.rows, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll
-          for (int slice = 0; slice < Shape::kBatchSlices; ++slice) {
-            multiply_slice<1, width.value>(tokens + token_place() - slice * steps.token_pitch, sums,
-                                           [&](int /*block*/, int k) { return ptx::as_operand(fragments[slice][k]); });
+          for (int k_tile = 0; k_tile < Shape::kKTilesAtOnce; ++k_tile) {
+            multiply_k_tile<1, width.value>(
+                tokens + token_place() - k_tile * args.token_pitch, acc,
+                [&](int /*m_tile*/, int mma_k) { return arch::as_operand(fragments[k_tile][mma_k]); });
           }
         });
   }
@@ -58,24 +60,27 @@ class MmaSteps {
     return swizzled(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
   }
   /// Moves an address in a tile's first sixteen inputs to its k-th sixteen.
-  __device__ __forceinline__ static std::uint32_t along_k(std::uint32_t address, int k) { return address ^ k * 32; }
+  __device__ __forceinline__ static std::uint32_t along_k(std::uint32_t address, int mma_k) {
+    return address ^ mma_k * 32;
+  }
 
-  template <int Blocks, int N, class Weights>
-  __device__ __forceinline__ static void multiply_slice(std::uint32_t tokens, Sums<Shape>& sums, Weights weights) {
+  template <int MTiles, int N, class Weights>
+  __device__ __forceinline__ static void multiply_k_tile(std::uint32_t tokens, Accumulators<Shape>& acc,
+                                                         Weights weights) {
     // Unrolled, the largest tile has so few registers to spare that ptxas moves its sums about.
-    constexpr int kUnrolled = Blocks * N > 192 ? 1 : 4;
+    constexpr int kUnrolled = MTiles * N > 192 ? 1 : 4;
 #pragma unroll kUnrolled
-    for (int k = 0; k < 4; ++k) {
-      uint4 a[Blocks];
+    for (int mma_k = 0; mma_k < 4; ++mma_k) {
+      uint4 a[MTiles];
 #pragma unroll
-      for (int block = 0; block < Blocks; ++block) a[block] = weights(block, k);
+      for (int m_tile = 0; m_tile < MTiles; ++m_tile) a[m_tile] = weights(m_tile, mma_k);
 #pragma unroll
       for (int row = 0; row < N; row += 16) {
-        const uint4 b = ptx::load_matrices(along_k(tokens, k) + row * kSliceRowBytes);
+        const uint4 b = arch::load_matrices(along_k(tokens, mma_k) + row * kSmemRowBytes);
 #pragma unroll
-        for (int block = 0; block < Blocks; ++block) {
-          ptx::mma<Type>(&sums.values[block][row / 2], a[block], {b.x, b.y});
-          ptx::mma<Type>(&sums.values[block][row / 2 + 4], a[block], {b.z, b.w});
+        for (int m_tile = 0; m_tile < MTiles; ++m_tile) {
+          arch::mma<Type>(&acc.values[m_tile][row / 2], a[m_tile], {b.x, b.y});
+          arch::mma<Type>(&acc.values[m_tile][row / 2 + 4], a[m_tile], {b.z, b.w});
         }
       }
     }

@@ -9,96 +9,99 @@
 namespace moiety::cuda {
 
 template <class Shape, DType Type>
-class WgmmaSteps {
+class MainloopSm90 {
  public:
   static constexpr int kWarpsTogether = 4;
 
-  template <int Blocks>
-  __device__ __forceinline__ static void run_tiles(const TileSteps& steps, Stages<Shape>& stages, Sums<Shape>& sums) {
+  template <int MTiles>
+  __device__ __forceinline__ static void run_16bit(const MainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                   Accumulators<Shape>& acc) {
     with_width<Shape::kTileRows, Shape::kWidthStep>(
-        steps.rows, [&](auto width) __attribute__((always_inline)) {
-          run_tiles_of_width<Blocks, width.value>(steps, stages, sums);
+        args.rows, [&](auto width) __attribute__((always_inline)) {
+          run_16bit_of_width<MTiles, width.value>(args, pipeline, acc);
         });
   }
 
-  __device__ __forceinline__ static void run_fp8(const Product& product, const Work& work, const QuantizedSteps& steps,
-                                                 Stages<Shape>& stages, Sums<Shape>& sums) {
+  __device__ __forceinline__ static void run_fp8(const GemmParams& gemm, const Work& work,
+                                                 const QuantizedMainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                 Accumulators<Shape>& acc) {
     with_width<Shape::kTileRows, kCoarseWidthStep>(
-        steps.rows, [&](auto width) __attribute__((always_inline)) {
-          run_fp8_steps<Shape, width.value>(product, work, steps, stages, sums);
+        args.rows, [&](auto width) __attribute__((always_inline)) {
+          run_fp8_mainloop<Shape, width.value>(gemm, work, args, pipeline, acc);
         });
   }
 
-  __device__ __forceinline__ static void begin_step() { ptx::fence_async_proxy(); }
+  __device__ __forceinline__ static void begin_stage() { arch::fence_async_proxy(); }
 
   /// wgmma reads its registers until it has finished, so a group decodes while another one multiplies.
-  __device__ __forceinline__ static void multiply_batch(const SliceFragments (&fragments)[Shape::kBatchRecords],
-                                                        std::uint32_t tokens, const QuantizedSteps& steps,
-                                                        Sums<Shape>& sums) {
-    constexpr bool kOneBlock = Shape::kBlocks == 1;
-    const std::uint64_t first = ptx::descriptor(tokens);
-    pin<Shape::kBlocks, Shape::kTileRows>(sums);
+  __device__ __forceinline__ static void multiply_fragments(
+      const WeightFragments (&fragments)[Shape::kPackedTilesAtOnce], std::uint32_t tokens,
+      const QuantizedMainloopArgs& args, Accumulators<Shape>& acc) {
+    constexpr bool kOneMTile = Shape::kMTiles == 1;
+    const std::uint64_t first = arch::descriptor(tokens);
+    pin<Shape::kMTiles, Shape::kTileRows>(acc);
     with_width<Shape::kTileRows, kCoarseWidthStep>(
-        steps.rows, [&](auto width) __attribute__((always_inline)) {
-          ptx::wgmma_fence();
+        args.rows, [&](auto width) __attribute__((always_inline)) {
+          arch::wgmma_fence();
 #pragma unroll
-          for (int i = 0; i < 4 * Shape::kBatchRecords; ++i) {
-            const int record = kOneBlock ? i / 4 : i % 2;
-            const int k = kOneBlock ? i % 4 : i / 2;
-            const int offset = ptx::descriptor_offset(0, k) - (kOneBlock ? record * (steps.token_pitch >> 4) : 0);
-            ptx::Wgmma<width.value>::template run<Type>(sums.values[kOneBlock ? 0 : record], fragments[record][k],
-                                                        first + offset, true);
+          for (int i = 0; i < 4 * Shape::kPackedTilesAtOnce; ++i) {
+            const int packed_tile = kOneMTile ? i / 4 : i % 2;
+            const int mma_k = kOneMTile ? i % 4 : i / 2;
+            const int offset =
+                arch::descriptor_offset(0, mma_k) - (kOneMTile ? packed_tile * (args.token_pitch >> 4) : 0);
+            arch::Wgmma<width.value>::template run<Type>(acc.values[kOneMTile ? 0 : packed_tile],
+                                                         fragments[packed_tile][mma_k], first + offset, true);
           }
-          ptx::wgmma_commit();
-          ptx::wgmma_wait<0>();
+          arch::wgmma_commit();
+          arch::wgmma_wait<0>();
         });
-    pin<Shape::kBlocks, Shape::kTileRows>(sums);
+    pin<Shape::kMTiles, Shape::kTileRows>(acc);
   }
 
  private:
   static constexpr int kCoarseWidthStep = 16;  // finer would only add code: each format has its own copy
 
-  template <int Blocks, int N>
-  __device__ __forceinline__ static void pin(Sums<Shape>& sums) {
+  template <int MTiles, int N>
+  __device__ __forceinline__ static void pin(Accumulators<Shape>& acc) {
 #pragma unroll
-    for (int block = 0; block < Blocks; ++block) ptx::pin<N / 2>(sums.values[block]);
+    for (int m_tile = 0; m_tile < MTiles; ++m_tile) arch::pin<N / 2>(acc.values[m_tile]);
   }
 
-  template <int Blocks, int N>
-  __device__ __forceinline__ static void run_tiles_of_width(const TileSteps& steps, Stages<Shape>& stages,
-                                                            Sums<Shape>& sums) {
+  template <int MTiles, int N>
+  __device__ __forceinline__ static void run_16bit_of_width(const MainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                            Accumulators<Shape>& acc) {
     // A narrow step is soon multiplied, and its stage is better given back at once. A wide one overlaps the next.
     constexpr int kPending = Shape::kTileRows > 32 ? 1 : 0;
-    ptx::Barrier* held = nullptr;
-    pin<Blocks, N>(sums);
-    stages.for_each_step(
-        steps.run, [&](int first, int slices) __attribute__((always_inline)) {
-          std::uint64_t weights = ptx::descriptor(stages.weights() + steps.weight_offset);
+    arch::Barrier* held = nullptr;
+    pin<MTiles, N>(acc);
+    pipeline.for_each_stage(
+        args.range, [&](int first, int k_tiles) __attribute__((always_inline)) {
+          std::uint64_t weights = arch::descriptor(pipeline.weights() + args.weight_offset);
           std::uint64_t tokens =
-              ptx::descriptor(stages.tokens(0, steps.token_pitch) + steps.first_row * kSliceRowBytes);
-          stages.wait_until_full();
-          ptx::fence_async_proxy();
-          for_each_slice(
-              slices, [&](int slice) __attribute__((always_inline)) {
-                ptx::wgmma_fence();
+              arch::descriptor(pipeline.tokens(0, args.token_pitch) + args.first_row * kSmemRowBytes);
+          pipeline.wait_until_full();
+          arch::fence_async_proxy();
+          for_each_k_tile(
+              k_tiles, [&](int k_tile) __attribute__((always_inline)) {
+                arch::wgmma_fence();
 #pragma unroll
-                for (int i = 0; i < 4 * Blocks; ++i) {
-                  const int k = i / Blocks;
-                  ptx::Wgmma<N>::template run<Type>(
-                      sums.values[i % Blocks], weights + ptx::descriptor_offset(i % Blocks * 64, k),
-                      tokens + ptx::descriptor_offset(0, k), k > 0 || first + slice > 0 || steps.continues_sums);
+                for (int i = 0; i < 4 * MTiles; ++i) {
+                  const int mma_k = i / MTiles;
+                  arch::Wgmma<N>::template run<Type>(
+                      acc.values[i % MTiles], weights + arch::descriptor_offset(i % MTiles * 64, mma_k),
+                      tokens + arch::descriptor_offset(0, mma_k), mma_k > 0 || first + k_tile > 0 || args.accumulates);
                 }
-                ptx::wgmma_commit();
-                weights += steps.weight_pitch / 16;
-                tokens -= steps.token_pitch / 16;
+                arch::wgmma_commit();
+                weights += args.weight_pitch / 16;
+                tokens -= args.token_pitch / 16;
               });
-          ptx::wgmma_wait<kPending>();
+          arch::wgmma_wait<kPending>();
           if (kPending > 0 && first > 0 && lane_index() == 0) held->arrive();
-          held = &stages.empty();
+          held = &pipeline.empty();
           if (kPending == 0 && lane_index() == 0) held->arrive();
         });
-    ptx::wgmma_wait<0>();
-    pin<Blocks, N>(sums);
+    arch::wgmma_wait<0>();
+    pin<MTiles, N>(acc);
     if (kPending > 0 && lane_index() == 0) held->arrive();
   }
 };

@@ -11,95 +11,97 @@ namespace moiety::cuda {
 
 /// Where the scales of one half of a thread's rows begin.
 template <class Shape>
-__device__ __forceinline__ const float* first_scale(const Product& product, const Work& work, int warp, int half) {
-  const SliceScales& table = product.scales[product.paired ? half : 0];
-  const unsigned feature = min(Sums<Shape>::feature_of(product, work.first_group, warp, 0, half), product.features - 1);
-  return table.values + (std::int64_t{work.expert} * table.blocks + feature / table.block_rows) * table.columns;
+__device__ __forceinline__ const float* first_scale(const GemmParams& gemm, const Work& work, int warp, int half) {
+  const Fp8ScaleTable& table = gemm.scales[gemm.paired ? half : 0];
+  const unsigned feature =
+      min(Accumulators<Shape>::feature_of(gemm, work.first_warpgroup, warp, 0, half), gemm.features - 1);
+  return table.values + (std::int64_t{work.expert} * table.rows + feature / table.features_per_row) * table.columns;
 }
 
 /// Left alone, two groups share the tensor cores evenly, finish together, and leave them idle while both add.
 template <class Shape>
-class Turns {
+class PingPong {
  public:
-  __device__ __forceinline__ Turns(const Work& work, int warp)
-      : taken_(Shape::kTileRows > 32 && first_lane(work.groups) == 2), group_(warp / 4) {
-    if (group_ == 1) pass(false);
+  __device__ __forceinline__ PingPong(const Work& work, int warp)
+      : taken_(Shape::kTileRows > 32 && first_lane(work.warpgroups) == 2), warpgroup_(warp / 4) {
+    if (warpgroup_ == 1) pass(false);
   }
   __device__ __forceinline__ void wait() const {
-    if (taken_) ptx::sync_threads(kFirstBarrier + group_, kThreads);
+    if (taken_) arch::sync_threads(kFirstBarrier + warpgroup_, kThreads);
   }
   __device__ __forceinline__ void pass(bool last) const {
-    if (taken_ && !(last && group_ == 1)) ptx::arrive_at(kFirstBarrier + 1 - group_, kThreads);
+    if (taken_ && !(last && warpgroup_ == 1)) arch::arrive_at(kFirstBarrier + 1 - warpgroup_, kThreads);
   }
 
  private:
-  static constexpr int kFirstBarrier = 1 + Shape::kGroups;  // after those of RowWriter
+  static constexpr int kFirstBarrier = 1 + Shape::kWarpgroups;  // after those of RowWriter
   static constexpr int kThreads = 256;
   const bool taken_;
-  const int group_;
+  const int warpgroup_;
 };
 
-/// Leaves the base product in `sums`, with the scales of weights and tokens applied.
+/// Leaves the base product in `acc`, with the scales of weights and tokens applied.
 template <class Shape, int N>
-__device__ __forceinline__ void run_fp8_steps(const Product& product, const Work& work, const QuantizedSteps& steps,
-                                              Stages<Shape>& stages, Sums<Shape>& sums) {
-  static_assert(Shape::kBlocks == 1, "two blocks leave no registers for the partial sums");
-  constexpr int kSums = N / 2;
+__device__ __forceinline__ void run_fp8_mainloop(const GemmParams& gemm, const Work& work,
+                                                 const QuantizedMainloopArgs& args, Pipeline<Shape>& pipeline,
+                                                 Accumulators<Shape>& acc) {
+  static_assert(Shape::kMTiles == 1, "two blocks leave no registers for the partial sums");
+  constexpr int kValues = N / 2;
   const float* scales[2];
   int last_column[2];
   float next_scales[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    scales[half] = first_scale<Shape>(product, work, steps.warp, half);
-    last_column[half] = product.scales[product.paired ? half : 0].columns - 1;
+    scales[half] = first_scale<Shape>(gemm, work, args.warp, half);
+    last_column[half] = gemm.scales[gemm.paired ? half : 0].columns - 1;
     next_scales[half] = __ldg(scales[half]);
   }
-  const float* token_scales = product.operand.scale_of_row + work.first_row;
-  const int weight_pitch = first_lane(work.groups) * Shape::kGroupSliceBytes;
-  const Turns<Shape> turns(work, steps.warp);
-  auto& totals = sums.values[0];
-  float partial[kSums];
+  const float* token_scales = gemm.transformed.scale_of_row + work.first_row;
+  const int weight_pitch = first_lane(work.warpgroups) * Shape::kWarpgroupTileBytes;
+  const PingPong<Shape> ping_pong(work, args.warp);
+  auto& totals = acc.values[0];
+  float partial[kValues];
 #pragma unroll
-  for (int i = 0; i < kSums; ++i) totals[i] = partial[i] = 0;
+  for (int i = 0; i < kValues; ++i) totals[i] = partial[i] = 0;
 
-  stages.for_each_step(
-      steps.run, [&](int first, int slices) __attribute__((always_inline)) {
-        std::uint64_t weights = ptx::descriptor(stages.weights() + steps.warp / 4 * Shape::kGroupSliceBytes);
-        std::uint64_t tokens = ptx::descriptor(stages.tokens(0, steps.token_pitch));
-        stages.wait_until_full();
-        ptx::fence_async_proxy();
-        for_each_slice(
-            slices, [&](int slice) __attribute__((always_inline)) {
-              turns.wait();
-              ptx::pin<kSums>(partial);
-              ptx::wgmma_fence();
+  pipeline.for_each_stage(
+      args.range, [&](int first, int k_tiles) __attribute__((always_inline)) {
+        std::uint64_t weights = arch::descriptor(pipeline.weights() + args.warp / 4 * Shape::kWarpgroupTileBytes);
+        std::uint64_t tokens = arch::descriptor(pipeline.tokens(0, args.token_pitch));
+        pipeline.wait_until_full();
+        arch::fence_async_proxy();
+        for_each_k_tile(
+            k_tiles, [&](int k_tile) __attribute__((always_inline)) {
+              ping_pong.wait();
+              arch::pin<kValues>(partial);
+              arch::wgmma_fence();
 #pragma unroll
-              for (int k = 0; k < 4; ++k) {
-                const int offset = ptx::descriptor_offset(0, k);
-                ptx::Wgmma<N>::run_e4m3(partial, weights + offset, tokens + offset, k > 0);
+              for (int mma_k = 0; mma_k < 4; ++mma_k) {
+                const int offset = arch::descriptor_offset(0, mma_k);
+                arch::Wgmma<N>::run_e4m3(partial, weights + offset, tokens + offset, mma_k > 0);
               }
-              ptx::wgmma_commit();
-              turns.pass(first + slice + 1 == steps.run.slices);
+              arch::wgmma_commit();
+              ping_pong.pass(first + k_tile + 1 == args.range.k_tiles);
               weights += weight_pitch / 16;
-              tokens -= steps.token_pitch / 16;
+              tokens -= args.token_pitch / 16;
               const float these[2] = {next_scales[0], next_scales[1]};
 #pragma unroll
               for (int half = 0; half < 2; ++half) {
-                next_scales[half] = __ldg(scales[half] + min(first + slice + 1, last_column[half]));
+                next_scales[half] = __ldg(scales[half] + min(first + k_tile + 1, last_column[half]));
               }
               // Not sooner: the kernel that writes these may run until the first tokens have come.
-              if (first + slice == 0 && lane_index() * 16 < steps.rows)
+              if (first + k_tile == 0 && lane_index() * 16 < args.rows)
                 prefetch_to_l1(token_scales + lane_index() * 16);
-              ptx::wgmma_wait<0>();
-              ptx::pin<kSums>(partial);
-              if (slice + 1 == slices && lane_index() == 0) stages.empty().arrive();
+              arch::wgmma_wait<0>();
+              arch::pin<kValues>(partial);
+              if (k_tile + 1 == k_tiles && lane_index() == 0) pipeline.empty().arrive();
 #pragma unroll
-              for (int i = 0; i < kSums; ++i) totals[i] = fmaf(partial[i], these[i / 2 % 2], totals[i]);
+              for (int i = 0; i < kValues; ++i) totals[i] = fmaf(partial[i], these[i / 2 % 2], totals[i]);
             });
       });
 
 #pragma unroll
-  for (int i = 0; i < kSums / 2; ++i) {
+  for (int i = 0; i < kValues / 2; ++i) {
     const float scale = (token_scales + lane_index() % 4 * 2)[i / 2 * 8 + i % 2];
     totals[i / 2 * 4 + i % 2] *= scale;
     totals[i / 2 * 4 + i % 2 + 2] *= scale;
@@ -108,11 +110,11 @@ __device__ __forceinline__ void run_fp8_steps(const Product& product, const Work
 
 /// Memory has the time to bring a work's scales while its first weights come.
 template <class Shape>
-__device__ __forceinline__ void prefetch_scales(const Product& product, const Work& work) {
+__device__ __forceinline__ void prefetch_scales(const GemmParams& gemm, const Work& work) {
   constexpr int kSectorValues = 8;
   const int half = lane_index() % 2;
-  const int columns = product.scales[product.paired ? half : 0].columns;
-  const float* first = first_scale<Shape>(product, work, 0, half);
+  const int columns = gemm.scales[gemm.paired ? half : 0].columns;
+  const float* first = first_scale<Shape>(gemm, work, 0, half);
   for (int at = lane_index() / 2 * kSectorValues; at < columns; at += kWarpSize / 2 * kSectorValues) {
     prefetch_to_l1(first + at);
   }

@@ -6,39 +6,39 @@ namespace moiety::cuda {
 
 /// Where the records of a work lie. Blocks past the last read the last again: their sums are not stored.
 template <class Shape>
-class RecordSource {
+class PackedTileSource {
  public:
-  __device__ __forceinline__ RecordSource(const Records& records, const Work& work)
-      : blocks_(work.groups * Shape::kBlocks),
-        record_bytes_(records.bytes),
-        block_bytes_(records.slices * records.bytes),
-        step_bytes_(work.base.step_slices * records.bytes),
-        last_block_(records.blocks - 1 - work.first_group * Shape::kBlocks),
-        two_orders_(records.two_orders),
-        first_(records.data +
-               (std::int64_t{work.expert} * records.blocks + work.first_group * Shape::kBlocks) * block_bytes_) {}
+  __device__ __forceinline__ PackedTileSource(const PackedTiles& packed, const Work& work)
+      : m_tiles_(work.warpgroups * Shape::kMTiles),
+        packed_bytes_(packed.bytes),
+        m_tile_bytes_(packed.k_tiles * packed.bytes),
+        stage_bytes_(work.base.stage_k_tiles * packed.bytes),
+        last_m_tile_(packed.m_tiles - 1 - work.first_warpgroup * Shape::kMTiles),
+        two_orders_(packed.two_orders),
+        first_(packed.data +
+               (std::int64_t{work.expert} * packed.m_tiles + work.first_warpgroup * Shape::kMTiles) * m_tile_bytes_) {}
 
   /// Calls copy(offset in the stage, source, bytes) for each contiguous piece of a step.
   template <class Copy>
-  __device__ __forceinline__ void for_each_piece(int first_slice, int slices, Copy copy) const {
-    const auto for_each_block = [&](int to, int from, int bytes) {
+  __device__ __forceinline__ void for_each_piece(int first_k_tile, int k_tiles, Copy copy) const {
+    const auto for_each_m_tile = [&](int to, int from, int bytes) {
 #pragma unroll 1
-      for (int block = 0; block < blocks_; ++block) {
-        copy(block * step_bytes_ + to, first_ + min(block, last_block_) * block_bytes_ + from, bytes);
+      for (int m_tile = 0; m_tile < m_tiles_; ++m_tile) {
+        copy(m_tile * stage_bytes_ + to, first_ + min(m_tile, last_m_tile_) * m_tile_bytes_ + from, bytes);
       }
     };
-    if (!two_orders_) return for_each_block(0, first_slice * record_bytes_, slices * record_bytes_);
-    for_each_slice(slices, [&](int slice) {
-      for_each_block(slice * record_bytes_, (first_slice + slice) / 2 * record_bytes_, record_bytes_);
+    if (!two_orders_) return for_each_m_tile(0, first_k_tile * packed_bytes_, k_tiles * packed_bytes_);
+    for_each_k_tile(k_tiles, [&](int k_tile) {
+      for_each_m_tile(k_tile * packed_bytes_, (first_k_tile + k_tile) / 2 * packed_bytes_, packed_bytes_);
     });
   }
 
  private:
-  const int blocks_;
-  const int record_bytes_;
-  const int block_bytes_;
-  const int step_bytes_;
-  const int last_block_;
+  const int m_tiles_;
+  const int packed_bytes_;
+  const int m_tile_bytes_;
+  const int stage_bytes_;
+  const int last_m_tile_;
   const bool two_orders_;
   const std::uint8_t* const first_;
 };

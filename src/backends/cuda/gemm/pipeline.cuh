@@ -8,25 +8,25 @@ namespace moiety::cuda {
 
 /// An operand tile has rows of 128 bytes along K, whose 16-byte chunks are permuted against bank conflicts.
 __device__ __forceinline__ std::uint32_t swizzled(int row, int chunk) {
-  return row * kSliceRowBytes + (chunk ^ (row & 7)) * 16;
+  return row * kSmemRowBytes + (chunk ^ (row & 7)) * 16;
 }
 
 /// One warp's place in the ring. A stage holds the operands of one step: slices of weights from its start
 /// upwards, and slices of tokens from its end downwards. So each kind of step divides it in its own way.
 template <class Shape>
-class Stages {
+class Pipeline {
  public:
-  __device__ __forceinline__ Stages(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
+  __device__ __forceinline__ Pipeline(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
       : sizes_(sizes), barriers_(barriers), memory_(memory) {}
 
-  __device__ __forceinline__ std::uint8_t* records() const { return memory_ + index_ * sizes_.bytes; }
-  __device__ __forceinline__ std::uint32_t weights() const { return ptx::shared_address(records()); }
-  __device__ __forceinline__ std::uint32_t tokens(int slice, int pitch) const {
-    return weights() + sizes_.bytes - (slice + 1) * pitch;
+  __device__ __forceinline__ std::uint8_t* data() const { return memory_ + index_ * sizes_.bytes; }
+  __device__ __forceinline__ std::uint32_t weights() const { return arch::shared_address(data()); }
+  __device__ __forceinline__ std::uint32_t tokens(int k_tile, int pitch) const {
+    return weights() + sizes_.bytes - (k_tile + 1) * pitch;
   }
 
-  __device__ __forceinline__ ptx::Barrier& full() const { return barriers_.full[index_]; }
-  __device__ __forceinline__ ptx::Barrier& empty() const { return barriers_.empty[index_]; }
+  __device__ __forceinline__ arch::Barrier& full() const { return barriers_.full[index_]; }
+  __device__ __forceinline__ arch::Barrier& empty() const { return barriers_.empty[index_]; }
   __device__ __forceinline__ void wait_until_full() const { full().wait(parity_); }
   __device__ __forceinline__ void wait_until_empty() const { empty().wait(parity_ ^ 1); }
 
@@ -38,22 +38,22 @@ class Stages {
   }
 
   /// Calls step(its first slice, its slices) for each step of `run`, each on the next stage.
-  template <class Step>
-  __device__ __forceinline__ void for_each_step(Run run, Step step) {
-    __builtin_assume(run.slices > 0);
+  template <class Visit>
+  __device__ __forceinline__ void for_each_stage(KRange range, Visit visit) {
+    __builtin_assume(range.k_tiles > 0);
 #pragma unroll 1
-    for (int first = 0; first < run.slices; first += run.step_slices, advance()) {
-      step(first, min(run.slices - first, run.step_slices));
+    for (int first = 0; first < range.k_tiles; first += range.stage_k_tiles, advance()) {
+      visit(first, min(range.k_tiles - first, range.stage_k_tiles));
     }
   }
 
-  /// The same for a warp that reads the stages, and has finished with each when `step(its slices)` returns.
-  template <class Step>
-  __device__ __forceinline__ void consume(Run run, Step step) {
-    for_each_step(
-        run, [&](int /*first*/, int slices) __attribute__((always_inline)) {
+  /// The same for a warp that reads the stages, and has finished with each when `visit(its k_tiles)` returns.
+  template <class Visit>
+  __device__ __forceinline__ void consume(KRange range, Visit visit) {
+    for_each_stage(
+        range, [&](int /*first*/, int k_tiles) __attribute__((always_inline)) {
           wait_until_full();
-          step(slices);
+          visit(k_tiles);
           empty().arrive_as_warp();
         });
   }
@@ -67,10 +67,10 @@ class Stages {
 };
 
 template <int Stride = 1, class Visit>
-__device__ __forceinline__ void for_each_slice(int slices, Visit visit) {
-  __builtin_assume(slices > 0);
+__device__ __forceinline__ void for_each_k_tile(int k_tiles, Visit visit) {
+  __builtin_assume(k_tiles > 0);
 #pragma unroll 1
-  for (int slice = 0; slice < slices; slice += Stride) visit(slice);
+  for (int k_tile = 0; k_tile < k_tiles; k_tile += Stride) visit(k_tile);
 }
 
 /// Eight threads copy a row of an operand tile, 16 bytes each.
@@ -86,28 +86,28 @@ struct CopyLanes {
 
   /// Where this thread writes in a tile, `rows` below its first row. `rows` is a multiple of kRowsAtOnce.
   __device__ __forceinline__ std::uint32_t place(int rows) const {
-    return swizzled(first_row + rows % 8, chunk) + rows / 8 * 8 * kSliceRowBytes;
+    return swizzled(first_row + rows % 8, chunk) + rows / 8 * 8 * kSmemRowBytes;
   }
   /// How much of this thread's chunk lies within the `elements` that remain of a row.
   __device__ __forceinline__ int bytes_of(int elements) const { return min(max(elements - chunk * 8, 0), 8) * 2; }
 
   /// Calls visit(slice, a function like ptx::copy16) for slices of rows that have `elements` left.
   template <int AtOnce = 1, class Visit>
-  __device__ __forceinline__ void copy_slices(int slices, int elements, Visit visit) const {
-    const auto copy_whole = [](std::uint32_t to, const void* from, bool wanted) { ptx::copy16(to, from, wanted); };
-    if (AtOnce > 1 && slices % AtOnce == 0 && elements >= slices * kSliceDepth) {
-      return for_each_slice<AtOnce>(slices, [&](int first) {
+  __device__ __forceinline__ void copy_k_tiles(int k_tiles, int elements, Visit visit) const {
+    const auto copy_whole = [](std::uint32_t to, const void* from, bool wanted) { arch::copy16(to, from, wanted); };
+    if (AtOnce > 1 && k_tiles % AtOnce == 0 && elements >= k_tiles * kTileK) {
+      return for_each_k_tile<AtOnce>(k_tiles, [&](int first) {
 #pragma unroll
         for (int i = 0; i < AtOnce; ++i) visit(first + i, copy_whole);
       });
     }
-    for_each_slice(slices, [&](int slice) {
-      const int left = elements - slice * kSliceDepth;
-      if (left >= kSliceDepth) {
-        visit(slice, copy_whole);
+    for_each_k_tile(k_tiles, [&](int k_tile) {
+      const int left = elements - k_tile * kTileK;
+      if (left >= kTileK) {
+        visit(k_tile, copy_whole);
       } else {
-        visit(slice, [bytes = bytes_of(left)](std::uint32_t to, const void* from, bool wanted) {
-          ptx::copy_first(to, from, wanted ? bytes : 0);
+        visit(k_tile, [bytes = bytes_of(left)](std::uint32_t to, const void* from, bool wanted) {
+          arch::copy_first(to, from, wanted ? bytes : 0);
         });
       }
     });

@@ -5,11 +5,11 @@
 namespace moiety::cuda {
 
 /// A strip with its addresses worked out.
-struct alignas(16) StripSource {
+struct alignas(16) RankChunkSource {
   const char* matrices[2];  // B's sixteen columns for each matrix, or null; for a shrink, A's sixteen rows first
   int pitch;                // bytes
   float scale;
-  std::int16_t block;  // of Product::shrunk
+  std::int16_t plane;  // of Product::shrunk
   std::int16_t ranks;  // 16, or fewer in an adapter's last strip
   std::int16_t low;
   std::int16_t high;
@@ -17,17 +17,18 @@ struct alignas(16) StripSource {
 
 /// `factors` are those of the first matrix that the strip serves.
 template <bool ForShrink>
-__device__ __forceinline__ StripSource source_of(const Job& job, const Product& product, int expert, Strip strip,
-                                                 const Factors factors) {
+__device__ __forceinline__ RankChunkSource source_of(const ExpertsParams& params, const GemmParams& gemm, int expert,
+                                                     RankChunk rank_chunk, const Factors factors) {
   constexpr int kElementBytes = 2;
-  const bool second = strip.matrices == 2;
-  const int first_rank = strip.block * kStripRanks;
-  StripSource source{
+  const bool second = rank_chunk.matrices == 2;
+  const int first_rank = rank_chunk.index * kChunkRanks;
+  RankChunkSource source{
       .scale = factors.scale,
-      .block = static_cast<std::int16_t>(strip.block + (second ? product.strips_per_row / 2 : 0)),
-      .ranks = static_cast<std::int16_t>(min(job.slots.rank_of(strip.slot, factors.rank) - first_rank, kStripRanks)),
-      .low = strip.low,
-      .high = strip.high};
+      .plane = static_cast<std::int16_t>(rank_chunk.index + (second ? gemm.rank_chunks_per_row / 2 : 0)),
+      .ranks =
+          static_cast<std::int16_t>(min(params.slots.rank_of(rank_chunk.slot, factors.rank) - first_rank, kChunkRanks)),
+      .low = rank_chunk.low,
+      .high = rank_chunk.high};
   const auto at = [&](const void* base, std::int64_t expert_stride, std::int64_t offset) {
     return static_cast<const char*>(base) + (expert * expert_stride + offset) * kElementBytes;
   };
@@ -38,8 +39,8 @@ __device__ __forceinline__ StripSource source_of(const Job& job, const Product& 
     const char* b = at(factors.b, factors.b_expert_stride, first_rank);
     source.matrices[0] = second ? nullptr : b;
     source.matrices[1] = second ? b : nullptr;
-    if (strip.matrices == 3) {
-      const Factors& other = product.factors[1][strip.slot];
+    if (rank_chunk.matrices == 3) {
+      const Factors& other = gemm.factors[1][rank_chunk.slot];
       source.matrices[1] = at(other.b, other.b_expert_stride, first_rank);
     }
     source.pitch = factors.b_row_stride * kElementBytes;

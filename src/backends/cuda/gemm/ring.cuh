@@ -21,8 +21,8 @@ struct Cursor {
 
 template <int Size>
 struct RingBarriers {
-  ptx::Barrier full[Size];
-  ptx::Barrier empty[Size];
+  arch::Barrier full[Size];
+  arch::Barrier empty[Size];
 
   __device__ void init(int writers, int readers) {
     for (int i = lane_index(); i < Size; i += kWarpSize) {

@@ -68,20 +68,20 @@ __device__ __forceinline__ float add_products(float sum, const Octet& a, const O
 // A lane's share of a product of packed 16-bit rows, with many loads in flight.
 template <DType kType>
 __device__ __forceinline__ float lane_dot(const uint4* a, const uint4* b, int octets) {
-  constexpr int kDepth = 4;
+  constexpr int kInFlight = 4;
   float sum = 0;
 #pragma unroll 1
-  for (int first = lane_index(); first < octets; first += kDepth * kWarpSize) {
-    uint4 a_bits[kDepth];
-    uint4 b_bits[kDepth];
+  for (int first = lane_index(); first < octets; first += kInFlight * kWarpSize) {
+    uint4 a_bits[kInFlight];
+    uint4 b_bits[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       const int at = first + i * kWarpSize;
       a_bits[i] = at < octets ? a[at] : uint4{};
       b_bits[i] = at < octets ? b[at] : uint4{};
     }
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) sum = add_products(sum, widened<kType>(a_bits[i]), widened<kType>(b_bits[i]));
+    for (int i = 0; i < kInFlight; ++i) sum = add_products(sum, widened<kType>(a_bits[i]), widened<kType>(b_bits[i]));
   }
   return sum;
 }

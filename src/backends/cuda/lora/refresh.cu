@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kChunkColumns = 8;
 // A longer batch uses most experts anyway, and every block would have to read its routing.
-constexpr int kMostSiftedPairs = 4096;
+constexpr int kMaxSiftedPairs = 4096;
 
 struct UsedExperts {
   unsigned bits[kMaxExperts / kWarpSize];
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) refresh_kernel(const __grid_constant
 void refresh_on_gpu(const Refresh& refresh, Device device, Stream stream) {
   const cuda::DeviceGuard guard(device.index);
   const int blocks = ceil_div(8 * cuda::device_info(device.index).sms, refresh.count);
-  const bool sifts = refresh.expert_ids && refresh.expert_ids.rows * refresh.top_k <= cuda::kMostSiftedPairs;
+  const bool sifts = refresh.expert_ids && refresh.expert_ids.rows * refresh.top_k <= cuda::kMaxSiftedPairs;
   cuda::launch(cuda::refresh_kernel, {dim3(blocks, refresh.count), cuda::kThreads}, stream, refresh, sifts);
 }
 

@@ -9,7 +9,7 @@
 
 namespace moiety::cuda {
 
-enum BankIndex { kRouted, kShared, kBanks };
+enum ExpertSetIndex { kRouted, kShared, kExpertSets };
 enum Phase { kUpPhase, kDownPhase, kPhases };
 /// Whether the tokens are spread over the experts, or crowd on a few. The host does not see the routes, so it sizes the
 /// tickets for both, and the scheduler picks by the plan's count of tiles.
@@ -21,24 +21,24 @@ MOIETY_HOST_DEVICE Value of_phase(const Value (&values)[kPhases], int phase) {
   return phase == kUpPhase ? values[kUpPhase] : values[kDownPhase];
 }
 
-inline constexpr int kSliceDepth = 64;  // of K, in an operand tile. A step of the pipeline has one slice or a few
-inline constexpr int kFp8SliceDepth = 2 * kSliceDepth;  // where both operands are FP8
-inline constexpr int kStripRanks = 16;
-inline constexpr int kStripsPerSlice = kSliceDepth / kStripRanks;
-inline constexpr int kSliceRowBytes = kSliceDepth * 2;
-inline constexpr int kStripSliceBytes = kStripRanks * kSliceRowBytes;  // of A
-inline constexpr int kMaxStripsPerShrink = 8;
-inline constexpr int kMostTileRows = 144;
-inline constexpr int kMostScatteredRows = 32;  // of a tile shape; see Scatter
-inline constexpr int kMostStepSlices = 8;      // more would delay the first multiply
+inline constexpr int kTileK = 64;             // of K, in an operand tile. A step of the pipeline has one slice or a few
+inline constexpr int kFp8TileK = 2 * kTileK;  // where both operands are FP8
+inline constexpr int kChunkRanks = 16;
+inline constexpr int kRankChunksPerKTile = kTileK / kChunkRanks;
+inline constexpr int kSmemRowBytes = kTileK * 2;
+inline constexpr int kChunkTileBytes = kChunkRanks * kSmemRowBytes;  // of A
+inline constexpr int kMaxRankChunksPerShrink = 8;
+inline constexpr int kMaxTileRows = 144;
+inline constexpr int kMaxScatteredRows = 32;  // of a tile shape; see Scatter
+inline constexpr int kMaxStageKTiles = 8;     // more would delay the first multiply
 inline constexpr int kMaxStages = 12;
 inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
 
 /// Sixteen ranks of one adapter, for rows [low, high) of a tile. Adapters of any rank are made of these.
-struct alignas(8) Strip {
+struct alignas(8) RankChunk {
   std::int16_t slot;
   std::uint8_t matrices;  // bit i: it adds to the product's matrix i
-  std::uint8_t block;     // which sixteen ranks
+  std::uint8_t index;     // which sixteen ranks
   std::int16_t low;
   std::int16_t high;
 };
@@ -50,19 +50,19 @@ struct alignas(16) Tile {
   int rows;
   int first_sibling;  // the tiles of one expert are neighbours
   int siblings;
-  int strips[kPhases];
+  int rank_chunks[kPhases];
   std::int16_t shrink_size_log2[kPhases];
 
-  MOIETY_HOST_DEVICE int strips_per_shrink(int phase) const { return 1 << of_phase(shrink_size_log2, phase); }
+  MOIETY_HOST_DEVICE int rank_chunks_per_shrink(int phase) const { return 1 << of_phase(shrink_size_log2, phase); }
   MOIETY_HOST_DEVICE int shrinks(int phase) const {
-    return (of_phase(strips, phase) + strips_per_shrink(phase) - 1) >> of_phase(shrink_size_log2, phase);
+    return (of_phase(rank_chunks, phase) + rank_chunks_per_shrink(phase) - 1) >> of_phase(shrink_size_log2, phase);
   }
 };
 
 /// The strips of a tile that one ticket shrinks.
 struct alignas(8) Shrink {
   int tile;
-  int first_strip;
+  int first_rank_chunk;
 };
 
 /// Counts a tile's finished tickets.
@@ -73,7 +73,7 @@ struct alignas(16) Progress {
 
 /// What one block of the plan found for its run of experts. Blocks write to separate parts of the lists.
 struct alignas(16) PlanBlock {
-  int bank;
+  int set;
   int first_tile;
   int tiles;
   int first_shrink;
@@ -82,7 +82,7 @@ struct alignas(16) PlanBlock {
 
 struct Plan {
   int blocks;
-  int* tickets;  // [kPhases]: a counter for each launch of the experts kernel
+  int* next_work_id;  // [kPhases]: a counter for each launch of the experts kernel
   PlanBlock* summaries;
   Tile* tiles;
   Progress* progress;
@@ -95,10 +95,10 @@ enum class Output {
 };
 
 /// What a quantised product multiplies in place of its input. Its adapters still read the input.
-struct Operand {
+struct TransformedInput {
   std::uint8_t* rows;   // null where it reads the input
   std::uint32_t pitch;  // bytes
-  int depth;            // in units of two bytes
+  int k;                // in units of two bytes
   const int* of_row;    // null where it is in sorted order
   float* scale_of_row;  // for FP8
   DType source;
@@ -120,34 +120,34 @@ struct WeightRows {
 };
 
 /// The scales of FP8 weights that are multiplied as they are.
-struct SliceScales {
+struct Fp8ScaleTable {
   const float* values;  // [E, blocks, columns]
-  int block_rows;
-  int blocks;
+  int features_per_row;
+  int rows;
   int columns;  // one for each slice, or one for all
 };
 
 /// How a tile's weight rows are cut into tickets.
-struct TicketCut {
-  int groups;  // of warps, that take part in a multiply; fewer make more and shorter tickets
-  int parts;   // their weight rows make one
-  int parts_per_ticket;
-  int tickets;
+struct WorkCut {
+  int warpgroups;  // of warps, that take part in a multiply; fewer make more and shorter tickets
+  int parts;       // their weight rows make one
+  int parts_per_work_id;
+  int work_ids;
 };
 
 /// The gate and up product of a bank, or its down product.
-struct Product {
-  int depth;     // K; 0 if the bank has no such product
+struct GemmParams {
+  int k;         // K; 0 if the bank has no such product
   int features;  // of each matrix
-  TicketCut cuts[kSpreads];
+  WorkCut cuts[kSpreads];
   bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
   bool gate_is_second;
   bool follows_up;  // its input is ready when the tile's `Progress::activated` says so
 
   WeightRows weights;
-  SliceScales scales[2];  // if those are FP8
-  Records records;        // in their place, weights that are decoded
-  Operand operand;
+  Fp8ScaleTable scales[2];  // if those are FP8
+  PackedTiles packed;       // in their place, weights that are decoded
+  TransformedInput transformed;
 
   const void* input;
   std::uint32_t input_pitch;  // bytes
@@ -156,26 +156,24 @@ struct Product {
 
   Strided bias[2];
   const Factors* factors[2];
-  Strip* strips;  // a tile's begin at first_row * strips_per_row
-  int strips_per_row;
-  void* shrunk;  // [strips_per_row, bank rows, kStripRanks]: the tokens times A
+  RankChunk* rank_chunks;  // a tile's begin at first_row * rank_chunks_per_row
+  int rank_chunks_per_row;
+  void* shrunk;  // [rank_chunks_per_row, bank rows, kChunkRanks]: the tokens times A
 
   Scatter scatter;
   Output form;
   void* output;
   std::int64_t output_pitch;  // elements
 
-  MOIETY_HOST_DEVICE bool has_records() const { return records.codes != Codes::kNone; }
+  MOIETY_HOST_DEVICE bool is_packed() const { return packed.codes != Codes::kNone; }
   MOIETY_HOST_DEVICE bool is_fp8() const { return scales[0].values != nullptr; }
   /// Of K, in its base product.
-  MOIETY_HOST_DEVICE int slices() const {
-    return has_records() ? records.walked_slices()
-           : is_fp8()    ? ceil_div(depth, kFp8SliceDepth)
-                         : ceil_div(depth, kSliceDepth);
+  MOIETY_HOST_DEVICE int k_tiles() const {
+    return is_packed() ? packed.walked_k_tiles() : is_fp8() ? ceil_div(k, kFp8TileK) : ceil_div(k, kTileK);
   }
 };
 
-struct Bank {
+struct ExpertSet {
   ExpertLookup lookup;  // without ids, every token goes to expert 0
   int experts;          // 0 if the layer has no such bank
   int top_k;
@@ -187,7 +185,7 @@ struct Bank {
   int* pair_of_row;
   int* row_of_pair;  // kNone for a skipped pair, and kInvalid for one with a bad id, which the combine turns to NaN
   float* weight_of_row;
-  Product products[kPhases];
+  GemmParams gemms[kPhases];
 };
 
 /// How shared memory is cut into stages.
@@ -196,17 +194,17 @@ struct StageSizes {
   int bytes;
 };
 
-struct Job {
+struct ExpertsParams {
   int tokens;
   int tile_rows;
-  int most_crowded_tiles;  // of the routed bank
+  int max_crowded_tiles;  // of the routed bank
   StageSizes stages;
-  int steps_of_notice;    // how long before its end a ticket asks for the next
-  int strips_per_shrink;  // at most; a power of two
-  int rows_per_shrink;    // the batch's rows, shared among enough shrinks to keep the SMs busy
+  int claim_lead_stages;       // how long before its end a ticket asks for the next
+  int rank_chunks_per_shrink;  // at most; a power of two
+  int rows_per_shrink;         // the batch's rows, shared among enough shrinks to keep the SMs busy
   int shrinks_per_row;
   int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
-  bool follows_operands;     // the kernel before this launch writes only operands, so all else can start beside it
+  bool follows_transform;    // the kernel before this launch writes only operands, so all else can start beside it
   Phase first_phase;         // the phases of this launch
   Phase last_phase;
   Activation activation;
@@ -214,7 +212,7 @@ struct Job {
   SlotLookup slots;
   FaultFlags* faults;
   Plan plan;
-  Bank banks[kBanks];
+  ExpertSet sets[kExpertSets];
 };
 
 }  // namespace moiety::cuda

@@ -21,13 +21,13 @@ enum class Codes {
   kNvFp4,  // FP4 whose scales stay in E4M3, one for each 16 inputs
 };
 
-inline constexpr int kRecordRows = 64;
-inline constexpr int kRecordThreads = 128;
-inline constexpr int kRecordScaleBytes = 128;
-inline constexpr int kRecordZeroBytes = 64;
+inline constexpr int kPackedTileRows = 64;
+inline constexpr int kPackedTileThreads = 128;
+inline constexpr int kPackedScaleBytes = 128;
+inline constexpr int kPackedZeroBytes = 64;
 
 /// The longest row that can be reordered. Its positions are 16-bit, and it must fit shared memory.
-inline constexpr int kMaxOrderedDepth = 48 << 10;
+inline constexpr int kMaxActOrderK = 48 << 10;
 /// In an order, a position that holds zero.
 inline constexpr std::uint16_t kNoColumn = 0xFFFF;
 
@@ -65,22 +65,22 @@ MOIETY_HOST_DEVICE constexpr std::uint32_t place_fp4_pair(std::uint32_t pair, in
 /// Decoded NVFP4 weights are too small by this power of two, since their scales must stay finite in 16 bits.
 MOIETY_HOST_DEVICE constexpr int nvfp4_deficit(DType dtype) { return dtype == DType::kBF16 ? 9 : 8; }
 
-struct Records {
+struct PackedTiles {
   Codes codes;
   const std::uint8_t* data;    // [E, blocks, slices, bytes]
   const float* matrix_scales;  // [E, 2]: what remains to multiply a thread's first and second rows by
-  int blocks;
-  int slices;  // even
+  int m_tiles;
+  int k_tiles;  // even
   int bytes;
   int groups;  // in a slice: 1 or 2
   bool has_zeros;
-  const std::uint16_t* order;      // for act-order, [E, walked_slices() * 64]: the input at each position
+  const std::uint16_t* order;      // for act-order, [E, walked_k_tiles() * 64]: the input at each position
   const std::uint16_t* positions;  // for a lone matrix, the inverse of `order`
   bool two_orders;                 // gate and up differ in it, so each slice is multiplied once for each
 
-  MOIETY_HOST_DEVICE int walked_slices() const { return two_orders ? 2 * slices : slices; }
-  MOIETY_HOST_DEVICE int scales_offset(int group) const { return code_bytes(codes) + group * kRecordScaleBytes; }
-  MOIETY_HOST_DEVICE int zeros_offset(int group) const { return scales_offset(groups) + group * kRecordZeroBytes; }
+  MOIETY_HOST_DEVICE int walked_k_tiles() const { return two_orders ? 2 * k_tiles : k_tiles; }
+  MOIETY_HOST_DEVICE int scales_offset(int group) const { return code_bytes(codes) + group * kPackedScaleBytes; }
+  MOIETY_HOST_DEVICE int zeros_offset(int group) const { return scales_offset(groups) + group * kPackedZeroBytes; }
 };
 
 }  // namespace moiety::cuda

@@ -8,7 +8,7 @@ namespace moiety::cuda {
 
 /// The Hopper kernel's second parameter.
 struct WeightMaps {
-  CUtensorMap of[kSpreads][kBanks][kPhases];
+  CUtensorMap of[kSpreads][kExpertSets][kPhases];
 };
 
 }  // namespace moiety::cuda

@@ -9,16 +9,16 @@
 namespace moiety::cuda {
 namespace {
 
-/// `StripCounts` of both phases, in a word.
-struct alignas(4) SlotStrips {
-  static_assert(kMaxRank / kStripRanks < 256);
+/// `RankChunkCounts` of both phases, in a word.
+struct alignas(4) SlotRankChunks {
+  static_assert(kMaxRank / kChunkRanks < 256);
   std::uint8_t first_up;
   std::uint8_t second_up;
   bool both_up;
   std::uint8_t down;
 
-  __device__ StripCounts of(int phase) const {
-    return phase == kUpPhase ? StripCounts{first_up, second_up, both_up} : StripCounts{down};
+  __device__ RankChunkCounts of(int phase) const {
+    return phase == kUpPhase ? RankChunkCounts{first_up, second_up, both_up} : RankChunkCounts{down};
   }
 };
 
@@ -29,7 +29,7 @@ struct Totals {
   int rows[kMaxBlockExperts];
   int first_row[kMaxBlockExperts + 1];
   int first_tile[kMaxBlockExperts + 1];
-  SlotStrips strips[kMaxAdapters];
+  SlotRankChunks rank_chunks[kMaxAdapters];
 };
 
 /// The fewest tiles, of nearly equal size. The tensor cores take rows in eights.
@@ -45,45 +45,45 @@ struct TileCut {
 };
 
 /// As many as suit a batch whose tiles are all like this one: crowded experts make few tiles, and need smaller shrinks.
-__device__ int strips_per_shrink(const Job& job, int strips, int rows) {
-  int each = job.strips_per_shrink;
-  while (each > 1 && (each - 1) * rows >= strips * job.rows_per_shrink) each /= 2;
+__device__ int rank_chunks_per_shrink(const ExpertsParams& params, int rank_chunks, int rows) {
+  int each = params.rank_chunks_per_shrink;
+  while (each > 1 && (each - 1) * rows >= rank_chunks * params.rows_per_shrink) each /= 2;
   return each;
 }
 
-__device__ Share share_of_block(const Job& job) {
+__device__ Share share_of_block(const ExpertsParams& params) {
   // The shared expert's tickets are the longest, so they come first.
-  const int block = blockIdx.x - job.banks[kShared].experts;
-  const Bank& bank = job.banks[block < 0 ? kShared : kRouted];
-  const int first_expert = max(block, 0) * bank.experts_per_block;
-  return {job, bank, first_expert, min(bank.experts_per_block, bank.experts - first_expert)};
+  const int block = blockIdx.x - params.sets[kShared].experts;
+  const ExpertSet& set = params.sets[block < 0 ? kShared : kRouted];
+  const int first_expert = max(block, 0) * set.experts_per_block;
+  return {params, set, first_expert, min(set.experts_per_block, set.experts - first_expert)};
 }
 
 template <class Source>
 class Planner {
  public:
   __device__ Planner(Share& share, Totals& totals, int* bins, int* live_rows)
-      : job_(share.job),
-        bank_(share.bank),
+      : params_(share.params),
+        set_(share.set),
         share_(share),
         source_(share),
         totals_(totals),
         bins_(bins),
-        bins_per_expert_(job_.slots.any() ? job_.slots.pool.slots + 1 : 1),
+        bins_per_expert_(params_.slots.any() ? params_.slots.pool.slots + 1 : 1),
         live_rows_(live_rows) {}
 
   __device__ void run() {
     // The pool's tables may be read ahead of the wait, since no call is launched until a change to them has finished.
     // The caller's ranks may still be being written.
-    if (!job_.slots.ranks) count_slot_strips();
-    if (threadIdx.x * 128 < job_.slots.pool.bytes()) {
-      prefetch_to_l2(reinterpret_cast<const char*>(job_.slots.pool.entries) + threadIdx.x * 128);
+    if (!params_.slots.ranks) count_slot_rank_chunks();
+    if (threadIdx.x * 128 < params_.slots.pool.bytes()) {
+      prefetch_to_l2(reinterpret_cast<const char*>(params_.slots.pool.entries) + threadIdx.x * 128);
     }
     clear();
     __syncthreads();
     wait_for_previous_kernel();
-    if (job_.slots.ranks) count_slot_strips();
-    share_.segments_valid = check_segments(job_.slots, job_.faults);
+    if (params_.slots.ranks) count_slot_rank_chunks();
+    share_.segments_valid = check_segments(params_.slots, params_.faults);
     count();
     __syncthreads();
     for (int expert = warp_index(); expert < share_.experts; expert += warps()) sum_bins(expert);
@@ -102,21 +102,21 @@ class Planner {
   __device__ int* bin_of(const OwnPair& own) const { return bins_of(own.expert) + max(own.slot, kNone) + 1; }
   // These bounds leave room for the earlier blocks' entries, however their rows are spread.
   __device__ int first_tile() const {
-    return bank_.first_tile + share_.first_expert + totals_.rows_before / unsigned{kFewestTileRows};
+    return set_.first_tile + share_.first_expert + totals_.rows_before / unsigned{kMinTileRows};
   }
-  __device__ int first_shrink() const { return bank_.first_shrink + totals_.rows_before * job_.shrinks_per_row; }
+  __device__ int first_shrink() const { return set_.first_shrink + totals_.rows_before * params_.shrinks_per_row; }
 
-  __device__ void count_slot_strips() const {
+  __device__ void count_slot_rank_chunks() const {
 #pragma unroll 1
     for (int slot = threadIdx.x; slot < bins_per_expert_ - 1; slot += blockDim.x) {
-      SlotStrips strips{};
-      if (job_.slots.pool.id_of_slot[slot] != kNone) {
-        const StripCounts up = count_strips(job_, bank_.products[kUpPhase], slot);
-        const StripCounts down = count_strips(job_, bank_.products[kDownPhase], slot);
-        strips = {static_cast<std::uint8_t>(up.first), static_cast<std::uint8_t>(up.second), up.both,
-                  static_cast<std::uint8_t>(down.first)};
+      SlotRankChunks rank_chunks{};
+      if (params_.slots.pool.id_of_slot[slot] != kNone) {
+        const RankChunkCounts up = count_rank_chunks(params_, set_.gemms[kUpPhase], slot);
+        const RankChunkCounts down = count_rank_chunks(params_, set_.gemms[kDownPhase], slot);
+        rank_chunks = {static_cast<std::uint8_t>(up.first), static_cast<std::uint8_t>(up.second), up.both,
+                       static_cast<std::uint8_t>(down.first)};
       }
-      totals_.strips[slot] = strips;
+      totals_.rank_chunks[slot] = rank_chunks;
     }
   }
 
@@ -131,8 +131,8 @@ class Planner {
 
   __device__ void count() {
     constexpr int kEntriesPerLine = 128 / sizeof(SlotDirectory::Entry);
-    if (const int entry = threadIdx.x * kEntriesPerLine; bins_per_expert_ > 1 && entry <= job_.slots.pool.mask) {
-      prefetch_to_l1(job_.slots.pool.entries + entry);
+    if (const int entry = threadIdx.x * kEntriesPerLine; bins_per_expert_ > 1 && entry <= params_.slots.pool.mask) {
+      prefetch_to_l1(params_.slots.pool.entries + entry);
     }
     int bins_in_use = 0;
     int earlier = source_.scan(
@@ -140,7 +140,7 @@ class Planner {
           atomicAdd(bin_of(own), 1);
           bins_in_use = max(bins_in_use, own.slot + 2);
         },
-        [&](unsigned pair, int expert) { skip_pair(job_, bank_, pair, expert); });
+        [&](unsigned pair, int expert) { skip_pair(params_, set_, pair, expert); });
     earlier = __reduce_add_sync(kAllLanes, earlier);
     bins_in_use = __reduce_max_sync(kAllLanes, bins_in_use);
     if (lane_index() == 0) {
@@ -170,7 +170,7 @@ class Planner {
     for (int first = 0; first <= share_.experts; first += kWarpSize) {
       const int expert = first + lane_index();
       const int rows = expert < share_.experts ? totals_.rows[expert] : 0;
-      const int tiles = TileCut(rows, job_.tile_rows).tiles;
+      const int tiles = TileCut(rows, params_.tile_rows).tiles;
       row += inclusive_sum(rows);
       tile += inclusive_sum(tiles);
       if (expert <= share_.experts) {
@@ -183,21 +183,22 @@ class Planner {
   }
 
   /// Lists the strips of the adapters in rows [begin, begin + tile.rows) of an expert.
-  __device__ void list_strips(const int* ends, int begin, Tile& tile) const {
+  __device__ void list_rank_chunks(const int* ends, int begin, Tile& tile) const {
 #pragma unroll 1
     for (int first = 1; first < totals_.bins_in_use; first += kWarpSize) {
       const int bin = min(first + lane_index(), totals_.bins_in_use - 1);
       const int low = max(ends[bin - 1] - begin, 0);
       const int high = min(ends[bin] - begin, tile.rows);
-      const SlotStrips strips = bin == first + lane_index() && low < high ? totals_.strips[bin - 1] : SlotStrips{};
+      const SlotRankChunks rank_chunks =
+          bin == first + lane_index() && low < high ? totals_.rank_chunks[bin - 1] : SlotRankChunks{};
       // One scan serves both phases, in sixteen bits each.
-      const int both_ends = inclusive_sum(strips.of(kUpPhase).total() | strips.down << 16);
+      const int both_ends = inclusive_sum(rank_chunks.of(kUpPhase).total() | rank_chunks.down << 16);
       const int both_totals = last_lane(both_ends);
 #pragma unroll
       for (int phase = 0; phase < kPhases; ++phase) {
-        const int end = tile.strips[phase] + (both_ends >> 16 * phase & 0xFFFF);
-        write_strips(bank_.products[phase], tile.first_row, end, strips.of(phase), bin - 1, low, high);
-        tile.strips[phase] += both_totals >> 16 * phase & 0xFFFF;
+        const int end = tile.rank_chunks[phase] + (both_ends >> 16 * phase & 0xFFFF);
+        write_rank_chunks(set_.gemms[phase], tile.first_row, end, rank_chunks.of(phase), bin - 1, low, high);
+        tile.rank_chunks[phase] += both_totals >> 16 * phase & 0xFFFF;
       }
     }
   }
@@ -212,23 +213,23 @@ class Planner {
 
   __device__ void describe_tile(int local_tile) const {
     const int expert = expert_of_tile(local_tile);
-    const TileCut cut(totals_.rows[expert], job_.tile_rows);
+    const TileCut cut(totals_.rows[expert], params_.tile_rows);
     const int begin = (local_tile - totals_.first_tile[expert]) * cut.rows_each;
     Tile tile{.expert = share_.first_expert + expert,
               .first_row = totals_.first_row[expert] + begin,
               .rows = min(static_cast<int>(cut.rows_each), totals_.rows[expert] - begin),
               .first_sibling = first_tile() + totals_.first_tile[expert],
               .siblings = static_cast<int>(cut.tiles)};
-    list_strips(bins_of(expert), begin, tile);
+    list_rank_chunks(bins_of(expert), begin, tile);
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
-      tile.shrink_size_log2[phase] = __ffs(strips_per_shrink(job_, tile.strips[phase], tile.rows)) - 1;
+      tile.shrink_size_log2[phase] = __ffs(rank_chunks_per_shrink(params_, tile.rank_chunks[phase], tile.rows)) - 1;
     }
 
     const int index = first_tile() + local_tile;
     if (lane_index() == 0) {
-      job_.plan.tiles[index] = tile;
-      job_.plan.progress[index] = {};
+      params_.plan.tiles[index] = tile;
+      params_.plan.progress[index] = {};
     }
     // Each half of the warp lists the shrinks of one phase.
     constexpr int kHalf = kWarpSize / kPhases;
@@ -236,19 +237,19 @@ class Planner {
     const int lane = lane_index() % kHalf;
     const int shrinks = tile.shrinks(phase);
     const int first = from_lane(phase * kHalf, lane == 0 ? atomicAdd(&totals_.shrinks[phase], shrinks) : 0);
-    Shrink* list = job_.plan.shrinks[phase] + first_shrink() + first;
+    Shrink* list = params_.plan.shrinks[phase] + first_shrink() + first;
 #pragma unroll 1
-    for (int i = lane; i < shrinks; i += kHalf) list[i] = {index, i * tile.strips_per_shrink(phase)};
+    for (int i = lane; i < shrinks; i += kHalf) list[i] = {index, i * tile.rank_chunks_per_shrink(phase)};
   }
 
   __device__ void summarize() const {
-    job_.plan.summaries[blockIdx.x] = {blockIdx.x < job_.banks[kShared].experts ? kShared : kRouted,
-                                       first_tile(),
-                                       totals_.first_tile[share_.experts],
-                                       first_shrink(),
-                                       {totals_.shrinks[kUpPhase], totals_.shrinks[kDownPhase]}};
+    params_.plan.summaries[blockIdx.x] = {blockIdx.x < params_.sets[kShared].experts ? kShared : kRouted,
+                                          first_tile(),
+                                          totals_.first_tile[share_.experts],
+                                          first_shrink(),
+                                          {totals_.shrinks[kUpPhase], totals_.shrinks[kDownPhase]}};
     if (blockIdx.x != gridDim.x - 1) return;
-    job_.plan.tickets[kUpPhase] = job_.plan.tickets[kDownPhase] = 0;
+    params_.plan.next_work_id[kUpPhase] = params_.plan.next_work_id[kDownPhase] = 0;
     *live_rows_ = totals_.first_row[share_.experts];
   }
 
@@ -257,12 +258,12 @@ class Planner {
     if (totals_.first_tile[share_.experts] == 0) return;
     source_.rescan([&](const OwnPair& own) {
       const int row = totals_.first_row[own.expert] + atomicSub(bin_of(own), 1) - 1;
-      write_row(job_, bank_, own.pair, own.token, own.slot, row);
+      write_row(params_, set_, own.pair, own.token, own.slot, row);
     });
   }
 
-  const Job& job_;
-  const Bank& bank_;
+  const ExpertsParams& params_;
+  const ExpertSet& set_;
   Share& share_;
   Source source_;
   Totals& totals_;
@@ -272,12 +273,13 @@ class Planner {
 };
 
 template <class Source>
-__global__ void __launch_bounds__(kMaxPlanThreads) long_plan_kernel(const __grid_constant__ Job job, int* live_rows) {
+__global__ void __launch_bounds__(kMaxPlanThreads)
+    long_plan_kernel(const __grid_constant__ ExpertsParams params, int* live_rows) {
   __shared__ Totals totals;
   extern __shared__ int bins[];
   let_next_kernel_start();
-  prefetch_parameter(job);
-  Share share = share_of_block(job);
+  prefetch_parameter(params);
+  Share share = share_of_block(params);
   Planner<Source>(share, totals, bins, live_rows).run();
 }
 
@@ -296,17 +298,17 @@ void prepare_long_plan(int shared_bytes) {
   }
 }
 
-void launch_long_plan(const Job& job, int* live_rows, Stream stream) {
-  const Bank& routed = job.banks[kRouted];
+void launch_long_plan(const ExpertsParams& params, int* live_rows, Stream stream) {
+  const ExpertSet& routed = params.sets[kRouted];
   const int experts = std::max(routed.experts_per_block, 1);
-  const std::size_t bins = static_cast<std::size_t>(experts) * (job.slots.any() ? job.slots.pool.slots + 1 : 1);
+  const std::size_t bins = static_cast<std::size_t>(experts) * (params.slots.any() ? params.slots.pool.slots + 1 : 1);
   const auto start = [&](auto kernel, int threads) {
     // A warp for each expert, so that they are described at once.
     threads = std::min(round_up(std::max(threads, experts * kWarpSize), 4 * kWarpSize), kMaxPlanThreads);
-    launch(kernel, {dim3(job.plan.blocks), threads, bins * sizeof(int)}, stream, job, live_rows);
+    launch(kernel, {dim3(params.plan.blocks), threads, bins * sizeof(int)}, stream, params, live_rows);
   };
   if (routed.lookup.slab_counts) return start(long_plan_kernel<SlabRows>, 4 * kWarpSize * experts);
-  const int holding = HeldPairs::threads_for(job);
+  const int holding = HeldPairs::threads_for(params);
   start(holding <= kMaxPlanThreads ? long_plan_kernel<HeldPairs> : long_plan_kernel<SiftedPairs>, holding);
 }
 

@@ -17,8 +17,8 @@ inline constexpr int kMaxBlockExperts = ceil_div(kMaxExperts, kMaxPlanBlocks - 1
 
 /// A block's run of experts.
 struct Share {
-  const Job& job;
-  const Bank& bank;
+  const ExpertsParams& params;
+  const ExpertSet& set;
   int first_expert;
   int experts;
   bool segments_valid;  // known once the previous kernel has finished
@@ -26,7 +26,7 @@ struct Share {
   __device__ bool owns(int expert) const { return static_cast<unsigned>(expert - first_expert) < experts; }
   __device__ bool follows(int expert) const { return static_cast<unsigned>(expert) < first_expert; }
   /// A slot, kNone or kInvalid.
-  __device__ int slot_of(int token) const { return check_slot(job.slots, segments_valid, token, job.faults); }
+  __device__ int slot_of(int token) const { return check_slot(params.slots, segments_valid, token, params.faults); }
 };
 
 struct OwnPair {
@@ -41,24 +41,24 @@ class HeldPairs {
  public:
   static constexpr int kChoices = 4;
 
-  static int threads_for(const Job& job) {
-    return job.tokens * ceil_div(std::max(job.banks[kRouted].top_k, 1), kChoices);
+  static int threads_for(const ExpertsParams& params) {
+    return params.tokens * ceil_div(std::max(params.sets[kRouted].top_k, 1), kChoices);
   }
 
   __device__ explicit HeldPairs(const Share& share) : share_(share) {
-    const int top_k = share.bank.top_k;
+    const int top_k = share.set.top_k;
     const unsigned threads_each = ceil_div(top_k, kChoices);
     token_ = threadIdx.x / threads_each;
     first_choice_ = threadIdx.x % threads_each * kChoices;
-    choices_ = token_ < share.job.tokens ? min(top_k - first_choice_, kChoices) : 0;
+    choices_ = token_ < share.params.tokens ? min(top_k - first_choice_, kChoices) : 0;
     if (choices_ == 0) return;
-    if (share.bank.lookup.ids) prefetch_to_l2(address_of(share.bank.lookup.ids, token_, first_choice_));
-    if (share.job.slots.ids) prefetch_to_l2(address_of(share.job.slots.ids, token_, 0));
+    if (share.set.lookup.ids) prefetch_to_l2(address_of(share.set.lookup.ids, token_, first_choice_));
+    if (share.params.slots.ids) prefetch_to_l2(address_of(share.params.slots.ids, token_, 0));
   }
 
   template <class Own, class Skipped>
   __device__ int scan(Own own, Skipped skipped) {
-    if (choices_ > 0) prefetch_token(share_.job, token_);
+    if (choices_ > 0) prefetch_token(share_.params, token_);
     int experts[kChoices];
     read_experts(experts);
     if (choices_ > 0) slot_ = share_.slot_of(token_);
@@ -90,11 +90,11 @@ class HeldPairs {
   }
 
  private:
-  __device__ unsigned first_pair() const { return token_ * share_.bank.top_k + first_choice_; }
+  __device__ unsigned first_pair() const { return token_ * share_.set.top_k + first_choice_; }
 
   // Every load is issued before the first is used.
   __device__ void read_experts(int (&experts)[kChoices]) const {
-    const ExpertLookup& lookup = share_.bank.lookup;
+    const ExpertLookup& lookup = share_.set.lookup;
     const Strided& ids = lookup.ids;
     const std::int64_t first = ids.offset(token_, first_choice_);
     std::int64_t given[kChoices];
@@ -118,7 +118,7 @@ class HeldPairs {
       for (int i = 0; i < kChoices; ++i) experts[i] = lookup.local(given[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kChoices; ++i) experts[i] = checked_expert(share_.bank, given[i]);
+      for (int i = 0; i < kChoices; ++i) experts[i] = checked_expert(share_.set, given[i]);
     }
   }
 
@@ -134,13 +134,13 @@ class HeldPairs {
 /// For any number of pairs, which it reads twice.
 class SiftedPairs {
  public:
-  __device__ explicit SiftedPairs(const Share& share) : share_(share), bank_(share.bank) {}
+  __device__ explicit SiftedPairs(const Share& share) : share_(share), set_(share.set) {}
 
   template <class Own, class Skipped>
   __device__ int scan(Own own, Skipped skipped) const {
-    const Job& job = share_.job;
-    for (int token = threadIdx.x; token < min(job.tokens, 4 * blockDim.x); token += blockDim.x)
-      prefetch_token(job, token);
+    const ExpertsParams& params = share_.params;
+    for (int token = threadIdx.x; token < min(params.tokens, 4 * blockDim.x); token += blockDim.x)
+      prefetch_token(params, token);
     return visit(share_.first_expert == 0, own, skipped);
   }
 
@@ -152,20 +152,19 @@ class SiftedPairs {
  private:
   template <class Own, class Skipped>
   __device__ int visit(bool with_skipped, Own own, Skipped skipped) const {
-    const ExpertLookup& lookup = bank_.lookup;
+    const ExpertLookup& lookup = set_.lookup;
     const Strided& ids = lookup.ids;
     const auto with = [&](auto read) { return sift(read, with_skipped, own, skipped); };
-    const bool dense = ids && !lookup.map && ids.column_stride == 1 && ids.row_stride == bank_.top_k;
+    const bool dense = ids && !lookup.map && ids.column_stride == 1 && ids.row_stride == set_.top_k;
     if (dense && ids.dtype == DType::kI32) {
       return with(
-          [&](unsigned pair) { return checked_expert(bank_, static_cast<const std::int32_t*>(ids.data)[pair]); });
+          [&](unsigned pair) { return checked_expert(set_, static_cast<const std::int32_t*>(ids.data)[pair]); });
     }
     if (dense) {
       return with(
-          [&](unsigned pair) { return checked_expert(bank_, static_cast<const std::int64_t*>(ids.data)[pair]); });
+          [&](unsigned pair) { return checked_expert(set_, static_cast<const std::int64_t*>(ids.data)[pair]); });
     }
-    return with(
-        [&](unsigned pair) { return ids ? lookup.local(ids.index(pair / bank_.top_k, pair % bank_.top_k)) : 0; });
+    return with([&](unsigned pair) { return ids ? lookup.local(ids.index(pair / set_.top_k, pair % set_.top_k)) : 0; });
   }
 
   // Most pairs belong to other blocks. Sifting a batch first keeps many loads in flight and the warp together.
@@ -173,13 +172,13 @@ class SiftedPairs {
   __device__ int sift(Read read, bool with_skipped, Own own, Skipped skipped) const {
     constexpr int kBatch = 16;
     int earlier = 0;
-    for (unsigned first = threadIdx.x; first < bank_.rows; first += kBatch * blockDim.x) {
+    for (unsigned first = threadIdx.x; first < set_.rows; first += kBatch * blockDim.x) {
       unsigned chosen = 0;
       const auto look_at = [&](int i, int expert) {
         chosen |= static_cast<unsigned>(share_.owns(expert) || (with_skipped && expert < 0)) << i;
         earlier += share_.follows(expert);
       };
-      if (first + (kBatch - 1) * blockDim.x < bank_.rows) {
+      if (first + (kBatch - 1) * blockDim.x < set_.rows) {
         int experts[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) experts[i] = read(first + i * blockDim.x);
@@ -187,13 +186,13 @@ class SiftedPairs {
         for (int i = 0; i < kBatch; ++i) look_at(i, experts[i]);
       } else {
 #pragma unroll 4
-        for (int i = 0; first + i * blockDim.x < bank_.rows; ++i) look_at(i, read(first + i * blockDim.x));
+        for (int i = 0; first + i * blockDim.x < set_.rows; ++i) look_at(i, read(first + i * blockDim.x));
       }
       for_each_bit(chosen, [&](int i) {
         const unsigned pair = first + i * blockDim.x;
         const int expert = read(pair);
         if (expert >= 0) {
-          const int token = pair / bank_.top_k;
+          const int token = pair / set_.top_k;
           own({pair, token, expert - share_.first_expert, share_.slot_of(token)});
         } else {
           skipped(pair, expert);
@@ -204,13 +203,13 @@ class SiftedPairs {
   }
 
   const Share& share_;
-  const Bank& bank_;
+  const ExpertSet& set_;
 };
 
 /// The rows of slabs that are in use, each a pair. It never touches a masked one, so none counts as skipped.
 class SlabRows {
  public:
-  __device__ explicit SlabRows(const Share& share) : share_(share), lookup_(share.bank.lookup) {}
+  __device__ explicit SlabRows(const Share& share) : share_(share), lookup_(share.set.lookup) {}
 
   template <class Own, class Skipped>
   __device__ int scan(Own own, Skipped /*skipped*/) const {
@@ -237,7 +236,7 @@ class SlabRows {
   __device__ int count_of(int slab) const {
     const std::int64_t count = lookup_.slab_counts.index(slab);
     if (fits_slab(count, lookup_.slab_rows)) return static_cast<int>(count);
-    report(share_.job.faults, kOverCapacity);
+    report(share_.params.faults, kOverCapacity);
     return count < 0 ? 0 : lookup_.slab_rows;
   }
 

@@ -5,7 +5,7 @@
 
 namespace moiety::cuda {
 
-inline constexpr int kFewestTileRows = 16;  // of any tile shape
+inline constexpr int kMinTileRows = 16;  // of any tile shape
 
 inline int experts_per_plan_block(int experts) { return ceil_div(experts, kMaxPlanBlocks - 1); }
 /// A block counts each of its experts' adapters in shared memory.
@@ -16,11 +16,11 @@ void prepare_long_plan(int shared_bytes);
 void prepare_short_plan();
 
 /// `live_rows` receives how many of the routed bank's rows are in use. With slabs, masked rows get no `row_of_pair`.
-void launch_long_plan(const Job& job, int* live_rows, Stream stream);
+void launch_long_plan(const ExpertsParams& params, int* live_rows, Stream stream);
 
 /// Whether a warp has a lane for each pair. In such a batch the plan's latency is much of the whole time.
-inline bool is_short(const Job& job) {
-  return job.banks[kRouted].rows <= 32 && job.tokens <= 32 && !job.banks[kRouted].lookup.slab_counts;
+inline bool is_short(const ExpertsParams& params) {
+  return params.sets[kRouted].rows <= 32 && params.tokens <= 32 && !params.sets[kRouted].lookup.slab_counts;
 }
 
 /// The first bytes of each gate and up row, or block of records, of the chosen experts. Fetching them into L2 keeps
@@ -33,6 +33,6 @@ struct HeadStart {
 };
 
 /// It makes one plan block for each bank.
-void launch_short_plan(const Job& job, const HeadStart& head_start, Stream stream);
+void launch_short_plan(const ExpertsParams& params, const HeadStart& head_start, Stream stream);
 
 }  // namespace moiety::cuda

@@ -12,13 +12,13 @@ MOIETY_HOST_DEVICE inline float sigmoid(float logit) { return 1 / (1 + expf(-log
 
 /// What the first stage leaves for the second, in the workspace.
 struct RouterScratch {
-  float* products = nullptr;        // [T, E]: W x
+  float* raw_logits = nullptr;      // [T, E]: W x
   float* adapter_terms = nullptr;   // [T, E], written where `adapted` is set
   std::int32_t* adapted = nullptr;  // [T]
 };
 
 /// Each of the three results is computed if it has a place: the products, the adapter terms and the shared weights.
-struct LogitsJob {
+struct LogitsParams {
   Strided input;
   Strided weight;
   Strided shared_gate;
@@ -33,7 +33,7 @@ struct LogitsJob {
   FaultFlags* faults = nullptr;
 };
 
-struct SelectJob {
+struct SelectParams {
   Strided logits;
   const float* adapter_terms = nullptr;
   const std::int32_t* adapted = nullptr;  // optional
@@ -44,12 +44,12 @@ struct SelectJob {
   int top_k = 0;
   Strided ids;
   Strided weights;
-  bool rehearses = false;  // see rehearse_then_run
+  bool warms_icache = false;  // see warm_icache_then_run
 };
 
 /// Once for each device and type of weights, before the first launch.
 void prepare_logits(DType weight_dtype);
-void launch_logits(const LogitsJob& job, int sms, Stream stream);
-void launch_select(const SelectJob& job, Stream stream);
+void launch_logits(const LogitsParams& params, int sms, Stream stream);
+void launch_select(const SelectParams& params, Stream stream);
 
 }  // namespace moiety::cuda

@@ -16,19 +16,20 @@ struct Roles {
 };
 
 __global__ void __launch_bounds__(kShortBatchThreads, 1)
-    short_batch_kernel(const __grid_constant__ LogitsJob job, Roles roles) {
+    short_batch_kernel(const __grid_constant__ LogitsParams params, Roles roles) {
   let_next_kernel_start();
-  prefetch_parameter(job);
+  prefetch_parameter(params);
   if (blockIdx.x >= roles.extras_blocks) {
-    multiply_short_batch(job, blockIdx.x - roles.extras_blocks, roles.packed);
+    multiply_short_batch(params, blockIdx.x - roles.extras_blocks, roles.packed);
   } else {
     const std::int64_t first = std::int64_t{blockIdx.x} * roles.extras_tokens;
-    compute_extras(job, first, static_cast<int>(std::min<std::int64_t>(roles.extras_tokens, job.input.rows - first)));
+    compute_extras(params, first,
+                   static_cast<int>(std::min<std::int64_t>(roles.extras_tokens, params.input.rows - first)));
   }
 }
 
 struct LongBatchKernel {
-  void (*function)(LogitsJob);
+  void (*function)(LogitsParams);
   std::size_t shared_bytes;
 };
 
@@ -68,27 +69,27 @@ void prepare_logits(DType weight_dtype) {
   }
 }
 
-void launch_logits(const LogitsJob& job, int sms, Stream stream) {
-  const bool multiplies = job.scratch.products != nullptr;
-  const bool has_extras = job.scratch.adapted != nullptr || job.shared_weights;
+void launch_logits(const LogitsParams& params, int sms, Stream stream) {
+  const bool multiplies = params.scratch.raw_logits != nullptr;
+  const bool has_extras = params.scratch.adapted != nullptr || params.shared_weights;
   if (!multiplies && !has_extras) return;
-  const std::int64_t tokens = job.input.rows;
-  const bool packed = job.hidden % 8 == 0 && has_packed_rows(job.input) && has_packed_rows(job.weight);
+  const std::int64_t tokens = params.input.rows;
+  const bool packed = params.hidden % 8 == 0 && has_packed_rows(params.input) && has_packed_rows(params.weight);
 
   // A long batch's tile takes about as long as three waves of short ones.
-  const std::int64_t short_tiles = ceil_div(tokens, kMmaTokens) * ceil_div(job.experts, kMmaExperts);
+  const std::int64_t short_tiles = ceil_div(tokens, kMmaTokens) * ceil_div(params.experts, kMmaExperts);
   const bool is_long = multiplies && packed && short_tiles > 3 * sms;
-  const std::int64_t product_blocks = multiplies && !is_long ? short_tiles : 0;
+  const std::int64_t gemm_blocks = multiplies && !is_long ? short_tiles : 0;
   const auto extras_tokens = static_cast<int>(std::min<std::int64_t>(ceil_div(tokens, sms), kMaxExtrasTokens));
   const Roles roles{has_extras ? static_cast<unsigned>(ceil_div(tokens, extras_tokens)) : 0, extras_tokens, packed};
 
-  if (const auto blocks = static_cast<unsigned>(roles.extras_blocks + product_blocks); blocks > 0) {
-    launch(short_batch_kernel, {dim3(blocks), kShortBatchThreads}, stream, job, roles);
+  if (const auto blocks = static_cast<unsigned>(roles.extras_blocks + gemm_blocks); blocks > 0) {
+    launch(short_batch_kernel, {dim3(blocks), kShortBatchThreads}, stream, params, roles);
   }
   if (is_long) {
-    const LongBatchKernel kernel = long_batch_for(job.input.dtype, job.weight.dtype);
-    const auto blocks = static_cast<unsigned>(ceil_div(tokens, kLongTile) * ceil_div(job.experts, kLongTile));
-    launch(kernel.function, {dim3(blocks), kLongBatchThreads, kernel.shared_bytes}, stream, job);
+    const LongBatchKernel kernel = long_batch_for(params.input.dtype, params.weight.dtype);
+    const auto blocks = static_cast<unsigned>(ceil_div(tokens, kLongTile) * ceil_div(params.experts, kLongTile));
+    launch(kernel.function, {dim3(blocks), kLongBatchThreads, kernel.shared_bytes}, stream, params);
   }
 }
 

@@ -17,7 +17,7 @@ inline constexpr int kLongBatchThreads = 4 * kWarpSize;  // each warp has a quar
 template <DType kType>
 struct OperandTile {
   static constexpr int kChunkColumns = 16 / size_of(kType);
-  static constexpr int kRowChunks = kStepColumns / kChunkColumns;
+  static constexpr int kRowChunks = kTileColumns / kChunkColumns;
   uint4 chunks[kLongTile * kRowChunks];
 
   // Eight lanes read at once, from two rows. Odd rows take the banks that even rows leave.
@@ -53,7 +53,7 @@ class TileFetcher {
     const std::int64_t offset = valid ? (first_column + column) * size_of(kType) : 0;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      ptx::copy_async(&tile.chunks[Tile::position(row(i), column)], rows_[i] + offset, valid);
+      arch::copy16_or_zeros(&tile.chunks[Tile::position(row(i), column)], rows_[i] + offset, valid);
     }
   }
 
@@ -76,7 +76,7 @@ struct LongBatchStage {
 };
 
 /// A warp's 32 tokens and 32 experts.
-struct WarpSums {
+struct WarpAccumulators {
   static constexpr int kSize = kLongTile / 2;
   static constexpr int kTokenTiles = kSize / kMmaTokens;
   static constexpr int kExpertTiles = kSize / kMmaExperts;
@@ -117,54 +117,54 @@ __device__ __forceinline__ uint4* dynamic_shared() {
 }
 
 template <DType kInput, DType kWeight>
-__global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __grid_constant__ LogitsJob job) {
+__global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __grid_constant__ LogitsParams params) {
   using Stage = LongBatchStage<kInput, kWeight>;
   constexpr int kUnroll = kInput == kWeight && kInput != DType::kF32 ? 2 : 1;  // split operands fill the registers
   auto* stages = reinterpret_cast<Stage*>(dynamic_shared());
-  const unsigned expert_tiles = ceil_div(job.experts, kLongTile);
+  const unsigned expert_tiles = ceil_div(params.experts, kLongTile);
   const int first_expert = static_cast<int>(blockIdx.x % expert_tiles) * kLongTile;
   const std::int64_t first_token = std::int64_t{blockIdx.x / expert_tiles} * kLongTile;
-  const int steps = ceil_div(job.hidden, kStepColumns);
-  const int slice_steps = slice_columns(job.hidden) / kStepColumns;
-  const TileFetcher<kInput> tokens(job.input, first_token);
-  const TileFetcher<kWeight> experts(job.weight, first_expert);
-  const auto fetch = [&](int step) {
-    if (step < steps) {
-      Stage& stage = stages[step % Stage::kCount];
-      tokens.fetch(stage.tokens, step * kStepColumns, job.hidden);
-      experts.fetch(stage.experts, step * kStepColumns, job.hidden);
+  const int k_tiles = ceil_div(params.hidden, kTileColumns);
+  const int split_k_tiles = split_columns(params.hidden) / kTileColumns;
+  const TileFetcher<kInput> tokens(params.input, first_token);
+  const TileFetcher<kWeight> experts(params.weight, first_expert);
+  const auto fetch = [&](int k_tile) {
+    if (k_tile < k_tiles) {
+      Stage& stage = stages[k_tile % Stage::kCount];
+      tokens.fetch(stage.tokens, k_tile * kTileColumns, params.hidden);
+      experts.fetch(stage.experts, k_tile * kTileColumns, params.hidden);
     }
-    ptx::commit_copies();
+    arch::commit_copy_group();
   };
   let_next_kernel_start();
   wait_for_previous_kernel();
 
 #pragma unroll 1
-  for (int step = 0; step < Stage::kCount - 1; ++step) fetch(step);
-  WarpSums total;
+  for (int k_tile = 0; k_tile < Stage::kCount - 1; ++k_tile) fetch(k_tile);
+  WarpAccumulators total;
 #pragma unroll 1
-  for (int first = 0; first < steps; first += slice_steps) {
-    WarpSums slice;
+  for (int first = 0; first < k_tiles; first += split_k_tiles) {
+    WarpAccumulators split;
 #pragma unroll 1
-    for (int step = first; step < min(first + slice_steps, steps); ++step) {
-      ptx::wait_for_copies<Stage::kCount - 2>();
+    for (int k_tile = first; k_tile < min(first + split_k_tiles, k_tiles); ++k_tile) {
+      arch::wait_for_copy_groups<Stage::kCount - 2>();
       __syncthreads();  // this step has arrived, and every warp has left the stage that is filled next
-      fetch(step + Stage::kCount - 1);
+      fetch(k_tile + Stage::kCount - 1);
 #pragma unroll kUnroll
-      for (int column = 0; column < kStepColumns; column += kMmaColumns) {
-        slice.add_columns(stages[step % Stage::kCount], column + fragment_column());
+      for (int column = 0; column < kTileColumns; column += kMmaColumns) {
+        split.add_columns(stages[k_tile % Stage::kCount], column + fragment_column());
       }
     }
-    WarpSums::for_each([&](int tile, int i) { total.tiles[tile][i] += slice.tiles[tile][i]; });
+    WarpAccumulators::for_each([&](int tile, int i) { total.tiles[tile][i] += split.tiles[tile][i]; });
   }
 
-  WarpSums::for_each([&](int tile, int i) {
-    const std::int64_t token =
-        first_token + WarpSums::first_token() + tile / WarpSums::kExpertTiles * kMmaTokens + sum_token(i);
-    const int expert =
-        first_expert + WarpSums::first_expert() + tile % WarpSums::kExpertTiles * kMmaExperts + sum_expert(i);
-    if (token < job.input.rows && expert < job.experts) {
-      job.scratch.products[token * job.experts + expert] = total.tiles[tile][i];
+  WarpAccumulators::for_each([&](int tile, int i) {
+    const std::int64_t token = first_token + WarpAccumulators::first_token() +
+                               tile / WarpAccumulators::kExpertTiles * kMmaTokens + sum_token(i);
+    const int expert = first_expert + WarpAccumulators::first_expert() +
+                       tile % WarpAccumulators::kExpertTiles * kMmaExperts + sum_expert(i);
+    if (token < params.input.rows && expert < params.experts) {
+      params.scratch.raw_logits[token * params.experts + expert] = total.tiles[tile][i];
     }
   });
 }

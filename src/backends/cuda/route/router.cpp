@@ -32,13 +32,13 @@ class CudaRouter final : public Router {
     if (call.router_factors == nullptr || !call.slots.any()) scratch.adapted = nullptr;
 
     const DeviceGuard guard(problem_.device.index);
-    launch_logits(logits_job(call, scratch), sms_, call.stream);
-    if (selects) launch_select(select_job(call, scratch, tokens), call.stream);
+    launch_logits(logits_params(call, scratch), sms_, call.stream);
+    if (selects) launch_select(select_params(call, scratch, tokens), call.stream);
   }
 
  private:
   RouterScratch lay_out(Arena& arena, std::int64_t tokens) const {
-    RouterScratch scratch{.products = arena.take<float>(tokens * experts_)};
+    RouterScratch scratch{.raw_logits = arena.take<float>(tokens * experts_)};
     if (problem_.max_adapters > 0) {
       scratch.adapter_terms = arena.take<float>(tokens * experts_);
       scratch.adapted = arena.take<std::int32_t>(tokens);
@@ -46,7 +46,7 @@ class CudaRouter final : public Router {
     return scratch;
   }
 
-  LogitsJob logits_job(const RouterCall& call, const RouterScratch& scratch) const {
+  LogitsParams logits_params(const RouterCall& call, const RouterScratch& scratch) const {
     return {.input = Strided(call.input),
             .weight = Strided(problem_.weights.weight),
             .shared_gate = Strided(problem_.weights.shared_gate),
@@ -61,9 +61,9 @@ class CudaRouter final : public Router {
             .faults = call.faults};
   }
 
-  SelectJob select_job(const RouterCall& call, const RouterScratch& scratch, std::int64_t tokens) const {
+  SelectParams select_params(const RouterCall& call, const RouterScratch& scratch, std::int64_t tokens) const {
     const TensorView logits = call.logits.defined() ? call.logits
-                                                    : TensorView::contiguous(scratch.products, DType::kF32,
+                                                    : TensorView::contiguous(scratch.raw_logits, DType::kF32,
                                                                              problem_.device, {tokens, experts_});
     return {.logits = Strided(logits),
             .adapter_terms = scratch.adapter_terms,
@@ -75,7 +75,7 @@ class CudaRouter final : public Router {
             .top_k = problem_.top_k,
             .ids = Strided(call.routing.ids),
             .weights = Strided(call.routing.weights),
-            .rehearses = !call.logits.defined() && tokens <= sms_};
+            .warms_icache = !call.logits.defined() && tokens <= sms_};
   }
 
   RouterProblem problem_;

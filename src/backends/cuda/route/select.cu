@@ -11,9 +11,9 @@ constexpr int kTokensPerBlock = 4;
 constexpr unsigned kRemoved = 0;  // below the key of every float
 
 // Most models need none of the options, and at one token a kernel without them saves misses in the instruction cache.
-bool has_options(const SelectJob& job) {
-  return job.logits.dtype != DType::kF32 || job.config.soft_cap > 0 || job.bias || job.selection_bias ||
-         job.config.top_groups < job.config.groups || job.config.scoring == Scoring::kSparseMixer;
+bool has_options(const SelectParams& params) {
+  return params.logits.dtype != DType::kF32 || params.config.soft_cap > 0 || params.bias || params.selection_bias ||
+         params.config.top_groups < params.config.groups || params.config.scoring == Scoring::kSparseMixer;
 }
 
 // A lane holds the experts lane, lane + 32, and so on.
@@ -27,7 +27,8 @@ class Selection {
     unsigned group_keys[kPerLane * kWarpSize];
   };
 
-  __device__ Selection(const SelectJob& job, Shared& shared) : job_(job), config_(job.config), shared_(shared) {}
+  __device__ Selection(const SelectParams& params, Shared& shared)
+      : params_(params), config_(params.config), shared_(shared) {}
 
   __device__ __forceinline__ void run(std::int64_t token, bool stores) {
     load_logits(token);
@@ -37,8 +38,8 @@ class Selection {
     const int expert = choose();
     const float weight = weight_of(expert);
     if (!has_choice() || !stores) return;
-    job_.ids.set_index(token, lane_index(), expert);
-    if (job_.weights) job_.weights.set_value(token, lane_index(), weight);
+    params_.ids.set_index(token, lane_index(), expert);
+    if (params_.weights) params_.weights.set_value(token, lane_index(), weight);
   }
 
  private:
@@ -57,14 +58,15 @@ class Selection {
            (!kOptions && config_.scoring == Scoring::kSoftmax && config_.renormalize);
   }
   // In the end, lane j holds the token's choice j.
-  __device__ __forceinline__ bool has_choice() const { return lane_index() < job_.top_k; }
+  __device__ __forceinline__ bool has_choice() const { return lane_index() < params_.top_k; }
 
   // Branches on the type once, so that all the loads are in flight together.
   __device__ __forceinline__ void load(float (&values)[kPerLane], const Strided& from, std::int64_t start,
                                        std::int64_t stride) const {
     const auto gather = [&](auto& to, const auto* elements) {
-      for_each(
-          [&](int i, int expert) { to[i] = expert < job_.experts ? __ldcg(elements + start + expert * stride) : 0; });
+      for_each([&](int i, int expert) {
+        to[i] = expert < params_.experts ? __ldcg(elements + start + expert * stride) : 0;
+      });
     };
     if (!kOptions || from.dtype == DType::kF32) return gather(values, static_cast<const float*>(from.data));
     std::uint16_t bits[kPerLane];
@@ -73,22 +75,22 @@ class Selection {
   }
 
   __device__ __forceinline__ void load_logits(std::int64_t token) {
-    const bool adapted = job_.adapted != nullptr && __ldcg(job_.adapted + token) != 0;
-    load(logits_, job_.logits, job_.logits.offset(token, 0), job_.logits.column_stride);
+    const bool adapted = params_.adapted != nullptr && __ldcg(params_.adapted + token) != 0;
+    load(logits_, params_.logits, params_.logits.offset(token, 0), params_.logits.column_stride);
     if (adapted) {
-      const float* terms = job_.adapter_terms + token * job_.experts;
-      for_each([&](int i, int expert) { logits_[i] += expert < job_.experts ? __ldcg(terms + expert) : 0; });
+      const float* terms = params_.adapter_terms + token * params_.experts;
+      for_each([&](int i, int expert) { logits_[i] += expert < params_.experts ? __ldcg(terms + expert) : 0; });
     }
     if (const float cap = config_.soft_cap; kOptions && cap > 0) {
       for_each([&](int i, int) { logits_[i] = __fmul_rn(cap, tanhf(logits_[i] / cap)); });
     }
-    if (kOptions && job_.bias) {
+    if (kOptions && params_.bias) {
       float bias[kPerLane];
-      load(bias, job_.bias, 0, job_.bias.row_stride);
+      load(bias, params_.bias, 0, params_.bias.row_stride);
       for_each([&](int i, int) { logits_[i] += bias[i]; });
     }
     for_each([&](int i, int expert) {
-      if (expert >= job_.experts) logits_[i] = -INFINITY;
+      if (expert >= params_.experts) logits_[i] = -INFINITY;
       shared_.logits[expert] = logits_[i];
     });
     __syncwarp();
@@ -111,12 +113,12 @@ class Selection {
   // Scores rise with the logits but may round to one value, so the logits decide wherever scores are not added.
   __device__ __forceinline__ void make_keys() {
     const bool sums_groups = has_groups() && config_.group_score == GroupScore::kTopTwoSum;
-    if ((kOptions && job_.selection_bias) || sums_groups) {
+    if ((kOptions && params_.selection_bias) || sums_groups) {
       float bias[kPerLane] = {};
-      if (job_.selection_bias) load(bias, job_.selection_bias, 0, job_.selection_bias.row_stride);
+      if (params_.selection_bias) load(bias, params_.selection_bias, 0, params_.selection_bias.row_stride);
       for_each([&](int i, int) { logits_[i] = __fadd_rn(score_of(logits_[i]), bias[i]); });
     }
-    for_each([&](int i, int expert) { keys_[i] = expert < job_.experts ? order_key(logits_[i]) : kRemoved; });
+    for_each([&](int i, int expert) { keys_[i] = expert < params_.experts ? order_key(logits_[i]) : kRemoved; });
   }
 
   __device__ __forceinline__ unsigned group_key(const unsigned* members, int size) const {
@@ -131,7 +133,7 @@ class Selection {
   }
 
   __device__ __forceinline__ void remove_groups() {
-    const int size = job_.experts / config_.groups;
+    const int size = params_.experts / config_.groups;
     for_each([&](int i, int expert) { shared_.keys[expert] = keys_[i]; });
     __syncwarp();
 #pragma unroll 1
@@ -152,7 +154,7 @@ class Selection {
     }
     __syncwarp();
     for_each([&](int i, int expert) {
-      if (expert < job_.experts && kept[expert / size] == 0) keys_[i] = kRemoved;
+      if (expert < params_.experts && kept[expert / size] == 0) keys_[i] = kRemoved;
     });
   }
 
@@ -171,7 +173,7 @@ class Selection {
   __device__ __forceinline__ int choose() {
     int choice = 0;
 #pragma unroll 1
-    for (int round = 0; round < job_.top_k; ++round) {
+    for (int round = 0; round < params_.top_k; ++round) {
       unsigned best = kRemoved;
       unsigned best_expert = 0;
       for_each([&](int i, int expert) {
@@ -203,7 +205,7 @@ class Selection {
     return config_.renormalize ? normalized(weight) : weight;
   }
 
-  const SelectJob& job_;
+  const SelectParams& params_;
   const RouterConfig& config_;
   Shared& shared_;
   float logits_[kPerLane];  // until the keys are made
@@ -222,35 +224,36 @@ __device__ __forceinline__ void prefetch_vector(const Strided& vector) {
 }
 
 template <int kPerLane, bool kOptions>
-__global__ void __launch_bounds__(kTokensPerBlock* kWarpSize) select_kernel(const __grid_constant__ SelectJob job) {
+__global__ void __launch_bounds__(kTokensPerBlock* kWarpSize)
+    select_kernel(const __grid_constant__ SelectParams params) {
   __shared__ typename Selection<kPerLane, kOptions>::Shared shared[kTokensPerBlock];
   let_next_kernel_start();
   if (kOptions && blockIdx.x == 0) {
-    prefetch_vector(job.bias);
-    prefetch_vector(job.selection_bias);
+    prefetch_vector(params.bias);
+    prefetch_vector(params.selection_bias);
   }
   const std::int64_t token = std::int64_t{blockIdx.x} * kTokensPerBlock + warp_index();
-  prefetch_parameter(job);
-  rehearse_then_run(job.rehearses, [&](bool live) {
-    if (token < job.logits.rows) Selection<kPerLane, kOptions>(job, shared[warp_index()]).run(token, live);
+  prefetch_parameter(params);
+  warm_icache_then_run(params.warms_icache, [&](bool live) {
+    if (token < params.logits.rows) Selection<kPerLane, kOptions>(params, shared[warp_index()]).run(token, live);
   });
 }
 
 template <int kPerLane>
-auto kernel_for(const SelectJob& job) {
-  return has_options(job) ? select_kernel<kPerLane, true> : select_kernel<kPerLane, false>;
+auto kernel_for(const SelectParams& params) {
+  return has_options(params) ? select_kernel<kPerLane, true> : select_kernel<kPerLane, false>;
 }
 
 }  // namespace
 
-void launch_select(const SelectJob& job, Stream stream) {
-  const int per_lane = ceil_div(job.experts, kWarpSize);
-  const auto kernel = per_lane <= 4    ? kernel_for<4>(job)
-                      : per_lane <= 8  ? kernel_for<8>(job)
-                      : per_lane <= 16 ? kernel_for<16>(job)
+void launch_select(const SelectParams& params, Stream stream) {
+  const int per_lane = ceil_div(params.experts, kWarpSize);
+  const auto kernel = per_lane <= 4    ? kernel_for<4>(params)
+                      : per_lane <= 8  ? kernel_for<8>(params)
+                      : per_lane <= 16 ? kernel_for<16>(params)
                                        : select_kernel<kMaxExperts / kWarpSize, true>;
-  const auto blocks = static_cast<unsigned>(ceil_div(job.logits.rows, kTokensPerBlock));
-  launch(kernel, {dim3(blocks), kTokensPerBlock * kWarpSize}, stream, job);
+  const auto blocks = static_cast<unsigned>(ceil_div(params.logits.rows, kTokensPerBlock));
+  launch(kernel, {dim3(blocks), kTokensPerBlock * kWarpSize}, stream, params);
 }
 
 }  // namespace moiety::cuda

@@ -12,7 +12,7 @@
 
 namespace moiety::cuda {
 
-inline constexpr int kShortBatchThreads = kSlices * kWarpSize;
+inline constexpr int kShortBatchThreads = kSplits * kWarpSize;
 
 /// `threads` threads share the work.
 __device__ __forceinline__ void prefetch_span(const void* address, std::int64_t bytes, int thread, int threads) {
@@ -41,28 +41,28 @@ __device__ __forceinline__ Stored<kType> load_stored(const Row& row, int column,
 }
 
 template <DType kInput, DType kWeight, bool kPacked>
-__device__ __forceinline__ void sum_slice(float (&sums)[4], const LogitsJob& job, std::int64_t first_token,
+__device__ __forceinline__ void sum_split(float (&sums)[4], const LogitsParams& params, std::int64_t first_token,
                                           int first_expert, bool live) {
-  constexpr int kDepth = !kPacked ? 1 : kInput == DType::kF32 ? 2 : 4;
-  const int begin = warp_index() * slice_columns(job.hidden);
-  const int end = min(begin + slice_columns(job.hidden), round_up(job.hidden, kStepColumns));
+  constexpr int kInFlight = !kPacked ? 1 : kInput == DType::kF32 ? 2 : 4;
+  const int begin = warp_index() * split_columns(params.hidden);
+  const int end = min(begin + split_columns(params.hidden), round_up(params.hidden, kTileColumns));
   const std::int64_t token = first_token + fragment_row();
   const int expert = first_expert + fragment_row();
-  const Row upper_row(job.input, token);
-  const Row lower_row(job.input, token + 8);
-  const Row expert_row(job.weight, expert);
-  const int data_end = live ? min(end, job.hidden) : 0;
-  const int upper_end = token < job.input.rows ? data_end : 0;
-  const int lower_end = token + 8 < job.input.rows ? data_end : 0;
-  const int expert_end = expert < job.experts ? data_end : 0;
+  const Row upper_row(params.input, token);
+  const Row lower_row(params.input, token + 8);
+  const Row expert_row(params.weight, expert);
+  const int data_end = live ? min(end, params.hidden) : 0;
+  const int upper_end = token < params.input.rows ? data_end : 0;
+  const int lower_end = token + 8 < params.input.rows ? data_end : 0;
+  const int expert_end = expert < params.experts ? data_end : 0;
 
 #pragma unroll 1
-  for (int first = begin; first < end; first += kDepth * kMmaColumns) {
-    Stored<kInput> upper[kDepth];
-    Stored<kInput> lower[kDepth];
-    Stored<kWeight> weight[kDepth];
+  for (int first = begin; first < end; first += kInFlight * kMmaColumns) {
+    Stored<kInput> upper[kInFlight];
+    Stored<kInput> lower[kInFlight];
+    Stored<kWeight> weight[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       const int column = first + i * kMmaColumns + fragment_column();
       weight[i] = load_stored<kWeight, kPacked>(expert_row, column, expert_end);
       upper[i] = load_stored<kInput, kPacked>(upper_row, column, upper_end);
@@ -70,43 +70,43 @@ __device__ __forceinline__ void sum_slice(float (&sums)[4], const LogitsJob& job
     }
     // Steps past the slice's end add exact zeros.
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       accumulate<kInput, kWeight>(sums, fragment_of<kInput, kWeight>(upper[i]), fragment_of<kInput, kWeight>(lower[i]),
                                   fragment_of<kWeight, kInput>(weight[i]));
     }
   }
 }
 
-__device__ __forceinline__ void multiply_short_batch(const LogitsJob& job, unsigned tile, bool packed) {
+__device__ __forceinline__ void multiply_short_batch(const LogitsParams& params, unsigned tile, bool packed) {
   constexpr int kOutputs = kMmaTokens * kMmaExperts;
-  __shared__ float slice_sums[kSlices][kOutputs];
-  const unsigned expert_tiles = ceil_div(job.experts, kMmaExperts);
+  __shared__ float split_sums[kSplits][kOutputs];
+  const unsigned expert_tiles = ceil_div(params.experts, kMmaExperts);
   const int first_expert = static_cast<int>(tile % expert_tiles) * kMmaExperts;
   const std::int64_t first_token = std::int64_t{tile / expert_tiles} * kMmaTokens;
   const auto thread = static_cast<int>(threadIdx.x);
 
   constexpr int kThreadsPerExpert = kShortBatchThreads / kMmaExperts;
   if (const int expert = first_expert + thread / kThreadsPerExpert;
-      packed && first_token == 0 && expert < job.experts) {
-    prefetch_span(Row(job.weight, expert).data, job.hidden * size_of(job.weight.dtype), thread % kThreadsPerExpert,
-                  kThreadsPerExpert);
+      packed && first_token == 0 && expert < params.experts) {
+    prefetch_span(Row(params.weight, expert).data, params.hidden * size_of(params.weight.dtype),
+                  thread % kThreadsPerExpert, kThreadsPerExpert);
   }
 
-  rehearse_then_run(job.input.rows <= kMmaTokens, [&](bool live) {
+  warm_icache_then_run(params.input.rows <= kMmaTokens, [&](bool live) {
     float sums[4] = {};
-    with_float_type(job.input.dtype, [&](auto input) {
-      with_float_type(job.weight.dtype, [&](auto weight) {
+    with_float_type(params.input.dtype, [&](auto input) {
+      with_float_type(params.weight.dtype, [&](auto weight) {
         constexpr DType kInput = decltype(input)::value;
         constexpr DType kWeight = decltype(weight)::value;
         if (packed) {
-          sum_slice<kInput, kWeight, true>(sums, job, first_token, first_expert, live);
+          sum_split<kInput, kWeight, true>(sums, params, first_token, first_expert, live);
         } else {
-          sum_slice<kInput, kWeight, false>(sums, job, first_token, first_expert, live);
+          sum_split<kInput, kWeight, false>(sums, params, first_token, first_expert, live);
         }
       });
     });
 #pragma unroll
-    for (int i = 0; i < 4; ++i) slice_sums[warp_index()][sum_token(i) * kMmaExperts + sum_expert(i)] = sums[i];
+    for (int i = 0; i < 4; ++i) split_sums[warp_index()][sum_token(i) * kMmaExperts + sum_expert(i)] = sums[i];
     __syncthreads();
 
     const std::int64_t token = first_token + thread / kMmaExperts;
@@ -114,9 +114,9 @@ __device__ __forceinline__ void multiply_short_batch(const LogitsJob& job, unsig
     if (thread >= kOutputs) return;
     float total = 0;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) total += slice_sums[slice][thread];
-    if (live && token < job.input.rows && expert < job.experts)
-      job.scratch.products[token * job.experts + expert] = total;
+    for (int split = 0; split < kSplits; ++split) total += split_sums[split][thread];
+    if (live && token < params.input.rows && expert < params.experts)
+      params.scratch.raw_logits[token * params.experts + expert] = total;
   });
 }
 

@@ -1,6 +1,6 @@
 // The one order in which W x is summed, whatever the batch and the kernel.
 //
-// H is cut into at most kSlices slices. Each is summed from zero on the tensor cores, 32 columns at a time, and the
+// H is cut into at most kSplits slices. Each is summed from zero on the tensor cores, 32 columns at a time, and the
 // slices' sums are added in order. Operands that do not share a 16-bit type are split exactly into bf16 parts.
 #pragma once
 
@@ -9,13 +9,13 @@
 
 namespace moiety::cuda {
 
-inline constexpr int kSlices = 16;
-inline constexpr int kStepColumns = 64;  // H is padded with zeros to a multiple of it
+inline constexpr int kSplits = 16;
+inline constexpr int kTileColumns = 64;  // H is padded with zeros to a multiple of it
 inline constexpr int kMmaTokens = 16;
 inline constexpr int kMmaExperts = 8;
 inline constexpr int kMmaColumns = 32;
 
-MOIETY_HOST_DEVICE inline int slice_columns(int hidden) { return round_up(ceil_div(hidden, kSlices), kStepColumns); }
+MOIETY_HOST_DEVICE inline int split_columns(int hidden) { return round_up(ceil_div(hidden, kSplits), kTileColumns); }
 
 /// A lane holds eight consecutive columns of each row that it serves: this row of the experts, and this row and the
 /// one 8 later of the tokens. That permutes the instruction's columns alike in both operands, so loads can be wide.
@@ -80,8 +80,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[4], const Fragment<kTok
       const uint4& upper = upper_token.parts[i];
       const uint4& lower = lower_token.parts[i];
       const uint4& weight = expert.parts[j];
-      ptx::mma<kPart>(sums, {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
-      ptx::mma<kPart>(sums, {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
+      arch::mma<kPart>(sums, {upper.x, lower.x, upper.y, lower.y}, {weight.x, weight.y});
+      arch::mma<kPart>(sums, {upper.z, lower.z, upper.w, lower.w}, {weight.z, weight.w});
     }
   }
 }

@@ -18,20 +18,20 @@ constexpr std::int64_t kCopyEngineBytes = 1 << 20;
 
 bool is_upload(const Transfer& transfer) { return transfer.from.device.kind == DeviceKind::kCpu; }
 
-class Staging {
+class BounceBuffer {
  public:
-  explicit Staging(Stream stream) : stream_(stream) {}
+  explicit BounceBuffer(Stream stream) : stream_(stream) {}
 
   void add(const Transfer& chunk) {
     const TensorView& host = is_upload(chunk) ? chunk.from : chunk.to;
     const std::int64_t bytes = round_up(host.elements() * size_of(host.dtype), 256);
-    if (used_ + bytes > kStagingBytes) finish();
-    if (!buffer_) buffer_.emplace(kStagingBytes);
-    const TensorView staged = TensorView::contiguous(static_cast<std::byte*>(buffer_->data()) + used_, host.dtype, {},
-                                                     std::span(host.shape).first(host.ndim));
+    if (used_ + bytes > kBounceBufferBytes) finish();
+    if (!buffer_) buffer_.emplace(kBounceBufferBytes);
+    const TensorView on_host = TensorView::contiguous(static_cast<std::byte*>(buffer_->data()) + used_, host.dtype, {},
+                                                      std::span(host.shape).first(host.ndim));
     used_ += bytes;
-    (is_upload(chunk) ? before_ : on_device_).push_back({staged, chunk.from});
-    (is_upload(chunk) ? on_device_ : after_).push_back({chunk.to, staged});
+    (is_upload(chunk) ? before_ : on_device_).push_back({on_host, chunk.from});
+    (is_upload(chunk) ? on_device_ : after_).push_back({chunk.to, on_host});
   }
 
   void finish() {
@@ -57,7 +57,7 @@ class Staging {
 }  // namespace
 
 void copy_with_host(std::span<const Transfer> transfers, Stream stream) {
-  Staging staging(stream);
+  BounceBuffer bounce(stream);
   for (const Transfer& given : transfers) {
     const auto host = is_upload(given) ? &Transfer::from : &Transfer::to;
     const Transfer transfer = simplified(given, host);
@@ -69,10 +69,10 @@ void copy_with_host(std::span<const Transfer> transfers, Stream stream) {
       check(cudaMemcpyAsync(transfer.to.data, transfer.from.data, bytes, cudaMemcpyDefault, native(stream)),
             "copy between the host and the GPU");
     } else {
-      for_each_chunk(transfer, kStagingBytes / element_bytes, [&](const Transfer& chunk) { staging.add(chunk); });
+      for_each_chunk(transfer, kBounceBufferBytes / element_bytes, [&](const Transfer& chunk) { bounce.add(chunk); });
     }
   }
-  staging.finish();
+  bounce.finish();
 }
 
 }  // namespace moiety::cuda

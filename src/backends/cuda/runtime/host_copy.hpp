@@ -7,7 +7,7 @@
 namespace moiety::cuda {
 
 /// The most host memory that one copy stages at a time.
-inline constexpr std::int64_t kStagingBytes = 16 << 20;
+inline constexpr std::int64_t kBounceBufferBytes = 16 << 20;
 
 /// Each transfer has one side on the host and the other on the current device. It waits for `stream`.
 void copy_with_host(std::span<const Transfer> transfers, Stream stream);

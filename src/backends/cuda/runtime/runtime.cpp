@@ -108,10 +108,10 @@ class CudaRuntime final : public Runtime {
       runtime_of(device).copy({&step, 1}, device == device_ ? stream : Stream{});
     };
     synchronize(stream);
-    for_each_chunk(transfer, kStagingBytes / size_of(transfer.to.dtype), [&](const Transfer& chunk) {
-      const Tensor staged(chunk.to.dtype, {}, std::span(chunk.to.shape).first(chunk.to.ndim));
-      copy_on(chunk.from.device, {staged, chunk.from});
-      copy_on(chunk.to.device, {chunk.to, staged});
+    for_each_chunk(transfer, kBounceBufferBytes / size_of(transfer.to.dtype), [&](const Transfer& chunk) {
+      const Tensor on_host(chunk.to.dtype, {}, std::span(chunk.to.shape).first(chunk.to.ndim));
+      copy_on(chunk.from.device, {on_host, chunk.from});
+      copy_on(chunk.to.device, {chunk.to, on_host});
     });
   }
 

@@ -5,12 +5,12 @@
 namespace moiety::cuda {
 
 /// Waits for the previous kernel, and calls run(true). A short kernel's time is mostly misses in the
-/// instruction cache, so if it `rehearses` it takes them before the wait, in run(false). That must store nothing, and
-/// leave nothing in L1 that the previous kernel may yet write.
+/// instruction cache, so if it `warms_icache` it takes them before the wait, in run(false). That must store nothing,
+/// and leave nothing in L1 that the previous kernel may yet write.
 template <class Run>
-__device__ __forceinline__ void rehearse_then_run(bool rehearses, Run run) {
+__device__ __forceinline__ void warm_icache_then_run(bool warms_icache, Run run) {
 #pragma unroll 1
-  for (int pass = rehearses ? 0 : 1; pass < 2; ++pass) {
+  for (int pass = warms_icache ? 0 : 1; pass < 2; ++pass) {
     if (pass == 1) wait_for_previous_kernel();
     run(pass == 1);
     if (pass == 0) __syncthreads();

@@ -8,15 +8,14 @@
 
 namespace moiety::cuda {
 
-/// [E, `depth`]: the input at each sorted position, or kNoColumn past the last. Waits for `stream`.
-std::vector<std::uint16_t> sorted_columns(const Projection& projection, std::int64_t depth, Stream stream);
+/// [E, `k`]: the input at each sorted position, or kNoColumn past the last. Waits for `stream`.
+std::vector<std::uint16_t> sorted_columns(const Projection& projection, std::int64_t k, Stream stream);
 
-/// [E, `inputs` rounded up to 8]: the position of each input in `order`, which has `depth` for each expert.
-std::vector<std::uint16_t> positions_in(const std::vector<std::uint16_t>& order, std::int64_t depth,
-                                        std::int64_t inputs);
+/// [E, `inputs` rounded up to 8]: the position of each input in `order`, which has `k` for each expert.
+std::vector<std::uint16_t> positions_in(const std::vector<std::uint16_t>& order, std::int64_t k, std::int64_t inputs);
 
 /// One slice of `first`, then one of `second`, and so on.
-std::vector<std::uint16_t> slices_in_turn(const std::vector<std::uint16_t>& first,
-                                          const std::vector<std::uint16_t>& second);
+std::vector<std::uint16_t> k_tiles_in_turn(const std::vector<std::uint16_t>& first,
+                                           const std::vector<std::uint16_t>& second);
 
 }  // namespace moiety::cuda

@@ -11,14 +11,14 @@ class Fp8Scales {
   Fp8Scales() = default;
   explicit Fp8Scales(const Projection& projection);
 
-  const SliceScales& table() const { return table_; }
+  const Fp8ScaleTable& table() const { return table_; }
   std::size_t bytes() const { return values_.bytes(); }
   void refresh(Stream stream) const;
 
  private:
   WeightReader source_;
   Tensor values_;
-  SliceScales table_{};
+  Fp8ScaleTable table_{};
 };
 
 }  // namespace moiety::cuda

@@ -18,15 +18,15 @@ __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __gr
   const WeightReader& matrix = packing.matrices[blockIdx.y];
   const int expert = blockIdx.x;
   const int index = expert * 2 + blockIdx.y;
-  auto* matrix_scales = const_cast<float*>(packing.records.matrix_scales);
-  const Codes codes = packing.records.codes;
+  auto* matrix_scales = const_cast<float*>(packing.packed.matrix_scales);
+  const Codes codes = packing.packed.codes;
   if (codes == Codes::kNvFp4) {
     const float global = matrix.global_scale ? matrix.global_scale.at<float>(expert) : 1;
     matrix_scales[index] = ldexpf(global, nvfp4_deficit(packing.dtype));
     return;
   }
 
-  const std::int64_t groups = ceil_div(packing.depth, matrix.group_size);
+  const std::int64_t groups = ceil_div(packing.k, matrix.group_size);
   float largest = 0;
   for (std::int64_t i = threadIdx.x; i < ceil_div(packing.features, matrix.block_rows) * groups; i += kScanThreads) {
     largest = fmaxf(largest, fabsf(matrix.scale(expert, i / groups * matrix.block_rows, i % groups)));
@@ -46,26 +46,26 @@ __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __gr
   matrix_scales[index] = ldexpf(1, exponent - excess_bits(codes, blockIdx.y));
 }
 
-class RecordWriter {
+class PackedTileWriter {
  public:
-  __device__ RecordWriter(const Packing& packing, std::int64_t index)
+  __device__ PackedTileWriter(const Packing& packing, std::int64_t index)
       : packing_(packing),
-        records_(packing.records),
-        record_(const_cast<std::uint8_t*>(records_.data) + index * records_.bytes),
-        expert_(static_cast<int>(index / records_.slices / records_.blocks)),
-        first_row_(static_cast<int>(index / records_.slices % records_.blocks) * kRecordRows + warp_index() * 16),
-        first_column_(static_cast<int>(index % records_.slices) * kSliceDepth) {}
+        packed_(packing.packed),
+        tile_(const_cast<std::uint8_t*>(packed_.data) + index * packed_.bytes),
+        expert_(static_cast<int>(index / packed_.k_tiles / packed_.m_tiles)),
+        first_row_(static_cast<int>(index / packed_.k_tiles % packed_.m_tiles) * kPackedTileRows + warp_index() * 16),
+        first_column_(static_cast<int>(index % packed_.k_tiles) * kTileK) {}
 
   __device__ void write_codes() const {
-    const int bits = code_bytes(records_.codes) / 512;
+    const int bits = code_bytes(packed_.codes) / 512;
     const int per_word = 16 / bits;
-    const bool fp4_for_bf16 = bits == 4 && !is_integer(records_.codes) && packing_.dtype == DType::kBF16;
+    const bool fp4_for_bf16 = bits == 4 && !is_integer(packed_.codes) && packing_.dtype == DType::kBF16;
     for (int word = 0; word < 16 / per_word; ++word) {
       std::uint32_t value = 0;
       for (int field = 0; field < 2 * per_word; ++field) {
         const int half = field % per_word % 2;
         const int position = (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
-        if (feature(half) >= packing_.features || first_column_ + position >= packing_.depth) continue;
+        if (feature(half) >= packing_.features || first_column_ + position >= packing_.k) continue;
         const std::uint32_t code = packing_.matrices[half].code(expert_, feature(half), column_at(position, half));
         if (fp4_for_bf16) {
           value |= place_fp4_pair(((code & 8) << 12 | (code & 7) << 6) << field / 4 * 16, field % 4);
@@ -73,7 +73,7 @@ class RecordWriter {
           value |= code << field * bits;
         }
       }
-      reinterpret_cast<std::uint32_t*>(record_)[(word / 4 * kRecordThreads + threadIdx.x) * 4 + word % 4] = value;
+      reinterpret_cast<std::uint32_t*>(tile_)[(word / 4 * kPackedTileThreads + threadIdx.x) * 4 + word % 4] = value;
     }
   }
 
@@ -84,30 +84,28 @@ class RecordWriter {
     const int group = threadIdx.x / 2 % 2;
     const WeightReader& matrix = packing_.matrices[half];
     const int row = min(feature(half), packing_.features - 1);
-    const auto group_at = [&](int column) {
-      return min(first_column_ + column, packing_.depth - 1) / matrix.group_size;
-    };
-    if (records_.codes == Codes::kNvFp4) {
+    const auto group_at = [&](int column) { return min(first_column_ + column, packing_.k - 1) / matrix.group_size; };
+    if (packed_.codes == Codes::kNvFp4) {
       for (int i = 0; i < 2; ++i) {
-        record_[records_.scales_offset(0) + row_pair * 8 + group * 4 + half * 2 + i] =
+        tile_[packed_.scales_offset(0) + row_pair * 8 + group * 4 + half * 2 + i] =
             matrix.scales.at<std::uint8_t>(expert_, row / matrix.block_rows, group_at(group * 32 + i * 16));
       }
       return;
     }
-    if (group >= records_.groups) return;
-    const int exponent = exponent_deficit(records_.codes, packing_.dtype) - packing_.exponents[expert_ * 2 + half];
-    store_float(record_ + records_.scales_offset(group), packing_.dtype, row_pair * 2 + half,
+    if (group >= packed_.groups) return;
+    const int exponent = exponent_deficit(packed_.codes, packing_.dtype) - packing_.exponents[expert_ * 2 + half];
+    store_float(tile_ + packed_.scales_offset(group), packing_.dtype, row_pair * 2 + half,
                 ldexpf(matrix.scale(expert_, row, group_at(group * 32)), exponent));
-    if (records_.has_zeros) {
-      record_[records_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
+    if (packed_.has_zeros) {
+      tile_[packed_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
     }
   }
 
  private:
   __device__ int column_at(int position, int half) const {
-    if (records_.order == nullptr) return first_column_ + position;
-    const int first = records_.two_orders ? 2 * first_column_ + half * kSliceDepth : first_column_;
-    return records_.order[std::int64_t{expert_} * records_.walked_slices() * kSliceDepth + first + position];
+    if (packed_.order == nullptr) return first_column_ + position;
+    const int first = packed_.two_orders ? 2 * first_column_ + half * kTileK : first_column_;
+    return packed_.order[std::int64_t{expert_} * packed_.walked_k_tiles() * kTileK + first + position];
   }
 
   __device__ int feature(int half) const {
@@ -115,16 +113,16 @@ class RecordWriter {
   }
 
   const Packing& packing_;
-  const Records& records_;
-  std::uint8_t* const record_;
+  const PackedTiles& packed_;
+  std::uint8_t* const tile_;
   const int expert_;
   const int first_row_;
   const int first_column_;
 };
 
-__global__ void __launch_bounds__(kRecordThreads) pack_kernel(const __grid_constant__ Packing packing) {
+__global__ void __launch_bounds__(kPackedTileThreads) pack_kernel(const __grid_constant__ Packing packing) {
   wait_for_previous_kernel();
-  const RecordWriter writer(packing, blockIdx.x);
+  const PackedTileWriter writer(packing, blockIdx.x);
   writer.write_codes();
   writer.write_scales();
 }
@@ -133,8 +131,8 @@ __global__ void __launch_bounds__(kRecordThreads) pack_kernel(const __grid_const
 
 void launch_pack(const Packing& packing, Stream stream) {
   launch(find_exponents_kernel, {dim3(packing.experts, 2), kScanThreads}, stream, packing);
-  launch(pack_kernel, {dim3(packing.experts * packing.records.blocks * packing.records.slices), kRecordThreads}, stream,
-         packing);
+  launch(pack_kernel, {dim3(packing.experts * packing.packed.m_tiles * packing.packed.k_tiles), kPackedTileThreads},
+         stream, packing);
 }
 
 }  // namespace moiety::cuda

@@ -10,13 +10,13 @@ struct Packing {
   bool paired;
   int experts;
   int features;
-  int depth;
+  int k;
   DType dtype;
-  Records records;
+  PackedTiles packed;
   int* exponents;  // [E, 2], scratch
 };
 
-/// Fills `records.data` and `records.matrix_scales`.
+/// Fills `packed.data` and `packed.matrix_scales`.
 void launch_pack(const Packing& packing, Stream stream);
 
 }  // namespace moiety::cuda

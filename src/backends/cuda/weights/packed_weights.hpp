@@ -17,7 +17,7 @@ class PackedWeights {
   /// The reason why the kernels cannot take these weights, if there is one.
   static std::optional<std::string> why_not(const Projection& gate, const Projection& other, bool fp8_activations);
 
-  const Records& records() const { return packing_.records; }
+  const PackedTiles& packed() const { return packing_.packed; }
   std::size_t bytes() const {
     return data_.bytes() + matrix_scales_.bytes() + exponents_.bytes() + order_.bytes() + positions_.bytes();
   }

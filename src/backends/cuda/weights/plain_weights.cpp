@@ -6,7 +6,7 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr std::int64_t kMostRowStride = 1 << 26;  // sixteen rows must span less than 2 GB
+constexpr std::int64_t kMaxRowStride = 1 << 26;  // sixteen rows must span less than 2 GB
 
 std::int64_t address_of(const TensorView& view) { return reinterpret_cast<std::intptr_t>(view.data); }
 
@@ -17,7 +17,7 @@ bool is_readable(const TensorView& matrix) {
     return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * size_of(matrix.dtype));
   };
   return address_of(matrix) % 16 == 0 && matrix.strides[2] == 1 && axis_fits(0) && axis_fits(1) &&
-         (matrix.shape[1] == 1 || matrix.strides[1] < kMostRowStride);
+         (matrix.shape[1] == 1 || matrix.strides[1] < kMaxRowStride);
 }
 
 bool are_readable_as_pair(const TensorView& first, const TensorView& second) {
@@ -38,11 +38,11 @@ PlainWeights::PlainWeights(const TensorView& gate, const TensorView& other) {
   read_ = given_;
   if (paired ? are_readable_as_pair(given_[0], given_[1]) : is_readable(other)) return;
 
-  const auto [experts, rows, depth, unused] = other.shape;
+  const auto [experts, rows, k, unused] = other.shape;
   copy_ = Tensor(given_[0].dtype, other.device,
-                 {paired ? 2 : 1, experts, round_up(rows, 8), round_up(depth, 16 / size_of(other.dtype))});
+                 {paired ? 2 : 1, experts, round_up(rows, 8), round_up(k, 16 / size_of(other.dtype))});
   runtime_of(other.device).fill(copy_.view().data, 0, copy_.bytes(), {});
-  for (int i = 0; i < (paired ? 2 : 1); ++i) read_[i] = copy_.view().select(0, i).slice(1, 0, rows).slice(2, 0, depth);
+  for (int i = 0; i < (paired ? 2 : 1); ++i) read_[i] = copy_.view().select(0, i).slice(1, 0, rows).slice(2, 0, k);
   // The caller may have written the weights on any stream, and may run on any.
   check(cudaDeviceSynchronize(), "wait for the weights");
   refresh_copy({});

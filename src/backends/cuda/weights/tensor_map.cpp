@@ -30,14 +30,14 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
   std::array<cuuint64_t, 5> sizes{size(2), size(1), 1, 1, size(0)};
   std::array<cuuint64_t, 4> strides{stride(1), stride(0), stride(0), stride(0)};
   const bool fp8 = size_of(first.dtype) == 1;
-  const cuuint32_t depth = fp8 ? kFp8SliceDepth : kSliceDepth;
-  std::array<cuuint32_t, 5> box{depth, static_cast<cuuint32_t>(rows), 1, 1, 1};
+  const cuuint32_t k = fp8 ? kFp8TileK : kTileK;
+  std::array<cuuint32_t, 5> box{k, static_cast<cuuint32_t>(rows), 1, 1, 1};
   if (second.defined()) {
     sizes = {size(2), 8, 2, ceil_div(size(1), 8), size(0)};
     strides = {stride(1),
                static_cast<cuuint64_t>(static_cast<const char*>(second.data) - static_cast<const char*>(first.data)),
                8 * stride(1), stride(0)};
-    box = {depth, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
+    box = {k, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
   }
   const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
   // Rows that straddle lines would fetch their neighbours too.

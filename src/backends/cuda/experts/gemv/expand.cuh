@@ -17,19 +17,19 @@ inline constexpr int kExpandRows = 32;  // of weights, for each warp: two multip
 template <DType Type>
 class Expand {
  public:
-  __device__ __forceinline__ Expand(const Job& job, const LoneMail& mail, Phase phase, LonePair pair, int expert,
-                                    const LoneAdapter& adapter, float scale, int first_row)
-      : product_(job.banks[pair.bank].products[phase]),
+  __device__ __forceinline__ Expand(const ExpertsParams& params, const GemvHandoff& handoff, Phase phase, GemvPair pair,
+                                    int expert, const GemvAdapter& adapter, float scale, int first_row)
+      : gemm_(params.sets[pair.set].gemms[phase]),
         first_row_(first_row),
         scale_(scale),
-        base_sums_(mail.sums[phase].of(pair.index) + first_row + lane_index() / 4),
-        shrunk_(mail.shrunk[phase].of(pair.index) + lane_index() % 4 * 2) {
+        base_sums_(handoff.sums[phase].of(pair.index) + first_row + lane_index() / 4),
+        shrunk_(handoff.shrunk[phase].of(pair.index) + lane_index() % 4 * 2) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Strided& bias = product_.bias[matrix_of(half)];
-      biases_[half] = bias && feature(half) < product_.features ? bias.value(expert, feature(half)) : 0;
+      const Strided& bias = gemm_.bias[matrix_of(half)];
+      biases_[half] = bias && feature(half) < gemm_.features ? bias.value(expert, feature(half)) : 0;
     }
-    if (adapter.slot >= 0) find_factors(job, expert, adapter);
+    if (adapter.slot >= 0) find_factors(params, expert, adapter);
     load_b();
   }
 
@@ -40,23 +40,24 @@ class Expand {
   __device__ __forceinline__ float2 finish(bool live) {
     float sums[2][4] = {};
 #pragma unroll 1
-    for (bool first = true;; first = false, next_strip()) {
+    for (bool first = true;; first = false, next_rank_chunk()) {
       const bool present = (lane_index() / 4 % 2 == 0 ? ranks_[0] : ranks_[1]) > 0;
       uint2 shrunk;
-      collect([&] {
-        shrunk = live && present ? uint2{ptx::peek(shrunk_), ptx::peek(shrunk_ + 8)} : uint2{};
-        bool any_blank = false;
+      poll([&] {
+        shrunk = live && present ? uint2{arch::load_relaxed(shrunk_), arch::load_relaxed(shrunk_ + 8)} : uint2{};
+        bool any_sentinel = false;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           float& sum = sums[i / 2][i % 2 * 3];
-          if (live && first) sum = __uint_as_float(ptx::peek(base_sums_ + i * 8));
-          any_blank |= __float_as_uint(sum) == kBlank;
+          if (live && first) sum = __uint_as_float(arch::load_relaxed(base_sums_ + i * 8));
+          any_sentinel |= __float_as_uint(sum) == kSentinel;
         }
-        return any_blank || has_blank_half({shrunk.x, shrunk.y});
+        return any_sentinel || has_sentinel_half({shrunk.x, shrunk.y});
       });
 #pragma unroll
-      for (int sixteen = 0; sixteen < 2; ++sixteen) ptx::mma<Type>(sums[sixteen], ptx::as_operand(b_[sixteen]), shrunk);
-      if (!live || max(ranks_[0], ranks_[1]) <= kStripRanks) break;
+      for (int sixteen = 0; sixteen < 2; ++sixteen)
+        arch::mma<Type>(sums[sixteen], arch::as_operand(b_[sixteen]), shrunk);
+      if (!live || max(ranks_[0], ranks_[1]) <= kChunkRanks) break;
     }
     const auto result = [&](int half) {
       const auto own = [&](int i) { return lane_index() % 4 < 2 ? sums[0][i] : sums[1][i]; };
@@ -67,40 +68,40 @@ class Expand {
   }
 
  private:
-  __device__ __forceinline__ int matrix_of(int half) const { return product_.paired ? half : 0; }
+  __device__ __forceinline__ int matrix_of(int half) const { return gemm_.paired ? half : 0; }
   __device__ __forceinline__ int feature_in(int sixteen, int half) const {
     const int row = first_row_ + sixteen * 16;
-    return (product_.paired ? row / 2 : row + half * 8) + lane_index() / 4;
+    return (gemm_.paired ? row / 2 : row + half * 8) + lane_index() / 4;
   }
 
-  __device__ __forceinline__ void find_factors(const Job& job, int expert, const LoneAdapter& adapter) {
+  __device__ __forceinline__ void find_factors(const ExpertsParams& params, int expert, const GemvAdapter& adapter) {
     const auto& factors = adapter.factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      ranks_[half] = job.slots.rank_of(adapter.slot, factors[half].rank);
+      ranks_[half] = params.slots.rank_of(adapter.slot, factors[half].rank);
       const auto* b = static_cast<const std::uint16_t*>(factors[half].b) + expert * factors[half].b_expert_stride;
 #pragma unroll
       for (int sixteen = 0; sixteen < 2; ++sixteen) {
         // Rows past the last read the last again: their results are not stored.
-        const std::int64_t row = min(feature_in(sixteen, half), product_.features - 1);
+        const std::int64_t row = min(feature_in(sixteen, half), gemm_.features - 1);
         b_rows_[sixteen][half] =
             reinterpret_cast<const std::uint32_t*>(b + row * factors[half].b_row_stride) + lane_index() % 4;
       }
 #pragma unroll 1
-      for (int rank = (1 + lane_index() % 4) * kStripRanks; rank < ranks_[half]; rank += 4 * kStripRanks) {
+      for (int rank = (1 + lane_index() % 4) * kChunkRanks; rank < ranks_[half]; rank += 4 * kChunkRanks) {
         for (const auto& rows : b_rows_) prefetch_to_l2(rows[half] + rank / 2);
       }
     }
-    shrinks_twice_ = product_.paired && !shrinks_once(factors[0], factors[1]);
-    if (shrinks_twice_ && lane_index() / 4 % 2 == 1) shrunk_ += round_up(ranks_[0], kStripRanks);
+    shrinks_twice_ = gemm_.paired && !shrinks_once(factors[0], factors[1]);
+    if (shrinks_twice_ && lane_index() / 4 % 2 == 1) shrunk_ += round_up(ranks_[0], kChunkRanks);
   }
 
-  __device__ __forceinline__ void next_strip() {
-    shrunk_ += kStripRanks;
+  __device__ __forceinline__ void next_rank_chunk() {
+    shrunk_ += kChunkRanks;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      ranks_[half] -= kStripRanks;
-      for (auto& rows : b_rows_) rows[half] += kStripRanks / 2;
+      ranks_[half] -= kChunkRanks;
+      for (auto& rows : b_rows_) rows[half] += kChunkRanks / 2;
     }
     load_b();
   }
@@ -116,7 +117,7 @@ class Expand {
     }
   }
 
-  const Product& product_;
+  const GemmParams& gemm_;
   const int first_row_;
   const float scale_;
   const float* const base_sums_;

@@ -10,26 +10,26 @@
 namespace moiety::cuda {
 
 /// A NaN that no arithmetic gives, in f32 and in both halves of a 16-bit pair.
-inline constexpr std::uint32_t kBlank = ~0U;
+inline constexpr std::uint32_t kSentinel = ~0U;
 
 /// A blank is the largest that 16 bits can be.
-__device__ __forceinline__ bool has_blank_half(const uint4& eight) {
+__device__ __forceinline__ bool has_sentinel_half(const uint4& eight) {
   const std::uint32_t largest = __vmaxu2(__vmaxu2(eight.x, eight.y), __vmaxu2(eight.z, eight.w));
-  return max(largest, largest << 16) >= kBlank << 16;
+  return max(largest, largest << 16) >= kSentinel << 16;
 }
 
-__device__ __forceinline__ void blank(void* first, int chunk) {
-  static_cast<uint4*>(first)[chunk] = {kBlank, kBlank, kBlank, kBlank};
+__device__ __forceinline__ void write_sentinel(void* first, int chunk) {
+  static_cast<uint4*>(first)[chunk] = {kSentinel, kSentinel, kSentinel, kSentinel};
 }
 
 /// A warp repeats `read`, which peeks and returns whether it met a blank. In the end it waits for the previous kernel
 /// and takes what is there, so a result that looks blank can only be slow.
 template <class Read>
-__device__ __forceinline__ void collect(Read read) {
-  constexpr int kMostTries = 512;
+__device__ __forceinline__ void poll(Read read) {
+  constexpr int kMaxTries = 512;
 #pragma unroll 1
-  for (int tries = 0; __any_sync(kAllLanes, read()) && tries <= kMostTries; ++tries) {
-    if (tries == kMostTries) wait_for_previous_kernel();
+  for (int tries = 0; __any_sync(kAllLanes, read()) && tries <= kMaxTries; ++tries) {
+    if (tries == kMaxTries) wait_for_previous_kernel();
   }
 }
 

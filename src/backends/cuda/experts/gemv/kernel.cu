@@ -12,70 +12,70 @@
 namespace moiety::cuda {
 namespace {
 
-static_assert(kLoneStrips == kLoneMultiplyingWarps);
+static_assert(kGemvRankChunks == kGemvConsumerWarps);
 
-struct alignas(kLoneHeaderBytes) Header {
+struct alignas(kGemvHeaderBytes) Header {
   RingBarriers<kMaxStages> barriers;
   Work shrink;
-  float maxima[kLoneMultiplyingWarps];
+  float maxima[kGemvConsumerWarps];
 };
-static_assert(sizeof(Header) == kLoneHeaderBytes);
+static_assert(sizeof(Header) == kGemvHeaderBytes);
 
 template <DType Type>
 class Team {
  public:
-  __device__ __forceinline__ Team(const Job& job, const LoneProducts& launch, int number, int warp,
+  __device__ __forceinline__ Team(const ExpertsParams& params, const GemvLaunch& launch, int number, int warp,
                                   std::uint8_t* memory)
-      : job_(job),
+      : params_(params),
         launch_(launch),
         number_(number),
-        own_(assignment_of(job, launch, number)),
-        pair_(job, own_.pair),
-        product_(job.banks[pair_.bank].products[launch.phase]),
+        own_(assignment_of(params, launch, number)),
+        pair_(params, own_.pair),
+        gemm_(params.sets[pair_.set].gemms[launch.phase]),
         header_(*reinterpret_cast<Header*>(memory)),
-        stages_(launch.stages, header_.barriers, memory + kLoneHeaderBytes),
-        token_(product_, memory + kLoneHeaderBytes + launch.stages.count * launch.stages.bytes, launch.input_bytes),
+        pipeline_(launch.stages, header_.barriers, memory + kGemvHeaderBytes),
+        token_(gemm_, memory + kGemvHeaderBytes + launch.stages.count * launch.stages.bytes, launch.input_bytes),
         warp_(warp) {}
 
   __device__ __forceinline__ void run(const WeightMaps& maps) {
-    const BulkCopies<LoneShape> copies{maps};
-    if (warp_ == 1) header_.barriers.init(kWarpSize, kLoneMultiplyingWarps);
-    if (warp_ == 2 && own_.task == Task::kMultiply) copies.prefetch_maps(job_);
-    if (loads()) prefetch_parameter(launch_);
+    const CopySm90<GemvShape> copies{maps};
+    if (warp_ == 1) header_.barriers.init(kWarpSize, kGemvConsumerWarps);
+    if (warp_ == 2 && own_.task == Task::kGemm) copies.prefetch_maps(params_);
+    if (is_producer()) prefetch_parameter(launch_);
     if (is_up()) prefetch_batch();
-    ptx::fence_async_proxy();
-    ptx::sync_threads(kStartBarrier, launch_.teams_per_block * kLoneTeamThreads);
+    arch::fence_async_proxy();
+    arch::sync_threads(kStartBarrier, launch_.teams_per_block * kGemvTeamThreads);
     if (is_up()) {
       wait_for_previous_kernel();
-      if (!loads()) blank_mail(launch_, number_, own_, launch_.cuts[pair_.bank], product_);
-      if (!loads() && own_.task != Task::kNothing) token_.fetch_input();
+      if (!is_producer()) write_sentinels(launch_, number_, own_, launch_.cuts[pair_.set], gemm_);
+      if (!is_producer() && own_.task != Task::kNothing) token_.fetch_input();
     }
     if (own_.task == Task::kShrink) shrink();
-    if (own_.task == Task::kMultiply) multiply(copies);
-    ptx::wait_for_copies();
+    if (own_.task == Task::kGemm) multiply(copies);
+    arch::wait_for_copies();
     wait_for_previous_kernel();
   }
 
  private:
   __device__ __forceinline__ bool is_up() const { return launch_.phase == kUpPhase; }
-  __device__ __forceinline__ bool loads() const { return warp_ == kLoneMultiplyingWarps; }
+  __device__ __forceinline__ bool is_producer() const { return warp_ == kGemvConsumerWarps; }
 
   __device__ __forceinline__ void prefetch_batch() const {
-    if (loads()) prefetch_to_l2(address_of(job_.banks[kRouted].lookup.ids, 0, pair_.choice));
+    if (is_producer()) prefetch_to_l2(address_of(params_.sets[kRouted].lookup.ids, 0, pair_.choice));
     if (number_ > 0) return;
-    if (job_.slots.ids) prefetch_to_l2(job_.slots.ids.data);
-    prefetch_tables(job_, warp_ * kWarpSize + lane_index(), kLoneTeamThreads);
+    if (params_.slots.ids) prefetch_to_l2(params_.slots.ids.data);
+    prefetch_tables(params_, warp_ * kWarpSize + lane_index(), kGemvTeamThreads);
   }
 
-  __device__ __forceinline__ void collect_activations() const {
-    if (!is_up()) token_.collect_activations(launch_.mail.activations.of(own_.pair));
+  __device__ __forceinline__ void poll_activations() const {
+    if (!is_up()) token_.poll_activations(launch_.handoff.activations.of(own_.pair));
   }
 
   template <class Fill>
-  __device__ __forceinline__ void fill_stages(Run run, Fill fill) {
-    stages_.for_each_step(run, [&](int first, int slices) {
-      stages_.wait_until_empty();
-      fill(stages_, first, slices);
+  __device__ __forceinline__ void fill_stages(KRange range, Fill fill) {
+    pipeline_.for_each_stage(range, [&](int first, int k_tiles) {
+      pipeline_.wait_until_empty();
+      fill(pipeline_, first, k_tiles);
     });
   }
 
@@ -85,164 +85,166 @@ class Team {
     const int teams = launch_.shrinking_teams;
     std::uint32_t vector = 0;
 #pragma unroll 1
-    for (int first = own_.index, total = INT_MAX; first < total; first += teams * kLoneStrips) {
-      const Route route = read_route(job_, pair_);
-      const LoneAdapter adapter(job_, product_, route.adapter_id);
+    for (int first = own_.index, total = INT_MAX; first < total; first += teams * kGemvRankChunks) {
+      const Route route = read_route(params_, pair_);
+      const GemvAdapter adapter(params_, gemm_, route.adapter_id);
       const int expert = first_lane(route.expert);
       const int slot = first_lane(adapter.slot);
       if (expert < 0 || slot < 0) return;
-      const StripCounts counts = count_strips(job_, product_.paired, slot, adapter.factors[0], adapter.factors[1]);
+      const RankChunkCounts counts =
+          count_rank_chunks(params_, gemm_.paired, slot, adapter.factors[0], adapter.factors[1]);
       total = first_lane(counts.total());
       if (first >= total) return;
-      const int strips = min(ceil_div(total - first, teams), kLoneStrips);
-      const int own_strip = first + min(loads() ? lane_index() : warp_, strips - 1) * teams;
-      const Strip strip = counts.strip(own_strip, slot, 0, 1);
-      const StripSource source =
-          source_of<true>(job_, product_, expert, strip,
-                          strip.matrices == 2 ? Factors(adapter.factors[1]) : Factors(adapter.factors[0]));
-      const int pitch = strips * kStripSliceBytes;
+      const int rank_chunks = min(ceil_div(total - first, teams), kGemvRankChunks);
+      const int own_rank_chunk = first + min(is_producer() ? lane_index() : warp_, rank_chunks - 1) * teams;
+      const RankChunk rank_chunk = counts.rank_chunk(own_rank_chunk, slot, 0, 1);
+      const RankChunkSource source =
+          source_of<true>(params_, gemm_, expert, rank_chunk,
+                          rank_chunk.matrices == 2 ? Factors(adapter.factors[1]) : Factors(adapter.factors[0]));
+      const int pitch = rank_chunks * kChunkTileBytes;
       const int fitting = launch_.stages.bytes / pitch;  // ACopier is faster with whole fours
-      const Run run{ceil_div(product_.depth, kSliceDepth), fitting > 4 ? fitting / 4 * 4 : fitting};
-      if (loads()) {
+      const KRange range{ceil_div(gemm_.k, kTileK), fitting > 4 ? fitting / 4 * 4 : fitting};
+      if (is_producer()) {
         __syncwarp();
-        if (lane_index() < strips) header_.shrink.shrunk_strips[lane_index()] = source;
-        header_.shrink.strips = strips;
+        if (lane_index() < rank_chunks) header_.shrink.chunks_of_a[lane_index()] = source;
+        header_.shrink.rank_chunks = rank_chunks;
         __syncwarp();
-        fill_stages(run, ACopier<LoneShape>(product_, header_.shrink, CopyLanes<1>(0)));
+        fill_stages(range, ACopier<GemvShape>(gemm_, header_.shrink, CopyLanes<1>(0)));
       } else {
         if (first == own_.index) {
-          collect_activations();
+          poll_activations();
           vector = token_.plain();
         }
         // A warp without a strip multiplies whatever lies there.
-        const float2 sums = multiply_plain<Type>(run, pitch, vector, stages_);
-        if (warp_ < strips && lane_index() % 4 == 0) post_shrunk(own_strip, source.scale, sums);
+        const float2 sums = multiply_plain<Type>(range, pitch, vector, pipeline_);
+        if (warp_ < rank_chunks && lane_index() % 4 == 0) store_shrunk(own_rank_chunk, source.scale, sums);
       }
     }
   }
 
-  __device__ __forceinline__ void post_shrunk(int strip, float scale, float2 sums) const {
-    std::uint16_t* to = launch_.mail.shrunk[launch_.phase].of(own_.pair) + strip * kStripRanks + lane_index() / 4;
-    const std::uint32_t both = ptx::pack<Type>(sums.x * scale, sums.y * scale);
-    ptx::post(to, both);
-    ptx::post(to + 8, both >> 16);
+  __device__ __forceinline__ void store_shrunk(int rank_chunk, float scale, float2 sums) const {
+    std::uint16_t* to =
+        launch_.handoff.shrunk[launch_.phase].of(own_.pair) + rank_chunk * kChunkRanks + lane_index() / 4;
+    const std::uint32_t both = arch::pack<Type>(sums.x * scale, sums.y * scale);
+    arch::store_relaxed(to, both);
+    arch::store_relaxed(to + 8, both >> 16);
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_part(int expert, Visit visit) const {
-    const LoneCut& cut = launch_.cuts[pair_.bank];
-    const int end = own_.end_part(cut, product_);
+    const GemvCut& cut = launch_.cuts[pair_.set];
+    const int end = own_.end_part(cut, gemm_);
 #pragma unroll 1
     for (int part = own_.first_part(cut); part < end; ++part) {
-      visit(Work{.bank = pair_.bank,
+      visit(Work{.set = pair_.set,
                  .phase = launch_.phase,
                  .expert = expert,
-                 .groups = 1,
-                 .first_group = part,
-                 .base = {product_.slices(), cut.step_slices},
-                 .quantized = product_.is_fp8(),
+                 .warpgroups = 1,
+                 .first_warpgroup = part,
+                 .base = {gemm_.k_tiles(), cut.stage_k_tiles},
+                 .quantized = gemm_.is_fp8(),
                  .streams = true});
     }
   }
 
-  __device__ __forceinline__ void multiply(const BulkCopies<LoneShape>& copies) {
-    const int expert = first_lane(is_up() ? expert_of(job_, pair_) : read_route(job_, pair_).expert);
+  __device__ __forceinline__ void multiply(const CopySm90<GemvShape>& copies) {
+    const int expert = first_lane(is_up() ? expert_of(params_, pair_) : read_route(params_, pair_).expert);
     if (expert < 0) return;
-    if (loads()) {
+    if (is_producer()) {
       load_parts(expert, copies);
     } else {
       multiply_parts(expert);
     }
   }
 
-  __device__ __forceinline__ void load_parts(int expert, const BulkCopies<LoneShape>& copies) {
+  __device__ __forceinline__ void load_parts(int expert, const CopySm90<GemvShape>& copies) {
     for_each_part(expert, [&](const Work& work) {
-      if (product_.has_records()) {
-        fill_stages(work.base, copies.of_records(RecordSource<LoneShape>(product_.records, work), work, 0));
+      if (gemm_.is_packed()) {
+        fill_stages(work.base, copies.of_packed_tiles(PackedTileSource<GemvShape>(gemm_.packed, work), work, 0));
       } else {
-        fill_stages(work.base, copies.of_plain_weights(product_, work, 0));
+        fill_stages(work.base, copies.of_plain_weights(gemm_, work, 0));
       }
     });
   }
 
   __device__ __forceinline__ void multiply_parts(int expert) {
-    const Records& records = product_.records;
+    const PackedTiles& packed = gemm_.packed;
     float2 scales{1, 1};
-    if (product_.has_records()) scales = reinterpret_cast<const float2*>(records.matrix_scales)[expert];
-    if (records.order != nullptr) token_.fetch_order(expert);
-    if (product_.is_fp8() && warp_ == 0) {
-      for_each_part(expert, [&](const Work& work) { prefetch_scales<LoneShape>(product_, work); });
+    if (gemm_.is_packed()) scales = reinterpret_cast<const float2*>(packed.matrix_scales)[expert];
+    if (packed.order != nullptr) token_.fetch_order(expert);
+    if (gemm_.is_fp8() && warp_ == 0) {
+      for_each_part(expert, [&](const Work& work) { prefetch_scales<GemvShape>(gemm_, work); });
     }
-    collect_activations();
-    const std::uint32_t vector = product_.is_fp8()          ? token_.in_fp8(header_.maxima, scales.x)
-                                 : records.order != nullptr ? token_.reordered()
-                                                            : token_.plain();
-    if (product_.is_fp8()) scales.y = scales.x;
+    poll_activations();
+    const std::uint32_t vector = gemm_.is_fp8()            ? token_.in_fp8(header_.maxima, scales.x)
+                                 : packed.order != nullptr ? token_.reordered()
+                                                           : token_.plain();
+    if (gemm_.is_fp8()) scales.y = scales.x;
     for_each_part(
         expert, [&](const Work& work) __attribute__((always_inline)) {
           const float2 sums = multiply_part(work, vector);
-          float* to = launch_.mail.sums[launch_.phase].of(own_.pair) + work.first_group * kLonePartRows + warp_ * 16 +
-                      lane_index() / 4;
-          if (lane_index() % 4 == 0) ptx::post(to, sums.x * scales.x), ptx::post(to + 8, sums.y * scales.y);
+          float* to = launch_.handoff.sums[launch_.phase].of(own_.pair) + work.first_warpgroup * kGemvPartRows +
+                      warp_ * 16 + lane_index() / 4;
+          if (lane_index() % 4 == 0)
+            arch::store_relaxed(to, sums.x * scales.x), arch::store_relaxed(to + 8, sums.y * scales.y);
         });
   }
 
   __device__ __forceinline__ float2 multiply_part(const Work& work, std::uint32_t vector) {
-    if (product_.is_fp8()) return multiply_fp8(product_, work, vector, stages_);
-    if (!product_.has_records()) return multiply_plain<Type>(work.base, LoneShape::kGroupSliceBytes, vector, stages_);
+    if (gemm_.is_fp8()) return multiply_fp8(gemm_, work, vector, pipeline_);
+    if (!gemm_.is_packed()) return multiply_plain<Type>(work.base, GemvShape::kWarpgroupTileBytes, vector, pipeline_);
     float2 sums;
     with_codes(
-        product_.records.codes, [&](auto codes) __attribute__((always_inline)) {
-          sums = multiply_records<Type, codes.value>(product_.records, work.base, vector, stages_);
+        gemm_.packed.codes, [&](auto codes) __attribute__((always_inline)) {
+          sums = multiply_packed<Type, codes.value>(gemm_.packed, work.base, vector, pipeline_);
         });
     return sums;
   }
 
-  const Job& job_;
-  const LoneProducts& launch_;
+  const ExpertsParams& params_;
+  const GemvLaunch& launch_;
   const int number_;
   const Assignment own_;
-  const LonePair pair_;
-  const Product& product_;
+  const GemvPair pair_;
+  const GemmParams& gemm_;
   Header& header_;
-  LoneStages stages_;
-  const LoneToken<Type> token_;
+  GemvPipeline pipeline_;
+  const GemvToken<Type> token_;
   const int warp_;
 };
 
 // These registers leave room for the next kernels' blocks.
 template <DType Type>
 __global__ void __maxnreg__(72)
-    products_kernel(const __grid_constant__ Job job, const __grid_constant__ LoneProducts launch,
-                    const __grid_constant__ WeightMaps maps) {
+    gemv_kernel(const __grid_constant__ ExpertsParams params, const __grid_constant__ GemvLaunch launch,
+                const __grid_constant__ WeightMaps maps) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
   // The warps that multiply come first, since wgmma takes them in aligned fours.
   const int warp = first_lane(warp_index());
-  const int loader = warp - launch.teams_per_block * kLoneMultiplyingWarps;
-  if (loader == launch.teams_per_block) return let_next_start_after_blanking(launch);
-  const int team = loader >= 0 ? loader : warp / kLoneMultiplyingWarps;
-  Team<Type>(job, launch, team * launch.blocks + blockIdx.x,
-             loader >= 0 ? kLoneMultiplyingWarps : warp % kLoneMultiplyingWarps,
-             shared_bytes + team * launch.team_bytes)
+  const int producer = warp - launch.teams_per_block * kGemvConsumerWarps;
+  if (producer == launch.teams_per_block) return let_next_start_after_sentinels(launch);
+  const int team = producer >= 0 ? producer : warp / kGemvConsumerWarps;
+  Team<Type>(params, launch, team * launch.blocks + blockIdx.x,
+             producer >= 0 ? kGemvConsumerWarps : warp % kGemvConsumerWarps, shared_bytes + team * launch.team_bytes)
       .run(maps);
 }
 
 }  // namespace
 
-void prepare_lone_products(int shared_bytes) {
-  for (const auto kernel : {products_kernel<DType::kBF16>, products_kernel<DType::kF16>}) {
+void prepare_gemv(int shared_bytes) {
+  for (const auto kernel : {gemv_kernel<DType::kBF16>, gemv_kernel<DType::kF16>}) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserve shared memory for one token");
-    share_sms_with_stages(kernel);
+    prefer_max_shared_memory(kernel);
   }
 }
 
-void launch_lone_products(const Job& job, const LoneProducts& products, const WeightMaps& maps, DType dtype,
-                          Stream stream) {
-  launch(dtype == DType::kBF16 ? products_kernel<DType::kBF16> : products_kernel<DType::kF16>,
-         {dim3(products.blocks), products.teams_per_block * kLoneTeamThreads + kWarpSize,
-          static_cast<std::size_t>(products.teams_per_block) * products.team_bytes},
-         stream, job, products, maps);
+void launch_gemv(const ExpertsParams& params, const GemvLaunch& gemv, const WeightMaps& maps, DType dtype,
+                 Stream stream) {
+  launch(dtype == DType::kBF16 ? gemv_kernel<DType::kBF16> : gemv_kernel<DType::kF16>,
+         {dim3(gemv.blocks), gemv.teams_per_block * kGemvTeamThreads + kWarpSize,
+          static_cast<std::size_t>(gemv.teams_per_block) * gemv.team_bytes},
+         stream, params, gemv, maps);
 }
 
 }  // namespace moiety::cuda

@@ -11,29 +11,29 @@
 
 namespace moiety::cuda {
 
-inline constexpr int kLoneMostPairs = 32;      // the last kernel has a warp for each
-inline constexpr int kLonePartRows = 64;       // of weights, in the order of a tile's
-inline constexpr int kLoneStrips = 4;          // that a team shrinks at once
-inline constexpr int kLoneMostTeams = 3;       // in a block
-inline constexpr int kLoneHeaderBytes = 1024;  // of a team's shared memory, before its stages
+inline constexpr int kGemvMaxPairs = 32;       // the last kernel has a warp for each
+inline constexpr int kGemvPartRows = 64;       // of weights, in the order of a tile's
+inline constexpr int kGemvRankChunks = 4;      // that a team shrinks at once
+inline constexpr int kGemvMaxTeams = 3;        // in a block
+inline constexpr int kGemvHeaderBytes = 1024;  // of a team's shared memory, before its stages
 
-MOIETY_HOST_DEVICE inline int lone_parts(const Product& product) {
-  return ceil_div(product.features * (product.paired ? 2 : 1), kLonePartRows);
+MOIETY_HOST_DEVICE inline int gemv_parts(const GemmParams& gemm) {
+  return ceil_div(gemm.features * (gemm.paired ? 2 : 1), kGemvPartRows);
 }
 
 /// Pairs are numbered by choice, and the shared expert's is last.
-struct LonePair {
+struct GemvPair {
   int index;
-  int bank;
+  int set;
   int choice;
 
-  MOIETY_HOST_DEVICE LonePair(const Job& job, int number)
+  MOIETY_HOST_DEVICE GemvPair(const ExpertsParams& params, int number)
       : index(number),
-        bank(index < job.banks[kRouted].top_k ? kRouted : kShared),
-        choice(bank == kRouted ? index : 0) {}
+        set(index < params.sets[kRouted].top_k ? kRouted : kShared),
+        choice(set == kRouted ? index : 0) {}
 };
 
-inline int lone_pairs(const Job& job) { return job.banks[kRouted].rows + job.banks[kShared].rows; }
+inline int gemv_pairs(const ExpertsParams& params) { return params.sets[kRouted].rows + params.sets[kShared].rows; }
 
 template <class Value>
 struct PairRows {
@@ -44,50 +44,51 @@ struct PairRows {
 };
 
 /// What the kernels hand each other; see mail.cuh.
-struct LoneMail {
+struct GemvHandoff {
   PairRows<float> sums[kPhases];            // of the base products, in whole parts
-  PairRows<std::uint16_t> shrunk[kPhases];  // the adapter's strips, as StripCounts numbers them
+  PairRows<std::uint16_t> shrunk[kPhases];  // the adapter's strips, as RankChunkCounts numbers them
   PairRows<std::uint16_t> activations;      // with zeros up to a multiple of eight
   int later_chunks;                         // of 16 bytes, from `activations` to the end of the down phase's
 };
 
 /// How a bank's product is cut among teams.
-struct LoneCut {
+struct GemvCut {
   int teams;  // for each pair
   int parts_per_team;
-  int step_slices;
+  int stage_k_tiles;
 };
 
 /// One launch of the products kernel. It has a block on each SM, with a few teams that work apart: four warps that
 /// multiply, and one that loads. The first teams shrink; then come the shared expert's, and the routed ones'.
-struct LoneProducts {
+struct GemvLaunch {
   Phase phase;
   int pairs;
   int shrinking_teams;  // for each pair
-  LoneCut cuts[kBanks];
+  GemvCut cuts[kExpertSets];
   StageSizes stages;
   int input_bytes;  // the input follows the stages, and a quantised product's operand follows it
   int team_bytes;   // of shared memory
   int blocks;
   int teams_per_block;
-  LoneMail mail;
+  GemvHandoff handoff;
 
-  MOIETY_HOST_DEVICE int teams(const Job& job) const {
-    return pairs * shrinking_teams + job.banks[kRouted].rows * cuts[kRouted].teams +
-           job.banks[kShared].rows * cuts[kShared].teams;
+  MOIETY_HOST_DEVICE int teams(const ExpertsParams& params) const {
+    return pairs * shrinking_teams + params.sets[kRouted].rows * cuts[kRouted].teams +
+           params.sets[kShared].rows * cuts[kShared].teams;
   }
 };
 
 /// Each once for a device.
-void prepare_lone_products(int shared_bytes);
-void prepare_lone_finish();
+void prepare_gemv(int shared_bytes);
+void prepare_gemv_finish();
 
-/// `maps` have boxes of kLonePartRows rows.
-void launch_lone_products(const Job& job, const LoneProducts& products, const WeightMaps& maps, DType dtype,
-                          Stream stream);
+/// `maps` have boxes of kGemvPartRows rows.
+void launch_gemv(const ExpertsParams& params, const GemvLaunch& gemv, const WeightMaps& maps, DType dtype,
+                 Stream stream);
 /// Expands gate and up, and writes the activations.
-void launch_lone_activate(const Job& job, const LoneMail& mail, DType dtype, Stream stream);
+void launch_gemv_activate(const ExpertsParams& params, const GemvHandoff& handoff, DType dtype, Stream stream);
 /// Expands down, and sums the pairs.
-void launch_lone_combine(const Job& job, const LoneMail& mail, const Combine& combine, Stream stream);
+void launch_gemv_combine(const ExpertsParams& params, const GemvHandoff& handoff, const Combine& combine,
+                         Stream stream);
 
 }  // namespace moiety::cuda

@@ -10,92 +10,94 @@
 namespace moiety::cuda {
 
 /// What the experts kernel's loaders need to know of a block.
-struct LoneShape {
+struct GemvShape {
   static constexpr int kTileRows = 8;
-  static constexpr int kBlocks = 1;
-  static constexpr int kGroupRows = kLonePartRows;
-  static constexpr int kGroupSliceBytes = kGroupRows * kSliceRowBytes;
+  static constexpr int kMTiles = 1;
+  static constexpr int kWarpgroupRows = kGemvPartRows;
+  static constexpr int kWarpgroupTileBytes = kWarpgroupRows * kSmemRowBytes;
   static constexpr int kWeightWarps = 1;
   static constexpr bool kFp8Tokens = true;
 };
 
-using LoneStages = Stages<LoneShape>;
+using GemvPipeline = Pipeline<GemvShape>;
 
 /// `weight_pitch` is from one slice to the next.
 template <DType Type>
-__device__ __forceinline__ float2 multiply_plain(Run run, int weight_pitch, std::uint32_t vector, LoneStages& stages) {
+__device__ __forceinline__ float2 multiply_plain(KRange range, int weight_pitch, std::uint32_t vector,
+                                                 GemvPipeline& pipeline) {
   float sums[4] = {};
-  std::uint64_t token = ptx::row_descriptor(vector);
-  stages.consume(
-      run, [&](int slices) __attribute__((always_inline)) {
-        std::uint64_t weights = ptx::descriptor(stages.weights());
-        ptx::fence_async_proxy();
-        ptx::pin<4>(sums);
-        for_each_slice(
-            slices, [&](int /*slice*/) __attribute__((always_inline)) {
-              ptx::wgmma_fence();
+  std::uint64_t token = arch::row_descriptor(vector);
+  pipeline.consume(
+      range, [&](int k_tiles) __attribute__((always_inline)) {
+        std::uint64_t weights = arch::descriptor(pipeline.weights());
+        arch::fence_async_proxy();
+        arch::pin<4>(sums);
+        for_each_k_tile(
+            k_tiles, [&](int /*k_tile*/) __attribute__((always_inline)) {
+              arch::wgmma_fence();
 #pragma unroll
-              for (int k = 0; k < 4; ++k) {
-                const int offset = ptx::descriptor_offset(0, k);
-                ptx::Wgmma<8>::run<Type>(sums, weights + offset, token + offset, true);
+              for (int mma_k = 0; mma_k < 4; ++mma_k) {
+                const int offset = arch::descriptor_offset(0, mma_k);
+                arch::Wgmma<8>::run<Type>(sums, weights + offset, token + offset, true);
               }
-              ptx::wgmma_commit();
+              arch::wgmma_commit();
               weights += weight_pitch / 16;
-              token += kSliceRowBytes / 16;
+              token += kSmemRowBytes / 16;
             });
-        ptx::wgmma_wait<0>();
-        ptx::pin<4>(sums);
+        arch::wgmma_wait<0>();
+        arch::pin<4>(sums);
       });
   return {sums[0], sums[2]};
 }
 
-/// Without the token's scale. See run_fp8_steps.
-__device__ __forceinline__ float2 multiply_fp8(const Product& product, const Work& work, std::uint32_t vector,
-                                               LoneStages& stages) {
+/// Without the token's scale. See run_fp8_mainloop.
+__device__ __forceinline__ float2 multiply_fp8(const GemmParams& gemm, const Work& work, std::uint32_t vector,
+                                               GemvPipeline& pipeline) {
   const float* scales[2];
   int last_column[2];
   float lane_scales[2];  // of the lane's slice, among the next four
-  const auto load_scales = [&](int first_slice) {
+  const auto load_scales = [&](int first_k_tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      lane_scales[half] = __ldg(scales[half] + min(first_slice + lane_index() % 4, last_column[half]));
+      lane_scales[half] = __ldg(scales[half] + min(first_k_tile + lane_index() % 4, last_column[half]));
     }
   };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    scales[half] = first_scale<LoneShape>(product, work, warp_index() % 4, half);
-    last_column[half] = product.scales[product.paired ? half : 0].columns - 1;
+    scales[half] = first_scale<GemvShape>(gemm, work, warp_index() % 4, half);
+    last_column[half] = gemm.scales[gemm.paired ? half : 0].columns - 1;
   }
   load_scales(0);
   float totals[2] = {};
   float these[2];
   float partial[4] = {};
-  int slice = 0;
-  stages.consume(
-      work.base, [&](int slices) __attribute__((always_inline)) {
-        for_each_slice(
-            slices, [&](int in_stage) __attribute__((always_inline)) {
-              const std::uint64_t weights = ptx::descriptor(stages.weights() + in_stage * LoneShape::kGroupSliceBytes);
-              const std::uint64_t token = ptx::row_descriptor(vector + slice * kSliceRowBytes);
-              ptx::pin<4>(partial);
-              ptx::wgmma_fence();
+  int k_tile = 0;
+  pipeline.consume(
+      work.base, [&](int k_tiles) __attribute__((always_inline)) {
+        for_each_k_tile(
+            k_tiles, [&](int in_stage) __attribute__((always_inline)) {
+              const std::uint64_t weights =
+                  arch::descriptor(pipeline.weights() + in_stage * GemvShape::kWarpgroupTileBytes);
+              const std::uint64_t token = arch::row_descriptor(vector + k_tile * kSmemRowBytes);
+              arch::pin<4>(partial);
+              arch::wgmma_fence();
 #pragma unroll
-              for (int k = 0; k < 4; ++k) {
-                const int offset = ptx::descriptor_offset(0, k);
-                ptx::Wgmma<8>::run_e4m3(partial, weights + offset, token + offset, k > 0);
+              for (int mma_k = 0; mma_k < 4; ++mma_k) {
+                const int offset = arch::descriptor_offset(0, mma_k);
+                arch::Wgmma<8>::run_e4m3(partial, weights + offset, token + offset, mma_k > 0);
               }
-              ptx::wgmma_commit();
-              if (slice % 4 == 0) {
+              arch::wgmma_commit();
+              if (k_tile % 4 == 0) {
                 these[0] = lane_scales[0], these[1] = lane_scales[1];
-                load_scales(slice + 4);
+                load_scales(k_tile + 4);
               }
-              const float first = __shfl_sync(kAllLanes, these[0], slice % 4, 4);
-              const float second = __shfl_sync(kAllLanes, these[1], slice % 4, 4);
-              ptx::wgmma_wait<0>();
-              ptx::pin<4>(partial);
+              const float first = __shfl_sync(kAllLanes, these[0], k_tile % 4, 4);
+              const float second = __shfl_sync(kAllLanes, these[1], k_tile % 4, 4);
+              arch::wgmma_wait<0>();
+              arch::pin<4>(partial);
               totals[0] = fmaf(partial[0], first, totals[0]);
               totals[1] = fmaf(partial[2], second, totals[1]);
-              ++slice;
+              ++k_tile;
             });
       });
   return {totals[0], totals[1]};
@@ -103,33 +105,33 @@ __device__ __forceinline__ float2 multiply_fp8(const Product& product, const Wor
 
 /// Without the matrix scales. Every column of the multiply takes the vector.
 template <DType Type, Codes Kind>
-__device__ __forceinline__ float2 multiply_records(const Records& records, Run run, std::uint32_t vector,
-                                                   LoneStages& stages) {
-  const Decoder<Type, Kind> decoder(records, warp_index() % 4);
-  const int record_bytes = decoder.record_bytes(records);
-  const std::uint32_t rows_kept[2] = {records.two_orders ? 0x0000FFFF : ~0U, records.two_orders ? 0xFFFF0000 : ~0U};
+__device__ __forceinline__ float2 multiply_packed(const PackedTiles& packed, KRange range, std::uint32_t vector,
+                                                  GemvPipeline& pipeline) {
+  const Dequantizer<Type, Kind> dequantizer(packed, warp_index() % 4);
+  const int packed_bytes = dequantizer.packed_bytes(packed);
+  const std::uint32_t rows_kept[2] = {packed.two_orders ? 0x0000FFFF : ~0U, packed.two_orders ? 0xFFFF0000 : ~0U};
   std::uint32_t token = vector + lane_index() / 8 * 16;
   float sums[4] = {};
-  stages.consume(
-      run, [&](int slices) __attribute__((always_inline)) {
-        const std::uint8_t* record = stages.records();
+  pipeline.consume(
+      range, [&](int k_tiles) __attribute__((always_inline)) {
+        const std::uint8_t* packed_tile = pipeline.data();
         // A warp may have its scheduler to itself. In a long batch one slice is decoded while another is multiplied.
-        const auto multiply_batch = [&](auto count) __attribute__((always_inline)) {
+        const auto multiply_fragments = [&](auto count) __attribute__((always_inline)) {
 #pragma unroll
-          for (int i = 0; i < count.value; ++i, record += record_bytes, token += kSliceRowBytes) {
-            SliceFragments fragments;
-            decoder.decode(record, rows_kept[i % 2], fragments);
+          for (int i = 0; i < count.value; ++i, packed_tile += packed_bytes, token += kSmemRowBytes) {
+            WeightFragments fragments;
+            dequantizer.dequantize(packed_tile, rows_kept[i % 2], fragments);
 #pragma unroll
-            for (int k = 0; k < 4; k += 2) {
-              const uint4 b = ptx::load_matrices(token + k * 32);
-              ptx::mma<Type>(sums, ptx::as_operand(fragments[k]), {b.x, b.y});
-              ptx::mma<Type>(sums, ptx::as_operand(fragments[k + 1]), {b.z, b.w});
+            for (int mma_k = 0; mma_k < 4; mma_k += 2) {
+              const uint4 b = arch::load_matrices(token + mma_k * 32);
+              arch::mma<Type>(sums, arch::as_operand(fragments[mma_k]), {b.x, b.y});
+              arch::mma<Type>(sums, arch::as_operand(fragments[mma_k + 1]), {b.z, b.w});
             }
           }
         };
 #pragma unroll 1
-        for (; slices >= 4; slices -= 4) multiply_batch(std::integral_constant<int, 4>());
-        if (slices > 0) multiply_batch(std::integral_constant<int, 2>());
+        for (; k_tiles >= 4; k_tiles -= 4) multiply_fragments(std::integral_constant<int, 4>());
+        if (k_tiles > 0) multiply_fragments(std::integral_constant<int, 2>());
       });
   return {sums[0], sums[2]};
 }

@@ -37,9 +37,9 @@ class Element {
 };
 
 /// A local expert, kNone or kInvalid. This is the shortest way to it, for a kernel that has waited.
-__device__ __forceinline__ int expert_of(const Job& job, LonePair pair) {
-  const ExpertLookup& experts = job.banks[kRouted].lookup;
-  return pair.bank == kRouted ? experts.local(experts.ids.index(0, pair.choice)) : 0;
+__device__ __forceinline__ int expert_of(const ExpertsParams& params, GemvPair pair) {
+  const ExpertLookup& experts = params.sets[kRouted].lookup;
+  return pair.set == kRouted ? experts.local(experts.ids.index(0, pair.choice)) : 0;
 }
 
 struct Route {
@@ -50,34 +50,34 @@ struct Route {
 
 /// The call's first kernel lets the others start only after its own wait, so they may call this at once. It also drops
 /// what L1 holds of earlier calls, so it must come before any other read.
-__device__ __forceinline__ Route read_route(const Job& job, LonePair pair, const Strided& weights = {}) {
-  const ExpertLookup& experts = job.banks[kRouted].lookup;
+__device__ __forceinline__ Route read_route(const ExpertsParams& params, GemvPair pair, const Strided& weights = {}) {
+  const ExpertLookup& experts = params.sets[kRouted].lookup;
   const Element expert(experts.ids, pair.choice);
-  const Element adapter(job.slots.ids, 0);
+  const Element adapter(params.slots.ids, 0);
   const Element weight(weights, pair.choice);
-  ptx::load_acquire(static_cast<const int*>(experts.ids.data));
-  return {pair.bank == kRouted ? experts.local(expert.index()) : 0,
-          job.slots.ids ? adapter.index() : job.slots.id_of(0), weights ? weight.value() : 1};
+  arch::load_acquire(static_cast<const int*>(experts.ids.data));
+  return {pair.set == kRouted ? experts.local(expert.index()) : 0,
+          params.slots.ids ? adapter.index() : params.slots.id_of(0), weights ? weight.value() : 1};
 }
 
 /// The token's adapter on one product.
-struct LoneAdapter {
+struct GemvAdapter {
   int slot;              // or kNone or kInvalid
   Factors factors[2]{};  // the same twice for a product of one matrix; valid only with a slot
 
-  __device__ __forceinline__ LoneAdapter(const Job& job, const Product& product, std::int64_t id) {
+  __device__ __forceinline__ GemvAdapter(const ExpertsParams& params, const GemmParams& gemm, std::int64_t id) {
     // Most adapters lie in the slot of their id's number, so these loads need not wait for the directory's answer.
-    if (id >= 0 && id < job.slots.pool.slots) load_factors(product, static_cast<int>(id));
-    slot = job.slots.checked(id);
-    if (slot >= 0 && slot != id) load_factors(product, slot);
+    if (id >= 0 && id < params.slots.pool.slots) load_factors(gemm, static_cast<int>(id));
+    slot = params.slots.checked(id);
+    if (slot >= 0 && slot != id) load_factors(gemm, slot);
   }
 
  private:
-  __device__ __forceinline__ void load_factors(const Product& product, int from_slot) {
-    if (product.factors[0] == nullptr) return;
+  __device__ __forceinline__ void load_factors(const GemmParams& gemm, int from_slot) {
+    if (gemm.factors[0] == nullptr) return;
 #pragma unroll
     for (int matrix = 0; matrix < 2; ++matrix) {
-      const auto* from = reinterpret_cast<const uint4*>(product.factors[product.paired ? matrix : 0] + from_slot);
+      const auto* from = reinterpret_cast<const uint4*>(gemm.factors[gemm.paired ? matrix : 0] + from_slot);
       uint4 chunks[sizeof(Factors) / 16];
 #pragma unroll
       for (int i = 0; i < sizeof(Factors) / 16; ++i) chunks[i] = __ldcg(from + i);

@@ -9,6 +9,7 @@
 namespace moiety::cuda {
 
 /// All the blocks run at once. Nothing, if the input is too long for shared memory.
-std::optional<LoneProducts> size_lone_products(const Job& job, Phase phase, const LoneMail& mail, const Gpu& gpu);
+std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, const GemvHandoff& handoff,
+                                    const Gpu& gpu);
 
 }  // namespace moiety::cuda

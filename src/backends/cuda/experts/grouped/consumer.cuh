@@ -9,52 +9,53 @@
 
 namespace moiety::cuda {
 
-template <class Shape, DType Type, class Steps>
-class Multiplier {
+template <class Shape, DType Type, class Mainloop>
+class Consumer {
  public:
-  __device__ Multiplier(const Job& job, Queues& queues, Stages<Shape> stages, Staging<Shape>& staging, int warp)
-      : job_(job), queues_(queues), stages_(stages), epilogue_(job, staging, warp), warp_(warp) {}
+  __device__ Consumer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline,
+                      EpilogueBuffers<Shape>& buffers, int warp)
+      : params_(params), queues_(queues), pipeline_(pipeline), epilogue_(params, buffers, warp), warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) __attribute__((always_inline)) {
       if (work.kind == WorkKind::kShrink) {
-        shrink(work);
+        run_shrink(work);
       } else {
-        multiply(work);
+        run_gemm(work);
       }
       queues_.stored[at.index].arrive_as_warp();
     });
   }
 
  private:
-  __device__ __forceinline__ static Run uniform(Run run) {
-    return {first_lane(run.slices), first_lane(run.step_slices)};
+  __device__ __forceinline__ static KRange uniform(KRange range) {
+    return {first_lane(range.k_tiles), first_lane(range.stage_k_tiles)};
   }
 
   // A warp has one strip. Warps that multiply together take only the rows of their strips; one of them that has no
   // strip multiplies whatever lies there, and stores nothing.
-  __device__ __forceinline__ void shrink(const Work& work) {
-    const int strips = first_lane(work.strips);
-    const int first_strip = warp_ / Steps::kWarpsTogether * Steps::kWarpsTogether;
-    if (first_strip >= strips) return pass_over(work.base);
-    const int last_strip = min(first_strip + Steps::kWarpsTogether, strips) - 1;
-    const int first_row = first_lane(work.shrunk_strips[first_strip].low / Shape::kWidthStep * Shape::kWidthStep);
-    const int rows = first_lane(work.shrunk_strips[last_strip].high - first_row);
-    Steps::template run_tiles<1>({.run = uniform(work.base),
-                                  .weight_offset = warp_ / 4 * 4 * kStripSliceBytes,
-                                  .weight_pitch = strips * kStripSliceBytes,
-                                  .token_pitch = first_lane(work.token_pitch),
-                                  .first_row = first_row,
-                                  .rows = rows},
-                                 stages_, sums_);
-    epilogue_.finish_shrink(sums_, work, first_row, rows);
+  __device__ __forceinline__ void run_shrink(const Work& work) {
+    const int rank_chunks = first_lane(work.rank_chunks);
+    const int first_rank_chunk = warp_ / Mainloop::kWarpsTogether * Mainloop::kWarpsTogether;
+    if (first_rank_chunk >= rank_chunks) return pass_over(work.base);
+    const int last_rank_chunk = min(first_rank_chunk + Mainloop::kWarpsTogether, rank_chunks) - 1;
+    const int first_row = first_lane(work.chunks_of_a[first_rank_chunk].low / Shape::kWidthStep * Shape::kWidthStep);
+    const int rows = first_lane(work.chunks_of_a[last_rank_chunk].high - first_row);
+    Mainloop::template run_16bit<1>({.range = uniform(work.base),
+                                     .weight_offset = warp_ / 4 * 4 * kChunkTileBytes,
+                                     .weight_pitch = rank_chunks * kChunkTileBytes,
+                                     .token_pitch = first_lane(work.token_pitch),
+                                     .first_row = first_row,
+                                     .rows = rows},
+                                    pipeline_, acc_);
+    epilogue_.finish_shrink(acc_, work, first_row, rows);
   }
 
-  __device__ __forceinline__ void multiply(const Work& work) {
-    const int groups = first_lane(work.groups);
-    if (warp_ / 4 >= groups) {
+  __device__ __forceinline__ void run_gemm(const Work& work) {
+    const int warpgroups = first_lane(work.warpgroups);
+    if (warp_ / 4 >= warpgroups) {
       pass_over(work.base);
-      if (work.expand.slices > 0) pass_over(work.expand);
+      if (work.expand.k_tiles > 0) pass_over(work.expand);
       return;
     }
     const int rows = first_lane(work.rows);
@@ -62,61 +63,62 @@ class Multiplier {
     if constexpr (Shape::kTakesQuantized) {
       if (quantized) multiply_quantized(work, rows);
     }
-    // Plain weights fill their last step with zeros, so that they and the expand make one run. An expand that must be
+    // Plain weights fill their last step with zeros, so that they and the expand make one range. An expand that must be
     // screened follows it step by step.
-    const Run expand = uniform(work.expand);
-    int unscreened = first_lane(work.screens_b) != 0 ? expand.slices : 0;
-    TileSteps steps{
-        .run = {(quantized ? 0 : first_lane(work.base.slices)) + expand.slices - unscreened, expand.step_slices},
-        .weight_offset = warp_ / 4 * Shape::kGroupSliceBytes,
-        .weight_pitch = groups * Shape::kGroupSliceBytes,
+    const KRange expand = uniform(work.expand);
+    int unguarded = first_lane(work.guards_nan) != 0 ? expand.k_tiles : 0;
+    MainloopArgs args{
+        .range = {(quantized ? 0 : first_lane(work.base.k_tiles)) + expand.k_tiles - unguarded, expand.stage_k_tiles},
+        .weight_offset = warp_ / 4 * Shape::kWarpgroupTileBytes,
+        .weight_pitch = warpgroups * Shape::kWarpgroupTileBytes,
         .token_pitch = first_lane(work.token_pitch),
         .rows = rows,
-        .continues_sums = quantized};
+        .accumulates = quantized};
 #pragma unroll 1
     while (true) {
-      if (steps.run.slices > 0) Steps::template run_tiles<Shape::kBlocks>(steps, stages_, sums_);
-      if (unscreened == 0) break;
-      steps.run.slices = min(unscreened, steps.run.step_slices);
-      steps.continues_sums = true;
-      screen_next_step(work, steps, unscreened);
-      unscreened -= steps.run.slices;
+      if (args.range.k_tiles > 0) Mainloop::template run_16bit<Shape::kMTiles>(args, pipeline_, acc_);
+      if (unguarded == 0) break;
+      args.range.k_tiles = min(unguarded, args.range.stage_k_tiles);
+      args.accumulates = true;
+      guard_next_stage(work, args, unguarded);
+      unguarded -= args.range.k_tiles;
     }
-    epilogue_.finish_multiply(sums_, work, rows);
+    epilogue_.finish_gemm(acc_, work, rows);
   }
 
-  __device__ __forceinline__ void screen_next_step(const Work& work, const TileSteps& steps, int slices_left) {
-    stages_.wait_until_full();
-    const BScreen<Shape, Type> screen(stages_.records() + steps.weight_offset, steps.weight_pitch, warp_);
-    if (!screen.is_finite(steps.run.slices)) {
-      const Product& product = work.product(job_);
-      const Strip* strips = product.strips + std::int64_t{work.first_row} * product.strips_per_row;
-      screen.quarantine(steps.run.slices, strips + (work.expand.slices - slices_left) * kStripsPerSlice, sums_);
+  __device__ __forceinline__ void guard_next_stage(const Work& work, const MainloopArgs& args, int k_tiles_left) {
+    pipeline_.wait_until_full();
+    const NanGuard<Shape, Type> guard(pipeline_.data() + args.weight_offset, args.weight_pitch, warp_);
+    if (!guard.is_finite(args.range.k_tiles)) {
+      const GemmParams& gemm = work.gemm(params_);
+      const RankChunk* rank_chunks = gemm.rank_chunks + std::int64_t{work.first_row} * gemm.rank_chunks_per_row;
+      guard.quarantine(args.range.k_tiles, rank_chunks + (work.expand.k_tiles - k_tiles_left) * kRankChunksPerKTile,
+                       acc_);
     }
     // A multiply that four warps issue together reads the rows of all four.
-    if constexpr (Steps::kWarpsTogether > 1) ptx::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
+    if constexpr (Mainloop::kWarpsTogether > 1) arch::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
   }
 
-  __device__ __forceinline__ void pass_over(Run run) {
-    stages_.consume(uniform(run), [](int /*slices*/) {});
+  __device__ __forceinline__ void pass_over(KRange range) {
+    pipeline_.consume(uniform(range), [](int /*k_tiles*/) {});
   }
 
   __device__ __forceinline__ void multiply_quantized(const Work& work, int rows) {
-    const Product& product = job_.banks[first_lane(work.bank)].products[first_lane(work.phase)];
-    const QuantizedSteps steps{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
+    const GemmParams& gemm = params_.sets[first_lane(work.set)].gemms[first_lane(work.phase)];
+    const QuantizedMainloopArgs args{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
     if constexpr (Shape::kFp8Tokens) {
-      Steps::run_fp8(product, work, steps, stages_, sums_);
+      Mainloop::run_fp8(gemm, work, args, pipeline_, acc_);
     } else {
-      run_decoded_steps<Shape, Type, Steps>(product.records, work.expert, steps, stages_, sums_);
+      run_dequant_mainloop<Shape, Type, Mainloop>(gemm.packed, work.expert, args, pipeline_, acc_);
     }
   }
 
-  const Job& job_;
+  const ExpertsParams& params_;
   Queues& queues_;
-  Stages<Shape> stages_;
+  Pipeline<Shape> pipeline_;
   Epilogue<Shape, Type> epilogue_;
   const int warp_;
-  Sums<Shape> sums_{};
+  Accumulators<Shape> acc_{};
 };
 
 }  // namespace moiety::cuda

@@ -9,77 +9,77 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class Epilogue {
  public:
-  __device__ Epilogue(const Job& job, Staging<Shape>& staging, int warp) : job_(job), staging_{staging}, warp_(warp) {}
+  __device__ Epilogue(const ExpertsParams& params, EpilogueBuffers<Shape>& buffers, int warp)
+      : params_(params), buffers_{buffers}, warp_(warp) {}
 
   /// `first_row` is the row, within the work, of the sums' first token.
-  __device__ __forceinline__ void finish_shrink(const Sums<Shape>& sums, const Work& work, int first_row,
+  __device__ __forceinline__ void finish_shrink(const Accumulators<Shape>& acc, const Work& work, int first_row,
                                                 int rows) const {
-    if (warp_ >= work.strips) return;
-    const StripSource& strip = work.shrunk_strips[warp_];
-    const float scale = strip.scale;
+    if (warp_ >= work.rank_chunks) return;
+    const RankChunkSource& rank_chunk = work.chunks_of_a[warp_];
+    const float scale = rank_chunk.scale;
     const int my_row = first_row + lane_index() / 4;
-    const int low = strip.low - my_row;
-    const int high = strip.high - my_row;
-    const std::int64_t row = std::int64_t{strip.block} * job_.banks[work.bank].rows + work.first_row + my_row;
-    auto* to = static_cast<std::uint32_t*>(work.product(job_).shrunk) + row * (kStripRanks / 2) + lane_index() % 4;
-    sums.template unrolled<1>(rows, [&](SixteenTokens<1>& tokens) {
+    const int low = rank_chunk.low - my_row;
+    const int high = rank_chunk.high - my_row;
+    const std::int64_t row = std::int64_t{rank_chunk.plane} * params_.sets[work.set].rows + work.first_row + my_row;
+    auto* to = static_cast<std::uint32_t*>(work.gemm(params_).shrunk) + row * (kChunkRanks / 2) + lane_index() % 4;
+    acc.template unrolled<1>(rows, [&](SixteenTokens<1>& tokens) {
 #pragma unroll
       for (float& value : tokens.values[0]) value *= scale;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const std::uint32_t two_ranks = ptx::transpose_8x8(tokens.packed<Type>(0, i / 2, i % 2));
+        const std::uint32_t two_ranks = arch::transpose_8x8(tokens.packed<Type>(0, i / 2, i % 2));
         const int offset = tokens.first_row + i / 2 * 8;
-        if (low <= offset && offset < high) to[offset * (kStripRanks / 2) + i % 2 * 4] = two_ranks;
+        if (low <= offset && offset < high) to[offset * (kChunkRanks / 2) + i % 2 * 4] = two_ranks;
       }
     });
   }
 
-  __device__ __forceinline__ void finish_multiply(const Sums<Shape>& sums, const Work& work, int rows) {
-    const Product& product = work.product(job_);
-    const bool bare =
-        product.form == Output::kRows && product.scale_of_row == nullptr && !product.bias[0] && !product.bias[1];
+  __device__ __forceinline__ void finish_gemm(const Accumulators<Shape>& acc, const Work& work, int rows) {
+    const GemmParams& gemm = work.gemm(params_);
+    const bool bare = gemm.form == Output::kRows && gemm.scale_of_row == nullptr && !gemm.bias[0] && !gemm.bias[1];
     // Most layers take one of the first two ways, which are short enough to unroll.
     if (bare && work.phase == kDownPhase) {
-      RowWriter<Shape, Type, false> writer(staging_, product, work, warp_);
-      sums.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
-    } else if (bare && product.paired && is_plain_silu(job_.activation)) {
-      RowWriter<Shape, Type, true, true> writer(staging_, product, work, warp_);
-      sums.unrolled(rows, [&, swapped = product.gate_is_second](Tokens& tokens) {
-        tokens.for_each([&](int /*block*/, int /*row*/, float& first, float& second) {
+      RowWriter<Shape, Type, false> writer(buffers_, gemm, work, warp_);
+      acc.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
+    } else if (bare && gemm.paired && is_plain_silu(params_.activation)) {
+      RowWriter<Shape, Type, true, true> writer(buffers_, gemm, work, warp_);
+      acc.unrolled(rows, [&, swapped = gemm.gate_is_second](Tokens& tokens) {
+        tokens.for_each([&](int /*m_tile*/, int /*row*/, float& first, float& second) {
           first = plain_swiglu(swapped ? second : first, swapped ? first : second);
         });
         writer.write(tokens);
       });
-    } else if (product.paired) {
-      finish_any<true>(sums, product, work, rows);
+    } else if (gemm.paired) {
+      finish_any<true>(acc, gemm, work, rows);
     } else {
-      finish_any<false>(sums, product, work, rows);
+      finish_any<false>(acc, gemm, work, rows);
     }
   }
 
  private:
-  using Tokens = SixteenTokens<Shape::kBlocks>;
+  using Tokens = SixteenTokens<Shape::kMTiles>;
 
   template <bool Paired>
-  __device__ __forceinline__ void finish_any(const Sums<Shape>& sums, const Product& product, const Work& work,
+  __device__ __forceinline__ void finish_any(const Accumulators<Shape>& acc, const GemmParams& gemm, const Work& work,
                                              int rows) {
-    float biases[Shape::kBlocks][2];
+    float biases[Shape::kMTiles][2];
 #pragma unroll
-    for (int i = 0; i < 2 * Shape::kBlocks; ++i) {
-      const Strided& bias = product.bias[Paired ? i % 2 : 0];
-      const int feature = Sums<Shape>::feature_of(product, work.first_group, warp_, i / 2, i % 2);
-      biases[i / 2][i % 2] = bias && feature < product.features ? bias.value(work.expert, feature) : 0;
+    for (int i = 0; i < 2 * Shape::kMTiles; ++i) {
+      const Strided& bias = gemm.bias[Paired ? i % 2 : 0];
+      const int feature = Accumulators<Shape>::feature_of(gemm, work.first_warpgroup, warp_, i / 2, i % 2);
+      biases[i / 2][i % 2] = bias && feature < gemm.features ? bias.value(work.expert, feature) : 0;
     }
-    RowWriter<Shape, Type, Paired, true> writer(staging_, product, work, warp_);
-    sums.rolled(rows, [&](Tokens& tokens) {
-      const float* scales = product.scale_of_row;
-      tokens.for_each([&](int block, int row, float& first, float& second) {
+    RowWriter<Shape, Type, Paired, true> writer(buffers_, gemm, work, warp_);
+    acc.rolled(rows, [&](Tokens& tokens) {
+      const float* scales = gemm.scale_of_row;
+      tokens.for_each([&](int m_tile, int row, float& first, float& second) {
         const float scale = scales != nullptr ? scales[work.first_row + min(row, rows - 1)] : 1;
-        first = fmaf(first, scale, biases[block][0]);
-        second = fmaf(second, scale, biases[block][1]);
+        first = fmaf(first, scale, biases[m_tile][0]);
+        second = fmaf(second, scale, biases[m_tile][1]);
       });
-      if (product.form == Output::kRaw) return store_raw(tokens, product, work);
-      if (work.phase == kUpPhase) activate<Paired>(tokens, product.gate_is_second);
+      if (gemm.form == Output::kRaw) return store_raw(tokens, gemm, work);
+      if (work.phase == kUpPhase) activate<Paired>(tokens, gemm.gate_is_second);
       writer.write(tokens);
     });
   }
@@ -87,11 +87,11 @@ class Epilogue {
   /// A paired product's result is left in the first half.
   template <bool Paired>
   __device__ __forceinline__ void activate(Tokens& tokens, bool gate_is_second) const {
-    with_function(job_.activation, [&](auto function) {
-      tokens.for_each([&](int /*block*/, int /*row*/, float& first, float& second) {
+    with_function(params_.activation, [&](auto function) {
+      tokens.for_each([&](int /*m_tile*/, int /*row*/, float& first, float& second) {
         if constexpr (Paired) {
           first =
-              function(gate_is_second ? second : first) * clamp_up(job_.activation, gate_is_second ? first : second);
+              function(gate_is_second ? second : first) * clamp_up(params_.activation, gate_is_second ? first : second);
         } else {
           first = function(first);
           second = function(second);
@@ -100,23 +100,23 @@ class Epilogue {
     });
   }
 
-  __device__ __forceinline__ void store_raw(Tokens& tokens, const Product& product, const Work& work) const {
-    const int features = product.features;
-    tokens.for_each([&](int block, int row, float& first, float& second) {
+  __device__ __forceinline__ void store_raw(Tokens& tokens, const GemmParams& gemm, const Work& work) const {
+    const int features = gemm.features;
+    tokens.for_each([&](int m_tile, int row, float& first, float& second) {
       if (row >= work.rows) return;
-      const int pair = job_.banks[work.bank].pair_of_row[work.first_row + row];
-      float* to = static_cast<float*>(product.output) + pair * product.output_pitch;
+      const int pair = params_.sets[work.set].pair_of_row[work.first_row + row];
+      float* to = static_cast<float*>(gemm.output) + pair * gemm.output_pitch;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int feature = Sums<Shape>::feature_of(product, work.first_group, warp_, block, half);
-        const bool is_up = product.paired && (half == 1) != product.gate_is_second;
+        const int feature = Accumulators<Shape>::feature_of(gemm, work.first_warpgroup, warp_, m_tile, half);
+        const bool is_up = gemm.paired && (half == 1) != gemm.gate_is_second;
         if (feature < features) to[(is_up ? features : 0) + feature] = half == 0 ? first : second;
       }
     });
   }
 
-  const Job& job_;
-  StagingTurns<Shape> staging_;
+  const ExpertsParams& params_;
+  EpilogueBufferTurns<Shape> buffers_;
   const int warp_;
 };
 

@@ -14,21 +14,21 @@ namespace moiety::cuda {
 template <int Index, int WeightWarps, int TokenWarps>
 struct BlockShape {
   static constexpr int kTileRows = kTileShapes[Index].tile_rows;
-  static constexpr int kGroups = kTileShapes[Index].groups;
-  static constexpr int kBlocks = kTileShapes[Index].blocks;
+  static constexpr int kWarpgroups = kTileShapes[Index].warpgroups;
+  static constexpr int kMTiles = kTileShapes[Index].m_tiles;
   static constexpr int kWidthStep =
       kTileShapes[Index].engine == Engine::kHopper ? 8 : 16;  // a multiply takes tokens in multiples of it
   static constexpr bool kTakesQuantized = kTileShapes[Index].quantized != Quantized::kRefused;
   static constexpr bool kFp8Tokens = kTileShapes[Index].quantized == Quantized::kTimesFp8Tokens;
-  static constexpr int kBatchSlices = kTileShapes[Index].batch_slices();
-  static constexpr int kBatchRecords = kBatchSlices * kBlocks;
-  static constexpr int kGroupRows = 64 * kBlocks;
-  static constexpr int kGroupSliceBytes = kGroupRows * kSliceRowBytes;  // of plain weights
+  static constexpr int kKTilesAtOnce = kTileShapes[Index].k_tiles_at_once();
+  static constexpr int kPackedTilesAtOnce = kKTilesAtOnce * kMTiles;
+  static constexpr int kWarpgroupRows = 64 * kMTiles;
+  static constexpr int kWarpgroupTileBytes = kWarpgroupRows * kSmemRowBytes;  // of plain weights
 
   // The warps, in order.
-  static constexpr int kMultiplyingWarps = 4 * kGroups;
+  static constexpr int kConsumerWarps = 4 * kWarpgroups;
   static constexpr int kWeightWarps = WeightWarps;
-  static constexpr int kSchedulerWarp = kMultiplyingWarps + kWeightWarps;
+  static constexpr int kSchedulerWarp = kConsumerWarps + kWeightWarps;
   static constexpr int kPublisherWarp = kSchedulerWarp + 1;
   static constexpr int kTokenWarps = TokenWarps;
   static constexpr int kThreads = (kPublisherWarp + 1 + kTokenWarps) * kWarpSize;
@@ -36,63 +36,64 @@ struct BlockShape {
 
 /// A block's shared memory. The stages follow it, as many as the GPU has room for.
 template <class Shape>
-struct alignas(1024) BlockMemory {
-  Staging<Shape> staging[Shape::kGroups];
+struct alignas(1024) SharedStorage {
+  EpilogueBuffers<Shape> buffers[Shape::kWarpgroups];
   Queues queues;
   RingBarriers<kMaxStages> stage_barriers;
 };
 
 template <class Shape, DType Type>
-class Block {
+class ThreadBlock {
  public:
   /// Returns once the plan can be read.
-  __device__ __forceinline__ explicit Block(const Job& job) : job_(job), warp_(first_lane(warp_index())) {
-    constexpr int kLoadingWarps = Shape::kWeightWarps + Shape::kTokenWarps;
-    if (warp_ == 0) memory().stage_barriers.init(kLoadingWarps * kWarpSize, Shape::kMultiplyingWarps);
-    if (warp_ == 1) memory().queues.init(kLoadingWarps, Shape::kMultiplyingWarps);
+  __device__ __forceinline__ explicit ThreadBlock(const ExpertsParams& params)
+      : params_(params), warp_(first_lane(warp_index())) {
+    constexpr int kProducerWarps = Shape::kWeightWarps + Shape::kTokenWarps;
+    if (warp_ == 0) memory().stage_barriers.init(kProducerWarps * kWarpSize, Shape::kConsumerWarps);
+    if (warp_ == 1) memory().queues.init(kProducerWarps, Shape::kConsumerWarps);
     // Without the wait, only a fence drops what L1 holds of an earlier plan.
-    if (warp_ == 2 && job.follows_operands) __threadfence();
-    if (warp_ == 3) prefetch_parameter(job);
-    ptx::fence_async_proxy();
+    if (warp_ == 2 && params.follows_transform) __threadfence();
+    if (warp_ == 3) prefetch_parameter(params);
+    arch::fence_async_proxy();
     __syncthreads();
-    if (!job.follows_operands) wait_for_previous_kernel();
+    if (!params.follows_transform) wait_for_previous_kernel();
     let_next_kernel_start();
   }
 
-  __device__ __forceinline__ bool warp_multiplies() const { return warp_ < Shape::kMultiplyingWarps; }
+  __device__ __forceinline__ bool is_consumer() const { return warp_ < Shape::kConsumerWarps; }
 
-  /// `Steps` runs the K loops.
-  template <class Steps>
-  __device__ __forceinline__ void multiply() {
-    Multiplier<Shape, Type, Steps>(job_, memory().queues, stages(), memory().staging[warp_ / 4], warp_).run();
+  /// `Mainloop` runs the K loops.
+  template <class Mainloop>
+  __device__ __forceinline__ void consume() {
+    Consumer<Shape, Type, Mainloop>(params_, memory().queues, pipeline(), memory().buffers[warp_ / 4], warp_).run();
   }
 
   /// The job of each other warp. `copies` brings the base weights.
   template <class Copies>
-  __device__ __forceinline__ void serve(const Copies& copies) {
+  __device__ __forceinline__ void run_other_roles(const Copies& copies) {
     Queues& queues = memory().queues;
     if (warp_ < Shape::kSchedulerWarp) {
-      WeightLoader<Shape>(job_, queues, stages(), warp_ - Shape::kMultiplyingWarps).run(copies);
+      WeightProducer<Shape>(params_, queues, pipeline(), warp_ - Shape::kConsumerWarps).run(copies);
     } else if (warp_ == Shape::kSchedulerWarp) {
-      Scheduler<Shape>(job_, queues).run();
+      Scheduler<Shape>(params_, queues).run();
     } else if (warp_ == Shape::kPublisherWarp) {
-      publish_results(job_, queues);
+      publish_results(params_, queues);
     } else {
-      TokenLoader<Shape>(job_, queues, stages(), warp_ - Shape::kPublisherWarp - 1).run();
+      TokenProducer<Shape>(params_, queues, pipeline(), warp_ - Shape::kPublisherWarp - 1).run();
     }
-    ptx::wait_for_copies();
+    arch::wait_for_copies();
   }
 
  private:
-  __device__ __forceinline__ static BlockMemory<Shape>& memory() {
+  __device__ __forceinline__ static SharedStorage<Shape>& memory() {
     extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
-    return *reinterpret_cast<BlockMemory<Shape>*>(shared_bytes);
+    return *reinterpret_cast<SharedStorage<Shape>*>(shared_bytes);
   }
-  __device__ __forceinline__ Stages<Shape> stages() const {
-    return {job_.stages, memory().stage_barriers, reinterpret_cast<std::uint8_t*>(&memory() + 1)};
+  __device__ __forceinline__ Pipeline<Shape> pipeline() const {
+    return {params_.stages, memory().stage_barriers, reinterpret_cast<std::uint8_t*>(&memory() + 1)};
   }
 
-  const Job& job_;
+  const ExpertsParams& params_;
   const int warp_;
 };
 

@@ -8,23 +8,23 @@
 namespace moiety::cuda {
 
 /// Every warp gets the same number of registers, so the largest tile has room for only two that load.
-template <int Index, bool Large = (kTileShapes[Index].blocks > 1)>
+template <int Index, bool Large = (kTileShapes[Index].m_tiles > 1)>
 using PortableShape = BlockShape<Index, Large ? 1 : 2, Large ? 1 : 4>;
 
 template <class Shape, DType Type>
-__global__ void __launch_bounds__(Shape::kThreads, 1) portable_experts(const __grid_constant__ Job job) {
-  Block<Shape, Type> block(job);
-  if (block.warp_multiplies()) {
-    block.template multiply<MmaSteps<Shape, Type>>();
+__global__ void __launch_bounds__(Shape::kThreads, 1) grouped_gemm_sm80(const __grid_constant__ ExpertsParams params) {
+  ThreadBlock<Shape, Type> block(params);
+  if (block.is_consumer()) {
+    block.template consume<MainloopSm80<Shape, Type>>();
   } else {
-    block.serve(ThreadCopies<Shape>());
+    block.run_other_roles(CopySm80<Shape>());
   }
 }
 
 template <DType Type, int Index>
-ExpertsKernel experts_kernel() {
+GroupedKernel grouped_kernel() {
   using Shape = PortableShape<Index>;
-  return {reinterpret_cast<const void*>(portable_experts<Shape, Type>), Shape::kThreads, sizeof(BlockMemory<Shape>)};
+  return {reinterpret_cast<const void*>(grouped_gemm_sm80<Shape, Type>), Shape::kThreads, sizeof(SharedStorage<Shape>)};
 }
 
 }  // namespace moiety::cuda

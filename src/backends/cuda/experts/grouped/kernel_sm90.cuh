@@ -12,28 +12,28 @@ using HopperShape = BlockShape<Index, 2, (kTileShapes[Index].tile_rows <= 16 ? 2
 
 template <class Shape, DType Type>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
-    experts(const __grid_constant__ Job job, const __grid_constant__ WeightMaps maps) {
+    grouped_gemm_sm90(const __grid_constant__ ExpertsParams params, const __grid_constant__ WeightMaps maps) {
   // Large tiles, and decoded weights, need more than an even share of the registers.
-  constexpr bool kMovesRegisters = Shape::kGroups == 4 || Shape::kTileRows > 128;
-  constexpr int kLoaderRegisters = Shape::kGroups * Shape::kBlocks == 4 && Shape::kTakesQuantized ? 48 : 56;
-  constexpr int kMultiplierRegisters = Shape::kGroups == 4 ? 96 : 256 - kLoaderRegisters;
+  constexpr bool kMovesRegisters = Shape::kWarpgroups == 4 || Shape::kTileRows > 128;
+  constexpr int kProducerRegisters = Shape::kWarpgroups * Shape::kMTiles == 4 && Shape::kTakesQuantized ? 48 : 56;
+  constexpr int kConsumerRegisters = Shape::kWarpgroups == 4 ? 96 : 256 - kProducerRegisters;
 
-  const BulkCopies<Shape> copies{maps};
-  if (warp_index() == 2) copies.prefetch_maps(job);
-  Block<Shape, Type> block(job);
-  if (block.warp_multiplies()) {
-    if constexpr (kMovesRegisters) ptx::grow_registers<kMultiplierRegisters>();
-    block.template multiply<WgmmaSteps<Shape, Type>>();
+  const CopySm90<Shape> copies{maps};
+  if (warp_index() == 2) copies.prefetch_maps(params);
+  ThreadBlock<Shape, Type> block(params);
+  if (block.is_consumer()) {
+    if constexpr (kMovesRegisters) arch::allocate_registers<kConsumerRegisters>();
+    block.template consume<MainloopSm90<Shape, Type>>();
   } else {
-    if constexpr (kMovesRegisters) ptx::shrink_registers<kLoaderRegisters>();
-    block.serve(copies);
+    if constexpr (kMovesRegisters) arch::release_registers<kProducerRegisters>();
+    block.run_other_roles(copies);
   }
 }
 
 template <DType Type, int Index>
-ExpertsKernel experts_kernel() {
+GroupedKernel grouped_kernel() {
   using Shape = HopperShape<Index>;
-  return {reinterpret_cast<const void*>(experts<Shape, Type>), Shape::kThreads, sizeof(BlockMemory<Shape>)};
+  return {reinterpret_cast<const void*>(grouped_gemm_sm90<Shape, Type>), Shape::kThreads, sizeof(SharedStorage<Shape>)};
 }
 
 }  // namespace moiety::cuda

@@ -12,65 +12,67 @@
 namespace moiety::cuda {
 
 template <class Shape, DType Type>
-class BScreen {
+class NanGuard {
  public:
-  /// `weights` is the warpgroup's part of the stage's first slice, and `slice_pitch` the bytes to the next.
-  __device__ __forceinline__ BScreen(std::uint8_t* weights, int slice_pitch, int warp)
+  /// `weights` is the warpgroup's part of the stage's first slice, and `k_tile_pitch` the bytes to the next.
+  __device__ __forceinline__ NanGuard(std::uint8_t* weights, int k_tile_pitch, int warp)
       : chunks_(reinterpret_cast<uint4*>(weights + warp % 4 * kWarpBytes) + lane_index()),
-        slice_pitch_(slice_pitch / 16) {}
+        k_tile_pitch_(k_tile_pitch / 16) {}
 
-  __device__ __forceinline__ bool is_finite(int slices) const {
+  __device__ __forceinline__ bool is_finite(int k_tiles) const {
     std::uint32_t marks = 0;
-    for_each_slice(slices, [&](int slice) {
+    for_each_k_tile(k_tiles, [&](int k_tile) {
 #pragma unroll
-      for (int i = 0; i < kChunksPerLane; ++i) marks = mark(chunk(slice, i), marks);
+      for (int i = 0; i < kChunksPerLane; ++i) marks = mark(chunk(k_tile, i), marks);
     });
     return !__any_sync(kAllLanes, is_marked(marks));
   }
 
-  /// `strips` begins with the first strip of the stage.
-  __device__ __forceinline__ void quarantine(int slices, const Strip* strips, Sums<Shape>& sums) const {
-    unsigned bad_strips = 0;
+  /// `rank_chunks` begins with the first strip of the stage.
+  __device__ __forceinline__ void quarantine(int k_tiles, const RankChunk* rank_chunks,
+                                             Accumulators<Shape>& acc) const {
+    unsigned bad_rank_chunks = 0;
 #pragma unroll 1
-    for (int at = 0; at < slices * kChunksPerLane; ++at) {
-      const int slice = at / kChunksPerLane;
+    for (int at = 0; at < k_tiles * kChunksPerLane; ++at) {
+      const int k_tile = at / kChunksPerLane;
       const int i = at % kChunksPerLane;
-      if (!is_marked(mark(chunk(slice, i), 0))) continue;
-      chunk(slice, i) = {};
+      if (!is_marked(mark(chunk(k_tile, i), 0))) continue;
+      chunk(k_tile, i) = {};
       // The 128-byte swizzle exchanges a row's eight chunks by the row's number. A strip is two chunks wide.
       const int row = i * 4 + lane_index() / 8;
-      bad_strips |= 1U << (slice * kStripsPerSlice + (lane_index() ^ row) % 8 / 2);
+      bad_rank_chunks |= 1U << (k_tile * kRankChunksPerKTile + (lane_index() ^ row) % 8 / 2);
     }
 #pragma unroll 1
-    for (bad_strips = __reduce_or_sync(kAllLanes, bad_strips); bad_strips != 0; bad_strips &= bad_strips - 1) {
-      const Strip strip = strips[__ffs(bad_strips) - 1];
-      sums.set_to_nan(strip.low, strip.high);
+    for (bad_rank_chunks = __reduce_or_sync(kAllLanes, bad_rank_chunks); bad_rank_chunks != 0;
+         bad_rank_chunks &= bad_rank_chunks - 1) {
+      const RankChunk rank_chunk = rank_chunks[__ffs(bad_rank_chunks) - 1];
+      acc.set_to_nan(rank_chunk.low, rank_chunk.high);
     }
-    ptx::fence_async_proxy();
+    arch::fence_async_proxy();
   }
 
  private:
-  static constexpr int kWarpBytes = 16 * kSliceRowBytes;  // in each block of 64 rows
-  static constexpr int kChunksPerBlock = kWarpBytes / 16 / kWarpSize;
-  static constexpr int kChunksPerLane = kChunksPerBlock * Shape::kBlocks;
-  static_assert(kMostStepSlices * kStripsPerSlice <= 32, "a bit for each strip of a stage");
+  static constexpr int kWarpBytes = 16 * kSmemRowBytes;  // in each block of 64 rows
+  static constexpr int kChunksPerMTile = kWarpBytes / 16 / kWarpSize;
+  static constexpr int kChunksPerLane = kChunksPerMTile * Shape::kMTiles;
+  static_assert(kMaxStageKTiles * kRankChunksPerKTile <= 32, "a bit for each rank chunk of a stage");
 
-  __device__ __forceinline__ uint4& chunk(int slice, int i) const {
-    return chunks_[slice * slice_pitch_ + i / kChunksPerBlock * (4 * kWarpBytes / 16) +
-                   i % kChunksPerBlock * kWarpSize];
+  __device__ __forceinline__ uint4& chunk(int k_tile, int i) const {
+    return chunks_[k_tile * k_tile_pitch_ + i / kChunksPerMTile * (4 * kWarpBytes / 16) +
+                   i % kChunksPerMTile * kWarpSize];
   }
 
   /// 0 * x + marks, which stays zero for as long as every x is finite.
   __device__ __forceinline__ static std::uint32_t mark(const uint4& values, std::uint32_t marks) {
     for (const std::uint32_t pair : {values.x, values.y, values.z, values.w}) {
-      marks = ptx::fma_pairs<Type>(pair, 0, marks);
+      marks = arch::fma_pairs<Type>(pair, 0, marks);
     }
     return marks;
   }
   __device__ __forceinline__ static bool is_marked(std::uint32_t marks) { return (marks & 0x7FFF7FFF) != 0; }
 
   uint4* const chunks_;
-  const int slice_pitch_;  // in chunks
+  const int k_tile_pitch_;  // in chunks
 };
 
 }  // namespace moiety::cuda

@@ -9,20 +9,20 @@ namespace moiety::cuda {
 /// What the scheduler posts. The strips to expand have a ring of their own, since a tile can have any number.
 struct Queues {
   static constexpr int kWorks = 6;
-  static constexpr int kStripBatches = 3;
+  static constexpr int kRankChunkLists = 3;
 
   Work works[kWorks];
-  StripSource strips[kStripBatches][kWarpSize];
+  RankChunkSource rank_chunks[kRankChunkLists][kWarpSize];
   RingBarriers<kWorks> work_ring;
-  RingBarriers<kStripBatches> strip_ring;
-  ptx::Barrier stored[kWorks];  // the multiplying warps have stored this work's results
-  ptx::Barrier wanted;          // time to draw the next ticket: this one has its inputs, and is near its end
+  RingBarriers<kRankChunkLists> rank_chunk_ring;
+  arch::Barrier stored[kWorks];  // the multiplying warps have stored this work's results
+  arch::Barrier claim_next;      // time to draw the next ticket: this one has its inputs, and is near its end
 
-  __device__ void init(int loading_warps, int multiplying_warps) {
-    work_ring.init(1, loading_warps + 1);
-    strip_ring.init(1, loading_warps);
-    if (lane_index() < kWorks) stored[lane_index()].init(multiplying_warps);
-    if (lane_index() == 0) wanted.init(2);
+  __device__ void init(int producer_warps, int consumer_warps) {
+    work_ring.init(1, producer_warps + 1);
+    rank_chunk_ring.init(1, producer_warps);
+    if (lane_index() < kWorks) stored[lane_index()].init(consumer_warps);
+    if (lane_index() == 0) claim_next.init(2);
   }
 
   template <class Visit>
@@ -35,17 +35,17 @@ struct Queues {
   }
 
   /// For a loading warp: calls step(its strips, its slices) at each step of an expand.
-  template <class Step>
-  __device__ __forceinline__ void for_each_expand_step(Run run, Cursor<kStripBatches>& at, Step step) {
-    constexpr int kBatchSlices = kWarpSize / kStripsPerSlice;
-    for (int left = run.slices; left > 0; left -= kBatchSlices, at.advance()) {
-      strip_ring.wait_until_full(at);
-      const int slices = min(left, kBatchSlices);
+  template <class Visit>
+  __device__ __forceinline__ void for_each_expand_stage(KRange range, Cursor<kRankChunkLists>& at, Visit visit) {
+    constexpr int kListKTiles = kWarpSize / kRankChunksPerKTile;
+    for (int left = range.k_tiles; left > 0; left -= kListKTiles, at.advance()) {
+      rank_chunk_ring.wait_until_full(at);
+      const int k_tiles = min(left, kListKTiles);
 #pragma unroll 1
-      for (int first = 0; first < slices; first += run.step_slices) {
-        step(&strips[at.index][first * kStripsPerSlice], min(slices - first, run.step_slices));
+      for (int first = 0; first < k_tiles; first += range.stage_k_tiles) {
+        visit(&rank_chunks[at.index][first * kRankChunksPerKTile], min(k_tiles - first, range.stage_k_tiles));
       }
-      strip_ring.empty[at.index].arrive_as_warp();
+      rank_chunk_ring.empty[at.index].arrive_as_warp();
     }
   }
 };

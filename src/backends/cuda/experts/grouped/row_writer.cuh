@@ -8,34 +8,35 @@
 namespace moiety::cuda {
 
 template <class Shape>
-struct Staging {
-  static constexpr int kPitch = Shape::kGroupRows * 2 + 16;  // the padding avoids bank conflicts
+struct EpilogueBuffers {
+  static constexpr int kPitch = Shape::kWarpgroupRows * 2 + 16;  // the padding avoids bank conflicts
   alignas(16) std::uint8_t buffers[2][16 * kPitch];
 };
 
 /// Two buffers in turn need only one barrier for each use.
 template <class Shape>
-struct StagingTurns {
-  Staging<Shape>& staging;
+struct EpilogueBufferTurns {
+  EpilogueBuffers<Shape>& buffers;
   int turn = 0;
 
-  __device__ __forceinline__ std::uint8_t* next() { return staging.buffers[turn ^= 1]; }
+  __device__ __forceinline__ std::uint8_t* next() { return buffers.buffers[turn ^= 1]; }
 };
 
 /// With `Paired` it writes the first halves only. With `Scatters` it honours the product's Scatter.
 template <class Shape, DType Type, bool Paired, bool Scatters = false>
 class RowWriter {
  public:
-  __device__ __forceinline__ RowWriter(StagingTurns<Shape>& staging, const Product& product, const Work& work, int warp)
-      : staging_(staging), group_(warp / 4), pitch_(product.output_pitch) {
+  __device__ __forceinline__ RowWriter(EpilogueBufferTurns<Shape>& buffers, const GemmParams& gemm, const Work& work,
+                                       int warp)
+      : buffers_(buffers), warpgroup_(warp / 4), pitch_(gemm.output_pitch) {
     const int thread = warp % 4 * kWarpSize + lane_index();
     const int row = thread / kChunks;
-    const int feature = (work.first_group + group_) * kFeatures + thread % kChunks * 8;
-    rows_ = feature < product.features && row < 16 ? work.rows - row : 0;
-    to_ = static_cast<std::uint16_t*>(product.output) + (work.first_row + row) * pitch_ + feature;
+    const int feature = (work.first_warpgroup + warpgroup_) * kFeatures + thread % kChunks * 8;
+    rows_ = feature < gemm.features && row < 16 ? work.rows - row : 0;
+    to_ = static_cast<std::uint16_t*>(gemm.output) + (work.first_row + row) * pitch_ + feature;
     write_offset_ = warp % 4 * (Paired ? 16 : 32);
-    if (kCanScatter && product.scatter.positions != nullptr && rows_ > 0) {
-      const Scatter& scatter = product.scatter;
+    if (kCanScatter && gemm.scatter.positions != nullptr && rows_ > 0) {
+      const Scatter& scatter = gemm.scatter;
       positions_ = reinterpret_cast<const uint4*>(scatter.positions + std::int64_t{work.expert} * pitch_ + feature);
       scattered_pitch_ = scatter.pitch;
       scattered_ = scatter.rows + std::int64_t{work.first_row + row} * scatter.pitch;
@@ -43,21 +44,21 @@ class RowWriter {
     read_offset_ = row * kPitch + thread % kChunks * 16;
   }
 
-  __device__ __forceinline__ void write(SixteenTokens<Shape::kBlocks>& tokens) {
-    std::uint8_t* buffer = staging_.next();
+  __device__ __forceinline__ void write(SixteenTokens<Shape::kMTiles>& tokens) {
+    std::uint8_t* buffer = buffers_.next();
 #pragma unroll
-    for (int block = 0; block < Shape::kBlocks; ++block) {
-      const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(block, eight, half); };
-      const std::uint32_t first = ptx::shared_address(buffer) + write_offset_ + block * (Paired ? 64 : 128);
+    for (int m_tile = 0; m_tile < Shape::kMTiles; ++m_tile) {
+      const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(m_tile, eight, half); };
+      const std::uint32_t first = arch::shared_address(buffer) + write_offset_ + m_tile * (Paired ? 64 : 128);
       if constexpr (Paired) {
-        ptx::store_transposed({packed(0, 0), packed(1, 0)},
-                              [&](int eight, int row) { return first + (eight * 8 + row) * kPitch; });
+        arch::store_transposed({packed(0, 0), packed(1, 0)},
+                               [&](int eight, int row) { return first + (eight * 8 + row) * kPitch; });
       } else {
-        ptx::store_transposed({packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1)},
-                              [&](int m, int row) { return first + (m / 2 * 8 + row) * kPitch + m % 2 * 16; });
+        arch::store_transposed({packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1)},
+                               [&](int m, int row) { return first + (m / 2 * 8 + row) * kPitch + m % 2 * 16; });
       }
     }
-    ptx::sync_threads(1 + group_, 128);
+    arch::sync_threads(1 + warpgroup_, 128);
 #pragma unroll
     for (int row = 0; row < 16; row += 128 / kChunks) {
       if (tokens.first_row + row < rows_) {
@@ -80,13 +81,13 @@ class RowWriter {
   }
 
   static constexpr bool kCanScatter =
-      Scatters && Shape::kTakesQuantized && !Shape::kFp8Tokens && Shape::kTileRows <= kMostScatteredRows;
-  static constexpr int kFeatures = Shape::kGroupRows / (Paired ? 2 : 1);
+      Scatters && Shape::kTakesQuantized && !Shape::kFp8Tokens && Shape::kTileRows <= kMaxScatteredRows;
+  static constexpr int kFeatures = Shape::kWarpgroupRows / (Paired ? 2 : 1);
   static constexpr int kChunks = kFeatures / 8;
-  static constexpr int kPitch = Staging<Shape>::kPitch;
+  static constexpr int kPitch = EpilogueBuffers<Shape>::kPitch;
 
-  StagingTurns<Shape>& staging_;
-  const int group_;
+  EpilogueBufferTurns<Shape>& buffers_;
+  const int warpgroup_;
   const std::int64_t pitch_;
   int rows_;
   std::uint16_t* to_;

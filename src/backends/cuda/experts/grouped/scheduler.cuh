@@ -1,7 +1,7 @@
 // The warp that draws tickets and turns them into work, and the warp that announces finished work.
 //
-// Tickets run through the up phase and then the down phase. Within a phase, shrinks run `Job::shrink_lead` plan blocks
-// ahead of the multiplies: early enough to be done in time, and close enough to share their tokens in L2.
+// Tickets run through the up phase and then the down phase. Within a phase, shrinks run `ExpertsParams::shrink_lead`
+// plan blocks ahead of the multiplies: early enough to be done in time, and close enough to share their tokens in L2.
 // Work waits only for earlier tickets, which running blocks hold, so nothing can deadlock.
 #pragma once
 
@@ -12,155 +12,156 @@ namespace moiety::cuda {
 template <class Shape>
 class Scheduler {
  public:
-  __device__ Scheduler(const Job& job, Queues& queues) : job_(job), queues_(queues) {}
+  __device__ Scheduler(const ExpertsParams& params, Queues& queues) : params_(params), queues_(queues) {}
 
   __device__ void run() {
-    int ticket = draw();
+    int work_id = claim_work_id();
     read_plan();
-    for (int parity = 0; post(first_lane(ticket)); parity ^= 1) {
+    for (int parity = 0; post(first_lane(work_id)); parity ^= 1) {
       // Drawing early would take work from blocks that are free sooner.
-      queues_.wanted.wait(parity);
-      ticket = draw();
+      queues_.claim_next.wait(parity);
+      work_id = claim_work_id();
     }
   }
 
  private:
-  __device__ int draw() const { return lane_index() == 0 ? atomicAdd(&job_.plan.tickets[job_.first_phase], 1) : 0; }
+  __device__ int claim_work_id() const {
+    return lane_index() == 0 ? atomicAdd(&params_.plan.next_work_id[params_.first_phase], 1) : 0;
+  }
 
   // Lane i keeps plan block i, and where its tickets begin.
   __device__ void read_plan() {
     const int lane = lane_index();
-    has_unchecked_ = job_.slots.any() && job_.slots.pool.has_unchecked();
-    block_ = lane < job_.plan.blocks ? job_.plan.summaries[lane] : PlanBlock{};
-    const int tiles = __reduce_add_sync(kAllLanes, block_.bank == kRouted ? block_.tiles : 0);
-    spread_ = tiles <= job_.most_crowded_tiles ? kCrowded : kEven;
+    has_unchecked_ = params_.slots.any() && params_.slots.pool.has_unchecked();
+    block_ = lane < params_.plan.blocks ? params_.plan.summaries[lane] : PlanBlock{};
+    const int tiles = __reduce_add_sync(kAllLanes, block_.set == kRouted ? block_.tiles : 0);
+    spread_ = tiles <= params_.max_crowded_tiles ? kCrowded : kEven;
     int total = 0;
 #pragma unroll
     for (int phase = 0; phase < kPhases; ++phase) {
-      const bool runs = phase >= job_.first_phase && phase <= job_.last_phase;
+      const bool runs = phase >= params_.first_phase && phase <= params_.last_phase;
       const int shrinks = runs ? block_.shrinks[phase] : 0;
-      const int multiplies = runs ? block_.tiles * job_.banks[block_.bank].products[phase].cuts[spread_].tickets : 0;
+      const int gemms = runs ? block_.tiles * params_.sets[block_.set].gemms[phase].cuts[spread_].work_ids : 0;
       const int shrinks_so_far = inclusive_sum(shrinks);
-      const int multiplies_before = inclusive_sum(multiplies) - multiplies;
-      const int lead = job_.shrink_lead[phase];
-      first_shrink_ticket_[phase] =
-          total + shrinks_so_far - shrinks + from_lane(max(lane - lead, 0), multiplies_before);
-      first_multiply_ticket_[phase] =
-          total + multiplies_before + from_lane(min(lane + lead, kWarpSize - 1), shrinks_so_far);
-      total = last_lane(first_multiply_ticket_[phase] + multiplies);
+      const int gemms_before = inclusive_sum(gemms) - gemms;
+      const int lead = params_.shrink_lead[phase];
+      first_shrink_id_[phase] = total + shrinks_so_far - shrinks + from_lane(max(lane - lead, 0), gemms_before);
+      first_gemm_id_[phase] = total + gemms_before + from_lane(min(lane + lead, kWarpSize - 1), shrinks_so_far);
+      total = last_lane(first_gemm_id_[phase] + gemms);
       phase_end_[phase] = total;
     }
   }
 
   /// Returns false when there are no more tickets.
-  __device__ bool post(int ticket) {
-    if (ticket >= phase_end_[kDownPhase]) {
+  __device__ bool post(int work_id) {
+    if (work_id >= phase_end_[kDownPhase]) {
       next_work().kind = WorkKind::kNoMore;
       announce();
       return false;
     }
-    const int phase = ticket >= phase_end_[kUpPhase] ? kDownPhase : kUpPhase;
-    const int shrink = ticket - of_phase(first_shrink_ticket_, phase);
+    const int phase = work_id >= phase_end_[kUpPhase] ? kDownPhase : kUpPhase;
+    const int shrink = work_id - of_phase(first_shrink_id_, phase);
     if (const unsigned found = __ballot_sync(kAllLanes, shrink >= 0 && shrink < of_phase(block_.shrinks, phase))) {
       const int lane = __ffs(found) - 1;
-      post_shrink(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_shrink + shrink));
+      post_shrink(from_lane(lane, block_.set), phase, from_lane(lane, block_.first_shrink + shrink));
     } else {
-      const int multiply = ticket - of_phase(first_multiply_ticket_, phase);
-      const int lane = __popc(__ballot_sync(kAllLanes, multiply >= 0)) - 1;
-      post_multiplies(from_lane(lane, block_.bank), phase, from_lane(lane, block_.first_tile),
-                      from_lane(lane, multiply));
+      const int gemm_id = work_id - of_phase(first_gemm_id_, phase);
+      const int lane = __popc(__ballot_sync(kAllLanes, gemm_id >= 0)) - 1;
+      post_gemms(from_lane(lane, block_.set), phase, from_lane(lane, block_.first_tile), from_lane(lane, gemm_id));
     }
     return true;
   }
 
-  __device__ void post_shrink(int bank, int phase, int index) {
-    const Shrink shrink = job_.plan.shrinks[phase][index];
-    const Tile tile = job_.plan.tiles[shrink.tile];
-    const Product& product = job_.banks[bank].products[phase];
-    const int strips = min(of_phase(tile.strips, phase) - shrink.first_strip, tile.strips_per_shrink(phase));
-    StripSource source{};
-    if (lane_index() < strips) source = locate<true>(product, tile, shrink.first_strip + lane_index());
+  __device__ void post_shrink(int set, int phase, int index) {
+    const Shrink shrink = params_.plan.shrinks[phase][index];
+    const Tile tile = params_.plan.tiles[shrink.tile];
+    const GemmParams& gemm = params_.sets[set].gemms[phase];
+    const int rank_chunks =
+        min(of_phase(tile.rank_chunks, phase) - shrink.first_rank_chunk, tile.rank_chunks_per_shrink(phase));
+    RankChunkSource source{};
+    if (lane_index() < rank_chunks) source = locate<true>(gemm, tile, shrink.first_rank_chunk + lane_index());
     // Only the rows of these strips' adapters take part.
     const int low = first_lane(source.low);
-    const int high = from_lane(strips - 1, source.high);
+    const int high = from_lane(rank_chunks - 1, source.high);
     source.low -= low;
     source.high -= low;
     Work& work = next_work();
-    if (lane_index() < kMaxStripsPerShrink) work.shrunk_strips[lane_index()] = source;
+    if (lane_index() < kMaxRankChunksPerShrink) work.chunks_of_a[lane_index()] = source;
     if (lane_index() == 0) {
-      describe(work, WorkKind::kShrink, bank, phase, shrink.tile, tile);
+      describe(work, WorkKind::kShrink, set, phase, shrink.tile, tile);
       work.first_row = tile.first_row + low;
       work.rows = high - low;
-      work.strips = strips;
+      work.rank_chunks = rank_chunks;
       // Strips and rows take only their own room, so that few of them make a deep step.
-      work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSliceRowBytes;
-      const int read_past = (-strips & 3) * kStripSliceBytes;  // by warps without a strip
-      work.base = {
-          ceil_div(product.depth, kSliceDepth),
-          min((job_.stages.bytes - read_past) / (strips * kStripSliceBytes + work.token_pitch), kMostStepSlices)};
-      work.notice_slice = notice_slice(work);
+      work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSmemRowBytes;
+      const int read_past = (-rank_chunks & 3) * kChunkTileBytes;  // by warps without a strip
+      work.base = {ceil_div(gemm.k, kTileK),
+                   min((params_.stages.bytes - read_past) / (rank_chunks * kChunkTileBytes + work.token_pitch),
+                       kMaxStageKTiles)};
+      work.claim_k_tile = claim_k_tile(work);
     }
     announce();
   }
 
   // A ticket has several parts where one would be over before the next is ready.
-  __device__ void post_multiplies(int bank, int phase, int first_tile, int index) {
-    const Product& product = job_.banks[bank].products[phase];
-    const TicketCut cut = product.cuts[spread_];
-    const int tickets = cut.tickets;
-    int tile_index = first_tile + index / tickets;
-    int ticket = index % tickets;
-    Tile tile = job_.plan.tiles[tile_index];
+  __device__ void post_gemms(int set, int phase, int first_tile, int index) {
+    const GemmParams& gemm = params_.sets[set].gemms[phase];
+    const WorkCut cut = gemm.cuts[spread_];
+    const int work_ids = cut.work_ids;
+    int tile_index = first_tile + index / work_ids;
+    int work_id = index % work_ids;
+    Tile tile = params_.plan.tiles[tile_index];
     if (tile.siblings > 1) {
       // The tiles of an expert take turns at each block of weights, so that they share it in L2.
-      const int turn = index - (tile.first_sibling - first_tile) * tickets;
-      const int first = turn / (kTilesInTurn * tickets) * kTilesInTurn;
+      const int turn = index - (tile.first_sibling - first_tile) * work_ids;
+      const int first = turn / (kTilesInTurn * work_ids) * kTilesInTurn;
       const int tiles = min(tile.siblings - first, kTilesInTurn);
-      tile_index = tile.first_sibling + first + (turn - first * tickets) % tiles;
-      ticket = (turn - first * tickets) / tiles;
-      tile = job_.plan.tiles[tile_index];
+      tile_index = tile.first_sibling + first + (turn - first * work_ids) % tiles;
+      work_id = (turn - first * work_ids) / tiles;
+      tile = params_.plan.tiles[tile_index];
     }
-    const int strips = of_phase(tile.strips, phase);
-    const int first_part = ticket * cut.parts_per_ticket;
-    const int end_part = min(first_part + cut.parts_per_ticket, cut.parts);
-    const bool quantized = Shape::kTakesQuantized && (Shape::kFp8Tokens ? product.is_fp8() : product.has_records());
-    const int token_pitch = round_up(tile.rows, 16) * kSliceRowBytes;
-    const int tile_slices = tile_step(cut, token_pitch);
-    const Run base = quantized
-                         ? Run{product.slices(), quantized_step(product, cut, token_pitch)}
-                         : Run{(ceil_div(product.depth, kSliceDepth) + tile_slices - 1) & -tile_slices, tile_slices};
-    const Run expand{ceil_div(strips, kStripsPerSlice), tile_slices};
-    StripSource source{};
+    const int rank_chunks = of_phase(tile.rank_chunks, phase);
+    const int first_part = work_id * cut.parts_per_work_id;
+    const int end_part = min(first_part + cut.parts_per_work_id, cut.parts);
+    const bool quantized = Shape::kTakesQuantized && (Shape::kFp8Tokens ? gemm.is_fp8() : gemm.is_packed());
+    const int token_pitch = round_up(tile.rows, 16) * kSmemRowBytes;
+    const int stage_k_tiles = plain_stage_k_tiles(cut, token_pitch);
+    const KRange base = quantized
+                            ? KRange{gemm.k_tiles(), quantized_stage_k_tiles(gemm, cut, token_pitch)}
+                            : KRange{(ceil_div(gemm.k, kTileK) + stage_k_tiles - 1) & -stage_k_tiles, stage_k_tiles};
+    const KRange expand{ceil_div(rank_chunks, kRankChunksPerKTile), stage_k_tiles};
+    RankChunkSource source{};
     for (int part = first_part; part < end_part; ++part) {
       Work& work = next_work();
       if (lane_index() == 0) {
-        describe(work, WorkKind::kMultiply, bank, phase, tile_index, tile);
+        describe(work, WorkKind::kGemm, set, phase, tile_index, tile);
         work.base = base;
         work.expand = expand;
         work.token_pitch = token_pitch;
         work.quantized = quantized;
-        work.screens_b = has_unchecked_ && tile.rows > 1;
-        work.groups = cut.groups;
-        work.first_group = part * cut.groups;
+        work.guards_nan = has_unchecked_ && tile.rows > 1;
+        work.warpgroups = cut.warpgroups;
+        work.first_warpgroup = part * cut.warpgroups;
         work.same_tile = part > first_part;
-        work.notice_slice = part + 1 == end_part ? notice_slice(work) : -1;
+        work.claim_k_tile = part + 1 == end_part ? claim_k_tile(work) : -1;
       }
       announce();
 
-      for (int first = 0; first < strips; first += kWarpSize, strip_at_.advance()) {
-        if (part == first_part || strips > kWarpSize) {
-          source = first + lane_index() < strips ? locate<false>(product, tile, first + lane_index()) : StripSource{};
+      for (int first = 0; first < rank_chunks; first += kWarpSize, rank_chunk_at_.advance()) {
+        if (part == first_part || rank_chunks > kWarpSize) {
+          source =
+              first + lane_index() < rank_chunks ? locate<false>(gemm, tile, first + lane_index()) : RankChunkSource{};
         }
-        queues_.strip_ring.wait_until_empty(strip_at_);
-        queues_.strips[strip_at_.index][lane_index()] = source;
-        queues_.strip_ring.full[strip_at_.index].arrive_as_warp();
+        queues_.rank_chunk_ring.wait_until_empty(rank_chunk_at_);
+        queues_.rank_chunks[rank_chunk_at_.index][lane_index()] = source;
+        queues_.rank_chunk_ring.full[rank_chunk_at_.index].arrive_as_warp();
       }
     }
   }
 
-  __device__ void describe(Work& work, WorkKind kind, int bank, int phase, int tile_index, const Tile& tile) const {
+  __device__ void describe(Work& work, WorkKind kind, int set, int phase, int tile_index, const Tile& tile) const {
     work.kind = kind;
-    work.bank = bank;
+    work.set = set;
     work.phase = phase;
     work.expert = tile.expert;
     work.first_row = tile.first_row;
@@ -174,30 +175,32 @@ class Scheduler {
     work.streams = tile.siblings == 1;
   }
 
-  /// How many slices of `slice_bytes`, weights and tokens together, make a step.
-  __device__ int step_of(int slice_bytes) const {
-    const bool fits = (lane_index() + 1) * slice_bytes <= job_.stages.bytes && lane_index() < kMostStepSlices;
+  /// How many slices of `k_tile_bytes`, weights and tokens together, make a step.
+  __device__ int k_tiles_that_fit(int k_tile_bytes) const {
+    const bool fits = (lane_index() + 1) * k_tile_bytes <= params_.stages.bytes && lane_index() < kMaxStageKTiles;
     return __popc(__ballot_sync(kAllLanes, fits));
   }
   // A power of two, so that it divides a batch of strips.
-  __device__ int tile_step(const TicketCut& cut, int token_pitch) const {
-    return 1 << (31 - __clz(step_of(cut.groups * Shape::kGroupSliceBytes + token_pitch)));
+  __device__ int plain_stage_k_tiles(const WorkCut& cut, int token_pitch) const {
+    return 1 << (31 - __clz(k_tiles_that_fit(cut.warpgroups * Shape::kWarpgroupTileBytes + token_pitch)));
   }
-  __device__ int quantized_step(const Product& product, const TicketCut& cut, int token_pitch) const {
-    const int group_bytes = Shape::kFp8Tokens ? Shape::kGroupSliceBytes : Shape::kBlocks * product.records.bytes;
-    return step_of(cut.groups * group_bytes + token_pitch) & -Shape::kBatchSlices;
+  __device__ int quantized_stage_k_tiles(const GemmParams& gemm, const WorkCut& cut, int token_pitch) const {
+    const int warpgroup_bytes = Shape::kFp8Tokens ? Shape::kWarpgroupTileBytes : Shape::kMTiles * gemm.packed.bytes;
+    return k_tiles_that_fit(cut.warpgroups * warpgroup_bytes + token_pitch) & -Shape::kKTilesAtOnce;
   }
 
-  __device__ int notice_slice(const Work& work) const {
-    const auto steps_of = [](Run run) { return ceil_div(run.slices, run.step_slices); };
-    const int steps = steps_of(work.base);
-    return min(max(steps + steps_of(work.expand) - job_.steps_of_notice, 0), steps - 1) * work.base.step_slices;
+  __device__ int claim_k_tile(const Work& work) const {
+    const auto stages_of = [](KRange range) { return ceil_div(range.k_tiles, range.stage_k_tiles); };
+    const int base_stages = stages_of(work.base);
+    return min(max(base_stages + stages_of(work.expand) - params_.claim_lead_stages, 0), base_stages - 1) *
+           work.base.stage_k_tiles;
   }
 
   template <bool ForShrink>
-  __device__ StripSource locate(const Product& product, const Tile& tile, int index) const {
-    const Strip strip = product.strips[std::int64_t{tile.first_row} * product.strips_per_row + index];
-    return source_of<ForShrink>(job_, product, tile.expert, strip, product.factors[strip.matrices == 2][strip.slot]);
+  __device__ RankChunkSource locate(const GemmParams& gemm, const Tile& tile, int index) const {
+    const RankChunk rank_chunk = gemm.rank_chunks[std::int64_t{tile.first_row} * gemm.rank_chunks_per_row + index];
+    return source_of<ForShrink>(params_, gemm, tile.expert, rank_chunk,
+                                gemm.factors[rank_chunk.matrices == 2][rank_chunk.slot]);
   }
 
   __device__ Work& next_work() {
@@ -211,28 +214,28 @@ class Scheduler {
 
   static constexpr int kTilesInTurn = 16;  // more would push their own tokens out of L2
 
-  const Job& job_;
+  const ExpertsParams& params_;
   Queues& queues_;
   Cursor<Queues::kWorks> work_at_;
-  Cursor<Queues::kStripBatches> strip_at_;
+  Cursor<Queues::kRankChunkLists> rank_chunk_at_;
   PlanBlock block_;
   Spread spread_;
   bool has_unchecked_;
-  int first_shrink_ticket_[kPhases];
-  int first_multiply_ticket_[kPhases];
+  int first_shrink_id_[kPhases];
+  int first_gemm_id_[kPhases];
   int phase_end_[kPhases];
 };
 
 /// Tells other blocks of finished work. The fence that this needs takes a microsecond, which no other warp can spare.
-__device__ inline void publish_results(const Job& job, Queues& queues) {
+__device__ inline void publish_results(const ExpertsParams& params, Queues& queues) {
   queues.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
     queues.stored[at.index].wait(at.parity);
-    Progress& progress = job.plan.progress[work.tile];
+    Progress& progress = params.plan.progress[work.tile];
     int* counter = work.kind == WorkKind::kShrink ? &progress.shrunk[work.phase]
                    : work.phase == kUpPhase       ? &progress.activated
                                                   : nullptr;
     queues.work_ring.empty[at.index].arrive_as_warp();
-    if (counter != nullptr && lane_index() == 0) ptx::increment_release(counter);
+    if (counter != nullptr && lane_index() == 0) arch::increment_release(counter);
   });
 }
 

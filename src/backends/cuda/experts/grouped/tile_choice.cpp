@@ -20,7 +20,7 @@ std::string_view variable(const char* name) {
 }  // namespace
 
 bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
-  const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDecoded;
+  const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDequantized;
   const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedBytes;
   return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
 }

@@ -11,22 +11,22 @@
 namespace moiety::cuda {
 
 /// What a variant does with quantised weights. Every variant takes plain ones.
-enum class Quantized { kRefused, kDecoded, kTimesFp8Tokens };
+enum class Quantized { kRefused, kDequantized, kTimesFp8Tokens };
 
 struct TileShape {
   std::string_view name;  // the most tokens x the most weight rows
   Engine engine;
   Quantized quantized;
   int tile_rows;
-  int groups;  // of four warps that multiply
-  int blocks;  // of 64 weight rows, in each group
+  int warpgroups;  // of four warps that multiply
+  int m_tiles;     // of 64 weight rows, in each group
   int stage_kb;
 
-  constexpr int group_rows() const { return 64 * blocks; }
-  constexpr int weight_rows() const { return 64 * groups * blocks; }
+  constexpr int warpgroup_rows() const { return 64 * m_tiles; }
+  constexpr int weight_rows() const { return 64 * warpgroups * m_tiles; }
   /// How many slices of records a group takes at a time: two, where the tile is narrow enough to leave room.
-  constexpr int batch_slices() const {
-    return quantized == Quantized::kDecoded && blocks == 1 && tile_rows <= 32 ? 2 : 1;
+  constexpr int k_tiles_at_once() const {
+    return quantized == Quantized::kDequantized && m_tiles == 1 && tile_rows <= 32 ? 2 : 1;
   }
 };
 
@@ -48,19 +48,19 @@ inline constexpr std::array kTileShapes{
     TileShape{"16x128", Engine::kHopper, Quantized::kRefused, 16, 2, 1, 40},
     TileShape{"128x128", Engine::kHopper, Quantized::kRefused, 128, 2, 1, 40},
     TileShape{"144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50},
-    TileShape{"q32x256", Engine::kHopper, Quantized::kDecoded, 32, 4, 1, 50},
-    TileShape{"q96x256", Engine::kHopper, Quantized::kDecoded, 96, 4, 1, 44},
-    TileShape{"q144x256", Engine::kHopper, Quantized::kDecoded, 144, 2, 2, 50},
+    TileShape{"q32x256", Engine::kHopper, Quantized::kDequantized, 32, 4, 1, 50},
+    TileShape{"q96x256", Engine::kHopper, Quantized::kDequantized, 96, 4, 1, 44},
+    TileShape{"q144x256", Engine::kHopper, Quantized::kDequantized, 144, 2, 2, 50},
     TileShape{"f32x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 2, 1, 41},
     TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 50},
-    TileShape{"p32x128", Engine::kPortable, Quantized::kDecoded, 32, 2, 1, 34},
-    TileShape{"p96x128", Engine::kPortable, Quantized::kDecoded, 96, 2, 1, 34},
+    TileShape{"p32x128", Engine::kPortable, Quantized::kDequantized, 32, 2, 1, 34},
+    TileShape{"p96x128", Engine::kPortable, Quantized::kDequantized, 96, 2, 1, 34},
     TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},
 };
 
-static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows == kMostTileRows);
+static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows == kMaxTileRows);
 
-struct ExpertsKernel {
+struct GroupedKernel {
   const void* entry;
   int threads;
   int bytes_before_stages;  // of shared memory
@@ -68,6 +68,6 @@ struct ExpertsKernel {
 
 /// Each pair is compiled in a file of its own, from instance.cu.in.
 template <DType Type, int Shape>
-ExpertsKernel experts_kernel();
+GroupedKernel grouped_kernel();
 
 }  // namespace moiety::cuda

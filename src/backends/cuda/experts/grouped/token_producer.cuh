@@ -8,10 +8,10 @@
 namespace moiety::cuda {
 
 template <class Shape>
-class TokenLoader {
+class TokenProducer {
  public:
-  __device__ TokenLoader(const Job& job, Queues& queues, Stages<Shape> stages, int warp)
-      : job_(job), queues_(queues), stages_(stages), lanes_(warp) {}
+  __device__ TokenProducer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline, int warp)
+      : params_(params), queues_(queues), pipeline_(pipeline), lanes_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
@@ -19,7 +19,7 @@ class TokenLoader {
       gather_shrunk(work);
       queues_.work_ring.empty[at.index].arrive_as_warp();
     });
-    if (job_.follows_operands) wait_for_previous_kernel();
+    if (params_.follows_transform) wait_for_previous_kernel();
   }
 
  private:
@@ -29,47 +29,46 @@ class TokenLoader {
   /// Waits for the tile's activations, or else for its shrinks. Returns whether the shrinks are done: one round trip to
   /// L2 reads both counters, which mostly saves a second wait.
   __device__ __forceinline__ bool wait_for(const Work& work, bool activations) const {
-    const Progress& progress = job_.plan.progress[work.tile];
+    const Progress& progress = params_.plan.progress[work.tile];
     const bool of_shrinks = lane_index() == 0;
     const int* counter = of_shrinks ? &progress.shrunk[work.phase] : &progress.activated;
-    const int target =
-        of_shrinks ? work.tile_shrinks : job_.banks[work.bank].products[kUpPhase].cuts[work.spread].parts;
+    const int target = of_shrinks ? work.tile_shrinks : params_.sets[work.set].gemms[kUpPhase].cuts[work.spread].parts;
     for (;; __nanosleep(32)) {
-      const unsigned done = __ballot_sync(kAllLanes, ptx::load_acquire(counter) >= target);
+      const unsigned done = __ballot_sync(kAllLanes, arch::load_acquire(counter) >= target);
       __syncwarp();
       if ((done & (activations ? 2 : 1)) != 0) return (done & 1) != 0;
     }
   }
 
   __device__ __forceinline__ void gather_inputs(const Work& work) {
-    const Product& product = work.product(job_);
+    const GemmParams& gemm = work.gemm(params_);
     const int rows = work.rows;
-    const Operand& operand = product.operand;
-    const bool replaced = Shape::kTakesQuantized && work.quantized && operand.rows != nullptr;
-    const int* of_row = replaced ? operand.of_row : product.input_of_row;
+    const TransformedInput& transformed = gemm.transformed;
+    const bool replaced = Shape::kTakesQuantized && work.quantized && transformed.rows != nullptr;
+    const int* of_row = replaced ? transformed.of_row : gemm.input_of_row;
     std::uint32_t sources[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
       sources[i] = of_row != nullptr ? of_row[row] : row;
     }
-    const bool asks = work.notice_slice >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
-    if (!work.same_tile) shrunk_is_ready_ = product.follows_up && wait_for(work, true);
-    if (replaced && job_.follows_operands) wait_for_previous_kernel();
-    if (asks) queues_.wanted.arrive();
-    const std::uint32_t pitch = replaced ? operand.pitch : product.input_pitch;
-    const char* input = static_cast<const char*>(replaced ? operand.rows : product.input) + lanes_.chunk * 16;
-    const int depth = replaced ? operand.depth : product.depth;
+    const bool asks = work.claim_k_tile >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
+    if (!work.same_tile) shrunk_is_ready_ = gemm.follows_up && wait_for(work, true);
+    if (replaced && params_.follows_transform) wait_for_previous_kernel();
+    if (asks) queues_.claim_next.arrive();
+    const std::uint32_t pitch = replaced ? transformed.pitch : gemm.input_pitch;
+    const char* input = static_cast<const char*>(replaced ? transformed.rows : gemm.input) + lanes_.chunk * 16;
+    const int k = replaced ? transformed.k : gemm.k;
     const int token_pitch = work.token_pitch;
-    stages_.for_each_step(work.base, [&](int first, int slices) {
-      stages_.wait_until_empty();
-      lanes_.copy_slices(slices, depth - first * kSliceDepth, [&](int slice, auto copy) {
-        const char* from = input + (first + slice) * kSliceRowBytes;
-        for_each_row(rows, stages_.tokens(slice, token_pitch), [&](int round, int /*row*/, std::uint32_t to) {
-          copy(to, ptx::row_address(from, sources[round], pitch), true);
+    pipeline_.for_each_stage(work.base, [&](int first, int k_tiles) {
+      pipeline_.wait_until_empty();
+      lanes_.copy_k_tiles(k_tiles, k - first * kTileK, [&](int k_tile, auto copy) {
+        const char* from = input + (first + k_tile) * kSmemRowBytes;
+        for_each_row(rows, pipeline_.tokens(k_tile, token_pitch), [&](int round, int /*row*/, std::uint32_t to) {
+          copy(to, arch::row_address(from, sources[round], pitch), true);
         });
       });
-      stages_.full().arrive_after_copies();
+      pipeline_.full().arrive_after_copies();
     });
   }
 
@@ -85,33 +84,33 @@ class TokenLoader {
 
   // Rows of other adapters are written as zeros and not read, so a strip adds exactly nothing to them.
   __device__ __forceinline__ void gather_shrunk(const Work& work) {
-    if (work.expand.slices == 0) return;
+    if (work.expand.k_tiles == 0) return;
     if (!shrunk_is_ready_) shrunk_is_ready_ = wait_for(work, false);
-    constexpr int kPitch = kStripRanks * 2;
+    constexpr int kPitch = kChunkRanks * 2;
     const int rows = work.rows;
-    const std::int64_t block_pitch = std::int64_t{job_.banks[work.bank].rows} * kPitch;
-    const char* first = static_cast<const char*>(work.product(job_).shrunk) +
+    const std::int64_t plane_pitch = std::int64_t{params_.sets[work.set].rows} * kPitch;
+    const char* first = static_cast<const char*>(work.gemm(params_).shrunk) +
                         std::int64_t{work.first_row + lanes_.first_row} * kPitch + lanes_.chunk % 2 * 16;
-    queues_.for_each_expand_step(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
-      stages_.wait_until_empty();
-      for_each_slice(slices, [&](int slice) {
-        const StripSource strip = strips[slice * kStripsPerSlice + lanes_.chunk / 2];
-        const char* from = first + strip.block * block_pitch;
-        for_each_row(rows, stages_.tokens(slice, work.token_pitch), [&](int round, int row, std::uint32_t to) {
-          ptx::copy16(to, from + round * Lanes::kRowsAtOnce * kPitch, strip.low <= row && row < strip.high);
+    queues_.for_each_expand_stage(work.expand, rank_chunk_at_, [&](const RankChunkSource* rank_chunks, int k_tiles) {
+      pipeline_.wait_until_empty();
+      for_each_k_tile(k_tiles, [&](int k_tile) {
+        const RankChunkSource rank_chunk = rank_chunks[k_tile * kRankChunksPerKTile + lanes_.chunk / 2];
+        const char* from = first + rank_chunk.plane * plane_pitch;
+        for_each_row(rows, pipeline_.tokens(k_tile, work.token_pitch), [&](int round, int row, std::uint32_t to) {
+          arch::copy16(to, from + round * Lanes::kRowsAtOnce * kPitch, rank_chunk.low <= row && row < rank_chunk.high);
         });
       });
-      stages_.full().arrive_after_copies();
-      stages_.advance();
+      pipeline_.full().arrive_after_copies();
+      pipeline_.advance();
     });
   }
 
-  const Job& job_;
+  const ExpertsParams& params_;
   Queues& queues_;
-  Stages<Shape> stages_;
+  Pipeline<Shape> pipeline_;
   const Lanes lanes_;
   bool shrunk_is_ready_ = false;
-  Cursor<Queues::kStripBatches> strip_at_;
+  Cursor<Queues::kRankChunkLists> rank_chunk_at_;
 };
 
 }  // namespace moiety::cuda

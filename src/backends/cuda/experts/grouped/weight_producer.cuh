@@ -8,23 +8,23 @@
 namespace moiety::cuda {
 
 template <class Shape>
-class WeightLoader {
+class WeightProducer {
  public:
-  __device__ WeightLoader(const Job& job, Queues& queues, Stages<Shape> stages, int warp)
-      : job_(job), queues_(queues), stages_(stages), lanes_(warp), warp_(warp) {}
+  __device__ WeightProducer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline, int warp)
+      : params_(params), queues_(queues), pipeline_(pipeline), lanes_(warp), warp_(warp) {}
 
   /// `copies` makes a function (stages, first slice, slices) for a work, which fills a stage and arrives at it.
   template <class Copies>
   __device__ __forceinline__ void run(const Copies& copies) {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
-      const Product& product = work.product(job_);
+      const GemmParams& gemm = work.gemm(params_);
       if (work.kind == WorkKind::kShrink) {
-        fill_base(work, ACopier<Shape>(product, work, lanes_));
+        fill_base(work, ACopier<Shape>(gemm, work, lanes_));
       } else {
         if (Shape::kTakesQuantized && !Shape::kFp8Tokens && work.quantized) {
-          fill_base(work, copies.of_records(RecordSource<Shape>(product.records, work), work, warp_));
+          fill_base(work, copies.of_packed_tiles(PackedTileSource<Shape>(gemm.packed, work), work, warp_));
         } else {
-          fill_base(work, copies.of_plain_weights(product, work, warp_));
+          fill_base(work, copies.of_plain_weights(gemm, work, warp_));
         }
         load_b(work);
       }
@@ -36,32 +36,32 @@ class WeightLoader {
   // Asks for the next ticket shortly before the end of this one.
   template <class Fill>
   __device__ __forceinline__ void fill_base(const Work& work, Fill fill) {
-    const int notice_slice = warp_ == 0 && lane_index() == 0 ? work.notice_slice : -1;
-    stages_.for_each_step(work.base, [&](int first, int slices) {
-      if (first == notice_slice) queues_.wanted.arrive();
-      stages_.wait_until_empty();
-      fill(stages_, first, slices);
+    const int claim_k_tile = warp_ == 0 && lane_index() == 0 ? work.claim_k_tile : -1;
+    pipeline_.for_each_stage(work.base, [&](int first, int k_tiles) {
+      if (first == claim_k_tile) queues_.claim_next.arrive();
+      pipeline_.wait_until_empty();
+      fill(pipeline_, first, k_tiles);
     });
   }
 
   __device__ __forceinline__ void load_b(const Work& work) {
-    queues_.for_each_expand_step(work.expand, strip_at_, [&](const StripSource* strips, int slices) {
-      stages_.wait_until_empty();
-      for_each_slice(slices, [&](int slice) {
-        copy_b_strip<Shape>(strips[slice * kStripsPerSlice + lanes_.chunk / 2], work.product(job_), work, lanes_,
-                            stages_.weights() + slice * work.groups * Shape::kGroupSliceBytes);
+    queues_.for_each_expand_stage(work.expand, rank_chunk_at_, [&](const RankChunkSource* rank_chunks, int k_tiles) {
+      pipeline_.wait_until_empty();
+      for_each_k_tile(k_tiles, [&](int k_tile) {
+        copy_b_rank_chunk<Shape>(rank_chunks[k_tile * kRankChunksPerKTile + lanes_.chunk / 2], work.gemm(params_), work,
+                                 lanes_, pipeline_.weights() + k_tile * work.warpgroups * Shape::kWarpgroupTileBytes);
       });
-      stages_.full().arrive_after_copies();
-      stages_.advance();
+      pipeline_.full().arrive_after_copies();
+      pipeline_.advance();
     });
   }
 
-  const Job& job_;
+  const ExpertsParams& params_;
   Queues& queues_;
-  Stages<Shape> stages_;
+  Pipeline<Shape> pipeline_;
   const CopyLanes<Shape::kWeightWarps> lanes_;
   const int warp_;
-  Cursor<Queues::kStripBatches> strip_at_;
+  Cursor<Queues::kRankChunkLists> rank_chunk_at_;
 };
 
 }  // namespace moiety::cuda

@@ -11,7 +11,7 @@ Batch token_of(const Batch& all, std::int64_t token) {
   return {own(all.input), {own(all.routing.ids), own(all.routing.weights)}, {own(all.adapters.ids)}};
 }
 
-class LoneTokenTest : public BackendTest {
+class GemvTest : public BackendTest {
  protected:
   LayerWeights random_experts(const Sizes& sizes) {
     LayerWeights weights = random_layer(tensors, sizes);
@@ -43,7 +43,7 @@ class LoneTokenTest : public BackendTest {
   }
 };
 
-TEST_P(LoneTokenTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
+TEST_P(GemvTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
   const LayerWeights weights = random_layer(tensors, kSceneSizes);
   const auto kernels_with = [&](const char* tile) {
     const ScopedVariable forced("MOIETY_CUDA_TILE", tile);
@@ -54,7 +54,7 @@ TEST_P(LoneTokenTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
   EXPECT_EQ(kernels_with(""), kernels_with("16x128") + 1);
 }
 
-TEST_P(LoneTokenTest, TakesTheExpertsKernelWhileTheLoadedRanksAreHigh) {
+TEST_P(GemvTest, TakesTheGroupedPathWhileTheLoadedRanksAreHigh) {
   const LayerWeights weights = random_layer(tensors, kSceneSizes);
   LayerRig rig(backend(), kSceneConfig, weights);
   const FixedBatch fixed(tensors, rig.layer, 1);
@@ -70,7 +70,7 @@ TEST_P(LoneTokenTest, TakesTheExpertsKernelWhileTheLoadedRanksAreHigh) {
 }
 
 // The kernels overlap, and take whatever is not blank for a result. The second sizes are too large to share SMs.
-TEST_P(LoneTokenTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
+TEST_P(GemvTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
   constexpr int kTokens = 6;
   constexpr int kTopK = 4;
   for (const Sizes& sizes : {Sizes{.experts = 5, .hidden = 2048, .width = 100, .shared_width = 72},
@@ -101,7 +101,7 @@ TEST_P(LoneTokenTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
   }
 }
 
-TEST_P(LoneTokenTest, HasItsBitsWithFp8Activations) {
+TEST_P(GemvTest, HasItsBitsWithFp8Activations) {
   for (const char* coding : {"fp8_block", "fp8_row", "fp8_tensor"}) {
     for (const DType dtype : {DType::kBF16, DType::kF16}) {
       expect_same_bits_alone({.experts = 4, .hidden = 1101, .width = 200, .dtype = dtype, .shared_width = 136}, 2,
@@ -111,7 +111,7 @@ TEST_P(LoneTokenTest, HasItsBitsWithFp8Activations) {
 }
 
 // A team then has several parts, and its ring of stages goes round many times.
-TEST_P(LoneTokenTest, HasItsBitsWithMorePartsThanTeams) {
+TEST_P(GemvTest, HasItsBitsWithMorePartsThanTeams) {
   for (const char* coding : {"", "int4", "int4_act_order", "fp8_block"}) {
     const Options options{.fp8_activations = coding == std::string("fp8_block")};
     expect_same_bits_alone({.experts = 12, .hidden = 4200, .width = 72, .shared_width = 200}, 12, coding,
@@ -120,19 +120,19 @@ TEST_P(LoneTokenTest, HasItsBitsWithMorePartsThanTeams) {
   }
 }
 
-TEST_P(LoneTokenTest, HasItsBitsWhenItIsTooLongForSharedMemory) {
+TEST_P(GemvTest, HasItsBitsWhenItIsTooLongForSharedMemory) {
   for (const std::int64_t hidden : {40'000, 120'000}) {
     expect_same_bits_alone({.experts = 2, .hidden = hidden, .width = 8}, 2, "", {4});
   }
 }
 
-TEST_P(LoneTokenTest, HasItsBitsWithTheMostChoices) {
+TEST_P(GemvTest, HasItsBitsWithTheMostChoices) {
   for (const int top_k : {kMaxTopK - 1, kMaxTopK}) {
     expect_same_bits_alone({.experts = kMaxTopK, .hidden = 72, .width = 40, .shared_width = 24}, top_k, "", {4});
   }
 }
 
-TEST_P(LoneTokenTest, WildIdsSpoilTheTokenAndSetTheirBits) {
+TEST_P(GemvTest, WildIdsSpoilTheTokenAndSetTheirBits) {
   const LayerWeights weights = random_experts({});
   ExpertsRig rig(backend(), {.top_k = 2}, weights, {.max_adapters = 4});
   rig.experts.adapters().load(random_adapter(tensors, weights, 8));
@@ -152,7 +152,7 @@ TEST_P(LoneTokenTest, WildIdsSpoilTheTokenAndSetTheirBits) {
   }
 }
 
-MOIETY_ON_BACKENDS(LoneTokenTest, "cuda");
+MOIETY_ON_BACKENDS(GemvTest, "cuda");
 
 }  // namespace
 }  // namespace moiety::test
