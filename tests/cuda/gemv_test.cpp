@@ -1,4 +1,4 @@
-// A batch of one token has kernels of its own. The properties compare them at small sizes, with 16-bit activations.
+// The GEMV path, for a batch of one token. The properties test it too, but at small sizes and with 16-bit activations.
 #include "cuda/scene.hpp"
 #include "support/quantized.hpp"
 #include "support/variable.hpp"
@@ -69,7 +69,7 @@ TEST_P(GemvTest, TakesTheGroupedPathWhileTheLoadedRanksAreHigh) {
   EXPECT_EQ(kernels(), own_kernels);
 }
 
-// The kernels overlap, and take whatever is not blank for a result. The second sizes are too large to share SMs.
+// The kernels overlap, and take whatever is not a sentinel for a result. The second sizes are too large to share SMs.
 TEST_P(GemvTest, TakesNothingThatEarlierCallsLeftInTheWorkspace) {
   constexpr int kTokens = 6;
   constexpr int kTopK = 4;

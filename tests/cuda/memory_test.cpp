@@ -113,7 +113,7 @@ void expect_three_stages_in_99_kb() {
     if (packed_bytes > 0) params.sets[0].gemms[0].packed = {.codes = cuda::Codes::kInt8, .bytes = packed_bytes};
     cuda::size_stages(cuda::kTileShapes[Shape], 99 << 10,
                       cuda::grouped_kernel<DType::kBF16, Shape>().bytes_before_stages, params);
-    EXPECT_GE(params.stages.count, 3) << cuda::kTileShapes[Shape].name << " with records of " << packed_bytes;
+    EXPECT_GE(params.stages.count, 3) << cuda::kTileShapes[Shape].name << " with packed tiles of " << packed_bytes;
   }
 }
 

@@ -38,7 +38,7 @@ class Isolation : public SceneTest {
     const TensorView before = rig.run(call);
     ASSERT_EQ(nan_rows(before), Shape{});
     for (const Target target : {Target::kGate, Target::kUp, Target::kDown, Target::kSharedUp, Target::kSharedDown}) {
-      // One rank of one row in every expert, which the second strip holds.
+      // One rank of one row in every expert, which the second rank chunk holds.
       const TensorView in_a = diverging[target].a.slice(1, 19, 1).slice(2, 5, 1);
       const TensorView in_b = diverging[target].b.slice(1, 43, 1).slice(2, 19, 1);
       for (const auto& [values, bad] : {std::pair(in_a, NAN), {in_b, NAN}, {diverging[target].b, INFINITY}}) {

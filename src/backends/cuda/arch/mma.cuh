@@ -1,4 +1,4 @@
-// The warp's matrix instructions, all of them sm_80's.
+// The warp's tensor-core instructions, mma.sync and ldmatrix. They need only sm_80.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,5 @@
-// Named wrappers for the instructions that the pipeline uses. Shared memory goes by its 32-bit address.
+// Wrappers of the PTX that every GPU from sm_80 on has. A few use a faster instruction where they are compiled for
+// sm_90a. Shared memory goes by its 32-bit address.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@
 
 namespace moiety::cuda::arch {
 
-/// Only the Hopper kernel is compiled for sm_90a.
+/// Only the kernels that use wgmma are compiled for sm_90a.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 inline constexpr bool kHopper = true;
 #else
@@ -18,7 +19,8 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
-/// An mbarrier. A wait names the parity of the round that must be over.
+/// An mbarrier. Each time its count of arrivals is reached, it completes a round and starts the next. What a thread
+/// wrote before it arrived is visible to the threads that have waited for that round.
 struct Barrier {
   std::uint64_t state;
 
@@ -29,15 +31,17 @@ struct Barrier {
   __device__ __forceinline__ void arrive() {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
   }
-  /// One arrival, once every lane has got here.
+  /// One arrival for the whole warp. The __syncwarp puts every lane's earlier reads and writes before it.
   __device__ __forceinline__ void arrive_as_warp() {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
-  /// This thread's arrival happens when its earlier `copy16` have landed.
+  /// This thread arrives when its earlier cp.async have landed. It does not wait for them.
   __device__ __forceinline__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
+  /// Returns once the latest round of this parity is complete. A new barrier counts as having completed a round of
+  /// parity 1. A parity tells only two rounds apart, so no waiter may fall further behind.
   __device__ __forceinline__ void wait(int parity) {
     if constexpr (kHopper) {
       asm volatile(
@@ -46,7 +50,7 @@ struct Barrier {
           "r"(parity)
           : "memory");
     } else {
-      // This test never suspends the warp, and spinning on it would take shared memory's time from the others.
+      // test_wait never suspends the warp, and spinning on it would slow the other warps' use of shared memory.
       asm volatile(
           "{ .reg .pred over; AGAIN: mbarrier.test_wait.parity.shared.b64 over, [%0], %1; @over bra DONE;"
           " nanosleep.u32 20; bra AGAIN; DONE: }" ::"r"(address()),
@@ -56,21 +60,23 @@ struct Barrier {
   }
 };
 
-/// Lets wgmma and TMA see what ordinary instructions wrote to shared memory.
+/// wgmma and TMA reach shared memory through the async proxy, which barriers alone do not order against ordinary stores
+/// and cp.async. This fence must stand between such a write and the wgmma or TMA that depends on it.
 __device__ __forceinline__ void fence_async_proxy() {
   if constexpr (kHopper) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+/// A named barrier: waits until `threads` threads of the block have reached it. __syncthreads uses number 0.
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// Counts towards sync_threads without waiting.
+/// Counts towards a named barrier without waiting.
 __device__ __forceinline__ void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// The copies take no cache policy: with one, ptxas 13.0 can emit an illegal instruction.
+// These cp.async take no cache policy: with one, ptxas 13.0 can emit an illegal instruction. They all bypass L1.
 
 /// Writes 16 bytes: from memory if they are `wanted`, and else zeros.
 __device__ __forceinline__ void copy16(std::uint32_t to, const void* from, bool wanted = true) {
@@ -87,10 +93,10 @@ __device__ __forceinline__ void copy_first(std::uint32_t to, const void* from, i
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// A thread should not exit before its copies have landed.
+/// Waits for all of this thread's cp.async. A thread must not exit before they have landed.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-/// Copies 16 bytes, or writes zeros without reading.
+/// As copy16, for a kernel that waits with commit groups and not with an mbarrier.
 __device__ __forceinline__ void copy16_or_zeros(uint4* shared, const void* global, bool valid) {
   asm volatile(
       "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<unsigned>(__cvta_generic_to_shared(shared))),
@@ -103,12 +109,15 @@ __device__ __forceinline__ void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// One instruction. Left to itself the compiler keeps each product in two registers, and adds with two instructions.
+/// first + row * pitch, in one instruction. Left to itself the compiler keeps each offset in two registers, and adds it
+/// with two instructions.
 __device__ __forceinline__ const void* row_address(const void* first, std::uint32_t row, std::uint32_t pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
   return first;
 }
 
+/// A thread that reads a value left by `increment_release` also sees all that was written before the increment. The
+/// hardware does that by dropping the SM's L1.
 __device__ __forceinline__ int load_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -118,6 +127,7 @@ __device__ __forceinline__ void increment_release(int* address) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
+/// These go to L2, and order nothing else. They suit values that are their own flags.
 __device__ __forceinline__ void store_relaxed(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
 }

@@ -1,4 +1,4 @@
-// Named wrappers for TMA and the other instructions that only the Hopper kernel uses, bar wgmma.
+// Wrappers of the PTX that needs sm_90a: TMA, its use of mbarriers, and setmaxnreg. wgmma has its own file.
 #pragma once
 
 #include <cuda.h>
@@ -7,9 +7,11 @@
 
 namespace moiety::cuda::arch {
 
+/// One thread arrives 32 times, so that a barrier has the same count whether TMA or a warp's cp.async fills the stage.
 __device__ __forceinline__ void arrive_for_all_lanes(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(barrier.address()) : "memory");
 }
+/// The barrier's present round then also waits until TMA has written this many more bytes.
 __device__ __forceinline__ void expect_bytes(Barrier& barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(barrier.address()), "r"(bytes) : "memory");
 }
@@ -43,6 +45,7 @@ __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+/// Every warp of a warpgroup calls one of these together. Allocating waits until other warpgroups have released enough.
 template <int Registers>
 __device__ __forceinline__ void release_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

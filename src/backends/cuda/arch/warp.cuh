@@ -45,7 +45,8 @@ __device__ __forceinline__ float warp_max(float value) {
   return value_of_key(__reduce_max_sync(kAllLanes, order_key(value)));
 }
 
-// These are hints, so they are safe even while an earlier kernel writes there.
+// These are hints, which never fault. A prefetch to L2 is safe even while an earlier kernel writes there, since every
+// write goes to L2. One to L1 is not: it could leave a stale copy, so it must come after the wait for the writer.
 __device__ __forceinline__ void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

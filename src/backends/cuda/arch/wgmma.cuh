@@ -1,4 +1,4 @@
-// Hopper's warpgroup multiply, for every width that a tile can have.
+// Hopper's warpgroup MMA, for every N that a tile can have.
 #pragma once
 
 #include <cstdint>
@@ -7,14 +7,14 @@
 
 namespace moiety::cuda::arch {
 
-/// Describes an operand tile (see `swizzled`).
+/// The matrix descriptor of a k-tile in shared memory (see `swizzled`).
 __device__ __forceinline__ std::uint64_t descriptor(std::uint32_t tile) {
   constexpr std::uint64_t kSwizzle128 = 1ULL << 62;
   constexpr std::uint64_t kEightRowsApart = (1024ULL / 16) << 32;
   return (tile & 0x3FFFF) / 16 | 1ULL << 16 | kEightRowsApart | kSwizzle128;
 }
 
-/// Describes a tile of eight rows whose first is the plain vector at `row`. The others overlap it, and give junk.
+/// The descriptor of eight rows whose first is the unswizzled vector at `row`. The others overlap it, and give junk.
 __device__ __forceinline__ std::uint64_t row_descriptor(std::uint32_t row) { return (row & 0x3FFFF) / 16 | 1ULL << 16; }
 
 /// What to add to a descriptor to move it down by `rows`, and along K by `sixteens`. It counts in 16 bytes.
@@ -27,7 +27,8 @@ __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-/// Stops the compiler from moving uses of the first `Count` sums across a fence or a wait.
+/// wgmma writes its accumulators asynchronously, which the compiler does not know. This stops it from moving uses of
+/// the first `Count` of them across a wgmma_fence or a wgmma_wait.
 template <int Count, int Size>
 __device__ __forceinline__ void pin(float (&sums)[Size]) {
 #pragma unroll

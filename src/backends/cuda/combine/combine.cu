@@ -1,3 +1,4 @@
+// The combine: each token's weighted sum of its experts' outputs.
 #include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/combine/combine.hpp"
 #include "backends/cuda/runtime/warm_icache.cuh"
@@ -67,14 +68,14 @@ struct Term {
   float weight = 0;
 };
 
-// The experts kernel lets this one start only after the plan has ended, so the plan and the batch can be read ahead of
-// the wait.
+// This runs before the wait for the previous kernel. It reads only the plan and the batch, past L1, and those are
+// complete: no kernel between the plan and this one lets its successor start before the plan has ended.
 template <DType Type>
 __device__ Term find_term(const Terms& terms, int token, int choice, int top_k) {
   const int pair = token * top_k + choice;
   const int row = __ldcg(terms.row_of_pair + pair);
   const float weight = terms.weights ? read_past_l1(terms.weights, token, choice) : 1;
-  // A term without a row is zeros, so a weight of NaN makes its token NaN.
+  // A term without a row reads as zeros. A bad id gets a weight of NaN, which makes its token NaN.
   return row < 0 ? Term{row, row == kInvalid ? NAN : 0} : Term{Type == DType::kF32 ? pair : row, weight};
 }
 
@@ -133,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, !Usual         ? 4
   const int feature = (blockIdx.x % blocks_per_row * kThreads + threadIdx.x) * kFeatures;
   combine.live.for_each(rows, blockIdx.x / blocks_per_row, rows_at_once,
                         [&](int row) { combine_row<Type, InFlight, Usual>(combine, row, feature, warms_icache); });
-  wait_for_previous_kernel();  // slabs may be empty
+  wait_for_previous_kernel();  // with slabs a block may have had no row, and so no wait
 }
 
 /// Whether there is no addend, and the output is made of aligned runs of eight values of the rows' type.
@@ -157,7 +158,7 @@ void launch_combine(const Combine& combine, Stream stream) {
   const int rows = combine.tokens * (combine.separate ? combine.top_k : 1);
   const int rows_at_once = combine.live.at_once(rows, blocks_per_row * kThreads);
   const unsigned blocks = rows_at_once * blocks_per_row;
-  // Only blocks that start before the experts end have time to spare.
+  // Only blocks that start before the previous kernel ends have time to warm the instruction cache.
   constexpr unsigned kMaxWarmingBlocks = 1024;
   const auto kernel = combine.row_dtype == DType::kBF16  ? kernel_for<DType::kBF16>(combine)
                       : combine.row_dtype == DType::kF16 ? kernel_for<DType::kF16>(combine)

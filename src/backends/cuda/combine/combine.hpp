@@ -7,9 +7,9 @@
 
 namespace moiety::cuda {
 
-/// One bank's share of the sum.
+/// One expert set's share of the sum.
 struct Terms {
-  const void* rows = nullptr;  // null if there is no such bank
+  const void* rows = nullptr;  // null if the layer has no such set
   const int* row_of_pair = nullptr;
   Strided weights;  // 1 where not given
 };
@@ -30,7 +30,7 @@ struct Combine {
   std::int64_t output_choice_stride;
 };
 
-/// Each token sums its terms in f32, in the order of its routing.
+/// Each token sums its terms in f32, in the order of its routing. Atomic additions would give no fixed order.
 void launch_combine(const Combine& combine, Stream stream);
 
 }  // namespace moiety::cuda

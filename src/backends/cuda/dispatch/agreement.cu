@@ -1,4 +1,5 @@
-// Each of these kernels waits for the one before it first, since all that they read may come from it.
+// The kernels that write and compare the processes' headers (core/agreement.hpp). Each waits for the previous kernel
+// before it reads anything, since all of it may come from that kernel.
 #include <algorithm>
 
 #include "backends/cuda/arch/warp.cuh"
@@ -19,7 +20,8 @@ __device__ void add(Fingerprint& sum, Fingerprint term) {
   if (term != 0) atomicAdd(reinterpret_cast<unsigned long long*>(&sum), term);
 }
 
-/// Every thread of the block calls it. Thread 0 gets the block's sums in place of its own.
+/// Every thread of the block calls it, and gets the block's sums in place of its own. The barriers lie between zeroing
+/// the totals, adding to them and reading them.
 template <int kCount>
 __device__ void sum_over_block(Fingerprint (&sums)[kCount]) {
   __shared__ Fingerprint totals[kCount];
@@ -100,7 +102,7 @@ __global__ void __launch_bounds__(kThreads) batch_kernel(const __grid_constant__
   add((*work.to)[Topic::kRouting], sums[2]);
 }
 
-// One warp, whose lanes share out the ranks.
+// One warp, whose lanes divide the processes among them.
 __global__ void compare_kernel(const __grid_constant__ Comparison comparison) {
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -1,4 +1,5 @@
-// Each thread moves pieces of eight values, and keeps several loads in flight.
+// The dispatchers' kernels (core/exchange.hpp), which sort, pack, unpack and sum the rows that processes exchange. Each
+// thread moves pieces of eight values, and keeps several loads in flight.
 #include <cuda_fp8.h>
 
 #include "backends/cuda/arch/warp.cuh"
@@ -102,7 +103,8 @@ __global__ void assign_kernel(const __grid_constant__ Assignment assignment) {
   if (const std::uint32_t faults = assignment.assign(static_cast<int>(pair))) report(assignment.faults, faults);
 }
 
-// A block for each bin.
+// A block for each bin. It scans the tokens' counts: each warp writes its total to `of_warp`, and after the first
+// barrier all read them. The second keeps the next round's writes from overtaking those reads.
 __global__ void __launch_bounds__(kBinThreads) bin_kernel(const __grid_constant__ Binning binning) {
   __shared__ int of_warp[kBinThreads / kWarpSize];
   let_next_kernel_start();
@@ -302,7 +304,7 @@ __global__ void __launch_bounds__(kThreads) unpack_kernel(const __grid_constant_
   }
 }
 
-// A block for each slice of each token.
+// `blocks_per_row` blocks for each token.
 template <DType Type>
 __global__ void __launch_bounds__(kSumThreads) sum_kernel(const __grid_constant__ Summation sum, int blocks_per_row) {
   let_next_kernel_start();

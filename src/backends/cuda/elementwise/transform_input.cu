@@ -13,7 +13,10 @@ __device__ const uint4* input_row(const GemmParams& gemm, int index) {
   return reinterpret_cast<const uint4*>(static_cast<const char*>(gemm.input) + std::int64_t{index} * gemm.input_pitch);
 }
 
-/// The experts start beside these kernels, and read the plan at once. Before the up phase, it may still be unfinished.
+/// The grouped kernel that follows starts beside this one, and reads the plan without waiting (see ThreadBlock). Before
+/// the up phase the plan may still be running, so this lets it start only after the wait. Before the down phase the
+/// plan has ended, or the up launch would not have let this kernel start. The down launch may then start even while the
+/// up launch runs: it reads the activations only once `Progress::activated` says so.
 __device__ void follow_previous_kernel(Phase phase) {
   if (phase == kDownPhase) let_next_kernel_start();
   wait_for_previous_kernel();
@@ -38,7 +41,8 @@ __device__ void reorder(const ExpertSet& set, Phase phase, int pair, uint4* row_
   for (int i = threadIdx.x; i < transformed.k / 8; i += blockDim.x) to[i] = gather_eight(row_copy, order[i]);
 }
 
-/// A block for each pair.
+/// A block for each pair. Its threads copy the row to shared memory, meet at a barrier, and gather from it. The barrier
+/// here keeps the next row from overwriting it too soon.
 __global__ void __launch_bounds__(kThreads)
     reorder_kernel(const __grid_constant__ ExpertSet set, Phase phase, LiveRows live) {
   extern __shared__ uint4 row_copy[];

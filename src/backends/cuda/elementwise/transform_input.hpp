@@ -1,4 +1,4 @@
-// Steps that make the token operand of a quantised product, where the product cannot read its input as it is.
+// Kernels that make the tokens of a quantised GEMM, where it cannot read its input as it is.
 #pragma once
 
 #include "backends/cuda/params/experts_params.hpp"
@@ -9,7 +9,7 @@ namespace moiety::cuda {
 /// Once for a device.
 void prepare_transform_input();
 
-/// Fills the product's `TransformedInput` for this batch: reorders each row by its expert's order, or rounds it to FP8.
+/// Fills the GEMM's `TransformedInput` for this batch: puts each row in its expert's act-order, or rounds it to FP8.
 void launch_transform_input(const ExpertSet& set, Phase phase, const LiveRows& live, Stream stream);
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-// A thread's share of a tile's results.
+// A consumer thread's accumulators: its share of a tile's results, in the layout that wgmma gives them.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -7,8 +7,9 @@
 
 namespace moiety::cuda {
 
-/// In each block of 64 weight rows a warp has sixteen. Of those a thread has rows lane / 4 and lane / 4 + 8, its two
-/// "halves", for tokens 2 (lane % 4) and the next of every eight. In a paired product the halves are gate and up.
+/// A thread's accumulators for sixteen tokens. A warp has sixteen weight rows of each m-tile. Of those a thread has
+/// rows lane / 4 and lane / 4 + 8, its two "halves". Of every eight tokens it has 2 (lane % 4) and the next. In a
+/// paired GEMM the halves are gate and up.
 template <int MTiles>
 struct SixteenTokens {
   float values[MTiles][8];
@@ -22,7 +23,7 @@ struct SixteenTokens {
     return arch::pack<Type>(at(m_tile, eight, half, 0), at(m_tile, eight, half, 1));
   }
 
-  /// Calls visit(block, the token's row, first half, second half).
+  /// Calls visit(m-tile, the token's row, first half, second half).
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) {
 #pragma unroll
@@ -81,7 +82,7 @@ struct Accumulators {
     }
   }
 
-  /// The feature, within its matrix, of one half of a block of this thread.
+  /// The output feature, within its matrix, that this thread holds in one half of an m-tile.
   __device__ __forceinline__ static int feature_of(const GemmParams& gemm, int first_warpgroup, int warp, int m_tile,
                                                    int half) {
     const int row = (first_warpgroup + warp / 4) * Shape::kWarpgroupRows + m_tile * 64 + warp % 4 * 16;
@@ -89,7 +90,7 @@ struct Accumulators {
   }
 
  private:
-  // Registers have no run-time index. The volatile moves keep this a tree of branches.
+  // Registers cannot be indexed at run time. The volatile moves keep this a tree of branches.
   template <int Low, int High>
   __device__ __forceinline__ void pick(int index, SixteenTokens<Shape::kMTiles>& tokens) const {
     if constexpr (Low == High) {

@@ -1,4 +1,4 @@
-// The activation functions, as the experts kernel and the staged path both compute them.
+// The activation functions. Every kernel uses these, so that all give the same bits.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -18,7 +18,7 @@ __device__ __forceinline__ bool is_plain_silu(const Activation& activation) {
          activation.up_offset == 0;
 }
 
-/// Calls `use` with the function of a gate, or of an ungated value, so that a loop over many values holds no choice.
+/// Calls `use` with the function of a gate, or of an ungated value, so that the switch stays outside its loop.
 template <class Use>
 __device__ __forceinline__ void with_function(const Activation& activation, Use use) {
   const auto use_clamped = [&](auto function) {

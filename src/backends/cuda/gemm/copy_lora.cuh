@@ -1,11 +1,12 @@
-// Copies of an adapter's factors into the weight side of a stage. They go by plain strides, so they read any pool.
+// A producer's copies of an adapter's factors into the weight side of a stage. They use cp.async and plain strides, not
+// TMA descriptors, so they can read any pool in place.
 #pragma once
 
 #include "backends/cuda/gemm/pipeline.cuh"
 
 namespace moiety::cuda {
 
-/// A shrink's strips of A. A slice takes only the room of its strips, so a stage may hold many.
+/// Fills a stage with a shrink's rank chunks of A. A k-tile takes only their room, so a stage may hold many k-tiles.
 template <class Shape>
 class ACopier {
  public:
@@ -36,7 +37,7 @@ class ACopier {
   }
 
  private:
-  static constexpr int kKTilesAtOnce = Shape::kWeightWarps == 1 ? 4 : 1;  // one warp is bound by its instructions
+  static constexpr int kKTilesAtOnce = Shape::kWeightWarps == 1 ? 4 : 1;  // a single warp is issue-bound
 
   const Work& work_;
   const Lanes& lanes_;
@@ -44,7 +45,7 @@ class ACopier {
   const int k_;
 };
 
-/// Fills this thread's chunk in every row of a multiply's weights. What lies past the matrix is written as zeros.
+/// Fills this thread's 16-byte chunk in every weight row of a k-tile. What lies past the matrix is written as zeros.
 template <class Shape>
 class WeightRowCopier {
  public:
@@ -63,7 +64,7 @@ class WeightRowCopier {
       const int feature =
           (work.first_warpgroup * kWarpgroupSixteens << shift) + (paired ? row % 8 : row) + lanes.first_row;
       present_[round] = matrix != nullptr ? (gemm.features - feature + (1 << shift) - 1) >> shift : 0;
-      // A copy of no bytes still takes an address.
+      // A cp.async of no bytes still needs a valid address.
       rows_[round] =
           present_[round] > 0 ? matrix + std::int64_t{feature} * pitch : static_cast<const char*>(gemm.shrunk);
     }
@@ -104,10 +105,10 @@ class WeightRowCopier {
   const int sixteens_;
   const std::uint32_t sixteen_pitch_;
   const char* rows_[kRounds];
-  int present_[kRounds];  // how many of its rows the matrix has
+  int present_[kRounds];  // how many of this thread's rows lie within the matrix
 };
 
-/// A strip's columns of B.
+/// Copies a rank chunk's sixteen columns of B, which are a quarter of a k-tile.
 template <class Shape, class Lanes>
 __device__ __forceinline__ void copy_b_rank_chunk(const RankChunkSource& rank_chunk, const GemmParams& gemm,
                                                   const Work& work, const Lanes& lanes, std::uint32_t tile) {

@@ -1,4 +1,4 @@
-// Base weights into the stages, by cp.async.
+// A producer's copies of base weights into the stages, by cp.async.
 #pragma once
 
 #include "backends/cuda/gemm/copy_lora.cuh"
@@ -6,6 +6,8 @@
 
 namespace moiety::cuda {
 
+/// Each method returns a function (pipeline, first k-tile, k-tiles) that starts to fill the present stage. Every thread
+/// arrives at the stage's full barrier when its own copies have landed.
 template <class Shape>
 struct CopySm80 {
   __device__ __forceinline__ auto of_plain_weights(const GemmParams& gemm, const Work& work, int warp) const {

@@ -1,4 +1,4 @@
-// Base weights into the stages, by TMA.
+// A producer's copies of base weights into the stages, by TMA.
 #pragma once
 
 #include "backends/cuda/arch/sm90.cuh"
@@ -8,6 +8,9 @@
 
 namespace moiety::cuda {
 
+/// Each `of_` method returns a function (pipeline, first k-tile, k-tiles) that starts to fill the present stage. One
+/// thread tells the stage's full barrier how many bytes to expect, starts the copies, and only then arrives. So the
+/// barrier cannot complete before TMA has written them all.
 template <class Shape>
 struct CopySm90 {
   const WeightMaps& maps;
@@ -56,7 +59,8 @@ struct CopySm90 {
   template <class Start>
   __device__ __forceinline__ static auto by_one_thread(int warp, Start start) {
     return [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
-      // No lane may fall a whole round of the ring behind the one that arrives for it.
+      // Every lane has just waited on the stage's empty barrier, but lane 0 arrives for them all. If it ran ahead, that
+      // barrier could complete two rounds before a slow lane looked at it, and the lane would wait for the wrong one.
       __syncwarp();
       if (lane_index() != 0) return;
       if (warp == 0) start(pipeline, first, k_tiles);

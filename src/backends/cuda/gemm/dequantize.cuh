@@ -1,4 +1,4 @@
-// From a record to one thread's operands: the dequantise step of each format.
+// From a packed tile to one thread's MMA operands: the dequantisation of each format.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,7 @@
 
 namespace moiety::cuda {
 
-/// For each sixteen inputs of a slice, four registers of two values. Odd registers are the second row's.
+/// For each sixteen inputs of a k-tile, four registers of two values. Odd registers are the row pair's second row's.
 using WeightFragments = std::uint32_t[4][4];
 
 /// Calls `use` with the codes as a constant.
@@ -44,7 +44,7 @@ class Dequantizer {
     return kCentred ? code_bytes(Kind) + kPackedScaleBytes : packed.bytes;
   }
 
-  /// Decodes a record in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
+  /// `packed_tile` is in shared memory. A row whose half of `rows_kept` is clear comes out as zeros.
   __device__ __forceinline__ void dequantize(const std::uint8_t* packed_tile, std::uint32_t rows_kept,
                                              WeightFragments& out) const {
     constexpr int kLoads = code_bytes(Kind) / (kPackedTileThreads * 16);
@@ -88,7 +88,7 @@ class Dequantizer {
   }
   /// Under this exponent, a mantissa counts evenly through eight bits. Codes and zero points both get it.
   static constexpr std::uint32_t kCounting = kIsBf16 ? 0 : power_of_two(kMantissaBits);
-  /// A row pair's zero points, where there are none in the record.
+  /// A row pair's zero points, where the packed tile has none.
   static constexpr std::uint32_t kMiddle = is_int4(Kind) ? 0x00800008 : 0x00800080;
 
   __device__ __forceinline__ static Two two(std::uint32_t bits) { return reinterpret_cast<Two&>(bits); }
@@ -130,7 +130,7 @@ class Dequantizer {
     const std::uint8_t* pair = packed_tile + zero_offset_ + group * kPackedZeroBytes;
     const Two zeros = two(__byte_perm(*reinterpret_cast<const std::uint16_t*>(pair), kCounting, 0x5150));
     if constexpr (!is_int4(Kind)) return zeros;
-    // The second row's gets its excess bits here, since a zero point may fill its byte.
+    // The second row's zero point is multiplied by 16 here (see excess_bits), since it may fill its byte.
     return __hfma2(zeros, Two(1.0F, 16.0F), Two(0.0F, kIsBf16 ? 0.0F : -15 * 1024.0F));
   }
 

@@ -1,4 +1,4 @@
-// From a row of inputs to what a quantised product multiplies, eight values at a time.
+// From a row of inputs to its `TransformedInput`, eight values at a time.
 #pragma once
 
 #include "backends/cuda/params/packed_tiles.hpp"
@@ -14,7 +14,8 @@ __device__ __forceinline__ uint4 gather_eight(const void* row, uint4 columns) {
   return {two(columns.x), two(columns.y), two(columns.z), two(columns.w)};
 }
 
-/// A row has one scale: E4M3 spans 2^15 in normal numbers, and its scale must not depend on any other row.
+/// A row has one scale. It needs no more, since E4M3's normal numbers span 2^15, and it must not share one, since a
+/// token's bits may not depend on other rows.
 __device__ __forceinline__ float e4m3_scale(float largest) { return fmaxf(largest / 448, 0x1p-120F); }
 
 __device__ __forceinline__ std::uint32_t four_to_e4m3(const float* values, float factor) {

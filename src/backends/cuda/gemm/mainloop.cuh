@@ -1,3 +1,6 @@
+// What the mainloops share. A mainloop is a consumer's loop over K: it waits for each stage, multiplies it into the
+// accumulators, and releases it. There is no split-K, and every mainloop adds along K in the same order, so a token's
+// bits depend on neither the tile shape nor the batch.
 #pragma once
 
 #include <type_traits>
@@ -7,18 +10,18 @@
 
 namespace moiety::cuda {
 
-/// Steps whose operands both lie in the stages as 16-bit tiles, as one group of four warps sees them.
+/// For a mainloop whose operands both lie in the stages as 16-bit k-tiles, as one warpgroup sees them.
 struct MainloopArgs {
   KRange range;
-  int weight_offset;  // of the group's rows in the first slice, in bytes
-  int weight_pitch;   // from one slice to the next
+  int weight_offset;  // of the warpgroup's rows in a stage's first k-tile, in bytes
+  int weight_pitch;   // bytes from one k-tile to the next
   int token_pitch;
   int first_row;  // of the tokens
   int rows;
   bool accumulates;
 };
 
-/// Steps whose weights are quantised, as one warp sees them.
+/// For a mainloop whose weights are quantised, as one warp sees them.
 struct QuantizedMainloopArgs {
   KRange range;
   int token_pitch;
@@ -26,7 +29,8 @@ struct QuantizedMainloopArgs {
   int warp;
 };
 
-/// Calls `use` with the narrowest multiple of `Step` that holds `rows`, as a constant. Further columns will hold junk.
+/// An MMA's N is a compile-time constant. This calls `use` with the smallest multiple of `Step` that holds `rows`. The
+/// accumulators of the columns past `rows` will hold junk, which no epilogue stores.
 template <int High, int Step, int Low = Step, class Use>
 __device__ __forceinline__ void with_width(int rows, Use use) {
   if constexpr (Low == High) {

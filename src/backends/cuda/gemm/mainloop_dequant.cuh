@@ -1,5 +1,5 @@
-// The K loop over quantised weights: each thread decodes its own operands, and the multiply takes them from registers.
-// With few tokens its instructions are as much a limit as memory, so the format is chosen outside it.
+// The mainloop over packed weights: each thread dequantises its own operands, and the MMA takes them from registers.
+// With few tokens, instruction issue limits it as much as memory does, so the switch on the format is outside the loop.
 #pragma once
 
 #include "backends/cuda/arch/mma.cuh"
@@ -8,7 +8,7 @@
 
 namespace moiety::cuda {
 
-/// Most tiles of a decode step have at most eight rows. A group is then bound by latency, and mma.sync has less of it
+/// In decode, most tiles have at most eight tokens. A warpgroup is then bound by latency, and mma.sync has less of it
 /// than wgmma. Their results are the same, bit for bit.
 template <class Shape, DType Type>
 struct EightTokenMma {
@@ -23,7 +23,8 @@ struct EightTokenMma {
       b[i] = arch::load_matrices(tokens - i / 2 * args.token_pitch +
                                  swizzled(lane_index() % 8, i % 2 * 4 + lane_index() / 8));
     }
-    // This changes no bit. Without it ptxas moves each load down to its use, and the warp waits for one after another.
+    // This changes no bit, since the pitch is even. It makes the first MMA depend on all four loads. Without it ptxas
+    // moves each load down to its use, and the warp waits for one after another.
     b[0].x |= b[1].x & b[2].x & b[3].x & fragments[1][0][0] & args.token_pitch & 1;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -33,7 +34,7 @@ struct EightTokenMma {
   }
 };
 
-/// A batch is some slices of one block, or one slice of each block.
+/// Each `Mma::multiply_fragments` takes a few k-tiles of one m-tile, or one k-tile of each m-tile.
 template <class Shape, class Mma, class Dequantizer>
 __device__ __forceinline__ void dequantize_and_multiply(const PackedTiles& packed, const QuantizedMainloopArgs& args,
                                                         Pipeline<Shape>& pipeline, Accumulators<Shape>& acc) {
@@ -41,7 +42,8 @@ __device__ __forceinline__ void dequantize_and_multiply(const PackedTiles& packe
   const int packed_bytes = Dequantizer::packed_bytes(packed);
   const int m_tile_bytes = args.range.stage_k_tiles * packed_bytes;
   const int warpgroup_offset = args.warp / 4 * Shape::kMTiles * m_tile_bytes;
-  // With two orders, an even slice of tokens is in the first matrix's and an odd one in the second's.
+  // If gate and up differ in act-order, each packed tile comes twice. An even k-tile of tokens is in the first matrix's
+  // order, so the second matrix's rows are zeroed for it, and an odd one is the reverse.
   std::uint32_t rows_kept = packed.two_orders ? 0x0000FFFF : ~0U;
   const std::uint32_t other_order = packed.two_orders ? ~0U : 0;
   pipeline.consume(
@@ -65,7 +67,7 @@ __device__ __forceinline__ void dequantize_and_multiply(const PackedTiles& packe
       });
 }
 
-/// Leaves the base product in `acc`, with all of the weights' scales applied.
+/// Leaves the base GEMM in `acc`, with all of the weights' scales applied.
 template <class Shape, DType Type, class Mainloop>
 __device__ __forceinline__ void run_dequant_mainloop(const PackedTiles& packed, int expert,
                                                      const QuantizedMainloopArgs& args, Pipeline<Shape>& pipeline,

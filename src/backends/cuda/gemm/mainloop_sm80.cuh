@@ -1,4 +1,4 @@
-// The K loops on mma.sync. A warp's sums lie as wgmma leaves them, so the two kernels share their epilogues.
+// The mainloops on mma.sync. A warp's accumulators lie as wgmma leaves them, so both engines share one epilogue.
 #pragma once
 
 #include "backends/cuda/arch/mma.cuh"
@@ -10,6 +10,7 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class MainloopSm80 {
  public:
+  // How many warps issue one MMA.
   static constexpr int kWarpsTogether = 1;
 
   template <int MTiles>
@@ -42,7 +43,7 @@ class MainloopSm80 {
   __device__ __forceinline__ static void multiply_fragments(
       const WeightFragments (&fragments)[Shape::kPackedTilesAtOnce], std::uint32_t tokens,
       const QuantizedMainloopArgs& args, Accumulators<Shape>& acc) {
-    static_assert(Shape::kMTiles == 1, "two blocks leave no registers to decode in");
+    static_assert(Shape::kMTiles == 1, "two m-tiles leave no registers to dequantise in");
     with_width<Shape::kTileRows, Shape::kWidthStep>(
         args.rows, [&](auto width) __attribute__((always_inline)) {
 #pragma unroll
@@ -59,7 +60,7 @@ class MainloopSm80 {
   __device__ __forceinline__ static std::uint32_t token_place() {
     return swizzled(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
   }
-  /// Moves an address in a tile's first sixteen inputs to its k-th sixteen.
+  /// Moves an address in a k-tile's first sixteen inputs to the same place in sixteen number `mma_k`.
   __device__ __forceinline__ static std::uint32_t along_k(std::uint32_t address, int mma_k) {
     return address ^ mma_k * 32;
   }
@@ -67,7 +68,7 @@ class MainloopSm80 {
   template <int MTiles, int N, class Weights>
   __device__ __forceinline__ static void multiply_k_tile(std::uint32_t tokens, Accumulators<Shape>& acc,
                                                          Weights weights) {
-    // Unrolled, the largest tile has so few registers to spare that ptxas moves its sums about.
+    // Unrolled, the largest tile has so few registers to spare that ptxas moves its accumulators about.
     constexpr int kUnrolled = MTiles * N > 192 ? 1 : 4;
 #pragma unroll kUnrolled
     for (int mma_k = 0; mma_k < 4; ++mma_k) {

@@ -1,4 +1,8 @@
-// The K loops on wgmma.
+// The mainloops on wgmma.
+//
+// Producers write tokens and factors with cp.async, and wgmma reads them through the async proxy. So each wait on a
+// stage's full barrier is followed by a proxy fence. wgmma goes on reading the stage after it is issued, so a warp
+// releases the stage only after the wgmma_wait that covers it.
 #pragma once
 
 #include "backends/cuda/arch/wgmma.cuh"
@@ -11,6 +15,7 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class MainloopSm90 {
  public:
+  // How many warps issue one MMA.
   static constexpr int kWarpsTogether = 4;
 
   template <int MTiles>
@@ -33,7 +38,8 @@ class MainloopSm90 {
 
   __device__ __forceinline__ static void begin_stage() { arch::fence_async_proxy(); }
 
-  /// wgmma reads its registers until it has finished, so a group decodes while another one multiplies.
+  /// wgmma reads the fragments' registers until it has finished, so this waits for it. The overlap comes from the other
+  /// warpgroups, which dequantise meanwhile.
   __device__ __forceinline__ static void multiply_fragments(
       const WeightFragments (&fragments)[Shape::kPackedTilesAtOnce], std::uint32_t tokens,
       const QuantizedMainloopArgs& args, Accumulators<Shape>& acc) {
@@ -59,7 +65,7 @@ class MainloopSm90 {
   }
 
  private:
-  static constexpr int kCoarseWidthStep = 16;  // finer would only add code: each format has its own copy
+  static constexpr int kCoarseWidthStep = 16;  // finer would only add code: each format has its own copy of it
 
   template <int MTiles, int N>
   __device__ __forceinline__ static void pin(Accumulators<Shape>& acc) {
@@ -70,7 +76,8 @@ class MainloopSm90 {
   template <int MTiles, int N>
   __device__ __forceinline__ static void run_16bit_of_width(const MainloopArgs& args, Pipeline<Shape>& pipeline,
                                                             Accumulators<Shape>& acc) {
-    // A narrow step is soon multiplied, and its stage is better given back at once. A wide one overlaps the next.
+    // With a wide tile, one commit group stays in flight while the warp waits for the next stage, so each stage is
+    // released one iteration late. A narrow tile is soon multiplied, and its stage is better released at once.
     constexpr int kPending = Shape::kTileRows > 32 ? 1 : 0;
     arch::Barrier* held = nullptr;
     pin<MTiles, N>(acc);

@@ -1,7 +1,7 @@
-// The K loop over FP8 weights and FP8 tokens. The weights are read in place, as plain ones are.
+// The mainloop over FP8 weights and FP8 tokens. The weights are read in place, as plain ones are.
 //
-// FP8 wgmma keeps only about 14 bits of its sum. So each slice of K is summed apart, and then added to the f32 total
-// with the weights' scale. One warpgroup does that while the other multiplies.
+// FP8 wgmma keeps only about 14 bits of its sum. So each k-tile is accumulated from zero, and then promoted: added to
+// the f32 total with the weights' scale. One warpgroup promotes while the other multiplies.
 #pragma once
 
 #include "backends/cuda/arch/wgmma.cuh"
@@ -18,7 +18,12 @@ __device__ __forceinline__ const float* first_scale(const GemmParams& gemm, cons
   return table.values + (std::int64_t{work.expert} * table.rows + feature / table.features_per_row) * table.columns;
 }
 
-/// Left alone, two groups share the tensor cores evenly, finish together, and leave them idle while both add.
+/// Makes two warpgroups take turns at the tensor cores. Left alone they share them evenly, finish together, and leave
+/// them idle while both promote. It orders no memory.
+///
+/// Each warpgroup waits on its own named barrier before it issues a k-tile, and arrives at the other's afterwards.
+/// Warpgroup 1 also arrives once at the start, so that 0 goes first, and not after its last k-tile. Both barriers are
+/// then left with no arrival pending.
 template <class Shape>
 class PingPong {
  public:
@@ -34,18 +39,18 @@ class PingPong {
   }
 
  private:
-  static constexpr int kFirstBarrier = 1 + Shape::kWarpgroups;  // after those of RowWriter
+  static constexpr int kFirstBarrier = 1 + Shape::kWarpgroups;  // after those of RowWriter and NanGuard
   static constexpr int kThreads = 256;
   const bool taken_;
   const int warpgroup_;
 };
 
-/// Leaves the base product in `acc`, with the scales of weights and tokens applied.
+/// Leaves the base GEMM in `acc`, with the scales of weights and tokens applied.
 template <class Shape, int N>
 __device__ __forceinline__ void run_fp8_mainloop(const GemmParams& gemm, const Work& work,
                                                  const QuantizedMainloopArgs& args, Pipeline<Shape>& pipeline,
                                                  Accumulators<Shape>& acc) {
-  static_assert(Shape::kMTiles == 1, "two blocks leave no registers for the partial sums");
+  static_assert(Shape::kMTiles == 1, "two m-tiles leave no registers for the partial sums");
   constexpr int kValues = N / 2;
   const float* scales[2];
   int last_column[2];
@@ -89,7 +94,9 @@ __device__ __forceinline__ void run_fp8_mainloop(const GemmParams& gemm, const W
               for (int half = 0; half < 2; ++half) {
                 next_scales[half] = __ldg(scales[half] + min(first + k_tile + 1, last_column[half]));
               }
-              // Not sooner: the kernel that writes these may run until the first tokens have come.
+              // The transform kernel writes the tokens' scales, and may still run when this work begins. The token
+              // producers wait for it before they fill a stage, so the scales are complete once the first stage is
+              // full. An earlier prefetch could leave stale ones in L1.
               if (first + k_tile == 0 && lane_index() * 16 < args.rows)
                 prefetch_to_l1(token_scales + lane_index() * 16);
               arch::wgmma_wait<0>();
@@ -108,7 +115,7 @@ __device__ __forceinline__ void run_fp8_mainloop(const GemmParams& gemm, const W
   }
 }
 
-/// Memory has the time to bring a work's scales while its first weights come.
+/// Called as a work's first weights are requested, so that its scales arrive with them.
 template <class Shape>
 __device__ __forceinline__ void prefetch_scales(const GemmParams& gemm, const Work& work) {
   constexpr int kSectorValues = 8;

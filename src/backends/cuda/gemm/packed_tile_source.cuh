@@ -4,7 +4,8 @@
 
 namespace moiety::cuda {
 
-/// Where the records of a work lie. Blocks past the last read the last again: their sums are not stored.
+/// Where a work's packed tiles lie in global memory. M-tiles past the matrix's end read its last one again, and the
+/// epilogue does not store their results.
 template <class Shape>
 class PackedTileSource {
  public:
@@ -18,7 +19,7 @@ class PackedTileSource {
         first_(packed.data +
                (std::int64_t{work.expert} * packed.m_tiles + work.first_warpgroup * Shape::kMTiles) * m_tile_bytes_) {}
 
-  /// Calls copy(offset in the stage, source, bytes) for each contiguous piece of a step.
+  /// Calls copy(offset in the stage, source, bytes) for each contiguous piece of a stage.
   template <class Copy>
   __device__ __forceinline__ void for_each_piece(int first_k_tile, int k_tiles, Copy copy) const {
     const auto for_each_m_tile = [&](int to, int from, int bytes) {

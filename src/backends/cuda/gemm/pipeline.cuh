@@ -1,4 +1,4 @@
-// The ring of operand tiles in shared memory.
+// The pipeline between producer and consumer warps: a ring of stages in shared memory, each with a few k-tiles.
 #pragma once
 
 #include "backends/cuda/gemm/ring.cuh"
@@ -6,13 +6,18 @@
 
 namespace moiety::cuda {
 
-/// An operand tile has rows of 128 bytes along K, whose 16-byte chunks are permuted against bank conflicts.
+/// The offset of a 16-byte chunk in a k-tile, whose rows are 128 bytes along K. This is TMA's 128-byte swizzle, which
+/// avoids bank conflicts.
 __device__ __forceinline__ std::uint32_t swizzled(int row, int chunk) {
   return row * kSmemRowBytes + (chunk ^ (row & 7)) * 16;
 }
 
-/// One warp's place in the ring. A stage holds the operands of one step: slices of weights from its start
-/// upwards, and slices of tokens from its end downwards. So each kind of step divides it in its own way.
+/// One warp's position in the pipeline. Producers wait until a stage is empty, fill it, and arrive at its full barrier.
+/// Consumers wait until it is full, read it, and arrive at its empty barrier. Every warp visits every stage, in the
+/// same order, so each can keep its position in its own registers.
+///
+/// A stage holds k-tiles of weights from its start upwards, and k-tiles of tokens from its end downwards. So each kind
+/// of work can divide it in its own way.
 template <class Shape>
 class Pipeline {
  public:
@@ -37,7 +42,7 @@ class Pipeline {
     }
   }
 
-  /// Calls step(its first slice, its slices) for each step of `run`, each on the next stage.
+  /// Calls visit(first k-tile, k-tiles) for each stage of `range`, and advances after each.
   template <class Visit>
   __device__ __forceinline__ void for_each_stage(KRange range, Visit visit) {
     __builtin_assume(range.k_tiles > 0);
@@ -47,7 +52,7 @@ class Pipeline {
     }
   }
 
-  /// The same for a warp that reads the stages, and has finished with each when `visit(its k_tiles)` returns.
+  /// For a consumer: waits for each stage, calls visit(k-tiles), and releases it. `visit` must finish its reads.
   template <class Visit>
   __device__ __forceinline__ void consume(KRange range, Visit visit) {
     for_each_stage(
@@ -73,7 +78,7 @@ __device__ __forceinline__ void for_each_k_tile(int k_tiles, Visit visit) {
   for (int k_tile = 0; k_tile < k_tiles; k_tile += Stride) visit(k_tile);
 }
 
-/// Eight threads copy a row of an operand tile, 16 bytes each.
+/// How producer threads divide a k-tile: eight threads copy a row, 16 bytes each.
 template <int Warps>
 struct CopyLanes {
   static constexpr int kRowsAtOnce = Warps * kWarpSize / 8;
@@ -91,7 +96,7 @@ struct CopyLanes {
   /// How much of this thread's chunk lies within the `elements` that remain of a row.
   __device__ __forceinline__ int bytes_of(int elements) const { return min(max(elements - chunk * 8, 0), 8) * 2; }
 
-  /// Calls visit(slice, a function like ptx::copy16) for slices of rows that have `elements` left.
+  /// Calls visit(k-tile, a function like arch::copy16) for `k_tiles` of rows that have `elements` left.
   template <int AtOnce = 1, class Visit>
   __device__ __forceinline__ void copy_k_tiles(int k_tiles, int elements, Visit visit) const {
     const auto copy_whole = [](std::uint32_t to, const void* from, bool wanted) { arch::copy16(to, from, wanted); };

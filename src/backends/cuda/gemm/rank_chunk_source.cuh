@@ -4,18 +4,18 @@
 
 namespace moiety::cuda {
 
-/// A strip with its addresses worked out.
+/// A `RankChunk` with its addresses worked out.
 struct alignas(16) RankChunkSource {
-  const char* matrices[2];  // B's sixteen columns for each matrix, or null; for a shrink, A's sixteen rows first
+  const char* matrices[2];  // for an expand, B's sixteen columns for each matrix, or null; for a shrink, A in [0]
   int pitch;                // bytes
   float scale;
-  std::int16_t plane;  // of Product::shrunk
-  std::int16_t ranks;  // 16, or fewer in an adapter's last strip
+  std::int16_t plane;  // its index on the first axis of GemmParams::shrunk
+  std::int16_t ranks;  // 16, or fewer in an adapter's last chunk
   std::int16_t low;
   std::int16_t high;
 };
 
-/// `factors` are those of the first matrix that the strip serves.
+/// `factors` are those of the first matrix that the chunk serves.
 template <bool ForShrink>
 __device__ __forceinline__ RankChunkSource source_of(const ExpertsParams& params, const GemmParams& gemm, int expert,
                                                      RankChunk rank_chunk, const Factors factors) {

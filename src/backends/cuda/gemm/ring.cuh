@@ -1,3 +1,4 @@
+// A ring buffer in shared memory, through which some warps of a block hand data to others.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -5,7 +6,7 @@
 
 namespace moiety::cuda {
 
-/// A warp's place in a ring.
+/// A warp's position in a ring. The parity flips with each lap.
 template <int Size>
 struct Cursor {
   int index = 0;
@@ -19,6 +20,9 @@ struct Cursor {
   }
 };
 
+/// Each entry has two mbarriers. Writers arrive at `full` once they have written it, and readers wait there. Readers
+/// arrive at `empty` once they have read it, and writers wait there before they write it again. A writer waits for the
+/// readers' previous lap, so on its first lap it passes at once.
 template <int Size>
 struct RingBarriers {
   arch::Barrier full[Size];

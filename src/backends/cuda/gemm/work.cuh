@@ -5,7 +5,7 @@
 
 namespace moiety::cuda {
 
-/// Slices of K, in steps of which the last may be short.
+/// A length of K, and how much of it goes in each stage. The last stage may hold less.
 struct KRange {
   int k_tiles;
   int stage_k_tiles;
@@ -13,28 +13,29 @@ struct KRange {
 
 enum class WorkKind { kShrink, kGemm, kNoMore };
 
-/// A block of weight rows, or a few strips of A, times rows of one tile.
+/// What a block's producers and consumers do at one time: one tile's tokens times one part of the weights (kGemm), or
+/// times a few rank chunks of A (kShrink).
 struct alignas(16) Work {
   WorkKind kind;
   int set;
   int phase;
   int expert;
   int warpgroups;
-  int first_warpgroup;  // counts groups' worth of weight rows
+  int first_warpgroup;  // its first weight row is this times Shape::kWarpgroupRows
   int first_row;
   int rows;
   KRange base;
   KRange expand;
-  int token_pitch;   // bytes from one slice to the next
-  int claim_k_tile;  // the step that begins there asks for the next ticket; -1 if this one goes on
-  int rank_chunks;   // that it shrinks
+  int token_pitch;   // bytes from one k-tile of tokens to the next
+  int claim_k_tile;  // the next work id is claimed at the stage that begins here; -1 if this id has more parts
+  int rank_chunks;   // how many it shrinks
   int tile;
-  int tile_shrinks;  // how many tickets shrink for this tile and phase
+  int tile_shrinks;  // how many shrinks the tile has in this phase
   Spread spread;
-  bool same_tile;  // as the work before it, which has waited for the inputs
+  bool same_tile;  // the previous work was a part of the same work id, and has waited for the inputs
   bool quantized;
   bool guards_nan;  // see NanGuard
-  bool streams;     // no other ticket reads its weights, so they should leave L2 first
+  bool streams;     // no other tile reads these weights, so they should leave L2 first
   RankChunkSource chunks_of_a[kMaxRankChunksPerShrink];
 
   __device__ const GemmParams& gemm(const ExpertsParams& params) const { return params.sets[set].gemms[phase]; }

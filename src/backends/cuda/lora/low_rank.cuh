@@ -1,4 +1,5 @@
-// One token's product with one adapter, by a block. No sum's order depends on strides, alignment or the block's size.
+// One token's LoRA update, by one block, without tensor cores. No sum's order depends on strides, alignment or the
+// block's size.
 #pragma once
 
 #include <cstdint>
@@ -65,7 +66,7 @@ __device__ __forceinline__ float add_products(float sum, const Octet& a, const O
   return sum;
 }
 
-// A lane's share of a product of packed 16-bit rows, with many loads in flight.
+// A lane's share of a dot product of packed 16-bit rows, with many loads in flight.
 template <DType kType>
 __device__ __forceinline__ float lane_dot(const uint4* a, const uint4* b, int octets) {
   constexpr int kInFlight = 4;
@@ -112,7 +113,9 @@ struct LowRank {
   int out;
 };
 
-/// Calls emit(i, value) once for each output, on some thread. The whole block calls it, with the same arguments.
+/// Calls emit(i, value) once for each output, on some thread. The whole block calls it, with the same arguments. The
+/// first barrier lies between the warps' writes of `shrunk` and all threads' reads, and the second lets the caller use
+/// it again, or read what `emit` wrote.
 template <class Emit>
 __device__ __forceinline__ void apply_low_rank(const LowRank& map, const Row& input, Emit emit) {
   __shared__ Octet shrunk[kMaxRank / 8];

@@ -1,4 +1,5 @@
-// Copies followed adapters again. It writes factors, so it does not let the next kernel start early.
+// Copies followed adapters into the pool again. Later kernels read factors before they wait for the previous kernel, so
+// this one never lets the next start early.
 #include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 #include "core/refresh.hpp"

@@ -1,4 +1,7 @@
-// One call as the kernels see it. A "row" is a (token, expert) pair, numbered in sorted order within its bank.
+// One call as the plan and the experts' kernels see it. docs/architecture.md has a glossary.
+//
+// A "row" is a (token, expert) pair, numbered in sorted order within its expert set. Each set has two GEMMs, up (gate
+// and up together) and down. The weights are a GEMM's M side, the tokens its N side, and the inputs its K.
 #pragma once
 
 #include <cstdint>
@@ -9,46 +12,49 @@
 
 namespace moiety::cuda {
 
+/// The routed experts are one set, and the shared expert is a set of its own.
 enum ExpertSetIndex { kRouted, kShared, kExpertSets };
 enum Phase { kUpPhase, kDownPhase, kPhases };
-/// Whether the tokens are spread over the experts, or crowd on a few. The host does not see the routes, so it sizes the
-/// tickets for both, and the scheduler picks by the plan's count of tiles.
+/// Whether the tokens are spread over the experts, or crowd on a few. The host does not see the routing, so it cuts the
+/// work for both cases, and the scheduler picks one by the plan's count of tiles.
 enum Spread { kEven, kCrowded, kSpreads };
 
-/// values[phase], for an array in registers, which have no run-time index.
+/// values[phase], for an array in registers, which cannot be indexed at run time.
 template <class Value>
 MOIETY_HOST_DEVICE Value of_phase(const Value (&values)[kPhases], int phase) {
   return phase == kUpPhase ? values[kUpPhase] : values[kDownPhase];
 }
 
-inline constexpr int kTileK = 64;             // of K, in an operand tile. A step of the pipeline has one slice or a few
+/// A mainloop walks K in k-tiles of this many inputs. A stage of the pipeline holds one k-tile or a few.
+inline constexpr int kTileK = 64;
 inline constexpr int kFp8TileK = 2 * kTileK;  // where both operands are FP8
 inline constexpr int kChunkRanks = 16;
 inline constexpr int kRankChunksPerKTile = kTileK / kChunkRanks;
+/// One row of a k-tile in shared memory, whether of 16-bit values or of FP8.
 inline constexpr int kSmemRowBytes = kTileK * 2;
-inline constexpr int kChunkTileBytes = kChunkRanks * kSmemRowBytes;  // of A
+inline constexpr int kChunkTileBytes = kChunkRanks * kSmemRowBytes;  // one k-tile of one rank chunk of A
 inline constexpr int kMaxRankChunksPerShrink = 8;
 inline constexpr int kMaxTileRows = 144;
-inline constexpr int kMaxScatteredRows = 32;  // of a tile shape; see Scatter
-inline constexpr int kMaxStageKTiles = 8;     // more would delay the first multiply
+inline constexpr int kMaxScatteredRows = 32;  // the widest tile shape that supports `Scatter`
+inline constexpr int kMaxStageKTiles = 8;     // a longer stage would delay the first MMA
 inline constexpr int kMaxStages = 12;
-inline constexpr int kMaxPlanBlocks = 32;  // a scheduler has a lane for each
+inline constexpr int kMaxPlanBlocks = 32;  // the scheduler warp has a lane for each
 
-/// Sixteen ranks of one adapter, for rows [low, high) of a tile. Adapters of any rank are made of these.
+/// Sixteen LoRA ranks of one adapter, for rows [low, high) of a tile. An adapter of any rank is a list of these.
 struct alignas(8) RankChunk {
   std::int16_t slot;
-  std::uint8_t matrices;  // bit i: it adds to the product's matrix i
-  std::uint8_t index;     // which sixteen ranks
+  std::uint8_t matrices;  // bit i is set if it adds to the GEMM's matrix i
+  std::uint8_t index;     // it covers the ranks from 16 * index on
   std::int16_t low;
   std::int16_t high;
 };
 
-/// Consecutive rows of one expert.
+/// Consecutive rows of one expert: the N side of one GEMM tile.
 struct alignas(16) Tile {
   int expert;
   int first_row;
   int rows;
-  int first_sibling;  // the tiles of one expert are neighbours
+  int first_sibling;  // the tiles of one expert are consecutive
   int siblings;
   int rank_chunks[kPhases];
   std::int16_t shrink_size_log2[kPhases];
@@ -59,19 +65,19 @@ struct alignas(16) Tile {
   }
 };
 
-/// The strips of a tile that one ticket shrinks.
+/// One shrink (the tokens times A): up to `Tile::rank_chunks_per_shrink` of a tile's rank chunks.
 struct alignas(8) Shrink {
   int tile;
   int first_rank_chunk;
 };
 
-/// Counts a tile's finished tickets.
+/// A tile's counters of finished work, by which blocks wait for each other. The plan zeroes them.
 struct alignas(16) Progress {
   int shrunk[kPhases];
   int activated;
 };
 
-/// What one block of the plan found for its run of experts. Blocks write to separate parts of the lists.
+/// What one block of the plan kernel found for its range of experts. Each block writes its own part of the lists.
 struct alignas(16) PlanBlock {
   int set;
   int first_tile;
@@ -82,7 +88,7 @@ struct alignas(16) PlanBlock {
 
 struct Plan {
   int blocks;
-  int* next_work_id;  // [kPhases]: a counter for each launch of the experts kernel
+  int* next_work_id;  // [kPhases]: a counter for each launch of the grouped kernel, by its first phase
   PlanBlock* summaries;
   Tile* tiles;
   Progress* progress;
@@ -94,20 +100,21 @@ enum class Output {
   kRaw,   // f32 and unactivated, in the batch's order, for a hook
 };
 
-/// What a quantised product multiplies in place of its input. Its adapters still read the input.
+/// What a quantised GEMM multiplies in place of its input: the same rows in act-order, or rounded to FP8. The GEMM's
+/// adapters still read the input itself.
 struct TransformedInput {
-  std::uint8_t* rows;   // null where it reads the input
+  std::uint8_t* rows;   // null if the GEMM reads its input
   std::uint32_t pitch;  // bytes
   int k;                // in units of two bytes
-  const int* of_row;    // null where it is in sorted order
+  const int* of_row;    // null if the rows are in sorted order
   float* scale_of_row;  // for FP8
   DType source;
 };
 
-/// Where an up product also writes its results, in the act-order of the down product. For wider tiles that is slower
-/// than a kernel which reorders whole rows.
+/// Where the up GEMM's epilogue also writes its results, in the act-order of the down GEMM. That saves a launch for
+/// narrow tiles. For wide ones it is slower than a kernel that reorders whole rows.
 struct Scatter {
-  const std::uint16_t* positions;  // [E, features rounded up to 8]; null if it does not
+  const std::uint16_t* positions;  // [E, features rounded up to 8]; null for no scatter
   std::uint8_t* rows;
   std::uint32_t pitch;  // bytes
 };
@@ -119,46 +126,47 @@ struct WeightRows {
   int row_pitch;
 };
 
-/// The scales of FP8 weights that are multiplied as they are.
+/// The scales of FP8 weights that are multiplied in FP8. Each row of the table serves `features_per_row` weight rows.
 struct Fp8ScaleTable {
-  const float* values;  // [E, blocks, columns]
+  const float* values;  // [E, rows, columns]
   int features_per_row;
   int rows;
-  int columns;  // one for each slice, or one for all
+  int columns;  // one for each k-tile, or one for all
 };
 
-/// How a tile's weight rows are cut into tickets.
+/// How the weight rows that a tile needs are cut into work ids. A "part" is what a block multiplies at one time: the
+/// weight rows of `warpgroups` consumer warpgroups. Fewer warpgroups make more and shorter parts.
 struct WorkCut {
-  int warpgroups;  // of warps, that take part in a multiply; fewer make more and shorter tickets
-  int parts;       // their weight rows make one
+  int warpgroups;
+  int parts;  // in a tile
   int parts_per_work_id;
-  int work_ids;
+  int work_ids;  // in a tile
 };
 
-/// The gate and up product of a bank, or its down product.
+/// One GEMM of an expert set: gate and up together, or down.
 struct GemmParams {
-  int k;         // K; 0 if the bank has no such product
-  int features;  // of each matrix
+  int k;         // 0 if the set has no such GEMM
+  int features;  // output features of each matrix
   WorkCut cuts[kSpreads];
-  bool paired;  // two matrices, with eight rows of each in turn, so that a thread holds a gate and its up
+  bool paired;  // gate and up, interleaved in eights of rows, so that a thread holds a gate and its up
   bool gate_is_second;
-  bool follows_up;  // its input is ready when the tile's `Progress::activated` says so
+  bool follows_up;  // the up GEMM writes its input, which is ready when `Progress::activated` says so
 
   WeightRows weights;
-  Fp8ScaleTable scales[2];  // if those are FP8
-  PackedTiles packed;       // in their place, weights that are decoded
+  Fp8ScaleTable scales[2];  // if `weights` are FP8
+  PackedTiles packed;       // quantised weights, in place of `weights`
   TransformedInput transformed;
 
   const void* input;
   std::uint32_t input_pitch;  // bytes
   const int* input_of_row;    // null where the input is in sorted order
-  const float* scale_of_row;  // optional
+  const float* scale_of_row;  // optional: each row's routing weight, with weight_on_input
 
   Strided bias[2];
   const Factors* factors[2];
-  RankChunk* rank_chunks;  // a tile's begin at first_row * rank_chunks_per_row
+  RankChunk* rank_chunks;  // a tile's list begins at first_row * rank_chunks_per_row
   int rank_chunks_per_row;
-  void* shrunk;  // [rank_chunks_per_row, bank rows, kChunkRanks]: the tokens times A
+  void* shrunk;  // [rank_chunks_per_row, the set's rows, kChunkRanks]: the tokens times A
 
   Scatter scatter;
   Output form;
@@ -167,7 +175,7 @@ struct GemmParams {
 
   MOIETY_HOST_DEVICE bool is_packed() const { return packed.codes != Codes::kNone; }
   MOIETY_HOST_DEVICE bool is_fp8() const { return scales[0].values != nullptr; }
-  /// Of K, in its base product.
+  /// Of the base GEMM, without any adapter.
   MOIETY_HOST_DEVICE int k_tiles() const {
     return is_packed() ? packed.walked_k_tiles() : is_fp8() ? ceil_div(k, kFp8TileK) : ceil_div(k, kTileK);
   }
@@ -175,9 +183,9 @@ struct GemmParams {
 
 struct ExpertSet {
   ExpertLookup lookup;  // without ids, every token goes to expert 0
-  int experts;          // 0 if the layer has no such bank
+  int experts;          // 0 if the layer has no such set
   int top_k;
-  int rows;  // at most
+  int rows;  // an upper bound, since pairs may be skipped
   int experts_per_block;
   int first_tile;
   int first_shrink;
@@ -188,7 +196,7 @@ struct ExpertSet {
   GemmParams gemms[kPhases];
 };
 
-/// How shared memory is cut into stages.
+/// The pipeline's buffers in shared memory.
 struct StageSizes {
   int count;
   int bytes;
@@ -197,14 +205,14 @@ struct StageSizes {
 struct ExpertsParams {
   int tokens;
   int tile_rows;
-  int max_crowded_tiles;  // of the routed bank
+  int max_crowded_tiles;  // with at most this many routed tiles, the batch counts as kCrowded
   StageSizes stages;
-  int claim_lead_stages;       // how long before its end a ticket asks for the next
+  int claim_lead_stages;       // a block claims its next work id this many stages before the present one ends
   int rank_chunks_per_shrink;  // at most; a power of two
-  int rows_per_shrink;         // the batch's rows, shared among enough shrinks to keep the SMs busy
+  int rows_per_shrink;         // the batch's rows, divided among enough shrinks to keep the SMs busy
   int shrinks_per_row;
-  int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the multiplies
-  bool follows_transform;    // the kernel before this launch writes only operands, so all else can start beside it
+  int shrink_lead[kPhases];  // by how many plan blocks the shrinks run ahead of the GEMMs
+  bool follows_transform;    // the previous kernel only transforms inputs; see ThreadBlock's constructor
   Phase first_phase;         // the phases of this launch
   Phase last_phase;
   Activation activation;

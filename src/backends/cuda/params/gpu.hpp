@@ -2,12 +2,13 @@
 
 namespace moiety::cuda {
 
+/// The instructions that the GEMMs run on.
 enum class Engine {
   kHopper,    // wgmma and TMA
   kPortable,  // mma.sync and cp.async, from sm_80 on
 };
 
-/// What of a GPU a layer uses.
+/// The part of a GPU that a layer uses.
 struct Gpu {
   Engine engine;
   int sms;

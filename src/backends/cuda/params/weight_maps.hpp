@@ -6,7 +6,7 @@
 
 namespace moiety::cuda {
 
-/// The Hopper kernel's second parameter.
+/// The TMA descriptors of the weights, as a kernel parameter. Their boxes follow `GemmParams::cuts`.
 struct WeightMaps {
   CUtensorMap of[kSpreads][kExpertSets][kPhases];
 };

@@ -6,11 +6,11 @@
 
 namespace moiety::cuda {
 
-/// How many strips an adapter has on each of a product's matrices.
+/// How many rank chunks an adapter has on each of a GEMM's matrices.
 struct RankChunkCounts {
   int first = 0;
   int second = 0;
-  bool both = false;  // the first's strips serve the second too
+  bool both = false;  // the two matrices share A, so the first's chunks serve the second too
 
   __device__ int total() const { return first + second; }
   __device__ RankChunk rank_chunk(int index, int slot, int low, int high) const {
@@ -38,7 +38,7 @@ __device__ __forceinline__ RankChunkCounts count_rank_chunks(const ExpertsParams
   return count_rank_chunks(params, gemm.paired, slot, first, gemm.paired ? Factors(gemm.factors[1][slot]) : first);
 }
 
-/// Writes one adapter's strips, which end at position `end` among those of the tile that begins at `first_row`.
+/// Writes one adapter's rank chunks, which end at position `end` in the list of the tile that begins at `first_row`.
 __device__ __forceinline__ void write_rank_chunks(const GemmParams& gemm, int first_row, int end,
                                                   const RankChunkCounts& counts, int slot, int low, int high) {
   RankChunk* rank_chunks = gemm.rank_chunks + std::int64_t{first_row} * gemm.rank_chunks_per_row + end - counts.total();

@@ -1,5 +1,6 @@
-// A counting sort with no traffic between blocks: each keeps the pairs of its own run of experts, and counts those of
-// earlier experts to learn where its rows begin.
+// A counting sort with no traffic between blocks: each keeps the pairs of its own range of experts, and counts those of
+// earlier experts to learn where its rows begin. Within a block, each step of `Planner::run` reads in shared memory
+// what the step before it wrote, with a __syncthreads between them.
 #include <algorithm>
 
 #include "backends/cuda/plan/pair_sources.cuh"
@@ -44,7 +45,8 @@ struct TileCut {
   }
 };
 
-/// As many as suit a batch whose tiles are all like this one: crowded experts make few tiles, and need smaller shrinks.
+/// As many as would suit a batch whose tiles were all like this one. Crowded experts make few tiles, which need smaller
+/// shrinks to keep the SMs busy.
 __device__ int rank_chunks_per_shrink(const ExpertsParams& params, int rank_chunks, int rows) {
   int each = params.rank_chunks_per_shrink;
   while (each > 1 && (each - 1) * rows >= rank_chunks * params.rows_per_shrink) each /= 2;
@@ -52,7 +54,7 @@ __device__ int rank_chunks_per_shrink(const ExpertsParams& params, int rank_chun
 }
 
 __device__ Share share_of_block(const ExpertsParams& params) {
-  // The shared expert's tickets are the longest, so they come first.
+  // The shared expert's work takes longest, so its block comes first, and gets the lowest work ids.
   const int block = blockIdx.x - params.sets[kShared].experts;
   const ExpertSet& set = params.sets[block < 0 ? kShared : kRouted];
   const int first_expert = max(block, 0) * set.experts_per_block;
@@ -73,8 +75,9 @@ class Planner {
         live_rows_(live_rows) {}
 
   __device__ void run() {
-    // The pool's tables may be read ahead of the wait, since no call is launched until a change to them has finished.
-    // The caller's ranks may still be being written.
+    // The pool's tables may be read before the wait: a change to them finishes on the GPU before the layer's lock lets
+    // another call launch. The batch's limits on ranks may be written by the previous kernel, so with those the count
+    // comes after the wait.
     if (!params_.slots.ranks) count_slot_rank_chunks();
     if (threadIdx.x * 128 < params_.slots.pool.bytes()) {
       prefetch_to_l2(reinterpret_cast<const char*>(params_.slots.pool.entries) + threadIdx.x * 128);
@@ -100,7 +103,8 @@ class Planner {
   __device__ static int warps() { return blockDim.x / kWarpSize; }
   __device__ int* bins_of(int expert) const { return bins_ + expert * bins_per_expert_; }
   __device__ int* bin_of(const OwnPair& own) const { return bins_of(own.expert) + max(own.slot, kNone) + 1; }
-  // These bounds leave room for the earlier blocks' entries, however their rows are spread.
+  // A block does not know how many tiles and shrinks the earlier blocks have. It starts past the most that their rows
+  // could make, so no two blocks write the same entry.
   __device__ int first_tile() const {
     return set_.first_tile + share_.first_expert + totals_.rows_before / unsigned{kMinTileRows};
   }
@@ -182,7 +186,7 @@ class Planner {
     }
   }
 
-  /// Lists the strips of the adapters in rows [begin, begin + tile.rows) of an expert.
+  /// Lists the rank chunks of the adapters in rows [begin, begin + tile.rows) of an expert.
   __device__ void list_rank_chunks(const int* ends, int begin, Tile& tile) const {
 #pragma unroll 1
     for (int first = 1; first < totals_.bins_in_use; first += kWarpSize) {
@@ -253,7 +257,8 @@ class Planner {
     *live_rows_ = totals_.first_row[share_.experts];
   }
 
-  // The order within a bin varies from run to run; no result depends on it.
+  // The atomics give the rows of a bin in an order that varies from run to run. No result depends on it, since each row
+  // is a column of its own in the MMA.
   __device__ void scatter() const {
     if (totals_.first_tile[share_.experts] == 0) return;
     source_.rescan([&](const OwnPair& own) {

@@ -1,8 +1,8 @@
 // The ways in which a block of the long plan finds the pairs of its own experts.
 //
-// scan(own, skipped) calls own(OwnPair) for each of them, and in a bank's first block skipped(pair, kNone or
-// kInvalid) for each pair that has no expert. Its results, summed over the block, are the pairs of earlier blocks.
-// rescan(own) repeats the first calls.
+// scan(own, skipped) calls own(OwnPair) for each of them. In an expert set's first block it also calls skipped(pair,
+// kNone or kInvalid) for each pair that has no expert. What it returns, summed over the block's threads, is the number
+// of pairs that earlier blocks own. rescan(own) repeats the calls of `own`.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace moiety::cuda {
 inline constexpr int kMaxPlanThreads = 1024;
 inline constexpr int kMaxBlockExperts = ceil_div(kMaxExperts, kMaxPlanBlocks - 1);
 
-/// A block's run of experts.
+/// A block's range of experts.
 struct Share {
   const ExpertsParams& params;
   const ExpertSet& set;
@@ -131,7 +131,7 @@ class HeldPairs {
   unsigned own_experts_ = 0;  // a byte for each choice
 };
 
-/// For any number of pairs, which it reads twice.
+/// For prefill: any number of pairs, which it reads twice.
 class SiftedPairs {
  public:
   __device__ explicit SiftedPairs(const Share& share) : share_(share), set_(share.set) {}
@@ -167,7 +167,7 @@ class SiftedPairs {
     return with([&](unsigned pair) { return ids ? lookup.local(ids.index(pair / set_.top_k, pair % set_.top_k)) : 0; });
   }
 
-  // Most pairs belong to other blocks. Sifting a batch first keeps many loads in flight and the warp together.
+  // Most pairs belong to other blocks. Sifting sixteen at a time keeps many loads in flight and the warp converged.
   template <class Read, class Own, class Skipped>
   __device__ int sift(Read read, bool with_skipped, Own own, Skipped skipped) const {
     constexpr int kBatch = 16;
@@ -219,7 +219,7 @@ class SlabRows {
     return earlier;
   }
 
-  // Few rows are the rule, so each slab gets a team of threads.
+  // A slab mostly has few rows, so the block's threads are divided evenly among its slabs.
   template <class Own>
   __device__ void rescan(Own own) const {
     const unsigned team = blockDim.x / share_.experts;

@@ -1,4 +1,4 @@
-// The plan sorts each bank's pairs by (expert, adapter), and cuts them into tiles, strips and shrinks.
+// The plan sorts each expert set's pairs by (expert, adapter), and cuts them into tiles, rank chunks and shrinks.
 #pragma once
 
 #include "backends/cuda/params/experts_params.hpp"
@@ -15,7 +15,7 @@ int most_slots_of_plan(int experts, int shared_bytes);
 void prepare_long_plan(int shared_bytes);
 void prepare_short_plan();
 
-/// `live_rows` receives how many of the routed bank's rows are in use. With slabs, masked rows get no `row_of_pair`.
+/// `live_rows` receives how many of the routed set's rows are in use. With slabs, masked rows get no `row_of_pair`.
 void launch_long_plan(const ExpertsParams& params, int* live_rows, Stream stream);
 
 /// Whether a warp has a lane for each pair. In such a batch the plan's latency is much of the whole time.
@@ -23,8 +23,8 @@ inline bool is_short(const ExpertsParams& params) {
   return params.sets[kRouted].rows <= 32 && params.tokens <= 32 && !params.sets[kRouted].lookup.slab_counts;
 }
 
-/// The first bytes of each gate and up row, or block of records, of the chosen experts. Fetching them into L2 keeps
-/// memory busy while the plan is made.
+/// The first bytes of each gate and up row, or of each packed m-tile, of the chosen experts. Prefetching them into L2
+/// keeps DRAM busy while the plan is made.
 struct HeadStart {
   WeightRows weights;
   int matrices;
@@ -32,7 +32,7 @@ struct HeadStart {
   int row_bytes;  // 0 for no head start
 };
 
-/// It makes one plan block for each bank.
+/// It makes one `PlanBlock` for each expert set.
 void launch_short_plan(const ExpertsParams& params, const HeadStart& head_start, Stream stream);
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-// The plan of a batch with at most 32 pairs: one warp for each bank, and a lane for each pair.
+// The plan of a decode batch with at most 32 pairs: one warp for each expert set, and a lane for each pair.
 #include <algorithm>
 
 #include "backends/cuda/plan/entries.cuh"
@@ -112,7 +112,7 @@ __device__ void plan_set(const ExpertsParams& params, int set_index, Key (&sorte
     params.plan.tiles[index] = tile;
     params.plan.progress[index] = {};
   }
-  // The shared expert's tickets are the longest, so they come first.
+  // The shared expert's work takes longest, so its summary comes first, and gets the lowest work ids.
   if (row == 0) params.plan.summaries[set_index == kShared ? 0 : 1] = summary;
   if (row < kPhases) params.plan.next_work_id[row] = 0;
 }
@@ -132,7 +132,7 @@ __device__ void fetch_head_start(const ExpertSet& set, const HeadStart& head, un
   }
 }
 
-// With 32 registers for a thread, the largest block of the experts can start beside one of these.
+// With 32 registers for a thread, the grouped kernel's largest block can start on an SM that runs one of these.
 __global__ void __maxnreg__(32)
     short_plan_kernel(const __grid_constant__ ExpertsParams params, const __grid_constant__ HeadStart head) {
   __shared__ Key sorted[kExpertSets][kWarpSize];

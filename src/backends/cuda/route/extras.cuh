@@ -9,7 +9,7 @@ namespace moiety::cuda {
 
 inline constexpr int kMaxExtrasTokens = kWarpSize;
 
-// The lookups are a chain of dependent loads, which then miss together and not in turn.
+// The lookups are a chain of dependent loads. Prefetched, they miss together and not one after another.
 __device__ __forceinline__ void prefetch_extras(const LogitsParams& params) {
   const auto prefetch = [](const void* address, std::int64_t bytes) {
     if (address != nullptr) prefetch_span(address, bytes, static_cast<int>(threadIdx.x), kShortBatchThreads);
@@ -37,7 +37,8 @@ __device__ __forceinline__ void compute_extras(const LogitsParams& params, std::
     if (params.router_factors != nullptr) prefetch_to_l1(&params.router_factors[slot].rank);
   }
 
-  // The last warp does it, so that in a short batch the others are free for the gate.
+  // The last warp looks the adapters up, so that in a short batch the others are free for the gate. All read its
+  // `slots` and `ranks`, and each other's `gate_logits`, after the __syncthreads_or below.
   bool adapted = false;
   const bool looks_up = warp_index() == kSplits - 1;
   const bool segments_valid = looks_up && check_segments(params.slots, params.faults);

@@ -1,4 +1,4 @@
-// The router's two stages. They launch on the current device.
+// The router's two launches, the logits and the selection. They launch on the current device.
 #pragma once
 
 #include <cmath>
@@ -10,14 +10,14 @@ namespace moiety::cuda {
 
 MOIETY_HOST_DEVICE inline float sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 
-/// What the first stage leaves for the second, in the workspace.
+/// What the first leaves for the second, in the workspace.
 struct RouterScratch {
   float* raw_logits = nullptr;      // [T, E]: W x
   float* adapter_terms = nullptr;   // [T, E], written where `adapted` is set
   std::int32_t* adapted = nullptr;  // [T]
 };
 
-/// Each of the three results is computed if it has a place: the products, the adapter terms and the shared weights.
+/// Each of three results is computed if it has a place: the raw logits, the adapter terms and the shared weights.
 struct LogitsParams {
   Strided input;
   Strided weight;

@@ -1,4 +1,4 @@
-// The first stage: chooses between the two kernels for W x, which give the same bits.
+// The router's GEMM, W x. It has one kernel for decode and one for prefill, which give the same bits.
 #include <algorithm>
 
 #include "backends/cuda/route/extras.cuh"

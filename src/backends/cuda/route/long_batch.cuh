@@ -1,4 +1,4 @@
-// W x for many tokens: tiles of 64 tokens and 64 experts go through shared memory. Rows are aligned to 16 bytes.
+// W x for prefill: tiles of 64 tokens and 64 experts go through a cp.async pipeline. Rows are aligned to 16 bytes.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace moiety::cuda {
 inline constexpr int kLongTile = 64;
 inline constexpr int kLongBatchThreads = 4 * kWarpSize;  // each warp has a quarter of the tile
 
-/// One step of one operand in shared memory, in chunks of 16 bytes.
+/// One k-tile of one operand in shared memory, in chunks of 16 bytes.
 template <DType kType>
 struct OperandTile {
   static constexpr int kChunkColumns = 16 / size_of(kType);
@@ -119,7 +119,8 @@ __device__ __forceinline__ uint4* dynamic_shared() {
 template <DType kInput, DType kWeight>
 __global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __grid_constant__ LogitsParams params) {
   using Stage = LongBatchStage<kInput, kWeight>;
-  constexpr int kUnroll = kInput == kWeight && kInput != DType::kF32 ? 2 : 1;  // split operands fill the registers
+  constexpr int kUnroll =
+      kInput == kWeight && kInput != DType::kF32 ? 2 : 1;  // operands in several parts fill the registers
   auto* stages = reinterpret_cast<Stage*>(dynamic_shared());
   const unsigned expert_tiles = ceil_div(params.experts, kLongTile);
   const int first_expert = static_cast<int>(blockIdx.x % expert_tiles) * kLongTile;
@@ -148,7 +149,9 @@ __global__ void __launch_bounds__(kLongBatchThreads) long_batch_kernel(const __g
 #pragma unroll 1
     for (int k_tile = first; k_tile < min(first + split_k_tiles, k_tiles); ++k_tile) {
       arch::wait_for_copy_groups<Stage::kCount - 2>();
-      __syncthreads();  // this step has arrived, and every warp has left the stage that is filled next
+      // Each thread has waited for its own copies of this k-tile, so past the barrier all of it has landed. Every warp
+      // has also finished with the previous k-tile, whose stage is filled next.
+      __syncthreads();
       fetch(k_tile + Stage::kCount - 1);
 #pragma unroll kUnroll
       for (int column = 0; column < kTileColumns; column += kMmaColumns) {

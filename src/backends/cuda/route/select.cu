@@ -1,4 +1,4 @@
-// The second stage: from a token's logits to its experts and their weights, by one warp.
+// The router's top-k: from a token's logits to its experts and their weights, by one warp.
 #include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/route/launches.hpp"
 #include "backends/cuda/runtime/launch.cuh"

@@ -1,4 +1,4 @@
-// W x for few tokens, where latency is all: a block has 16 tokens and 8 experts, and each of its warps one slice of H,
+// W x for decode, where latency is all: a block has 16 tokens and 8 experts, and each of its warps one split of K,
 // loaded straight into registers. It also serves any batch whose strides or alignment rule out wide loads.
 #pragma once
 
@@ -68,7 +68,7 @@ __device__ __forceinline__ void sum_split(float (&sums)[4], const LogitsParams& 
       upper[i] = load_stored<kInput, kPacked>(upper_row, column, upper_end);
       lower[i] = load_stored<kInput, kPacked>(lower_row, column, lower_end);
     }
-    // Steps past the slice's end add exact zeros.
+    // Columns past the split's end were loaded as zeros, and change no bit.
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       accumulate<kInput, kWeight>(sums, fragment_of<kInput, kWeight>(upper[i]), fragment_of<kInput, kWeight>(lower[i]),

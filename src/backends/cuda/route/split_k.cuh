@@ -1,7 +1,7 @@
-// The one order in which W x is summed, whatever the batch and the kernel.
+// The one order in which W x is summed, whatever the batch and the kernel: a split-K with fixed splits.
 //
-// H is cut into at most kSplits slices. Each is summed from zero on the tensor cores, 32 columns at a time, and the
-// slices' sums are added in order. Operands that do not share a 16-bit type are split exactly into bf16 parts.
+// H is cut into at most kSplits splits. Each is summed from zero on the tensor cores, 32 columns at a time, and the
+// splits' sums are added in order. Operands that do not share a 16-bit type are divided exactly into bf16 parts.
 #pragma once
 
 #include "backends/cuda/arch/mma.cuh"
@@ -10,7 +10,7 @@
 namespace moiety::cuda {
 
 inline constexpr int kSplits = 16;
-inline constexpr int kTileColumns = 64;  // H is padded with zeros to a multiple of it
+inline constexpr int kTileColumns = 64;  // of a k-tile; H is padded with zeros to a multiple of it
 inline constexpr int kMmaTokens = 16;
 inline constexpr int kMmaExperts = 8;
 inline constexpr int kMmaColumns = 32;
@@ -66,7 +66,7 @@ __device__ __forceinline__ auto fragment_of(const Stored<kType>& stored) {
   }
 }
 
-/// Adds 32 columns of the product. Pairs of parts that are too small to show in f32 are left out.
+/// Adds 32 columns of the GEMM. Pairs of parts that are too small to show in f32 are left out.
 template <DType kInput, DType kWeight, int kTokenParts, int kExpertParts>
 __device__ __forceinline__ void accumulate(float (&sums)[4], const Fragment<kTokenParts>& upper_token,
                                            const Fragment<kTokenParts>& lower_token,

@@ -14,8 +14,8 @@ namespace {
 
 using Held = std::shared_ptr<const void>;
 
-// CUDA says that a graph is gone in a callback, which may not call CUDA. Destroying a layer does, so a thread of ours
-// drops what the graph held.
+// CUDA reports that a graph is gone in a callback, which may not call CUDA. Destroying a layer does call it. So the
+// callback only queues what the graph held, and a thread of ours drops it.
 class Releaser {
  public:
   static Releaser& instance() {
@@ -30,8 +30,9 @@ class Releaser {
   }
 
  private:
-  // The thread must not be inside CUDA while the process ends. This handler runs before CUDA's own, which is older. A
-  // forked child has no such thread to wait for.
+  // That thread must not be inside CUDA while the process ends. It holds `drop_mutex_` while it drops, and this exit
+  // handler takes the mutex for good. The handler runs before CUDA's own, which was registered earlier. A forked child
+  // has no such thread, and may have inherited the mutex locked, so it skips this.
   Releaser() {
     std::atexit([] {
       if (getpid() == instance().process_) instance().drop_mutex_.lock();

@@ -6,7 +6,7 @@
 
 namespace moiety::cuda {
 
-/// The most host memory that one copy stages at a time.
+/// The most pinned memory that one copy goes through at a time.
 inline constexpr std::int64_t kBounceBufferBytes = 16 << 20;
 
 /// Each transfer has one side on the host and the other on the current device. It waits for `stream`.

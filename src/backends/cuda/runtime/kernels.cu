@@ -1,4 +1,5 @@
-// These may write weights, factors and tables, so none of them lets the next kernel start early.
+// These may write weights, factors and tables, which later kernels read before they wait for the previous kernel. So
+// none of them lets the next kernel start early.
 #include <algorithm>
 #include <cstring>
 #include <type_traits>

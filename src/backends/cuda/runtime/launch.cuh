@@ -1,8 +1,15 @@
-// Launches chained by programmatic dependent launch: a kernel may start while the one before it still runs.
+// Launches chained by programmatic dependent launch (PDL): on sm_90 and later, a kernel may start while the one before
+// it in the stream still runs. Every kernel keeps three rules.
 //
-// Every kernel calls wait_for_previous_kernel(), even if it shares nothing, since the next kernel's wait must imply
-// that all earlier ones have finished. Before its wait, a thread may touch only what is certain to be finished: what
-// was so when the previous kernel let this one start. It must read that past L1. The one exception is lone/mail.cuh.
+// 1. It calls wait_for_previous_kernel() before it ends, even if it shares no data with that kernel. A wait covers only
+//    one kernel, and this makes it imply that all earlier ones have finished too.
+// 2. Before its wait, it reads only what was complete when the previous kernel let it start. L1 may hold older lines of
+//    what an earlier kernel wrote, so it reads that past L1, or drops L1 first with a fence or an acquire. The pool's
+//    tables need neither, since the host waits for a change to them before it launches another call.
+// 3. Before its wait, it writes nothing in global memory that an earlier kernel may still use.
+//
+// Two places take results from a kernel that still runs, and order that themselves: experts/gemv/handoff.cuh, and the
+// grouped kernel's `Progress` counters.
 #pragma once
 
 #include <type_traits>
@@ -37,8 +44,8 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-/// The next kernel may start once every block has called this or ended. A kernel that writes weights, factors or
-/// tables must not call it: later kernels may read those before they wait.
+/// The next kernel may start once every block has called this or ended. A kernel that writes weights, factors or the
+/// pool's tables must not call it, since later kernels read those before they wait.
 __device__ __forceinline__ void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -4,9 +4,10 @@
 
 namespace moiety::cuda {
 
-/// Waits for the previous kernel, and calls run(true). A short kernel's time is mostly misses in the
-/// instruction cache, so if it `warms_icache` it takes them before the wait, in run(false). That must store nothing,
-/// and leave nothing in L1 that the previous kernel may yet write.
+/// Waits for the previous kernel, and calls run(true). A short kernel's time is mostly misses in the instruction cache.
+/// So with `warms_icache` it first takes those misses in run(false), while the previous kernel still runs. That pass
+/// must store nothing in global memory, and load nothing through L1 that the previous kernel may yet write. The barrier
+/// after it keeps its use of shared memory apart from the live pass's.
 template <class Run>
 __device__ __forceinline__ void warm_icache_then_run(bool warms_icache, Run run) {
 #pragma unroll 1

@@ -14,7 +14,7 @@ std::vector<std::uint16_t> sorted_columns(const Projection& projection, std::int
 /// [E, `inputs` rounded up to 8]: the position of each input in `order`, which has `k` for each expert.
 std::vector<std::uint16_t> positions_in(const std::vector<std::uint16_t>& order, std::int64_t k, std::int64_t inputs);
 
-/// One slice of `first`, then one of `second`, and so on.
+/// One k-tile of `first`, then one of `second`, and so on.
 std::vector<std::uint16_t> k_tiles_in_turn(const std::vector<std::uint16_t>& first,
                                            const std::vector<std::uint16_t>& second);
 

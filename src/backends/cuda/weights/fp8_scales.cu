@@ -26,7 +26,8 @@ Fp8Scales::Fp8Scales(const Projection& projection) : source_(projection) {
       .columns = source_.group_size >= projection.in() ? 1 : static_cast<int>(ceil_div(projection.in(), kFp8TileK))};
   values_ = Tensor(DType::kF32, projection.weight.device, {projection.experts(), table_.rows, table_.columns});
   table_.values = static_cast<float*>(values_.view().data);
-  // The caller may have written the scales on any stream, and may run on any.
+  // The caller may have written the scales on any stream, so this waits for all. It may call the layer on any stream
+  // too, so the copy must be finished before this returns.
   check(cudaDeviceSynchronize(), "wait for the weights");
   refresh({});
   synchronize(projection.weight.device);

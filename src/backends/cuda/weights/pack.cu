@@ -1,4 +1,4 @@
-// Writes records (see records.hpp) from canonical weights.
+// Writes packed tiles (see params/packed_tiles.hpp) from canonical weights.
 
 #include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/params/experts_params.hpp"
@@ -11,7 +11,7 @@ namespace {
 constexpr int kScanThreads = 256;
 
 /// Group scales are stored in 16 bits, which a checkpoint's need not fit. So each matrix's are divided by a power of
-/// two, which its sums are multiplied by afterwards. Block (e, i) finds it for matrix i of expert e.
+/// two, by which the mainloop multiplies its accumulators afterwards. Block (e, i) finds it for matrix i of expert e.
 __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __grid_constant__ Packing packing) {
   __shared__ float warp_maxima[kScanThreads / kWarpSize];
   wait_for_previous_kernel();
@@ -77,7 +77,7 @@ class PackedTileWriter {
     }
   }
 
-  /// The four threads of a row pair take a row and a half of the slice each.
+  /// The four threads of a row pair each take one of its rows, in one half of the k-tile.
   __device__ void write_scales() const {
     const int row_pair = threadIdx.x / 4;
     const int half = threadIdx.x % 2;

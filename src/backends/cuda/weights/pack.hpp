@@ -6,7 +6,7 @@
 namespace moiety::cuda {
 
 struct Packing {
-  WeightReader matrices[2];  // gate and up, or a lone matrix twice
+  WeightReader matrices[2];  // gate and up, or a single matrix twice
   bool paired;
   int experts;
   int features;

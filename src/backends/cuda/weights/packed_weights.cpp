@@ -62,7 +62,8 @@ PackedWeights::PackedWeights(const Projection& gate, const Projection& other)
     : matrices_{gate.weight.defined() ? gate : other, other}, has_source_(true) {
   const bool paired = gate.weight.defined();
   const Projection& first = matrices_[0];
-  // The caller may have written the weights on any stream, and may run on any.
+  // The caller may have written the weights on any stream, so this waits for all. It may call the layer on any stream
+  // too, so packing must be finished before this returns.
   check(cudaDeviceSynchronize(), "wait for the weights");
   PackedTiles packed{.codes = codes_of(other),
                      .m_tiles = static_cast<int>(ceil_div(other.out() * (paired ? 2 : 1), kPackedTileRows)),

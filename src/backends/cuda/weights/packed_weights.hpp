@@ -8,7 +8,7 @@
 
 namespace moiety::cuda {
 
-/// The quantised weights of one product, repacked into records.
+/// The quantised weights of one GEMM, repacked into `PackedTiles`.
 class PackedWeights {
  public:
   PackedWeights() = default;
@@ -22,13 +22,13 @@ class PackedWeights {
     return data_.bytes() + matrix_scales_.bytes() + exponents_.bytes() + order_.bytes() + positions_.bytes();
   }
   void repack(Stream stream) const;
-  /// From now on the records are the only copy.
+  /// From now on the packed tiles are the only copy.
   void forget_source() { has_source_ = false; }
 
  private:
   std::vector<std::uint16_t> current_order(Stream stream) const;
 
-  std::array<Projection, 2> matrices_;  // gate and up, or a lone matrix twice
+  std::array<Projection, 2> matrices_;  // gate and up, or a single matrix twice
   Packing packing_{};
   bool has_source_ = false;
   Tensor data_;

@@ -43,7 +43,8 @@ PlainWeights::PlainWeights(const TensorView& gate, const TensorView& other) {
                  {paired ? 2 : 1, experts, round_up(rows, 8), round_up(k, 16 / size_of(other.dtype))});
   runtime_of(other.device).fill(copy_.view().data, 0, copy_.bytes(), {});
   for (int i = 0; i < (paired ? 2 : 1); ++i) read_[i] = copy_.view().select(0, i).slice(1, 0, rows).slice(2, 0, k);
-  // The caller may have written the weights on any stream, and may run on any.
+  // The caller may have written the weights on any stream, so this waits for all. It may call the layer on any stream
+  // too, so the copy must be finished before this returns.
   check(cudaDeviceSynchronize(), "wait for the weights");
   refresh_copy({});
   synchronize(other.device);

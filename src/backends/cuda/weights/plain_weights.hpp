@@ -5,8 +5,8 @@
 
 namespace moiety::cuda {
 
-/// The 16-bit or FP8 weights of one product, where the kernels can read them: in place if their strides allow it, else
-/// in a padded copy.
+/// The 16-bit or FP8 weights of one GEMM, where the kernels can read them: in place if their strides allow it, and
+/// otherwise in a padded copy.
 class PlainWeights {
  public:
   PlainWeights() = default;

@@ -26,7 +26,7 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
   const auto stride = [&](int axis) {
     return static_cast<cuuint64_t>(first.shape[axis] > 1 ? first.strides[axis] * size_of(first.dtype) : 16);
   };
-  // The axes: K, row, matrix, group of eight rows, expert. A lone matrix needs only three of them.
+  // The axes: K, row, matrix, run of eight rows, expert. A single matrix needs only three of them.
   std::array<cuuint64_t, 5> sizes{size(2), size(1), 1, 1, size(0)};
   std::array<cuuint64_t, 4> strides{stride(1), stride(0), stride(0), stride(0)};
   const bool fp8 = size_of(first.dtype) == 1;

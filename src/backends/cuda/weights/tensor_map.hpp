@@ -6,7 +6,8 @@
 
 namespace moiety::cuda {
 
-/// Its box is one slice of K by `rows` weight rows, with gate and up taking turns in eights.
+/// The TMA descriptor of plain weights. Its box is one k-tile of `rows` weight rows, with gate and up taking turns in
+/// eights.
 CUtensorMap tensor_map(const PlainWeights& weights, int rows);
 
 }  // namespace moiety::cuda

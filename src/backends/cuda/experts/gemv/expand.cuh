@@ -1,4 +1,4 @@
-// From the base product's sums to a product's results: the adapter's expand, then the scale and the bias.
+// From the base GEMV's sums to a phase's results: the adapter's expand, then the scale and the bias.
 #pragma once
 
 #include "backends/cuda/arch/mma.cuh"
@@ -8,12 +8,12 @@
 
 namespace moiety::cuda {
 
-inline constexpr int kExpandRows = 32;  // of weights, for each warp: two multiplies of sixteen
+inline constexpr int kExpandRows = 32;  // weight rows for each warp: two MMAs of sixteen
 
-/// A warp's rows of one pair.
+/// A warp's rows of one pair. The base sums are the MMAs' initial accumulators, as in the grouped kernel's mainloop.
 ///
-/// A thread holds two halves of each sixteen rows (see SixteenTokens). Even columns of the multiply take the first
-/// half's shrunk vector, and odd ones the second's, so gate and up need only one multiply.
+/// A thread holds two halves of each sixteen rows (see SixteenTokens). Even columns of the MMA take the first half's
+/// shrunk vector, and odd ones the second's, so gate and up need only one MMA.
 template <DType Type>
 class Expand {
  public:
@@ -36,7 +36,8 @@ class Expand {
   /// Of this thread's results.
   __device__ __forceinline__ int feature(int half) const { return feature_in(lane_index() % 4 / 2, half); }
 
-  /// Both halves. Lanes 2i and 2i + 1 get the same. Unless it is `live`, it only rehearses.
+  /// Polls for the gemv kernel's results, and returns both halves. Lanes 2i and 2i + 1 get the same. Unless it is
+  /// `live`, it reads no result and only warms the instruction cache.
   __device__ __forceinline__ float2 finish(bool live) {
     float sums[2][4] = {};
 #pragma unroll 1
@@ -61,7 +62,8 @@ class Expand {
     }
     const auto result = [&](int half) {
       const auto own = [&](int i) { return lane_index() % 4 < 2 ? sums[0][i] : sums[1][i]; };
-      // As in a tile, an overflow in one matrix's shrink makes the other NaN, which no clamp hides.
+      // In the grouped kernel, an overflow in gate's shrink also makes up NaN, and the reverse, since each meets zeros
+      // of the other's B. Adding zero times the other's sum gives the same here, so that no clamp hides it.
       return fmaf(fmaf(0, shrinks_twice_ ? own(1 + half) : 0, own(3 * half)), scale_, biases_[half]);
     };
     return {result(0), result(1)};
@@ -124,7 +126,7 @@ class Expand {
   const std::uint16_t* shrunk_;
   float biases_[2];
   bool shrinks_twice_ = false;
-  int ranks_[2] = {};  // from the present strip on
+  int ranks_[2] = {};  // that remain, from the present rank chunk on
   const std::uint32_t* b_rows_[2][2] = {};
   std::uint32_t b_[2][4];
 };

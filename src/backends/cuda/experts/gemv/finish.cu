@@ -1,4 +1,4 @@
-// The kernels that follow each phase's products.
+// The kernels that follow each gemv kernel, and finish its phase.
 #include "backends/cuda/experts/gemv/expand.cuh"
 #include "backends/cuda/gemm/activation.cuh"
 #include "backends/cuda/params/checked_slots.cuh"
@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kActivatingWarps = 4;
 
-/// Like warm_icache_then_run, for a `run` that polls. The wait then only keeps the kernels' ends in order.
+/// Like warm_icache_then_run, for a `run` that polls for its inputs and so needs no wait before it. The wait after it
+/// keeps the rule of launch.cuh, that a kernel does not end before the previous one.
 template <class Run>
 __device__ __forceinline__ void warm_icache_then_poll(Run run) {
 #pragma unroll 1
@@ -74,7 +75,9 @@ __global__ void __maxnreg__(56)
   };
 
   warm_icache_then_poll([&](bool live) {
-    if (live) __syncthreads();  // the rehearsal has read its terms
+    // Each warp writes its pair's `rows` and `weights`, and warp 0 reads them all after the second barrier. The first
+    // keeps the live pass from writing while warp 0 still reads in the warm-up pass.
+    if (live) __syncthreads();
     const float2 both = expand.finish(live && expert >= 0);
     term = expert < 0 ? 0 : arch::pack<Type>(half == 0 ? both.x : both.y, 0);
     __syncthreads();

@@ -1,4 +1,16 @@
-// The base products and the shrinks of one phase.
+// The gemv kernel: the base GEMVs and the shrinks of one phase.
+//
+// Its warps are each team's four consumers, then each team's producer, then one that lets the next kernel start. Each
+// team's shared memory is a `Header`, the stages, the token's input, and any transformed input. A stage holds only
+// weights.
+//
+//   Barrier                   Count          Who arrives                                 Who waits
+//   stage full                32             The team's producer threads, and TMA bytes  The team's consumers
+//   stage empty               4              Each of the team's consumer warps           The team's producer
+//   kStartBarrier             160 a team     All teams, after initialising mbarriers     The same
+//   kFirstTeamBarrier + team  128            The team's consumers, in GemvToken          The same
+//   kSentinelBarrier          128 a team     All consumers of the up phase, after their  The last warp
+//                             and 32         sentinels, and the last warp
 #include <climits>
 
 #include "backends/cuda/experts/gemv/mainloop.cuh"
@@ -45,6 +57,7 @@ class Team {
     if (is_up()) prefetch_batch();
     arch::fence_async_proxy();
     arch::sync_threads(kStartBarrier, launch_.teams_per_block * kGemvTeamThreads);
+    // Only the call's first kernel waits before it works. The down phase's inputs come through the handoff.
     if (is_up()) {
       wait_for_previous_kernel();
       if (!is_producer()) write_sentinels(launch_, number_, own_, launch_.cuts[pair_.set], gemm_);
@@ -79,8 +92,8 @@ class Team {
     });
   }
 
-  // The ranks are known only here. The pair's shrinking teams take its strips in turn. A second round is rare, and
-  // looks the adapter up again to spare registers.
+  // The adapter's rank is known only here, on the GPU. The pair's shrinking teams take its rank chunks in turn. A
+  // second round is rare, and looks the adapter up again to spare registers.
   __device__ __forceinline__ void shrink() {
     const int teams = launch_.shrinking_teams;
     std::uint32_t vector = 0;
@@ -105,6 +118,7 @@ class Team {
       const int fitting = launch_.stages.bytes / pitch;  // ACopier is faster with whole fours
       const KRange range{ceil_div(gemm_.k, kTileK), fitting > 4 ? fitting / 4 * 4 : fitting};
       if (is_producer()) {
+        // Only this warp reads `header_.shrink`, so __syncwarp orders these writes against its reads.
         __syncwarp();
         if (lane_index() < rank_chunks) header_.shrink.chunks_of_a[lane_index()] = source;
         header_.shrink.rank_chunks = rank_chunks;
@@ -115,7 +129,7 @@ class Team {
           poll_activations();
           vector = token_.plain();
         }
-        // A warp without a strip multiplies whatever lies there.
+        // A warp without a rank chunk multiplies whatever lies in the stage there, and stores nothing.
         const float2 sums = multiply_plain<Type>(range, pitch, vector, pipeline_);
         if (warp_ < rank_chunks && lane_index() % 4 == 0) store_shrunk(own_rank_chunk, source.scale, sums);
       }
@@ -213,13 +227,13 @@ class Team {
   const int warp_;
 };
 
-// These registers leave room for the next kernels' blocks.
+// So few registers leave room on the SM for blocks of the next kernels.
 template <DType Type>
 __global__ void __maxnreg__(72)
     gemv_kernel(const __grid_constant__ ExpertsParams params, const __grid_constant__ GemvLaunch launch,
                 const __grid_constant__ WeightMaps maps) {
   extern __shared__ __align__(1024) std::uint8_t shared_bytes[];
-  // The warps that multiply come first, since wgmma takes them in aligned fours.
+  // The consumers come first, since a warpgroup must begin at a multiple of four warps.
   const int warp = first_lane(warp_index());
   const int producer = warp - launch.teams_per_block * kGemvConsumerWarps;
   if (producer == launch.teams_per_block) return let_next_start_after_sentinels(launch);

@@ -1,8 +1,13 @@
-// A batch of one token, whose time is mostly latency. It needs no plan and no counters: a phase is a kernel that makes
-// every base product and shrink in f32, and one that expands and finishes them. Each fetches its weights while the one
-// before it runs. The sums take the experts kernel's order, so they have its bits.
+// The GEMV path: decode of a single token on Hopper, whose time is mostly latency. It needs no plan, and takes four
+// launches:
 //
-// These kernels do not prefetch the Job: while weights stream that takes 6 µs, and they read little of it.
+//   gemv (up)  ->  activate  ->  gemv (down)  ->  combine
+//
+// A gemv kernel computes a phase's base GEMVs and shrinks. The kernel after it adds the expand and finishes the phase.
+// Each fetches its weights or factors while the one before it runs, and takes its inputs through handoff.cuh. There is
+// no split-K: the sums take the grouped kernel's order, so they have its bits.
+//
+// These kernels do not prefetch their ExpertsParams: while weights stream that takes 6 µs, and they read little of it.
 #pragma once
 
 #include "backends/cuda/combine/combine.hpp"
@@ -12,7 +17,7 @@
 namespace moiety::cuda {
 
 inline constexpr int kGemvMaxPairs = 32;       // the last kernel has a warp for each
-inline constexpr int kGemvPartRows = 64;       // of weights, in the order of a tile's
+inline constexpr int kGemvPartRows = 64;       // weight rows that a team multiplies at a time: one m-tile
 inline constexpr int kGemvRankChunks = 4;      // that a team shrinks at once
 inline constexpr int kGemvMaxTeams = 3;        // in a block
 inline constexpr int kGemvHeaderBytes = 1024;  // of a team's shared memory, before its stages
@@ -43,30 +48,31 @@ struct PairRows {
   MOIETY_HOST_DEVICE Value* of(int pair) const { return values + pair * pitch; }
 };
 
-/// What the kernels hand each other; see mail.cuh.
+/// The buffers through which the kernels hand each other their results; see handoff.cuh.
 struct GemvHandoff {
-  PairRows<float> sums[kPhases];            // of the base products, in whole parts
-  PairRows<std::uint16_t> shrunk[kPhases];  // the adapter's strips, as RankChunkCounts numbers them
+  PairRows<float> sums[kPhases];            // of the base GEMVs, in whole parts
+  PairRows<std::uint16_t> shrunk[kPhases];  // the adapter's rank chunks, as RankChunkCounts numbers them
   PairRows<std::uint16_t> activations;      // with zeros up to a multiple of eight
-  int later_chunks;                         // of 16 bytes, from `activations` to the end of the down phase's
+  int later_chunks;                         // of 16 bytes, from `activations` to the end of the down phase's buffers
 };
 
-/// How a bank's product is cut among teams.
+/// How one GEMV's weight rows are cut among teams.
 struct GemvCut {
   int teams;  // for each pair
   int parts_per_team;
   int stage_k_tiles;
 };
 
-/// One launch of the products kernel. It has a block on each SM, with a few teams that work apart: four warps that
-/// multiply, and one that loads. The first teams shrink; then come the shared expert's, and the routed ones'.
+/// One launch of the gemv kernel. It has a block on each SM, with a few teams that work independently. A team is one
+/// consumer warpgroup and one producer warp, with their own pipeline. The first teams shrink; then come the shared
+/// expert's, and then the routed experts'.
 struct GemvLaunch {
   Phase phase;
   int pairs;
   int shrinking_teams;  // for each pair
   GemvCut cuts[kExpertSets];
   StageSizes stages;
-  int input_bytes;  // the input follows the stages, and a quantised product's operand follows it
+  int input_bytes;  // the input follows the stages, and any transformed input follows it
   int team_bytes;   // of shared memory
   int blocks;
   int teams_per_block;
@@ -82,7 +88,7 @@ struct GemvLaunch {
 void prepare_gemv(int shared_bytes);
 void prepare_gemv_finish();
 
-/// `maps` have boxes of kGemvPartRows rows.
+/// `maps` must have boxes of kGemvPartRows rows.
 void launch_gemv(const ExpertsParams& params, const GemvLaunch& gemv, const WeightMaps& maps, DType dtype,
                  Stream stream);
 /// Expands gate and up, and writes the activations.

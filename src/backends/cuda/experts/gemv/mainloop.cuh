@@ -1,4 +1,4 @@
-// The K loops of 64 weight rows times one vector. Each returns a thread's two halves (see SixteenTokens), which are
+// The mainloops of 64 weight rows times one vector. Each returns a thread's two halves (see SixteenTokens), which are
 // valid in every fourth lane.
 #pragma once
 
@@ -9,7 +9,7 @@
 
 namespace moiety::cuda {
 
-/// What the experts kernel's loaders need to know of a block.
+/// A team's sizes, in the form that the code in gemm/ takes.
 struct GemvShape {
   static constexpr int kTileRows = 8;
   static constexpr int kMTiles = 1;
@@ -21,7 +21,7 @@ struct GemvShape {
 
 using GemvPipeline = Pipeline<GemvShape>;
 
-/// `weight_pitch` is from one slice to the next.
+/// `weight_pitch` is from one k-tile to the next.
 template <DType Type>
 __device__ __forceinline__ float2 multiply_plain(KRange range, int weight_pitch, std::uint32_t vector,
                                                  GemvPipeline& pipeline) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ float2 multiply_fp8(const GemmParams& gemm, const Wor
                                                GemvPipeline& pipeline) {
   const float* scales[2];
   int last_column[2];
-  float lane_scales[2];  // of the lane's slice, among the next four
+  float lane_scales[2];  // of the lane's k-tile, among the next four
   const auto load_scales = [&](int first_k_tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -103,7 +103,7 @@ __device__ __forceinline__ float2 multiply_fp8(const GemmParams& gemm, const Wor
   return {totals[0], totals[1]};
 }
 
-/// Without the matrix scales. Every column of the multiply takes the vector.
+/// Without the matrix scales. Every column of the MMA takes the vector.
 template <DType Type, Codes Kind>
 __device__ __forceinline__ float2 multiply_packed(const PackedTiles& packed, KRange range, std::uint32_t vector,
                                                   GemvPipeline& pipeline) {
@@ -115,7 +115,8 @@ __device__ __forceinline__ float2 multiply_packed(const PackedTiles& packed, KRa
   pipeline.consume(
       range, [&](int k_tiles) __attribute__((always_inline)) {
         const std::uint8_t* packed_tile = pipeline.data();
-        // A warp may have its scheduler to itself. In a long batch one slice is decoded while another is multiplied.
+        // No other warp may be there to hide this one's latency. Unrolled, it dequantises one k-tile while the tensor
+        // cores multiply another.
         const auto multiply_fragments = [&](auto count) __attribute__((always_inline)) {
 #pragma unroll
           for (int i = 0; i < count.value; ++i, packed_tile += packed_bytes, token += kSmemRowBytes) {

@@ -1,5 +1,5 @@
-// What each warp reads of the batch for itself, in place of a plan. While weights stream, a trip to L2 takes over a
-// microsecond, so loads that do not depend on each other start together.
+// What each warp reads of the batch for itself, in place of a plan. While weights stream, a round trip to L2 takes over
+// a microsecond, so loads that do not depend on each other start together.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -36,7 +36,7 @@ class Element {
   int high_ = 0;
 };
 
-/// A local expert, kNone or kInvalid. This is the shortest way to it, for a kernel that has waited.
+/// A local expert, kNone or kInvalid. It reads through L1, so the caller must have waited for the previous kernel.
 __device__ __forceinline__ int expert_of(const ExpertsParams& params, GemvPair pair) {
   const ExpertLookup& experts = params.sets[kRouted].lookup;
   return pair.set == kRouted ? experts.local(experts.ids.index(0, pair.choice)) : 0;
@@ -48,8 +48,9 @@ struct Route {
   float weight;
 };
 
-/// The call's first kernel lets the others start only after its own wait, so they may call this at once. It also drops
-/// what L1 holds of earlier calls, so it must come before any other read.
+/// It needs no wait for the previous kernel. The batch and the pool's tables are written before the call's first
+/// kernel, which lets the others start only after its own wait. But L1 may still hold their old lines. So this reads
+/// the ids past L1, and its acquire load drops L1 for later reads: call it before any other read of them.
 __device__ __forceinline__ Route read_route(const ExpertsParams& params, GemvPair pair, const Strided& weights = {}) {
   const ExpertLookup& experts = params.sets[kRouted].lookup;
   const Element expert(experts.ids, pair.choice);
@@ -60,10 +61,10 @@ __device__ __forceinline__ Route read_route(const ExpertsParams& params, GemvPai
           params.slots.ids ? adapter.index() : params.slots.id_of(0), weights ? weight.value() : 1};
 }
 
-/// The token's adapter on one product.
+/// The token's adapter on one GEMV.
 struct GemvAdapter {
   int slot;              // or kNone or kInvalid
-  Factors factors[2]{};  // the same twice for a product of one matrix; valid only with a slot
+  Factors factors[2]{};  // the same twice for a single matrix; valid only with a slot
 
   __device__ __forceinline__ GemvAdapter(const ExpertsParams& params, const GemmParams& gemm, std::int64_t id) {
     // Most adapters lie in the slot of their id's number, so these loads need not wait for the directory's answer.

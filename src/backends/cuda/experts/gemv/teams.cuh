@@ -1,4 +1,4 @@
-// The teams of the products kernel: what each works on, and how together they blank the mail.
+// The teams of the gemv kernel: what each works on, and how together they write the handoff's sentinels.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -10,6 +10,7 @@ inline constexpr int kGemvConsumerWarps = 4;
 inline constexpr int kGemvConsumerThreads = kGemvConsumerWarps * kWarpSize;
 inline constexpr int kGemvTeamThreads = kGemvConsumerThreads + kWarpSize;
 
+/// The named barriers. kernel.cu has the table.
 enum GemvBarrier { kStartBarrier, kFirstTeamBarrier, kSentinelBarrier = kFirstTeamBarrier + kGemvMaxTeams };
 
 enum class Task { kShrink, kGemm, kNothing };
@@ -38,8 +39,11 @@ __device__ __forceinline__ int sentinel_barrier_threads(const GemvLaunch& launch
   return launch.teams_per_block * kGemvConsumerThreads + kWarpSize;
 }
 
-/// For the up phase's multiplying warps. A team blanks what it will itself post, which its barrier for the token puts
-/// in order, and a share of what later kernels will.
+/// For the consumers of the call's first kernel, after its wait, when no earlier call can still read the buffers.
+///
+/// A team covers the values that it will itself store later. All of its consumers meet at the team's barrier
+/// (GemvToken) before any stores a result, so no sentinel can overwrite one. The teams also divide among them the
+/// buffers of the three later kernels, which start only after let_next_start_after_sentinels.
 __device__ __forceinline__ void write_sentinels(const GemvLaunch& launch, int team, Assignment own, const GemvCut& cut,
                                                 const GemmParams& gemm) {
   const GemvHandoff& handoff = launch.handoff;
@@ -64,7 +68,9 @@ __device__ __forceinline__ void write_sentinels(const GemvLaunch& launch, int te
   arch::arrive_at(kSentinelBarrier, sentinel_barrier_threads(launch));
 }
 
-/// Later kernels poll as soon as they start. The fence takes a microsecond or two, so it has a warp of its own.
+/// The next kernel polls as soon as it starts, and must not find an earlier call's results. So this waits at the
+/// barrier where the block's consumers arrive after writing their sentinels, makes those visible to the whole GPU with
+/// a fence, and only then lets it start. The fence takes a microsecond or two, so this has a warp of its own.
 __device__ __forceinline__ void let_next_start_after_sentinels(const GemvLaunch& launch) {
   if (launch.phase == kUpPhase) {
     arch::sync_threads(kSentinelBarrier, sentinel_barrier_threads(launch));

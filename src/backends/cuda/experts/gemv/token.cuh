@@ -1,4 +1,4 @@
-// A pair's input in shared memory, as a plain vector with zeros after it.
+// A pair's input in shared memory, as an unswizzled vector with zeros after it.
 #pragma once
 
 #include "backends/cuda/arch/sm80.cuh"
@@ -8,7 +8,8 @@
 
 namespace moiety::cuda {
 
-/// A team's multiplying warps fill it together.
+/// A team's consumers fill it together. A thread has the same 16-byte chunks in every method, so it needs no barrier to
+/// read its own. `published` makes the whole vector visible to the others, and to wgmma.
 template <DType Type>
 class GemvToken {
  public:
@@ -50,7 +51,7 @@ class GemvToken {
     }
   }
 
-  /// The order lands where the values that it picks will go.
+  /// Fetches the act-order into the place of the reordered vector. `reordered` overwrites each chunk as it uses it.
   __device__ __forceinline__ void fetch_order(int expert) const {
     const auto* from = reinterpret_cast<const uint4*>(gemm_.packed.order) + std::int64_t{expert} * order_chunks();
     for_each_chunk(order_chunks(),

@@ -38,7 +38,7 @@ void cut_gemms(const ExpertsParams& params, int most_teams, GemvLaunch& launch) 
   }
 }
 
-/// Sets `input_bytes`, and returns the bytes of the input and the operand.
+/// Sets `input_bytes`, and returns the bytes of the input and any transformed input.
 int size_token(const ExpertsParams& params, GemvLaunch& launch) {
   int transformed_bytes = 0;
   for_each_gemm(params, launch.phase, [&](int /*set*/, const GemmParams& gemm) {
@@ -47,7 +47,7 @@ int size_token(const ExpertsParams& params, GemvLaunch& launch) {
       transformed_bytes = std::max(transformed_bytes, gemm.k_tiles() * kSmemRowBytes);
     }
   });
-  // wgmma reads a little past a vector, and a shrink past its last strip.
+  // wgmma reads a little past a vector, and a shrink reads past its last rank chunk, which may be in the last stage.
   return std::max(launch.input_bytes + transformed_bytes + kSmemRowBytes, (kGemvRankChunks - 1) * kChunkTileBytes);
 }
 
@@ -69,7 +69,8 @@ bool cut_stages(const ExpertsParams& params, int room, GemvLaunch& launch) {
   return launch.stages.count >= 2;
 }
 
-/// Short phases share each SM, so that down has its weights when up ends. Long ones gain more from deep stages.
+/// Short phases share each SM's shared memory, so that down has its first weights when up ends. Long ones gain more
+/// from a deep pipeline.
 bool phases_share_sms(const ExpertsParams& params) {
   constexpr std::int64_t kMaxBytes = 32 << 20;
   std::int64_t bytes = 0;
@@ -91,7 +92,7 @@ std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, co
   const int percent = !shares ? 100 : phase == kUpPhase ? kPercentForUp : 100 - kPercentForUp;
   const int room = (gpu.shared_bytes + kReservedForBlock - kLeftForNeighbours) * percent / 100 - kReservedForBlock;
   const bool adapts = params.slots.any() && routed.rank_chunks_per_row > 0;
-  // Plain weights wait only for memory. Quantised ones also need warps, to decode or to scale.
+  // Plain weights wait only for memory. Quantised ones also need more warps, to dequantise or to scale.
   const int most_teams = routed.is_packed() ? kGemvMaxTeams : !routed.is_fp8() ? 1 : shares ? kGemvMaxTeams : 2;
   for (int most = most_teams; most > 0; --most) {
     GemvLaunch launch{.phase = phase, .pairs = gemv_pairs(params), .handoff = handoff};

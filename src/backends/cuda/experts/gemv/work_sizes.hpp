@@ -1,4 +1,4 @@
-// How the products of one token are cut among teams. Results do not depend on it.
+// How the GEMVs of one token are cut among teams. Results do not depend on it.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 
 namespace moiety::cuda {
 
-/// All the blocks run at once. Nothing, if the input is too long for shared memory.
+/// All the blocks run at once. It returns nothing if the input is too long for shared memory.
 std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, const GemvHandoff& handoff,
                                     const Gpu& gpu);
 

@@ -1,5 +1,5 @@
-// The warps that multiply. Weights are the multiply's M side and tokens its N side, so a tile pays for its own tokens
-// only, and every width sums over K in the same order.
+// The consumer warps, which run the mainloop and the epilogue of each work. Weights are the MMA's M side and tokens its
+// N side, so a tile with few tokens wastes little of the tensor cores.
 #pragma once
 
 #include "backends/cuda/experts/grouped/epilogue.cuh"
@@ -32,8 +32,8 @@ class Consumer {
     return {first_lane(range.k_tiles), first_lane(range.stage_k_tiles)};
   }
 
-  // A warp has one strip. Warps that multiply together take only the rows of their strips; one of them that has no
-  // strip multiplies whatever lies there, and stores nothing.
+  // Warp i shrinks rank chunk i. The warps that issue one MMA together take only the tokens of their own chunks. If one
+  // of them has no chunk, it multiplies whatever lies in the stage there, and the epilogue stores nothing of it.
   __device__ __forceinline__ void run_shrink(const Work& work) {
     const int rank_chunks = first_lane(work.rank_chunks);
     const int first_rank_chunk = warp_ / Mainloop::kWarpsTogether * Mainloop::kWarpsTogether;
@@ -63,8 +63,8 @@ class Consumer {
     if constexpr (Shape::kTakesQuantized) {
       if (quantized) multiply_quantized(work, rows);
     }
-    // Plain weights fill their last step with zeros, so that they and the expand make one range. An expand that must be
-    // screened follows it step by step.
+    // Plain weights are padded with zeros to whole stages, so the base GEMM and the expand run as one mainloop. An
+    // expand that NanGuard must check runs after it, a stage at a time.
     const KRange expand = uniform(work.expand);
     int unguarded = first_lane(work.guards_nan) != 0 ? expand.k_tiles : 0;
     MainloopArgs args{
@@ -95,10 +95,12 @@ class Consumer {
       guard.quarantine(args.range.k_tiles, rank_chunks + (work.expand.k_tiles - k_tiles_left) * kRankChunksPerKTile,
                        acc_);
     }
-    // A multiply that four warps issue together reads the rows of all four.
+    // Each warp has checked, and perhaps rewritten, only its own rows of B. The four warps issue one wgmma over all
+    // their rows, so none may start before the others have finished.
     if constexpr (Mainloop::kWarpsTogether > 1) arch::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
   }
 
+  /// An empty barrier counts every consumer warp, so a warp that has no share of a work must still release its stages.
   __device__ __forceinline__ void pass_over(KRange range) {
     pipeline_.consume(uniform(range), [](int /*k_tiles*/) {});
   }

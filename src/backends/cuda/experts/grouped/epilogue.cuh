@@ -1,4 +1,4 @@
-// From a thread's finished sums to memory: scale, bias, activation and store.
+// The epilogue, from a thread's accumulators to global memory: scale, bias, activation and store.
 #pragma once
 
 #include "backends/cuda/experts/grouped/row_writer.cuh"
@@ -12,7 +12,8 @@ class Epilogue {
   __device__ Epilogue(const ExpertsParams& params, EpilogueBuffers<Shape>& buffers, int warp)
       : params_(params), buffers_{buffers}, warp_(warp) {}
 
-  /// `first_row` is the row, within the work, of the sums' first token.
+  /// Stores a warp's rank chunk of shrunk rows, only for the tokens of that chunk's adapter. `first_row` is the row,
+  /// within the work, of the accumulators' first token.
   __device__ __forceinline__ void finish_shrink(const Accumulators<Shape>& acc, const Work& work, int first_row,
                                                 int rows) const {
     if (warp_ >= work.rank_chunks) return;
@@ -38,7 +39,7 @@ class Epilogue {
   __device__ __forceinline__ void finish_gemm(const Accumulators<Shape>& acc, const Work& work, int rows) {
     const GemmParams& gemm = work.gemm(params_);
     const bool bare = gemm.form == Output::kRows && gemm.scale_of_row == nullptr && !gemm.bias[0] && !gemm.bias[1];
-    // Most layers take one of the first two ways, which are short enough to unroll.
+    // Most layers take one of the first two branches, which are short enough to unroll.
     if (bare && work.phase == kDownPhase) {
       RowWriter<Shape, Type, false> writer(buffers_, gemm, work, warp_);
       acc.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
@@ -84,7 +85,7 @@ class Epilogue {
     });
   }
 
-  /// A paired product's result is left in the first half.
+  /// A paired GEMM's result is left in the first half.
   template <bool Paired>
   __device__ __forceinline__ void activate(Tokens& tokens, bool gate_is_second) const {
     with_function(params_.activation, [&](auto function) {

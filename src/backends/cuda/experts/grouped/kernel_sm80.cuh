@@ -1,4 +1,4 @@
-// The experts kernel on mma.sync and cp.async. It needs only sm_80.
+// The grouped kernel's entry point for mma.sync and cp.async. It needs only sm_80.
 #pragma once
 
 #include "backends/cuda/experts/grouped/kernel.cuh"
@@ -7,7 +7,8 @@
 
 namespace moiety::cuda {
 
-/// Every warp gets the same number of registers, so the largest tile has room for only two that load.
+/// Without setmaxnreg every warp has as many registers as a consumer, so the largest tile can afford only two
+/// producers.
 template <int Index, bool Large = (kTileShapes[Index].m_tiles > 1)>
 using PortableShape = BlockShape<Index, Large ? 1 : 2, Large ? 1 : 4>;
 

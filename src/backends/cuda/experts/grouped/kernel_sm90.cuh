@@ -1,4 +1,4 @@
-// The experts kernel on wgmma and TMA.
+// The grouped kernel's entry point for wgmma and TMA.
 #pragma once
 
 #include "backends/cuda/experts/grouped/kernel.cuh"
@@ -13,7 +13,7 @@ using HopperShape = BlockShape<Index, 2, (kTileShapes[Index].tile_rows <= 16 ? 2
 template <class Shape, DType Type>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     grouped_gemm_sm90(const __grid_constant__ ExpertsParams params, const __grid_constant__ WeightMaps maps) {
-  // Large tiles, and decoded weights, need more than an even share of the registers.
+  // With large tiles or four warpgroups, consumers need more than an even share of the registers.
   constexpr bool kMovesRegisters = Shape::kWarpgroups == 4 || Shape::kTileRows > 128;
   constexpr int kProducerRegisters = Shape::kWarpgroups * Shape::kMTiles == 4 && Shape::kTakesQuantized ? 48 : 56;
   constexpr int kConsumerRegisters = Shape::kWarpgroups == 4 ? 96 : 256 - kProducerRegisters;

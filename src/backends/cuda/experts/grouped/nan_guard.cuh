@@ -1,9 +1,13 @@
 // Keeps an adapter that has turned to NaN or infinity from harming the other tokens of its tile.
 //
-// An expand multiplies a strip of B by all of the tile's tokens, with zeros in place of other adapters' tokens. That
-// adds exactly nothing to them, unless B is not finite: 0 * NaN is NaN. So where B is the caller's memory, each warp
-// looks at its own rows of a stage before it multiplies them. It replaces what is not finite by zeros, and sets the
-// sums of that adapter's own tokens to NaN.
+// An expand multiplies a rank chunk of B by all of the tile's tokens, with zeros in place of other adapters' tokens.
+// That adds exactly nothing to them, unless B is not finite: 0 * NaN is NaN. A B that was copied into the pool was
+// checked then, but one in the caller's memory can change at any time. So if the pool has such an adapter, each
+// consumer warp checks its own rows of a full stage before it multiplies them. It replaces what is not finite by zeros,
+// and sets the accumulators of that adapter's own tokens to NaN.
+//
+// The warp may write there because no producer touches the stage until every consumer warp has released it, and no
+// other consumer warp checks or writes these rows.
 #pragma once
 
 #include "backends/cuda/gemm/accumulators.cuh"
@@ -14,7 +18,7 @@ namespace moiety::cuda {
 template <class Shape, DType Type>
 class NanGuard {
  public:
-  /// `weights` is the warpgroup's part of the stage's first slice, and `k_tile_pitch` the bytes to the next.
+  /// `weights` is the warpgroup's part of the stage's first k-tile, and `k_tile_pitch` the bytes to the next.
   __device__ __forceinline__ NanGuard(std::uint8_t* weights, int k_tile_pitch, int warp)
       : chunks_(reinterpret_cast<uint4*>(weights + warp % 4 * kWarpBytes) + lane_index()),
         k_tile_pitch_(k_tile_pitch / 16) {}
@@ -28,7 +32,7 @@ class NanGuard {
     return !__any_sync(kAllLanes, is_marked(marks));
   }
 
-  /// `rank_chunks` begins with the first strip of the stage.
+  /// `rank_chunks` begins with the first rank chunk of the stage.
   __device__ __forceinline__ void quarantine(int k_tiles, const RankChunk* rank_chunks,
                                              Accumulators<Shape>& acc) const {
     unsigned bad_rank_chunks = 0;
@@ -38,7 +42,7 @@ class NanGuard {
       const int i = at % kChunksPerLane;
       if (!is_marked(mark(chunk(k_tile, i), 0))) continue;
       chunk(k_tile, i) = {};
-      // The 128-byte swizzle exchanges a row's eight chunks by the row's number. A strip is two chunks wide.
+      // The swizzle permutes a row's eight 16-byte chunks by the row's number. A rank chunk is two of them.
       const int row = i * 4 + lane_index() / 8;
       bad_rank_chunks |= 1U << (k_tile * kRankChunksPerKTile + (lane_index() ^ row) % 8 / 2);
     }
@@ -48,11 +52,12 @@ class NanGuard {
       const RankChunk rank_chunk = rank_chunks[__ffs(bad_rank_chunks) - 1];
       acc.set_to_nan(rank_chunk.low, rank_chunk.high);
     }
+    // The zeros were ordinary stores, and wgmma will read them.
     arch::fence_async_proxy();
   }
 
  private:
-  static constexpr int kWarpBytes = 16 * kSmemRowBytes;  // in each block of 64 rows
+  static constexpr int kWarpBytes = 16 * kSmemRowBytes;  // of a warp's rows in each m-tile
   static constexpr int kChunksPerMTile = kWarpBytes / 16 / kWarpSize;
   static constexpr int kChunksPerLane = kChunksPerMTile * Shape::kMTiles;
   static_assert(kMaxStageKTiles * kRankChunksPerKTile <= 32, "a bit for each rank chunk of a stage");
@@ -72,7 +77,7 @@ class NanGuard {
   __device__ __forceinline__ static bool is_marked(std::uint32_t marks) { return (marks & 0x7FFF7FFF) != 0; }
 
   uint4* const chunks_;
-  const int k_tile_pitch_;  // in chunks
+  const int k_tile_pitch_;  // in 16-byte chunks
 };
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-// How the warps of a block hand work to each other: rings in shared memory, with a barrier for each direction.
+// How the scheduler hands work to the other warps of its block. kernel.cuh has the table of these barriers.
 #pragma once
 
 #include "backends/cuda/gemm/ring.cuh"
@@ -6,7 +6,7 @@
 
 namespace moiety::cuda {
 
-/// What the scheduler posts. The strips to expand have a ring of their own, since a tile can have any number.
+/// The rank chunks to expand have a ring of their own, in lists of 32, since a tile can have any number of them.
 struct Queues {
   static constexpr int kWorks = 6;
   static constexpr int kRankChunkLists = 3;
@@ -15,8 +15,8 @@ struct Queues {
   RankChunkSource rank_chunks[kRankChunkLists][kWarpSize];
   RingBarriers<kWorks> work_ring;
   RingBarriers<kRankChunkLists> rank_chunk_ring;
-  arch::Barrier stored[kWorks];  // the multiplying warps have stored this work's results
-  arch::Barrier claim_next;      // time to draw the next ticket: this one has its inputs, and is near its end
+  arch::Barrier stored[kWorks];  // the consumers have stored this work's results, and no longer read its entry
+  arch::Barrier claim_next;      // time to claim the next work id: this one has its inputs, and is near its end
 
   __device__ void init(int producer_warps, int consumer_warps) {
     work_ring.init(1, producer_warps + 1);
@@ -25,6 +25,7 @@ struct Queues {
     if (lane_index() == 0) claim_next.init(2);
   }
 
+  /// Waits for each work in turn. `visit` must then arrive at `work_ring.empty`, or for a consumer at `stored`.
   template <class Visit>
   __device__ __forceinline__ void for_each_work(Visit visit) {
     for (Cursor<kWorks> at;; at.advance()) {
@@ -34,7 +35,7 @@ struct Queues {
     }
   }
 
-  /// For a loading warp: calls step(its strips, its slices) at each step of an expand.
+  /// For a producer warp: calls visit(rank chunks, k-tiles) for each stage of an expand, and releases the lists.
   template <class Visit>
   __device__ __forceinline__ void for_each_expand_stage(KRange range, Cursor<kRankChunkLists>& at, Visit visit) {
     constexpr int kListKTiles = kWarpSize / kRankChunksPerKTile;

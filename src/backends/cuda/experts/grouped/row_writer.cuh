@@ -1,5 +1,5 @@
-// Tokens are the sums' columns and memory's rows. A warpgroup transposes them through shared memory, sixteen at a
-// time, so that it stores whole lines.
+// Tokens are columns in the accumulators and rows in global memory. A warpgroup transposes them through shared memory,
+// sixteen at a time, so that it stores whole cache lines.
 #pragma once
 
 #include "backends/cuda/gemm/accumulators.cuh"
@@ -13,7 +13,9 @@ struct EpilogueBuffers {
   alignas(16) std::uint8_t buffers[2][16 * kPitch];
 };
 
-/// Two buffers in turn need only one barrier for each use.
+/// A warpgroup's threads write a buffer, meet at a named barrier, and read each other's values. With two buffers in
+/// turn, that one barrier also protects the reuse: a thread writes a buffer again only after the barrier of the use in
+/// between, and no thread reaches that barrier before it has finished reading the first.
 template <class Shape>
 struct EpilogueBufferTurns {
   EpilogueBuffers<Shape>& buffers;
@@ -22,7 +24,7 @@ struct EpilogueBufferTurns {
   __device__ __forceinline__ std::uint8_t* next() { return buffers.buffers[turn ^= 1]; }
 };
 
-/// With `Paired` it writes the first halves only. With `Scatters` it honours the product's Scatter.
+/// With `Paired` it writes the first halves only. With `Scatters` it honours `GemmParams::scatter`.
 template <class Shape, DType Type, bool Paired, bool Scatters = false>
 class RowWriter {
  public:

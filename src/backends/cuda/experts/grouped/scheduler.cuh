@@ -1,8 +1,12 @@
-// The warp that draws tickets and turns them into work, and the warp that announces finished work.
+// The tile scheduler, a warp that claims work ids and turns them into `Work`, and the publisher warp.
 //
-// Tickets run through the up phase and then the down phase. Within a phase, shrinks run `ExpertsParams::shrink_lead`
-// plan blocks ahead of the multiplies: early enough to be done in time, and close enough to share their tokens in L2.
-// Work waits only for earlier tickets, which running blocks hold, so nothing can deadlock.
+// A work id stands for one shrink, or for a few parts of one tile's GEMM. The ids run through the up phase and then the
+// down phase. Within a phase, shrinks run `ExpertsParams::shrink_lead` plan blocks ahead of the GEMMs: early enough to
+// be done in time, and close enough to share their tokens in L2.
+//
+// The kernel cannot deadlock, even if only some of its blocks are resident. Ids are claimed in rising order, only by
+// running blocks, and each block works through its own in order. A work waits only for lower ids of this launch, or for
+// an earlier launch whose blocks have all started. So the lowest unfinished id can always go on.
 #pragma once
 
 #include "backends/cuda/experts/grouped/queues.cuh"
@@ -18,7 +22,7 @@ class Scheduler {
     int work_id = claim_work_id();
     read_plan();
     for (int parity = 0; post(first_lane(work_id)); parity ^= 1) {
-      // Drawing early would take work from blocks that are free sooner.
+      // Claiming the next id at once would take work from blocks that will be free sooner.
       queues_.claim_next.wait(parity);
       work_id = claim_work_id();
     }
@@ -29,7 +33,7 @@ class Scheduler {
     return lane_index() == 0 ? atomicAdd(&params_.plan.next_work_id[params_.first_phase], 1) : 0;
   }
 
-  // Lane i keeps plan block i, and where its tickets begin.
+  // Lane i keeps the summary of plan block i, and the first work ids of its shrinks and its GEMMs.
   __device__ void read_plan() {
     const int lane = lane_index();
     has_unchecked_ = params_.slots.any() && params_.slots.pool.has_unchecked();
@@ -52,7 +56,7 @@ class Scheduler {
     }
   }
 
-  /// Returns false when there are no more tickets.
+  /// Returns false if the id is past the last, having told the other warps to stop.
   __device__ bool post(int work_id) {
     if (work_id >= phase_end_[kDownPhase]) {
       next_work().kind = WorkKind::kNoMore;
@@ -80,7 +84,7 @@ class Scheduler {
         min(of_phase(tile.rank_chunks, phase) - shrink.first_rank_chunk, tile.rank_chunks_per_shrink(phase));
     RankChunkSource source{};
     if (lane_index() < rank_chunks) source = locate<true>(gemm, tile, shrink.first_rank_chunk + lane_index());
-    // Only the rows of these strips' adapters take part.
+    // Only the rows of these rank chunks' adapters take part.
     const int low = first_lane(source.low);
     const int high = from_lane(rank_chunks - 1, source.high);
     source.low -= low;
@@ -92,9 +96,10 @@ class Scheduler {
       work.first_row = tile.first_row + low;
       work.rows = high - low;
       work.rank_chunks = rank_chunks;
-      // Strips and rows take only their own room, so that few of them make a deep step.
+      // Rank chunks and rows take only their own room, so with few of them a stage holds many k-tiles.
       work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSmemRowBytes;
-      const int read_past = (-rank_chunks & 3) * kChunkTileBytes;  // by warps without a strip
+      // wgmma reads four rank chunks at once, so it may read this far past the last.
+      const int read_past = (-rank_chunks & 3) * kChunkTileBytes;
       work.base = {ceil_div(gemm.k, kTileK),
                    min((params_.stages.bytes - read_past) / (rank_chunks * kChunkTileBytes + work.token_pitch),
                        kMaxStageKTiles)};
@@ -103,7 +108,7 @@ class Scheduler {
     announce();
   }
 
-  // A ticket has several parts where one would be over before the next is ready.
+  // A work id has several parts if a single one would be over before the scheduler had the next id ready.
   __device__ void post_gemms(int set, int phase, int first_tile, int index) {
     const GemmParams& gemm = params_.sets[set].gemms[phase];
     const WorkCut cut = gemm.cuts[spread_];
@@ -112,7 +117,7 @@ class Scheduler {
     int work_id = index % work_ids;
     Tile tile = params_.plan.tiles[tile_index];
     if (tile.siblings > 1) {
-      // The tiles of an expert take turns at each block of weights, so that they share it in L2.
+      // Consecutive ids take the same weights to different tiles of the expert, so that they share them in L2.
       const int turn = index - (tile.first_sibling - first_tile) * work_ids;
       const int first = turn / (kTilesInTurn * work_ids) * kTilesInTurn;
       const int tiles = min(tile.siblings - first, kTilesInTurn);
@@ -175,12 +180,12 @@ class Scheduler {
     work.streams = tile.siblings == 1;
   }
 
-  /// How many slices of `k_tile_bytes`, weights and tokens together, make a step.
+  /// How many k-tiles of `k_tile_bytes`, weights and tokens together, fit in a stage.
   __device__ int k_tiles_that_fit(int k_tile_bytes) const {
     const bool fits = (lane_index() + 1) * k_tile_bytes <= params_.stages.bytes && lane_index() < kMaxStageKTiles;
     return __popc(__ballot_sync(kAllLanes, fits));
   }
-  // A power of two, so that it divides a batch of strips.
+  // A power of two, so that no stage of an expand straddles two lists of rank chunks.
   __device__ int plain_stage_k_tiles(const WorkCut& cut, int token_pitch) const {
     return 1 << (31 - __clz(k_tiles_that_fit(cut.warpgroups * Shape::kWarpgroupTileBytes + token_pitch)));
   }
@@ -226,7 +231,12 @@ class Scheduler {
   int phase_end_[kPhases];
 };
 
-/// Tells other blocks of finished work. The fence that this needs takes a microsecond, which no other warp can spare.
+/// The publisher warp tells other blocks of finished work. Consumers store their results and arrive at `stored`. This
+/// warp waits there and then increments the tile's counter with release, which covers the consumers' stores too. A
+/// token producer that reads the count with acquire therefore sees the results. The release takes a microsecond, which
+/// no other warp can spare.
+///
+/// Consumers read a `Work` until they arrive at `stored`, so this warp also frees its entry on their behalf.
 __device__ inline void publish_results(const ExpertsParams& params, Queues& queues) {
   queues.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
     queues.stored[at.index].wait(at.parity);

@@ -1,4 +1,4 @@
-// The variants of the experts kernel, as the host sees them.
+// The variants of the grouped kernel, as the host sees them. Narrow tiles serve decode, and wide ones prefill.
 #pragma once
 
 #include <algorithm>
@@ -18,13 +18,13 @@ struct TileShape {
   Engine engine;
   Quantized quantized;
   int tile_rows;
-  int warpgroups;  // of four warps that multiply
-  int m_tiles;     // of 64 weight rows, in each group
+  int warpgroups;  // of consumers
+  int m_tiles;     // of 64 weight rows, in each warpgroup
   int stage_kb;
 
   constexpr int warpgroup_rows() const { return 64 * m_tiles; }
   constexpr int weight_rows() const { return 64 * warpgroups * m_tiles; }
-  /// How many slices of records a group takes at a time: two, where the tile is narrow enough to leave room.
+  /// How many k-tiles a warpgroup dequantises at a time: two, if the tile is narrow enough to leave the registers.
   constexpr int k_tiles_at_once() const {
     return quantized == Quantized::kDequantized && m_tiles == 1 && tile_rows <= 32 ? 2 : 1;
   }
@@ -66,7 +66,7 @@ struct GroupedKernel {
   int bytes_before_stages;  // of shared memory
 };
 
-/// Each pair is compiled in a file of its own, from instance.cu.in.
+/// Each type and shape is compiled in a file of its own, from instance.cu.in.
 template <DType Type, int Shape>
 GroupedKernel grouped_kernel();
 

@@ -1,4 +1,5 @@
-// The warps that fill the token side of each stage, straight from where the rows lie.
+// The producer warps that fill the token side of each stage. They gather each row from where it lies, so no permuted
+// copy of the batch is ever made. They are the only warps that wait for other blocks.
 #pragma once
 
 #include "backends/cuda/experts/grouped/queues.cuh"
@@ -19,6 +20,7 @@ class TokenProducer {
       gather_shrunk(work);
       queues_.work_ring.empty[at.index].arrive_as_warp();
     });
+    // A block must not end before the previous kernel has (see launch.cuh), even if it had no work.
     if (params_.follows_transform) wait_for_previous_kernel();
   }
 
@@ -26,8 +28,10 @@ class TokenProducer {
   using Lanes = CopyLanes<Shape::kTokenWarps>;
   static constexpr int kRounds = ceil_div(Shape::kTileRows, Lanes::kRowsAtOnce);
 
-  /// Waits for the tile's activations, or else for its shrinks. Returns whether the shrinks are done: one round trip to
-  /// L2 reads both counters, which mostly saves a second wait.
+  /// Polls until the tile's activations are complete, or else its shrinks, and returns whether the shrinks are. Lane 0
+  /// reads the count of shrinks and the other lanes the count of activations, in one round trip to L2, which mostly
+  /// saves a second wait. Each load is an acquire that pairs with a publisher's release, and the __syncwarp passes that
+  /// order on to the lanes that read the other counter.
   __device__ __forceinline__ bool wait_for(const Work& work, bool activations) const {
     const Progress& progress = params_.plan.progress[work.tile];
     const bool of_shrinks = lane_index() == 0;
@@ -54,6 +58,7 @@ class TokenProducer {
     }
     const bool asks = work.claim_k_tile >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
     if (!work.same_tile) shrunk_is_ready_ = gemm.follows_up && wait_for(work, true);
+    // The previous kernel writes the transformed rows, and the block has not yet waited for it.
     if (replaced && params_.follows_transform) wait_for_previous_kernel();
     if (asks) queues_.claim_next.arrive();
     const std::uint32_t pitch = replaced ? transformed.pitch : gemm.input_pitch;
@@ -72,7 +77,7 @@ class TokenProducer {
     });
   }
 
-  /// Calls copy(round, row, where it goes) for this thread's rows of a slice.
+  /// Calls copy(round, row, where it goes) for this thread's rows of a k-tile.
   template <class Copy>
   __device__ __forceinline__ void for_each_row(int rows, std::uint32_t tile, Copy copy) const {
 #pragma unroll
@@ -82,7 +87,8 @@ class TokenProducer {
     }
   }
 
-  // Rows of other adapters are written as zeros and not read, so a strip adds exactly nothing to them.
+  // Fills the stages of an expand. For each rank chunk, the rows of other adapters are written as zeros and not read,
+  // so the chunk adds exactly nothing to them.
   __device__ __forceinline__ void gather_shrunk(const Work& work) {
     if (work.expand.k_tiles == 0) return;
     if (!shrunk_is_ready_) shrunk_is_ready_ = wait_for(work, false);

@@ -1,4 +1,5 @@
-// The warps that fill the weight side of each stage. Weights depend on no other work, so these never wait for any.
+// The producer warps that fill the weight side of each stage, with base weights, A or B. No work writes those, so these
+// warps never wait for another block, and weights load while the token producers wait for their inputs.
 #pragma once
 
 #include "backends/cuda/experts/grouped/queues.cuh"
@@ -13,7 +14,7 @@ class WeightProducer {
   __device__ WeightProducer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline, int warp)
       : params_(params), queues_(queues), pipeline_(pipeline), lanes_(warp), warp_(warp) {}
 
-  /// `copies` makes a function (stages, first slice, slices) for a work, which fills a stage and arrives at it.
+  /// `copies` is a CopySm90 or a CopySm80.
   template <class Copies>
   __device__ __forceinline__ void run(const Copies& copies) {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
@@ -33,7 +34,7 @@ class WeightProducer {
   }
 
  private:
-  // Asks for the next ticket shortly before the end of this one.
+  // Shortly before the work id's last stage, it tells the scheduler to claim the next.
   template <class Fill>
   __device__ __forceinline__ void fill_base(const Work& work, Fill fill) {
     const int claim_k_tile = warp_ == 0 && lane_index() == 0 ? work.claim_k_tile : -1;

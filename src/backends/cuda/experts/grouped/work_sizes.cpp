@@ -13,7 +13,7 @@ constexpr int kMinStages = 3;
 constexpr int kNarrowRows = 32;
 constexpr std::int64_t kRoomInL2 = 12 << 20;
 
-/// Of one group's weights.
+/// Of one warpgroup's weights.
 int k_tile_bytes(const TileShape& shape, const GemmParams& gemm) {
   return gemm.is_packed() ? shape.m_tiles * gemm.packed.bytes : shape.warpgroup_rows() * kSmemRowBytes;
 }
@@ -31,7 +31,7 @@ void for_each_gemm(ExpertsParams& params, Visit visit) {
   }
 }
 
-/// A product's expected tiles.
+/// What the host expects of one GEMM.
 struct Tiles {
   std::int64_t tiles;
   std::int64_t tile_rows;
@@ -45,9 +45,9 @@ double time_of_part(const TileShape& shape, const GemmParams& gemm, int warpgrou
   constexpr double kPartLatency = 900;
   const auto rows = static_cast<double>(load.tile_rows);
   const double work = shape.m_tiles * (40 + rows);
-  const double waiting = 50 + 2 * rows;  // which other groups fill
+  const double waiting = 50 + 2 * rows;  // latency, which other warpgroups hide
   const double multiplying = gemm.k_tiles() * (warpgroups * work + waiting / warpgroups) + kPartLatency;
-  // Fewer rows make deeper steps, and memory is faster with longer runs of a plain row.
+  // With fewer weight rows a stage holds more k-tiles, and DRAM is faster with longer runs of a plain row.
   const bool has_long_rows = !gemm.is_packed() && !gemm.is_fp8() && gemm.k_tiles() >= kMaxStageKTiles;
   const double scatter = has_long_rows ? 1 + 0.05 * (warpgroups - 1) : 1;
   const double reading = scatter * gemm.k_tiles() * warpgroups * k_tile_bytes(shape, gemm) /
@@ -55,13 +55,13 @@ double time_of_part(const TileShape& shape, const GemmParams& gemm, int warpgrou
   return std::max(multiplying, reading);
 }
 
-// Fewer groups spread a short batch over more SMs, and leave fewer idle in the last round.
+// Fewer warpgroups spread a short batch over more SMs, and leave fewer SMs idle in the last wave.
 int choose_warpgroups(const TileShape& shape, const GemmParams& gemm, Tiles load, int sms) {
   constexpr double kWorthwhile = 0.97;
-  constexpr double kRefillTime = 1500;  // a short second round has no other work to hide its latency behind
+  constexpr double kRefillTime = 1500;  // a short second wave has no other work to hide its latency behind
   const auto time_with = [&](int warpgroups) {
     const std::int64_t parts = load.tiles * parts_of(shape, gemm, warpgroups);
-    // Shrinks hold SMs too. That matters where a few more tickets make a second round.
+    // Shrinks occupy SMs too. That matters where a few more work ids make a second wave.
     const std::int64_t work_ids = parts + (parts <= sms ? load.shrinks : 0);
     const std::int64_t rounds = work_ids / sms;
     const std::int64_t rest = work_ids % sms;
@@ -76,7 +76,7 @@ int choose_warpgroups(const TileShape& shape, const GemmParams& gemm, Tiles load
   return best;
 }
 
-// A ticket should outlast the scheduler's work on the next, as long as that leaves several for each SM.
+// A work id should last as long as the scheduler takes to prepare the next, provided that leaves several for each SM.
 WorkCut cut_of(const TileShape& shape, const GemmParams& gemm, Tiles load, int sms) {
   constexpr int kWorkIdsPerSm = 6;
   constexpr double kWorkIdTime = 4000;
@@ -99,7 +99,7 @@ std::int64_t expected_tiles(const TileShape& shape, const ExpertSet& set, std::i
 
 void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stages, ExpertsParams& params) {
   constexpr int kAlignment = 1024;
-  // Where there is some to spare, it lets a block start beside those of the plan.
+  // Where the GPU has some to spare, this lets a block start while a block of the plan is still on its SM.
   const int left_for_neighbours = shared_bytes > kLeastSharedBytes ? 3 << 10 : 0;
   const int room = shared_bytes - bytes_before_stages - left_for_neighbours;
   int bytes = std::min(shape.stage_kb << 10, room / kMinStages / kAlignment * kAlignment);
@@ -134,7 +134,7 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
     rank_chunks =
         std::max(rank_chunks, std::min<std::int64_t>(rows, set.experts * kUsualAdapters) + rows / shape.tile_rows);
   });
-  // One SM reads A slowly, so the shrinks should spread over all.
+  // One SM reads A slowly, so the shrinks should spread over most of them.
   const int shrinks = ceil_div(2 * sms, 3);
   params.rank_chunks_per_shrink = static_cast<int>(
       std::bit_floor<unsigned>(std::clamp<std::int64_t>(ceil_div(rank_chunks, shrinks), 1, kMaxRankChunksPerShrink)));
@@ -142,8 +142,8 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
       static_cast<int>(std::min<std::int64_t>(ceil_div(pairs, shrinks), kMaxRankChunksPerShrink * kMaxTileRows));
   // About the time that the scheduler needs to have the next work ready.
   params.claim_lead_stages = shape.tile_rows <= kNarrowRows ? 1 : 3;
-  // A slab's rows serve one expert, so shrinking just ahead of its multiplies saves reading them twice. Elsewhere that
-  // gains less than the multiplies lose by waiting.
+  // A slab's rows serve one expert, so shrinking them just ahead of its GEMM saves reading them from DRAM twice.
+  // Elsewhere that gains less than the GEMMs lose by waiting for the shrinks.
   const GemmParams& up = routed.gemms[kUpPhase];
   const bool rereads = routed.lookup.slab_counts && up.transformed.rows == nullptr && pairs * up.k * 2 > kRoomInL2;
   params.shrink_lead[kUpPhase] = rereads ? 1 : kMaxPlanBlocks;
@@ -163,7 +163,7 @@ HeadStart head_start_of(const ExpertsParams& params) {
                                               .rows = packed.m_tiles,
                                               .row_bytes = m_tile_bytes}
                                   : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.k * (up.is_fp8() ? 1 : 2)};
-  // It holds up the plan's own loads, which pays only where the rest of the call is bound by memory.
+  // Prefetching delays the plan's own loads, so the amount is limited.
   const std::int64_t bytes = up.is_packed() ? 5 << 20 : 20 << 20;
   const std::int64_t share = bytes / set.rows / head.matrices / head.rows;
   head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);

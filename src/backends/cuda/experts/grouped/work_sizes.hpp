@@ -1,4 +1,4 @@
-// How a job is cut into steps and tickets. Results do not depend on any of it.
+// How a call is cut into work ids and stages. Results do not depend on any of it.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 
 namespace moiety::cuda {
 
-/// Cuts a block's shared memory into stages, once the tickets are sized.
+/// Cuts a block's shared memory into stages. It must follow `size_work`.
 void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stages, ExpertsParams& params);
 
-/// Sets the size of the tickets, their order and their use of L2. The routed experts expect `pairs`.
+/// Sets the size and the order of the work ids. The routed experts expect `pairs`.
 void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParams& params);
 
 /// What is worth fetching while a short plan is made.
