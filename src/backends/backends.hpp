@@ -14,5 +14,7 @@ const BuiltinBackend& reference_backend();
 
 /// The tile shapes that MOIETY_CUDA_TILE can force on a back end for this problem; none on the CPU.
 std::vector<std::string> cuda_tile_names(const std::string& backend, const Problem& problem);
+/// The paths that MOIETY_CUDA_PATH can force; none in a build without nvcc.
+std::vector<std::string> cuda_path_names();
 
 }  // namespace moiety

@@ -43,15 +43,31 @@ class GemvTest : public BackendTest {
   }
 };
 
-TEST_P(GemvTest, TakesFourKernelsInPlaceOfThreeUnlessATileIsForced) {
+TEST_P(GemvTest, TakesFourKernelsInPlaceOfThreeUnlessTheGroupedPathIsForced) {
   const LayerWeights weights = random_layer(tensors, kSceneSizes);
-  const auto kernels_with = [&](const char* tile) {
-    const ScopedVariable forced("MOIETY_CUDA_TILE", tile);
+  const auto kernels_with = [&](const char* variable, const char* value) {
+    const ScopedVariable forced(variable, value);
     const LayerRig rig(backend(), kSceneConfig, weights);
     const FixedBatch fixed(tensors, rig.layer, 1);
     return Graph(fixed.stream, [&] { fixed.forward(rig.layer, fixed.stream); }).nodes();
   };
-  EXPECT_EQ(kernels_with(""), kernels_with("16x128") + 1);
+  const auto usual = kernels_with("MOIETY_CUDA_PATH", "");
+  EXPECT_EQ(kernels_with("MOIETY_CUDA_PATH", "gemv"), usual);
+  EXPECT_EQ(kernels_with("MOIETY_CUDA_PATH", "grouped"), usual - 1);
+  EXPECT_EQ(kernels_with("MOIETY_CUDA_TILE", "16x128"), usual - 1);
+  EXPECT_TRUE(throws("MOIETY_CUDA_PATH: 'gemm' is not one of", [&] { kernels_with("MOIETY_CUDA_PATH", "gemm"); }));
+}
+
+TEST_P(GemvTest, TakesHighRanksTooWhenItIsForced) {
+  const LayerWeights weights = random_layer(tensors, kSceneSizes);
+  const auto kernels_with = [&](const char* path) {
+    const ScopedVariable forced("MOIETY_CUDA_PATH", path);
+    LayerRig rig(backend(), kSceneConfig, weights);
+    rig.layer.adapters().load(random_adapter(tensors, weights, 96));
+    const FixedBatch fixed(tensors, rig.layer, 1);
+    return Graph(fixed.stream, [&] { fixed.forward(rig.layer, fixed.stream); }).nodes();
+  };
+  EXPECT_EQ(kernels_with("gemv"), kernels_with("") + 1);
 }
 
 TEST_P(GemvTest, TakesTheGroupedPathWhileTheLoadedRanksAreHigh) {

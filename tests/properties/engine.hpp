@@ -1,4 +1,4 @@
-// What the properties are checked on: the cpu back end with each instruction set, and both CUDA kernels.
+// What the properties are checked on: the cpu back end with each instruction set, and each CUDA engine and path.
 #pragma once
 
 #include <string>
@@ -14,9 +14,11 @@ struct Engine {
   std::string backend;
   const cpu::Isa* isa = nullptr;
   std::string shared_kb;  // of a smaller GPU
+  std::string path;       // forced
 
   std::string name() const {
-    return isa == nullptr ? name_in_tests(backend) + (shared_kb.empty() ? "" : "_small") : backend + "_" + isa->name;
+    if (isa != nullptr) return backend + "_" + isa->name;
+    return name_in_tests(backend) + (shared_kb.empty() ? "" : "_small") + (path.empty() ? "" : "_" + path);
   }
   bool available() const { return isa == nullptr ? has_gpu() : isa->kernels != nullptr; }
 

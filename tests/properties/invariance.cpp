@@ -40,6 +40,10 @@ class Invariance {
     if (trial_.engine.isa != nullptr) {
       expect_same("on 3 threads", all, Subject(trial_.sample, trial_.engine.backend, 3).run(tokens_));
     }
+    if (!trial_.engine.path.empty() && trial_.engine.path != "grouped") {
+      const ScopedVariable grouped("MOIETY_CUDA_PATH", "grouped");
+      expect_same("on the grouped path", all, Subject(trial_.sample, trial_.engine.backend).run(tokens_));
+    }
     return report_ + (others_.empty() ? "" : text("  bits also differ{}\n", others_));
   }
 

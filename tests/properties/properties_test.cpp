@@ -7,6 +7,7 @@
 #include <memory>
 #include <ostream>
 
+#include "backends/backends.hpp"
 #include "properties/checks.hpp"
 
 namespace moiety::test {
@@ -31,6 +32,7 @@ std::vector<Case> all_cases() {
     for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
     if (!suits_gpu(scenario.codings) || scenario.sizes.dtype == DType::kF32) continue;
     for (const char* backend : {"cuda", "cuda-sm80"}) cases.push_back({{backend}, scenario});
+    for (const std::string& path : cuda_path_names()) cases.push_back({{.backend = "cuda", .path = path}, scenario});
     if (scenario.name == "most_bins") continue;  // a small GPU refuses that many
     cases.push_back({{.backend = "cuda-sm80", .shared_kb = "99"}, scenario});
   }
@@ -63,6 +65,7 @@ TEST_P(Properties, Hold) {
   if (!engine.available()) GTEST_SKIP() << "this machine cannot run " << engine.name();
   const IsaCap cap(engine);
   const ScopedVariable shared_kb("MOIETY_CUDA_SHARED_KB", engine.shared_kb);
+  const ScopedVariable path("MOIETY_CUDA_PATH", engine.path);
   std::string report;
   try {
     auto& [sample, reference] = prepared(scenario);

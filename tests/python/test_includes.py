@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib.util
 import re
+from pathlib import Path
 
 import pytest
 from helpers import ROOT
@@ -63,6 +64,45 @@ def test_includes_between_the_folders_of(part):
         for file in root.rglob("*pp")
         for name in re.findall(rf'^#include "{part}/(.*)"', file.read_text(), re.MULTILINE)
         if height(name) > height(str(file.relative_to(root)))
+    ]
+
+
+CUDA = ROOT / "src/backends/cuda"
+# From the top down. "experts/*" is each path's own folder.
+CUDA_FOLDERS = [
+    ".",
+    "experts/*",
+    "experts",
+    "route",
+    "dispatch",
+    "plan",
+    "combine",
+    "elementwise",
+    "lora",
+    "gemm",
+    "weights",
+    "params",
+    "runtime",
+    "arch",
+]
+
+
+def level_of(cuda_folder):
+    return CUDA_FOLDERS.index("experts/*" if cuda_folder.parent == Path("experts") else str(cuda_folder))
+
+
+def test_includes_within_the_cuda_back_end():
+    includes = [
+        (file.relative_to(CUDA), Path(name))
+        for file in CUDA.rglob("*")
+        if file.is_file()
+        for name in re.findall(r'^#include "backends/cuda/(.*)"', file.read_text(), re.MULTILINE)
+    ]
+    assert includes
+    assert not [
+        f"{file}: {name}"
+        for file, name in includes
+        if name.parent != file.parent and level_of(name.parent) <= level_of(file.parent)
     ]
 
 

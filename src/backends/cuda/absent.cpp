@@ -41,6 +41,8 @@ const BuiltinBackend& portable_cuda_backend() {
 
 std::vector<std::string> cuda_tile_names(const std::string& /*backend*/, const Problem& /*problem*/) { return {}; }
 
+std::vector<std::string> cuda_path_names() { return {}; }
+
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 
 void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }

@@ -1,13 +1,12 @@
 #include "backends/backends.hpp"
 #include "backends/cuda/elementwise/expand_ids.hpp"
-#include "backends/cuda/launcher.hpp"
-#include "backends/cuda/layout.hpp"
+#include "backends/cuda/experts/grouped/tile_choice.hpp"
 #include "backends/cuda/lora/lora.hpp"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/route/router.hpp"
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
-#include "backends/cuda/weights/packed_weights.hpp"
+#include "backends/cuda/weights/device_weights.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -81,6 +80,8 @@ std::vector<std::string> cuda_tile_names(const std::string& backend, const Probl
   }
   return names;
 }
+
+std::vector<std::string> cuda_path_names() { return cuda::path_names(); }
 
 const BuiltinBackend& portable_cuda_backend() {
   static const auto& backend = *new CudaBackend(true);

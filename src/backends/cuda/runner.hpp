@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "backends/cuda/params/gpu.hpp"
 #include "moiety/backend.hpp"
@@ -8,5 +10,8 @@
 namespace moiety::cuda {
 
 std::unique_ptr<Runner> make_runner(const Problem& problem, Engine engine);
+
+/// The values of MOIETY_CUDA_PATH.
+std::vector<std::string> path_names();
 
 }  // namespace moiety::cuda

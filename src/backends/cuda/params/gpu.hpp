@@ -1,5 +1,7 @@
 #pragma once
 
+#include "moiety/backend.hpp"
+
 namespace moiety::cuda {
 
 /// The instructions that the GEMMs run on.
@@ -14,5 +16,7 @@ struct Gpu {
   int sms;
   int shared_bytes;  // for each block
 };
+
+Gpu gpu_of(const Problem& problem, Engine engine);
 
 }  // namespace moiety::cuda

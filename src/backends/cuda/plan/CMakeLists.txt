@@ -1,1 +1,1 @@
-target_sources(moiety_cuda PRIVATE long_plan.cu short_plan.cu)
+target_sources(moiety_cuda PRIVATE long_plan.cu plan.cpp short_plan.cu)

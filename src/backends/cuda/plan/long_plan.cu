@@ -3,6 +3,7 @@
 // what the step before it wrote, with a __syncthreads between them.
 #include <algorithm>
 
+#include "backends/cuda/plan/launches.hpp"
 #include "backends/cuda/plan/pair_sources.cuh"
 #include "backends/cuda/plan/plan.hpp"
 #include "backends/cuda/runtime/launch.cuh"

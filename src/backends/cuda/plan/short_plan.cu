@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/plan/entries.cuh"
-#include "backends/cuda/plan/plan.hpp"
+#include "backends/cuda/plan/launches.hpp"
 #include "backends/cuda/runtime/carveout.cuh"
 #include "backends/cuda/runtime/launch.cuh"
 

@@ -1,4 +1,4 @@
-target_sources(moiety_cuda PRIVATE work_sizes.cpp)
+target_sources(moiety_cuda PRIVATE path.cpp work_sizes.cpp)
 if(TARGET moiety_hopper)
   target_sources(moiety_hopper PRIVATE finish.cu kernel.cu)
 endif()

@@ -82,8 +82,7 @@ bool phases_share_sms(const ExpertsParams& params) {
 
 }  // namespace
 
-std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, const GemvHandoff& handoff,
-                                    const Gpu& gpu) {
+std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, bool names_adapters, const Gpu& gpu) {
   constexpr int kLeftForNeighbours = 10 << 10;
   constexpr int kMaxShrinkingTeams = 4;
   constexpr int kPercentForUp = 53;  // over half, or else some SMs would get two of its blocks
@@ -91,11 +90,11 @@ std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, co
   const bool shares = phases_share_sms(params);
   const int percent = !shares ? 100 : phase == kUpPhase ? kPercentForUp : 100 - kPercentForUp;
   const int room = (gpu.shared_bytes + kReservedForBlock - kLeftForNeighbours) * percent / 100 - kReservedForBlock;
-  const bool adapts = params.slots.any() && routed.rank_chunks_per_row > 0;
+  const bool adapts = names_adapters && routed.rank_chunks_per_row > 0;
   // Plain weights wait only for memory. Quantised ones also need more warps, to dequantise or to scale.
   const int most_teams = routed.is_packed() ? kGemvMaxTeams : !routed.is_fp8() ? 1 : shares ? kGemvMaxTeams : 2;
   for (int most = most_teams; most > 0; --most) {
-    GemvLaunch launch{.phase = phase, .pairs = gemv_pairs(params), .handoff = handoff};
+    GemvLaunch launch{.phase = phase, .pairs = gemv_pairs(params)};
     launch.shrinking_teams = !adapts ? 0 : routed.paired ? 2 : 1;
     cut_gemms(params, most * gpu.sms, launch);
     launch.teams_per_block = ceil_div(launch.teams(params), gpu.sms);

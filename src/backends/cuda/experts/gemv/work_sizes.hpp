@@ -8,8 +8,8 @@
 
 namespace moiety::cuda {
 
-/// All the blocks run at once. It returns nothing if the input is too long for shared memory.
-std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, const GemvHandoff& handoff,
-                                    const Gpu& gpu);
+/// It needs the sizes and the weights in `params`, and leaves the handoff unset. All the blocks run at once. It returns
+/// nothing if the input is too long for shared memory.
+std::optional<GemvLaunch> size_gemv(const ExpertsParams& params, Phase phase, bool names_adapters, const Gpu& gpu);
 
 }  // namespace moiety::cuda

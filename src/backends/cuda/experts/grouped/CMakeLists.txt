@@ -1,4 +1,4 @@
-target_sources(moiety_cuda PRIVATE tile_choice.cpp work_sizes.cpp)
+target_sources(moiety_cuda PRIVATE launcher.cpp layout.cpp path.cpp tile_choice.cpp work_sizes.cpp)
 
 # One file for each dtype and entry of kTileShapes, so that they compile in parallel.
 function(moiety_add_grouped_kernels target architecture)

@@ -1,23 +1,12 @@
 #include "backends/cuda/experts/grouped/tile_choice.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
 
 #include "backends/cuda/runtime/api.hpp"
+#include "backends/cuda/runtime/variable.hpp"
 #include "core/text.hpp"
 
 namespace moiety::cuda {
-namespace {
-
-constexpr int kLeastSharedKb = kLeastSharedBytes >> 10;
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : "";
-}
-
-}  // namespace
 
 bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
   const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDequantized;
@@ -69,18 +58,6 @@ std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu) {
     known += text("{}{}", known.empty() ? "" : ", ", kTileShapes[index].name);
   }
   fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_TILE: '{}' is not one of {}", name, known);
-}
-
-int usable_shared_bytes(int available, Engine engine) {
-  const std::string_view value = variable("MOIETY_CUDA_SHARED_KB");
-  if (value.empty() || engine != Engine::kPortable) return available;
-  int kilobytes = 0;
-  const char* end = std::from_chars(value.begin(), value.end(), kilobytes).ptr;
-  if (end != value.end() || kilobytes < kLeastSharedKb || kilobytes > available >> 10) {
-    fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_SHARED_KB: expected {} to {}, got '{}'", kLeastSharedKb,
-         available >> 10, value);
-  }
-  return kilobytes << 10;
 }
 
 }  // namespace moiety::cuda

@@ -23,7 +23,5 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
 
 /// The entry that the variable MOIETY_CUDA_TILE names, for tests and measurements.
 std::optional<int> forced_tile_shape(const Problem& problem, const Gpu& gpu);
-/// The variable MOIETY_CUDA_SHARED_KB lets the portable kernel be tested as a smaller GPU would run it.
-int usable_shared_bytes(int available, Engine engine);
 
 }  // namespace moiety::cuda

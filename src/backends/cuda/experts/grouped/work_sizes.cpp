@@ -150,24 +150,4 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
   params.shrink_lead[kDownPhase] = kMaxPlanBlocks;
 }
 
-HeadStart head_start_of(const ExpertsParams& params) {
-  const ExpertSet& set = params.sets[kRouted];
-  const GemmParams& up = set.gemms[kUpPhase];
-  if (up.k == 0) return {};
-  const PackedTiles& packed = up.packed;
-  const int m_tile_bytes = packed.k_tiles * packed.bytes;
-  HeadStart head = up.is_packed() ? HeadStart{.weights = {{reinterpret_cast<const char*>(packed.data)},
-                                                          std::int64_t{packed.m_tiles} * m_tile_bytes,
-                                                          m_tile_bytes},
-                                              .matrices = 1,
-                                              .rows = packed.m_tiles,
-                                              .row_bytes = m_tile_bytes}
-                                  : HeadStart{up.weights, up.paired ? 2 : 1, up.features, up.k * (up.is_fp8() ? 1 : 2)};
-  // Prefetching delays the plan's own loads, so the amount is limited.
-  const std::int64_t bytes = up.is_packed() ? 5 << 20 : 20 << 20;
-  const std::int64_t share = bytes / set.rows / head.matrices / head.rows;
-  head.row_bytes = static_cast<int>(std::min<std::int64_t>(share, head.row_bytes) / 256 * 256);
-  return head;
-}
-
 }  // namespace moiety::cuda

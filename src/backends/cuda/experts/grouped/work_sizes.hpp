@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "backends/cuda/experts/grouped/tile_shapes.hpp"
-#include "backends/cuda/plan/plan.hpp"
 
 namespace moiety::cuda {
 
@@ -13,8 +12,5 @@ void size_stages(const TileShape& shape, int shared_bytes, int bytes_before_stag
 
 /// Sets the size and the order of the work ids. The routed experts expect `pairs`.
 void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParams& params);
-
-/// What is worth fetching while a short plan is made.
-HeadStart head_start_of(const ExpertsParams& params);
 
 }  // namespace moiety::cuda
