@@ -17,6 +17,7 @@ add_library(moiety_internal INTERFACE)
 target_include_directories(moiety_internal INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(moiety_internal SYSTEM INTERFACE $<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(moiety_internal INTERFACE nlohmann_json::nlohmann_json)
 target_compile_options(moiety_internal INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-semantic-interposition>"
   # A multiply and an add are fused only where the code says so, which keeps a token's bits the same in every loop.

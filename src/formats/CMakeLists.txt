@@ -12,6 +12,6 @@ moiety_add_part(formats
   peft/patterns.cpp peft/stored_adapter.cpp peft/writer.cpp
 
   inspect/adapter_report.cpp inspect/inspect.cpp inspect/model_report.cpp inspect/report_text.cpp)
-target_link_libraries(moiety_formats PRIVATE nlohmann_json::nlohmann_json pcre2)
+target_link_libraries(moiety_formats PRIVATE pcre2)
 # Every quantised weight passes through these loops, so they are optimised in debug builds too.
 set_source_files_properties(model/quantized/rounding.cpp model/quantized/unpack.cpp PROPERTIES COMPILE_OPTIONS -O3)

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdlib>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "formats/io/safetensors.hpp"
@@ -36,7 +37,21 @@ std::string safetensors_bytes(const std::string& header, const std::string& data
   return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + header + data;
 }
 
-Json json(const std::string& source) { return formats::parse_json(source, "test.json"); }
+std::shared_ptr<const Json> json(const std::string& source) {
+  return std::make_shared<const Json>(formats::parse_json(source, "test.json"));
+}
+
+Members texts_of(const Json& object) {
+  Members members;
+  for (const auto& [key, value] : formats::members_of(object)) members[std::string(key)] = formats::json_text(value);
+  return members;
+}
+
+std::string object_text(const Members& members) {
+  std::string joined;
+  for (const auto& [key, value] : members) joined += text("{}\"{}\": {}", joined.empty() ? "" : ",\n", key, value);
+  return "{" + joined + "}";
+}
 
 Scratch::Scratch(const fs::path& source) {
   std::string name = fs::temp_directory_path() / "moiety modèle à XXXXXX";
@@ -57,19 +72,18 @@ Draft::Draft(const fs::path& source) {
   const std::string prefix = fs::exists(source / "config.json") ? "" : "adapter_";
   config_name_ = prefix + "config.json";
   tensors_name_ = prefix + "model.safetensors";
-  config_ = *formats::read_json(source / config_name_).as<Json::Object>();
+  config_ = texts_of(*json(read_bytes(source / config_name_)));
   const formats::SafetensorsFile file(source / tensors_name_);
   for (const auto& [name, stored] : file.tensors()) tensors[name] = memory_.clone(stored.read(), stored.view().dtype);
 }
 
 Draft& Draft::set(const std::string& members) {
-  const Json parsed = json("{" + members + "}");
-  for (const auto& member : *parsed.as<Json::Object>()) erase(member.first).config_.push_back(member);
+  for (const auto& [key, value] : texts_of(*json("{" + members + "}"))) config_[key] = value;
   return *this;
 }
 
 Draft& Draft::erase(const std::string& key) {
-  std::erase_if(config_, [&](const auto& member) { return member.first == key; });
+  config_.erase(key);
   return *this;
 }
 
@@ -97,7 +111,7 @@ Draft& Draft::rename(const std::string& part, const std::string& replacement) {
 }
 
 const fs::path& Draft::save() {
-  write_bytes(folder_ / config_name_, Json(config_).dump(2));
+  write_bytes(folder_ / config_name_, object_text(config_));
   std::vector<formats::NamedTensor> named;
   for (const auto& [name, tensor] : tensors) named.push_back({name, tensor});
   formats::write_safetensors(folder_ / tensors_name_, named);

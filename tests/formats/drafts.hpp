@@ -35,7 +35,12 @@ std::string read_bytes(const fs::path& file);
 void write_bytes(const fs::path& file, std::string_view bytes);
 /// A header's length, the header, and the data.
 std::string safetensors_bytes(const std::string& header, const std::string& data = "");
-Json json(const std::string& source);
+std::shared_ptr<const Json> json(const std::string& source);
+
+/// The members of a JSON object: from each key to the text of its value.
+using Members = std::map<std::string, std::string>;
+Members texts_of(const Json& object);
+std::string object_text(const Members& members);
 
 /// A folder that is removed afterwards. Its name has spaces and accents, so every test shows that those work.
 class Scratch {
@@ -74,7 +79,7 @@ class Draft {
  private:
   std::string config_name_;
   std::string tensors_name_;
-  Json::Object config_;
+  Members config_;
   Tensors memory_;
   Scratch folder_;
 };

@@ -4,6 +4,8 @@
 
 #include <cmath>
 #include <csignal>
+#include <ctime>
+#include <nlohmann/json.hpp>
 
 #include "formats/drafts.hpp"
 #include "formats/io/limits.hpp"
@@ -12,7 +14,10 @@
 namespace moiety::test {
 namespace {
 
+using formats::integer_of;
+using formats::member;
 using formats::NamedTensor;
+using formats::number_of;
 using formats::SafetensorsFile;
 using formats::write_safetensors;
 
@@ -20,24 +25,24 @@ const std::string kLfsPointer = "version https://git-lfs.github.com/spec/v1\noid
 const std::string kIndex = "model.safetensors.index.json";
 
 TEST(JsonTest, ReadsWhatPythonAndEditorsWrite) {
-  const Json value = json(
+  const auto value = json(
       "\xEF\xBB\xBF{\r\n\"a\": [null, NaN, null, Infinity, -Infinity, -1],\r\n\"b\": \"NaN \\\" null Infinity\\\\\", "
       "\"c\": NaN, \"d\": 16.0, \"e\": {\"__float__\": \"Infinity\"}, \"f\": 1, \"f\": 2}\r\n");
-  const Json::Array& items = *value["a"].as<Json::Array>();
-  EXPECT_TRUE(items[0].is_null() && items[2].is_null());
-  EXPECT_TRUE(std::isnan(items[1].number().value()) && std::isnan(value["c"].number().value()));
-  EXPECT_EQ(items[3].number(), INFINITY);
-  EXPECT_EQ(items[4].number(), -INFINITY);
-  EXPECT_EQ(items[5].integer(), -1);
-  EXPECT_EQ(*value["b"].as<std::string>(), "NaN \" null Infinity\\");
-  EXPECT_EQ(value["d"].integer(), 16);
-  EXPECT_EQ(value["e"].number(), INFINITY);
-  EXPECT_EQ(value["f"].integer(), 2);
+  const std::vector<const Json*> items = formats::items_of(member(*value, "a"));
+  EXPECT_TRUE(formats::is_null(*items[0]) && formats::is_null(*items[2]));
+  EXPECT_TRUE(std::isnan(number_of(*items[1]).value()) && std::isnan(number_of(member(*value, "c")).value()));
+  EXPECT_EQ(number_of(*items[3]), INFINITY);
+  EXPECT_EQ(number_of(*items[4]), -INFINITY);
+  EXPECT_EQ(integer_of(*items[5]), -1);
+  EXPECT_EQ(*formats::string_of(member(*value, "b")), "NaN \" null Infinity\\");
+  EXPECT_EQ(integer_of(member(*value, "d")), 16);
+  EXPECT_EQ(number_of(member(*value, "e")), INFINITY);
+  EXPECT_EQ(integer_of(member(*value, "f")), 2);
 }
 
 TEST(JsonTest, OnlyWholeNumbersInRangeAreIntegers) {
   for (const std::string number : {"16.5", "NaN", "Infinity", "1e300", "18446744073709551615", "\"16\"", "true"}) {
-    EXPECT_FALSE(json("{\"n\": " + number + "}")["n"].integer()) << number;
+    EXPECT_FALSE(integer_of(member(*json("{\"n\": " + number + "}"), "n"))) << number;
   }
 }
 
@@ -45,7 +50,22 @@ TEST(JsonTest, ErrorsNameTheFileAndTheCause) {
   EXPECT_TRUE(refused({"test.json", "truncated"}, [] { json("{\"a\": [1, 2"); }));
   EXPECT_TRUE(refused({"test.json", "invalid JSON", "line 2"}, [] { json("{\n\"a\": 1,}"); }));
   EXPECT_TRUE(refused({"test.json", "not an object"}, [] { json("[1]"); }));
-  EXPECT_TRUE(refused({"test.json", "UTF-16"}, [] { json("\xFF\xFE{"); }));
+  EXPECT_TRUE(refused({"test.json", "not UTF-8"}, [] { json({"\xFF\xFE{\0}\0", 6}); })) << "UTF-16";
+  EXPECT_TRUE(refused({"test.json", "not UTF-8"}, [] { json({"{\0}\0", 4}); })) << "UTF-16 without its mark";
+}
+
+// Searching the object for each new key would take minutes.
+TEST(JsonTest, AnObjectOfManyKeysIsReadInOrderAndInLinearTime) {
+  constexpr int kKeys = 300'000;
+  std::string source = "{";
+  for (int key = kKeys; key > 0; --key) source += text("\"{}\": 0{}", key, key > 1 ? "," : "}");
+  const std::clock_t start = std::clock();
+  const auto value = json(source);
+  EXPECT_LT(std::clock() - start, 20 * CLOCKS_PER_SEC);
+  const auto members = formats::members_of(*value);
+  ASSERT_EQ(members.size(), kKeys);
+  EXPECT_EQ(members.front().first, "300000");
+  EXPECT_EQ(members.back().first, "1");
 }
 
 TEST(JsonTest, NestingIsLimited) {
@@ -237,16 +257,17 @@ TEST(FolderTest, WhatIsMissingIsNamed) {
 class IndexTest : public testing::Test {
  protected:
   void point(const std::string& tensor, const Json& shard) {
-    Json::Object entries = *formats::read_json(source / kIndex)["weight_map"].as<Json::Object>();
-    std::erase_if(entries, [&](const auto& entry) { return entry.first == tensor; });
-    if (!shard.is_null()) entries.emplace_back(tensor, shard);
-    write_bytes(folder / kIndex, Json(Json::Object{{"weight_map", entries}}).dump());
+    Members entries = texts_of(member(*index, "weight_map"));
+    entries[tensor] = shard.dump();
+    if (shard.is_null()) entries.erase(tensor);
+    write_bytes(folder / kIndex, object_text({{"weight_map", object_text(entries)}}));
   }
 
   const fs::path source = model_of("qwen3_next_sharded");
   const Scratch folder{source};
+  const std::shared_ptr<const Json> index = json(read_bytes(source / kIndex));
   const std::string router = kBlock + "gate.weight";
-  const std::string router_shard = *formats::read_json(source / kIndex)["weight_map"][router].as<std::string>();
+  const std::string router_shard = *formats::string_of(member(member(*index, "weight_map"), router));
   const std::function<void()> load = [&] { load_model(folder.path()); };
 };
 

@@ -25,21 +25,12 @@ ModelSpec spec_of(const std::string& family, const std::string& members = "") {
 // In f32 nothing hides in the rounding: not the kind of GELU, nor a scale that is a little off.
 TEST(CasesTest, EveryFamilyAgreesWithTransformersInF32) {
   std::set<std::string_view> seen;
-  for (const fs::directory_entry& entry : fs::directory_iterator(kCases)) {
-    if (!fs::exists(entry.path() / "case.json")) continue;
-    const Json about = formats::read_json(entry.path() / "case.json");
+  for (const std::string& name : case_names()) {
+    const Case given(name);
     LoadOptions options;
-    options.backend = "reference";
     options.dtype = DType::kF32;
-    LayerRig rig(Layer::load(entry.path() / "model", static_cast<int>(*about["layer"].integer()), options));
-    for (const Json& name : *about["adapters"].as<Json::Array>()) {
-      rig.layer.load_adapter(entry.path() / "adapters" / *name.as<std::string>());
-    }
-    const formats::SafetensorsFile expected(entry.path() / "expected.safetensors");
-    const Tensor input = expected.at("hidden_states").read();
-    const Tensor ids = expected.at("adapter_ids").read();
-    EXPECT_LT(token_error(rig.run({.input = input, .adapters = {ids}}), expected.at("output").read()), 1e-5) << entry;
-    seen.insert(formats::read_model_spec(entry.path() / "model").family->name);
+    EXPECT_LT(token_error(given.load("reference", options).run(given.batch()), given.output), 1e-5) << name;
+    seen.insert(formats::read_model_spec(given.folder / "model").family->name);
   }
   for (const formats::Family& family : formats::families()) EXPECT_TRUE(seen.contains(family.name)) << family.name;
 }

@@ -228,10 +228,10 @@ TEST_F(SecondFileTest, ABackupOrAnOptimisersStateIsNone) {
 TEST_F(SecondFileTest, AShardedAdaptersIndexMustListEveryTensor) {
   const Scratch folder(source);
   fs::rename(folder / "adapter_model.safetensors", folder / "one.safetensors");
-  Json::Object entries;
-  for (const auto& [name, tensor] : whole.tensors) entries.emplace_back(name, "one.safetensors");
+  Members entries;
+  for (const auto& [name, tensor] : whole.tensors) entries[name] = R"("one.safetensors")";
   const auto load = [&] {
-    write_bytes(folder / "adapter_model.safetensors.index.json", Json(Json::Object{{"weight_map", entries}}).dump());
+    write_bytes(folder / "adapter_model.safetensors.index.json", object_text({{"weight_map", object_text(entries)}}));
     return load_factors(folder.path());
   };
   EXPECT_TRUE(same_updates(load(), load_factors(source)));

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
+#include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "core/threads.hpp"
@@ -40,7 +41,7 @@ void write_file(std::string_view name, std::string_view bytes) {
 
 void write_tensors(std::string_view name, std::string_view listing) {
   constexpr std::int64_t kMostBytes = 1 << 18;
-  Json::Object entries;
+  Json::object_t entries;
   std::int64_t end = 0;
   std::istringstream lines{std::string(listing)};
   for (std::string line; std::getline(lines, line);) {
@@ -49,14 +50,13 @@ void write_tensors(std::string_view name, std::string_view listing) {
     std::string dtype;
     words >> tensor >> dtype;
     std::int64_t bytes = dtype.ends_with("32") ? 4 : dtype.ends_with("16") ? 2 : 1;
-    Json::Array shape;
+    std::vector<int> shape;
     for (std::uint16_t size = 0; words >> size; bytes = std::min(bytes * size, kMostBytes)) shape.emplace_back(size);
     if (dtype.empty() || end + bytes >= kMostBytes) continue;
-    entries.emplace_back(
-        tensor, Json::Object{{"dtype", dtype}, {"shape", shape}, {"data_offsets", Json::Array{end, end + bytes}}});
+    entries.emplace_back(tensor, Json{{"dtype", dtype}, {"shape", shape}, {"data_offsets", {end, end + bytes}}});
     end += bytes;
   }
-  const std::string header = Json(std::move(entries)).dump();
+  const std::string header = formats::json_text(std::move(entries));
   const std::uint64_t length = header.size();
   const char filler = listing.ends_with('!') ? '\xFF' : '\x3C';  // NaN, or a small number in every float type
   write_file(name,

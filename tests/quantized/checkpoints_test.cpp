@@ -40,13 +40,14 @@ TEST_F(QuantizedCheckpoint, ALayerTakesLittleMoreThanItsBytesOnDisk) {
   int count = 0;
   for (const fs::directory_entry& entry : fs::directory_iterator(kCases)) {
     if (!entry.is_directory() || !entry.path().filename().string().starts_with("quant_")) continue;
-    const Json report = json(inspect(entry.path() / "model").json);
+    const double layer_bytes =
+        *formats::number_of(formats::member(*json(inspect(entry.path() / "model").json), "layer_bytes"));
     for (const std::string backend : {"reference", "cpu"}) {  // the GPU pads shapes as small as these
       LoadOptions options;
       options.backend = backend;
       options.max_adapters = 0;
       const Layer layer = Layer::load(entry.path() / "model", 0, options);
-      EXPECT_LE(layer.bytes(), 1.1 * *report["layer_bytes"].number()) << entry.path() << " on " << backend;
+      EXPECT_LE(layer.bytes(), 1.1 * layer_bytes) << entry.path() << " on " << backend;
       ++count;
     }
   }
@@ -138,7 +139,7 @@ TEST_F(QuantizedCheckpoint, WhatSaysNothingIsDropped) {
 
 TEST_F(QuantizedCheckpoint, InspectNamesTheFormat) {
   EXPECT_TRUE(holds(inspect(model_of(kSymmetric)).text, {"gptq", "int4 in groups of 32, with f16 scales"}));
-  EXPECT_TRUE(holds(json(inspect(model_of("quant_fp8_block")).json).dump(),
+  EXPECT_TRUE(holds(formats::json_text(*json(inspect(model_of("quant_fp8_block")).json)),
                     {R"("format":"fp8","weights":"fp8 in blocks of 128 x 128, with f32 scales")", R"("refused":[])"}));
 }
 

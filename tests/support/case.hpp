@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/json.hpp"
 #include "formats/io/safetensors.hpp"
+#include "formats/io/settings.hpp"
 #include "support/rig.hpp"
 
 namespace moiety::test {
@@ -34,16 +34,17 @@ struct Case {
   LayerRig load(const std::string& backend, LoadOptions options = {}) const {
     options.backend = backend;
     LayerRig rig(Layer::load(folder / "model", layer, options));
-    for (const formats::Json& name : *description["adapters"].as<formats::Json::Array>()) {
-      rig.layer.load_adapter(folder / "adapters" / *name.as<std::string>());
+    for (const std::string& name : description.strings("adapters")) {
+      rig.layer.load_adapter(folder / "adapters" / name);
     }
     return rig;
   }
   LayerBatch batch() const { return {.input = input, .adapters = {.ids = adapter_ids}}; }
 
   std::filesystem::path folder;
-  formats::Json description = formats::read_json(folder / "case.json");
-  int layer = static_cast<int>(description["layer"].integer().value_or(-1));
+  std::shared_ptr<const formats::Json> root = formats::read_json(formats::File(folder / "case.json"));
+  formats::Settings description{*root, folder};
+  int layer = static_cast<int>(description.integer("layer", 0, 4096));
   formats::SafetensorsFile file{folder / "expected.safetensors"};
   Tensor input = file.at("hidden_states").read();
   Tensor adapter_ids = file.at("adapter_ids").read();

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "formats/inspect/report.hpp"
@@ -7,11 +8,6 @@
 
 namespace moiety::formats {
 namespace {
-
-template <class Range>
-Json::Array array_of(const Range& range) {
-  return Json::Array(range.begin(), range.end());
-}
 
 std::size_t bytes_of(const StoredAdapter::Tensors& tensors) {
   std::size_t bytes = 0;
@@ -45,26 +41,25 @@ class AdapterSurvey {
     for (const auto& block : stored.blocks()) attempt(block.first, [&] { add_layer(block.first); });
   }
 
-  Json::Array applied() const {
-    Json::Array groups;
+  Json::array_t applied() const {
+    Json::array_t groups;
     for (const Group& group : groups_) {
-      groups.emplace_back(Json::Object{{"layers", group.layers}, {"targets", group.targets}});
+      groups.emplace_back(Json{{"layers", group.layers}, {"targets", group.targets}});
     }
     return groups;
   }
-  const Json::Array& refused() const { return refused_; }
+  const Json::array_t& refused() const { return refused_; }
   const Notes& notes() const { return notes_; }
 
  private:
   // Layers that are adapted alike.
   struct Group {
-    std::string key;
     Json targets;
-    Json::Array layers;
+    std::vector<int> layers;
   };
 
   struct Summary {
-    Json::Object packing;
+    Json packing = Json::object();
     std::int64_t experts = 0;
     std::set<std::int64_t> ranks;
     std::set<double> scales;
@@ -77,7 +72,7 @@ class AdapterSurvey {
       step();
       return true;
     } catch (const Error& error) {
-      refused_.emplace_back(Json::Object{{"layer", layer}, {"reason", error.what()}});
+      refused_.emplace_back(Json{{"layer", layer}, {"reason", error.what()}});
       return false;
     }
   }
@@ -86,13 +81,12 @@ class AdapterSurvey {
     const std::vector<Update> updates = stored_.updates(layer, notes_);
     check_values(stored_.blocks().at(layer), DType::kF32);
     const Json targets = summarise(updates);
-    const std::string key = targets.dump();
-    auto group = std::ranges::find(groups_, key, &Group::key);
-    if (group == groups_.end()) group = groups_.insert(group, {key, targets});
-    group->layers.emplace_back(layer);
+    auto group = std::ranges::find(groups_, targets, &Group::targets);
+    if (group == groups_.end()) group = groups_.insert(group, {targets});
+    group->layers.push_back(layer);
   }
 
-  Json::Object packing_of(const Update& update, std::span<const Update> updates) {
+  Json packing_of(const Update& update, std::span<const Update> updates) {
     const std::optional<bool> grouped = is_grouped(update, stored_.config(), model_);
     Json orientation;
     if (model_ != nullptr) {
@@ -106,7 +100,7 @@ class AdapterSurvey {
                                    : "rank_major"}};
   }
 
-  Json::Array summarise(std::span<const Update> updates) {
+  Json::array_t summarise(std::span<const Update> updates) {
     std::map<std::pair<Module, std::string_view>, Summary> summaries;
     for (const Update& update : updates) {
       Summary& summary = summaries[{{update.module.target, update.module.with_up}, layout_of(update)}];
@@ -116,12 +110,11 @@ class AdapterSurvey {
       summary.dtypes.insert({name_of(update.a->view().dtype), name_of(update.b->view().dtype)});
       if (update.fused) summary.packing = packing_of(update, updates);
     }
-    Json::Array targets;
+    Json::array_t targets;
     for (const auto& [key, summary] : summaries) {
-      Json::Object target{{"target", describe(key.first)},      {"layout", key.second},
-                          {"experts", summary.experts},         {"ranks", array_of(summary.ranks)},
-                          {"scales", array_of(summary.scales)}, {"dtypes", array_of(summary.dtypes)}};
-      target.insert(target.end(), summary.packing.begin(), summary.packing.end());
+      Json target{{"target", describe(key.first)}, {"layout", key.second},     {"experts", summary.experts},
+                  {"ranks", summary.ranks},        {"scales", summary.scales}, {"dtypes", summary.dtypes}};
+      target.update(summary.packing);
       targets.emplace_back(std::move(target));
     }
     return targets;
@@ -130,26 +123,26 @@ class AdapterSurvey {
   StoredAdapter& stored_;
   const ModelSpec* model_;
   std::vector<Group> groups_;
-  Json::Array refused_;
+  Json::array_t refused_;
   Notes notes_;
 };
 
-Json::Array outside_report(const StoredAdapter::Tensors& tensors) {
+Json::array_t outside_report(const StoredAdapter::Tensors& tensors) {
   std::map<std::string, StoredAdapter::Tensors> modules;
   for (const StoredTensor* tensor : tensors) {
     const std::string_view name = peft_name(tensor->name);
     modules[without_numbers(name.substr(0, name.find(".lora_")))].push_back(tensor);
   }
-  Json::Array report;
+  Json::array_t report;
   for (const auto& [module, own] : modules) {
-    report.emplace_back(Json::Object{{"module", module}, {"tensors", own.size()}, {"bytes", bytes_of(own)}});
+    report.emplace_back(Json{{"module", module}, {"tensors", own.size()}, {"bytes", bytes_of(own)}});
   }
   return report;
 }
 
 }  // namespace
 
-Json adapter_report(const std::filesystem::path& folder, const InspectOptions& options) {
+Report adapter_report(const std::filesystem::path& folder, const InspectOptions& options) {
   std::optional<ModelSpec> model;
   if (!options.model.empty()) model = read_model_spec(options.model);
   StoredAdapter stored(folder, model, options.layout);
@@ -157,11 +150,11 @@ Json adapter_report(const std::filesystem::path& folder, const InspectOptions& o
   stored.folder().check_unchanged();
   const Settings& settings = stored.config().settings();
   const auto string_at = [&](std::string_view key) {
-    return settings[key].as<std::string>() != nullptr && settings[key].is_set() ? settings[key] : Json();
+    return settings[key].is_string() && is_set(settings[key]) ? settings[key] : Json();
   };
   std::size_t moe_bytes = 0;
   for (const auto& [layer, tensors] : stored.blocks()) moe_bytes += bytes_of(tensors);
-  return Json::Object{
+  return printed({
       {"kind", "adapter"},
       {"folder", folder.string()},
       {"model", model ? Json(options.model.string()) : Json()},
@@ -171,9 +164,9 @@ Json adapter_report(const std::filesystem::path& folder, const InspectOptions& o
       {"moe_bytes", moe_bytes},
       {"applied", survey.applied()},
       {"refused", survey.refused()},
-      {"notes", array_of(survey.notes())},
+      {"notes", survey.notes()},
       {"outside", outside_report(stored.outside())},
-  };
+  });
 }
 
 }  // namespace moiety::formats

@@ -15,8 +15,7 @@ Report inspect(const std::filesystem::path& folder, const InspectOptions& option
   if (!is_adapter && !files.has("config.json")) {
     bad_file(folder, "has neither config.json nor adapter_config.json, so it is no model and no adapter");
   }
-  const Json report = is_adapter || !options.model.empty() ? adapter_report(folder, options) : model_report(files);
-  return {report.dump(2) + "\n", report_text(report)};
+  return is_adapter || !options.model.empty() ? adapter_report(folder, options) : model_report(files);
 }
 
 std::vector<std::string> files_for_layer(const std::filesystem::path& folder, int index) {

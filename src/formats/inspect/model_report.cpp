@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <set>
 
 #include "formats/inspect/report.hpp"
@@ -9,12 +10,12 @@ namespace {
 
 Json routing_report(const LayerConfig& config) {
   constexpr std::string_view kScorings[] = {"softmax", "topk_softmax", "sigmoid", "plain", "sparse_mixer"};
-  return Json::Object{{"scoring", kScorings[static_cast<int>(config.router.scoring)]},
-                      {"renormalize", config.router.renormalize},
-                      {"groups", config.router.groups},
-                      {"top_groups", config.router.top_groups},
-                      {"scaling_factor", static_cast<double>(config.experts.routed_scaling_factor)},
-                      {"weight_on_input", config.experts.weight_on_input}};
+  return {{"scoring", kScorings[static_cast<int>(config.router.scoring)]},
+          {"renormalize", config.router.renormalize},
+          {"groups", config.router.groups},
+          {"top_groups", config.router.top_groups},
+          {"scaling_factor", static_cast<double>(config.experts.routed_scaling_factor)},
+          {"weight_on_input", config.experts.weight_on_input}};
 }
 
 std::string_view activation_name(const Activation& activation) {
@@ -29,8 +30,8 @@ struct Survey {
   std::size_t moe_bytes = 0;
   std::size_t layer_bytes = 0;
   Json weights;
-  Json::Array loadable_layers;
-  Json::Array refused;
+  std::vector<int> loadable_layers;
+  Json::array_t refused;
 };
 
 Survey survey(Folder& folder, const ModelSpec& model) {
@@ -57,9 +58,9 @@ Survey survey(Folder& folder, const ModelSpec& model) {
     if (!whole) continue;
     try {
       found.weights = find_layer(tensors, names[layer], layer_spec(model, layer))[Target::kDown].format();
-      found.loadable_layers.emplace_back(layer);
+      found.loadable_layers.push_back(layer);
     } catch (const Error& error) {
-      found.refused.emplace_back(Json::Object{{"layer", layer}, {"reason", error.what()}});
+      found.refused.emplace_back(Json{{"layer", layer}, {"reason", error.what()}});
     }
   }
   return found;
@@ -67,15 +68,15 @@ Survey survey(Folder& folder, const ModelSpec& model) {
 
 }  // namespace
 
-Json model_report(Folder& folder) {
+Report model_report(Folder& folder) {
   const ModelSpec model = read_model_spec(folder);
   const Survey found = survey(folder, model);
-  return Json::Object{
+  return printed({
       {"kind", "model"},
       {"folder", folder.path().string()},
       {"family", model.family->name},
       {"layers", model.layers},
-      {"moe_layers", Json::Array(model.moe_layers.begin(), model.moe_layers.end())},
+      {"moe_layers", model.moe_layers},
       {"hidden_size", model.hidden},
       {"experts", model.experts},
       {"top_k", model.config.experts.top_k},
@@ -85,15 +86,15 @@ Json model_report(Folder& folder) {
       {"gated", model.family->gated},
       {"activation", activation_name(model.config.experts.activation)},
       {"routing", routing_report(model.config)},
-      {"format", model.quantization.method.empty() ? found.weights : model.quantization.method},
+      {"format", model.quantization.method.empty() ? found.weights : Json(model.quantization.method)},
       {"weights", found.weights},
       {"bytes", found.bytes},
       {"moe_bytes", found.moe_bytes},
       {"layer_bytes", found.layer_bytes},
       {"loadable_layers", found.loadable_layers},
-      {"missing_files", Json::Array(found.missing_files.begin(), found.missing_files.end())},
+      {"missing_files", found.missing_files},
       {"refused", found.refused},
-  };
+  });
 }
 
 }  // namespace moiety::formats

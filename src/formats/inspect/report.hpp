@@ -10,9 +10,10 @@
 
 namespace moiety::formats {
 
-Json model_report(Folder& folder);
-Json adapter_report(const std::filesystem::path& folder, const InspectOptions& options);
+Report model_report(Folder& folder);
+Report adapter_report(const std::filesystem::path& folder, const InspectOptions& options);
 
-std::string report_text(const Json& report);
+/// Both forms of a report: its JSON, printed, and the text that is drawn from it.
+Report printed(const Json& report);
 
 }  // namespace moiety::formats

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "core/text.hpp"
 #include "formats/inspect/report.hpp"
@@ -9,27 +10,23 @@ namespace {
 
 using Lines = std::vector<std::string>;
 
-const Json::Array& items(const Json& array) { return *array.as<Json::Array>(); }
-
 std::string word(const Json& value) {
-  if (const auto* string = value.as<std::string>()) return printable(*string);
-  if (const auto* real = value.as<double>()) return text("{:g}", *real);
-  return value.is_null() ? "unknown" : value.dump();
+  if (const auto* string = string_of(value)) return printable(*string);
+  if (value.is_number_float()) return text("{:g}", value.get<double>());
+  return value.is_null() ? "unknown" : json_text(value);
 }
 
 // "4", or "1 to 5"
 std::string span_text(const Json& sorted) {
-  return word(items(sorted).front()) + (items(sorted).size() > 1 ? " to " + word(items(sorted).back()) : "");
+  return word(sorted.front()) + (sorted.size() > 1 ? " to " + word(sorted.back()) : "");
 }
 
 std::string layers_text(const Json& layers) {
-  std::vector<int> numbers;
-  for (const Json& layer : items(layers)) numbers.push_back(static_cast<int>(*layer.integer()));
-  return numbers.empty() ? "none" : ranges_text(numbers);
+  return layers.empty() ? "none" : ranges_text(layers.get<std::vector<int>>());
 }
 
 std::string bytes_text(const Json& count) {
-  double value = *count.number();
+  double value = count.get<double>();
   if (value < 1000) return text("{} B", value);
   const char* unit = " kMGTPE";
   for (; value >= 999.95; value /= 1000) ++unit;
@@ -38,7 +35,7 @@ std::string bytes_text(const Json& count) {
 
 Lines words(const Json& array) {
   Lines lines;
-  for (const Json& item : items(array)) lines.push_back(word(item));
+  for (const Json& item : array) lines.push_back(word(item));
   return lines;
 }
 
@@ -53,7 +50,7 @@ Lines first_few(Lines lines) {
 
 Lines refusals(const Json& report) {
   Lines lines;
-  for (const Json& refusal : items(report["refused"])) {
+  for (const Json& refusal : report["refused"]) {
     lines.push_back((refusal["layer"].is_null() ? "every layer" : "layer " + word(refusal["layer"])) + ": " +
                     word(refusal["reason"]));
   }
@@ -67,28 +64,28 @@ std::string row(std::string_view label, const Lines& lines) {
 }
 
 std::string row_if_set(std::string_view label, const Json& value) {
-  return value.is_set() ? row(label, {word(value)}) : "";
+  return is_set(value) ? row(label, {word(value)}) : "";
 }
 
 std::string routing_text(const Json& routing) {
   std::string result = word(routing["scoring"]);
-  if (routing["groups"].integer() > 1) {
+  if (integer_of(routing["groups"]) > 1) {
     result += text(", within {} of {} groups", word(routing["top_groups"]), word(routing["groups"]));
   }
-  if (routing["renormalize"].is_set()) result += ", renormalised";
-  if (routing["scaling_factor"].number() != 1) result += ", scaled by " + word(routing["scaling_factor"]);
-  return result + (routing["weight_on_input"].is_set() ? ", applied to the input" : "");
+  if (is_set(routing["renormalize"])) result += ", renormalised";
+  if (number_of(routing["scaling_factor"]) != 1) result += ", scaled by " + word(routing["scaling_factor"]);
+  return result + (is_set(routing["weight_on_input"]) ? ", applied to the input" : "");
 }
 
 std::string model_text(const Json& report) {
-  const auto at = [&](std::string_view key) { return word(report[key]); };
-  const bool all_load = items(report["loadable_layers"]).size() == items(report["moe_layers"]).size();
+  const auto at = [&](std::string_view key) { return word(member(report, key)); };
+  const bool all_load = report["loadable_layers"].size() == report["moe_layers"].size();
   return row("model", {at("folder")}) + row("family", {at("family")}) +
          row("MoE layers", {text("{} (of {} layers)", layers_text(report["moe_layers"]), at("layers"))}) +
          row("hidden size", {at("hidden_size")}) +
          row("experts", {text("{} of width {}, {} for each token", at("experts"), at("expert_width"), at("top_k"))}) +
          row_if_set("shared width", report["shared_width"]) + row_if_set("latent size", report["latent_size"]) +
-         row("activation", {at("activation") + (report["gated"].is_set() ? ", gated" : ", not gated")}) +
+         row("activation", {at("activation") + (is_set(report["gated"]) ? ", gated" : ", not gated")}) +
          row("routing", {routing_text(report["routing"])}) + row("format", {at("format")}) +
          (at("weights") == at("format") ? "" : row_if_set("weights", report["weights"])) +
          row("bytes", {text("{} for one MoE layer, {} for all, {} for the model", bytes_text(report["layer_bytes"]),
@@ -104,19 +101,19 @@ std::string target_text(const Json& target) {
   if (word(target["layout"]) == "plain") return result;
   result += text(", {} over {} experts", word(target["layout"]), word(target["experts"]));
   for (const std::string_view key : {"orientation", "columns"}) {
-    if (target[key].is_set()) result += ", " + word(target[key]);
+    if (is_set(member(target, key))) result += ", " + word(member(target, key));
   }
   return result;
 }
 
 std::string adapter_text(const Json& report) {
   Lines applied;
-  for (const Json& group : items(report["applied"])) {
-    applied.push_back((items(group["layers"]).size() > 1 ? "layers " : "layer ") + layers_text(group["layers"]));
-    for (const Json& target : items(group["targets"])) applied.push_back(target_text(target));
+  for (const Json& group : report["applied"]) {
+    applied.push_back((group["layers"].size() > 1 ? "layers " : "layer ") + layers_text(group["layers"]));
+    for (const Json& target : group["targets"]) applied.push_back(target_text(target));
   }
   Lines outside;
-  for (const Json& module : items(report["outside"])) {
+  for (const Json& module : report["outside"]) {
     outside.push_back(text("{} ({})", word(module["module"]), bytes_text(module["bytes"])));
   }
   return row("adapter", {word(report["folder"])}) + row_if_set("checked against", report["model"]) +
@@ -129,8 +126,8 @@ std::string adapter_text(const Json& report) {
 
 }  // namespace
 
-std::string report_text(const Json& report) {
-  return word(report["kind"]) == "model" ? model_text(report) : adapter_text(report);
+Report printed(const Json& report) {
+  return {json_text(report, 2) + "\n", word(report["kind"]) == "model" ? model_text(report) : adapter_text(report)};
 }
 
 }  // namespace moiety::formats

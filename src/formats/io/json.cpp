@@ -15,7 +15,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr std::pair<std::string_view, double> kNonFinite[] = {
     {"NaN", std::numeric_limits<double>::quiet_NaN()}, {"Infinity", kInfinity}, {"-Infinity", -kInfinity}};
 
-// Strict JSON has no word for these numbers, so each becomes null, and the builder is told which nulls they were.
+// Python writes NaN and Infinity, which are not JSON and which the parser refuses. So each is replaced by null before
+// parsing, and the builder is told which nulls to turn back.
 struct StrictText {
   std::string text;
   std::vector<std::pair<std::size_t, double>> non_finite;  // by the count of nulls before it
@@ -46,7 +47,9 @@ StrictText make_strict(std::string_view source) {
   return strict;
 }
 
-class Builder final : public nlohmann::json_sax<nlohmann::json> {
+// Builds the value from the parser's events. nlohmann's own builder has no limits on depth or size, and searches an
+// object for each key that it adds, which takes quadratic time for an index of 100,000 tensors.
+class Builder final : public nlohmann::json_sax<Json> {
  public:
   Builder(const StrictText& strict, const std::filesystem::path& file) : strict_(strict), file_(file) {}
 
@@ -65,156 +68,126 @@ class Builder final : public nlohmann::json_sax<nlohmann::json> {
   bool number_float(double value, const std::string& /*spelling*/) override { return add(value); }
   bool string(std::string& value) override { return add(value); }
   bool binary(binary_t& /*value*/) override { return false; }
-  bool start_object(std::size_t /*size*/) override { return open(Json::Object()); }
+  bool start_object(std::size_t /*size*/) override { return open(); }
   bool key(std::string& name) override {
-    open_.back().as<Json::Object>()->emplace_back(name, Json());
+    open_.back().keys.push_back(name);
     return true;
   }
-  bool end_object() override { return close(); }
-  bool start_array(std::size_t /*size*/) override { return open(Json::Array()); }
-  bool end_array() override { return close(); }
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const nlohmann::json::exception& error) override {
+  bool end_object() override {
+    auto [keys, values] = close();
+    Json::object_t members;
+    members.reserve(keys.size());
+    for (std::size_t i = 0; i < keys.size(); ++i) members.emplace_back(std::move(keys[i]), std::move(values[i]));
+    return add(std::move(members));
+  }
+  bool start_array(std::size_t /*size*/) override { return open(); }
+  bool end_array() override { return add(close().values); }
+  bool parse_error(std::size_t position, const std::string& /*token*/, const Json::exception& error) override {
     if (position > strict_.text.size()) bad_file(file_, "the JSON ends too soon (truncated?)");
     const std::string_view message = error.what();  // "[the exception's id] the cause"
-    bad_file(file_, "invalid JSON: {}", message.substr(message.find("] ") + 2, 200));
+    bad_file(file_, "invalid JSON, or not UTF-8: {}", message.substr(message.find("] ") + 2, 200));
   }
 
  private:
-  bool open(Json container) {
+  // An array or an object whose end has not been read yet.
+  struct Container {
+    std::vector<std::string> keys;
+    Json::array_t values;
+  };
+
+  bool open() {
     if (open_.size() == kMaxJsonDepth) bad_file(file_, "the JSON is nested deeper than the limit of {}", kMaxJsonDepth);
-    open_.push_back(std::move(container));
+    open_.emplace_back();
     return true;
   }
-  bool close() {
-    Json container = std::move(open_.back());
+  Container close() {
+    Container container = std::move(open_.back());
     open_.pop_back();
-    return add(std::move(container));
+    return container;
   }
   bool add(Json value) {
     if (++values_ > kMaxJsonValues) bad_file(file_, "the JSON has more values than the limit of {}", kMaxJsonValues);
-    if (open_.empty()) {
-      root_ = std::move(value);
-    } else if (auto* array = open_.back().as<Json::Array>()) {
-      array->push_back(std::move(value));
-    } else {
-      open_.back().as<Json::Object>()->back().second = std::move(value);
-    }
+    (open_.empty() ? root_ : open_.back().values.emplace_back()) = std::move(value);
     return true;
   }
 
   const StrictText& strict_;
   const std::filesystem::path& file_;
   Json root_;
-  std::vector<Json> open_;
+  std::vector<Container> open_;
   std::size_t values_ = 0;
   std::size_t nulls_ = 0;
   std::size_t replaced_ = 0;
 };
 
-void write(const Json& value, int indent, int depth, std::string& out);
-
-void write_item(const Json& item, int indent, int depth, std::string& out) { write(item, indent, depth, out); }
-
-void write_item(const std::pair<std::string, Json>& member, int indent, int depth, std::string& out) {
-  write(member.first, indent, depth, out);
-  out += indent < 0 ? ":" : ": ";
-  write(member.second, indent, depth, out);
-}
-
-template <class Items>
-void write_items(const Items& items, std::string_view brackets, int indent, int depth, std::string& out) {
-  const auto new_line = [&](int level) {
-    if (indent >= 0) out.append(1, '\n').append(static_cast<std::size_t>(indent) * level, ' ');
-  };
-  out += brackets.front();
-  for (const auto& item : items) {
-    if (&item != items.data()) out += ',';
-    new_line(depth + 1);
-    write_item(item, indent, depth + 1, out);
-  }
-  if (!items.empty()) new_line(depth);
-  out += brackets.back();
-}
-
-void write(const Json& value, int indent, int depth, std::string& out) {
-  if (const auto* object = value.as<Json::Object>()) return write_items(*object, "{}", indent, depth, out);
-  if (const auto* array = value.as<Json::Array>()) {
-    const bool of_numbers = !array->empty() && array->front().number();
-    return write_items(*array, "[]", of_numbers ? -1 : indent, depth, out);
-  }
-  nlohmann::json scalar;
-  if (const auto* flag = value.as<bool>()) scalar = *flag;
-  if (const auto* integer = value.as<std::int64_t>()) scalar = *integer;
-  if (const auto* number = value.as<double>()) scalar = *number;
-  if (const auto* string = value.as<std::string>()) scalar = *string;
-  out += scalar.dump(-1, ' ', true, nlohmann::json::error_handler_t::replace);
-}
-
 }  // namespace
 
-bool Json::is_set() const {
-  if (const auto* flag = as<bool>()) return *flag;
-  if (const auto* string = as<std::string>()) return !string->empty();
-  if (const auto* array = as<Array>()) return !array->empty();
-  if (const auto* object = as<Object>()) return !object->empty();
-  return number().value_or(0) != 0;
+Json parse_json(std::string_view source, const std::filesystem::path& file) {
+  const StrictText strict = make_strict(source);
+  Builder builder(strict, file);
+  Json::sax_parse(strict.text.data(), strict.text.data() + strict.text.size(), &builder);
+  Json root = builder.take();
+  if (!root.is_object()) bad_file(file, "the JSON is not an object");
+  return root;
 }
 
-std::optional<std::int64_t> Json::integer() const {
-  if (const auto* exact = as<std::int64_t>()) return *exact;
-  const auto* real = as<double>();
+std::shared_ptr<const Json> read_json(const File& file) {
+  if (std::cmp_greater(file.size(), kMaxJsonBytes)) {
+    bad_file(file.path(), "{} bytes of JSON are more than the limit of {}", file.size(), kMaxJsonBytes);
+  }
+  return std::make_shared<const Json>(parse_json(file.read(0, file.size()), file.path()));
+}
+
+bool is_null(const Json& value) { return value.is_null(); }
+bool is_object(const Json& value) { return value.is_object(); }
+
+bool is_set(const Json& value) {
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number()) return value.get<double>() != 0;
+  return value.is_string() ? !string_of(value)->empty() : !value.empty();
+}
+
+const std::string* string_of(const Json& value) { return value.get_ptr<const std::string*>(); }
+
+std::optional<std::int64_t> integer_of(const Json& value) {
+  if (value.is_number_integer()) return value.get<std::int64_t>();
+  const auto* real = value.get_ptr<const double*>();
   if (real == nullptr || !(std::abs(*real) < 0x1p63) || *real != std::trunc(*real)) return std::nullopt;
   return static_cast<std::int64_t>(*real);
 }
 
-std::optional<double> Json::number() const {
-  if (const auto* exact = as<std::int64_t>()) return static_cast<double>(*exact);
-  if (const auto* real = as<double>()) return *real;
-  if (const auto* tagged = (*this)["__float__"].as<std::string>()) {  // how transformers 5 writes these
-    for (const auto& [word, value] : kNonFinite) {
-      if (*tagged == word) return value;
+std::optional<double> number_of(const Json& value) {
+  if (value.is_number()) return value.get<double>();
+  if (const std::string* tagged = string_of(member(value, "__float__"))) {  // how transformers 5 writes these
+    for (const auto& [word, number] : kNonFinite) {
+      if (*tagged == word) return number;
     }
   }
   return std::nullopt;
 }
 
-const Json* Json::find(std::string_view key) const {
-  const auto* object = as<Object>();
-  if (object == nullptr) return nullptr;
-  const auto member = std::find_if(object->rbegin(), object->rend(), [&](const auto& m) { return m.first == key; });
-  return member == object->rend() ? nullptr : &member->second;
-}
-
-const Json& Json::operator[](std::string_view key) const {
+const Json& member(const Json& object, std::string_view key) {
   static const Json null;
-  const Json* member = find(key);
-  return member == nullptr ? null : *member;
+  const auto* members = object.get_ptr<const Json::object_t*>();
+  if (members == nullptr) return null;
+  const auto found = std::find_if(members->rbegin(), members->rend(), [&](const auto& it) { return it.first == key; });
+  return found == members->rend() ? null : found->second;
 }
 
-std::string Json::dump(int indent) const {
-  std::string out;
-  write(*this, indent, 0, out);
-  return out;
+std::vector<std::pair<std::string_view, const Json&>> members_of(const Json& object) {
+  const auto* members = object.get_ptr<const Json::object_t*>();
+  if (members == nullptr) return {};
+  return {members->begin(), members->end()};
 }
 
-Json parse_json(std::string_view source, const std::filesystem::path& file) {
-  if (source.starts_with("\xFF\xFE") || source.starts_with("\xFE\xFF")) bad_file(file, "is UTF-16; save it as UTF-8");
-  const StrictText strict = make_strict(source);
-  Builder builder(strict, file);
-  nlohmann::json::sax_parse(strict.text.data(), strict.text.data() + strict.text.size(), &builder);
-  Json root = builder.take();
-  if (root.as<Json::Object>() == nullptr) bad_file(file, "the JSON is not an object");
-  return root;
+std::vector<const Json*> items_of(const Json& array) {
+  std::vector<const Json*> items;
+  for (std::size_t i = 0; array.is_array() && i < array.size(); ++i) items.push_back(&array[i]);
+  return items;
 }
 
-Json read_json(const File& file) {
-  if (std::cmp_greater(file.size(), kMaxJsonBytes)) {
-    bad_file(file.path(), "{} bytes of JSON are more than the limit of {}", file.size(), kMaxJsonBytes);
-  }
-  return parse_json(file.read(0, file.size()), file.path());
+std::string json_text(const Json& value, int indent) {
+  return value.dump(indent, ' ', true, Json::error_handler_t::replace);
 }
-
-Json read_json(const std::filesystem::path& file) { return read_json(File(file)); }
 
 }  // namespace moiety::formats

@@ -1,69 +1,50 @@
-// JSON as Python writes it. Only json.cpp compiles nlohmann/json.
+// JSON as Python reads and writes it, held in nlohmann's value type.
+//
+// That library is slow to compile, so this header only declares the type. The functions here are enough to read a
+// value, and only the files that build values include <nlohmann/json.hpp>.
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
-#include <variant>
 #include <vector>
 
 namespace moiety::formats {
 
 class File;
 
-/// A value. Objects keep the file's order, and their repeated keys.
-class Json {
- public:
-  using Array = std::vector<Json>;
-  using Object = std::vector<std::pair<std::string, Json>>;
+/// Objects keep the file's order, on which rank_pattern depends. Looking up a key takes time in the number of keys.
+using Json = nlohmann::ordered_json;
 
-  // NOLINTBEGIN(google-explicit-constructor)
-  Json() = default;
-  Json(bool value) : value_(value) {}
-  Json(std::integral auto value) : value_(static_cast<std::int64_t>(value)) {}
-  Json(double value) : value_(value) {}
-  Json(std::string value) : value_(std::move(value)) {}
-  Json(std::string_view value) : value_(std::string(value)) {}
-  Json(const char* value) : value_(std::string(value)) {}
-  Json(Array value) : value_(std::move(value)) {}
-  Json(Object value) : value_(std::move(value)) {}
-  // NOLINTEND(google-explicit-constructor)
-
-  /// The value if it is a T, or else null.
-  template <class T>
-  const T* as() const {
-    return std::get_if<T>(&value_);
-  }
-  template <class T>
-  T* as() {
-    return std::get_if<T>(&value_);
-  }
-  bool is_null() const { return value_.index() == 0; }
-  /// As Python's bool(): false for null, false, 0 and whatever is empty.
-  bool is_set() const;
-  /// 16.0 counts as 16.
-  std::optional<std::int64_t> integer() const;
-  std::optional<double> number() const;
-
-  /// The last member called `key`, as in Python, if this is an object and has one.
-  const Json* find(std::string_view key) const;
-  /// As `find`, with null for a member that is not there.
-  const Json& operator[](std::string_view key) const;
-
-  /// In ASCII, and on one line if `indent` is negative.
-  std::string dump(int indent = -1) const;
-
- private:
-  std::variant<std::monostate, bool, std::int64_t, double, std::string, Array, Object> value_;
-};
-
-/// Takes a byte-order mark, NaN and Infinity too. `file` is for messages. The result is an object.
+/// Takes a UTF-8 byte-order mark, NaN and Infinity too. The result is an object. `file` is for messages.
 Json parse_json(std::string_view source, const std::filesystem::path& file);
-Json read_json(const File& file);
-Json read_json(const std::filesystem::path& file);
+/// The same for a whole file. It gives a pointer, which a caller can hold without the type's definition.
+std::shared_ptr<const Json> read_json(const File& file);
+
+bool is_null(const Json& value);
+bool is_object(const Json& value);
+/// As Python's bool(): false for null, false, 0 and whatever is empty.
+bool is_set(const Json& value);
+
+/// Null unless it is a string.
+const std::string* string_of(const Json& value);
+/// 16.0 counts as 16.
+std::optional<std::int64_t> integer_of(const Json& value);
+std::optional<double> number_of(const Json& value);
+
+/// The value at `key`, or JSON's null if there is none. As in Python, the last of a repeated key counts.
+const Json& member(const Json& object, std::string_view key);
+/// In the file's order, with every repeat of a key. It is empty for what is no object.
+std::vector<std::pair<std::string_view, const Json&>> members_of(const Json& object);
+/// It is empty for what is no array.
+std::vector<const Json*> items_of(const Json& array);
+
+/// In ASCII, and on one line if `indent` is negative.
+std::string json_text(const Json& value, int indent = -1);
 
 }  // namespace moiety::formats

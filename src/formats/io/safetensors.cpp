@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <nlohmann/json.hpp>
 #include <optional>
 
 #include "core/numeric.hpp"
@@ -30,14 +31,14 @@ std::optional<DType> dtype_called(std::string_view spelling) {
 }
 
 std::vector<std::int64_t> sizes_in(const Json& entry, std::string_view key, const StoredTensor& tensor) {
-  const auto* items = entry[key].as<Json::Array>();
-  if (items == nullptr) bad_file(*tensor.file, "tensor {} has no {}", in_quotes(tensor.name), key);
+  const Json& items = member(entry, key);
+  if (!items.is_array()) bad_file(*tensor.file, "tensor {} has no {}", in_quotes(tensor.name), key);
   std::vector<std::int64_t> sizes;
-  for (const Json& item : *items) {
-    sizes.push_back(item.integer().value_or(-1));
+  for (const Json& item : items) {
+    sizes.push_back(integer_of(item).value_or(-1));
     if (sizes.back() < 0) {
       bad_file(*tensor.file, "tensor {} has an invalid entry in its {}: {}", in_quotes(tensor.name), key,
-               in_quotes(item.dump()));
+               in_quotes(json_text(item)));
     }
   }
   return sizes;
@@ -66,7 +67,7 @@ void describe(StoredTensor& tensor, const Json& entry, std::int64_t data_start) 
   if (tensor.name.size() > kMaxNameBytes) {
     bad_file(file, "the name of tensor {} is longer than the limit of {} bytes", in_quotes(tensor.name), kMaxNameBytes);
   }
-  const auto* dtype = entry["dtype"].as<std::string>();
+  const auto* dtype = string_of(member(entry, "dtype"));
   if (dtype == nullptr) bad_file(file, "tensor {} has no dtype", in_quotes(tensor.name));
   tensor.dtype = *dtype;
   tensor.shape = sizes_in(entry, "shape", tensor);
@@ -173,6 +174,13 @@ std::string read_header(const File& file) {
   return file.read(kLengthBytes, static_cast<std::int64_t>(length));
 }
 
+std::vector<std::string> names_in_header(const File& file) {
+  const Json header = parse_json(read_header(file), file.path());
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : members_of(header)) names.emplace_back(name);
+  return names;
+}
+
 SafetensorsFile::SafetensorsFile(const fs::path& path) : own_file_(std::make_unique<File>(path)), file_(*own_file_) {
   read_tensors();
 }
@@ -182,9 +190,9 @@ SafetensorsFile::SafetensorsFile(const File& file) : file_(file) { read_tensors(
 void SafetensorsFile::read_tensors() {
   const std::string header = read_header(file_);
   const Json entries = parse_json(header, file_.path());
-  for (const auto& [name, entry] : *entries.as<Json::Object>()) {
+  for (const auto& [name, entry] : members_of(entries)) {
     if (name == "__metadata__") continue;
-    const auto [place, is_new] = tensors_.try_emplace(name);
+    const auto [place, is_new] = tensors_.try_emplace(std::string(name));
     if (!is_new) bad_file(file_.path(), "has two tensors called {}", in_quotes(name));
     place->second = {.file = &file_.path(), .name = place->first, .source = &file_};
     describe(place->second, entry, static_cast<std::int64_t>(kLengthBytes + header.size()));
@@ -206,19 +214,20 @@ const StoredTensor& SafetensorsFile::at(std::string_view name) const {
 void write_safetensors(const fs::path& path, std::span<const NamedTensor> tensors) {
   std::vector<std::string_view> parts(2);  // the header's length and the header come first
   std::vector<Tensor> copies;
-  Json::Object entries;
+  Json::object_t entries;
+  entries.reserve(tensors.size());
   std::int64_t offset = 0;
   for (const auto& [name, given] : tensors) {
     const bool in_place = given.device.kind == DeviceKind::kCpu && given.is_contiguous();
     const TensorView tensor = in_place ? given : copies.emplace_back(copy_of(given, {})).view();
     const std::int64_t bytes = tensor.elements() * size_of(tensor.dtype);
     parts.emplace_back(static_cast<const char*>(tensor.data), bytes);
-    entries.emplace_back(name, Json::Object{{"dtype", spelling_of(tensor.dtype)},
-                                            {"shape", Json::Array(&tensor.shape[0], &tensor.shape[0] + tensor.ndim)},
-                                            {"data_offsets", Json::Array{offset, offset + bytes}}});
+    entries.emplace_back(name, Json{{"dtype", spelling_of(tensor.dtype)},
+                                    {"shape", std::span(tensor.shape).first(tensor.ndim)},
+                                    {"data_offsets", {offset, offset + bytes}}});
     offset += bytes;
   }
-  std::string header = Json(std::move(entries)).dump();
+  std::string header = json_text(std::move(entries));
   header.resize(round_up(header.size(), kLengthBytes), ' ');
   const std::uint64_t length = header.size();
   parts[0] = {reinterpret_cast<const char*>(&length), kLengthBytes};

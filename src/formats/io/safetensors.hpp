@@ -44,6 +44,8 @@ std::string_view spelling_of(DType dtype);
 
 /// The JSON at the start of a safetensors file, unparsed.
 std::string read_header(const File& file);
+/// The keys of that JSON. What they describe is not checked.
+std::vector<std::string> names_in_header(const File& file);
 
 /// A file whose header has been checked: every tensor lies inside the file, and no two overlap.
 class SafetensorsFile {

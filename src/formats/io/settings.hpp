@@ -24,11 +24,13 @@ class Settings {
 
   const std::filesystem::path& file() const { return file_; }
   const Json& operator[](std::string_view key) const;
-  bool has(std::string_view key) const { return !(*this)[key].is_null(); }
+  /// The object at `key`. If that is absent or no object, it has no keys.
+  Settings section(std::string_view key) const { return {(*this)[key], file_}; }
+  bool has(std::string_view key) const { return !is_null((*this)[key]); }
   /// For the few keys where transformers takes null to mean "none", not "the default".
   bool is_explicit_null(std::string_view key) const { return !has(key) && mentions(key); }
   /// Whether the key is there, even as null.
-  bool mentions(std::string_view key) const { return object_.find(key) != nullptr; }
+  bool mentions(std::string_view key) const;
 
   std::int64_t integer(std::string_view key, std::int64_t least, std::int64_t most,
                        std::optional<std::int64_t> fallback = {}) const;

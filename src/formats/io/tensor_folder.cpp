@@ -58,11 +58,11 @@ TensorFolder::TensorFolder(Folder& folder, std::string_view stem) : folder_(fold
 }
 
 void TensorFolder::read_index(const File& index) {
-  const Json root = read_json(index);
-  const auto* entries = root["weight_map"].as<Json::Object>();
-  if (entries == nullptr) bad_file(file_, "it has no 'weight_map'");
-  for (const auto& [name, entry] : *entries) {
-    const auto* shard = entry.as<std::string>();
+  const std::shared_ptr<const Json> root = read_json(index);
+  const Json& entries = member(*root, "weight_map");
+  if (!is_object(entries)) bad_file(file_, "it has no 'weight_map'");
+  for (const auto& [name, entry] : members_of(entries)) {
+    const auto* shard = string_of(entry);
     if (shard == nullptr) bad_file(file_, "the shard of tensor {} is not a file name", in_quotes(name));
     if (std::max(name.size(), shard->size()) > kMaxNameBytes) {
       bad_file(file_, "the entry of tensor {} has a name longer than the limit of {} bytes", in_quotes(name),
@@ -71,7 +71,7 @@ void TensorFolder::read_index(const File& index) {
     if (closed_shards_.insert(*shard).second && !stays_inside(*shard)) {
       bad_file(file_, "the shard {} of tensor {} is outside the folder", in_quotes(*shard), in_quotes(name));
     }
-    index_.insert_or_assign(name, *shard);
+    index_.insert_or_assign(std::string(name), *shard);
   }
 }
 

@@ -131,7 +131,7 @@ RouterConfig router_config(const Settings& config, const FamilyRouter& family, i
 
 Activation activation_of(const Settings& config, const Family& family) {
   if (family.activation_key.empty()) {
-    const bool unlimited = config["swiglu_limit"].number() == std::numeric_limits<double>::infinity();
+    const bool unlimited = number_of(config["swiglu_limit"]) == std::numeric_limits<double>::infinity();
     Activation clamped{.alpha = static_cast<float>(config.number("swiglu_alpha", 1.702)), .up_offset = 1};
     if (!unlimited) clamped.limit = static_cast<float>(config.number("swiglu_limit", 7));
     if (clamped.limit <= 0) config.reject("swiglu_limit", "more than 0");
@@ -169,25 +169,26 @@ std::int64_t shared_width(const Settings& config, const FamilyShared& family) {
 }
 
 bool declares_f16(const Settings& config) {
-  const auto* dtype = config[config.has("dtype") ? "dtype" : "torch_dtype"].as<std::string>();
+  const auto* dtype = string_of(config[config.has("dtype") ? "dtype" : "torch_dtype"]);
   return dtype != nullptr && *dtype == "float16";
 }
 
 // per_layer_config gives single layers their own values of any key, or leaves out parts of them.
 void refuse_overrides(const Settings& config, const Settings::Keys& used, const ModelSpec& model) {
-  if (!config["per_layer_config"].is_set()) return;
-  const auto* layers = config["per_layer_config"].as<Json::Object>();
-  if (layers == nullptr) config.reject("per_layer_config", "an object");
-  const auto shown = [](const Json& value) { return value.number() ? text("{}", *value.number()) : value.dump(); };
+  if (!is_set(config["per_layer_config"])) return;
+  const Json& layers = config["per_layer_config"];
+  if (!is_object(layers)) config.reject("per_layer_config", "an object");
+  const auto shown = [](const Json& value) {
+    return number_of(value) ? text("{}", *number_of(value)) : json_text(value);
+  };
   std::map<std::string_view, std::string> usual;
   for (const std::string& key : used) usual.emplace(key, shown(config[key]));
-  for (const auto& [number, overrides] : *layers) {
+  for (const auto& [number, overrides] : members_of(layers)) {
     const std::optional<int> layer = as_number(number);
-    const auto* values = overrides.as<Json::Object>();
-    if (!layer || values == nullptr) config.reject("per_layer_config", "an object for each layer's number");
+    if (!layer || !is_object(overrides)) config.reject("per_layer_config", "an object for each layer's number");
     if (!model.is_moe(*layer)) continue;
-    for (const auto& [key, value] : *values) {
-      if (key == "skip" ? !value.is_set() : !usual.contains(key) || usual.at(key) == shown(value)) continue;
+    for (const auto& [key, value] : members_of(overrides)) {
+      if (key == "skip" ? !is_set(value) : !usual.contains(key) || usual.at(key) == shown(value)) continue;
       unsupported(config.file(), "per_layer_config gives the MoE layer {} its own {}, which is not supported", *layer,
                   in_quotes(key));
     }
@@ -239,14 +240,13 @@ ModelSpec read_model_spec(Folder& folder) {
                 "nothing tells whether it is merged already. Give the checkpoint a folder of its own, where links will "
                 "do, and load the adapter as an adapter if you want it");
   }
-  const Json root = read_json(folder.open("config.json"));
-  const Settings outer(root, model.file);
+  const std::shared_ptr<const Json> root = read_json(folder.open("config.json"));
+  const Settings outer(*root, model.file);
   Settings::Keys used;
-  const Settings config(root["text_config"].as<Json::Object>() != nullptr ? root["text_config"] : root, model.file,
-                        &used);
+  const Settings config(is_object(outer["text_config"]) ? outer["text_config"] : *root, model.file, &used);
   std::error_code ignored;
   model.names = {std::filesystem::absolute(folder.path(), ignored), std::filesystem::canonical(folder.path(), ignored)};
-  if (const auto* name = root["_name_or_path"].as<std::string>()) model.names.emplace_back(*name);
+  if (const auto* name = string_of(outer["_name_or_path"])) model.names.emplace_back(*name);
   const Family& family = family_of(outer, config);
   model.family = &family;
   const std::string weights = outer.string("transformers_weights", "model.safetensors");

@@ -31,12 +31,12 @@ constexpr Variant kModuleVariants[] = {{"use_dora", "DoRA"}, {"lora_bias", "A Lo
 // The others, such as pissa, olora, corda, loftq and lora_ga, take their starting point out of the base weights.
 constexpr std::string_view kPlainInits[] = {"gaussian", "eva", "orthogonal", "mica", "nora", "true", "false"};
 
-Json read_lora_config(Folder& folder, const std::filesystem::path& file) {
+std::shared_ptr<const Json> read_lora_config(Folder& folder, const std::filesystem::path& file) {
   if (!folder.has("adapter_config.json") && folder.has("config.json")) {
     bad_file(file, "no such file: the folder holds a model, not an adapter");
   }
-  Json root = read_json(folder.open("adapter_config.json"));
-  const std::string type = Settings(root, file).string("peft_type", "LORA");
+  std::shared_ptr<const Json> root = read_json(folder.open("adapter_config.json"));
+  const std::string type = Settings(*root, file).string("peft_type", "LORA");
   if (type != "LORA" && type != "lora") unsupported(file, "peft_type {} is not supported; LORA is", in_quotes(type));
   return root;
 }
@@ -44,7 +44,7 @@ Json read_lora_config(Folder& folder, const std::filesystem::path& file) {
 void refuse_if_set(const Settings& settings, std::span<const Variant> variants) {
   for (const auto& [key, name] : variants) {
     // An empty object switches a variant on, with its defaults.
-    if (settings[key].is_set() || settings[key].as<Json::Object>() != nullptr) {
+    if (is_set(settings[key]) || is_object(settings[key])) {
       unsupported(settings.file(), "{} ({}) is not supported", name, key);
     }
   }
@@ -66,8 +66,8 @@ AdapterLayout with_declared(AdapterLayout layout, const Settings& config) {
   read(layout.columns, "columns", "rank_major", "grouped_by_expert");
   read(layout.gate_up, "gate_up", "interleaved", "halves");
   read(layout.pair_order, "pair_order", "up_first", "down_first");
-  const auto* members = config[kKey].as<Json::Object>();
-  if (members == nullptr || !std::ranges::all_of(*members, [&](const auto& it) { return known.contains(it.first); })) {
+  const auto is_known = [&](const auto& it) { return known.contains(it.first); };
+  if (!is_object(config[kKey]) || !std::ranges::all_of(members_of(config[kKey]), is_known)) {
     config.reject(kKey, "an object with orientation, columns, gate_up or pair_order");
   }
   return layout;
@@ -78,7 +78,7 @@ AdapterLayout with_declared(AdapterLayout layout, const Settings& config) {
 AdapterConfig::AdapterConfig(Folder& folder, const AdapterLayout& asked)
     : file_(folder / "adapter_config.json"),
       root_(read_lora_config(folder, file_)),
-      settings_(root_, file_),
+      settings_(*root_, file_),
       ranks_(read_overridden(settings_.integer("r", 1, kMaxSize, kPeftDefault), "rank_pattern", true)),
       alphas_(read_overridden(settings_.number("lora_alpha", kPeftDefault), "alpha_pattern", false)),
       rslora_(settings_.flag("use_rslora")),
@@ -99,18 +99,17 @@ AdapterConfig::Overridden AdapterConfig::read_overridden(double fallback, std::s
   std::vector<std::string_view> patterns;
   std::vector<double> values;
   std::map<std::string_view, std::size_t> positions;  // as in Python, a repeated key keeps its place
-  if (settings_[key].is_set()) {
-    const auto* entries = settings_[key].as<Json::Object>();
-    if (entries == nullptr) settings_.reject(key, "an object");
-    for (const auto& [pattern, value] : *entries) {
-      if (is_rank ? value.integer() < 1 || value.integer() > kMaxSize : !is_finite_number(value)) {
+  if (is_set(settings_[key])) {
+    if (!is_object(settings_[key])) settings_.reject(key, "an object");
+    for (const auto& [pattern, value] : members_of(settings_[key])) {
+      if (is_rank ? integer_of(value) < 1 || integer_of(value) > kMaxSize : !is_finite_number(value)) {
         bad_file(file_, "the value of {} in {} is not a {} number", in_quotes(pattern), key,
                  is_rank ? "positive whole" : "finite");
       }
       const auto [place, is_new] = positions.emplace(pattern, patterns.size());
       if (is_new) patterns.push_back(pattern);
       values.resize(patterns.size());
-      values[place->second] = *value.number();
+      values[place->second] = *number_of(value);
     }
   }
   return {fallback, std::move(values), PatternTable(patterns, key, file_)};
@@ -152,7 +151,7 @@ bool AdapterConfig::has_zero_alpha() const {
 }
 
 std::optional<AdapterConfig::Version> AdapterConfig::peft_version() const {
-  const auto* spelling = settings_["peft_version"].as<std::string>();
+  const auto* spelling = string_of(settings_["peft_version"]);
   if (spelling == nullptr) return std::nullopt;
   Version version{};
   const char* at = spelling->data();
@@ -172,7 +171,7 @@ void AdapterConfig::refuse_module_variants() const {
 }
 
 void AdapterConfig::refuse_changed_base() const {
-  const auto* init = settings_["init_lora_weights"].as<std::string>();
+  const auto* init = string_of(settings_["init_lora_weights"]);
   if (init == nullptr || std::ranges::count(kPlainInits, lower_case(*init)) > 0) return;
   unsupported(file_,
               "init_lora_weights {} is not supported: such an adapter is for changed base weights. PEFT can convert "

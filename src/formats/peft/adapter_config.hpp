@@ -3,6 +3,7 @@
 
 #include <array>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -67,7 +68,7 @@ class AdapterConfig {
   Overridden read_overridden(double fallback, std::string_view key, bool is_rank) const;
 
   std::filesystem::path file_;
-  Json root_;
+  std::shared_ptr<const Json> root_;
   Settings settings_;
   Overridden ranks_;
   Overridden alphas_;

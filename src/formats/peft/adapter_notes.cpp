@@ -32,7 +32,7 @@ std::string plain_name(const fs::path& path) {
 }
 
 void note_other_base(const AdapterConfig& config, const ModelSpec& model, Notes& notes) {
-  const auto* base = config.settings()["base_model_name_or_path"].as<std::string>();
+  const auto* base = string_of(config.settings()["base_model_name_or_path"]);
   if (base == nullptr || plain_name(*base).empty()) return;
   const auto is_base = [&](const fs::path& name) { return plain_name(name) == plain_name(*base); };
   if (std::ranges::any_of(model.names, is_base)) return;

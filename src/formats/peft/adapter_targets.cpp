@@ -89,7 +89,7 @@ std::vector<std::string> respellings(std::string_view name, const ModelSpec* mod
 }
 
 ConfigTargets::Modules::Modules(const Settings& config, std::string_view key) {
-  const auto* pattern = config[key].as<std::string>();
+  const auto* pattern = string_of(config[key]);
   if (pattern == nullptr) {
     for (std::string& name : config.strings(key)) names.insert(std::move(name));
   } else if (!pattern->empty()) {
@@ -104,16 +104,16 @@ bool ConfigTargets::Modules::matches(std::string_view name) {
 ConfigTargets::ConfigTargets(const Settings& config)
     : modules_(config, "target_modules"), excluded_(config, "exclude_modules") {
   for (std::string& name : config.strings("target_parameters")) parameters_.insert(std::move(name));
-  if (const std::optional<std::int64_t> only = config["layers_to_transform"].integer()) {
+  if (const std::optional<std::int64_t> only = integer_of(config["layers_to_transform"])) {
     layers_.insert(*only);
   } else {
     for (const std::int64_t layer : config.integers("layers_to_transform")) layers_.insert(layer);
   }
-  const auto* shorthand = config["target_modules"].as<std::string>();
+  const auto* shorthand = string_of(config["target_modules"]);
   for (const std::string_view word : {"all-linear", "all"}) {
     is_all_linear_ |= modules_.names.contains(word) || (shorthand != nullptr && lower_case(*shorthand) == word);
   }
-  is_stated_ = config["target_modules"].is_set() || !parameters_.empty();
+  is_stated_ = is_set(config["target_modules"]) || !parameters_.empty();
 }
 
 bool ConfigTargets::has_parameter(std::string_view name) const { return has_tail(parameters_, name); }

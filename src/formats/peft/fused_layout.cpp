@@ -9,13 +9,12 @@ namespace {
 
 // Unsloth declares it at the top of the config, and keeps a copy in auto_mapping, which PEFT's own saves preserve.
 std::optional<bool> declared_grouped(const Update& update, const Settings& owner) {
-  const Json& record = owner["unsloth_fused_expert_lora"];
-  const Json& own = record["parameters"][std::string_view(update.name).substr(update.name.rfind('.') + 1)];
-  const Settings details(record, owner.file());
+  const Settings details = owner.section("unsloth_fused_expert_lora");
+  const Settings own = details.section("parameters").section(update.name.substr(update.name.rfind('.') + 1));
   if (details.string("lora_A_layout", "grouped_by_expert") != "grouped_by_expert") {
     details.reject("lora_A_layout", "grouped_by_expert");
   }
-  for (const Settings& source : {Settings(own, owner.file()), details, owner}) {
+  for (const Settings& source : {own, details, owner}) {
     if (!source.has("lora_B_layout")) continue;
     const std::string order = source.string("lora_B_layout");
     if (order != "rank_major" && order != "grouped_by_expert") {
@@ -57,7 +56,7 @@ bool is_square(const Update& update) { return update.a->shape[1] == update.b->sh
 
 std::optional<bool> is_grouped(const Update& update, const AdapterConfig& config, const ModelSpec* model) {
   if (config.layout().columns) return config.layout().columns == AdapterLayout::Columns::kGroupedByExpert;
-  for (const Settings& owner : {config.settings(), Settings(config.settings()["auto_mapping"], config.file())}) {
+  for (const Settings& owner : {config.settings(), config.settings().section("auto_mapping")}) {
     if (const std::optional<bool> declared = declared_grouped(update, owner)) return declared;
   }
   const bool orders_agree = update.rank == 1 || update.rank == update.a->shape[0];

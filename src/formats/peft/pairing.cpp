@@ -184,7 +184,7 @@ class Pairing {
   // A stack has one scale, so a pattern that was written for numbered experts would be lost.
   void refuse_alphas_of_single_experts(const Update& update, double scale) const {
     const bool is_stack = !update.fused && update.module.is_routed() && update.module.expert == kAllExperts;
-    if (!is_stack || model_ == nullptr || !config_.settings()["alpha_pattern"].is_set()) return;
+    if (!is_stack || model_ == nullptr || !is_set(config_.settings()["alpha_pattern"])) return;
     const std::size_t last = update.name.rfind('.');
     for (int expert = 0; expert < model_->experts; ++expert) {
       const std::string name = text("{}.{}{}", update.name.substr(0, last), expert, update.name.substr(last));

@@ -105,8 +105,7 @@ void StoredAdapter::refuse_other_factors() const {
     }
     // A file that only repeats the adapter's names is another version of it, such as a backup or a moving average.
     const File file(folder_, name);
-    const Json header = parse_json(read_header(file), file.path());
-    for (const auto& [key, entry] : *header.as<Json::Object>()) {
+    for (const std::string& key : names_in_header(file)) {
       if (!is_any_factor(key) || known.contains(plain(key))) continue;
       unsupported(file.path(),
                   "it is a second file of factors, and {} lacks its tensor {}; merge the two, or move it away",

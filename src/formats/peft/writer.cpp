@@ -49,7 +49,7 @@ bool is_by_peft(const AdapterConfig& config) {
 }
 
 bool has_unsloth_mark(const AdapterConfig& config) {
-  return config.settings()["auto_mapping"]["unsloth_fixed"].is_set();
+  return is_set(config.settings().section("auto_mapping")["unsloth_fixed"]);
 }
 
 // It lists every parameter in full, and leaves out keys that PEFT always writes.

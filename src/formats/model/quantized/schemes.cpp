@@ -14,31 +14,32 @@ namespace {
 
 constexpr std::size_t kMaxSchemes = 64;
 
-void refuse(QuantizationSpec& spec, std::string_view key, const Json& value) {
-  const auto* string = value.as<std::string>();
-  if (spec.refusal.empty()) spec.refusal = text("{} {}", key, in_quotes(string != nullptr ? *string : value.dump()));
+void refuse(QuantizationSpec& spec, std::string_view key, std::string_view value) {
+  if (spec.refusal.empty()) spec.refusal = text("{} {}", key, in_quotes(value));
+}
+
+void refuse_value(QuantizationSpec& spec, std::string_view key, const Json& value) {
+  refuse(spec, key, string_of(value) != nullptr ? *string_of(value) : json_text(value));
 }
 
 // Returns the value in lower case, or nothing if the key is absent.
 std::string allow(QuantizationSpec& spec, const Settings& config, std::string_view key,
                   std::initializer_list<std::string_view> known) {
   std::string value = lower_case(config.string(key, ""));
-  if (config.has(key) && std::ranges::count(known, value) == 0) refuse(spec, key, config[key]);
+  if (config.has(key) && std::ranges::count(known, value) == 0) refuse_value(spec, key, config[key]);
   return value;
 }
 
 void forbid(QuantizationSpec& spec, const Settings& config, std::string_view key) {
-  if (config[key].is_set()) refuse(spec, key, config[key]);
+  if (is_set(config[key])) refuse_value(spec, key, config[key]);
 }
 
 // Any other key may change what the tensors mean, as weight_scale_semantics does. One that is off changes nothing.
 void know_only(QuantizationSpec& spec, const Json& config, std::initializer_list<std::string_view> known) {
-  const auto* members = config.as<Json::Object>();
-  if (members == nullptr) return;
-  for (const auto& [key, value] : *members) {
-    const bool is_on = value.is_set() || value.number();
+  for (const auto& [key, value] : members_of(config)) {
+    const bool is_on = is_set(value) || number_of(value);
     if (!is_on || std::ranges::count(known, key) > 0 || is_harmless_key(key)) continue;
-    refuse(spec, text("the unknown key {}:", in_quotes(key)), value);
+    refuse_value(spec, text("the unknown key {}:", in_quotes(key)), value);
   }
 }
 
@@ -64,9 +65,9 @@ void read_block(const Settings& config, std::string_view key, Scheme& scheme) {
 
 // From 0.9.0 on. The entries read "gptqmodel:1.4.0".
 bool is_by_gptqmodel(const Json& quantizer) {
-  if (const auto* entries = quantizer.as<Json::Array>()) return std::ranges::any_of(*entries, is_by_gptqmodel);
+  if (std::ranges::any_of(items_of(quantizer), [](const Json* item) { return is_by_gptqmodel(*item); })) return true;
   constexpr std::string_view kPrefix = "gptqmodel:";
-  const auto* entry = quantizer.as<std::string>();
+  const auto* entry = string_of(quantizer);
   if (entry == nullptr || !entry->starts_with(kPrefix)) return false;
   const char* end = entry->data() + entry->size();
   int major = 0;
@@ -88,7 +89,8 @@ void read_gptq(QuantizationSpec& spec, const Json& object) {
   know_only(spec, object,
             {"bits", "group_size", "desc_act", "sym", "checkpoint_format", "format", "pack_dtype", "dynamic", "meta"});
   if (layout != "gptq_v2" && repeated != "gptq_v2") {
-    spec.zero_rule = is_by_gptqmodel(config["meta"]["quantizer"]) ? ZeroRule::kWordLessOnes : ZeroRule::kFieldsLessOne;
+    spec.zero_rule =
+        is_by_gptqmodel(config.section("meta")["quantizer"]) ? ZeroRule::kWordLessOnes : ZeroRule::kFieldsLessOne;
   }
   const auto scheme_in = [](const Settings& rule, const Scheme& base) {
     return Scheme{.bits = static_cast<int>(rule.integer("bits", 1, 32, base.bits)),
@@ -97,11 +99,9 @@ void read_gptq(QuantizationSpec& spec, const Json& object) {
   };
   const Scheme base = scheme_in(config, {.bits = 4, .group_size = 128});
   add(spec, base);
-  if (const auto* overrides = config["dynamic"].as<Json::Object>()) {
-    for (const auto& [pattern, rule] : *overrides) {
-      know_only(spec, rule, {"bits", "group_size", "desc_act", "sym"});
-      add(spec, scheme_in({rule, spec.file}, base));
-    }
+  for (const auto& [pattern, rule] : members_of(config["dynamic"])) {
+    know_only(spec, rule, {"bits", "group_size", "desc_act", "sym"});
+    add(spec, scheme_in({rule, spec.file}, base));
   }
 }
 
@@ -109,8 +109,8 @@ void read_awq(QuantizationSpec& spec, const Json& object) {
   const Settings config(object, spec.file);
   for (const std::string_view key : {"version", "format", "checkpoint_format"}) allow(spec, config, key, {"gemm"});
   allow(spec, config, "backend", {"autoawq", "auto", "auto_trainable", "gemm"});
-  if (!config.flag("zero_point", true)) refuse(spec, "zero_point", false);
-  if (config.integer("bits", 1, 32, 4) != 4) refuse(spec, "bits", config["bits"]);
+  if (!config.flag("zero_point", true)) refuse(spec, "zero_point", "false");
+  if (config.integer("bits", 1, 32, 4) != 4) refuse_value(spec, "bits", config["bits"]);
   allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
   // AWQ stores no order of inputs, so a desc_act that shares its config class with GPTQ says nothing.
   know_only(spec, object,
@@ -129,21 +129,20 @@ void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
   allow_format(config);
   forbid(spec, config, "transform_config");
   // A dense one only reports how many weights happen to be zero.
-  if (config["sparsity_config"]["format"].dump() != "\"dense\"") forbid(spec, config, "sparsity_config");
+  if (json_text(config.section("sparsity_config")["format"]) != "\"dense\"") forbid(spec, config, "sparsity_config");
   know_only(spec, object, {"format", "config_groups", "sparsity_config", "version"});
-  const auto* groups = config["config_groups"].as<Json::Object>();
-  if (groups == nullptr) return;
-  for (const auto& [name, group] : *groups) {
-    if (!group["weights"].is_set()) continue;
-    const Settings weights(group["weights"], spec.file);
+  for (const auto& [name, group] : members_of(config["config_groups"])) {
+    const Json& rule = member(group, "weights");
+    if (!is_set(rule)) continue;
+    const Settings weights(rule, spec.file);
     know_only(spec, group, {"weights", "format"});
-    know_only(spec, group["weights"],
+    know_only(spec, rule,
               {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder", "dynamic",
                "zp_dtype"});
     allow(spec, weights, "type", {"int", "float"});
     allow(spec, weights, "strategy", {"tensor", "channel", "group", "block", "tensor_group"});
     allow_format({group, spec.file});
-    const std::string order = weights["actorder"].dump();
+    const std::string order = json_text(weights["actorder"]);
     Scheme scheme{.bits = static_cast<int>(weights.integer("num_bits", 1, 32, 8)),
                   .group_size = group_size_in(weights, 0),
                   .needs_zeros = !weights.flag("symmetric", true),
@@ -178,14 +177,14 @@ void read_modelopt(QuantizationSpec& spec, const Json& object) {
 
 QuantizationSpec read_quantization(const Json& config, Folder& folder) {
   QuantizationSpec spec{.file = folder / "config.json"};
-  if (!config.is_set()) {
+  if (!is_set(config)) {
     constexpr std::string_view kSideFile = "hf_quant_config.json";
     if (!folder.has(kSideFile)) return spec;
     spec = {.method = "modelopt", .file = folder / kSideFile};
-    const Json root = read_json(folder.open(kSideFile));
-    const bool is_nested = root["quantization"].is_set();
-    if (is_nested) know_only(spec, root, {"quantization"});
-    read_modelopt(spec, is_nested ? root["quantization"] : root);
+    const std::shared_ptr<const Json> root = read_json(folder.open(kSideFile));
+    const Json& nested = member(*root, "quantization");
+    if (is_set(nested)) know_only(spec, *root, {"quantization"});
+    read_modelopt(spec, is_set(nested) ? nested : *root);
     return spec;
   }
   const Settings settings(config, spec.file);
