@@ -38,7 +38,17 @@ if(missing)
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# Only {fmt}'s headers are used.
+# Only {fmt}'s headers are used. Its {:?} escapes our messages, and before 9.1 it could read past the end of one.
+function(moiety_check_fmt)
+  set(CMAKE_REQUIRED_INCLUDES ${FMT_INCLUDE_DIR})
+  check_source_compiles(CXX "#include <fmt/core.h>\nint main() { static_assert(FMT_VERSION >= 90100, \"\"); }" FMT_IS_RECENT)
+  if(NOT FMT_IS_RECENT)
+    unset(FMT_IS_RECENT CACHE)
+    message(FATAL_ERROR "moiety needs {fmt} 9.1 or later, and ${FMT_INCLUDE_DIR} has an older one. Set FMT_INCLUDE_DIR "
+                        "to the include folder of a newer one; its headers are enough.")
+  endif()
+endfunction()
+moiety_check_fmt()
 add_library(fmt::fmt INTERFACE IMPORTED)
 target_include_directories(fmt::fmt INTERFACE ${FMT_INCLUDE_DIR})
 

@@ -2,23 +2,19 @@
 #include "core/text.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 namespace moiety {
 
 std::string format_text(fmt::string_view pattern, fmt::format_args args) { return fmt::vformat(pattern, args); }
 
 std::string printable(std::string_view raw) {
-  // {fmt} escapes the strings of a range, as in ["a\n"]. Its {:?} does the same, but needs version 9. Before 9.1 it
-  // runs past the end of a character that is cut short, so it is given three spaces to run into.
-  const std::string escaped = fmt::format("{}", std::array{fmt::format("{}   ", raw)});
+  const std::string quoted = fmt::format("{:?}", raw);
   std::string result;
-  for (std::size_t at = 2; at + 2 < escaped.size(); ++at) {
-    // Quotes and backslashes are printable, so they lose the backslash that they were given.
-    if (escaped[at] == '\\' && (escaped[at + 1] == '\\' || escaped[at + 1] == '"')) ++at;
-    result += escaped[at];
+  for (std::size_t at = 1; at + 1 < quoted.size(); ++at) {
+    // Quotes and backslashes lose the backslash that they were given, or escaping a message again would double it.
+    if (quoted[at] == '\\' && (quoted[at + 1] == '\\' || quoted[at + 1] == '"')) ++at;
+    result += quoted[at];
   }
-  for (int added = 0; added < 3 && result.ends_with(' '); ++added) result.pop_back();
   return result;
 }
 

@@ -10,7 +10,7 @@ set(root ${PROJECT_SOURCE_DIR}/../..)
 add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
 add_compile_definitions(_GLIBCXX_ASSERTIONS PCRE2_CODE_UNIT_WIDTH=8)
 add_link_options(-fsanitize=fuzzer,address,undefined)
-find_package(fmt REQUIRED)
+find_package(fmt 9.1 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/core/*.cpp ${root}/src/formats/*.cpp)
