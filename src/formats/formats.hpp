@@ -16,6 +16,8 @@
 
 namespace moiety::formats {
 
+class Folder;
+
 /// What an adapter must fit: the family, the layer's number, its sizes and the part that is held.
 struct LayerSpec;
 
@@ -28,6 +30,7 @@ struct Slices {
 
 struct LayerRequest {
   std::filesystem::path folder;
+  Folder* opened = nullptr;  // the same folder, if the caller has it open and needs that version of its files
   int index = 0;
   Device device;
   std::optional<DType> dtype;          // of plain experts, activations and adapters; the checkpoint's by default

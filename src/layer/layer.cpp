@@ -136,6 +136,7 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
     if (part.parallel.any() || part.adapter_group != nullptr) files.emplace(folder, index, options.quantize);
     formats::LoadedLayer layer =
         formats::load_layer({.folder = folder,
+                             .opened = files ? &files->folder() : nullptr,
                              .index = index,
                              .device = device,
                              .dtype = options.dtype,
@@ -143,7 +144,6 @@ Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOpti
                              .slices = slices_of(part),
                              .quantize = options.quantize,
                              .threads = part.threads > 0 ? part.threads : cpu::usable_threads()});
-    if (files) files->check_unchanged();
     layer.config.experts.no_combine = options.no_combine;
     return Impl::make(std::move(layer), part);
   };

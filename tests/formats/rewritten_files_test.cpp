@@ -5,6 +5,7 @@
 
 #include "formats/drafts.hpp"
 #include "formats/io/safetensors.hpp"
+#include "formats/model/checkpoint_files.hpp"
 
 namespace moiety::test {
 namespace {
@@ -83,6 +84,31 @@ TEST(RewriteOfACheckpoint, ATensorThatIsGoneIsAnError) {
   const formats::SafetensorsFile file(folder / "model.safetensors");
   fs::resize_file(folder / "model.safetensors", 0);
   EXPECT_TRUE(refused({"model.safetensors", "changed"}, [&] { file.at(kBlock + "gate.weight").read(); }));
+}
+
+TEST(RewriteOfACheckpoint, RanksCompareTheVersionThatTheyLoaded) {
+  Draft next(model_of("qwen3_moe"));
+  for (auto& [name, weight] : next.tensors) fill(weight, 0.25);
+  const std::string next_bytes = read_bytes(next.save() / "model.safetensors");
+  const Scratch live(model_of("qwen3_moe"));
+  std::this_thread::sleep_for(std::chrono::milliseconds(15));  // so that the tensors are clearly the newer file
+  write_bytes(live / "model.safetensors", read_bytes(live / "model.safetensors"));
+  const auto load = [&](formats::CheckpointFiles& files) {
+    return formats::load_layer({.folder = live.path(), .opened = &files.folder(), .index = 1});
+  };
+
+  formats::CheckpointFiles early(live.path(), 1, {});
+  formats::CheckpointFiles twin(live.path(), 1, {});
+  save_by_rename(live / "model.safetensors", next_bytes);
+  formats::CheckpointFiles late(live.path(), 1, {});
+  EXPECT_TRUE(same_weights(load(early), load_model(model_of("qwen3_moe"))));
+  EXPECT_TRUE(same_weights(load(late), load_model(next.save())));
+  EXPECT_EQ(early.identity(), twin.identity());
+  EXPECT_NE(early.identity(), late.identity());
+  EXPECT_NE(early.fingerprint(0, 1), late.fingerprint(0, 1));
+
+  write_bytes(live / "model.safetensors", next_bytes);
+  EXPECT_TRUE(refused({"model.safetensors", "changed while it was being read"}, [&] { load(late); }));
 }
 
 TEST(RewriteOfACheckpoint, LoadsBesideAWriterGiveOneVersionOrAnError) {

@@ -134,6 +134,13 @@ const File& Folder::open(std::string_view name) {
   return place->second;
 }
 
+std::string Folder::version_of(std::string_view name) const {
+  const auto found = files_.find(name);
+  if (found == files_.end()) return "";
+  const struct stat& status = found->second.status_;
+  return text("{} {} {} {}", status.st_dev, status.st_ino, status.st_size, time_of(status.st_mtim).count());
+}
+
 void Folder::check_unchanged() const {
   std::vector<nanoseconds> times;
   for (const auto& [name, file] : files_) times.push_back(time_of(file.status_.st_ctim));

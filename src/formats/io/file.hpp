@@ -86,6 +86,8 @@ class Folder {
 
   /// The file stays open, and `check_unchanged` covers it.
   const File& open(std::string_view name);
+  /// The device, inode, size and modification time that a file had when it was opened; empty if it has not been.
+  std::string version_of(std::string_view name) const;
   /// Call it after reading. It throws if a file was written to, or if the files may belong to two different saves.
   void check_unchanged() const;
 

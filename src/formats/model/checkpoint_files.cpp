@@ -1,7 +1,5 @@
 #include "formats/model/checkpoint_files.hpp"
 
-#include <sys/stat.h>
-
 #include <algorithm>
 #include <atomic>
 #include <fstream>
@@ -36,8 +34,7 @@ ModelSpec with_moe_layer(ModelSpec model, int index) {
 
 CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
                                  std::optional<QuantizeOptions> quantize)
-    : path_(folder),
-      index_(index),
+    : index_(index),
       quantize_(quantize),
       files_(folder),
       model_(with_moe_layer(read_model_spec(files_), index)),
@@ -57,8 +54,7 @@ CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
     }
   }
   std::ranges::copy_if(shards_, std::back_inserter(missing_),
-                       [&](const std::string& shard) { return !std::filesystem::exists(path_ / shard); });
-  identity_ = take_identity();
+                       [&](const std::string& shard) { return !std::filesystem::exists(files_ / shard); });
 }
 
 std::string CheckpointFiles::conventions() const {
@@ -67,19 +63,10 @@ std::string CheckpointFiles::conventions() const {
               quantize_ ? quantize_->group_size : 0);
 }
 
-Fingerprint CheckpointFiles::take_identity() const {
+Fingerprint CheckpointFiles::identity() const {
   std::string identity = boot_id();
-  for (const std::string& shard : shards_) {
-    struct stat status {};
-    if (std::ranges::count(missing_, shard) == 0) ::stat((path_ / shard).c_str(), &status);
-    identity += text(" {} {} {} {}.{}", status.st_dev, status.st_ino, status.st_size, status.st_mtim.tv_sec,
-                     status.st_mtim.tv_nsec);
-  }
+  for (const std::string& shard : shards_) identity += text("\n{}", files_.version_of(shard));
   return fingerprint_of(identity);
-}
-
-void CheckpointFiles::check_unchanged() const {
-  if (take_identity() != identity_) bad_file(path_, "a file of layer {} was written to while it was read", index_);
 }
 
 template <class Hash>

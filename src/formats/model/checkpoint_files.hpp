@@ -16,16 +16,16 @@ namespace moiety::formats {
 /// The layer is seen as parts: one for each routed expert, and a last one for all its other tensors.
 class CheckpointFiles {
  public:
-  /// Make it before the layer is read, and call `check_unchanged` after.
   CheckpointFiles(const std::filesystem::path& folder, int index, std::optional<QuantizeOptions> quantize);
+
+  /// Load the layer through this, so that what is compared is the version of the files that was read.
+  Folder& folder() { return files_; }
 
   int experts() const { return model_.experts; }
   /// Lines of "name: value" for what decides how the tensors are read.
   std::string conventions() const;
-  /// Equal in two processes only if they see one version of the same files, on the same machine.
-  Fingerprint identity() const { return identity_; }
-  /// Throws if a file has been written to or replaced, so that what was read may not be what is compared.
-  void check_unchanged() const;
+  /// After the load, it is equal in two processes only if they read one version of the same files, on one machine.
+  Fingerprint identity() const;
 
   /// Of every byte of a part. Both give 0 where this copy lacks its tensors, as one with a rank's own shards may.
   Fingerprint fingerprint(int part, int threads);
@@ -41,11 +41,9 @@ class CheckpointFiles {
     bool stacked = false;
   };
 
-  Fingerprint take_identity() const;
   template <class Hash>
   Fingerprint sum_over(int part, Hash hash);
 
-  std::filesystem::path path_;
   int index_;
   std::optional<QuantizeOptions> quantize_;
   Folder files_;
@@ -54,7 +52,6 @@ class CheckpointFiles {
   std::vector<std::string> shards_;  // that hold tensors of the layer
   std::vector<std::string> missing_;
   std::vector<std::vector<Piece>> parts_;
-  Fingerprint identity_ = 0;
 };
 
 }  // namespace moiety::formats

@@ -134,7 +134,8 @@ LoadedLayer load_layer(const LayerRequest& request) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
   }
   if (request.quantize) check_quantize_options(*request.quantize);
-  Folder files(request.folder);
+  std::optional<Folder> own;
+  Folder& files = request.opened != nullptr ? *request.opened : own.emplace(request.folder);
   LayerSpec spec = layer_spec(read_model_spec(files), request.index, request.local_experts, request.slices);
   TensorFolder folder(files, kModelStem);
   const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
