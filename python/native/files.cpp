@@ -85,6 +85,8 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   module.def("check_model_config", detail::check_model_config);
   module.def("shards_of", detail::shards_of);
   module.def("read_dense_weights", read_dense);
+  module.def("is_block_name", detail::is_block_name);
+  module.def("is_in_other_tower", detail::is_in_other_tower);
   module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const AdapterLayout& layout) {
     const Unlocked unlocked;
     return inspect(folder, {model.value_or(Path()), layout}).json;

@@ -23,4 +23,9 @@ struct RawTensor {
 /// Throws if a weight would overflow that.
 std::map<std::string, RawTensor> read_dense_weights(const std::filesystem::path& folder, DType dtype, int threads);
 
+/// Whether some family calls its MoE block this, as in "model.layers.3.mlp".
+bool is_block_name(const std::string& name);
+/// Whether the module at `path` lies in a vision tower, or in another part of a model beside its text decoder.
+bool is_in_other_tower(const std::string& path);
+
 }  // namespace moiety::detail

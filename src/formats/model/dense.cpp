@@ -1,5 +1,7 @@
 #include "moiety/detail/dense.hpp"
 
+#include <algorithm>
+
 #include "formats/model/quantized/unpack.hpp"
 #include "formats/model/stored_layer.hpp"
 
@@ -83,5 +85,11 @@ std::map<std::string, detail::RawTensor> detail::read_dense_weights(const std::f
   files.check_unchanged();
   return weights;
 }
+
+bool detail::is_block_name(const std::string& name) {
+  return std::ranges::count(formats::families(), name, &formats::Family::block) > 0;
+}
+
+bool detail::is_in_other_tower(const std::string& path) { return formats::in_other_tower(path); }
 
 }  // namespace moiety

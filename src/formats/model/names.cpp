@@ -12,8 +12,8 @@ namespace {
 // What may stand before "layers.N" in the decoder, in any order: transformers', PEFT's and torch's wrappers.
 constexpr std::string_view kWrappers[] = {"model", "language_model", "backbone", "base_model", "module", "_orig_mod"};
 constexpr std::string_view kLayerLists[] = {"layers", "blocks"};
-constexpr std::string_view kOtherTowers[] = {"mtp",          "visual",       "vision_model",
-                                             "vision_tower", "mm_projector", "multi_modal_projector"};
+// A word in the name of a vision tower or of its projector: "vision_tower", "multi_modal_projector".
+constexpr std::string_view kTowerWords[] = {"visual", "vision", "projector"};
 constexpr std::string_view kSharedExperts[] = {"shared_expert", "shared_experts"};
 
 struct Spelling {
@@ -94,7 +94,10 @@ std::optional<LayerName> in_decoder(std::string_view name) {
   return LayerName{{start, list.data() + list.size()}, *layer, block, name};
 }
 
-bool in_other_tower(std::string_view name) { return is_one_of(take_unwrapped_part(name), kOtherTowers); }
+bool in_other_tower(std::string_view name) {
+  const std::string_view top = take_unwrapped_part(name);
+  return top == "mtp" || std::ranges::any_of(kTowerWords, [&](auto word) { return top.find(word) != top.npos; });
+}
 
 bool is_in_prediction_layers(std::string_view name, int layers) {
   const std::optional<LayerName> place = in_decoder(name);

@@ -18,9 +18,6 @@ from ..._files import Source, adapter_folder
 from ..._layer import Layer
 from .raw_tensors import to_torch
 
-BLOCK_NAMES = ("mlp", "block_sparse_moe", "feed_forward", "mixer")
-TOWER = re.compile(r"visual|vision|projector")
-
 _RankAndScale = tuple[int, float]
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from ... import _native
 from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError
 from ..._graphs import is_capturing
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
 from ..turns.adoption import adopt
 from ..turns.entries import FINDS_NAMES
-from .adapter_files import TOWER, AdapterFiles
+from .adapter_files import AdapterFiles
 from .selection import Selection
 
 
@@ -104,7 +105,7 @@ class DenseAdapters:
         for path, layer in layers.items():
             if not isinstance(layer, _FollowsSelection):
                 kind: Any = type(layer)
-                vars(layer).update(_selection=self._selection, _in_tower=bool(TOWER.search(path)))
+                vars(layer).update(_selection=self._selection, _in_tower=_native.is_in_other_tower(path))
                 layer.__class__ = _following_selection(kind)
         self._layers = list(layers.values())
         adopt(self._model, self._selection.turn)

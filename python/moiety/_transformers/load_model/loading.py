@@ -19,7 +19,6 @@ from ..._errors import BadFileError, UnsupportedError
 from ..._files import Source, inspect, whole_model_folder
 from ..._layer import Layer
 from ..common.placement import layers_on_cpu
-from .adapter_files import BLOCK_NAMES
 from .dense_adapters import DenseAdapters
 from .loaded import LoadedBlock, LoadedModel
 from .raw_tensors import to_torch
@@ -129,7 +128,7 @@ class Checkpoint:
     def _remove_blocks(self, model: Any) -> None:
         for path, module in list(model.named_modules()):
             layers_path, index, name = ["", "", *path.rsplit(".", 2)][-3:]
-            if name in BLOCK_NAMES and index.isdecimal() and hasattr(module, "experts"):
+            if index.isdecimal() and _native.is_block_name(name) and hasattr(module, "experts"):
                 self._places[int(index)] = layers_path, name
                 model.set_submodule(path, torch.nn.Identity())
         if list(self._places) != self._report["moe_layers"]:
