@@ -31,8 +31,7 @@ def _on_new_child(parent: Any, name: str, child: Any) -> None:
 
 def _register(module: ModuleType) -> None:
     sys.modules["torch"].nn.modules.module.register_module_module_registration_hook(_on_new_child)
-    if interface := getattr(module, "ExpertsInterface", None):
-        interface.register(NAME, _experts_forward)
+    module.ExpertsInterface.register(NAME, _experts_forward)
 
 
 class _RegisterOnImport:

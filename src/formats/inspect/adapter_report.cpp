@@ -26,8 +26,7 @@ std::string_view layout_of(const Update& update) {
 
 std::int64_t experts_in(const Update& update) {
   if (update.fused) return update.a->shape[0] / update.rank;
-  const bool is_stack = update.module.is_routed() && update.module.expert == kAllExperts;
-  return is_stack ? std::max(update.a->shape[0], update.b->shape[0]) : 1;
+  return update.module.is_stack() ? std::max(update.a->shape[0], update.b->shape[0]) : 1;
 }
 
 class AdapterSurvey {

@@ -53,28 +53,25 @@ std::string Settings::string(std::string_view key, std::optional<std::string_vie
   return *value;
 }
 
-std::vector<std::int64_t> Settings::integers(std::string_view key) const {
-  std::vector<std::int64_t> values;
-  if (!has(key)) return values;
-  const Json& items = member(object_, key);
-  if (!items.is_array()) reject(key, "a list of whole numbers");
+template <class Item, class Read>
+std::vector<Item> Settings::list(std::string_view key, std::string_view expected, Read read) const {
+  const Json& items = (*this)[key];
+  if (!items.is_array() && !items.is_null()) reject(key, expected);
+  std::vector<Item> values;
   for (const Json& item : items) {
-    if (!integer_of(item)) reject(key, "a list of whole numbers");
-    values.push_back(*integer_of(item));
+    const auto value = read(item);
+    if (!value) reject(key, expected);
+    values.push_back(*value);
   }
   return values;
 }
 
+std::vector<std::int64_t> Settings::integers(std::string_view key) const {
+  return list<std::int64_t>(key, "a list of whole numbers", integer_of);
+}
+
 std::vector<std::string> Settings::strings(std::string_view key) const {
-  std::vector<std::string> values;
-  if (!has(key)) return values;
-  const Json& items = member(object_, key);
-  if (!items.is_array()) reject(key, "a list of strings");
-  for (const Json& item : items) {
-    if (string_of(item) == nullptr) reject(key, "a list of strings");
-    values.push_back(*string_of(item));
-  }
-  return values;
+  return list<std::string>(key, "a list of strings", string_of);
 }
 
 }  // namespace moiety::formats

@@ -44,6 +44,9 @@ class Settings {
   [[noreturn]] void reject(std::string_view key, std::string_view expected) const;
 
  private:
+  template <class Item, class Read>
+  std::vector<Item> list(std::string_view key, std::string_view expected, Read read) const;
+
   const Json& object_;
   const std::filesystem::path& file_;
   Keys* asked_;

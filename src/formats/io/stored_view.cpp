@@ -97,8 +97,12 @@ TensorView StoredView::in_memory(std::vector<Tensor>& storage) const {
   return values;
 }
 
-std::string shape_text(const StoredView& view) {
-  return moiety::shape_text(TensorView::contiguous(nullptr, view.dtype, {}, std::span(view.shape).first(view.ndim)));
+std::string sizes_text(std::span<const std::int64_t> sizes) {
+  std::string result;
+  for (const std::int64_t size : sizes) result += text("{}{}", result.empty() ? "" : ", ", size);
+  return "[" + result + "]";
 }
+
+std::string shape_text(const StoredView& view) { return sizes_text(std::span(view.shape).first(view.ndim)); }
 
 }  // namespace moiety::formats

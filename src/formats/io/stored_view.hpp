@@ -1,6 +1,7 @@
 // A strided view of a tensor that is still in its file.
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -49,6 +50,7 @@ class StoredView : private TensorView {
 };
 
 /// "[4, 64]"
+std::string sizes_text(std::span<const std::int64_t> sizes);
 std::string shape_text(const StoredView& view);
 
 }  // namespace moiety::formats

@@ -96,7 +96,7 @@ std::optional<LayerName> in_decoder(std::string_view name) {
 
 bool in_other_tower(std::string_view name) {
   const std::string_view top = take_unwrapped_part(name);
-  return top == "mtp" || std::ranges::any_of(kTowerWords, [&](auto word) { return top.find(word) != top.npos; });
+  return top == "mtp" || std::ranges::any_of(kTowerWords, [&](auto word) { return contains(top, word); });
 }
 
 bool is_in_prediction_layers(std::string_view name, int layers) {

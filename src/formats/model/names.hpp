@@ -33,6 +33,7 @@ bool has_moe_part(std::string_view name);
 std::string_view peft_name(std::string_view name);
 /// Without the ".default" that a raw state dict has after "lora_A".
 std::string without_adapter_name(std::string_view name);
+inline bool contains(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
 std::string lower_case(std::string_view name);
 /// The name with "*" for each part that is a number.
 std::string without_numbers(std::string_view name);
@@ -46,6 +47,8 @@ struct Module {
   int expert = kAllExperts;  // also for what is no routed expert
 
   bool is_routed() const { return target <= Target::kDown; }
+  /// Whether it holds all routed experts in one tensor.
+  bool is_stack() const { return is_routed() && expert == kAllExperts; }
   auto operator<=>(const Module&) const = default;
 };
 

@@ -126,7 +126,7 @@ class LayerFinder {
     const StoredView view = found.float_view();
     if (found.shape != shape) {
       bad_file(*found.file, "tensor {} has shape {}, but config.json implies {}", in_quotes(found.name),
-               shape_text(view), moiety::shape_text(TensorView::contiguous(nullptr, DType::kU8, {}, shape)));
+               shape_text(view), sizes_text(shape));
     }
     return view;
   }
@@ -140,20 +140,18 @@ class LayerFinder {
     return shape.size() == 3 && shape[1] == model_.shape_of(telling)->in;
   }
 
-  static bool is_stack(const Module& module) { return module.is_routed() && module.expert == kAllExperts; }
-
   // One expert's [out, in] matrix of a module.
   StoredView plain_weight(const Module& module, int expert) const {
     const auto [out, in] = *model_.shape_of(module);
-    if (!is_stack(module)) return tensor(module, kWeight, {out, in});
+    if (!module.is_stack()) return tensor(module, kWeight, {out, in});
     if (!stacks_are_in_out()) return tensor(module, kWeight, {model_.experts, out, in}).select(0, expert);
     return tensor(module, kWeight, {model_.experts, in, out}).select(0, expert).transpose(0, 1);
   }
 
   StoredView bias(const Module& module, int expert) const {
     const std::int64_t out = model_.shape_of(module)->out;
-    return is_stack(module) ? tensor(module, kBias, {model_.experts, out}).select(0, expert)
-                            : tensor(module, kBias, {out});
+    return module.is_stack() ? tensor(module, kBias, {model_.experts, out}).select(0, expert)
+                             : tensor(module, kBias, {out});
   }
 
   // One kernel runs all experts of a projection. `expert` has just been added.
@@ -173,7 +171,7 @@ class LayerFinder {
       return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
     };
     if (Leaves leaves = weight_leaves(module); is_quantized(model_, leaves)) {
-      const bool in_out = is_stack(module) && leaves.contains(kWeight) && stacks_are_in_out();
+      const bool in_out = module.is_stack() && leaves.contains(kWeight) && stacks_are_in_out();
       projection.quantized.push_back(find_matrix(folder_, model_, module, std::move(leaves), target, expert, in_out));
     } else {
       projection.weights.push_back(own_part(plain_weight(module, expert)));

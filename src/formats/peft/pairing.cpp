@@ -11,8 +11,6 @@ namespace {
 
 constexpr std::string_view kInnerWrapper = ".base_layer";
 
-bool contains(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
-
 [[noreturn]] void refuse(const StoredTensor& tensor) {
   const std::string_view what = contains(tensor.name, "lora_magnitude_vector") ? "is a DoRA magnitude (use_dora)"
                                 : contains(tensor.name, "lora_B.bias")         ? "is a LoRA bias (lora_bias)"
@@ -72,7 +70,7 @@ class Pairing {
                                                      : std::pair(name_update(tensor, factor->path), factor->is_b);
     // SGLang calls an ungated expert's one projection w1 or gate_proj.
     if (!is_gated() && named.module.target == Target::kGate) named.module = {Target::kUp, false, named.module.expert};
-    const bool is_stack = !named.fused && named.module.is_routed() && named.module.expert == kAllExperts;
+    const bool is_stack = !named.fused && named.module.is_stack();
     if (tensor.float_view().ndim != (is_stack ? 3 : 2) || tensor.bytes == 0) {
       bad_file(*tensor.file, "tensor {} has shape {}; expected {}", in_quotes(tensor.name), shape_text(tensor.view()),
                is_stack ? "a stack of matrices, since its name has no expert's number" : "a matrix");
@@ -183,8 +181,8 @@ class Pairing {
 
   // A stack has one scale, so a pattern that was written for numbered experts would be lost.
   void refuse_alphas_of_single_experts(const Update& update, double scale) const {
-    const bool is_stack = !update.fused && update.module.is_routed() && update.module.expert == kAllExperts;
-    if (!is_stack || model_ == nullptr || !is_set(config_.settings()["alpha_pattern"])) return;
+    if (update.fused || !update.module.is_stack() || model_ == nullptr || !is_set(config_.settings()["alpha_pattern"]))
+      return;
     const std::size_t last = update.name.rfind('.');
     for (int expert = 0; expert < model_->experts; ++expert) {
       const std::string name = text("{}.{}{}", update.name.substr(0, last), expert, update.name.substr(last));
@@ -248,12 +246,9 @@ std::vector<Update> pair_factors(std::span<const StoredTensor* const> tensors, A
 }
 
 void for_another_model(const StoredTensor& tensor, std::string_view why) {
-  std::string shape;
-  for (const std::int64_t size : std::span(tensor.shape).first(std::min<std::size_t>(tensor.shape.size(), 8))) {
-    shape += text("{}{}", shape.empty() ? "" : ", ", size);
-  }
-  bad_file(*tensor.file, "the adapter is for another model: it has tensor {} of shape [{}], but {}",
-           in_quotes(tensor.name), shape, why);
+  const std::span shown = std::span(tensor.shape).first(std::min<std::size_t>(tensor.shape.size(), 8));
+  bad_file(*tensor.file, "the adapter is for another model: it has tensor {} of shape {}, but {}",
+           in_quotes(tensor.name), sizes_text(shown), why);
 }
 
 }  // namespace moiety::formats

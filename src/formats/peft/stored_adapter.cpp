@@ -17,8 +17,6 @@ constexpr std::string_view kReadHidden[] = {
     "in_proj", "gate_proj", "up_proj", "lm_head"};
 constexpr std::string_view kWriteHidden[] = {"o_proj", "out_proj", "down_proj"};
 
-bool contains(std::string_view name, std::string_view part) { return name.find(part) != name.npos; }
-
 void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
   if (in_other_tower(tensor.name)) return;
   if (const std::optional<LayerName> place = in_decoder(tensor.name)) {

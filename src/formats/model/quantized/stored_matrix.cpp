@@ -16,12 +16,6 @@ using Shape = std::vector<std::int64_t>;
 constexpr std::int64_t kMxGroup = 32;
 constexpr std::int64_t kNvGroup = 16;
 
-std::string sizes_text(const Shape& shape) {
-  std::string result;
-  for (const std::int64_t size : shape) result += text("{}{}", result.empty() ? "" : ", ", size);
-  return "[" + result + "]";
-}
-
 std::int64_t words_for(std::int64_t codes, int bits) { return ceil_div(codes * bits, 32); }
 
 bool is_all_zeros(const StoredTensor& tensor) {
@@ -53,7 +47,7 @@ class ModuleReader {
       unsupported(spec_.file, "quantised weights with {} are not supported: tensor {}", spec_.refusal,
                   in_quotes(any_name));
     }
-    if (module_.is_routed() && module_.expert == kAllExperts) {
+    if (module_.is_stack()) {
       if (spec_.method == "mxfp4" && has("blocks")) {
         read_blocks(expert);
       } else if (spec_.method == "fp8" && has("scale_inv")) {
