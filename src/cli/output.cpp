@@ -9,12 +9,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Loading would read these if they were there, so making one changes the folder too.
+// Loading looks for these files. Creating one would change what the folder loads as, so they count even if absent.
 constexpr std::string_view kLookedFor[] = {"model.safetensors",    "adapter_model.safetensors",
                                            "hf_quant_config.json", "adapter_config.json",
                                            "config.json",          "fused_expert_lora.safetensors"};
 
-// By any link or spelling, and whether it is there or not.
+// It sees through links and other spellings of a path, even if the file does not exist yet.
 bool is_same_file(const fs::path& first, const fs::path& second) {
   std::error_code ignored;
   if (fs::equivalent(first, second, ignored)) return true;
@@ -31,7 +31,7 @@ bool is_earlier_output(const fs::path& path) {
   }
 }
 
-// All of them, since a shard of another layer or a tokenizer is as much a loss as a file that this run reads.
+// Every file of the folder, and not only those that this run reads: another layer's shard is as much a loss.
 std::set<std::string> files_of(const fs::path& path, std::string_view stem) {
   formats::Folder folder(path);
   const std::vector<std::string> names = folder.names();

@@ -23,7 +23,7 @@ Tensor hidden_states_of(const formats::SafetensorsFile& file, const RunRequest& 
   return stored.read();
 }
 
-// On the host, and checked there: a GPU would only set a flag.
+// The ids are checked here on the host, since on a GPU a bad id gives NaN and raises only in a later call.
 Tensor adapter_ids_of(const formats::SafetensorsFile& file, std::int64_t tokens, const RunRequest& request) {
   const std::int64_t adapters = std::ssize(request.adapters);
   Tensor ids(DType::kI64, Device{}, {tokens});

@@ -1,4 +1,5 @@
-// Files to canonical weights: all that the layer knows of them.
+// All that the layer knows of files: it asks for a layer of a checkpoint or of an adapter, and gets tensors in moiety's
+// one layout, whatever layout the files had. model/ and peft/ implement this, on top of io/.
 #pragma once
 
 #include <array>
@@ -21,11 +22,11 @@ class Folder;
 /// What an adapter must fit: the family, the layer's number, its sizes and the part that is held.
 struct LayerSpec;
 
-/// What a part of a layer holds of its experts.
+/// Under tensor parallelism, the slice of each expert that this process holds.
 struct Slices {
-  Cut routed;   // of their width
-  Cut shared;   // of the shared expert's
-  Cut factors;  // of fully sharded adapters: the ranks of gate's and up's A, and the outputs of down's B
+  Cut routed;   // of the routed experts' width
+  Cut shared;   // of the shared expert's width
+  Cut factors;  // of fully sharded adapters: the LoRA rank of gate's and up's A, and the outputs of down's B
 };
 
 struct LayerRequest {
@@ -52,7 +53,8 @@ LoadedLayer load_layer(const LayerRequest& request);
 /// The routed experts of each MoE layer of the checkpoint.
 int count_experts(const std::filesystem::path& folder);
 
-/// On the host, aligned, checked to be finite, and with the layer's part only.
+/// An adapter's factors on the host, aligned and checked to be finite. They cover only the experts and the slices that
+/// the layer holds.
 struct LoadedFactors {
   Adapter adapter;
   std::vector<Tensor> storage;
@@ -64,16 +66,18 @@ struct LoadedFactors {
 class StoredAdapter;
 std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const LayerSpec& any_layer,
                                             const AdapterLayout& layout);
-/// Its notes are about this layer alone. With `hashing_threads` it also takes the fingerprint.
+/// The result's notes are about this layer alone. With `hashing_threads` it also takes the fingerprint.
 LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::optional<int> hashing_threads = {});
+/// The notes that concern the adapter as a whole, such as that it names another base model.
 std::vector<std::string> notes_on_whole(StoredAdapter& stored);
-/// The three above in one.
+/// Opens the adapter, reads one layer of it, and gives both kinds of notes.
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
                            std::optional<int> hashing_threads = {});
 
 /// [E, out, in] of a target in the whole layer; zeros if there is no such matrix.
 std::array<std::int64_t, 3> whole_shape(const LayerSpec& spec, Target target);
-/// The layer's part of an adapter that has those shapes: views of it where they will do, and else copies on the host.
+/// Cuts the layer's part out of an adapter that has those whole shapes. The result views `whole` where the part is one
+/// range of it, and otherwise holds copies on the host.
 LoadedFactors part_of(const Adapter& whole, const LayerSpec& spec, Stream stream);
 
 }  // namespace moiety::formats

@@ -17,16 +17,18 @@ namespace {
 namespace fs = std::filesystem;
 using std::chrono::nanoseconds;
 
-// A file is read only once it has been left alone for this long. That is more than a tick of the clock that stamps
-// files, so any later write shows in its times. It also lets a trainer that has just saved one file get to the next.
+// A file is read only once it has been left alone for this long. The kernel stamps files by a coarse clock, so a write
+// within the same tick as the one before would leave the times unchanged, and go unnoticed. This is more than a tick.
+// It also gives a trainer that has just saved one file the time to begin the next.
 constexpr std::chrono::milliseconds kQuietTime(20);
 
 std::string system_cause() { return std::generic_category().message(errno); }
 
 nanoseconds time_of(const timespec& time) { return std::chrono::seconds(time.tv_sec) + nanoseconds(time.tv_nsec); }
 
-// The change time also shows a copy that restores the old modification time. But it moves too when another file is
-// renamed over this one, which takes one of its links and leaves its contents alone.
+// The modification time is not enough, since `cp -p` and rsync set it back after they write. The change time cannot be
+// set back. But it also moves when another file is renamed over this one, which leaves the contents that we have open
+// intact. That case shows in the count of links, and is let through.
 bool is_same_version(const struct stat& before, const struct stat& now) {
   return before.st_dev == now.st_dev && before.st_ino == now.st_ino && before.st_size == now.st_size &&
          time_of(before.st_mtim) == time_of(now.st_mtim) &&
@@ -129,7 +131,7 @@ const File& Folder::open(std::string_view name) {
   const std::string key(name);
   const auto [place, is_new] = files_.try_emplace(key, *this, key);
   const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - time_of(place->second.status_.st_mtim);
-  // A file server's clock may run ahead of ours.
+  // A file server's clock may run ahead of ours and make the age negative. One that is far ahead is not waited for.
   if (is_new && std::chrono::abs(age) < kQuietTime) std::this_thread::sleep_for(kQuietTime - age);
   return place->second;
 }
@@ -147,8 +149,9 @@ void Folder::check_unchanged() const {
   std::ranges::sort(times, std::greater());
   for (const auto& [name, file] : files_) {
     file.check_unchanged();
-    // A save writes its files one after the other. If the newest that we opened has been replaced, that is the next
-    // save beginning, and ours is whole. If an older one has, the replacement may belong with the newest.
+    // No open file was written to, but one may have been replaced under its name. A save writes its files one after the
+    // other. So if the newest of ours was replaced, the next save has begun, and ours is still whole. If an older one
+    // was replaced, we may have opened it just before the save that wrote the newest, and hold a mix of two saves.
     if (times.size() == 1 || time_of(file.status_.st_ctim) > times[1]) continue;
     struct stat named {};
     if (fstatat(descriptor_.number(), name.c_str(), &named, 0) != 0 || !is_same_version(file.status_, named)) {

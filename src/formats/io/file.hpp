@@ -1,4 +1,8 @@
 // Reading and writing files, and errors that name them.
+//
+// A trainer may save over a checkpoint or an adapter while we read it, and a mix of two saves would load without an
+// error. So a load opens its files through one `Folder`, which records each file's size and times, and compares them
+// again when the reading is done. The load then has one save, or throws.
 #pragma once
 
 #include <sys/stat.h>
@@ -71,8 +75,8 @@ class File {
   struct stat status_ {};
 };
 
-/// One version of a folder's files. It keeps to the folder that it opened, even if that is renamed or a link to it is
-/// moved on to the next save.
+/// One version of a folder's files. They are opened through the folder's descriptor and not by path, so they all come
+/// from the same folder even if it is renamed, or a link such as "latest" is pointed at the next save.
 class Folder {
  public:
   explicit Folder(std::filesystem::path path);

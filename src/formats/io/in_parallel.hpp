@@ -11,7 +11,7 @@
 
 namespace moiety::formats {
 
-/// Calls `work` for each index below `count`. If it throws, this throws what it threw for the lowest index. The threads
+/// Calls `work` for each index below `count`. If calls throw, the error of the lowest index is rethrown. The threads
 /// end before it returns, so a process may fork after a load.
 inline void in_parallel(std::int64_t count, int threads, const std::function<void(std::int64_t)>& work) {
   std::vector<std::exception_ptr> errors(count);

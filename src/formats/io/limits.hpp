@@ -15,7 +15,8 @@ inline constexpr std::int64_t kMaxSize = 1 << 24;  // H, I and the other widths
 
 inline constexpr std::size_t kMaxPatternBytes = 4096;
 inline constexpr std::size_t kMaxExpressions = 4096;  // patterns of one table that are more than a name
-// A table's patterns may take this many steps in all, and so many more for each name that is looked up.
+// The budget of steps for matching the regular expressions of one key, such as rank_pattern: so many at the start, and
+// so many more for each name that is looked up.
 inline constexpr std::int64_t kPatternSteps = 10'000'000;
 inline constexpr std::int64_t kPatternStepsPerName = 2'000;
 // The one expression of target_modules does the work of a whole table, and trainers generate long ones.

@@ -44,7 +44,8 @@ std::vector<std::int64_t> sizes_in(const Json& entry, std::string_view key, cons
   return sizes;
 }
 
-// The size of a dtype that we do not know is taken on trust, since such a tensor is never read.
+// The size of a dtype that we do not know cannot be checked here. Such a tensor is read only as bytes, within
+// offsets that have been checked.
 void check_size(const StoredTensor& tensor) {
   const std::optional<DType> dtype = dtype_called(tensor.dtype);
   if (!dtype) return;

@@ -12,12 +12,12 @@ namespace {
 constexpr std::int64_t kPieceBytes = 1 << 20;
 // A transposing copy works on tiles of this many rows.
 constexpr std::int64_t kLeastRows = 64;
-// Reading a gap between rows costs about as much as a system call for each row does, if the gap is this long.
+// Rows with gaps this long between them are read one by one. Shorter gaps cost less to read than a system call does.
 constexpr std::int64_t kLongGapBytes = 4096;
 
 std::int64_t offset_of(const TensorView& stored) { return reinterpret_cast<std::intptr_t>(stored.data); }
 
-// From the first entry to the last.
+// The bytes from the view's first entry to its last, with the gaps between them.
 std::int64_t spanned_bytes(const TensorView& view) {
   std::int64_t last = 0;
   for (int axis = 0; axis < view.ndim; ++axis) last += (view.shape[axis] - 1) * view.strides[axis];

@@ -10,7 +10,7 @@
 
 namespace moiety::formats {
 
-/// It is cut as a TensorView is, and only the part that is copied out is read. It can also stand for a tensor in
+/// It is sliced like a TensorView, and nothing is read until a part is copied out. It can also stand for a tensor in
 /// memory, so that one piece of code serves both.
 class StoredView : private TensorView {
  public:

@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 std::string single_name(std::string_view stem) { return text("{}.safetensors", stem); }
 std::string index_name(std::string_view stem) { return text("{}.safetensors.index.json", stem); }
 
-// By the name alone: in a hub cache every file is a link that leaves the folder.
+// An index must not name a file outside its folder. Only the name is checked, and links are not resolved, because in
+// the hub's cache every file is a link that leaves the folder.
 bool stays_inside(const std::string& name) {
   const fs::path path(name);
   return !name.empty() && name.find_first_of(std::string_view("\\\0", 2)) == std::string::npos && path.is_relative() &&

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kChunkBytes = 1 << 20;
 constexpr std::int64_t kSampleBytes = 256;
 
-// Linux draws it at each start. Device and inode numbers mean nothing between two kernels.
+// A random id that Linux draws at each boot. It tells two machines apart, whose device and inode numbers may coincide.
 std::string boot_id() {
   std::string id;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), id);

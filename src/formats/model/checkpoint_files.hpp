@@ -1,4 +1,7 @@
-// The files of one layer of a checkpoint, for ranks to compare.
+// Lets the processes of a distributed layer find out whether they loaded the same checkpoint.
+//
+// Processes that read the very same files have equal identities, and need do no more. Others compare fingerprints of
+// their copies. layer/distributed/parallel_checkpoint.cpp divides that work among them.
 #pragma once
 
 #include <optional>
@@ -27,9 +30,10 @@ class CheckpointFiles {
   /// After the load, it is equal in two processes only if they read one version of the same files, on one machine.
   Fingerprint identity() const;
 
-  /// Of every byte of a part. Both give 0 where this copy lacks its tensors, as one with a rank's own shards may.
+  /// Hashes every byte of a part. This and `sample` give 0 if the folder lacks a shard of the part, as when a process
+  /// has downloaded only its own experts.
   Fingerprint fingerprint(int part, int threads);
-  /// Of a few bytes from the middle of each of a part's tensors.
+  /// Hashes a few bytes from the middle of each of a part's tensors.
   Fingerprint sample(int part);
   /// The samples of these experts and of the last part, with the conventions.
   Fingerprint sample_of(std::span<const int> experts);

@@ -50,7 +50,8 @@ struct FamilyShared {
 /// The last two axes of a tensor that holds all experts.
 enum class Axes { kOutIn, kInOut, kByShape };
 
-/// The same tensor inside transformers, from which PEFT takes the orientation of its factors.
+/// The axes of that tensor as a parameter in transformers, from which PEFT takes the orientation of its factors.
+/// Flagged means that the module also sets `is_transposed`, which PEFT reads from 0.19.1 on.
 enum class Parameter { kOutIn, kInOut, kInOutFlagged };
 
 struct FamilyFused {

@@ -10,7 +10,8 @@
 
 namespace moiety::formats {
 
-/// For each expert that the layer holds, its channels in the order in which they are sliced; empty for their own.
+/// For each expert that the layer holds, the order of its intermediate channels from which slices are cut. It is empty
+/// for the stored order, which serves all but act-order checkpoints.
 using ChannelOrders = std::vector<std::vector<std::int32_t>>;
 
 struct LayerSpec {
@@ -22,11 +23,11 @@ struct LayerSpec {
   ChannelOrders shared_orders;
   DType dtype = DType::kF32;
 
-  /// The experts of `target` that the layer holds: just 0 for what is no routed expert.
+  /// The experts of `target` that the layer holds: just 0 for a target outside the routed experts.
   std::vector<int> experts_of(Target target) const {
     return Module{target}.is_routed() ? local_experts : std::vector<int>{0};
   }
-  /// What it holds of the matrix of each of those.
+  /// For each of those experts, the rows and columns of its matrix that the layer holds.
   std::vector<Window> windows_of(Target target) const;
 };
 

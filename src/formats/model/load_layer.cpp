@@ -10,7 +10,7 @@
 namespace moiety::formats {
 namespace {
 
-// More do not read any faster, and for a GPU each may take a pinned buffer.
+// More threads do not read any faster, and for a GPU each may take a pinned buffer.
 constexpr int kMaxReadingThreads = 8;
 
 // Quantised projections are built as they are asked for. The copies of plain ones wait for `run`.
@@ -90,7 +90,8 @@ class LayerCopier {
     return views;
   }
 
-  // Room for `parts` times the rows of each of `views`. Without a dtype, it keeps theirs.
+  // Allocates a stack for `views`, with `parts` times their rows. Without a dtype it takes theirs, or f32 if they
+  // differ.
   TensorView allocate(std::span<const StoredView> views, int parts, std::optional<DType> dtype) {
     const StoredView& first = views.front();
     const bool mixed = std::ranges::any_of(views, [&](const StoredView& view) { return view.dtype != first.dtype; });
@@ -121,7 +122,7 @@ class LayerCopier {
   const LayerRequest& request_;
   const TensorFolder& folder_;
   std::vector<Tensor>& storage_;
-  std::vector<Tensor> passing_;  // what transfers read that is not in the files
+  std::vector<Tensor> passing_;  // temporary copies that `transfers_` read
   std::vector<Transfer> transfers_;
 };
 
@@ -146,7 +147,9 @@ LoadedLayer load_layer(const LayerRequest& request) {
   }
   const std::vector<StoredView>& plain = stored[Target::kDown].weights;
   spec.dtype = request.dtype.value_or(plain.empty() ? spec.model.quantized_dtype : plain.front().dtype);
-  // A range of act-order inputs would hold a few of every group. Gate and up can give the channels in any order.
+  // With act-order, down's quantisation groups are scattered over its inputs, so a plain slice would cut every group.
+  // The channels are sorted by group before they are sliced. That changes no result, since the rows of gate and up are
+  // permuted to match.
   if (request.slices.routed.divides()) spec.routed_orders = sorted_inputs(stored[Target::kDown].quantized);
   if (request.slices.shared.divides()) spec.shared_orders = sorted_inputs(stored[Target::kSharedDown].quantized);
 

@@ -89,7 +89,8 @@ std::vector<bool> sparse_layers(const Settings& config, const Family& family) {
   return sparse;
 }
 
-// DeepSeek's own code obeys these keys. A value that the family's router does not stand for must not pass unseen.
+// DeepSeek's own code picks its router by keys such as scoring_func. A family has one router here, so a value that asks
+// for another is refused. The first of `known` is the default.
 std::string router_variant(const Settings& config, std::string_view key,
                            std::initializer_list<std::string_view> known) {
   std::string value = config.string(key, *known.begin());
@@ -173,7 +174,8 @@ bool declares_f16(const Settings& config) {
   return dtype != nullptr && *dtype == "float16";
 }
 
-// per_layer_config gives single layers their own values of any key, or leaves out parts of them.
+// per_layer_config can give a layer its own value of any key, or skip parts of it. All MoE layers share one spec here,
+// so this refuses an MoE layer that skips a part, or that overrides one of the keys that were `used`.
 void refuse_overrides(const Settings& config, const Settings::Keys& used, const ModelSpec& model) {
   if (!is_set(config["per_layer_config"])) return;
   const Json& layers = config["per_layer_config"];

@@ -37,7 +37,7 @@ struct ModelSpec {
   DType quantized_dtype = DType::kBF16;  // of the activations of quantised experts
 
   bool is_moe(int layer) const;
-  /// Whether an MoE block of this family can have this name. Other frameworks call every family's "mlp".
+  /// Whether an MoE block of this family can have this name. Other frameworks call it "mlp" in every family.
   bool is_block(std::string_view block) const { return block == family->block || block == "mlp"; }
   /// Nothing if the block has no such matrix. It is one expert's, with both halves for gate and up together.
   std::optional<MatrixShape> shape_of(const Module& module) const;

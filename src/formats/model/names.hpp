@@ -44,7 +44,7 @@ inline constexpr int kAllExperts = -1;
 struct Module {
   Target target = Target::kGate;
   bool with_up = false;      // the target is kGate, and the matrix holds up too
-  int expert = kAllExperts;  // also for what is no routed expert
+  int expert = kAllExperts;  // also for a matrix outside the routed experts
 
   bool is_routed() const { return target <= Target::kDown; }
   /// Whether it holds all routed experts in one tensor.

@@ -78,7 +78,7 @@ class LayerFinder {
     return leaves;
   }
 
-  // A quantised module is checked when it is read.
+  // Refuses a tensor of a plain module that nothing would apply. Those of a quantised one are checked as it is read.
   void check_applied(const Module& module) const {
     const Leaves leaves = weight_leaves(module);
     if (is_quantized(model_, leaves)) return;
@@ -131,7 +131,8 @@ class LayerFinder {
     return view;
   }
 
-  // Gate with up and down cannot both be square, so one of them tells.
+  // Whether stacked experts are [E, in, out]. Some families are saved in both orders, and then the shapes must tell. A
+  // square matrix cannot, but down [H, I] and gate_up [2I, H] are never both square.
   bool stacks_are_in_out() const {
     if (model_.family->fused.axes != Axes::kByShape) return model_.family->fused.axes == Axes::kInOut;
     const MatrixShape down = *model_.shape_of({Target::kDown});
@@ -154,7 +155,7 @@ class LayerFinder {
                              : tensor(module, kBias, {out});
   }
 
-  // One kernel runs all experts of a projection. `expert` has just been added.
+  // One kernel runs all experts of a projection, so they must have one format. `expert` is the one just added.
   void check_alike(Target target, int expert, const StoredProjection& projection) const {
     const std::vector<StoredMatrix>& quantized = projection.quantized;
     if (quantized.empty() || (projection.weights.empty() && quantized.front().form == quantized.back().form)) return;

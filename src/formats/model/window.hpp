@@ -9,10 +9,10 @@
 
 namespace moiety::formats {
 
-/// A range of an axis, or of an order of it.
+/// Some entries of an axis: a range of it, or a range of a permutation of it, whose entries are then listed.
 struct Selection {
   Range range;
-  std::vector<std::int32_t> listed;  // with an order: the entry at each place of the range
+  std::vector<std::int32_t> listed;  // for a permutation: the entry at each place of the range
 
   static Selection all(std::int64_t size) { return {{0, size}}; }
 
@@ -31,7 +31,7 @@ struct Window {
   bool is_range() const { return rows.is_range() && columns.is_range(); }
 };
 
-/// `to` and `from` are host matrices of one dtype. Only the ranges that cover the window are read.
+/// `to` is a host matrix of the same dtype as `stored`. Only the ranges that cover the window are read.
 void copy_window(const TensorView& to, const StoredView& stored, const Window& window);
 
 /// A view of the window, or else a copy of it that `storage` keeps.

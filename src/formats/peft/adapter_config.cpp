@@ -28,7 +28,8 @@ constexpr Variant kModelVariants[] = {
 };
 constexpr Variant kModuleVariants[] = {{"use_dora", "DoRA"}, {"lora_bias", "A LoRA bias"}};
 
-// The others, such as pissa, olora, corda, loftq and lora_ga, take their starting point out of the base weights.
+// The values of init_lora_weights that leave the base weights alone. The others, such as pissa, olora, corda, loftq and
+// lora_ga, subtract the adapter's starting point from the base, so the adapter is wrong on the original checkpoint.
 constexpr std::string_view kPlainInits[] = {"gaussian", "eva", "orthogonal", "mica", "nora", "true", "false"};
 
 std::shared_ptr<const Json> read_lora_config(Folder& folder, const std::filesystem::path& file) {
@@ -126,7 +127,8 @@ double AdapterConfig::Overridden::at(std::span<const std::string> names) {
 RankAndScale AdapterConfig::rank_and_scale(std::string_view name, std::string_view key, const ModelSpec* model) {
   const bool has_patterns = !ranks_.values.empty() || !alphas_.values.empty();
   const std::vector<std::string> all = has_patterns ? respellings(name, model) : std::vector<std::string>(1);
-  // A key with PEFT's prefix claims to be the name that PEFT matched. Any other has been renamed since.
+  // A tensor that still has PEFT's prefix has the name that PEFT matched, so only that name is tried. Any other was
+  // renamed by a converter, and the patterns may be for one of its other spellings.
   const std::span names = std::span(all).first(peft_name(key) == key ? all.size() : 1);
   const double rank = ranks_.at(names);
   const double alpha = alphas_.at(names);

@@ -5,7 +5,8 @@
 
 namespace moiety::formats {
 
-/// Of every value and scale that an adapter has for a whole layer, as its layout was understood.
+/// Hashes every value and scale that an adapter has for a whole layer, for processes to compare. It hashes the views
+/// and not the file, so processes that read one file with different layouts differ too.
 Fingerprint fingerprint_of(const AdapterViews& views, int threads);
 
 }  // namespace moiety::formats

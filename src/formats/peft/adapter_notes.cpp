@@ -68,7 +68,8 @@ std::set<std::string> usual_modules(const StoredAdapter& stored) {
   return modules;
 }
 
-// For an adapter that has no MoE block at all. Only the family's own names count then, since configs often list
+// Whether the config targets the routed experts, of an adapter that has no tensors in any MoE block. Only the family's
+// own names count then, since configs often list
 // gate_proj and the like for every model, and PEFT passes over a name that matches nothing.
 bool names_routed_experts(ConfigTargets& targets, const ModelSpec& model, const std::string& experts) {
   const auto is_parameter = [&](const char* name) { return targets.has_parameter(text("{}.{}", experts, name)); };

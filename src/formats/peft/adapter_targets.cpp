@@ -47,7 +47,8 @@ std::optional<Module> routed_module(std::string_view name) {
   return parsed && parsed->module.is_routed() ? std::optional(parsed->module) : std::nullopt;
 }
 
-// The same matrix under other last parts. A stack of experts may be targeted as each of them, and the reverse.
+// The other names that a config may use for the same matrix. A stack of experts may be targeted as each of them, and
+// the reverse.
 std::vector<std::string> renamings(std::string_view name, const ModelSpec* model) {
   const std::size_t last = name.rfind('.') + 1;
   std::vector<std::string> owners{std::string(name.substr(0, last))};

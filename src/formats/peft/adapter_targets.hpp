@@ -28,7 +28,7 @@ class ConfigTargets {
   bool is_all_linear() const { return is_all_linear_; }
 
   bool excludes(std::string_view name);
-  /// PEFT's rule for exactly this name, bar `excludes`. A config that names no targets selects everything.
+  /// PEFT's rule for exactly this name, apart from `excludes`. A config that names no targets selects everything.
   bool selects(std::string_view name);
   /// Converters and engines rename tensors and leave the config alone, so this tries the other names of the same
   /// matrix too. It gives the first that is selected. Other prefixes are tried only if `any_prefix` says so.

@@ -7,7 +7,8 @@
 namespace moiety::formats {
 namespace {
 
-// Unsloth declares it at the top of the config, and keeps a copy in auto_mapping, which PEFT's own saves preserve.
+// Unsloth declares the order of B's columns at the top of the config, and keeps a copy in auto_mapping, which PEFT's
+// own saves preserve.
 std::optional<bool> declared_grouped(const Update& update, const Settings& owner) {
   const Settings details = owner.section("unsloth_fused_expert_lora");
   const Settings own = details.section("parameters").section(update.name.substr(update.name.rfind('.') + 1));
@@ -30,6 +31,8 @@ bool shows_swapped(const Update& update, const ModelSpec& model) {
   return shape && update.a->shape[1] == shape->out;
 }
 
+// The shapes show the orientation unless the matrix is square. Then the option decides, or another fused pair of the
+// block, or what the config shows of its writer.
 bool is_swapped(const Update& update, std::span<const Update> updates, const AdapterConfig& config,
                 const ModelSpec& model, Notes& notes) {
   if (!is_square(update)) return shows_swapped(update, model);

@@ -1,5 +1,5 @@
-// How a fused pair packs its experts. Writers differ, and where the files do not tell which one it was, the caller
-// must.
+// How a fused pair, which adapts all experts in two matrices, packs them. Trainers differ in that, and a wrong guess
+// gives a wrong result of the right shape. So the layout is taken only from what the files prove, or from an option.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,7 @@ bool is_square(const Update& update);
 /// `FusedLayout::grouped`. Nothing if the files do not tell, or would only with a model.
 std::optional<bool> is_grouped(const Update& update, const AdapterConfig& config, const ModelSpec* model);
 
-/// Of `update`, one of the block's `updates`. Throws if the files do not tell.
+/// The layout of `update`, which is one of the block's `updates`. Throws if the files do not tell.
 FusedLayout fused_layout(const Update& update, std::span<const Update> updates, const AdapterConfig& config,
                          const ModelSpec& model, Notes& notes);
 

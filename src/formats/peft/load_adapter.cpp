@@ -19,7 +19,8 @@ struct FactorWindows {
   Window b;
 };
 
-// Experts are padded to the `greatest` rank among them, so that is what full sharding cuts.
+// The part of an expert's factors that the layer holds. Fully sharded adapters are also cut along the LoRA rank. All
+// experts are padded to the `greatest` rank among them, so that is cut, and an expert's share may be short or empty.
 FactorWindows factor_windows(const LayerSpec& spec, Target target, const Window& matrix, std::int64_t rank,
                              std::int64_t greatest) {
   FactorWindows windows{{Selection::all(rank), matrix.columns}, {matrix.rows, Selection::all(rank)}};
@@ -56,7 +57,7 @@ class Gatherer {
       as[i] = window_of(expert.a, windows.a, passing_).in_memory(passing_);
       bs[i] = window_of(expert.b, windows.b, passing_).in_memory(passing_);
     }
-    // An expert that is left alone needs only one factor of zeros, so the other can stay shared.
+    // An expert that is not adapted needs an update of zero. One factor of zeros does that, so the other stays shared.
     const bool complete = std::ranges::all_of(as, &TensorView::defined);
     const bool shared_a = is_shared(as);
     if (as != last_as_) last_a_ = stack(shared_a ? first_of(as) : as, {});
@@ -65,6 +66,7 @@ class Gatherer {
       const bool shared_b = is_shared(bs) && (complete || !shared_a);
       return {last_a_, stack(shared_b ? first_of(bs) : bs, {}), static_cast<float>(scale)};
     }
+    // A target has one scale in the pool, so scales that differ between experts are multiplied into B.
     const TensorView b = stack(bs, DType::kF32);
     for (std::int64_t i = 0; i < b.shape[0]; ++i) {
       for (float& value : std::span(static_cast<float*>(b.select(0, i).data), b.strides[0])) {
@@ -106,8 +108,8 @@ class Gatherer {
 
   const LayerSpec& spec_;
   std::vector<Tensor>& storage_;
-  std::vector<Tensor> passing_;
-  // Up follows gate, and takes its stack of A if it has the same views.
+  std::vector<Tensor> passing_;  // temporary copies of windows
+  // Up is gathered right after gate. If they share their A, up reuses gate's stack, so the kernels shrink only once.
   Views last_as_;
   TensorView last_a_;
 };
@@ -132,7 +134,7 @@ std::vector<std::string> with_origin(const StoredAdapter& stored, const Notes& n
   return named;
 }
 
-// The part of each factor as a view, if the experts are a run and their windows one range.
+// The layer's part of each factor as a view. That works only if its experts are consecutive, and its slice is a range.
 std::optional<Lora> part_in_place(const Lora& whole, const LayerSpec& spec, Target target) {
   const std::vector<int> experts = spec.experts_of(target);
   const Window matrix = spec.windows_of(target).front();

@@ -122,6 +122,7 @@ class Pairing {
     return {{gated ? Target::kGate : Target::kUp, gated}, true, text("{}.{}", path, first)};
   }
 
+  // Whether a block's only fused pair adapts the first projection (gate_up, or up if ungated), and not down.
   bool lone_pair_is_first(const StoredTensor& tensor, std::string_view first, bool names_first, bool names_down) const {
     if (model_ != nullptr && is_gated()) {
       if (fits(outer_, *model_->shape_of({Target::kGate, true}))) return true;
@@ -134,7 +135,7 @@ class Pairing {
           "adapts",
           first, in_quotes(tensor.name));
     }
-    if (names_first && names_down && first == "up_proj") {  // up has the shapes of a swapped down
+    if (names_first && names_down && first == "up_proj") {  // up and a transposed down look alike
       bad_file(config_.file(),
                "target_parameters names both up_proj and down_proj, but tensor {} is of the block's only fused pair; "
                "name just the one that it adapts",
@@ -143,7 +144,7 @@ class Pairing {
     return !names_down;
   }
 
-  // The first parameter is usually wrapped first, but see `may_wrap_down_first`.
+  // Whether the pair under "base_layer" adapts the first projection. It usually does, but see `may_wrap_down_first`.
   bool first_is_inner(bool gated) const {
     const AdapterLayout& layout = config_.layout();
     if (gated) {
@@ -154,7 +155,7 @@ class Pairing {
     if (model_ == nullptr || !may_wrap_down_first(config_)) return true;
     const MatrixShape up = *model_->shape_of({Target::kUp});
     if (!fits(inner_, up)) return true;  // which the check of the shapes then reports
-    // Up has the shapes of a swapped down, so the order follows only from the orientation.
+    // Ungated up has the shapes of a transposed down, so the shapes tell them apart only if the orientation is known.
     const std::optional<bool> swapped = layout.orientation ? layout.orientation == AdapterLayout::Orientation::kSwapped
                                                            : writer_swaps(config_, model_->family->fused);
     if (swapped && up.in != up.out) return inner_[0] == (*swapped ? up.out : up.in);
@@ -164,7 +165,8 @@ class Pairing {
         "quantised ones");
   }
 
-  // A factor that all experts share may have numbered partners.
+  // A file may hold one factor for all experts, and its partner once for each expert. This gives the shared factor to
+  // each expert's pair.
   void lend_shared_factors() {
     std::set<Module> lent;
     for (auto& [module, update] : by_module_) {
@@ -179,7 +181,7 @@ class Pairing {
     for (const Module& module : lent) by_module_.erase(module);
   }
 
-  // A stack has one scale, so a pattern that was written for numbered experts would be lost.
+  // A stack of experts has one scale, so an alpha_pattern that names single experts could not be applied.
   void refuse_alphas_of_single_experts(const Update& update, double scale) const {
     if (update.fused || !update.module.is_stack() || model_ == nullptr || !is_set(config_.settings()["alpha_pattern"]))
       return;

@@ -1,4 +1,8 @@
-// From the tensors of one MoE block of an adapter to its updates.
+// Pairs each lora_A of one MoE block with its lora_B, and finds the matrix that the pair adapts.
+//
+// Most names say that outright. PEFT's "fused" pairs do not: each adapts a parameter that holds all experts, and is
+// named only by how deeply it is wrapped, as "experts" or "experts.base_layer". Their shapes and the config must then
+// tell.
 #pragma once
 
 #include <optional>

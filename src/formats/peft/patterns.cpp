@@ -88,7 +88,8 @@ struct PatternTable::Impl {
   Owned<pcre2_match_data> scratch{pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
   std::int64_t steps_left = kPatternSteps;
 
-  // PCRE2 calls this before each item of a pattern. One item can run over much of the name, and that counts too.
+  // PCRE2 calls this before each item of a pattern, which charges the table's budget. One item such as .* can scan the
+  // rest of the name, so a long rest costs more.
   static int take_step(pcre2_callout_block* place, void* self) {
     std::int64_t& left = static_cast<Impl*>(self)->steps_left;
     left -= 1 + static_cast<std::int64_t>((place->subject_length - place->current_position) / 64);

@@ -1,4 +1,5 @@
-// Python regular expressions from an adapter's config, which nobody vouches for.
+// Matches the Python regular expressions of an adapter's config. An adapter may come from anyone, and one expression
+// can backtrack for hours, so PCRE2 runs them within the budgets of io/limits.hpp.
 #pragma once
 
 #include <cstdint>

@@ -11,7 +11,8 @@
 namespace moiety::formats {
 namespace {
 
-// Outside the block, the factors that meet the hidden state, and so can be checked against any model.
+// Modules outside the MoE blocks that read or write the hidden state. One of their factors has the hidden size, which
+// shows whether the adapter is for this model.
 constexpr std::string_view kReadHidden[] = {
     "q_proj",  "k_proj",    "v_proj",  "qkv_proj", "q_a_proj", "kv_a_proj_with_mqa",
     "in_proj", "gate_proj", "up_proj", "lm_head"};
@@ -40,7 +41,8 @@ void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
   }
 }
 
-// By any writer's naming. An optimiser's state has more after the factor's name.
+// Whether this is a LoRA factor in any writer's naming. An optimiser's state is not: its name goes on after the
+// factor's.
 bool is_any_factor(std::string_view name) {
   std::string lower = lower_case(without_adapter_name(name));
   if (lower.ends_with(".weight")) lower.resize(lower.rfind('.'));
@@ -72,7 +74,7 @@ StoredAdapter::StoredAdapter(const std::filesystem::path& folder, std::optional<
   }
   if (folder_.has(kKTransformersFile)) add_ktransformers_file();
   if (blocks_.empty() && outside_.empty()) bad_file(tensors_.file(), "it holds no tensors");
-  // Before a mix of two saves is blamed for something else.
+  // This comes early, since a mix of two saves would otherwise fail a later check with a misleading message.
   folder_.check_unchanged();
 }
 

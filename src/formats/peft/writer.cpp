@@ -10,7 +10,7 @@ namespace {
 
 using Version = AdapterConfig::Version;
 
-// PEFT has changed the orientation twice.
+// PEFT changed the orientation of fused factors in 0.19.0, and again in 0.19.1.
 enum Era { kUpTo018, kAt0190, kFrom0191 };
 
 bool swaps(int era, Parameter parameter) {
@@ -25,7 +25,7 @@ bool is_by_peft_017(const AdapterConfig& config) {
   return !config.peft_version() && keys.mentions("qalora_group_size") && !keys.mentions("ensure_weight_tying");
 }
 
-// The first and the last that could have trained it.
+// The first and the last era in which the adapter could have been trained.
 std::pair<Era, Era> eras_of(const AdapterConfig& config, Version version) {
   const Settings& keys = config.settings();
   // An adapter that is trained further keeps its first version, but gains the keys of the later one.
@@ -52,7 +52,7 @@ bool has_unsloth_mark(const AdapterConfig& config) {
   return is_set(config.settings().section("auto_mapping")["unsloth_fixed"]);
 }
 
-// It lists every parameter in full, and leaves out keys that PEFT always writes.
+// Megatron-Bridge lists every parameter by its full name, and leaves out keys that PEFT always writes.
 bool may_be_by_megatron(const AdapterConfig& config) { return !is_by_peft(config) && has_full_name(config); }
 
 std::optional<bool> writer_swaps(const AdapterConfig& config, const FamilyFused& family) {
@@ -69,8 +69,8 @@ std::optional<bool> writer_swaps(const AdapterConfig& config, const FamilyFused&
   return answers.size() == 1 ? std::optional(*answers.begin()) : std::nullopt;
 }
 
-// PEFT wraps weights that a quantiser has parametrised in alphabetical order. It finds them only by their full names,
-// but Axolotl filled those in for it in the time of PEFT 0.18.
+// PEFT wraps the parameters of quantised experts in alphabetical order, so down comes first. It finds them only if the
+// config gives their full names. Before PEFT 0.19, Axolotl supplied those itself, so the config need not show them.
 bool may_wrap_down_first(const AdapterConfig& config) {
   return is_by_peft(config) && (has_full_name(config) || config.peft_version() < Version{0, 19, 0});
 }

@@ -18,7 +18,7 @@ struct Destination {
   std::vector<Tensor>& storage;  // gains the codes, then the scales, then the rest
 };
 
-/// The optional tensors of `Quantization`. Zero points and orders that turn out to say nothing are dropped.
+/// The optional tensors of `Quantization`. Zero points and orders that turn out to be the default are dropped.
 struct Extras {
   bool zeros = false;
   bool group_index = false;
@@ -34,7 +34,7 @@ struct ExpertSlots {
   float* global_scale;
 };
 
-/// Threads call `fill` at once. If it throws, this throws what it threw for the lowest expert.
+/// Several threads call `fill`, each for another expert. If calls throw, the error of the lowest expert is rethrown.
 Projection assemble(const MatrixForm& form, std::int64_t experts, Extras extras, const Destination& to,
                     const std::function<void(std::int64_t expert, const ExpertSlots&)>& fill);
 

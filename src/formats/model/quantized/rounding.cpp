@@ -14,8 +14,8 @@ namespace {
 constexpr std::int64_t kRowsAtOnce = 128;
 constexpr std::int64_t kMaxBlock = 1024;  // of FP8, whose blocks are square
 
-// The largest magnitude of a group becomes this. For integers it lies half a step past the greatest code, where the
-// error is still half a step.
+// A group is scaled so that its largest magnitude becomes this. For integers it is half a step past the greatest code:
+// clamping there errs by half a step, no more than rounding does anywhere else, and the step is a little smaller.
 float reach_of(WeightFormat format) {
   return format == WeightFormat::kFp8 ? 448 : static_cast<float>(default_zero(format)) - 0.5F;
 }
@@ -27,14 +27,14 @@ float store_scale(const TensorView& scales, std::int64_t index, float least) {
   return load_float(scales.data, scales.dtype, index);
 }
 
-// As bits, which order magnitudes as floats do, and put NaN above all.
+// Returns the bits of the float. Without the sign they sort as magnitudes do, with NaN above all, so no NaN is missed.
 std::uint32_t largest_magnitude(const float* values, std::int64_t count) {
   std::uint32_t largest = 0;
   for (std::int64_t i = 0; i < count; ++i) largest = std::max(largest, bits_as<std::uint32_t>(values[i]) & 0x7FFFFFFF);
   return largest;
 }
 
-// A code in each byte.
+// Writes one code to each byte. Codes of four bits are packed later.
 void encode(WeightFormat format, const float* values, std::int64_t count, float scale, std::uint8_t* codes) {
   if (format == WeightFormat::kFp8) {
     for (std::int64_t i = 0; i < count; ++i) codes[i] = to_e4m3(values[i] / scale);
@@ -91,7 +91,7 @@ bool round_matrix(const TensorView& from, const MatrixForm& form, DType dtype, c
   return true;
 }
 
-// The whole cells of `step` that a range touches, of an axis of `size`.
+// Widens a range to multiples of `step`, within an axis of `size`.
 Selection whole_cells(Range range, std::int64_t step, std::int64_t size) {
   const std::int64_t begin = range.begin / step * step;
   return {{begin, std::min(round_up(range.end(), step), size) - begin}};

@@ -14,6 +14,7 @@ namespace {
 
 constexpr std::size_t kMaxSchemes = 64;
 
+// Records the first refusal. It is thrown only when a quantised module is read, so plain MoE blocks still load.
 void refuse(QuantizationSpec& spec, std::string_view key, std::string_view value) {
   if (spec.refusal.empty()) spec.refusal = text("{} {}", key, in_quotes(value));
 }
@@ -22,7 +23,7 @@ void refuse_value(QuantizationSpec& spec, std::string_view key, const Json& valu
   refuse(spec, key, string_of(value) != nullptr ? *string_of(value) : json_text(value));
 }
 
-// Returns the value in lower case, or nothing if the key is absent.
+// Refuses a value that is not `known`. Returns it in lower case, or empty if the key is absent.
 std::string allow(QuantizationSpec& spec, const Settings& config, std::string_view key,
                   std::initializer_list<std::string_view> known) {
   std::string value = lower_case(config.string(key, ""));
@@ -34,7 +35,8 @@ void forbid(QuantizationSpec& spec, const Settings& config, std::string_view key
   if (is_set(config[key])) refuse_value(spec, key, config[key]);
 }
 
-// Any other key may change what the tensors mean, as weight_scale_semantics does. One that is off changes nothing.
+// Refuses a key that is neither `known` nor harmless, since it may change what the tensors mean, as
+// weight_scale_semantics does. A key that is null, false or empty asks for nothing, and is let through.
 void know_only(QuantizationSpec& spec, const Json& config, std::initializer_list<std::string_view> known) {
   for (const auto& [key, value] : members_of(config)) {
     const bool is_on = is_set(value) || number_of(value);
@@ -63,7 +65,7 @@ void read_block(const Settings& config, std::string_view key, Scheme& scheme) {
   scheme.group_size = sizes[1];
 }
 
-// From 0.9.0 on. The entries read "gptqmodel:1.4.0".
+// Whether GPTQModel 0.9.0 or later wrote the checkpoint. meta.quantizer has entries such as "gptqmodel:1.4.0".
 bool is_by_gptqmodel(const Json& quantizer) {
   if (std::ranges::any_of(items_of(quantizer), [](const Json* item) { return is_by_gptqmodel(*item); })) return true;
   constexpr std::string_view kPrefix = "gptqmodel:";
@@ -128,7 +130,7 @@ void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
   };
   allow_format(config);
   forbid(spec, config, "transform_config");
-  // A dense one only reports how many weights happen to be zero.
+  // A sparsity_config of the format "dense" only reports how many weights happen to be zero.
   if (json_text(config.section("sparsity_config")["format"]) != "\"dense\"") forbid(spec, config, "sparsity_config");
   know_only(spec, object, {"format", "config_groups", "sparsity_config", "version"});
   for (const auto& [name, group] : members_of(config["config_groups"])) {

@@ -22,7 +22,8 @@ bool is_all_zeros(const StoredTensor& tensor) {
   return tensor.source->read(tensor.offset, tensor.bytes).find_first_not_of('\0') == std::string::npos;
 }
 
-// Takes each leaf that it applies, so that what is left over can be refused.
+// Reads the tensors of one module. It removes each from `leaves_` as it uses it, and refuses any that are left over,
+// since ignoring one could give wrong weights.
 class ModuleReader {
  public:
   ModuleReader(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves)
@@ -128,7 +129,7 @@ class ModuleReader {
     form_.format = format;
   }
 
-  // Bytes, as scales, are powers of two.
+  // Scales that are stored as U8 are exponents (E8M0).
   void set_scales(StoredView scales, std::int64_t block_rows, std::int64_t group_size) {
     if (scales.dtype == DType::kU8) scales.dtype = DType::kF8E8M0;
     matrix_.scales = scales;
@@ -153,8 +154,9 @@ class ModuleReader {
     return spec_.schemes.front().bits;  // which the check of the shape then reports
   }
 
-  // Shapes do not tell the size of groups whose last is partial, so the config must have a scheme that fits. Returns
-  // what all schemes that fit ask for.
+  // Finds the size of the groups or blocks that share a scale. The shape of the scales does not give it, because the
+  // last group may be partial, so one of the config's schemes must fit that shape. If several do, the result needs
+  // zero points or an order only if all of them do.
   Scheme read_grid(const StoredTensor& tensor, const StoredView& scales, int bits) {
     std::optional<Scheme> found;
     for (Scheme scheme : spec_.schemes) {
@@ -182,7 +184,7 @@ class ModuleReader {
     return *found;
   }
 
-  // Of one row for each output, or of one column if `transposed`.
+  // The scales are [out, groups], or [groups, out] if `transposed`.
   Scheme read_integer_scales(const StoredTensor& tensor, int bits, bool transposed) {
     const std::int64_t groups = tensor.shape.size() == 2 ? tensor.shape[transposed ? 0 : 1] : 1;
     const StoredView scales =
@@ -252,7 +254,7 @@ class ModuleReader {
     matrix_.global_scale = global_scale;
   }
 
-  // They are [E, out, in], although the same family's plain experts are [E, in, out].
+  // gpt-oss's MXFP4. Its blocks are [E, out, in], although the same family's plain experts are [E, in, out].
   void read_blocks(int expert) {
     const StoredTensor& codes = take("blocks");
     const std::int64_t blocks = ceil_div(form_.in, kMxGroup);
@@ -281,7 +283,7 @@ class ModuleReader {
     }
   }
 
-  // The scales lie as the weights do.
+  // All experts in one FP8 tensor. The scales have their axes in the same order as the weights.
   void read_fp8_stack(int expert, bool in_out) {
     const auto own = [&](const StoredView& stack) { return stack.select(0, expert).transpose(0, in_out ? 1 : 0); };
     const StoredTensor& codes = take("weight");
@@ -296,7 +298,7 @@ class ModuleReader {
     return view(tensor, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, shape);
   }
 
-  // Of codes that are a byte each: by matrix, row, group or block.
+  // Reads the scales of 8-bit codes, which may be one for each matrix, row, group or block.
   Scheme read_byte_scales(const StoredTensor& tensor) {
     if (tensor.shape.size() > 2) refuse(tensor.name, text("scales of {} axes", tensor.shape.size()));
     const StoredView scales = view_scales(tensor, tensor.shape);
@@ -313,6 +315,7 @@ class ModuleReader {
     }
   }
 
+  // The module holds gate and up together. This narrows the matrix to the one that `target` names.
   void keep_half(Target target) {
     const bool interleaved = model_.family->fused.interleaved;
     const std::int64_t half = form_.out / 2;

@@ -154,7 +154,8 @@ void unpack_order(const StoredMatrix& matrix, const TensorView& to) {
   }
 }
 
-// A GPU decodes weights to the layer's dtype, and f16 has far less range than scales have.
+// A GPU decodes weights to the layer's dtype, and f16 has far less range than scales have. A bound from the largest
+// scale usually settles it. Only if that fails is every weight decoded.
 void check_fits_f16(const StoredMatrix& matrix, const MatrixForm& form, const ExpertSlots& slots) {
   float largest_scale = 0;
   for (std::int64_t i = 0, count = slots.scales.elements(); i < count; ++i) {
@@ -180,12 +181,13 @@ void check_fits_f16(const StoredMatrix& matrix, const MatrixForm& form, const Ex
   }
 }
 
-// The longest cells, from the range's start, that each lie within one cell of `step`.
+// The group size for a slice of an axis whose groups have `step` entries. The slice's groups count from its own start,
+// and each must lie within one of the original groups, so that it has one scale.
 std::int64_t step_within(Range range, std::int64_t step) {
   return range.begin / step == (range.end() - 1) / step ? range.count : std::gcd(step, range.begin);
 }
 
-// For each cell of `new_step` entries, the cell of `step` that holds it.
+// For each of the slice's groups of `new_step` entries, the original group of `step` that holds it.
 Selection cells_of(const Selection& entries, std::int64_t step, std::int64_t new_step) {
   Selection cells{{entries.range.begin / step, ceil_div(entries.size(), new_step)}};
   if (entries.is_range() && (new_step == step || cells.size() == 1)) return cells;
@@ -208,7 +210,7 @@ MatrixForm form_of(const MatrixForm& whole, const Window& window) {
 
 void unpack_window(const StoredMatrix& matrix, const Window& window, const ExpertSlots& to) {
   const MatrixForm form = form_of(matrix.form, window);
-  // In sorted order, an input's place gives its group.
+  // Listed columns are a range of the inputs sorted by group, so for them too the range gives the groups.
   const Selection groups = cells_of({window.columns.range}, matrix.form.group_size, form.group_size);
   unpack_codes(matrix, window, to.codes);
   copy_window(to.scales, matrix.scales, {cells_of(window.rows, matrix.form.block_rows, form.block_rows), groups});
