@@ -104,7 +104,8 @@ def load_model(
 
     if not isinstance(adapters, Mapping | None):
         raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")
-    options_to_native(options)  # a layer takes more, such as `shard`, which would give the model a part of each sum
+    # This refuses options that only a single layer takes, such as `shard`, which would give partial sums here.
+    options_to_native(options)
     layer_options = {"quantize": quantize, "group_size": group_size, **options}
     checkpoint = loading.Checkpoint(source, revision, dtype)
     model = checkpoint.load(device, cpu_layers, attn_implementation, progress, layer_options)

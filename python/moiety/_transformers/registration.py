@@ -20,7 +20,10 @@ def _experts_forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _on_new_child(parent: Any, name: str, child: Any) -> None:
-    """PEFT wraps a model without a word to it, and calls with `adapter_names` begin at that wrapper."""
+    """torch calls this whenever a module gains a child, which is the only sign that PEFT is wrapping a model.
+
+    Calls with `adapter_names` begin at that wrapper, so it has to take the model's turn too.
+    """
     if name not in ("model", "base_model") or child is None:
         return
     if any(base.__module__.startswith("peft.") for base in type(parent).__mro__):

@@ -51,7 +51,7 @@ struct FamilyShared {
 enum class Axes { kOutIn, kInOut, kByShape };
 
 /// The axes of that tensor as a parameter in transformers, from which PEFT takes the orientation of its factors.
-/// Flagged means that the module also sets `is_transposed`, which PEFT reads from 0.19.1 on.
+/// Flagged means that the module also sets `is_transposed`, which PEFT reads from 0.19 on.
 enum class Parameter { kOutIn, kInOut, kInOutFlagged };
 
 struct FamilyFused {

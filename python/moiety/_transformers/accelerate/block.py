@@ -1,4 +1,9 @@
-"""One MoE block of a transformers model, with its experts on moiety. Its router and shared expert stay as they are."""
+"""One MoE block of a transformers model, with its experts on moiety. Its router and shared expert stay as they are.
+
+PEFT wraps the experts module once for each parameter that it adapts, and each wrapper would add its update to the
+weights of all experts in every call. The outermost wrapper's `forward` is replaced, so that a call skips them and gives
+the factors to moiety. PEFT may add or remove wrappers later, so a hook on the block looks for that before each call.
+"""
 
 from __future__ import annotations
 
@@ -69,9 +74,9 @@ class AcceleratedBlock:
         self.experts.release()
         del vars(self._block)[_ATTRIBUTE]
 
-    @torch.compiler.disable  # the experts must really have the wrappers while a graph runs
+    @torch.compiler.disable  # traced changes would take effect only after the graph has run
     def _adopt_wrappers(self) -> None:
-        """They stay in the model, since PEFT knows its adapters by them."""
+        """Replaces the `forward` of PEFT's layers. They stay in the model, since PEFT finds its adapters by them."""
         places = list(_places(self._block))
         outermost = getattr(self._block, self._name)
         wrappers, module = unwrap(outermost)
@@ -89,7 +94,8 @@ class AcceleratedBlock:
         self._places = places
 
     def _before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        if self.experts.turn.local.name_count or not torch.compiler.is_dynamo_compiling():  # only within the turn
+        # All threads share the shape, and compiled code without names may be running outside the turn.
+        if self.experts.turn.local.name_count or not torch.compiler.is_dynamo_compiling():
             self._input_shape = (arguments[0] if arguments else keywords["hidden_states"]).shape
         for parent, name, child in self._places:
             if parent._modules[name] is not child:
@@ -97,6 +103,7 @@ class AcceleratedBlock:
                 break
 
     def _check_names(self, count: int, x: Any) -> None:
+        """Names can be mapped to tokens only if the experts get the whole batch, in its order."""
         shape = self._input_shape
         if len(shape) != 3 or shape[0] * shape[1] != x.numel() // x.shape[-1]:
             raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")

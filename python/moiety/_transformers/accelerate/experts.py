@@ -32,7 +32,11 @@ BY_INTERFACE = "_moiety_experts"
 
 
 class ModuleExperts:
-    """It looks at the module's and the wrappers' parameters in every call, and follows what was done to them."""
+    """An `Experts` over the module's own parameters.
+
+    Users may move, cast or replace those at any time. So every call compares their addresses with those that the
+    `Experts` was made from, and makes a new one if they differ.
+    """
 
     def __init__(self, module: Any, options: Options, turn: Turn | None = None) -> None:
         self.module = module
@@ -54,7 +58,7 @@ class ModuleExperts:
         self._experts: Experts | None = None
         self._slots: Slots | None = None
         self._places: list[object] | None = None
-        self._period: object = None  # in which the back end last copied the weights that it cannot read in place
+        self._period: object = None  # when the back end last copied the weights that it cannot read in place
 
     def _drop_experts(self) -> None:
         if self._experts is not None and self._experts._gpu >= 0:
@@ -62,7 +66,7 @@ class ModuleExperts:
         self._forget_experts()
 
     def moved(self, *arguments: Any, **keywords: Any) -> Any:
-        """Stands for the module's `_apply`, so that `.to()` frees the old weights at once."""
+        """Replaces the module's `_apply`, so that `.to()` frees the old weights at once."""
         with self.turn.taken(Use.CHANGE):
             result = type(self.module)._apply(self.module, *arguments, **keywords)
             if self._places is not None and self._places[1:] != self._find_places(0)[1:]:
@@ -172,6 +176,7 @@ class ModuleExperts:
         return [tuple(wrapper.merged_adapters) for wrapper in self.wrappers if wrapper.merged_adapters]
 
     def _guard_graph(self, slots: Slots, ids: dict[Choice, int]) -> None:
+        """Makes the CUDA graph that is being captured refuse a replay once the weights or adapters are others."""
         experts, merged = self._experts, self._merged()
         assert experts is not None
 
@@ -187,7 +192,7 @@ class ModuleExperts:
         self.turn.guard((self, *ids), check)
 
     def original(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
-        """transformers' own code, where the weights are."""
+        """Runs transformers' own code, on the device that has the weights."""
         module, device = self.module, self.device
         forward = type(module).forward
         if getattr(getattr(module, "config", None), "_experts_implementation", None) == NAME:
@@ -199,7 +204,7 @@ class ModuleExperts:
         return forward(module, for_each_expert.flatten(0, 1)).view(-1, *x.shape).sum(0).to(x.device)
 
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
-        """Stands for the module's `forward`. While PEFT's own code runs, it has parametrised the module."""
+        """Replaces the module's `forward`. While PEFT has parametrised the weights, only the original sees that."""
         if "parametrizations" in self.module._modules or self.needs_gradient(hidden_states, top_k_weights):
             return self.original(hidden_states, top_k_index, top_k_weights)
         return self(hidden_states, top_k_index, top_k_weights, adapted=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-# accelerate's device hooks take over `forward`, and call what it was by this name.
+# The device hooks of Hugging Face Accelerate replace `forward`, and keep the original under this name.
 _HOOKED = "_old_forward"
 
 

@@ -1,6 +1,9 @@
-"""Keeps copies of PEFT's adapters in a pool, and copies them again for each call, so that no write can be missed.
+"""Keeps copies of PEFT's adapters in the pool of one `Experts`.
 
-They cannot be read in place: PEFT interleaves the experts in B's columns, and mostly keeps both factors in float32.
+The kernels cannot read PEFT's factors in place: it interleaves the experts in B's columns, and mostly keeps float32.
+A copy could go stale, since a write through `.data`, NumPy or a collective leaves no trace. So nothing is watched, and
+each call copies again the factors that it will read. `ids` gives an adapter its place in the pool and tells the pool
+where its factors are, and `refresh` copies their values.
 """
 
 from __future__ import annotations
@@ -30,7 +33,10 @@ def _name_of(choice: Choice) -> str:
 
 
 class _Stack:
-    """Adapters side by side along the rank, with their scales applied, which makes one adapter of their sum."""
+    """Several active adapters, joined along the LoRA rank with their scales applied, which gives their sum.
+
+    It also serves one adapter whose scale is a tensor, or whose factors are on another device.
+    """
 
     def __init__(self, terms: Sequence[tuple[Any, Any, Any]], device: Any) -> None:
         (experts, outputs, _), inputs = terms[0][1].shape, terms[0][0].shape[2]
@@ -49,10 +55,10 @@ class _Stack:
 @dataclass
 class _Copy:
     id: int
-    modules: list[Any]  # PEFT makes new ones for an adapter that takes the name of a deleted one
+    modules: list[Any]  # they tell this adapter from a later one of the same name
     places: list[object]
     stacks: list[_Stack]
-    period: object = field(default=None, init=False)  # in which it was last copied whole
+    period: object = field(default=None, init=False)  # the period in which it was last copied whole
 
 
 class Slots:
@@ -76,7 +82,7 @@ class Slots:
         return [self._id(choice, choices) for choice in choices]
 
     def refresh(self, choices: Sequence[Choice], period: object, expert_ids: Any, adapter_ids: Any) -> None:
-        """Copies what this call will read, or within a period each adapter whole and once."""
+        """Copies the experts that this call will read. Within a `Turn.period`, it copies each adapter once, whole."""
         copies = [copy for choice in choices if (copy := self._copies.get(choice)) is not None]
         if period is not None:
             copies, expert_ids, adapter_ids = [copy for copy in copies if copy.period != period], None, None
@@ -90,7 +96,7 @@ class Slots:
             copy.period = period
 
     def check_captured(self, ids: Mapping[Choice, int]) -> None:
-        """Raises unless these ids still stand for these choices. It follows factors that have only moved."""
+        """Raises unless a graph's ids still stand for its choices. Factors that have only moved are followed."""
         for choice, id in ids.items():
             if choice not in self._copies or self._id(choice, list(ids)) != id:
                 refuse_replay(f"adapter {_name_of(choice)} was deleted, replaced, or evicted from a full pool")
@@ -99,7 +105,7 @@ class Slots:
         self._unload(list(self._copies))
 
     def _find(self, choice: Choice) -> tuple[list[Any], list[object]]:
-        """The modules of its factors, and all that says where their values are and what they mean."""
+        """The modules of a choice's factors, and their addresses, layouts and scales, to compare with a `_Copy`."""
         modules: list[Any] = []
         places: list[object] = []
         for (lora_a, lora_b, wrapper), names in zip(self._tables, choice, strict=True):
@@ -125,11 +131,13 @@ class Slots:
         return copy.id
 
     def _follow(self, choice: Choice, modules: list[Any], places: list[object], in_use: Sequence[Choice]) -> _Copy:
+        """Points the pool at the present factors of a choice. If it is full, the least recently used adapter leaves."""
         old = self._copies.pop(choice, None)
         self._wait_for_calls()
         with changing_weights():
             targets, stacks = self._targets(choice)
-        # A graph that captured the filling of a stack would go on reading the old factors, so its id must end.
+        # With the same id, captured graphs follow the new factors. But a graph that captured `_Stack.fill` has the old
+        # factors' addresses, so with a stack the id must change, which makes its replays raise.
         id = old.id if old is not None and old.modules == modules and not (stacks or old.stacks) else None
         self._unload([], spare=id)
         if id is None and len(self._copies) >= self._experts.max_adapters:
@@ -166,7 +174,7 @@ class Slots:
             wait_for_gpu(self._experts._gpu)
 
     def _unload(self, choices: Sequence[Choice], spare: int | None = None) -> None:
-        """It also unloads what an error or an interruption has left in the pool."""
+        """Unloads these choices, and any id but `spare` that an error or Ctrl-C has left in the pool without a copy."""
         if choices:
             self._wait_for_calls()
         for choice in choices:

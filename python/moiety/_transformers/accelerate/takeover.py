@@ -47,7 +47,7 @@ def _find_experts(parent: Any, prefix: str = "") -> Iterator[_Found]:
 
 
 def _place(module: Any, device: Any, on_cpu: set[Any]) -> None:
-    """Moves the rest without those, which may not fit there."""
+    """Moves the modules in `on_cpu` to the CPU and the rest to `device`, where the whole model may not fit."""
     if module in on_cpu:
         module.to("cpu")
         return
@@ -66,7 +66,7 @@ def _return_from_cpu(found: _Found) -> None:
 
 
 def _take_blocks(everything: list[_Found], options: Options, turn: Turn) -> dict[str, list[_Found]]:
-    """Returns those that it refuses, by the reason."""
+    """Accelerates each block, and returns those that it cannot, grouped by the reason."""
     refused: dict[str, list[_Found]] = {}
     for found in everything:
         block = AcceleratedBlock.of(found.block)
@@ -81,13 +81,14 @@ def _take_blocks(everything: list[_Found], options: Options, turn: Turn) -> dict
             refused.setdefault(str(error), []).append(found)
             _return_from_cpu(found)
         except InvalidArgumentError:
-            if block is not None:  # a bad option must not cost it a layer
+            if block is not None:  # after a bad option, the block keeps the options that it had
                 AcceleratedBlock(found.block, found.name, block.experts.options, turn)
             raise
     return refused
 
 
 def _leave_if_idle(turn: Turn) -> None:
+    """Gives the model its own methods back if none of its blocks runs on moiety."""
     modules = list(turn.modules)
     if not any(map(AcceleratedBlock.of, modules)):
         for module in modules:

@@ -10,6 +10,6 @@ import torch
 
 @contextmanager
 def changing_weights() -> Iterator[None]:
-    """What is made here stays fit for training, even within `torch.inference_mode`."""
+    """Leaves `torch.inference_mode`, since a tensor that is made within it could never be trained."""
     with torch.inference_mode(False), torch.no_grad():
         yield

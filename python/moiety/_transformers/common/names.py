@@ -31,10 +31,11 @@ def _on_device(ids: tuple[int, ...], tokens: int, device: Any) -> Any:
 
 
 def token_ids(ids: tuple[int, ...], tokens: int, device: Any) -> Any:
-    """Every layer and every step of decoding gets the same tensor, so none but the first waits for a copy."""
+    """Repeats each sequence's id for its tokens. The tensor is cached, so only the first layer waits for a copy."""
     result = _on_device(ids, tokens, device)
     if result.is_cuda and is_capturing():
-        guard_replays(("ids", id(result)), functools.partial(nullcontext, result))  # the graph keeps it alive
+        guard_replays(("ids", id(result)), functools.partial(nullcontext, result))  # so the graph holds the tensor
     elif result.is_cuda:
-        result.record_stream(torch.cuda.current_stream(device))  # another thread's stream may have made it
+        # Another stream may have made it. torch must not reuse its memory while this one still reads it.
+        result.record_stream(torch.cuda.current_stream(device))
     return result

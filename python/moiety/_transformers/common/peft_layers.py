@@ -40,7 +40,11 @@ def refuse_replay(cause: str) -> NoReturn:
 
 
 class CapturedLayer:
-    """What a CUDA graph reads of one of PEFT's layers. It keeps that memory alive."""
+    """Records the tensors and scales that a CUDA graph has captured of one of PEFT's layers.
+
+    A replay reads their addresses whatever has happened since. So this keeps their memory alive, and `check` raises if
+    the layer now has other tensors, which the replay would ignore.
+    """
 
     def __init__(self, layer: Any, names: Collection[str]) -> None:
         self._layer = layer

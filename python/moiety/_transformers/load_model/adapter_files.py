@@ -30,9 +30,10 @@ class AdapterFiles:
 
 
 def _base_weights(module: Any, prefix: str = "") -> dict[str, Any]:
-    """By their names before PEFT wrapped any module.
+    """The model's parameters and buffers, by the names that they had before PEFT wrapped any module.
 
-    Another thread may be adding an adapter's modules, which `state_dict` would trip over, so this stays out of them.
+    This runs outside the turn, so another thread may be adding an adapter's modules. `state_dict` would iterate over
+    those as they change, so this walks only the base layers.
     """
     module = module._modules.get("base_layer", module)
     weights = {prefix + name: it for name, it in (module._parameters | module._buffers).items() if it is not None}

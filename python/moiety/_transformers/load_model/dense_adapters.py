@@ -1,4 +1,8 @@
-"""For a model from `load_model`: the parts of adapters that lie outside the MoE blocks, which PEFT runs."""
+"""For a model from `load_model`: the parts of adapters that lie outside the MoE blocks, which PEFT runs.
+
+A failed load must leave the old adapter whole. So PEFT never sees the user's name: each load gets a new key, which no
+call uses until the name is pointed at it, and keys without a name are freed afterwards.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,7 @@ from .selection import Selection
 
 
 class _FollowsSelection(torch.nn.Module):
-    """Goes before the class of one of PEFT's layers, which then keeps no choice of its own for threads to share."""
+    """A mixin for PEFT's layers. They then ask the `Selection` for this call's adapters, and keep no choice."""
 
     _selection: Selection
     _in_tower: bool
@@ -62,12 +66,12 @@ def _parts(layer: Any, key: str | None) -> dict[str, Any]:
 
 
 def _form(layer: Any, key: str | None) -> object:
-    """What a CUDA graph fixes of the layer's adapter."""
+    """What a CUDA graph fixes of the layer's adapter: its scale, shapes and dtypes."""
     return layer.scaling.get(key), {name: (part.shape, part.dtype) for name, part in _parts(layer, key).items()}
 
 
 class DenseAdapters:
-    """Only a change within the model's turn may use it."""
+    """Its methods may be called only during a change, within the model's turn."""
 
     def __init__(self, model: Any, selection: Selection) -> None:
         self._model = model
@@ -82,7 +86,8 @@ class DenseAdapters:
         import peft
 
         key = f"moiety{next(self._numbers)}"
-        # Without the model's config, PEFT does not take a dense layer's gate_proj for the experts'.
+        # Given an MoE model's config, PEFT would take a target such as gate_proj to mean the experts. So it gets a bare
+        # module with the same children.
         holder = torch.nn.Module()
         holder._modules = self._model._modules
         try:
@@ -99,7 +104,7 @@ class DenseAdapters:
         return key
 
     def take_new_layers(self) -> None:
-        """Until then, a layer that PEFT has added gives its first adapter to every call."""
+        """Adds the mixin to new layers of PEFT. Without it, such a layer would give its first adapter to every call."""
         self._model.requires_grad_(False).train(self._model.training)
         layers = {path: module for path, module in self._model.named_modules() if "lora_A" in module._modules}
         for path, layer in layers.items():

@@ -70,7 +70,7 @@ class LoadedBlock(torch.nn.Module):
 
 
 class LoadedModel(torch.nn.Module):
-    """Goes before the transformers class among the bases of the model's."""
+    """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
     def _adopt(
         self, selection: Selection, layers_path: str, layers: Mapping[int, Layer], dense_adapters: DenseAdapters
@@ -146,7 +146,7 @@ class LoadedModel(torch.nn.Module):
         self._change(functools.partial(self._install, adapter_name, files))
 
     def _change(self, change: Callable[[], None]) -> None:
-        """Whatever `change` has staged or has left without a name is freed, however it ends."""
+        """Runs a change within the turn. However it ends, the adapters that no name stands for are then freed."""
 
         def change_and_tidy() -> None:
             try:
@@ -164,6 +164,7 @@ class LoadedModel(torch.nn.Module):
         self._selection.turn.run(Use.CHANGE, change_and_tidy)
 
     def _install(self, name: str, files: AdapterFiles) -> None:
+        """Stages the adapter in every layer, where no call sees it, and only then switches the name over to it."""
         adapters, dense = self._selection.adapters, self._dense_adapters
         old, limit = adapters.get(name), self._layers[0].max_adapters
         if old is None and len(adapters) > limit:
@@ -180,7 +181,7 @@ class LoadedModel(torch.nn.Module):
 
         def replace(staged: list[tuple[Any, Any]]) -> None:
             commit_adapters(staged, old.id)
-            if fits:  # captured graphs then follow
+            if fits:  # at the same addresses, so captured graphs get the new adapter
                 dense.write_over(key, old.key)
             else:
                 adapters[name] = LoadedAdapter(old.id, key)
@@ -189,12 +190,12 @@ class LoadedModel(torch.nn.Module):
             replace(staged)
         except Error:
             raise
-        except BaseException:  # a signal, which may have come after the experts got the new adapter
+        except BaseException:  # Ctrl-C may have come between the two steps, so do both again
             replace(stage())
             raise
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "peft_config":  # PEFT sets it once it has added its layers, and has passed over the experts
+        if name == "peft_config":  # PEFT is wrapping the model, and has added layers but skipped the experts
             self._change(self._dense_adapters.take_new_layers)
             raise UnsupportedError("PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter")
         super().__setattr__(name, value)

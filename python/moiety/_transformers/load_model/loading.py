@@ -50,7 +50,7 @@ def _read_config(folder: Path) -> tuple[Any, Any]:
 
 
 def _subclass(*bases: Any, **members: object) -> Any:
-    """Of a model's class, which is the last base. transformers finds much by that class's name and module."""
+    """A subclass of a model's class, the last base. It keeps its name and module, which transformers looks up."""
     return type(bases[-1].__name__, bases, {"__module__": bases[-1].__module__, **members})
 
 

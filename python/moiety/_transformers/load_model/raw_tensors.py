@@ -30,7 +30,7 @@ _DTYPES = {
 def to_torch(raw: _native.RawTensor, name: str, source: Path) -> Any:
     """It owns its memory, so nothing that later happens to the file can reach it."""
     spelling, shape, view = raw
-    # transformers and PEFT log the names that they have no use for, just as they are.
+    # transformers and PEFT log unknown names without escaping them, so control characters must not reach them.
     if not name.isprintable():
         raise BadFileError(f"{source}: tensor '{name}' has no use")
     if spelling not in _DTYPES:

@@ -1,3 +1,5 @@
+"""The adapters of a model from `load_model`, by name. Its MoE blocks and PEFT's layers all look them up here."""
+
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +14,10 @@ from ..turns.turn import Turn
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
-    """A replacement that is written over the old adapter keeps this object, and any other makes a new one."""
+    """CUDA graphs compare this object by identity.
+
+    A replacement that is written over the old adapter's memory keeps it, so graphs go on. Any other makes a new one.
+    """
 
     id: int  # in every MoE layer
     key: str | None  # PEFT's name for its other parts, if it has any

@@ -1,4 +1,9 @@
-"""Gives a model's modules their entries, and puts the methods that generate, switch or change within its turn."""
+"""Puts a model under a turn (see turn.py). `adopt` walks its modules, and replaces methods on those objects alone.
+
+Each module that holds others gets an entry, so that calls take the turn. A model's other methods read or change its
+adapters too: `generate`, `set_adapter`, `load_adapter`, `.to()` and so on. The tables below give each of them a handler
+that takes the turn for it. PEFT adds modules when it loads an adapter, so every change adopts the model again.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,7 @@ _PEFT_MODELS = ("PeftModel", "PeftMixedModel", "BaseTuner")
 
 @torch.compiler.disable
 def _change(name: str, entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Runs a method that changes the model, within the turn. It is undone if it fails."""
     model, turn = entry.module, entry.turn
     if turn.local.changing:
         return method(*arguments, **keywords)
@@ -46,7 +52,10 @@ def _change(name: str, entry: Entry, method: Any, /, *arguments: Any, **keywords
 
 @torch.compiler.disable
 def _take_names(entry: Entry, keywords: dict[str, Any]) -> None:
-    """PEFT would pass them by hooks on its layers, which are there for all threads, and which stay if a call raises."""
+    """Checks `adapter_names`, and moves them from the keywords to the thread's own state.
+
+    PEFT would pass them on through hooks on its layers, which all threads see, and which stay if the call raises.
+    """
     model, names = entry.module, keywords["adapter_names"]
     tuner = model.base_model if is_peft(model, "PeftModel") else model
     check_list(names)
@@ -78,6 +87,7 @@ def _with_names(entry: Entry, method: Any, arguments: tuple[Any, ...], keywords:
 
 
 def _peft_hooks(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Replaces the context that PEFT enters around each call to install its hooks."""
     if keywords.get("adapter_names") is None and keywords.get("alora_offsets") is None:
         return method(*arguments, **keywords)
     return _with_names(entry, method, arguments, keywords)
@@ -134,7 +144,10 @@ def turn_of(model: Any) -> Turn | None:
 
 
 def peft_models_around(model: Any) -> list[Any]:
-    """Those that hold `model`. It has no reference to them, but calls with `adapter_names` begin there."""
+    """The `PeftModel`s that hold `model`, where calls with `adapter_names` begin.
+
+    A model has no reference to its wrapper, so the garbage collector is asked for the instances of that class.
+    """
     modules = list(modules_under(model))
     if not any(map(is_peft_layer, modules)) or any(is_peft(module, "PeftModel") for module in modules):
         return []
@@ -144,7 +157,7 @@ def peft_models_around(model: Any) -> list[Any]:
 
 
 def adopt_wrapper(wrapper: Any, inner: Any, by_interface: bool) -> None:
-    """PEFT is wrapping a model, which torch has told us before `inner` is the wrapper's child."""
+    """Adopts a model of PEFT that is being built around one of ours. `inner` is not yet the wrapper's child."""
     turn = turn_of(inner)
     if not is_peft(wrapper, *_PEFT_MODELS) or (turn.is_loaded if turn else not by_interface):
         return

@@ -1,6 +1,10 @@
-"""Which adapters a call without `adapter_names` gets, when threads use `set_adapter` and `disable_adapter`.
+"""Which adapters a call without `adapter_names` gets, when several threads use `set_adapter` and `disable_adapter`.
 
-A model has one state for both. So each turn first puts the model in the state that its own thread has asked for.
+PEFT keeps both in the model, for all threads at once. So one thread's `with model.disable_adapter():` would disable
+everyone's adapters, and another thread could choose its adapter between our `set_adapter` and our call.
+
+To prevent that, this records what each thread has asked for. At the start of a turn, the model is put in the state that
+the turn's thread wants: disabled only if that thread is in such a block, and with the adapter that it has just chosen.
 """
 
 from __future__ import annotations
@@ -17,7 +21,7 @@ from .scopes import inherited_settings, own_settings
 
 @dataclass(frozen=True, eq=False)
 class Disabling:
-    """The setting of a `disable_adapter` block."""
+    """Marks the scope (see scopes.py) of a `disable_adapter` block."""
 
     choices: Choices
     context: Callable[[], AbstractContextManager[object]]  # the model's own, which acts on all threads
@@ -28,17 +32,18 @@ class _Next(threading.local):
 
 
 class Choices:
-    """Only the holder of the model's turn uses it."""
+    """The state of one model. Only the holder of its turn uses it, so it needs no lock of its own."""
 
     def __init__(self) -> None:
         self.deleted: str | None = None  # the active adapter, if it was deleted and no other has been chosen since
         self.switches = 0  # how often it has put the model in another state
-        self._disabled: Callable[[], object] | None = None  # enables the adapters again
-        self._latest: Callable[[], object] | None = None
+        self._disabled: Callable[[], object] | None = None  # while adapters are disabled, what enables them
+        self._latest: Callable[[], object] | None = None  # repeats the last `set_adapter` of any thread
         self._next = _Next()
 
     def _disabling(self, named: bool) -> Disabling | None:
-        # A pool's worker may start within someone's block by chance, so names count for more than what it inherits.
+        # A thread pool may happen to start a worker during someone's block, and the worker then inherits the block. So
+        # a call with `adapter_names` ignores inherited blocks.
         settings = own_settings() if named else own_settings() + inherited_settings()
         return next((it for it in settings if isinstance(it, Disabling) and it.choices is self), None)
 
@@ -50,6 +55,7 @@ class Choices:
         self._disabled = enable
 
     def enable_or_disable(self, named: bool) -> None:
+        """Disables the model's adapters if this thread is in a `disable_adapter` block, and enables them if not."""
         disabling = self._disabling(named)
         if disabling is not None and self._disabled is None:
             self.switches += 1
@@ -62,7 +68,7 @@ class Choices:
             self._disabled = None
 
     def chosen(self, choose: Callable[[], object] | None) -> None:
-        """`choose` has just set the active adapter. None if something else did, which cannot be repeated."""
+        """Records the call that has just set the active adapter, so that it can be repeated. None if it cannot be."""
         self._latest = self._next.choose = choose
         self.deleted = None
 
@@ -75,7 +81,11 @@ class Choices:
             choose()
 
     def begin_call(self, named: bool, whole: bool) -> Callable[[], object] | None:
-        """A thread's call after its `set_adapter` gets that adapter. Returns what gives the others theirs back."""
+        """Gives a thread's first call after its `set_adapter` that adapter, even if another thread has chosen since.
+
+        It then returns a function that restores the other thread's choice. `whole` is false for a single layer, which
+        must not switch in the middle of a call.
+        """
         choose, self._next.choose = self._next.choose, None
         if named or self._disabled is not None:
             return None

@@ -1,8 +1,9 @@
 """The torch operator `moiety::module_forward`, which stands for a model's MoE layer in a compiled graph.
 
-It hides the layer's Python from the compiler. So a compiled model follows its weights and adapters as a plain one does,
-and is not compiled again when they change. The tag keeps it out of the compiler's CUDA graphs, which would skip that
-Python.
+If the compiler traced the layer, the graph would fix the adapters and addresses that it saw. The operator hides the
+layer's Python, which then runs in every call. So a compiled model follows its weights and adapters as a plain one does,
+and is not compiled again when they change. The tag keeps the operator out of the compiler's CUDA graphs, whose replays
+would skip that Python.
 """
 
 from __future__ import annotations

@@ -1,7 +1,11 @@
-"""Makes every way into a model's modules take the model's turn, and gives PEFT's layers the call's adapter names.
+"""Makes a call of any of a model's modules take the model's turn, and gives PEFT's layers the call's adapter names.
 
-An entry stands in for `_call_impl`, which `Module.__call__` looks up on the object. So the turn covers a module's hooks
-too, and `forward` stays free for the libraries that replace it or read its signature.
+Users call inner modules too, such as the decoder alone, so a lock on the outermost `forward` would not be enough. Each
+module that holds others gets an `Entry`, which replaces `_call_impl` on that one object. `Module.__call__` looks that
+up, so the turn covers the module's hooks too, and `forward` stays free for libraries that replace it or inspect it.
+
+PEFT would pass `adapter_names` to its layers through hooks, which every thread's calls see. Here the entry of each such
+layer takes the names from the calling thread's own state, and passes them as an argument.
 """
 
 from __future__ import annotations
@@ -23,7 +27,10 @@ FINDS_NAMES = "_moiety_finds_names"
 
 
 class Method:
-    """Stands for a method of one module. `handler` gets the module's entry, the method, and the arguments."""
+    """Replaces a method of one module. `handler` gets the module's entry, the original method, and the arguments.
+
+    It is a class and not a closure, so that a copy or a pickle of the model calls the copy's modules.
+    """
 
     def __init__(self, entry: Entry, name: str, handler: Callable[..., Any]) -> None:
         self._entry, self._name, self._handler = entry, name, handler
@@ -70,7 +77,7 @@ class Entry:
         if entry is None:
             entry = vars(module).setdefault(_ATTRIBUTE, Entry(module, turn or Turn()))
         if "_call_impl" not in vars(module):
-            if vars(module).get("_compiled_call_impl") is not None:  # it was made from the class's `_call_impl`
+            if vars(module).get("_compiled_call_impl") is not None:  # `module.compile()` bypasses our `_call_impl`
                 entry.replace("_compiled_call_impl", Entry.enter)
             vars(module)["_call_impl"] = entry.call
         entry.turn = turn or entry.turn
@@ -97,7 +104,7 @@ class Entry:
 
     @runs_around_compiled_code
     def is_named(self, keywords: dict[str, Any]) -> bool:
-        """transformers' modules take any keyword, and would ignore this one."""
+        """Whether a call has `adapter_names`. It raises for a module that would take the keyword and ignore it."""
         if keywords.get("adapter_names") is None:
             return False
         if not (self.takes_names or self._is_adapted):
@@ -109,6 +116,7 @@ class Entry:
 
     @runs_around_compiled_code
     def enter(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """Calls `method` within the turn. If the module is a layer of PEFT, it also gets the names of this call."""
         named, local = "adapter_names" in keywords and self.is_named(keywords), self.turn.local
         traced = torch.compiler.is_dynamo_compiling()
         if not (traced or local.calling):
@@ -123,16 +131,18 @@ class Entry:
                 self.guard_graph(keywords.get("adapter_names"))
         if traced or not self._parametrizes:
             return method(*arguments, **keywords)
-        with self.turn.unfinished:  # PEFT's own code adds an adapter to the weights while it runs
+        # PEFT parametrises the weights with the adapter for the length of this call, so a fork must wait for its end.
+        with self.turn.unfinished:
             return method(*arguments, **keywords)
 
     def guard_graph(self, names: Sequence[str] | None) -> None:
+        """Makes the CUDA graph that is being captured refuse a replay once this layer's adapters are replaced."""
         used = frozenset(self.module.active_adapters if names is None else names)
         self.turn.guard((self, used), CapturedLayer(self.module, used).check)
 
 
 def guard_compiled_layers(turn: Turn) -> None:
-    """Compiled code has left out the entries of PEFT's layers, so they cannot guard a graph that captures it."""
+    """Guards all of PEFT's layers for a graph that captures compiled code, in which their entries do not run."""
     with turn.taken(Use.REPLAY):
         for module in turn.modules:
             if is_peft_layer(module) and not getattr(module, FINDS_NAMES, False):

@@ -1,4 +1,7 @@
-"""Stands for the methods of a model that generate, so that each of their calls is one turn."""
+"""Handlers for the methods that generate, which make each of their calls one turn.
+
+If each step took the turn by itself, another thread could swap the adapter in the middle of a sequence.
+"""
 
 from __future__ import annotations
 
@@ -30,13 +33,14 @@ def _refusing_names(method: Any, /, *arguments: Any, **keywords: Any) -> Any:
 
 def generate_batch(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
     def run() -> Any:
-        with entry.turn.lent():  # to the thread that makes the steps
+        with entry.turn.lent():  # transformers runs the steps on a thread of its own
             return _refusing_names(method, *arguments, **keywords)
 
     return entry.turn.run(Use.CALL, run, keywords.get("adapter_names") is not None)
 
 
 def init_continuous_batching(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """transformers keeps its batching manager between calls. This drops it if the adapters have changed since."""
     model, version = entry.module, entry.turn.version
     kept = vars(model).get("_cached_continuous_batching_manager")
     if kept is not None and vars(kept).get("_moiety_version") != version:

@@ -1,4 +1,8 @@
-"""Undoes a load of PEFT's or torch's that fails halfway. Both write what fits, and only then raise."""
+"""Undoes a `load_adapter` or `load_state_dict` that fails halfway.
+
+PEFT and torch both write the tensors that fit, and only then raise for the others. That would leave an adapter that is
+part old and part new. So the adapter's parameters are cloned before the load, and put back if it raises.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Settings that hold within a `with` block: for its own thread or asyncio task, and for the threads that it starts.
 
-Streaming and `generate_batch` call a model from a thread of their own, which has to act as its starter would.
+A streamer or `generate_batch` calls the model from a new thread. If that thread did not inherit its starter's settings,
+it would run with adapters inside `disable_adapter`, or wait for a lock that its starter holds. A context variable
+covers the thread or task itself, and a wrapper around `Thread.start` hands the open scopes to a new thread.
 """
 
 from __future__ import annotations
@@ -11,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# A scope is a list that holds its setting until the block ends, and is empty from then on.
+# A scope is a list that holds its setting until the block ends, and is empty from then on. Threads that inherited
+# it share the list, so it ends for them at the same moment.
 _own: ContextVar[tuple[list[object], ...]] = ContextVar("moiety_scopes", default=())
 _INHERITED = "_moiety_scopes"
 

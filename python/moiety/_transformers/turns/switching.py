@@ -1,4 +1,8 @@
-"""Stands for the methods of a model that alter which adapters apply, and tells its `Choices` of them."""
+"""Handlers for the methods that alter which adapters apply, such as `set_adapter` and `disable_adapter`.
+
+PEFT's own act on all threads at once. These run them within the turn, and record in the model's `Choices` which thread
+asked for what, so that each thread's later calls get their own choice.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ def set_adapter(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) 
 
 @contextmanager
 def disable_adapter(entry: Entry, method: Any) -> Iterator[None]:
+    """Only marks this thread's block. `Choices` enters PEFT's context whenever such a thread has the turn."""
     apply = partial(within, Use.SWITCH, entry, entry.turn.choices.enable_or_disable, named=False)
     try:
         with scope_of(Disabling(entry.turn.choices, method)):
@@ -46,13 +51,17 @@ def disable_adapter(entry: Entry, method: Any) -> Iterator[None]:
 
 
 def active_adapters(model: Any) -> set[str] | None:
-    """None if it has none of PEFT's layers."""
+    """The adapters that are active in any of PEFT's layers, or None if the model has no such layers."""
     layers = [module for module in modules_under(model) if is_peft(module, "BaseTunerLayer")]
     return {name for layer in layers for name in layer.active_adapters} if layers else None
 
 
 def follow_active(model: Any, turn: Turn, before: set[str], deleting: bool) -> None:
-    """When its active adapter is deleted, PEFT activates some other, which may be another tenant's."""
+    """Tells `Choices` what a change has done to the active adapters, which were `before`.
+
+    When the active adapter is deleted, PEFT activates some other, which may be another tenant's. Calls without
+    `adapter_names` must then raise until one is chosen.
+    """
     after, known = active_adapters(model), getattr(model, "peft_config", ())
     is_peft_model = is_peft(model, "PeftModel")
     if after is None:

@@ -1,4 +1,20 @@
-"""Makes the calls and changes of one model take turns, on the host and on its GPUs."""
+"""One lock for each model, called its turn, which every call and every change of the model takes.
+
+PEFT keeps the active adapter, and whether adapters are disabled, in the model's modules, and loads an adapter one layer
+at a time. So without a lock, a call could run with another thread's adapter, or with half of an old adapter and half of
+a new one. `entries.py` and `adoption.py` make the model take the turn. This file guards against five things:
+
+- Other threads. The outermost use on a thread takes the lock, and the uses nested in it do not. What belongs to one
+  call, such as its `adapter_names`, is kept in the thread-local `Local`, and never in the model.
+- Other CUDA streams. A lock orders only the launches, and the next holder may launch on another stream. So each holder
+  records an event as it leaves, and the next makes its stream wait for that. A change may free memory that queued
+  kernels read, so it also waits on the host until the GPUs are idle.
+- Ctrl-C. Python can raise KeyboardInterrupt between any two steps, even between a `with` statement's `__enter__` and
+  its body. So the lock is taken and released inside one generator, `_steps`, whose `finally` runs however it ends.
+- CUDA graphs. A replay runs no Python of ours, so `Turn.guard` makes `replay()` take the turn and check its adapters.
+- fork(). The child has only the forking thread, and a lock that another thread held would stay locked for ever. So a
+  fork waits until no model is half changed, and the child gets new locks.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +39,22 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 def runs_around_compiled_code(function: FunctionT) -> FunctionT:
-    """torch.compile starts below this function, so it can hold a lock. Inside compiled code it is traced as usual."""
+    """Makes torch.compile skip this function's own frame, and still compile what it calls.
+
+    Compiled code cannot take a lock, so this lets the function hold one around compiled code. If the function is itself
+    called from compiled code, it is traced as usual.
+    """
     skip_code(function.__code__)
     return function
 
 
 class Use(enum.Enum):
-    HOLD = enum.auto()
-    REPLAY = enum.auto()  # of a CUDA graph, which has its adapters already
-    CALL = enum.auto()
-    LAYER = enum.auto()  # a part of a call that has not taken the turn as a whole, as a compiled function cannot
+    """Why the turn is taken."""
+
+    HOLD = enum.auto()  # only keeps other threads out, as `exclusive` and `state_dict` do
+    REPLAY = enum.auto()  # of a CUDA graph, whose adapters were chosen at its capture
+    CALL = enum.auto()  # of the model or of one of its modules
+    LAYER = enum.auto()  # one layer of a call that could not take the turn, as within a compiled function
     SWITCH = enum.auto()  # alters which adapters apply
     CHANGE = enum.auto()  # writes or frees what calls read
 
@@ -41,19 +63,20 @@ class Local(threading.local):
     """What belongs to one thread's present call. No other thread sees it, not even in compiled code."""
 
     def __init__(self) -> None:
-        self.held: object = None  # stands for the outermost use of the turn
-        self.calling = False
-        self.changing = False
-        self.generation: object = None  # stands for the present call of `generate`
+        self.held: object = None  # a token for the outermost use of the turn; None if the thread is not in it
+        self.calling = False  # whether the thread is within a call
+        self.changing = False  # whether it is within a switch or a change
+        self.generation: object = None  # a token for the present call of `generate`
         self.names: Sequence[str] | None = None
         self.name_count = 0  # compiled code reads this, so that it does not depend on the names themselves
         self.copies: int | None = 1  # the rows that `generate` may make of each sequence; None for any number
 
     def set_names(self, names: Sequence[str], copies: int | None) -> None:
-        """They last until the present use of the turn ends."""
+        """The names last until the present use of the turn ends."""
         self.names, self.name_count, self.copies = list(names), len(names), copies
 
     def copies_in(self, rows: int) -> int:
+        """How many rows of a batch each name stands for. Beam search and sampling repeat each sequence."""
         copies = max(rows // self.name_count, 1) if self.copies is None else self.copies
         return copies if rows == copies * self.name_count else 1
 
@@ -64,6 +87,7 @@ class Local(threading.local):
 
 @torch.compiler.disable
 def _advance(steps: Iterator[None]) -> None:
+    """Runs `Turn._steps` to its `yield`, or from there to its end. The compiler must not trace that."""
     next(steps, None)
 
 
@@ -76,17 +100,18 @@ class Turn:
     def __init__(self) -> None:
         self.local = Local()
         self.choices = Choices()
-        self.modules: weakref.WeakSet[Any] = weakref.WeakSet()  # those that take this turn
+        self.modules: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules that take this turn
         self.is_loaded = False  # whether the model is from `load_model`
-        self.unfinished = threading.RLock()  # held while the model is in no state to be forked
+        self.unfinished = threading.RLock()  # held while the model is half changed; a fork waits for it
         self._lock = threading.RLock()
         self._queue = threading.Lock()
-        self._last_work: dict[int, Any] = {}  # an event for each GPU
-        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those
+        self._last_work: dict[int, Any] = {}  # for each GPU, an event at the end of the last turn's work
+        self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those GPUs
         self._changes = 0
         _turns.add(weakref.ref(self, _turns.discard))
 
     def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model gets a turn of its own, with new locks."""
         return {"deleted": self.choices.deleted, "disabled": self.choices.disabled_by_another_thread}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -96,17 +121,23 @@ class Turn:
             self.choices.mark_disabled(self._enable_copy)
 
     def _enable_copy(self) -> None:
+        """Enables the adapters of a copy that was made while another thread was in `disable_adapter`.
+
+        That thread's block will end on the original alone, and the copy would stay disabled for ever.
+        """
         for module in self.modules:
             if vars(module).get("_adapters_disabled"):
                 module.base_model.enable_adapter_layers()
                 module._adapters_disabled = False
 
     def uses_device(self, device: Any) -> None:
+        """From now on, turns are ordered on this device too. The dict is replaced since others may be reading it."""
         if device.type == "cuda" and device.index not in self._last_work:
             self._last_work = self._last_work | {device.index: torch.cuda.Event()}
 
     def uses_layer(self, layer: Any, device: Any) -> None:
-        # The experts of `experts_implementation` each have a turn, and no adapters whose order would matter.
+        # With `experts_implementation` alone, each experts module has its own turn. It runs no adapters, so it is
+        # spared the cost of the events.
         if device.type == "cuda" and len(self.modules) > 1:
             self.uses_device(device)
             self._layers.add(layer)
@@ -117,7 +148,11 @@ class Turn:
 
     @runs_around_compiled_code
     def run(self, use: Use, function: Callable[[], Any], named: bool = False) -> Any:
-        """Unlike a `with` statement, this has no moment at which Ctrl-C would leave the turn taken."""
+        """Calls `function` within the turn. `named` says that the call has `adapter_names`.
+
+        Prefer it to `taken`. If Ctrl-C comes just as a `with` statement is entered or left, its exit is skipped until
+        the context is collected. Here the generator is closed in every case, which releases the lock.
+        """
         steps = self._steps(use, named)
         try:
             _advance(steps)
@@ -129,6 +164,7 @@ class Turn:
                 steps.close()
 
     def run_layer(self, function: Callable[[], Any]) -> Any:
+        """Runs one MoE layer within the turn, which it takes if the call around it has not."""
         return function() if self.local.calling else self.run(Use.LAYER, function)
 
     @contextmanager
@@ -144,35 +180,42 @@ class Turn:
                 steps.close()
 
     def lent(self) -> AbstractContextManager[None]:
-        """The threads that the holder starts within this block act in its stead."""
+        """Within this block, the threads that the holder starts use the turn without taking its lock.
+
+        The holder waits for them, so they would deadlock if they waited for the lock.
+        """
         return scope_of(self)
 
     @runs_around_compiled_code
     def _steps(self, use: Use, named: bool) -> Generator[None, None, None]:
+        """Takes the turn, yields once while the caller works, and then restores `Local` and releases the turn."""
         state = vars(self.local)
         outer, lock = dict(state), self._lock
         locks = outer["held"] is None and self not in inherited_settings()
         held = outer["held"] or object()
         try:
             if locks:
-                # A thread that wants another turn at once has to queue behind the one that is waiting.
+                # Python's locks are not fair, so a thread that calls in a loop could starve the others. A waiter holds
+                # `_queue`, and the thread that has just released the lock cannot get back to it before that waiter.
                 with self._queue:
                     lock.acquire()
             state["held"] = held
             yield from self._in_stream_order(self._as(use, named or outer["names"] is not None))
         finally:
             try:
-                if state["held"] is held:  # or else an interruption has left this step behind an outer one's end
+                # After Ctrl-C, a nested use may be closed only after the outer one has ended. It must not bring back
+                # the state that it saved, which says that the thread holds the turn.
+                if state["held"] is held:
                     state.update(outer)
             finally:
                 if locks:
                     try:  # noqa: SIM105 (a signal could come between the call of `suppress` and the release)
                         lock.release()
-                    except RuntimeError:  # the wait for it was interrupted
+                    except RuntimeError:  # Ctrl-C came during the wait, so the lock was never taken
                         pass
 
     def _in_stream_order(self, steps: Iterator[None]) -> Iterator[None]:
-        """A turn's work on a GPU follows that of the turn before, whichever stream that was on."""
+        """Makes this turn's GPU work follow the last turn's, on whichever streams the two are launched."""
         if self.local.calling:
             yield from steps
             return
@@ -189,8 +232,10 @@ class Turn:
                     event.record(stream)
 
     def _as(self, use: Use, named: bool) -> Iterator[None]:
+        """Puts the model in the state that this thread has asked for (see choices.py), and begins the use."""
         local = self.local
-        # Autograd's threads repeat checkpointed layers for the thread that called them, in the state that it left.
+        # Only the outermost use sets the state, and a replay needs none. Nor does a backward pass set it: with gradient
+        # checkpointing, autograd's own thread repeats layers, and must find the adapters that the forward pass had.
         fresh = not (local.calling or local.changing or use is Use.REPLAY or torch._C._current_graph_task_id() >= 0)
         if fresh:
             self._switch(partial(self.choices.enable_or_disable, named))
@@ -212,6 +257,7 @@ class Turn:
                 self._switch(give_back)
 
     def _switch(self, switch: Callable[[], Any]) -> Any:
+        """Runs a switch of `Choices`. With `changing` set, the methods of the model that it calls are not recorded."""
         with self.unfinished:
             self.local.changing = True
             try:
@@ -233,11 +279,15 @@ class Turn:
 
     @property
     def version(self) -> tuple[int, int]:
-        """It differs after any change or switch."""
+        """A value that differs after any change or switch."""
         return self._changes, self.choices.switches
 
     def period(self) -> object:
-        """What was copied in the same period need not be copied again. None if everything must be."""
+        """A token that stays equal while no adapter can have been written, so that earlier copies are still right.
+
+        That holds within one call of `generate`, until a change or switch. Elsewhere it is None, and every call copies.
+        So does a call that a CUDA graph captures, since its replays must repeat the copy.
+        """
         generation = self.local.generation
         return None if generation is None or is_capturing() else (generation, self.version)
 
@@ -248,7 +298,11 @@ class Turn:
 
     @contextmanager
     def raising_once(self) -> Iterator[None]:
-        """Around a layer's call. It raises for a bad id in an earlier call, and so would each of the other layers."""
+        """Goes around a layer's call, so that one bad batch gives one error.
+
+        On a GPU a bad id is recorded in each layer, and raised by that layer's next call. When one layer raises, this
+        clears the others, which would otherwise fail the following calls one by one.
+        """
         try:
             yield
         except InvalidArgumentError:
@@ -257,6 +311,7 @@ class Turn:
             raise
 
     def _after_fork_in_child(self) -> None:
+        """The child cannot use its parent's GPU state. It keeps the lock only if the forking thread holds it."""
         self._queue, self._last_work, self._layers = threading.Lock(), {}, weakref.WeakSet()
         if self.local.held is None:
             self._lock = threading.RLock()
@@ -267,7 +322,10 @@ _forking = threading.local()
 
 
 def _before_fork() -> None:
-    """It waits for changes, but not for calls: what belongs to those goes away with their threads."""
+    """Waits until no model is half changed. It need not wait for calls, whose state goes away with their threads.
+
+    The locks are taken in the order of their ids, so that two threads that fork at once cannot deadlock.
+    """
     _forking.turns = []
     for turn in sorted(filter(None, (reference() for reference in tuple(_turns))), key=id):
         turn.unfinished.acquire()
