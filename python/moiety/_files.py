@@ -16,6 +16,16 @@ Source = str | os.PathLike[str]
 _NO_PICKLES = " (pickled .bin files are not read)"
 
 
+def _says_absent(error: BaseException | None) -> bool:
+    """Whether the server answered that it has no such file, as opposed to failing to answer."""
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    if isinstance(error, LocalEntryNotFoundError):
+        # A mirror may answer 404 without the hub's X-Error-Code. The client reports that as it does a failed request.
+        return getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+    return isinstance(error, EntryNotFoundError)
+
+
 class _Repository:
     """One commit of a hub repository: the one that its config came from."""
 
@@ -41,7 +51,6 @@ class _Repository:
     def download_if_there(self, file: str) -> bool:
         """A file is absent only if the hub has said so, now or earlier. A request that fails is an error."""
         from huggingface_hub import constants, try_to_load_from_cache
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         # The cache gives a path for a file that it has, and a marker for one that this commit is known to lack.
         known = try_to_load_from_cache(self._name, Path(self._subfolder, file).as_posix(), revision=self._revision)
@@ -52,8 +61,7 @@ class _Repository:
         try:
             self.download(file)
         except BadFileError as error:
-            cause = error.__cause__
-            if isinstance(cause, LocalEntryNotFoundError) or not isinstance(cause, EntryNotFoundError):
+            if not _says_absent(error.__cause__):
                 raise
             return False
         return True

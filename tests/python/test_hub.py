@@ -173,6 +173,12 @@ except moiety.BadFileError as error:
         assert f"the hub gave no {file}" in hub.run(program.format(call)).stdout
 
 
+def test_a_mirror_may_answer_for_an_absent_file_with_a_bare_404(hub):
+    hub.failing = dict.fromkeys(["hf_quant_config.json", "adapter_config.json"], 404)
+    program = 'print(moiety.Layer.from_pretrained("org/model", layer=1, device="cpu").hidden_size)'
+    assert hub.run(program).stdout.strip() == "64"
+
+
 def test_every_file_that_bears_on_the_output_is_downloaded(hub):
     factors = {f"layers.1.experts.down_lora_{side}": torch.ones(8, *shape) for side, shape in FACTOR_SHAPES.items()}
     attention = {name: it for name, it in load_file(case.adapters[1] / WEIGHTS).items() if "q_proj" in name}
