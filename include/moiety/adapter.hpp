@@ -60,7 +60,7 @@ struct AdapterChoice {
   TensorView seg_indptr;   ///< [requests + 1]: request i has tokens seg_indptr[i] up to seg_indptr[i + 1]
   TensorView req_to_lora;  ///< [requests]
   TensorView enabled;      ///< optional, indexed by id: tokens of an id that holds 0 run without an adapter
-  TensorView ranks;        ///< optional, indexed by id: only so many of that adapter's ranks are read
+  TensorView ranks;        ///< optional, indexed by id: that adapter is read only up to this LoRA rank
 };
 
 /// A layer's adapters, by id. A change comes wholly before or after each forward, on whatever thread or stream, and has

@@ -28,9 +28,9 @@ struct Options {
   int max_sms = 0;  ///< on a GPU, leaves the other SMs to communication; 0 for all
   /// `workspace_bytes` never exceeds it, and a batch that needs more runs in chunks; 0 for no limit.
   std::size_t max_workspace_bytes = 0;
-  /// Shards the routed experts' adapters fully, over the ranks that hold the slices of these experts: each keeps a
-  /// slice of gate's and up's A, by rank, and of down's B, by output. A forward then has two all-reduces, so these
-  /// ranks make their layers in one order, and then the same calls. Each call checks that.
+  /// Shards the routed experts' adapters fully, over the processes that hold the slices of these experts. Each keeps a
+  /// slice of the LoRA rank of gate's and up's A, and of down's outputs. A forward then has two all-reduces, so these
+  /// processes must make their layers in one order, and then the same calls. Each call checks that.
   std::shared_ptr<Communicator> adapter_group;
 };
 

@@ -102,7 +102,8 @@ def commit_adapters(commits: Sequence[tuple[Block[Any], _native.StagedAdapter]],
 class Block(Generic[NativeT]):
     def __init__(self, native: NativeT, config: ExpertsConfig, weights: Mapping[str, Any], options: object) -> None:
         """`native` uses the arrays among `weights`, and the hooks and groups among `options`, without owning them."""
-        # These two come first, so that they are also destroyed first, which waits for the GPU to finish with the rest.
+        # Attributes are released in the order of their assignment. These two come first, because the native layer's
+        # destructor waits for the GPU, which may still be reading the arrays that the later ones keep alive.
         self._native = native
         self._pool = native.pool
         self._options = options

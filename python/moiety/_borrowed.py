@@ -178,7 +178,9 @@ class AdapterLoans:
     def lend(self, targets: Targets, id: int | None, followed: bool, install: Install) -> int:
         loan = _Loan({name: (Borrowed(a), Borrowed(b), scale) for name, (a, b, scale) in targets.items()}, followed)
         with self._lock:
-            self._loans.append(loan)  # first, so that an interrupt cannot leave the pool with memory that nobody holds
+            # The loan is recorded before the pool gets its addresses, so that a KeyboardInterrupt between the two
+            # cannot leave the pool reading memory that nothing keeps alive.
+            self._loans.append(loan)
             try:
                 loan.id = self.change(lambda: install(targets, id, followed))
             except Error:

@@ -283,7 +283,7 @@ class Layer(Block[_native.Layer]):
 
         `adapter_ids` holds an id for each token or for each sequence, is one id for all, or is `Requests`; -1 means
         none. `out` receives the output and may be `x`. Ids whose entry in `adapter_enabled` is 0 act as none, and
-        `adapter_ranks` limits how many of each adapter's ranks are read. `router_logits` [..., E] replaces the router's
+        `adapter_ranks` limits each adapter to a lower LoRA rank. `router_logits` [..., E] replaces the router's
         product, and `replay` the whole router. `record` receives the routing; see `empty_routing`. `workspace` is
         scratch memory of `workspace_bytes`, for a caller who wants to own it. `token_counts` says how many tokens a
         reduce-scatter gives each rank; by default nearly equal numbers.
@@ -394,8 +394,9 @@ class Layer(Block[_native.Layer]):
     def weights(self, kind: KindName = "torch") -> Tensors:
         """The layer's own memory, by names such as "routed.down". After NumPy writes, call `weights_changed`."""
         self._weights.check()
-        # The arrays keep the memory alive, but not this object, which keeps some of them. A tuple lets go of its last
-        # item first, and that one waits for the GPU to finish with the others.
+        # The arrays keep this tuple alive, and not `self`: that caches some of them, which would be a cycle that the
+        # garbage collector cannot see. A tuple releases its last item first, so the native layer waits for the GPU
+        # before the memory that it borrows is freed.
         views = self._native.weights((self._weights, self._loans, self._options, self._native))
         return _TorchWeights(views, self) if kind == "torch" else Tensors(views, kind_named(kind))
 
@@ -412,7 +413,7 @@ class Layer(Block[_native.Layer]):
             self._native.update_weights(dict(weights), stream)
 
     def _follow_writes(self) -> None:
-        """Only the ranks that keep copies notice a write, so it is no update of the kind that all ranks count."""
+        """Unlike `weights_changed`, the ranks do not count this, since only those that keep copies notice a write."""
         with self._weight_writes.following():
             self._native.follow_writes(self._stream())
 

@@ -46,7 +46,8 @@ TensorView PythonCall::take(nb::handle object, std::string_view name, Role role)
   const bool keeps_axes = role.trailing < 0 || (name == "input_scales" && has_slabs());
   const TensorView view = keeps_axes ? array.view() : array.by_token(input_.sizes().first(input_.ndim - 1), trailing);
 
-  // Floats cross only when the input does: otherwise one on the host is more likely a mistake, which the layer names.
+  // Arrays in host memory are copied to the layer's GPU: ids always, and the others only if the input is on the host
+  // too. Beside an input on the GPU, floats on the host are more likely a mistake, which the layer then names.
   const bool may_cross = on_host(input_.device) || (!is_float(view.dtype) && !role.written);
   if (on_host(callee_.device) || !on_host(view.device) || !may_cross) return view;
   check_ids(view, role.ids);
@@ -122,7 +123,7 @@ Workspace PythonCall::workspace(std::size_t bytes) {
 
 void PythonCall::finish() const {
   for (const Download& download : downloads_) copy(download.host, download.device, stream_);
-  // The next call may use our own buffers on another stream.
+  // This thread's next call reuses these buffers, perhaps on another stream, so the GPU must have finished with them.
   if (buffers_used_ > 0) synchronize(callee_.device, stream_);
 }
 

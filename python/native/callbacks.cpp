@@ -41,7 +41,7 @@ struct RunningCall {
     hook(arguments);
   }
 
-  // The adapters' hooks trust these views, as they do a C++ back end's.
+  // The hooks that apply adapters do not check these views, so a wrong shape from Python would corrupt memory.
   void check(const HookCall& arguments, bool after_down) const {
     const ExpertWeights& weights = arguments.shared ? problem->shared : problem->routed;
     if (!weights.defined()) refuse("shared", "this layer has no shared expert");

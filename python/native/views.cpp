@@ -142,7 +142,7 @@ void read_buffer(Array& array, nb::handle object, bool written) {
   if (misaligned % buffer.itemsize != 0) refuse(array.name, "its elements are not aligned; pass a copy");
 }
 
-// DLPack has no way to say so.
+// torch can negate a tensor lazily, by a flag that DLPack does not carry.
 bool is_negated(nb::handle tensor) {
   static const nb::handle method = PyUnicode_InternFromString("is_neg");
   const nb::object is_neg = nb::getattr(tensor, method, nb::none());

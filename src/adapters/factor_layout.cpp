@@ -34,7 +34,7 @@ void for_each_factor(const Adapter& adapter, Visit visit) {
   }
 }
 
-// A factor that repeats over experts is one factor.
+// A factor with a stride of 0 over the experts is shared by all of them, and is stored once.
 TensorView without_repeats(TensorView factor) {
   if (factor.shape[0] == 1 || (factor.shape[0] > 1 && factor.strides[0] == 0)) {
     factor.shape[0] = 1;
@@ -43,7 +43,8 @@ TensorView without_repeats(TensorView factor) {
   return factor;
 }
 
-// Views without an address, which `bytes_for` accepts, may yet be given different ones.
+// Whether this is up's A, and the very same view as gate's. Two views without an address, which `bytes_for` accepts,
+// count as different, since they may be given different addresses later.
 bool repeats_gate_a(const Adapter& adapter, FactorId id) {
   const auto target = static_cast<Target>(id.target);
   if (id.is_b || (target != Target::kUp && target != Target::kSharedUp)) return false;
@@ -67,7 +68,7 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
   if (factor.dtype != rules.dtype)
     return text("it is {} and the experts {}", name_of(factor.dtype), name_of(rules.dtype));
   if (factor.strides[2] != 1) return text("its last axis has a stride of {}, not 1", factor.strides[2]);
-  // Kernels step over up to sixteen rows in 32 bits.
+  // Kernels compute the offsets of up to sixteen rows in 32 bits.
   constexpr std::int64_t kLongestRowStride = std::numeric_limits<std::int32_t>::max() / 64;
   if (factor.strides[0] < 0 || factor.strides[1] < 0 || factor.strides[1] > kLongestRowStride) {
     return text("its strides {} and {} are negative or too long", factor.strides[0], factor.strides[1]);
@@ -195,7 +196,7 @@ void check_finite_as(DType dtype, const Adapter& adapter, Stream stream) {
     views[count] = without_repeats(id.in(adapter));
     ids[count++] = id;
   });
-  // One search for each run of factors on one device: as a rule, one in all.
+  // Each search waits for the stream, so consecutive factors on one device, which usually means all, share one.
   for (std::size_t begin = 0, end = 0; begin < count; begin = end) {
     while (end < count && views[end].device == views[begin].device) ++end;
     const auto run = std::span(views).subspan(begin, end - begin);

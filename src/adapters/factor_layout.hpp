@@ -65,14 +65,15 @@ class PackedAdapter {
 /// The entries that read a checked adapter where it lies. Throws if kernels cannot.
 SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules);
 
-/// The steps of a fully sharded update before and after the ranks add up their results.
+/// The two halves of a fully sharded LoRA update: the shrink, A x, before the all-reduce, and the expand by B after it.
 template <class T>
 struct Halves {
   T shrink{};  // to [max_rank]
   T expand{};  // from it
 };
 
-/// States each half as an update whose other factor is the identity, so that no back end needs a kernel for them.
+/// States each half as a whole LoRA update whose other factor is the identity matrix. A back end's `add_lora` can then
+/// run either half, and needs no kernel for them.
 class HalfMaker {
  public:
   explicit HalfMaker(const AdapterRules& rules);
@@ -83,7 +84,9 @@ class HalfMaker {
  private:
   Cut sharding_;
   int max_rank_;
-  Tensor identity_;  // below `max_rank_` rows of zeros, which move a rank's results to their place
+  // The identity, below `max_rank_` rows of zeros. A shrink's B starts n rows above the identity, which shifts its
+  // result by n: to where this process's slice of the LoRA rank begins.
+  Tensor identity_;
 };
 
 /// As `check_finite`, for values that will be rounded to `dtype`.

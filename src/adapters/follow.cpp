@@ -40,8 +40,8 @@ void copy_runs(const Transfer& transfer, const ExpertSet& used) {
   }
 }
 
-// PEFT interleaves the experts in B. So each task takes all experts of a band that fits the cache, which is then read
-// from memory once.
+// PEFT interleaves the experts in B, so copying one expert at a time would read each cache line once for every expert.
+// Each task therefore copies all experts of a band of rows or columns, which is small enough to stay in the cache.
 void copy_used(const Transfer& transfer, const ExpertSet& used, int threads) {
   constexpr std::int64_t kBandValues = 1024;  // of one expert
   const int axis = std::abs(transfer.from.strides[1]) >= std::abs(transfer.from.strides[2]) ? 1 : 2;

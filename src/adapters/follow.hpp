@@ -1,5 +1,6 @@
-// Followed adapters: copies in the pool that are made again, on request, from tensors that kernels cannot read in
-// place.
+// A followed adapter lives in the caller's tensors, in a layout or dtype that kernels cannot read in place, such as
+// PEFT's parameters. The pool keeps a copy, and a refresh copies the tensors again, so that calls see what was written
+// to them.
 #pragma once
 
 #include <span>

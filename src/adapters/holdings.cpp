@@ -30,7 +30,7 @@ Holdings::Holdings(const AdapterPool::Impl& pool, std::shared_ptr<const Peers> p
   for (const Target target : {Target::kRouter, Target::kSharedExpertGate, Target::kLatentIn, Target::kLatentOut}) {
     add_common(target, true, true, Topic::kAdapters);
   }
-  // Slices of an expert's width all have the factors on the side of H.
+  // Slicing an expert's width cuts gate's and up's B and down's A. Every slice has the whole of the other factors.
   add_common(Target::kSharedGate, true, !same_tokens, Topic::kAdapters);
   add_common(Target::kSharedUp, true, !same_tokens, Topic::kAdapters);
   add_common(Target::kSharedDown, !same_tokens, true, Topic::kAdapters);
@@ -44,7 +44,7 @@ Holdings::Holdings(const AdapterPool::Impl& pool, std::shared_ptr<const Peers> p
   common_weights_ = {{router.weight},      {router.bias},     {router.selection_bias},
                      {router.shared_gate}, weights.latent_in, weights.latent_out};
   if (same_tokens) {
-    common_weights_.back().bias = {};  // only the first rank has it
+    common_weights_.back().bias = {};  // only the first process has it
   } else {
     common_weights_.insert(common_weights_.end(), {weights.shared.gate, weights.shared.up, weights.shared.down});
   }
@@ -75,7 +75,8 @@ void Holdings::add_common(Target target, bool a, bool b, Topic topic) {
   }
 }
 
-// A loaded layer's quantised tensors are gone where the back end has repacked them. Its files stand for them.
+// A loaded layer frees the quantised tensors that its back end has repacked. The comparison of the checkpoint's files
+// covers those.
 std::vector<TensorView> Holdings::tensors_of(const Projection& projection) const {
   if (!projection.quantized()) return {projection.weight, projection.bias};
   if (pool_.origin->layer) return {projection.bias};
@@ -95,7 +96,8 @@ Claim Holdings::describe(const Adapter& adapter, bool in_place, Stream stream) c
   for (int index = 0; index < kTargets; ++index) {
     const Lora& lora = adapter.targets[index];
     const bool routed = index < kRoutedTargets;
-    // Other experts may have another rank, or no factors at all.
+    // The routed experts are compared only within a tensor group: other processes' experts may have another LoRA rank,
+    // or no factors at all. An `adapter_group` spans only the routed experts, so it compares nothing else.
     if (!routed && !changes_are_collective()) break;
     (routed ? claim.in_tensor_group : claim.everywhere) +=
         text("rank and scale of the adapter's {}: {}, {}\n", name_of(static_cast<Target>(index)),

@@ -1,4 +1,4 @@
-// What a rank holds of a layer's weights and adapters, as far as other ranks can compare it with theirs.
+// What one process holds of a layer's weights and adapters, as far as the other processes can compare it with theirs.
 #pragma once
 
 #include <map>
@@ -11,15 +11,16 @@
 
 namespace moiety {
 
-/// Ranks mostly hold different parts, which no comparison can tell from parts of different wholes. So this compares
-/// the whole's fingerprint where a rank has seen the whole, and otherwise whatever several ranks hold.
+/// The processes of a layer mostly hold different experts or slices, so their values differ even if all come from one
+/// adapter. Where each has seen the whole adapter, as when it reads a file, they compare the fingerprint of that.
+/// Otherwise they compare only what several of them hold, such as the router and replicated experts.
 class Holdings {
  public:
   /// For a layer with groups, where changing an adapter is collective. `weights` outlive it.
   Holdings(const AdapterPool::Impl& pool, std::shared_ptr<const Peers> peers, const LayerWeights& weights,
            const Placement& placement, bool same_tokens);
-  /// For one with only an `adapter_group`. There only calls are collective, so they compare the adapters too.
-  /// `checkpoint` is 0 for a layer that was made from tensors.
+  /// For a layer with only an `adapter_group`. Its changes are not collective, so each call's header carries a
+  /// fingerprint of the adapters. `checkpoint` is 0 for a layer that was made from tensors.
   Holdings(const AdapterPool::Impl& pool, std::shared_ptr<const Peers> peers, Fingerprint checkpoint);
 
   const Peers& peers() const { return *peers_; }
@@ -29,18 +30,20 @@ class Holdings {
 
   /// For `announce`. It waits for `stream`.
   Claim describe(const Adapter& adapter, bool in_place, Stream stream) const;
-  /// Just before adapter `id` is installed, or without a claim removed. Throws a SharedError if the ranks differ.
+  /// Call it just before adapter `id` is installed, or with a null claim before it is removed. Throws a SharedError if
+  /// the processes differ.
   void announce(int id, const Claim* adapter, Stream stream);
   /// Counts an update, and takes the weights' fingerprints again. It does not wait: the next call compares them.
   void weights_changed(Stream stream);
-  /// A call's header, with all that the device adds to it.
+  /// The work that writes a call's header on the device, adding the fingerprints that lie there.
   Stamping stamping(const Header& header) const;
 
   bool call_announced = false;  // whether the running call of an `adapter_group` has sent its header
 
  private:
-  /// A local expert that other ranks hold too. The holders' factors add up to zero, and so do their products with the
-  /// copies' fingerprints if those are equal.
+  /// A local expert that other processes hold too. Of n + 1 holders, the first has the `factor` -n and the others 1,
+  /// modulo 2^64. Each adds its factor times its copy's fingerprint to a sum over all processes, which is zero if the
+  /// copies are equal. So one word of the header compares all replicas.
   struct Replica {
     int local = 0;
     int expert = 0;
@@ -53,7 +56,7 @@ class Holdings {
   };
 
   void add_common(Target target, bool a, bool b, Topic topic);
-  /// Those of its tensors that every rank is sure to have kept.
+  /// Those of its tensors that every process is sure to have kept.
   std::vector<TensorView> tensors_of(const Projection& projection) const;
   void take_weights(Stream stream) const;
   Fingerprint replicas_of(const Adapter& adapter, Stream stream) const;
@@ -66,7 +69,8 @@ class Holdings {
   std::vector<Projection> common_weights_;
   std::vector<Replica> replicas_;
   std::vector<CommonFactor> common_factors_;
-  Stamping sampling_;  // of both
+  // Where to sample `common_weights_` and `common_factors_`, which a caller may write to without saying so.
+  Stamping sampling_;
   const Tensor state_;
   std::uint64_t weight_updates_ = 0;
   std::map<int, Fingerprint> adapters_;  // by id, for an `adapter_group`

@@ -19,7 +19,9 @@ constexpr int kLastId = std::numeric_limits<int>::max() - 1;
 
 }  // namespace
 
-// Ids below the number of slots have places of their own, and later ids share as many or more.
+// The directory is a hash table without probing, at least twice as large as the pool. Its first `slots` places are kept
+// for the ids of the same numbers, which a caller may name at any time. Larger ids share the other places, of which
+// there are enough for a full pool, and `fresh` skips an id whose place is taken.
 AdapterIds::AdapterIds(int slots)
     : directory_(2 * std::bit_ceil(static_cast<unsigned>(slots))), id_of_slot_(slots, kNone), named_(slots) {}
 
@@ -58,7 +60,8 @@ int AdapterIds::slot_for(int id) const {
     fail(ErrorCode::kInvalidArgument, "adapter id: {} cannot be used again while {} is loaded; take a fresh id", id,
          holder);
   }
-  // Kernels find an adapter a little sooner in the slot of its id's number.
+  // An adapter gets the slot with its id's number if that is free. `SlotLookup::rank_of` then has one dependent load
+  // fewer.
   return id < slots() && id_of_slot_[id] == kNone ? id : static_cast<int>(lowest_free - id_of_slot_.begin());
 }
 

@@ -8,8 +8,9 @@
 
 namespace moiety {
 
-/// Fresh ids count up, and none is given out twice. The caller may name any id below the number of slots, or one that
-/// was given out before.
+/// A fresh id is one that the pool chooses. Those count up and are never repeated, so a request that still carries an
+/// unloaded adapter's id cannot get another's. A caller may instead name an id: any below the number of slots, or one
+/// that was given out before.
 class AdapterIds {
  public:
   explicit AdapterIds(int slots);
@@ -29,14 +30,14 @@ class AdapterIds {
   /// Throws unless a caller may name this id.
   void check_named(int id) const;
 
-  /// An `is_fresh` id moves the count past it.
+  /// If the id `is_fresh`, later fresh ids are above it.
   void add(int id, int slot, bool is_fresh);
   void remove(int id);
 
  private:
   std::vector<SlotDirectory::Entry> directory_;
   std::vector<int> id_of_slot_;
-  std::vector<bool> named_;  // for each id below the number of slots
+  std::vector<bool> named_;  // whether each id below the number of slots has ever been used
   int next_ = 0;
 };
 

@@ -13,7 +13,8 @@ namespace moiety {
 struct AdapterOrigin {
   std::optional<int> layer;  // unknown for tensors
   std::string part;          // in words, for messages too; empty for the whole layer
-  /// Of the adapter for the whole layer that this part comes from. It is taken only where ranks will compare it.
+  /// The fingerprint of the whole layer's adapter, from which this part was cut. It is computed only if the processes
+  /// of a distributed layer will compare it.
   std::optional<std::uint64_t> whole;
 
   std::shared_ptr<const AdapterOrigin> with_whole(std::uint64_t fingerprint) const {

@@ -24,7 +24,8 @@ AdapterPool::Impl::Impl(const AdapterRules& rules, int capacity, int threads, Sw
       half_maker_(rules),
       ids_(capacity),
       slots_(capacity) {
-  constant_id(rules.device, kNone);  // now, since a call that is being captured could not make it
+  // This allocates on its first use, which must not be a call that a CUDA graph is capturing.
+  constant_id(rules.device, kNone);
   if (capacity == 0) return;
   tables_ = Tensor(DType::kU8, rules.device, {static_cast<std::int64_t>(lay_out_tables(nullptr))});
   lay_out_tables(tables_.view().data);
@@ -83,7 +84,7 @@ Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
   check_finite_as(rules_.dtype, adapter, stream);
   Staged staged = pack(adapter, stream);
   staged.claim = describe(adapter, false, stream);
-  runtime_.synchronize(stream);  // it may be committed on another
+  runtime_.synchronize(stream);  // because the commit may run on another stream
   return staged;
 }
 
@@ -92,14 +93,17 @@ int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stre
   check(adapter);
   check_finite_as(rules_.dtype, adapter, stream);
 
-  Staged staged;  // it leaves with the old adapter's buffer, after the lock: freeing that may wait for the device
+  // The commit leaves the old adapter's buffer in `staged`. Freeing that may wait for the device, so `staged` is
+  // declared before the lock, and is destroyed after it is released.
+  Staged staged;
   const std::lock_guard change(*change_mutex_);
   if (id) ids_.check_named(*id);
   const int slot = ids_.slot_for(id ? *id : ids_.fresh());  // a full pool is refused before anything is copied
   const Tensor& old_buffer = slots_[slot].buffer;
   const PackedAdapter over_old(adapter, rules_, old_buffer.view().data);
   const auto is_local = [&](const Transfer& transfer) { return transfer.from.device == rules_.device; };
-  // A copy between devices needs memory and may fail half-way, so it never overwrites the old adapter.
+  // An adapter of the same size overwrites the old one, which saves an allocation. A copy between devices may fail
+  // half-way, for lack of staging memory, so it goes to a new buffer and a failure leaves the old adapter whole.
   if (over_old.bytes() == old_buffer.bytes() && std::ranges::all_of(over_old.transfers(), is_local)) {
     staged = {.pool = this, .entries = over_old.entries(), .buffer = old_buffer, .transfers = over_old.transfers()};
   } else {
@@ -146,7 +150,7 @@ int AdapterPool::Impl::commit(std::span<const detail::Commit> commits, std::opti
     pool->impl().check_change(stream);
     pools.push_back(&pool->impl());
   }
-  std::ranges::sort(pools);  // so that two commits cannot wait for each other
+  std::ranges::sort(pools);  // all commits lock in the same order, so they cannot deadlock
   if (std::ranges::adjacent_find(pools) != pools.end()) fail(ErrorCode::kInvalidArgument, "a layer is given twice");
   std::vector<std::unique_lock<std::mutex>> locks;
   locks.reserve(pools.size());
@@ -156,6 +160,7 @@ int AdapterPool::Impl::commit(std::span<const detail::Commit> commits, std::opti
 
 int AdapterPool::Impl::commit_locked(std::span<const detail::Commit> commits, std::optional<int> named) {
   int id = named.value_or(0);
+  // Raises `id` until a whole pass over the pools leaves it unchanged. It is then fresh in all of them.
   for (int earlier = kNone; !named && earlier != id;) {
     earlier = id;
     for (const detail::Commit& each : commits) id = each.pool->impl().ids_.fresh(id);
@@ -174,6 +179,7 @@ int AdapterPool::Impl::commit_locked(std::span<const detail::Commit> commits, st
     if (pool.holdings != nullptr) pool.holdings->announce(id, is_loaded(*adapter) ? &adapter->claim : nullptr, stream);
   }
 
+  // All that can be refused has been, so either every pool changes or none does.
   const SwapLock::Changing between_forwards(turns);
   const std::shared_lock no_forks = hold_back_forks();
   for (std::size_t i = 0; i < commits.size(); ++i) {

@@ -21,10 +21,10 @@ struct detail::StagedAdapter {
   SlotEntries entries;
   Tensor buffer;           // empty for an attached adapter
   Tensor followed;         // a FollowedFactors, for a followed adapter
-  bool unchecked = false;  // its values come from the caller's memory, and may have turned to NaN
-  /// What must still be copied into `buffer`, which is then that of the adapter that it replaces.
+  bool unchecked = false;  // its values come from the caller's memory, where they may turn to NaN at any time
+  /// For a replacement that reuses the old adapter's `buffer`: the copies that the commit must still make into it.
   std::span<const Transfer> transfers;
-  Claim claim;  // for the ranks to compare
+  Claim claim;  // for the processes of a distributed layer to compare
 };
 
 /// The slots' buffers, and the tables on the device through which kernels find them.
@@ -35,7 +35,7 @@ class AdapterPool::Impl {
  public:
   using Staged = detail::StagedAdapter;
 
-  /// `forwards` is held by every forward; the pool locks it to change what they read.
+  /// Every forward holds `forwards` shared, and the pool holds it alone while it changes what they read.
   Impl(const AdapterRules& rules, int capacity, int threads, SwapLock& forwards);
 
   /// Under `id`, or else a fresh one.
@@ -74,14 +74,16 @@ class AdapterPool::Impl {
   /// For a Batch or a LayerBatch.
   SlotLookup lookup(const auto& batch) const { return {batch.adapters, batch.input.shape[0], directory()}; }
 
-  /// Runs a change, or a step towards one. If it fails, the other ranks' changes do too.
+  /// Runs a change of the pool, or a step towards one. Where changes are collective and `step` throws, this tells the
+  /// other processes, so that theirs throw too and do not wait for this one.
   template <class Work>
   auto together(Stream stream, Work step) const {
     if (holdings == nullptr || !holdings->changes_are_collective()) return between_calls(step);
     forwards_.refuse_reentry();
     return holdings->peers().together(stream, step);
   }
-  /// Runs a change that this rank makes by itself, and that the ranks' next call compares.
+  /// Runs a change that involves no other process. The header of the next call reveals it if they have not made the
+  /// same.
   template <class Work>
   auto between_calls(Work step) const {
     if (holdings == nullptr) return step();
@@ -91,9 +93,10 @@ class AdapterPool::Impl {
     return step();
   }
 
-  /// Of a layer over several ranks.
+  /// Null unless the layer spans several processes.
   std::unique_ptr<Holdings> holdings;
-  /// What the layer is, where that is known.
+  /// Which layer and part this pool belongs to, so that it can refuse an adapter that was read for another. It may be
+  /// null.
   std::shared_ptr<const AdapterOrigin> origin;
   /// For refreshing followed adapters on the CPU.
   const int threads;
@@ -123,7 +126,9 @@ class AdapterPool::Impl {
   const FollowedFactors** followed_ = nullptr;
 
   RenewedInChild<std::mutex> change_mutex_;  // one change at a time
-  mutable BriefMutex slots_mutex_;           // so that a hook may ask what is loaded while a change waits
+  // Guards `ids_` and `slots_` against readers. It is separate so that a hook may ask what is loaded while a change,
+  // which holds `change_mutex_`, waits for that hook's forward to end.
+  mutable BriefMutex slots_mutex_;
   AdapterIds ids_;
   std::vector<Staged> slots_;
   std::atomic<int> mean_rank_ = 0;

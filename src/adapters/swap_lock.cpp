@@ -10,7 +10,8 @@ namespace {
 
 thread_local const SwapLock::Reading* innermost = nullptr;
 
-// A graph's launch does not say which layers it runs, so launches share one lock, which changes take alone.
+// A graph's launch does not say which layers it runs, so all launches hold one process-wide lock shared. A change of a
+// layer that has ever been captured holds it alone.
 FairSharedMutex& graph_launches() {
   static auto& mutex = *new RenewedInChild<FairSharedMutex>;
   return *mutex;
@@ -39,7 +40,7 @@ SwapLock::Reading::Reading(SwapLock& lock, Stream stream)
 
 SwapLock::Reading::~Reading() {
   innermost = outer_;
-  // If a hook has forked, the child's lock is a new one.
+  // If a hook has forked and this is the child, its lock was made anew, and is not held.
   if (generation_ == fork_generation()) lock_.mutex_->unlock_shared();
 }
 
@@ -63,16 +64,18 @@ void SwapLock::drain() const {
 
 SwapLock::Changing::Changing(std::span<const Turn> turns) {
   turns_.assign(turns.begin(), turns.end());
-  std::ranges::sort(turns_, {}, &Turn::lock);  // so that two changes cannot wait for each other
+  std::ranges::sort(turns_, {}, &Turn::lock);  // all changes lock in the same order, so they cannot deadlock
   for (const Turn& turn : turns_) {
     turn.lock->refuse_reentry();
     locks_.emplace_back(*turn.lock->mutex_);
   }
+  // A change that is being captured runs only at a replay, so there is nothing to wait for, and a capture forbids
+  // waiting.
   std::erase_if(turns_, [](const Turn& turn) { return turn.lock->runtime_.is_capturing(turn.stream); });
   if (std::ranges::any_of(turns_, [](const Turn& turn) { return turn.lock->captured_.load(); })) {
     locks_.emplace_back(graph_launches());
   }
-  // Those streams may have been destroyed since, so it waits for the whole device.
+  // The other streams that ran a forward may have been destroyed since, so this waits for the whole device.
   ShortList<Device> drained;
   for (const auto& [lock, stream] : turns_) {
     if (!lock->has_forwards_outside(stream) || std::ranges::count(drained, lock->device_) > 0) continue;

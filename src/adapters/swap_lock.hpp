@@ -27,10 +27,12 @@ class FairSharedMutex {
   std::shared_mutex mutex_;
 };
 
-/// Lets forwards run together, and changes run between them.
+/// A readers-writer lock over a layer's adapters and weights: forwards read them, and changes write them.
 ///
-/// On a GPU a forward holds the lock only while it launches. So a change, once it has the lock, first waits for the
-/// work that was launched on other streams, and lets go only when its own work has finished.
+/// On a GPU a forward holds the lock only while it launches, so its kernels may still be running when a change gets the
+/// lock. Those on the change's own stream are ordered before it. If the layer has run on any other, the change first
+/// waits for the device. It then waits for its own stream before it unlocks, so that a later forward on any stream sees
+/// the whole change.
 class SwapLock {
  public:
   explicit SwapLock(Device device) : device_(device), runtime_(runtime_of(device)) {}
@@ -46,7 +48,7 @@ class SwapLock {
    private:
     friend class SwapLock;
     SwapLock& lock_;
-    const Reading* outer_;  // that of the forward whose hook began this one
+    const Reading* outer_;  // if a hook of another layer has begun this forward, that layer's
     int generation_;
   };
 
@@ -75,7 +77,8 @@ class SwapLock {
   /// Waits until the device has finished every forward so far.
   void drain() const;
 
-  /// What a graph that captures a forward keeps alive. It is empty where the caller sees to that.
+  /// The layer, which a graph that captures one of its forwards keeps alive. It is empty if the caller does that
+  /// itself.
   std::weak_ptr<const void> owner;
 
  private:
@@ -85,9 +88,10 @@ class SwapLock {
   const Device device_;
   const Runtime& runtime_;
   RenewedInChild<FairSharedMutex> mutex_;
-  std::atomic<const void*> only_stream_ = this;  // of the forwards since the last change; `this` if there were none
+  // The stream of the forwards since the last change, or `this` if there were none.
+  std::atomic<const void*> only_stream_ = this;
   std::atomic<bool> several_streams_ = false;
-  std::atomic<bool> captured_ = false;  // replays may then run on any stream
+  std::atomic<bool> captured_ = false;  // a graph has captured a forward, and may replay it on any stream
 };
 
 }  // namespace moiety

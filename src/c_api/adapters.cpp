@@ -18,7 +18,8 @@ static_assert(MOIETY_TARGET_LATENT_OUT == static_cast<int>(Target::kLatentOut));
 
 constexpr const char* kTensorsOnly = "which take adapters as tensors only";
 
-// A moiety_lora has no field for the layer that it was read for, so this remembers that by the address of its A.
+// A moiety_lora has no field for the layer that it was read for (see AdapterOrigin). So this keeps that for each live
+// moiety_host_adapter, under the address of its array and of each A, and finds it when the caller passes them back.
 class Origins {
  public:
   static Origins& instance() {

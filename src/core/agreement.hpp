@@ -19,7 +19,8 @@ struct Fingerprinting {
   Fingerprint* sum = nullptr;
 };
 
-/// What a rank holds of a layer. It lies on the device, so that a captured graph sends the values of the day.
+/// Fingerprints of what a process holds of a layer. They lie on the device, so that the replay of a graph sends the
+/// current ones, and not those of its capture.
 struct HeldState {
   std::uint64_t weight_updates = 0;
   Fingerprint weights = 0;
@@ -27,10 +28,11 @@ struct HeldState {
   Fingerprint adapters = 0;
 };
 
-/// How many values a call compares of a tensor that the caller may have written to unannounced.
+/// The caller may write to weights and attached adapters without saying so. Hashing them whole would take too long, so
+/// each call hashes this many values of each tensor.
 inline constexpr int kSamples = 16;
 
-/// A factor of the adapters that other ranks hold too.
+/// One LoRA factor, of every adapter, that other processes hold too.
 struct SampledFactor {
   const Factors* table = nullptr;
   int experts = 0;
@@ -62,15 +64,15 @@ struct SampledFactor {
   }
 };
 
-/// Writes this rank's header: what the host knows, and what only the device does.
+/// Writes this process's header: the fields that the host filled in, and the fingerprints that only the device has.
 struct Stamping {
   Header header;
   const HeldState* state = nullptr;  // optional
-  // Weights that other ranks hold too.
+  // Weights that other processes hold too.
   static constexpr int kMostWeights = 9;
   HashedValues weights[kMostWeights];
   int weight_count = 0;
-  // The adapters are sampled only while one of them is attached.
+  // The adapters are sampled only while one of them is read from the caller's memory. The others were compared at load.
   SlotDirectory pool;
   DType dtype = DType::kBF16;
   SampledFactor factors[2 * kTargets];
@@ -141,7 +143,7 @@ struct BatchFingerprinting {
     return mix(key, bits_as<std::uint32_t>(shared));
   }
 
-  /// The adapter that the token gets, however the call has spelled that.
+  /// Hashes the adapter that the token gets, so the term is the same whether the call names it by token or by request.
   MOIETY_HOST_DEVICE Fingerprint adapter_term(int token) const {
     const std::int64_t id = slots.id_or_invalid(token);
     const int slot = slots.checked(id);

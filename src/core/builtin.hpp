@@ -1,7 +1,7 @@
-// What the built-in back ends do beyond `Backend`: fuse adapters, route, and serve the steps of a latent layer.
+// What the built-in back ends do beyond `Backend`: fuse adapters, route, and serve the steps of `ExpertChain`.
 //
 // For those steps their `Problem` may have a shared expert and no routed ones (top_k is then 0 and the batch has no
-// routing), and that shared expert may have only `down`: a plain linear map from [T, width] to [T, hidden].
+// routing). For `AdaptedLinear` that shared expert has only `down`: a linear map from [T, width] to [T, hidden].
 #pragma once
 
 #include <cstdint>

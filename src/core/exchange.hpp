@@ -13,14 +13,15 @@ namespace moiety {
 /// In place of a position: the bin was full.
 inline constexpr int kOverflow = -2;
 
-/// From the router's ids to those of the experts' copies, and from any choice of adapters to an id for each token.
-/// A bad id does not travel, or another rank would report it. Its token is marked, for the sender to fill with NaN.
+/// Prepares a batch for dispatch: it picks a replica for each chosen expert, and gives each token one adapter id. A bad
+/// id is replaced by -1, or the rank that received it would report the sender's fault. Its token is marked in
+/// `bad_tokens`, and the sender fills its output with NaN.
 struct Assignment {
   ExpertLookup experts;  // without a map
   Strided weights;
   SlotLookup slots;
   const std::int32_t* replica_starts = nullptr;  // [E + 1]: where the ids of each expert's further copies start
-  /// Spreads tokens over copies by their place in the batch. Otherwise a hash of the routing weight does, so that a
+  /// Picks a replica by the token's position in the batch. Otherwise a hash of its routing weight picks, so that a
   /// token's bits do not depend on its batch.
   bool by_place = false;
   int tokens = 0;
@@ -61,7 +62,8 @@ struct Assignment {
   }
 };
 
-/// Gives the pairs of each bin, a rank or a slab, consecutive positions in the order of the batch.
+/// A stable counting sort. A bin is a rank or a slab, and its pairs get consecutive positions in the order of the
+/// batch.
 struct Binning {
   Strided ids;
   const std::int32_t* bin_of = nullptr;  // for each id; -1 for none
@@ -181,7 +183,8 @@ struct Fp4Scale {
       : code(to_e4m3(bits_as<float>(largest) / (6 * row_scale))),
         inverse(code == 0 ? 0 : 1 / (from_e4m3(code) * row_scale)) {}
 
-  /// Rounds to the nearest E2M1 value, ties to even. The code is a concave function of the magnitude, in three lines.
+  /// Rounds to the nearest E2M1 value, ties to even. The codes 0 to 7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, so the
+  /// code is the least of three linear functions of the magnitude. Adding 2^23 rounds it into the low bits.
   MOIETY_HOST_DEVICE std::uint32_t encode(float value) const {
     const float size = fabsf(value * inverse);
     const float step = fminf(fminf(2 * size, size + 2), fminf(size * 0.5F + 4, 7));
@@ -201,7 +204,7 @@ struct Packing {
   const std::int32_t* positions = nullptr;  // [T, targets]; without it, token t goes to row t
   bool weighted = false;                    // plain values are multiplied by the routing weight of their target
   std::byte* rows = nullptr;
-  // The rest of each of so many bins is labelled as empty.
+  // Messages of a fixed size have unused rows. In each of `bins` bins of `capacity` rows, those are labelled as empty.
   int bins = 0;
   int capacity = 0;
   const std::int32_t* counts = nullptr;  // without it, the one bin holds `tokens`

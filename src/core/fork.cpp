@@ -36,7 +36,8 @@ void in_child() {
   for (const auto& [object, renew] : state().renewals) renew(object);
 }
 
-// From the library's loading on, since torch shares OpenMP's workers and may have started them before any layer exists.
+// The handlers are installed when the library loads, and not with the first layer: torch shares OpenMP's workers, and
+// may have started them before any layer exists.
 [[gnu::constructor]] void watch_forks() {
   state();
   pthread_atfork(before_fork, in_parent, in_child);

@@ -25,13 +25,14 @@ class detail::GroupState {
   std::optional<Verdict> take_spoiled();
 
   Notices* notices() const { return notices_.get(); }
-  /// On the device: not zero from the halting verdict on.
+  /// A flag on the device, which is set for good by the verdict that `halt` returns.
   std::uint32_t* halted() const { return static_cast<std::uint32_t*>(halted_.view().data); }
 
   /// Held for a collective step, so that another thread's messages cannot come between a header and what it announces.
   std::recursive_mutex turn;
   bool in_call = false;  // the thread that has the turn is inside a call, where a hook may run
-  /// Numbers the layers that have this communicator as their `adapter_group`, whose making is not collective.
+  /// Numbers the layers that have this communicator as their `adapter_group`. Making those is not collective, so the
+  /// ranks know them only by this number.
   std::atomic<std::uint64_t> sliced_layers = 0;
 
  private:

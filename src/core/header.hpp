@@ -1,7 +1,9 @@
 // The header with which every collective step begins, and how the ranks' headers are compared.
 //
-// Headers all have one size, so they match whatever the ranks are doing. A rank sends its header to the others of its
-// tensor group, merges what it finds into it, and does the same over its expert group. Every rank then has one verdict.
+// Ranks that disagree about a step would hang in transfers that do not match, or add up wrong sums. So each first sends
+// a header, with a value or a hash for each thing that must be equal. All headers have one size, so their exchange
+// matches whatever the ranks are doing. A rank all-gathers the headers of its tensor group, merges any difference into
+// its own header, and does the same over its expert group. Every rank then holds the same verdict.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +24,7 @@ enum class Step : std::uint64_t {
 
 /// What the ranks may differ in. Where they differ in several, the verdict names the first.
 enum class Topic : std::uint32_t {
-  // With these, the ranks' next messages would not match.
+  // If the ranks differ in one of these, their next messages would not match.
   kLostHeader,
   kFailure,  // of a rank, before the step
   kStep,
@@ -32,7 +34,7 @@ enum class Topic : std::uint32_t {
   kTokenCounts,
   kHasAdapterIds,
   kOverCapacity,
-  // With these they would, and give wrong sums.
+  // If they differ only in these, their messages match, but the sums are wrong.
   kLayer,
   kClaim,
   kSliceClaim,  // of a tensor group
@@ -64,7 +66,7 @@ struct Header {
     kTooLong = 4,    // it has more tokens than the capacity
   };
 
-  /// Equal on all ranks, bar that for kReplicas, which adds up to zero over them.
+  /// Each must be equal on all ranks, except that for kReplicas, which must add up to zero over them.
   std::uint64_t values[kTopics] = {};
   std::uint32_t flags = 0;
   std::int32_t rank = 0;
@@ -74,12 +76,13 @@ struct Header {
   MOIETY_HOST_DEVICE std::uint64_t operator[](Topic topic) const { return values[static_cast<int>(topic)]; }
 };
 
-/// A verdict for the host to find, in its own memory.
+/// A verdict that a kernel writes to host memory, where the host polls it without waiting for the stream.
 struct Notice {
   std::uint32_t posted = 0;
   Verdict verdict;
 
-  /// The first one stays until the host has taken it.
+  /// The kernel writes the verdict and then, after a fence, sets `posted`. The host reads them in the other order. A
+  /// later verdict is dropped until the host has cleared `posted`, so it never reads one that is half written.
   MOIETY_HOST_DEVICE void post(const Verdict& found) {
     volatile std::uint32_t& flag = posted;
     if (flag != 0) return;
@@ -108,12 +111,14 @@ struct Comparison {
   int ranks = 0;
   bool tensor_group = false;
   bool last = false;
-  // The last round announces the verdict: to the call, and to each communicator on the device and on the host.
+  // The last round publishes the verdict: to the call through `spoiled`, and to each communicator's flag on the device
+  // and its notices on the host.
   std::uint32_t* spoiled = nullptr;
   std::uint32_t* halted[kMaxGroups] = {};
   Notices* notices[kMaxGroups] = {};
 
-  /// The least of these over the ranks picks the verdict: by topic, then one of an earlier round, then by rank.
+  /// A sort key for the first difference that `rank` shows. The least key over all ranks picks the verdict: the
+  /// earliest topic, then a verdict from the earlier round before a new one, then the lowest rank.
   MOIETY_HOST_DEVICE std::uint32_t precedence(int rank) const {
     const auto pack = [&](Topic topic, bool is_new) {
       return static_cast<std::uint32_t>(topic) << 25 | (is_new ? 1U : 0U) << 24 | static_cast<std::uint32_t>(rank);
@@ -148,6 +153,9 @@ struct Comparison {
     if (!last || !verdict.differs()) return;
 
     *spoiled = 1;
+    // If no rank is committed, each host reads the verdict and throws. If the committed transfers still match and no
+    // rank stops, they go ahead, and only the output is lost. Otherwise, and after a lost header, the next messages
+    // would not match, so the communicators halt for good.
     const bool same_messages = verdict.topic >= Topic::kLayer && (flags & Header::kStops) == 0;
     if (verdict.topic != Topic::kLostHeader && (!committed || same_messages)) {
       if (committed) notices[0]->spoiled.post(verdict);

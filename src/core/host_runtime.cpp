@@ -110,7 +110,7 @@ template <class To, class From>
   }
 }
 
-// Tile by tile through a small buffer, so that both sides touch whole cache lines, once.
+// Transposes tile by tile through a small buffer, so that each cache line of either side is touched only once.
 template <class To, class From>
 void copy_transposed(Plane<To> to, Plane<From> from, std::int64_t rows, std::int64_t columns) {
   alignas(64) std::byte buffer[kTile * kTile * sizeof(To)];

@@ -141,10 +141,10 @@ struct SlotLookup {
   }
   MOIETY_HOST_DEVICE int slot_of(std::int64_t token) const { return checked(id_of(token)); }
 
-  /// How many of the `stored` ranks of a slot's target this batch reads.
+  /// The LoRA rank that this batch reads of a slot's factors, whose own is `stored`.
   MOIETY_HOST_DEVICE int rank_of(int slot, int stored) const {
     if (ranks.rows == 0) return stored;
-    // Most adapters lie in the slot of their id's number, so this load need not wait for the id.
+    // An adapter's slot usually equals its id, so this guesses that, and the two loads need not wait for each other.
     std::int64_t limit = slot < ranks.rows ? ranks.index(slot) : stored;
     if (const int id = pool.id_of_slot[slot]; id != slot) limit = id < ranks.rows ? ranks.index(id) : stored;
     return limit < 0 ? 0 : limit < stored ? static_cast<int>(limit) : stored;

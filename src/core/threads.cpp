@@ -36,7 +36,8 @@ class alignas(64) Share {
   int taken_;
 };
 
-// Rounded down: when the quota runs out every thread stops, and threads that wait for each other spend it too.
+// The cgroup's quota in whole CPUs. It rounds down, because the kernel pauses every thread once the quota is spent, and
+// threads that spin at a barrier spend it too.
 int within(int threads, const std::filesystem::path& group) {
   std::int64_t quota = 0;
   std::int64_t period = 0;
@@ -87,7 +88,8 @@ void parallel_ranges(int threads, std::int64_t count, RangeWork work) {
     std::fegetenv(&own);
     std::fesetenv(&callers);
     const int thread = omp_get_thread_num();
-    // With a task for each thread there is nothing to even out, unless OpenMP gave fewer threads.
+    // A thread does its own share, and then steals from the others'. With one task in each share there is nothing to
+    // steal, unless OpenMP gave fewer threads than there are shares.
     const int turns = size > 1 || omp_get_num_threads() < owners ? owners : thread < owners ? 1 : 0;
     for (int turn = 0; turn < turns; ++turn) {
       const int owner = (thread + turn) % owners;

@@ -36,7 +36,8 @@ Device default_device_of(const LayerOptions& options) {
   return options.parallel.any() ? Peers(options.parallel).device() : default_device_for(options.backend);
 }
 
-// Nothing in the tensors tells a slice from the whole, which every rank would add.
+// The tensors do not show whether they are a slice of the shared expert or all of it. If every rank held all of it, the
+// all-reduce would add it once for each rank, so the caller must say which it is.
 void check_shared_is_sliced(const LayerWeights& weights, const LayerOptions& options, Shard slice) {
   if (!weights.shared.defined() || slice.count == 1 || options.shared_shard) return;
   fail(ErrorCode::kInvalidArgument,
@@ -61,8 +62,9 @@ struct Layer::Impl {
     return std::make_unique<Impl>(std::move(layer), options);
   }
 
-  /// `make(options)` gives the part of the layer that those name, and `count_experts()` the whole's experts. For ranks
-  /// that load a checkpoint, `make` also fills `files`.
+  /// The steps that loading a layer and making one from tensors share. `make(options, files)` builds the part of the
+  /// layer that the options name, and fills `files` if ranks must compare a checkpoint. `count_experts()` gives the
+  /// number of experts of the whole layer.
   template <class CountExperts, class Make>
   static std::unique_ptr<Impl> set_up(const LayerOptions& options, CountExperts count_experts, Make make) {
     std::optional<formats::CheckpointFiles> files;
@@ -94,7 +96,7 @@ struct Layer::Impl {
     return checked(formats::load_adapter(folder, *spec, layout, hashing_threads()), folder);
   }
 
-  // Only ranks that compare their adapters need a fingerprint.
+  // Nothing, unless the processes will compare the adapter's fingerprint.
   std::optional<int> hashing_threads() const {
     const AdapterPool::Impl& pool = block.state.pool;
     return pool.holdings != nullptr ? std::optional(pool.threads) : std::nullopt;
@@ -241,7 +243,7 @@ void detail::Failure::report(const ParallelOptions& options, const std::string& 
   try {
     if (options.any()) Peers(options).report(reason, stream);
   } catch (const std::exception&) {
-    // Groups that are of no use leave the others to their time-out.
+    // The groups cannot carry the report, so the other ranks find out by their time-out.
   }
 }
 

@@ -8,7 +8,8 @@
 
 namespace moiety {
 
-/// The workspace of the calls that bring none. They take turns on the host, and this keeps them apart on the device.
+/// The workspace of the calls that bring none. The layer's mutex lets one such call launch at a time. Its kernels may
+/// still be running when the next begins, so a call on another stream than the last first waits for the device.
 class OwnWorkspace {
  public:
   explicit OwnWorkspace(Device device) : device_(device) {}
@@ -23,7 +24,8 @@ class OwnWorkspace {
   Tensor memory_;
   std::optional<const void*> last_stream_;
 
-  // A replay may run beside any call, so each graph has memory of its own, which the calls of one stream share.
+  // A replay may run at the same time as any other call, so each graph owns a workspace. The calls that it captures on
+  // one stream run in order, and share it.
   std::weak_ptr<const Tensor> captured_;
   std::pair<std::uint64_t, void*> captured_for_;
 };

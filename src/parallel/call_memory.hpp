@@ -17,7 +17,7 @@ class BufferPool {
   explicit BufferPool(Device device) : device_(device) {}
 
   Tensor take(std::size_t bytes, Stream stream);
-  /// Work on `stream` may still use it.
+  /// Work on `stream` may still be using it. That is safe because only a later call on the same stream can take it.
   void give_back(Tensor buffer, Stream stream);
 
  private:
@@ -47,7 +47,7 @@ class CallMemory {
   std::vector<Tensor> borrowed_;
 };
 
-/// Gives null, and adds to `total` what a workspace would have given.
+/// An allocator that only measures: it returns null, and adds to `total` what a workspace would have given.
 Allocate counter_of(std::size_t& total);
 
 template <class T>

@@ -27,7 +27,8 @@ Communicator::Communicator(int rank, int size, Device device) : rank_(rank), siz
   if (rank < 0 || rank >= size) fail(ErrorCode::kInvalidArgument, "rank: a group of {} has no rank {}", size, rank);
 }
 
-// After a failure the ranks are out of step, and a later message could be taken for an earlier one.
+// Any failure aborts the communicator for good. The ranks are then out of step, and a later message could be taken for
+// an earlier one.
 template <class Step>
 auto Communicator::guarded(Step step) {
   try {
@@ -35,7 +36,8 @@ auto Communicator::guarded(Step step) {
     return step();
   } catch (const std::exception& error) {
     abort(error.what());
-    if (detail::GroupState::of(*this)->halt()) check();  // that the ranks differ says more than what it has led to
+    // If the cause is that the ranks differ, `check` throws with that, which says more than the transport's error.
+    if (detail::GroupState::of(*this)->halt()) check();
     throw;
   }
 }

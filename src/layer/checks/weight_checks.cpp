@@ -17,7 +17,7 @@ Holds codes_of(WeightFormat format) {
 
 void check_order(std::string_view owner, std::string_view part, const Projection& projection) {
   const Quantization& form = projection.quantization;
-  // A loaded layer may have freed it.
+  // A loaded layer frees the group index once its back end has repacked the weights.
   if (!projection.quantized() || !form.group_index.defined() || form.group_index.data == nullptr) return;
   for (std::int64_t expert = 0; expert < projection.experts(); ++expert) {
     if (const auto reason = why_not_an_order(form.group_index.select(0, expert), form.group_size)) {

@@ -124,7 +124,8 @@ void AdaptedRunner::release_quantized_weights(std::vector<const void*>& released
   }
 }
 
-// The fast back ends read FP8 themselves, but their hooks on the host do not.
+// Whether an FP8 input must be converted to f32 first. On the host only the back end "cpu" reads FP8, and only without
+// hooks.
 bool AdaptedRunner::widens(BatchForm form) const {
   return form.fp8_input && state_.on_host() && (problem_.hooked || choice_.backend.get() != &cpu_backend());
 }

@@ -43,7 +43,8 @@ class AdaptedRunner {
 
   /// What `run` needs to take a batch in one piece. A routing and an input of floats need only the runner's workspace.
   std::size_t workspace_bytes(std::int64_t tokens, BatchForm form = {}) const;
-  /// The same, or less where `max_workspace_bytes` leaves less once `besides` and the room to align are taken.
+  /// The same, but at most what `max_workspace_bytes` leaves after `besides` other bytes and the padding for alignment.
+  /// Throws if that is too little even for chunks of one token.
   std::size_t capped_workspace_bytes(std::int64_t tokens, BatchForm form = {}, std::size_t besides = 0) const;
 
   /// The batch is checked and not empty, and the workspace aligned. If that is too small, the batch runs in chunks.

@@ -10,7 +10,8 @@ namespace moiety {
 struct BackendChoice {
   std::string name;
   std::shared_ptr<const Backend> backend;
-  /// Routes, and adds adapters as hooks: the chosen back end if it is built in, or else the device's default.
+  /// Does what a registered back end cannot: routing, and adapters as hooks. It is the chosen back end if that is built
+  /// in, or else the device's default.
   const BuiltinBackend* builtin = nullptr;
 
   bool registered() const { return backend.get() != builtin; }

@@ -14,11 +14,12 @@ struct Chunk {
   std::int64_t first = 0;
   std::int64_t tokens = 0;
 
-  /// Its part of a tensor that has an entry for each token, or of none.
+  /// Its rows of a tensor that has one for each token. A tensor that is not given stays so.
   TensorView of(const TensorView& view) const { return view.defined() ? view.slice(0, first, tokens) : view; }
 };
 
-/// The length of the fewest equal chunks for which `bytes_for(length)`, which does not fall, is within `room`.
+/// Cuts the tokens into the fewest chunks of about equal length for which `bytes_for(length)` fits in `room`, and
+/// returns that length. `bytes_for` must not fall as the length grows.
 template <class BytesFor>
 std::int64_t chunk_length(std::int64_t tokens, std::size_t room, BytesFor bytes_for) {
   std::int64_t fits = 1;
@@ -32,8 +33,8 @@ std::int64_t chunk_length(std::int64_t tokens, std::size_t room, BytesFor bytes_
 /// Room for the lists of an `ExpandedIds` of so many tokens, with or without slabs.
 ExpandedIds take_expanded_ids(Arena& arena, std::int64_t tokens, int top_k, std::int64_t hidden, bool slabs);
 
-/// The chunk as a batch of its own. Where slicing does not give it, it points into the lists of `expanded`, and
-/// `expanded` is set to fill them; its other lists become null.
+/// The chunk as a batch of its own. Slabs and requests cannot be sliced, so for those the result points into the lists
+/// of `expanded`, and the caller must then run `expand_ids` to fill them. A list that is not needed is null afterwards.
 Batch chunk_of(const Batch& batch, Chunk chunk, std::int64_t experts, ExpandedIds& expanded);
 
 }  // namespace moiety

@@ -20,7 +20,8 @@ LayerState::LayerState(const AdapterRules& rules, const Options& options)
   }
 }
 
-// The caller may free its weights next, and the next layer takes over the fault flags.
+// It waits for the layer's kernels, since the caller may now free the weights, and another layer may reuse the fault
+// flags.
 LayerState::~LayerState() {
   try {
     forwards.drain();

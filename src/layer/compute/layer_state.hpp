@@ -20,10 +20,12 @@ class LayerState {
   bool on_host() const { return device().kind == DeviceKind::kCpu; }
   FaultFlags* faults() const { return faults_.get(); }
   std::uint32_t take_faults(Stream stream);
-  /// Throws for what the kernels of earlier calls have reported so far, and clears it. It does not wait.
-  /// A layer over several ranks must not keep the others waiting, so it leaves that to `take_earlier_fault`.
+  /// Throws if the kernels of earlier calls have reported a bad id so far, and clears the report. It does not wait. It
+  /// does nothing for a layer over several ranks, where throwing before a call would leave the others waiting. Such a
+  /// layer calls `take_earlier_fault`, makes the call, and throws afterwards.
   void throw_faults() const;
-  /// The same in words, with any call in which the ranks differed; empty for nothing.
+  /// Takes the same report as a message, or that of an earlier call in which the ranks differed. It is empty if there
+  /// is none.
   std::string take_earlier_fault() const;
   std::size_t bytes() const { return pool.table_bytes() + (pool.holdings ? pool.holdings->bytes() : 0); }
 

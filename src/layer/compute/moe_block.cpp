@@ -117,7 +117,7 @@ std::size_t MoeBlock::workspace_bytes(std::int64_t tokens) const {
   if (tokens == 0) return 0;
   const std::int64_t length = tokens_routed_at_once(tokens);
   const std::size_t bytes = with_room_to_align(lay_out(nullptr, length, length < tokens, Reach::kExperts).bytes);
-  // A shorter batch may have longer chunks.
+  // A shorter batch may split into fewer and longer chunks, which need more. The cap is enough for any of them.
   return length < tokens ? state.max_workspace_bytes : bytes;
 }
 

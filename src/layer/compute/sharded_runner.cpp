@@ -11,7 +11,8 @@
 namespace moiety {
 namespace {
 
-// The handshake of a call whose ranks have only an `adapter_group` in common.
+// The handshake of a call whose processes have only an `adapter_group` in common. Where the transport makes the host
+// wait anyway, this reads the verdict and throws. Otherwise the call goes ahead, and `spoil` marks a bad output.
 void shake_hands(Handshake& handshake, Holdings& holdings, Header header, Stream stream,
                  const std::optional<BatchFingerprinting>& batch = {}) {
   const Peers& peers = holdings.peers();
@@ -36,7 +37,7 @@ class ShardedRunner final : public Runner {
         add_lora_(std::move(add_lora)),
         config_(problem.config),
         first_(problem.routed.gated() ? Target::kGate : Target::kUp),
-        ranks_(state.pool.rules().max_rank),
+        max_rank_(state.pool.rules().max_rank),
         has_shared_(problem.shared.defined()),
         local_experts_(problem.routed.experts()) {}
 
@@ -86,8 +87,8 @@ class ShardedRunner final : public Runner {
       const Hooks& hooks;
       void* shrunk;
     } own{call.hooks, static_cast<std::byte*>(call.workspace.data) + taken};
-    // A batch without adapters has hooks too, since a runner may round differently without them. Each captures two
-    // pointers, which a std::function holds without allocating.
+    // A batch without adapters gets hooks too. A runner may round differently without them, and a token's bits would
+    // then depend on its batch. Each hook captures only two pointers, which a std::function holds without allocating.
     const Hooks hooks{
         .after_gate_up =
             [this, &own](const HookCall& hook) {
@@ -110,19 +111,19 @@ class ShardedRunner final : public Runner {
 
   std::size_t shrunk_bytes(std::int64_t tokens) const {
     Arena arena;
-    arena.take<float>(matrices() * tokens * config_.top_k * ranks_);
+    arena.take<float>(matrices() * tokens * config_.top_k * max_rank_);
     return arena.used();
   }
 
   // [count, T, k, max_rank]. Its size depends on no adapter, so a captured graph survives a swap.
   TensorView zeros(const HookCall& hook, void* memory, int count) const {
     const TensorView shrunk = TensorView::contiguous(memory, DType::kF32, state_.device(),
-                                                     {count, hook.values.shape[0], config_.top_k, ranks_});
+                                                     {count, hook.values.shape[0], config_.top_k, max_rank_});
     runtime_of(state_.device()).fill(memory, 0, shrunk.elements() * sizeof(float), hook.stream);
     return shrunk;
   }
 
-  // Each rank fills its own ranks, so the sum gathers them.
+  // Each process writes its slice of the LoRA rank into zeros, so the all-reduce acts as an all-gather.
   void add_gate_up(const HookCall& hook, void* memory) const {
     const TensorView shrunk = zeros(hook, memory, matrices());
     const TensorView input = hook.input.repeat(1, config_.top_k);
@@ -137,7 +138,8 @@ class ShardedRunner final : public Runner {
     }
   }
 
-  // Each rank adds its own outputs only, so the sum of the ranks' outputs has every term once.
+  // Each process has a slice of down's inputs, so the all-reduce completes the shrink. Each then expands into its own
+  // slice of the outputs only. When the processes' outputs are summed later, every LoRA term is counted once.
   void add_down(const HookCall& hook, void* memory) const {
     const TensorView shrunk = zeros(hook, memory, 1).select(0, 0);
     const auto [shrink, expand] = state_.pool.halves(Target::kDown);
@@ -152,7 +154,7 @@ class ShardedRunner final : public Runner {
   AddLora add_lora_;
   ExpertsConfig config_;
   Target first_;
-  std::int64_t ranks_;
+  std::int64_t max_rank_;
   bool has_shared_;
   std::int64_t local_experts_;
 };

@@ -1,5 +1,5 @@
-// Fully sharded adapters: a rank shrinks with its slice of A, the ranks add up their results, and each expands the sum
-// with its slice of B.
+// Fully sharded adapters. Each process shrinks with its slice of A, an all-reduce sums the results, and each process
+// expands the sum with its slice of B.
 #pragma once
 
 #include <functional>
@@ -18,14 +18,15 @@ using AddLora = std::function<void(const HookCall& call, const Factors* factors,
 std::unique_ptr<Runner> with_sharded_adapters(std::unique_ptr<Runner> runner, const Problem& problem,
                                               const LayerState& state, AddLora add_lora);
 
-/// Has the calls of a layer without groups compare the ranks of its `adapter_group`, if it has one. It is the last step
-/// of making the layer, since the ranks know each other's layers by their order.
+/// If the layer has an `adapter_group` and no other group, this makes each of its calls begin with a handshake over
+/// that group. The processes know each other's layers only by the order in which they made them. So this must be the
+/// last step of making a layer, or one that failed would take a number.
 void join_adapter_group(LayerState& state, int top_k, Fingerprint checkpoint = 0);
 
 void forward_in_adapter_group(const LayerState& state, Stream stream, const std::function<void()>& forward);
 
-/// Runs the forward of a layer without groups, so that the other ranks of an `adapter_group` hear of it even if it
-/// fails or has no tokens.
+/// Runs the forward of a layer without groups. The other processes of an `adapter_group` expect a header from each
+/// call, so this sends one even if the call fails early or has no tokens.
 template <class Forward>
 void with_adapter_group(const LayerState& state, Stream stream, const Forward& forward) {
   state.pool.holdings == nullptr ? forward() : forward_in_adapter_group(state, stream, std::cref(forward));

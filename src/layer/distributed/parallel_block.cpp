@@ -33,7 +33,8 @@ std::string agreed_fields(Struct fields) {
 
 LayerOptions with_part_of_rank(LayerOptions options, const Peers& peers, const Placement& placement) {
   const bool same_tokens = takes_same_tokens(options.parallel);
-  // Ranks with the same tokens divide the shared expert. Others each run all of it on their own.
+  // Ranks with the same tokens each hold a slice of the shared expert, and their sum is the whole. Ranks with tokens of
+  // their own each hold all of it.
   const Shard shared = same_tokens ? Shard{peers.rank(), peers.size()} : Shard();
   if (!options.local_experts.empty() || options.shard != Shard() || options.shared_shard.value_or(shared) != shared ||
       options.adapter_group != nullptr) {
@@ -94,7 +95,7 @@ ParallelBlock::ParallelBlock(MoeBlock& block, const std::shared_ptr<Peers>& peer
   peers->layer = compare_expert_groups();
 }
 
-// Every rank looks at every expert group, so that all of them throw or none.
+// Every rank checks every expert group, and not only its own, so that either all of them throw or none does.
 Fingerprint ParallelBlock::compare_expert_groups() const {
   struct Member {
     std::int64_t tensor_rank;

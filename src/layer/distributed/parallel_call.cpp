@@ -61,12 +61,13 @@ PendingCall::Impl::Impl(const ParallelBlock& parallel, Stream stream, bool whole
   if (!captured_) earlier_fault_ = block_.state.take_earlier_fault();
 }
 
-// The other ranks wait for this one's part, and transfers may still use its memory.
+// A call that is dropped half-way is finished here, because the other ranks wait for this one's results, and transfers
+// may still be using its memory.
 PendingCall::Impl::~Impl() {
   try {
     if (next_ == Next::kExperts || next_ == Next::kCombine) combine();
   } catch (const std::exception& error) {
-    // The communicators are aborted, so the next call reports it.
+    // A destructor cannot throw. Once the communicators are aborted, the next call reports the error.
     if (next_ != Next::kNothing) peers_.abort(error.what());
   }
 }
@@ -85,7 +86,8 @@ void PendingCall::Impl::in_step(Next then, Work step) {
     peers_.abort(error.what());
     throw;
   }
-  // Now, since the next step may be another call's.
+  // On the host the only fault is an overflow. All calls of the layer share the flags and the next step may be another
+  // call's, so this one takes them now.
   if (block_.state.on_host() && block_.state.faults()->take() != 0) overflowed_ = true;
   next_ = then;
   if (!was_open && !whole_) peers_.last_opened = number_;
@@ -109,7 +111,9 @@ void PendingCall::Impl::route(const LayerBatch& batch, Workspace workspace) {
   }
   take_memory(tokens);
   const SwapLock::Reading no_swaps(block_.state.forwards, stream_);
-  if (!with_.same_tokens) announce(tokens);  // which then travels while the router runs
+  // The header then travels while the router runs. With the same tokens on every rank it must wait, since it holds a
+  // fingerprint of the routing.
+  if (!with_.same_tokens) announce(tokens);
   batch_ = block_.routed_batch(batch, scratch_.block, stream_);
   token_counts_.assign(batch.token_counts.begin(), batch.token_counts.end());
   given_routing_ = batch.replay.ids.defined() || batch.router_logits.defined();
@@ -132,10 +136,12 @@ void PendingCall::Impl::announce(std::int64_t tokens) {
     header[Topic::kTokens] = tokens;
     for (const std::int64_t count : token_counts_)
       header[Topic::kTokenCounts] = mix(header[Topic::kTokenCounts], count);
-    // Fully sharded adapters have their all-reduces only in a call with ids, and `assign` gives every call some.
+    // Fully sharded adapters all-reduce only in a call that has adapter ids, so all ranks must pass ids or none. That
+    // holds by itself where `assign` runs, since it always makes ids.
     const bool ids_matter = with_.problem().options.fully_sharded_adapters && !with_.assigns;
     header[Topic::kHasAdapterIds] = ids_matter && pool.lookup(batch_).any() ? 1 : 0;
-    // Processors of different kinds may round the router's own weights differently, which does no harm.
+    // Routing weights that the router computed are left out. Different processors may round them differently, which
+    // does no harm.
     batch = {.input = HashedValues(batch_.input),
              .experts = ExpertLookup({.routing = batch_.routing}, block_.experts()),
              .weights = given_routing_ ? Strided(batch_.routing.weights) : Strided(),
@@ -173,6 +179,7 @@ void PendingCall::Impl::dispatch(const LayerBatch& batch, Workspace workspace) {
   }
   in_step(Next::kExperts, [&] {
     announce(batch.input.shape[0]);
+    // If the call's only transfer is the sum after the experts, the header may travel until then.
     const bool sums_later = whole_ && with_.same_tokens && with_.experts_transfer_nothing();
     if (must_read_verdict_ || !sums_later) settle();
     start_trips();

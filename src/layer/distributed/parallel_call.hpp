@@ -12,11 +12,15 @@
 
 namespace moiety {
 
-/// One call of a `ParallelBlock`. A rank whose own tokens are bad still serves the others, with no tokens, and throws
-/// at the end. So does one that has learnt of an earlier call's fault.
+/// One call of a `ParallelBlock`, in three steps: dispatch, experts and combine.
 ///
-/// A whole call sends one header. In a call in steps, those of other calls may come between, so each step that
-/// transfers anything sends one.
+/// The other ranks need this rank's experts whatever is wrong with its own tokens. So a rank whose batch is bad
+/// declines it: it makes the call with no tokens, and throws at the end. One that has learnt of an earlier call's fault
+/// also throws only at the end.
+///
+/// A header lets the ranks check that they are at the same step before they transfer anything (core/header.hpp). A
+/// whole call sends one. Between the steps of a call that is run step by step, steps of other calls may come, so each
+/// step that transfers anything sends its own.
 class PendingCall::Impl {
  public:
   Impl(const ParallelBlock& parallel, Stream stream, bool whole);
@@ -25,6 +29,8 @@ class PendingCall::Impl {
   ~Impl();
 
   void dispatch(const LayerBatch& batch, Workspace workspace);
+  /// Takes the place of `dispatch` for a batch that is bad. Where every rank has the same tokens, it tells them and
+  /// throws at once.
   void decline(const std::exception_ptr& reason);
   void run_experts();
   void combine();
@@ -32,7 +38,8 @@ class PendingCall::Impl {
  private:
   enum class Next { kDispatch, kExperts, kCombine, kNothing };
 
-  /// If `step` throws, the ranks are out of step, so it aborts their communicators.
+  /// Runs one step, after which `then` is due. If it throws on this rank alone, the others would wait for messages that
+  /// never come, so it aborts the communicators.
   template <class Work>
   void in_step(Next then, Work step);
   void route(const LayerBatch& batch, Workspace workspace);
@@ -40,7 +47,8 @@ class PendingCall::Impl {
   /// Starts the exchange of the call's first header, unless that has happened.
   void announce(std::int64_t tokens);
   void announce_later_step(Step step);
-  /// Ends the exchange of the last header. Where the host waits anyway, it throws if the ranks differ.
+  /// Queues the comparison of the last header, so that later transfers follow it. If the host has to wait for the
+  /// stream anyway, it reads the verdict and throws if the ranks differ.
   void settle();
   void start_trips();
   /// Whether the dispatcher adds the shared expert's output as it combines, which leaves the chain nothing to finish.
@@ -61,14 +69,14 @@ class PendingCall::Impl {
   std::optional<Handshake> handshake_;
   bool announced_ = false;
   bool must_read_verdict_ = false;
-  bool over_capacity_ = false;  // on some rank
-  bool given_routing_ = false;  // the caller's numbers decide the routing weights
+  bool over_capacity_ = false;  // some rank has more tokens than the capacity
+  bool given_routing_ = false;  // the caller gave a routing or its logits
   std::exception_ptr declined_;
   std::string earlier_fault_;
   bool overflowed_ = false;
   ParallelBlock::Scratch scratch_;
   DispatchNeeds planned_;  // what the runners' workspace is enough for
-  Batch batch_;            // routed
+  Batch batch_;            // with its routing
   std::vector<std::int64_t> token_counts_;
   std::array<std::unique_ptr<Trip>, 2> trips_;
 };

@@ -8,13 +8,13 @@
 namespace moiety {
 namespace {
 
-/// Of one expert, or of all else in the layer. 0 stands for one that this rank has not taken.
+/// The hashes of one expert, or of all else in the layer. 0 stands for a hash that this rank has not computed.
 struct Hashes {
   Fingerprint all = 0;
   Fingerprint sample = 0;
 };
 
-// Ranks are in the order of Peers::gather throughout.
+// Which copy of the checkpoint each rank reads. A "place" is a rank's position in the result of Peers::gather.
 class Copies {
  public:
   Copies(const Peers& peers, Fingerprint own) : peers_(peers), copy_of_(peers.gather<Fingerprint>({&own, 1})) {
@@ -34,7 +34,7 @@ class Copies {
     return job % std::ranges::count(copy_of_, own) == std::count(copy_of_.begin(), copy_of_.begin() + place(), own);
   }
 
-  /// For each expert, and last for the rest of the layer: whether this copy is to be hashed there.
+  /// For each expert, and last for the rest of the layer: whether it must be hashed in full in this rank's copy.
   std::vector<bool> needed(const Placement& placement, int experts) const {
     const auto own = std::ranges::find(distinct_, copy_of_[place()]);
     const Fingerprint next = own + 1 == distinct_.end() ? distinct_.front() : own[1];

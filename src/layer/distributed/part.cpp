@@ -14,7 +14,8 @@
 namespace moiety {
 namespace {
 
-// The GPU changes scales every 32 inputs at most, or every 128 with FP8 activations.
+// A slice of quantised weights must begin where the GPU's kernels can change scales: at a multiple of 32 inputs, or of
+// 128 with FP8 activations.
 constexpr std::int64_t kSliceUnit = 32;
 constexpr std::int64_t kFp8SliceUnit = 128;
 

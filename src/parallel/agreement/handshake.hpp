@@ -13,14 +13,14 @@ namespace moiety {
 class Handshake {
  public:
   Handshake(const Peers& peers, const Allocate& allocate, Stream stream, int threads = 1);
-  /// What the constructor takes from `allocate`, as a workspace counts it, if no group has more `ranks`.
+  /// The workspace that the constructor takes from `allocate`, if the larger group has so many `ranks`.
   static std::size_t bytes(int ranks);
   static std::uint64_t started_by_this_thread();
 
   /// Writes the header, and starts to send it. `batch` is for ranks that must all have the same one.
   void start(Stamping stamping, std::optional<BatchFingerprinting> batch = {});
-  /// Later work on the stream follows the verdict, so it comes before any other transfer of the step. After the first
-  /// call for a header it does nothing.
+  /// Queues the comparison of the headers. Call it before any other transfer of the step, so that a verdict which halts
+  /// the ranks precedes that transfer on the stream. A second call for one header does nothing.
   void finish();
   /// Finishes, and returns the verdict with the union of the ranks' flags. Throws if the ranks are out of step for
   /// good.

@@ -133,7 +133,8 @@ void Peers::report(const std::string& failure, Stream stream) const noexcept {
   }
 }
 
-// Where words say more than the verdict, the two ranks that it names hand theirs to all.
+// A verdict holds only hashes. For a failure or a claim, the two ranks that it names send their text to all, so that
+// every rank throws the same readable message.
 void Peers::raise(const Verdict& verdict, const std::string& statement, Stream stream) const {
   const Topic topic = verdict.topic;
   if (topic != Topic::kFailure && topic != Topic::kClaim && topic != Topic::kSliceClaim) {

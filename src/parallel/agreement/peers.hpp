@@ -22,19 +22,23 @@ struct SharedError : Error {
   using Error::Error;
 };
 
-/// What the ranks must agree on before a step that is no call.
+/// What the ranks must agree on before they make a layer or change an adapter. They compare its hashes, and exchange
+/// the text only to say what differs.
 struct Claim {
   // Lines of "name: value" that are the same on all ranks, or on those of a tensor group.
   std::string everywhere;
   std::string in_tensor_group;
-  Fingerprint replicas = 0;          // these add up to zero over the ranks
+  // Adds up to zero over the ranks if all replicas of each expert are equal; see Holdings::Replica.
+  Fingerprint replicas = 0;
   const HeldState* state = nullptr;  // optional
 };
 
+/// A rank's place in the layer's one or two groups, and the collective steps that are not calls.
 class Peers {
  public:
-  /// Keeps the process's other threads off the communicators. During one that is `for_call`, a hook of this thread
-  /// cannot take another either.
+  /// Keeps the process's other threads off the communicators, so that their messages cannot come between a header and
+  /// the transfers that it announces. One thread's turns may nest, but not inside a turn `for_call`: a hook that ran
+  /// another collective step there would break the same order.
   class Turn {
    public:
     explicit Turn(const Peers& peers, bool for_call = false);
@@ -61,9 +65,10 @@ class Peers {
 
   /// Throws a SharedError if the ranks differ, or if another reports a failure. Waits for `stream`.
   void agree(Step step, const Claim& claim, Stream stream) const;
-  /// In place of any step.
+  /// Sends a header that says that this rank has failed, in place of whichever step the others are at. They then throw.
   void report(const std::string& failure, Stream stream) const noexcept;
-  /// Runs `steps`, in which every exchange begins with `agree`, and reports its failure if it does not get that far.
+  /// Runs `steps`, in which every exchange must begin with `agree`. If they throw on this rank alone, the others are
+  /// waiting in an `agree`, so this reports the failure to them.
   template <class Steps>
   auto together(Stream stream, Steps steps) const {
     const Turn turn(*this);
@@ -76,8 +81,8 @@ class Peers {
       throw;
     }
   }
-  /// Every rank's record, by tensor rank and then by expert rank. It may follow only an `agree` that has settled
-  /// the records' size and the groups'.
+  /// All-gathers the records, in the order of tensor rank and then expert rank. Messages of different sizes would hang,
+  /// so an `agree` must first have shown that the records' and the groups' sizes are equal on all ranks.
   template <class Record>
   std::vector<Record> gather(std::span<const Record> own) const {
     std::vector<Record> all(own.size() * size());
@@ -87,7 +92,8 @@ class Peers {
 
   /// Throws a SharedError for a verdict that every rank has read. `statement` is this rank's failure or claim.
   [[noreturn]] void raise(const Verdict& verdict, const std::string& statement, Stream stream) const;
-  /// Why an earlier call's output is NaN, once; or nothing. It does not wait.
+  /// Says why an earlier call's output is NaN, and forgets it. It is empty if there is no such call, and it does not
+  /// wait.
   std::string take_spoiled() const;
   void abort(const std::string& reason) const noexcept;
   /// Throws if a communicator has failed, and then aborts them all.
@@ -102,7 +108,9 @@ class Peers {
   Fingerprint layout = 0;                   // equal for layers whose calls send messages of the same sizes
   Fingerprint layer = 0;                    // the same on all ranks, and another for every other layer
   mutable std::atomic<int> open_calls = 0;  // between their dispatch and their combine
-  mutable int last_opened = 0;              // numbers those, from 0 whenever none was open
+  // The number of the latest of those. They count from 0 whenever none is open, and the header of each step carries its
+  // call's.
+  mutable int last_opened = 0;
 
  private:
   void confer(Header header, const Claim& claim, const std::string& failure, Stream stream) const;

@@ -67,7 +67,7 @@ class Nested final : public Dispatcher {
     return both;
   }
 
-  // The inner one's capacity is for all that the outer one delivers.
+  // The inner dispatcher's capacity was sized for all that the outer one can deliver, so the outer one's limit binds.
   std::int64_t most_tokens(bool captured) const override {
     return inner_->most_tokens(captured) == 0 ? 0 : outer_->most_tokens(captured);
   }

@@ -15,7 +15,8 @@ namespace moiety {
 
 using DispatcherPtr = std::unique_ptr<Dispatcher>;
 
-/// Which of `DispatchCall::token_counts` a group's ranks stand for: rank r has `run` of them, from first + r * run.
+/// Which entries of `DispatchCall::token_counts` belong to each rank of a group: rank r has `run` of them, from first +
+/// r * run.
 struct CountsOfRanks {
   int first = 0;
   int run = 1;

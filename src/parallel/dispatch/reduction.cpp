@@ -5,8 +5,9 @@
 namespace moiety {
 namespace {
 
-// A reduce-scatter receives a copy of this rank's rows from every rank. Where one rank has far more than its share,
-// an all-reduce moves about as much through it, and needs no room.
+// A reduce-scatter receives this rank's rows from every rank, so it needs room for ranks * own rows. This bounds that
+// room. If one rank's share is so large that it would pass the bound, an all-reduce runs instead: it moves about as
+// much through that rank, and works in place.
 std::int64_t most_scattered_rows(std::int64_t tokens, int ranks) { return 2 * tokens + ranks; }
 
 class ReductionTrip final : public Trip {

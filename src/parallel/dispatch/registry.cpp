@@ -57,7 +57,7 @@ DispatcherPtr with_tensor_group(const DispatchProblem& problem, DispatcherPtr in
   DispatchProblem slices = problem;
   slices.group = options.tensor_group;
   const bool alone = options.expert_group == nullptr;
-  if (!alone) slices.options.payload = Payload::kPlain;  // rounded once is enough
+  if (!alone) slices.options.payload = Payload::kPlain;  // the expert group quantises, and once is enough
   DispatcherPtr outer =
       takes_same_tokens(options)
           ? make_reduction(slices, {.first = alone ? 0 : options.expert_group->rank() * slices.group->size()})

@@ -30,7 +30,7 @@ Binning binning_of(const DispatchProblem& problem, const DispatchCall& call, con
           .faults = FaultFlags::at(problem.faults)};
 }
 
-// To the positions of `binning`, if it has any.
+// Packs each token to its positions in `binning`, or without any to the row of its own number.
 Packing packing_of(const DispatchCall& call, const RowFormat& format, const Binning& binning, std::byte* rows) {
   return {.format = format,
           .input = Strided(call.batch.input),
@@ -54,7 +54,8 @@ Summation summation_of(const DispatchCall& call, const TensorView& rows, const B
           .hidden = static_cast<int>(rows.shape[1])};
 }
 
-// Experts read the labels where they lie, and write over `values`.
+// The received rows as a batch. Its ids and routing weights are strided views into the rows' labels, and its output
+// overwrites its input.
 Batch batch_of(const DispatchCall& call, const RowFormat& format, std::byte* rows, const TensorView& values) {
   const auto field = [&](int offset, DType dtype, int columns) {
     TensorView view = TensorView::contiguous(rows + offset, dtype, values.device, {values.shape[0], columns});
@@ -214,7 +215,8 @@ class RowTrip final : public Trip {
     expect_pairs(pairs);
   }
 
-  // Ranks of a tensor group each compute every pair, and those of an expert group share them.
+  // Estimates how many pairs this rank computes. The ranks of an expert group divide the pairs, and each rank of a
+  // tensor group computes a slice of all.
   void expect_pairs(std::int64_t of_all_ranks) {
     const bool shared = with_.problem.group == with_.problem.options.expert_group;
     call_.batch.expected_pairs = std::min(kMaxPairs, ceil_div(of_all_ranks, shared ? with_.group.size() : 1));
