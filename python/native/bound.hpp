@@ -9,8 +9,6 @@
 
 namespace moiety::python {
 
-inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
-
 // Messages hold paths, which need not be UTF-8.
 inline nb::object decode(std::string_view text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace"));

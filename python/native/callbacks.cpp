@@ -22,8 +22,6 @@ PythonCall& current_call() {
   return *call;
 }
 
-std::uintptr_t to_number(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle); }
-
 /// How a back end written in Python reaches the hooks of the call that it is running.
 struct RunningCall {
   const Call* call = nullptr;  // null once it has returned

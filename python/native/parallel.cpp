@@ -15,8 +15,6 @@
 namespace moiety::python {
 namespace {
 
-std::uintptr_t to_number(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle); }
-
 /// A Python object that C++ may let go of without the GIL.
 class Held {
  public:
@@ -219,7 +217,7 @@ void bind_parallel(nb::module_& module) {
   module.def("report_failure", [](const nb::dict& values, const std::string& reason, std::uintptr_t stream) {
     const auto options = from_dict<ParallelOptions>(values);
     const Unlocked unlocked;
-    detail::Failure::report(options, reason, {reinterpret_cast<void*>(stream)});
+    detail::Failure::report(options, reason, to_stream(stream));
   });
   module.def("headers_sent", detail::Failure::headers_sent);
   module.def("dispatcher_names", dispatcher_names);

@@ -19,6 +19,10 @@ namespace nb = nanobind;
 
 [[noreturn]] void refuse(std::string_view name, const std::string& reason);
 
+/// Python holds a cudaStream_t as a number.
+inline Stream to_stream(std::uintptr_t handle) { return {reinterpret_cast<void*>(handle)}; }
+inline std::uintptr_t to_number(Stream stream) { return reinterpret_cast<std::uintptr_t>(stream.handle); }
+
 /// A Python array's memory, which may have more axes than a TensorView. It is valid while the array lives.
 struct Array {
   static constexpr int kMaxDims = 8;
