@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/suites.hpp"
+#include "core/field_checks.hpp"
 #include "core/text.hpp"
 #include "layer/compute/backend_registry.hpp"
 
@@ -10,7 +11,6 @@ namespace moiety::bench {
 namespace {
 
 constexpr std::int64_t kMaxTokens = 1 << 20;
-constexpr int kMaxThreads = 1024;
 constexpr std::int64_t kLongBatch = 40960;
 
 struct Part {
@@ -85,9 +85,7 @@ WeightKind kind_of(const Request& request) {
 }
 
 std::unique_ptr<Machine> machine_of(const Request& request) {
-  if (request.threads < 0 || request.threads > kMaxThreads) {
-    fail(ErrorCode::kInvalidArgument, "threads: expected 0 to {}, got {}", kMaxThreads, request.threads);
-  }
+  check_fields(Options{.threads = request.threads});
   return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads) : cuda_machine(request.device.index);
 }
 

@@ -11,7 +11,12 @@
 
 namespace moiety::bench {
 
-using cuda::check;
+/// The library's `check` clears the last error of the library's CUDA runtime. This also clears that of the benchmark's,
+/// so that a later launch is not blamed for it.
+inline void check(cudaError_t status, const char* what) {
+  if (status != cudaSuccess) cudaGetLastError();
+  cuda::check(status, what);
+}
 
 template <class Handle>
 using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;

@@ -68,6 +68,7 @@ def test_the_library_exports_the_c_interface_and_its_own_namespace():
     symbols = execute("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).stdout.split()
     declared = re.findall(r"\b(moiety_\w+)\(", " ".join(c_declarations()))
     assert sorted(name for name in symbols if not re.match(r"_Z(T[ISV])?NK?6moiety", name)) == sorted(declared)
+    assert not [name for name in symbols if "6moiety5bench" in name]
 
 
 def test_every_environment_variable_is_documented():
