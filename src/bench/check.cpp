@@ -12,8 +12,9 @@ namespace {
 
 using Values = std::vector<float>;
 
-// Of the error's norm over the expected norm. A back end rounds to the dtype about four times, each within half a
-// unit in the last place; in f32 the long sums weigh more. FP8 activations keep four significant bits.
+// The tolerance, as the error's norm over the expected output's. A back end rounds to the dtype about four times, each
+// within half a unit in the last place. In f32 the rounding of the long sums matters more. FP8 activations keep four
+// significant bits.
 double tolerance(const WeightKind& kind) {
   if (kind.fp8_activations) return 0.08;
   return kind.dtype == DType::kBF16 ? 0x1p-6 : kind.dtype == DType::kF16 ? 0x1p-9 : 0x1p-14;

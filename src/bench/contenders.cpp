@@ -67,8 +67,8 @@ void Contenders::measure(const Model& model, std::int64_t tokens, std::span<cons
     row.workspace_bytes = batches.workspace_bytes(experts_);
     if (aim) row.target_us = aim->target_us(row.floor_us);
 
-    // A shape that is far behind is timed only once. The check's replay will do, if it is too long to be mostly
-    // start-up.
+    // A tile shape that is far slower than the best is timed only once. The replay that checked its output serves for
+    // that, if it ran long enough for its start-up not to matter.
     constexpr double kFarBehind = 1.3;
     constexpr double kLongUs = 2000;
     const double estimate = twins_.empty() ? 0 : timers[0]();

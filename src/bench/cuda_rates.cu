@@ -11,7 +11,8 @@
 namespace moiety::bench {
 namespace {
 
-// Launches are queued back to back, so that no time includes the host's. The burst is too short for the power limit.
+// Launches are queued back to back, so that no time includes the host's. The burst ends before the GPU's power limit
+// would lower its clock.
 double burst_median_us(cudaStream_t stream, const std::function<void()>& launch) {
   constexpr int kLaunches = 8;
   std::vector<Owned<cudaEvent_t>> ends(kLaunches);

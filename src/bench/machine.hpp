@@ -31,7 +31,7 @@ class Machine {
   virtual std::size_t free_bytes() const = 0;
   /// Call it after freeing gigabytes: a GPU's memory is slower for a moment then.
   virtual void settle() const {}
-  /// Settles if a gigabyte more is free than at some `record` since the last time.
+  /// Calls `settle` if a gigabyte has been freed since something was last timed.
   virtual void settle_if_freed() const {}
   virtual Rates measure_rates(DType dtype) const = 0;
   /// Operations per µs of FP8 products, if a library can show it.

@@ -113,7 +113,8 @@ void measure_slabs(const Model& model, TokenCounts token_counts, Results& result
       contenders.measure(model, tokens, slots, {.name = name, .slab_rows = capacity, .fp8_input = fp8},
                          Aim{.factor = 1.25});
     };
-    // A dispatcher reserves the ranks times the most tokens of one: 1024 and 4096 are those of 8 and 32 ranks of 128.
+    // A dispatcher gives each slab room for the most tokens of every rank. With 128 tokens a rank, that is 1024 rows
+    // for 8 ranks and 4096 for 32.
     const std::int64_t tight = 2 * ceil_div(tokens * shape.top_k, shape.experts) + 16;
     const std::int64_t usual = std::max<std::int64_t>(tight, 1024);
     model.machine().settle();
