@@ -179,11 +179,10 @@ class Block(Generic[NativeT]):
         return (self._pool.follow if followed else self._pool.attach)(targets, id, self._stream())
 
     def unload_adapter(self, id: int, /) -> None:
-        def unload() -> int:
-            self._pool.unload(id, self._stream())
-            return id
+        self._loans.unload(id, self._remove)
 
-        self._loans.change(unload)
+    def _remove(self, id: int) -> None:
+        self._pool.unload(id, self._stream())
 
     def _follow_adapter(self, adapter: Adapter, /, *, id: int | None = None) -> int:
         """As `load_adapter`, but `_refresh_adapters` can copy these arrays again. They may hold NaN."""
@@ -202,9 +201,10 @@ class Block(Generic[NativeT]):
 
     def weights_changed(self) -> None:
         """Makes any copy of the weights follow a write that torch does not count. Captured graphs stay valid."""
-        self._weights.check()
         stream = self._stream()
-        if self._tie_to_graph(stream):  # a captured copy runs only later
+        captured = self._tie_to_graph(stream)
+        self._weights.check(after_write=not captured)
+        if captured:  # the copy runs only later
             self._native.weights_changed(stream)
             return
         with self._weight_writes.following():
@@ -244,7 +244,7 @@ class Block(Generic[NativeT]):
     def _follow_moves(self) -> None:
         self._weights.check()
         if self._loans.places.have_moved():
-            self._loans.follow_moves(self._install, self.unload_adapter)
+            self._loans.follow_moves(self._install, self._remove)
 
     def _release_weights(self, tensors: Sequence[Any]) -> None:
         """For quantised tensors that the back end has repacked, and that their owner is about to free."""

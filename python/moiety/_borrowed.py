@@ -20,6 +20,7 @@ import numpy as np
 from ._errors import Error, InvalidArgumentError
 
 _address_of = operator.methodcaller("data_ptr")
+_strides_of = operator.methodcaller("stride")
 _version_of = operator.attrgetter("_version")
 
 
@@ -41,6 +42,9 @@ class Borrowed:
 
     def has_moved(self) -> bool:
         return self.root is not None and self.root.data_ptr() != self.root_address
+
+    def has_other_strides(self) -> bool:
+        return self.root is not None and self.root.stride() != self._root_layout[1]
 
     def relocated(self) -> Any:
         """The same elements where they are now. Raises RuntimeError if they are nowhere."""
@@ -112,15 +116,21 @@ class WeightLoans:
         self.arrays = {name: Borrowed(array) for name, array in weights.items() if not isinstance(array, dict)}
         self._copies: list[Borrowed] = []  # of tensors that have gone elsewhere with the same values, as in `.to()`
         self._copied = Writes()
-        self._places = Places(self.arrays.values())
+        self._note_places()
 
-    def check(self) -> None:
+    def check(self, *, after_write: bool = False) -> None:
         """Raises unless the memory that the layer reads still has the caller's values."""
-        if not self._places.have_moved() and not (self._copies and self._copied.have_happened()):
+        written = self._copies and (after_write or self._copied.have_happened())
+        if not written and not self._places.have_moved() and list(map(_strides_of, self._roots)) == self._strides:
             return
-        copies = {name: array for name, array in self.arrays.items() if array.has_moved() or array in self._copies}
+        copies = {
+            name: array
+            for name, array in self.arrays.items()
+            if array.has_moved() or array.has_other_strides() or array in self._copies
+        }
         for name, array in copies.items():
             if not array.is_true_copy():
+                self._strides = []  # so that later calls raise too
                 raise InvalidArgumentError(
                     f"{name}: torch has moved or replaced its memory since this layer was made, as share_memory_(), "
                     "resize_() and assigning to .data do; make the layer again"
@@ -129,19 +139,27 @@ class WeightLoans:
             array.root_address = array.root.data_ptr()
         self._copies, self._copied = list(copies.values()), Writes()
         self._copied.watch(array.root for array in self._copies)
+        self._note_places()
+
+    def _note_places(self) -> None:
         self._places = Places(self.arrays.values(), self._copies)
+        self._roots = list(
+            {id(each.root): each.root for each in self.arrays.values() if each.root is not None}.values()
+        )
+        self._strides = list(map(_strides_of, self._roots))
 
     def release(self, tensors: Iterable[Any]) -> None:
         freed = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         self.arrays = {
             name: array for name, array in self.arrays.items() if array.held.untyped_storage().data_ptr() not in freed
         }
-        self._places = Places(self.arrays.values(), self._copies)
+        self._note_places()
 
 
 Targets = Mapping[str, tuple[Any, Any, float]]
 Install = Callable[[Targets, int | None, bool], int]
 """Attaches the arrays under an id, or with True has the pool follow them. Returns the id."""
+Unload = Callable[[int], None]
 
 
 @dataclass(eq=False)
@@ -149,6 +167,7 @@ class _Loan:
     factors: dict[str, tuple[Borrowed, Borrowed, float]]
     followed: bool
     id: int | None = None  # None until the pool has taken it
+    away: bool = False  # its tensors cannot be read at present, so the pool has unloaded it
 
     def arrays(self) -> list[Borrowed]:
         return [array for a, b, _ in self.factors.values() for array in (a, b)]
@@ -188,8 +207,19 @@ class AdapterLoans:
                 raise
         return loan.id
 
-    def follow_moves(self, install: Install, unload: Callable[[int], None]) -> None:
-        """Lends each adapter that has moved again. One whose memory is gone is unloaded, and only its calls fail."""
+    def unload(self, id: int, unload: Unload) -> None:
+        def step() -> int:
+            if not any(loan.away and loan.id == id for loan in self._loans):
+                unload(id)
+            return id
+
+        self.change(step)
+
+    def follow_moves(self, install: Install, unload: Unload) -> None:
+        """Lends each adapter that has moved again.
+
+        One whose memory is gone, as between FSDP's steps, is unloaded until it is back. Only its own calls fail.
+        """
         with self._lock:
             for loan in list(self._loans):
                 if loan.id is None or not any(array.has_moved() for array in loan.arrays()):
@@ -197,7 +227,12 @@ class AdapterLoans:
                 try:
                     self.lend(loan.relocated(), loan.id, loan.followed, install)
                 except (RuntimeError, Error):
-                    unload(loan.id)
+                    if not loan.away:
+                        unload(loan.id)
+                    loan.away = True
+                    for array in loan.arrays():
+                        array.root_address = 0 if array.root is None else array.root.data_ptr()
+                    self._keep(self._loans)
 
     def _keep(self, loans: list[_Loan]) -> None:
         self._loans = loans

@@ -59,15 +59,27 @@ def test_an_attached_adapter_follows_its_tensors_wherever_they_go(backend):
     del kept
 
 
-def test_an_attached_adapter_whose_memory_is_gone_fails_alone(backend):
+def test_an_attached_adapter_whose_memory_is_gone_fails_alone_until_it_is_back(backend):
     rig, adapter = Rig(backend, "torch"), problem.adapter(8)
     experts, attached = problem.experts(rig), attachable(rig, adapter)
     experts.attach_adapter(0, attached)
     experts.attach_adapter(1, attachable(rig, adapter))
-    attached["down"].b.untyped_storage().resize_(0)
+    b, values = attached["down"].b, attached["down"].b.clone()
+    b.untyped_storage().resize_(0)
     with pytest.raises(moiety.InvalidArgumentError, match="no adapter with id 0"):
         experts(*problem.inputs(rig), 0)
     assert problem.effect_error(experts, rig, 1, adapter) < TOLERANCE
+
+    b.untyped_storage().resize_(values.nbytes)
+    b.copy_(values)
+    assert problem.effect_error(experts, rig, 0, adapter) < TOLERANCE
+
+    b.data = values.double()
+    experts(*problem.inputs(rig))
+    experts.unload_adapter(0)
+    b.data = values
+    with pytest.raises(moiety.InvalidArgumentError, match="no adapter with id 0"):
+        experts(*problem.inputs(rig), 0)
 
 
 def test_arrays_are_let_go_with_their_adapter_and_their_layer(backend):
@@ -83,7 +95,7 @@ def test_arrays_are_let_go_with_their_adapter_and_their_layer(backend):
     assert factors[1]() is None
 
 
-@pytest.mark.parametrize("change", ["moved", "assigned", "assigned, then written"])
+@pytest.mark.parametrize("change", ["moved", "assigned", "strided", "assigned, then written", "written unseen"])
 def test_weights_that_are_left_behind_are_an_error(backend, change):
     rig = Rig(backend, "torch")
     gate_up, down = rig.weight(problem.gate_up), rig.weight(problem.down)
@@ -92,10 +104,15 @@ def test_weights_that_are_left_behind_are_an_error(backend, change):
         move(gate_up)
     elif change == "assigned":
         gate_up.data = -gate_up
+    elif change == "strided":
+        gate_up.data = gate_up.view(gate_up.mT.shape).mT
     else:
         gate_up.data = gate_up.clone()
         assert token_error(experts(*problem.inputs(rig)), problem.expected()) < TOLERANCE
-        gate_up.neg_()
+        (gate_up.data if change == "written unseen" else gate_up).neg_()
+    if change == "written unseen":
+        with pytest.raises(moiety.InvalidArgumentError, match="torch has moved or replaced"):
+            experts.weights_changed()
     with pytest.raises(moiety.InvalidArgumentError, match=r"routed\.(gate|up): torch has moved or replaced"):
         experts(*problem.inputs(rig))
 
