@@ -4,7 +4,9 @@
 #include <bitset>
 #include <cstdlib>
 #include <limits>
+#include <vector>
 
+#include "core/numeric.hpp"
 #include "core/text.hpp"
 #include "core/threads.hpp"
 
@@ -31,25 +33,66 @@ Transfer transfer_of(const FollowedFactor& factor, DType dtype) {
   return {padded.slice(2, 0, factor.columns), source};
 }
 
-void copy_runs(const Transfer& transfer, const ExpertSet& used) {
-  const auto experts = static_cast<int>(transfer.to.shape[0]);
-  for (int begin = 0, end = 0; begin < experts; begin = end + 1) {
-    for (end = begin; end < experts && (experts == 1 || used[end]);) ++end;
-    const Transfer run{transfer.to.slice(0, begin, end - begin), transfer.from.slice(0, begin, end - begin)};
-    host_runtime().copy({&run, 1}, {});
+// One expert's values in a band of rows or of columns.
+struct Band {
+  std::int64_t row, row_end, column, column_end;
+};
+
+template <DType From, DType To>
+void gather(const FollowedFactor& factor, int expert, const Band& band) {
+  const auto [expert_stride, row_stride, column_stride] = factor.source_strides;
+  const std::int64_t pitch = round_up(factor.columns, 8);
+  for (std::int64_t row = band.row; row < band.row_end; ++row) {
+    const std::int64_t from = expert * expert_stride + row * row_stride;
+    const std::int64_t to = (std::int64_t{expert} * factor.rows + row) * pitch;
+    for (std::int64_t column = band.column; column < band.column_end; ++column) {
+      if constexpr (From == To && To != DType::kF32) {
+        static_cast<std::uint16_t*>(factor.copy)[to + column] =
+            static_cast<const std::uint16_t*>(factor.source)[from + column * column_stride];
+      } else {
+        store_float(factor.copy, To, to + column, load_float(factor.source, From, from + column * column_stride));
+      }
+    }
   }
 }
 
+template <DType From>
+auto gather_to(DType to) {
+  return to == DType::kF32   ? gather<From, DType::kF32>
+         : to == DType::kF16 ? gather<From, DType::kF16>
+                             : gather<From, DType::kBF16>;
+}
+
 // PEFT interleaves the experts in B, so copying one expert at a time would read each cache line once for every expert.
-// Each task therefore copies all experts of a band of rows or columns, which is small enough to stay in the cache.
-void copy_used(const Transfer& transfer, const ExpertSet& used, int threads) {
-  constexpr std::int64_t kBandValues = 1024;  // of one expert
-  const int axis = std::abs(transfer.from.strides[1]) >= std::abs(transfer.from.strides[2]) ? 1 : 2;
-  const std::int64_t length = transfer.to.shape[axis];
-  const std::int64_t band = ceil_div(kBandValues, transfer.to.shape[3 - axis]);
-  cpu::parallel_for(threads, ceil_div(length, band), [&](std::int64_t index) {
-    const std::int64_t count = std::min(band, length - index * band);
-    copy_runs({transfer.to.slice(axis, index * band, count), transfer.from.slice(axis, index * band, count)}, used);
+// This copies all experts of a narrow band, which stays in the first-level cache meanwhile.
+void copy_interleaved(const FollowedFactor& factor, DType dtype, const ExpertSet& used, int threads) {
+  const auto copy = factor.source_dtype == DType::kF32   ? gather_to<DType::kF32>(dtype)
+                    : factor.source_dtype == DType::kF16 ? gather_to<DType::kF16>(dtype)
+                                                         : gather_to<DType::kBF16>(dtype);
+  std::vector<int> experts;
+  for (int expert = 0; expert < factor.experts; ++expert) {
+    if (used[expert]) experts.push_back(expert);
+  }
+  const bool by_rows = std::abs(factor.source_strides[1]) >= std::abs(factor.source_strides[2]);
+  const std::int64_t length = by_rows ? factor.rows : factor.columns;
+  const std::int64_t width = by_rows ? 4 : 8;
+  constexpr std::int64_t kTaskWidth = 64;
+  cpu::parallel_for(threads, ceil_div(length, kTaskWidth), [&](std::int64_t task) {
+    for (std::int64_t begin = task * kTaskWidth; begin < std::min(length, (task + 1) * kTaskWidth); begin += width) {
+      const std::int64_t end = std::min(length, begin + width);
+      const Band band = by_rows ? Band{begin, end, 0, factor.columns} : Band{0, factor.rows, begin, end};
+      for (const int expert : experts) copy(factor, expert, band);
+    }
+  });
+}
+
+void copy_used(const FollowedFactor& factor, DType dtype, const ExpertSet& used, int threads) {
+  if (factor.experts > 1 && factor.source_strides[0] == 1) return copy_interleaved(factor, dtype, used, threads);
+  const Transfer all = transfer_of(factor, dtype);
+  cpu::parallel_for(threads, factor.experts, [&](std::int64_t expert) {
+    if (factor.experts > 1 && !used[expert]) return;
+    const Transfer one{all.to.slice(0, expert, 1), all.from.slice(0, expert, 1)};
+    host_runtime().copy({&one, 1}, {});
   });
 }
 
@@ -90,7 +133,7 @@ void refresh_on_host(const Refresh& refresh, int threads) {
     if (followed == nullptr) continue;
     const ExpertSet used = used_experts(refresh, id);
     for (const FollowedFactor& factor : std::span(followed->factors).first(followed->count)) {
-      copy_used(transfer_of(factor, refresh.dtype), used, threads);
+      copy_used(factor, refresh.dtype, used, threads);
     }
   }
 }
