@@ -5,7 +5,6 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -408,9 +407,11 @@ class Layer(Block[_native.Layer]):
         self._weights.check()
         for name in weights.keys() & self._weights.arrays.keys():
             as_written(self._weights.arrays[name].held, name)
-        stream = self._stream()
-        with nullcontext() if self._tie_to_graph(stream) else self._weight_writes.following():
-            self._native.update_weights(dict(weights), stream)
+        if not weights:
+            self.weights_changed()
+            return
+        with self._weight_writes.following():
+            self._native.update_weights(dict(weights), self._stream())
 
     def _follow_writes(self) -> None:
         """Unlike `weights_changed`, the ranks do not count this, since only those that keep copies notice a write."""

@@ -1,12 +1,26 @@
 #include "layer/weight_updates.hpp"
 
 #include <algorithm>
+#include <cmath>
 
+#include "core/numeric.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
 namespace {
+
+// A bias of -infinity may be meant, so this looks only for finite values that rounding makes infinite.
+bool overflows(const TensorView& values, DType dtype, Stream stream) {
+  const Runtime& runtime = runtime_of(values.device);
+  if (!runtime.find_non_finite({&values, 1}, dtype, stream)) return false;
+  if (!runtime.find_non_finite({&values, 1}, DType::kF32, stream)) return true;
+  const Tensor on_host(DType::kF32, Device(), std::span(values.shape).first(values.ndim));
+  copy(on_host, values, stream);
+  runtime.synchronize(stream);
+  return std::ranges::any_of(std::span(static_cast<const float*>(on_host.view().data), values.elements()),
+                             [&](float value) { return std::isfinite(value) && !is_finite_as(dtype, value); });
+}
 
 void check_update(const WeightUpdate& update, Device device, Stream stream) {
   const auto& [weight, values, name] = update;
@@ -20,12 +34,7 @@ void check_update(const WeightUpdate& update, Device device, Stream stream) {
     fail(ErrorCode::kInvalidArgument, "{}: expected floats of shape {}, got {} of shape {}", name, shape_text(weight),
          name_of(values.dtype), shape_text(values));
   }
-  if (values.dtype == weight.dtype || weight.dtype == DType::kF32) return;
-  // A bias of -infinity may be meant, so only what rounding makes infinite is refused.
-  const auto is_finite_as = [&](DType dtype) {
-    return !runtime_of(update.values.device).find_non_finite({&update.values, 1}, dtype, stream);
-  };
-  if (!is_finite_as(weight.dtype) && is_finite_as(DType::kF32)) {
+  if (values.dtype != weight.dtype && weight.dtype != DType::kF32 && overflows(values, weight.dtype, stream)) {
     fail(ErrorCode::kInvalidArgument, "{}: it holds a value that is too large for {}", name, name_of(weight.dtype));
   }
 }
@@ -33,17 +42,16 @@ void check_update(const WeightUpdate& update, Device device, Stream stream) {
 }  // namespace
 
 StagedUpdates stage_updates(std::span<const WeightUpdate> updates, Device device, Stream stream) {
-  const bool capturing = runtime_of(device).is_capturing(stream);
+  // A replay would write while forwards on other streams read.
+  if (!updates.empty() && runtime_of(device).is_capturing(stream)) {
+    fail(ErrorCode::kInvalidArgument, "weights cannot be updated during a CUDA graph's capture; do it between replays");
+  }
   for (const WeightUpdate& update : updates) check_update(update, device, stream);
   StagedUpdates staged;
   for (const WeightUpdate& update : updates) {
     TensorView source = update.values;
     const auto overwrites_source = [&](const WeightUpdate& other) { return may_overlap(other.weight, source); };
     if (source.device != device || std::ranges::any_of(updates, overwrites_source)) {
-      if (capturing) {
-        fail(ErrorCode::kInvalidArgument, "{}: during a CUDA graph's capture it must be separate memory on {}",
-             update.name, device.name());
-      }
       const std::span shape = std::span(source.shape).first(source.ndim);
       copy(staged.storage.emplace_back(update.weight.dtype, device, shape), source, stream);
       source = staged.storage.back();

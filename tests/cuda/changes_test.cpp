@@ -160,6 +160,18 @@ TEST_P(ChangesTest, LeaveAnotherThreadsCaptureValid) {
   EXPECT_TRUE(identical(result(fixed), eager(fixed)));
 }
 
+TEST_P(ChangesTest, AreRefusedDuringACaptureOnTheirOwnStream) {
+  const FixedBatch fixed = side_batch(16);
+  const TensorView before = eager(fixed);
+  const Graph graph(fixed.stream, [&] {
+    EXPECT_TRUE(throws("capture", [&] { pool().replace(0, adapters[2], fixed.stream); }));
+    EXPECT_TRUE(throws("capture", [&] { rig->layer.update_weights(updates[1], fixed.stream); }));
+    fixed.forward(rig->layer, fixed.stream);
+  });
+  graph.replay();
+  EXPECT_TRUE(identical(result(fixed), before));
+}
+
 TEST_P(ChangesTest, AGraphKeepsItsLayerForAsLongAsItLives) {
   const FixedBatch fixed = side_batch(16);
   const TensorView expected = eager(fixed);

@@ -76,8 +76,17 @@ class CudaRuntime final : public Runtime {
   }
 
   // cudaDeviceSynchronize would break the capture of any other thread. cudaFree waits for every stream too, and does
-  // not.
-  void synchronize_all() const override { release(allocate(1)); }
+  // not. CUDA documents that wait only as possible, so ChangesTest holds the driver to it.
+  void synchronize_all() const override {
+    try {
+      release(allocate(1));
+    } catch (const Error& error) {
+      // A full GPU must not keep the caller from freeing memory.
+      if (error.code() != ErrorCode::kOutOfMemory) throw;
+      const DeviceGuard guard(device_.index);
+      check(cudaDeviceSynchronize(), "finish the GPU's work");
+    }
+  }
 
   std::uint64_t capture_id(Stream stream) const override {
     const DeviceGuard guard(device_.index);
