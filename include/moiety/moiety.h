@@ -153,8 +153,8 @@ typedef struct moiety_batch {
   moiety_tensor adapter_ids;     /* [T] */
   moiety_tensor seg_indptr;      /* [requests + 1] */
   moiety_tensor req_to_lora;     /* [requests] */
-  moiety_tensor adapter_enabled; /* [slots] */
-  moiety_tensor adapter_ranks;   /* [slots] */
+  moiety_tensor adapter_enabled; /* by id */
+  moiety_tensor adapter_ranks;   /* by id */
   /* The routing, [T, k]. The experts alone need it; a whole layer replays it in place of its router. */
   moiety_tensor expert_ids;
   moiety_tensor expert_weights;

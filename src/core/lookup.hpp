@@ -133,9 +133,16 @@ struct SlotLookup {
     return is_in_bad_segment(token) ? kInvalid : id_of(token);
   }
 
-  /// A slot, kNone or kInvalid. `enabled` and `ranks` are indexed by id, and ids past their ends are not limited.
+  /// `enabled` and `ranks` are indexed by id, and may leave out ids below the pool's capacity, which are then not
+  /// limited. A higher id has outgrown a table that was meant to cover every adapter.
+  MOIETY_HOST_DEVICE bool outgrows_tables(std::int64_t id) const {
+    return id >= pool.slots && ((enabled.rows > 0 && id >= enabled.rows) || (ranks.rows > 0 && id >= ranks.rows));
+  }
+
+  /// A slot, kNone or kInvalid.
   MOIETY_HOST_DEVICE int checked(std::int64_t id) const {
     if (id == kNone) return kNone;
+    if (outgrows_tables(id)) return kInvalid;
     const int slot = pool.slot_of(id);
     return id >= 0 && id < enabled.rows && enabled.index(id) == 0 && slot >= 0 ? kNone : slot;
   }

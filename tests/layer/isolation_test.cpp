@@ -104,6 +104,23 @@ TEST_P(Isolation, NamingAnOldIdLeavesTheAdapterInItsSlotAlone) {
   }
 }
 
+TEST_P(Isolation, AnIdThatHasOutgrownATableIsRefused) {
+  options.max_adapters = 2;
+  ExpertsRig rig = make_rig();
+  AdapterPool& pool = rig.experts.adapters();
+  for (int id = 0; id < 2; ++id) pool.unload(pool.load({}));
+  ASSERT_EQ(pool.load(make_adapter()), 2);
+  for (const auto table : {&AdapterChoice::enabled, &AdapterChoice::ranks}) {
+    Batch call = using_adapters({2});
+    call.adapters.*table = tensors.ids({2}, {0, 0});
+    if (is_gpu(backend())) {
+      EXPECT_TRUE(is_refused(rig, call));
+    } else {
+      EXPECT_TRUE(throws("no entry for token 0's id, 2", [&] { rig.run(call); }));
+    }
+  }
+}
+
 TEST_P(Isolation, AnAttachedAdapterThatDivergesSpoilsOnlyItsOwnTokens) {
   const bool on_gpu = is_gpu(backend());
   for (const char* coding : {"plain", "int4", "fp8"}) {
@@ -231,6 +248,8 @@ TEST_P(Isolation, AnUpdateOfTheWeightsIsWholeOrChangesNothing) {
   const auto update = [&](const std::vector<WeightUpdate>& updates) { rig.layer.update_weights(updates); };
   const TensorView huge = tensors.filled(DType::kF32, shape_of(fine), 1e5);
   EXPECT_TRUE(throws("too large for f16", [&] { update({{own.up.weight, fine}, {own.down.weight, huge}}); }));
+  copy(huge.slice(0, 0, 1), tensors.filled(DType::kF32, shape_of(huge.slice(0, 0, 1)), -INFINITY));
+  EXPECT_TRUE(throws("too large for f16", [&] { update({{own.down.weight, huge}}); })) << "beside an infinity";
   EXPECT_TRUE(throws("expected floats of shape", [&] { update({{own.up.weight, fine}, {own.down.weight, before}}); }));
   EXPECT_TRUE(same_bits(rig.run({batch.input}), before));
 

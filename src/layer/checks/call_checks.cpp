@@ -141,7 +141,13 @@ void check_adapter_ids(const SlotLookup& slots, std::int64_t tokens, const Exper
   if (!slots.any()) return;
   for (std::int64_t token = 0; token < tokens; ++token) {
     if (slots.slot_of(token) != kInvalid || (experts.slab_counts && experts.expert_of(token, 0) == kNone)) continue;
-    refuse_adapter_id(!slots.ids, text("token {}", token), slots.id_of(token), slots.pool.slots);
+    const std::int64_t id = slots.id_of(token);
+    if (slots.pool.slot_of(id) != kInvalid) {
+      fail(ErrorCode::kInvalidArgument,
+           "adapter_enabled and adapter_ranks: they are indexed by id, and have no entry for token {}'s id, {}", token,
+           id);
+    }
+    refuse_adapter_id(!slots.ids, text("token {}", token), id, slots.pool.slots);
   }
 }
 

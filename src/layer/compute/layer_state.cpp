@@ -59,7 +59,9 @@ std::string LayerState::take_earlier_fault() const {
     if ((bits & fault) != 0) found += text("{}{}", found.empty() ? "" : "; and ", cause);
   };
   add(kBadExpertId, "an expert id out of range, whose rows are NaN");
-  add(kBadAdapterId, "an adapter id that is not loaded or a bad seg_indptr, whose rows are NaN");
+  add(kBadAdapterId,
+      "an adapter id that is not loaded or lies past adapter_enabled or adapter_ranks, or a bad "
+      "seg_indptr, whose rows are NaN");
   add(kOverCapacity, "more rows than a capacity allows");
   return "an earlier call of this layer on the GPU had " + found;
 }
