@@ -52,8 +52,9 @@ class NanGuard {
       const RankChunk rank_chunk = rank_chunks[__ffs(bad_rank_chunks) - 1];
       acc.set_to_nan(rank_chunk.low, rank_chunk.high);
     }
-    // The zeros were ordinary stores, and wgmma will read them.
+    // The zeros were ordinary stores, and wgmma or another lane's ldmatrix will read them.
     arch::fence_async_proxy();
+    __syncwarp();
   }
 
  private:
