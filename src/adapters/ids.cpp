@@ -83,7 +83,7 @@ TensorView constant_id(Device device, int id) {
     BriefMutex mutex;
     std::map<std::tuple<DeviceKind, int, std::int64_t>, Tensor> by_place;
   };
-  static auto& pages = *new Pages;
+  Pages& pages = process_wide([] { return Pages(); });
   const std::int64_t page = (std::int64_t{id} + 1) / kPageIds;
   const std::int64_t first = page * kPageIds - 1;
   const std::lock_guard lock(pages.mutex);

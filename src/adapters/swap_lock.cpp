@@ -13,8 +13,7 @@ thread_local const SwapLock::Reading* innermost = nullptr;
 // A graph's launch does not say which layers it runs, so all launches hold one process-wide lock shared. A change of a
 // layer that has ever been captured holds it alone.
 FairSharedMutex& graph_launches() {
-  static auto& mutex = *new RenewedInChild<FairSharedMutex>;
-  return *mutex;
+  return *process_wide([] { return RenewedInChild<FairSharedMutex>(); });
 }
 
 }  // namespace
@@ -70,8 +69,12 @@ SwapLock::Changing::Changing(std::span<const Turn> turns) {
     locks_.emplace_back(*turn.lock->mutex_);
   }
   // A change that is being captured runs only at a replay, so there is nothing to wait for, and a capture forbids
-  // waiting.
-  std::erase_if(turns_, [](const Turn& turn) { return turn.lock->runtime_.is_capturing(turn.stream); });
+  // waiting. Its graph uses the layer, though, as that of a forward does.
+  const auto is_captured = [](const Turn& turn) { return turn.lock->runtime_.is_capturing(turn.stream); };
+  for (const Turn& turn : turns_) {
+    if (is_captured(turn)) turn.lock->note_forward(turn.stream);
+  }
+  std::erase_if(turns_, is_captured);
   if (std::ranges::any_of(turns_, [](const Turn& turn) { return turn.lock->captured_.load(); })) {
     locks_.emplace_back(graph_launches());
   }

@@ -23,8 +23,7 @@ constexpr const char* kTensorsOnly = "which take adapters as tensors only";
 class Origins {
  public:
   static Origins& instance() {
-    static auto& origins = *new Origins;
-    return origins;
+    return process_wide([] { return Origins(); });
   }
 
   void set(const void* a, std::shared_ptr<const AdapterOrigin> origin) {

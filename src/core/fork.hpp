@@ -5,6 +5,7 @@
 // that calls hold.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
@@ -34,6 +35,21 @@ class BriefMutex {
 
 /// How many forks lie between the first process and this one.
 int fork_generation();
+
+/// The object that `make` returns, made at the first call from this place in the code. It is never destroyed, since
+/// threads may still run while the process ends.
+///
+/// A `static` variable would do the same under a hidden lock, and a child that is forked while another thread holds
+/// that lock would wait for ever. Here threads that race each make an object, and all but the first discard theirs.
+template <class Make>
+auto& process_wide(Make make) {
+  using Object = decltype(make());
+  static constinit std::atomic<Object*> instance = nullptr;
+  Object* first = instance;
+  if (first != nullptr) return *first;
+  std::unique_ptr<Object> own(new Object(make()));
+  return instance.compare_exchange_strong(first, own.get()) ? *own.release() : *first;
+}
 
 /// Has `renew(object)` called in the child of every fork, for as long as it lives.
 class ForkRenewal {

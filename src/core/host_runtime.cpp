@@ -6,6 +6,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "core/fork.hpp"
 #include "core/numeric.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
@@ -217,8 +218,7 @@ class HostRuntime final : public Runtime {
 }  // namespace
 
 const Runtime& host_runtime() {
-  static const auto& runtime = *new HostRuntime;
-  return runtime;
+  return process_wide([] { return HostRuntime(); });
 }
 
 }  // namespace moiety

@@ -4,14 +4,18 @@
 #include <utility>
 
 #include "core/arena.hpp"
+#include "core/fork.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
 
 std::shared_ptr<BufferPool> BufferPool::of(const Communicator& group) {
-  static std::mutex mutex;
-  static std::map<const Communicator*, std::weak_ptr<BufferPool>> pools;
+  struct Pools {
+    BriefMutex mutex;
+    std::map<const Communicator*, std::weak_ptr<BufferPool>> by_group;
+  };
+  auto& [mutex, pools] = process_wide([] { return Pools(); });
   const std::lock_guard lock(mutex);
   std::erase_if(pools, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<BufferPool> pool = pools[&group].lock();

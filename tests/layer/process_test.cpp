@@ -5,6 +5,7 @@
 #include <atomic>
 #include <thread>
 
+#include "core/fork.hpp"
 #include "layer/scene.hpp"
 
 namespace moiety::test {
@@ -59,6 +60,21 @@ TEST_P(Process, AForkedChildHasWholeAdaptersAndFreeLocks) {
               }),
               0);
   }
+}
+
+TEST_P(Process, AForkedChildDoesNotWaitForAnObjectThatAnotherThreadIsMaking) {
+  std::atomic<int> step = 0;
+  const auto maker = [&] {
+    return process_wide([&] {
+      if (step.exchange(1) != 0) return 2;
+      while (step != 2) std::this_thread::yield();
+      return 1;
+    });
+  };
+  const std::jthread first(maker);
+  while (step == 0) std::this_thread::yield();
+  EXPECT_EQ(in_child([&] { return maker() == 2; }), 0);
+  step = 2;
 }
 
 TEST_P(Process, MayEndWhileAThreadCallsAndChangesALayer) {

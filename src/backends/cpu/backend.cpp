@@ -3,6 +3,7 @@
 #include "backends/cpu/lora.hpp"
 #include "backends/cpu/router.hpp"
 #include "backends/cpu/runner.hpp"
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -34,8 +35,7 @@ class CpuBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cpu_backend() {
-  static const auto& backend = *new CpuBackend;
-  return backend;
+  return process_wide([] { return CpuBackend(); });
 }
 
 }  // namespace moiety

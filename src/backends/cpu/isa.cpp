@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 #ifdef MOIETY_X86_KERNELS
@@ -46,9 +47,11 @@ std::array<Isa, 4> detect([[maybe_unused]] bool with_amx) {
   if (has_avx2()) sets[1].kernels = &kAvx2Kernels;
   if (has_avx512()) sets[2].kernels = &kAvx512Kernels;
   if (with_amx && obtain_amx()) {
-    static Kernels amx = kAvx512Kernels;
-    amx.fastest_bf16 = kAmxMultiplier;
-    sets[3].kernels = &amx;
+    sets[3].kernels = &process_wide([] {
+      Kernels amx = kAvx512Kernels;
+      amx.fastest_bf16 = kAmxMultiplier;
+      return amx;
+    });
   }
 #endif
   return sets;
@@ -57,12 +60,11 @@ std::array<Isa, 4> detect([[maybe_unused]] bool with_amx) {
 }  // namespace
 
 std::span<const Isa> instruction_sets() {
-  static const auto sets = detect(true);
-  return sets;
+  return process_wide([] { return detect(true); });
 }
 
 const Isa& chosen_isa(std::span<const Isa> (&with_amx)()) {
-  static const auto without_amx = detect(false);
+  const auto& without_amx = process_wide([] { return detect(false); });
   const std::string_view amx = without_amx.back().name;
   const char* variable = std::getenv(kIsaVariable);
   const std::string_view cap = variable == nullptr || *variable == 0 ? amx : variable;

@@ -2,6 +2,7 @@
 #include "backends/backends.hpp"
 #include "core/agreement.hpp"
 #include "core/exchange.hpp"
+#include "core/fork.hpp"
 #include "core/refresh.hpp"
 #include "core/runtime.hpp"
 #include "moiety/error.hpp"
@@ -30,13 +31,11 @@ class AbsentBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const auto& backend = *new AbsentBackend("cuda");
-  return backend;
+  return process_wide([] { return AbsentBackend("cuda"); });
 }
 
 const BuiltinBackend& portable_cuda_backend() {
-  static const auto& backend = *new AbsentBackend("cuda-sm80");
-  return backend;
+  return process_wide([] { return AbsentBackend("cuda-sm80"); });
 }
 
 std::vector<std::string> cuda_tile_names(const std::string& /*backend*/, const Problem& /*problem*/) { return {}; }

@@ -7,6 +7,7 @@
 #include "backends/cuda/runner.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/weights/device_weights.hpp"
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -66,8 +67,7 @@ class CudaBackend final : public BuiltinBackend {
 }  // namespace
 
 const BuiltinBackend& cuda_backend() {
-  static const auto& backend = *new CudaBackend(false);
-  return backend;
+  return process_wide([] { return CudaBackend(false); });
 }
 
 std::vector<std::string> cuda_tile_names(const std::string& backend, const Problem& problem) {
@@ -84,8 +84,7 @@ std::vector<std::string> cuda_tile_names(const std::string& backend, const Probl
 std::vector<std::string> cuda_path_names() { return cuda::path_names(); }
 
 const BuiltinBackend& portable_cuda_backend() {
-  static const auto& backend = *new CudaBackend(true);
-  return backend;
+  return process_wide([] { return CudaBackend(true); });
 }
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 #include "backends/backends.hpp"
 #include "backends/reference/linear.hpp"
 #include "backends/reference/reference.hpp"
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -41,8 +42,7 @@ class ReferenceBackend final : public BuiltinBackend {
 }  // namespace reference
 
 const BuiltinBackend& reference_backend() {
-  static const auto& backend = *new reference::ReferenceBackend;
-  return backend;
+  return process_wide([] { return reference::ReferenceBackend(); });
 }
 
 }  // namespace moiety

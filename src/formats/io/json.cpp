@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "core/fork.hpp"
 #include "formats/io/file.hpp"
 #include "formats/io/limits.hpp"
 
@@ -167,7 +168,7 @@ std::optional<double> number_of(const Json& value) {
 }
 
 const Json& member(const Json& object, std::string_view key) {
-  static const Json null;
+  const Json& null = process_wide([] { return Json(); });
   const auto* members = object.get_ptr<const Json::object_t*>();
   if (members == nullptr) return null;
   const auto found = std::find_if(members->rbegin(), members->rend(), [&](const auto& it) { return it.first == key; });

@@ -22,8 +22,7 @@ class Registry {
  public:
   static Registry& instance() {
     // Never destroyed: at exit, a back end's library or interpreter may already be gone.
-    static auto* const registry = new Registry;
-    return *registry;
+    return process_wide([] { return Registry(); });
   }
 
   std::vector<BackendChoice> entries() const {

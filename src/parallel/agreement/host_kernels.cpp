@@ -2,6 +2,7 @@
 #include <atomic>
 
 #include "core/agreement.hpp"
+#include "core/fork.hpp"
 #include "core/threads.hpp"
 
 namespace moiety {
@@ -75,8 +76,7 @@ class HostKernels final : public AgreementKernels {
 }  // namespace
 
 const AgreementKernels& host_agreement_kernels() {
-  static const auto& kernels = *new HostKernels;
-  return kernels;
+  return process_wide([] { return HostKernels(); });
 }
 
 }  // namespace moiety

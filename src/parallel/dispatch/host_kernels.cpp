@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/exchange.hpp"
+#include "core/fork.hpp"
 #include "core/threads.hpp"
 
 namespace moiety {
@@ -185,8 +186,7 @@ class HostKernels final : public ExchangeKernels {
 }  // namespace
 
 const ExchangeKernels& host_exchange_kernels() {
-  static const auto& kernels = *new HostKernels;
-  return kernels;
+  return process_wide([] { return HostKernels(); });
 }
 
 }  // namespace moiety

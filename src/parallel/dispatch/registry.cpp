@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/field_checks.hpp"
+#include "core/fork.hpp"
 #include "core/text.hpp"
 #include "parallel/dispatch/dispatchers.hpp"
 
@@ -36,8 +37,7 @@ struct Registry {
 
 // Never destroyed: its functions may belong to an interpreter that ends first.
 Registry& registry() {
-  static auto* const instance = new Registry;
-  return *instance;
+  return process_wide([] { return Registry(); });
 }
 
 void check_name(const std::string& name) {

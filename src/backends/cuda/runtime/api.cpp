@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/fork.hpp"
 #include "core/text.hpp"
 
 namespace moiety::cuda {
@@ -38,8 +39,7 @@ Census take_census() {
 }
 
 const Census& census() {
-  static const auto& result = *new Census(take_census());
-  return result;
+  return process_wide([] { return take_census(); });
 }
 
 }  // namespace
