@@ -19,11 +19,12 @@ import torch
 import transformers_peer
 from ggml_peer import Ggml
 from int4 import Int4
-from timing import check, interleaved_medians
+from timing import check, interleaved_medians, save_report
 from torch import Tensor
 from workload import SHAPES, Case, Contender, Model
 
 GROUP_SIZES = {"bf16": None, "int4": 128, "int4-g32": 32}
+ADAPTED = "moiety, 8 adapters"
 SLOW_US = 200_000  # a contender that takes longer is timed once
 
 
@@ -65,7 +66,7 @@ def in_format(plain: Model, weights: str) -> Model:
 
 def ours(case: Case) -> list[Contender]:
     without, adapted = moiety_contender.contenders(case)
-    return [without, replace(adapted, name="moiety, 8 adapters")]
+    return [without, replace(adapted, name=ADAPTED)]
 
 
 def measure(case: Case, contenders: list[Contender], rounds: int) -> dict[str, float]:
@@ -79,23 +80,26 @@ def measure(case: Case, contenders: list[Contender], rounds: int) -> dict[str, f
     return times
 
 
-def print_row(name: str, times: list[float]) -> None:
+def row(name: str, times: list[float]) -> dict[str, object]:
+    """Prints it too."""
     print(f"{name:24}" + "".join(f"{each:11.0f}" for each in [*times, statistics.geometric_mean(times)]), flush=True)
+    return {"contender": name, "time_us": times}
 
 
-def compare(cases: list[Case], peers: list[Contender], rounds: int) -> None:
+def compare(cases: list[Case], peers: list[Contender], rounds: int) -> list[dict[str, object]]:
     results = [measure(case, ours(case) + peers, rounds) for case in cases]
-    for name in results[0]:
-        print_row(name, [times[name] for times in results])
+    return [row(name, [times[name] for times in results]) for name in results[0]]
 
 
-def scale(cases: list[Case], threads: int, rounds: int) -> None:
+def scale(cases: list[Case], threads: int, rounds: int) -> dict[str, object]:
     """A new layer takes as many threads as torch has."""
     all_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     moiety_contender.forget_layers()
-    print_row(f"8 adapters, threads={threads}", [measure(case, ours(case)[1:], rounds).popitem()[1] for case in cases])
+    times = [measure(case, ours(case)[1:], rounds).popitem()[1] for case in cases]
     torch.set_num_threads(all_threads)
+    moiety_contender.forget_layers()
+    return row(f"8 adapters, threads={threads}", times) | {"contender": ADAPTED, "threads": threads}
 
 
 def list_of(kind: Callable[[str], object]) -> Callable[[str], list[object]]:
@@ -111,11 +115,13 @@ def main() -> None:
     parser.add_argument("--ggml", type=Path, nargs="+", default=[], help="folders that hold libggml-cpu.so")
     parser.add_argument("--scaling", type=list_of(int), default=[], help="other thread counts for moiety")
     parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     options = parser.parse_args()
 
     libraries = [Ggml(folder) for folder in options.ggml]
     plain = Model(SHAPES[options.shape], torch.device("cpu"))
     print(f"{options.shape}, {torch.get_num_threads()} threads; times in µs")
+    rows = []
     for weights in options.weights:
         model = in_format(plain, weights)
         peers = [contender for library in libraries for contender in library.contenders(model)]
@@ -123,9 +129,10 @@ def main() -> None:
             peers += transformers_peer.contenders(model)
         cases = [Case(model, tokens) for tokens in options.tokens]
         print(f"\n{weights:24}" + "".join(f"{f'T={tokens}':>11}" for tokens in options.tokens) + "  geo. mean")
-        compare(cases, peers, options.rounds)
-        for threads in options.scaling:
-            scale(cases, threads, options.rounds)
+        measured = compare(cases, peers, options.rounds)
+        measured += [scale(cases, threads, options.rounds) for threads in options.scaling]
+        rows += [{"weights": weights, "threads": torch.get_num_threads()} | each for each in measured]
+    save_report(options.json, rows, "CPU", tokens=options.tokens, threads=torch.get_num_threads())
 
 
 if __name__ == "__main__":

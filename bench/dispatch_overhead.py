@@ -6,16 +6,18 @@ as they would from 32 ranks with as many tokens each.
 
 from __future__ import annotations
 
+import argparse
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import WrongResult, capture, interleaved_medians
+from timing import WrongResult, capture, interleaved_medians, save_report
 
 import moiety
 
@@ -53,7 +55,7 @@ def host_us(call: Callable[[], object]) -> float:
     return statistics.median(times) * 1e6
 
 
-def measure(tokens: int) -> None:
+def measure(tokens: int) -> Iterator[dict[str, object]]:
     routed = moiety.ExpertWeights.fused(random(EXPERTS, 2 * WIDTH, HIDDEN), random(EXPERTS, HIDDEN, WIDTH))
     weights = moiety.LayerWeights(moiety.RouterWeights(random(EXPERTS, HIDDEN)), routed)
     shapes = {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
@@ -82,11 +84,19 @@ def measure(tokens: int) -> None:
             raise WrongResult(f"{name} differs from the layer without a group")
         eager = host_us(functools.partial(each.layer, x, ids))
         print(f"  {name:<18}{time_us - baseline:+6.0f} µs; without a graph, {eager:.0f} µs on the host")
+        yield {"tokens": tokens, "dispatcher": name, "time_us": time_us, "baseline_us": baseline, "host_us": eager}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    options = parser.parse_args()
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        rows = [row for tokens in (16, 128) for row in measure(tokens)]
+    dist.destroy_process_group()
+    save_report(options.json, rows, torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        for count in (16, 128):
-            measure(count)
-    dist.destroy_process_group()
+    main()

@@ -9,6 +9,7 @@ call. On a GPU both times are the host's: bursts are short enough that the queue
 
 from __future__ import annotations
 
+import argparse
 import ctypes
 import statistics
 import sys
@@ -18,6 +19,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from timing import save_report
 
 import moiety
 
@@ -79,7 +81,7 @@ def microseconds(calls: dict[str, Callable[[], object]], settle: Callable[[], ob
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure(backend: str) -> float:
+def measure(backend: str) -> dict[str, float]:
     layer = moiety.Layer.from_pretrained(MODEL, LAYER, backend=backend, threads=1)
     x = torch.randn(1, layer.hidden_size, device=layer.device)
     ids = torch.tensor([layer.load_adapter(ADAPTER)], dtype=torch.int32, device=layer.device)
@@ -117,10 +119,20 @@ def measure(backend: str) -> float:
     print(f"{layer.device}: the library takes {inside:.1f} us, and Python adds")
     for name, total in times.items():
         print(f"  {total - inside:5.1f} us  {name}")
-    return max(times.values()) - inside
+    return {name: total - inside for name, total in times.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    options = parser.parse_args()
+    backends = ["cpu"] if moiety.best_device() == "cpu" else ["cpu", "cuda"]
+    added = {backend: measure(backend) for backend in backends}
+    rows = [{"backend": backend, "added_us": times} for backend, times in added.items()]
+    save_report(options.json, rows, torch.cuda.get_device_name() if "cuda" in backends else "CPU")
+    if max(max(times.values()) for times in added.values()) > LIMIT_US:
+        sys.exit(f"Python adds more than {LIMIT_US} us.")
 
 
 if __name__ == "__main__":
-    backends = ["cpu"] if moiety.best_device() == "cpu" else ["cpu", "cuda"]
-    if max([measure(backend) for backend in backends]) > LIMIT_US:
-        sys.exit(f"Python adds more than {LIMIT_US} us.")
+    main()

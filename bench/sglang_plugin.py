@@ -10,12 +10,13 @@ import traceback
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import sglang_loader
 import torch
 from precompile import Compiler
-from timing import CheckedGraph, interleaved_medians
+from timing import CheckedGraph, interleaved_medians, save_report
 from torch import Tensor
 from workload import ADAPTERS, DTYPE, RANK, SHAPES, TOKEN_COUNTS, Batch, Case, Contender, Forward, Model, Shape
 
@@ -68,14 +69,15 @@ class Served:
         ]
 
 
-def rows(layers: list[Served]) -> Iterator[tuple[str, Case, list[Contender]]]:
+def rows(layers: list[Served]) -> Iterator[tuple[dict[str, object], Case, list[Contender]]]:
     for layer in layers:
         for adapters in (ADAPTERS, 0):
             for case in layer.cases:
-                yield f"{layer.format} {case} A={adapters}", case, layer.contenders(adapters > 0)
+                name = {"weights": layer.format, "tokens": case.tokens, "adapters": adapters}
+                yield name, case, layer.contenders(adapters > 0)
 
 
-def compare(layers: list[Served], compiler: Compiler) -> bool:
+def compare(layers: list[Served], compiler: Compiler, path: Path | None) -> bool:
     """Prints each row, and returns whether every contender was right."""
     failures: set[str] = set()
 
@@ -96,13 +98,22 @@ def compare(layers: list[Served], compiler: Compiler) -> bool:
                     contender.make()(case.batches[0])
     with compiler.compiling(time.monotonic() + COMPILE_SECONDS) as kernels:
         print(f"compiling {kernels} kernels", file=sys.stderr)
+    results = []
     for name, case, contenders in rows(layers):
         graphs = []
         for contender in contenders:
             with surviving(f"{contender.name} on {name}"):
                 graphs.append(CheckedGraph(case, contender))
-        times = zip(graphs, interleaved_medians(graphs, ROUNDS), strict=True)
-        print(name, *(f"{graph.contender.name}={us:.1f}" for graph, us in times), flush=True)
+        medians = zip(graphs, interleaved_medians(graphs, ROUNDS), strict=True)
+        times = {graph.contender.name: us for graph, us in medians}
+        print(
+            *(f"{key}={value}" for key, value in name.items()),
+            *(f"{key}={us:.1f}" for key, us in times.items()),
+            flush=True,
+        )
+        results.append(name | {"time_us": times})
+    if not failures:
+        save_report(path, results, torch.cuda.get_device_name())
     return not failures
 
 
@@ -111,6 +122,7 @@ def main() -> int:
     parser.add_argument("--shape", choices=SHAPES, default="qwen3")
     parser.add_argument("--weights", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
     parser.add_argument("--tokens", nargs="+", type=int, default=list(TOKEN_COUNTS))
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no GPU")
@@ -123,7 +135,7 @@ def main() -> int:
     print(f"{torch.cuda.get_device_name()}, times in µs")
     layers = [Served(SHAPES[options.shape], format, options.tokens) for format in options.weights]
     with import_module("sglang.srt.model_executor.runner_utils.capture_mode").model_capture_mode():
-        return 0 if compare(layers, compiler) else 1
+        return 0 if compare(layers, compiler, options.json) else 1
 
 
 if __name__ == "__main__":

@@ -7,11 +7,13 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
+from timing import save_report
 
 import moiety
 
@@ -84,6 +86,7 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 64])
     parser.add_argument("--new-tokens", type=int, default=24)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
 
     torch.manual_seed(0)
@@ -97,12 +100,12 @@ def main() -> None:
         }
     versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, transformers, peft))
     print(f"{torch.cuda.get_device_name()}, {versions}, {arguments.layers} layers\n")
-    print(f"| batch | {' | '.join(models)} | mixed over PEFT | mixed over none |\n|{'---|' * (len(models) + 3)}")
+    rows = []
     for batch in arguments.batches:
         rate = rates(models, batch, arguments.new_tokens, arguments.repeats)
-        mixed = rate["moiety, 8 mixed"]
-        ratios = f"{mixed / rate['PEFT, 1 adapter']:.2f} | {mixed / rate['moiety']:.0%}"
-        print(f"| {batch} | {' | '.join(f'{value:,.0f}' for value in rate.values())} | {ratios} |", flush=True)
+        print(f"batch {batch}:", "; ".join(f"{label} {value:,.0f}" for label, value in rate.items()), flush=True)
+        rows.append({"batch": batch, "tokens_per_s": rate})
+    save_report(arguments.json, rows, torch.cuda.get_device_name(), versions=versions)
 
 
 if __name__ == "__main__":
