@@ -59,6 +59,7 @@ TEST_F(QuantizedCheckpoint, AKeyThatWeDoNotKnowIsRefusedUnlessItIsOff) {
       {kSymmetric, R"("quant_method": "gptq", "group_size": 32, KEY)"},
       {kSymmetric, R"("quant_method": "gptq", "group_size": 32, "dynamic": {"+:.*": {KEY}})"},
       {"quant_awq4_g64", R"("quant_method": "awq", "group_size": 64, KEY)"},
+      {"quant_awq4_g64", R"("quant_method": "awq", "group_size": 64, "dynamic": {"+:.*": {KEY}})"},
       {"quant_ct_fp8_channel", R"("quant_method": "fp8", KEY)"},
       {"quant_ct_fp8_channel", R"("quant_method": "compressed-tensors", KEY)"},
       {"quant_ct_fp8_channel", R"("quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {KEY}}})"},
@@ -89,7 +90,7 @@ TEST_F(QuantizedCheckpoint, TheUsualWritersHarmlessKeysLoad) {
                       "true_sequential": true, "static_groups": true, "model_file_base_name": "model", "batch_size": 1,
                       "dataset": "c4", "use_exllama": true, "exllama_config": {"version": 1}, "use_cuda_fp16": true,
                       "cache_block_outputs": true, "modules_in_block_to_quantize": [["mlp.experts.0.up_proj"]],
-                      "method": "gptq", "meta": {"uri": "x", "anything": 1}, "pack_dtype": "int32")"},
+                      "method": "gptq", "meta": {"uri": "x", "anything": 1}, "pack_dtype": "int32", "pack_impl": "cpu")"},
       {kSymmetric, R"("quant_method": "gptq", "group_size": 32, "provider": "auto-round", "autoround_version": "0.16.1",
                       "data_type": "int", "iters": 1000, "nsamples": 512, "low_gpu_mem_usage": true, "lr": 0.001)"},
       {"quant_awq4_g64", R"("quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM", "zero_point": true,
@@ -97,7 +98,8 @@ TEST_F(QuantizedCheckpoint, TheUsualWritersHarmlessKeysLoad) {
       {"quant_ct_fp8_channel", R"("quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic",
                                   "scale_fmt": "ue8m0", "weight_per_tensor": false, "ignored_layers": ["lm_head"])"},
       {"quant_nvfp4_modelopt", R"("quant_method": "modelopt", "quant_algo": "NVFP4", "producer": {"name": "modelopt"},
-                                  "kv_cache_scheme": "FP8", "kv_cache_quant_algo": "FP8", "group_size": 16)"},
+                                  "kv_cache_scheme": "FP8", "kv_cache_quant_algo": "FP8", "group_size": 16,
+                                  "quant_library": "modelopt")"},
   };
   for (const auto& [name, config] : configs) {
     Draft draft(model_of(name));

@@ -9,7 +9,7 @@ constexpr std::string_view kHarmlessKeys[] = {
     // Who wrote it.
     "quant_method", "method", "provider", "producer", "autoround_version", "transformers_version",
     "quantization_status", "global_compression_ratio", "model_name_or_path", "model_file_base_name",
-    "is_checkpoint_fp8_serialized",
+    "is_checkpoint_fp8_serialized", "quant_library",
     // Which modules are quantised. Their own tensors show that.
     "ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert", "modules_to_convert",
     "modules_in_block_to_quantize", "block_name_to_quantize", "module_name_preceding_first_block",
@@ -23,7 +23,7 @@ constexpr std::string_view kHarmlessKeys[] = {
     // How the codes and scales were found: by AutoGPTQ, GPTQModel, Optimum and llm-compressor.
     "damp_percent", "damp_auto_increment", "true_sequential", "static_groups", "act_group_aware", "hyb_act", "mse",
     "v2", "v2_alpha", "dataset", "tokenizer", "batch_size", "model_seqlen", "pad_token_id", "cache_block_outputs",
-    "observer", "observer_kwargs",
+    "observer", "observer_kwargs", "pack_impl",
     // The same, by AutoRound.
     "amp", "data_type", "scale_dtype", "iters", "lr", "minmax_lr", "nsamples", "n_samples", "seqlen", "train_bs",
     "gradient_accumulate_steps", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",

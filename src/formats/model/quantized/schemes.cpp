@@ -118,7 +118,14 @@ void read_awq(QuantizationSpec& spec, const Json& object) {
   know_only(spec, object,
             {"bits", "w_bit", "group_size", "q_group_size", "zero_point", "sym", "desc_act", "version", "format",
              "checkpoint_format", "pack_dtype", "meta", "dynamic"});
-  add(spec, {.bits = 4, .group_size = group_size_in(config, 128)});
+  const std::int64_t group_size = group_size_in(config, 128);
+  add(spec, {.bits = 4, .group_size = group_size});
+  for (const auto& [pattern, value] : members_of(config["dynamic"])) {
+    const Settings rule(value, spec.file);
+    know_only(spec, value, {"bits", "group_size", "desc_act", "sym"});
+    if (rule.integer("bits", 1, 32, 4) != 4) refuse_value(spec, "bits", rule["bits"]);
+    add(spec, {.bits = 4, .group_size = group_size_in(rule, group_size)});
+  }
 }
 
 void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
