@@ -14,6 +14,15 @@ from ._errors import BadFileError, InvalidArgumentError
 
 Source = str | os.PathLike[str]
 _NO_PICKLES = " (pickled .bin files are not read)"
+_NO_SUCH_SERVICE = (400, 401, 403, 404, 405, 501)  # what mirrors answer to a call of the hub's API
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _says_absent(error: BaseException | None) -> bool:
@@ -22,7 +31,7 @@ def _says_absent(error: BaseException | None) -> bool:
 
     if isinstance(error, LocalEntryNotFoundError):
         # A mirror may answer 404 without the hub's X-Error-Code. The client reports that as it does a failed request.
-        return getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+        return _status_of(error.__cause__) == 404
     return isinstance(error, EntryNotFoundError)
 
 
@@ -43,9 +52,8 @@ class _Repository:
         try:
             return self._download(file)
         except Exception as error:  # the types differ between the hub client's versions and transports
-            cause = " ".join(str(error).split())
             raise BadFileError(
-                f"{self._name}: it is no local folder, and the hub gave no {file}{advice}: {cause}"
+                f"{self._name}: it is no local folder, and the hub gave no {file}{advice}: {_one_line(error)}"
             ) from error
 
     def download_if_there(self, file: str) -> bool:
@@ -65,6 +73,34 @@ class _Repository:
                 raise
             return False
         return True
+
+    def file_names(self) -> list[str]:
+        """Those in the folder. It is empty offline, and from a mirror that serves files but cannot list them."""
+        from huggingface_hub import HfApi, constants
+
+        if constants.HF_HUB_OFFLINE:
+            return []
+        try:
+            entries = HfApi().list_repo_tree(self._name, self._subfolder.strip("/") or None, revision=self._revision)
+            return [Path(entry.path).name for entry in entries if hasattr(entry, "size")]  # a folder has no size
+        except Exception as error:
+            # Once the weights are in the cache, so are the files that were listed then, and the hub is not needed.
+            if _status_of(error) in _NO_SUCH_SERVICE or any(self.folder.glob("*.safetensors")):
+                return []
+            raise BadFileError(f"{self._name}: the hub gave no list of its files: {_one_line(error)}") from error
+
+    def tensor_names(self, file: str) -> list[str]:
+        """From the header of a safetensors file, which is not downloaded. It is empty if the file is malformed."""
+        from huggingface_hub import HfApi
+        from huggingface_hub.errors import SafetensorsParsingError
+
+        path = Path(self._subfolder, file).as_posix()
+        try:
+            return list(HfApi().parse_safetensors_file_metadata(self._name, path, revision=self._revision).tensors)
+        except SafetensorsParsingError:
+            return []
+        except Exception as error:
+            raise BadFileError(f"{self._name}: the hub gave no {file}: {_one_line(error)}") from error
 
     def download_index(self, stem: str) -> bool:
         """Downloads the weights if they are one file, and else their index. Returns whether there is an index."""
@@ -119,10 +155,22 @@ def whole_model_folder(source: Source, revision: str | None) -> Path:
     return repository.folder
 
 
+def _download_other_factors(repository: _Repository) -> None:
+    """Downloads the files that may hold factors, so that the library judges the folder as it does a local one."""
+    for file in repository.file_names():
+        if file == "adapter_model.safetensors" or (repository.folder / file).exists():
+            continue
+        if re.search(r"lora.*\.(pt|pth|bin)$", file, re.IGNORECASE) or (
+            file.endswith(".safetensors") and any("lora_" in name for name in repository.tensor_names(file))
+        ):
+            repository.download(file)
+
+
 def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path:
     if folder := _local_folder(source, revision, subfolder):
         return folder
     repository = _Repository(str(source), revision, subfolder, "adapter_config.json")
+    _download_other_factors(repository)
     repository.download_if_there("fused_expert_lora.safetensors")  # KTransformers' second file
     if repository.download_index("adapter_model"):
         for file in _native.shards_of(repository.folder, "adapter_model"):

@@ -9,7 +9,7 @@ moiety_add_part(formats
 
   peft/adapter_config.cpp peft/adapter_fingerprint.cpp peft/adapter_notes.cpp peft/adapter_targets.cpp
   peft/adapter_views.cpp peft/dense_adapter.cpp peft/fused_layout.cpp peft/load_adapter.cpp peft/pairing.cpp
-  peft/patterns.cpp peft/stored_adapter.cpp peft/writer.cpp
+  peft/other_files.cpp peft/patterns.cpp peft/stored_adapter.cpp peft/writer.cpp
 
   inspect/adapter_report.cpp inspect/inspect.cpp inspect/model_report.cpp inspect/report_text.cpp)
 target_link_libraries(moiety_formats PRIVATE pcre2)

@@ -113,6 +113,35 @@ TEST(TargetsTest, AnotherBaseModelIsSaidAndAnotherBuildOfItIsNot) {
   }
 }
 
+TEST(TargetsTest, OnlyNamesOfModelsAreCompared) {
+  const std::string qwen = "Qwen/Qwen3-30B-A3B";
+  const std::string cached = "models--Qwen--Qwen3-30B-A3B/snapshots/1a2b";
+  const std::tuple<std::string, std::string, bool> cases[] = {
+      {"model", qwen, false},
+      {"base", qwen, false},
+      {"qwen3", qwen, false},
+      {"checkpoint-500", qwen, false},
+      {"Qwen_Qwen3-30B-A3B", qwen, false},
+      {"Qwen--Qwen3-30B-A3B", qwen, false},
+      {"deepseek-ai_DeepSeek-V3", "deepseek-ai/DeepSeek-V3", false},
+      {"Qwen3-30B-A3B", "/opt/ml/input/data/base", false},
+      {cached, "/models/Qwen_Qwen3-30B-A3B", false},
+      {cached, "models/base", false},
+      {"Qwen_Qwen3-30B-A3B-Base", qwen, true},
+      {cached, "/models/Qwen3-Coder-30B-A3B", true},
+      {cached, "someone/Storyteller-30B", true},
+  };
+  for (const auto& [place, base, is_said] : cases) {
+    const Scratch scratch;
+    fs::create_directories(scratch / place);
+    fs::copy(model_of("qwen3_moe"), scratch / place);
+    Draft draft(kFused);
+    draft.set(R"("base_model_name_or_path": ")" + base + '"');
+    EXPECT_EQ(!formats::load_adapter(draft.save(), *load_model(scratch / place).spec, {}).notes.empty(), is_said)
+        << place << " and " << base;
+  }
+}
+
 class PrefixTest : public testing::Test {
  protected:
   PrefixTest() {

@@ -218,6 +218,21 @@ TEST_F(SecondFileTest, AnyOtherWithFactorsIsRefused) {
       ErrorCode::kUnsupported));
 }
 
+TEST_F(SecondFileTest, APickleIsJudgedByTheNamesInIt) {
+  const auto pickle = [&](const std::string& key) {
+    write_bytes(draft.save() / "router_lora.pt",
+                "\x80\x02}X" + std::string{static_cast<char>(key.size()), 0, 0, 0} + key + "q\x01");
+  };
+  const std::string notes = notes_of(load_factors(draft.save()));
+  pickle(kAdapterBlock + "gate.lora_A.weight");
+  EXPECT_TRUE(refused(
+      {"router_lora.pt", "second file of factors"}, [&] { load_factors(draft.save()); }, ErrorCode::kUnsupported));
+  pickle(draft.tensors.begin()->first);
+  EXPECT_EQ(notes_of(load_factors(draft.save())), notes) << "a backup";
+  pickle("router.weight");
+  EXPECT_TRUE(holds(notes_of(load_factors(draft.save())), {"'router_lora.pt' is no part of the adapter"}));
+}
+
 TEST_F(SecondFileTest, ABackupOrAnOptimisersStateIsNone) {
   write("backup.safetensors", draft.tensors);
   write("optimizer.safetensors", {{kExperts + "0.up_proj.lora_A.weight.exp_avg", whole.tensors.begin()->second}});

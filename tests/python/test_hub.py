@@ -1,6 +1,7 @@
 """Hub names, with the real client against a hub on loopback."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -40,6 +41,8 @@ def files_in(folder, prefix=""):
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if listed := re.fullmatch(r"/api/models/(.+?)/tree/(\w+)/?(.*)", unquote(urlsplit(self.path).path)):
+            return self.list_folder(*listed.groups())
         match = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", unquote(urlsplit(self.path).path))
         name, revision, file = match.groups() if match else ("", "", "")
         commit = COMMITS.get(revision, revision)
@@ -56,8 +59,19 @@ class Hub(BaseHTTPRequestHandler):
             self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
         self.end_headers()
         if self.command == "GET" and content is not None:
-            self.server.downloaded.add(f"{name}/{file}")
+            if "Range" not in self.headers:
+                self.server.downloaded.add(f"{name}/{file}")
             self.wfile.write(content)
+
+    def list_folder(self, name, commit, folder):
+        if "the list" in self.server.failing:
+            return self.send_error(self.server.failing["the list"])
+        paths = [path for path in self.server.repositories[name, commit] if os.path.dirname(path) == folder]
+        content = json.dumps([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in paths]).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
 
     do_GET = do_HEAD
 
@@ -193,3 +207,43 @@ moiety.Layer.from_pretrained("org/both", layer=1, device="cpu")
 """)
     assert "beside the checkpoint" in result.stderr.splitlines()[-1]
     assert "org/both/model.safetensors" not in hub.downloaded
+
+
+def test_a_second_file_of_factors_is_refused_as_in_a_folder(hub):
+    router = {"base_model.model.model.layers.1.mlp.gate.lora_A.weight": torch.ones(4, 64)}
+    torch.save(router, pickled := io.BytesIO())
+    others = {"router.safetensors": save(router), "router_lora.pt": pickled.getvalue()}
+    for number, file in enumerate(others):
+        hub.repositories[f"org/a{number}", COMMITS["main"]] = files_in(case.adapters[1], "x/") | {
+            f"x/{file}": others[file]
+        }
+    harmless = files_in(case.model) | {"optimizer.pt": pickled.getvalue()}
+    hub.repositories["org/a2", COMMITS["main"]] = files_in(case.adapters[1]) | harmless
+    result = hub.run(f"""
+layer = moiety.Layer.from_pretrained({str(case.model)!r}, 1, "cpu")
+for name in ("org/a0", "org/a1"):
+    try:
+        layer.load_adapter(name, subfolder="x")
+    except moiety.Error as error:
+        print(error)
+check(layer, layer.load_adapter("org/a2"), 1)
+""")
+    assert result.returncode == 0, result.stderr
+    for file, line in zip(others, result.stdout.splitlines(), strict=True):
+        assert f"{file}: it is a second file of factors" in line
+    assert not hub.downloaded & {f"org/a2/{file}" for file in harmless}
+
+
+def test_a_mirror_need_not_list_files_but_a_list_that_fails_is_an_error(hub):
+    program = f"""
+import time
+time.sleep = lambda seconds: None
+layer = moiety.Layer.from_pretrained({str(case.model)!r}, 1, "cpu")
+check(layer, layer.load_adapter("org/adapter"), 1)
+"""
+    hub.failing = {"the list": 503}
+    assert "the hub gave no list of its files" in hub.run(program).stderr
+    for status in (404, 503):  # the second load is from the cache
+        hub.failing = {"the list": status}
+        result = hub.run(program)
+        assert result.returncode == 0, result.stderr

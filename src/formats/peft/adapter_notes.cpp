@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/peft/other_files.hpp"
+
 namespace moiety::formats {
 namespace {
 
@@ -13,29 +15,55 @@ constexpr std::string_view kBuildWords[] = {"awq",   "gptq", "bnb",   "unsloth",
                                             "int8",  "fp4",  "fp8",   "nvfp4",   "mxfp4",   "bf16",      "fp16",
                                             "w4a16", "w8a8", "w8a16", "hf",      "dynamic", "quantized", "block"};
 
-// "qwen3 30b a3b" for "Qwen/Qwen3-30B-A3B-FP8", for a folder of that name, and for its place in the hub's cache.
-std::string plain_name(const fs::path& path) {
+struct ModelName {
+  std::vector<std::string> words;
+  bool is_on_hub = false;  // so it is a model's name, where a local folder may be called anything
+};
+
+// The words qwen3, 30b and a3b for "Qwen/Qwen3-30B-A3B-FP8", for a folder of that name, and for its place in the hub's
+// cache.
+ModelName model_name(const fs::path& path) {
+  bool is_on_hub = path.is_relative() && std::ranges::distance(path) == 2 && !path.string().starts_with('.');
   std::string name;
   for (const fs::path& part : path.lexically_normal()) {
     if (!part.empty()) name = lower_case(part.string());
     if (!name.starts_with("models--")) continue;
     name.erase(0, name.rfind("--"));
+    is_on_hub = true;
     break;
   }
-  std::string words;
+  // A relative path such as "models/base" has the form of a hub name, but lacks a version or a size.
+  ModelName result{.is_on_hub = is_on_hub && name.find_first_of("0123456789") != name.npos};
   for (std::size_t begin = 0, end = 0; begin < name.size(); begin = end + 1) {
     end = std::min(name.find_first_of("-_. ", begin), name.size());
-    const std::string word = name.substr(begin, end - begin);
-    if (!word.empty() && std::ranges::count(kBuildWords, word) == 0) words += word + ' ';
+    std::string word = name.substr(begin, end - begin);
+    if (!word.empty() && std::ranges::count(kBuildWords, word) == 0) result.words.push_back(std::move(word));
   }
-  return words;
+  return result;
+}
+
+// Nothing if one of the names may be no model's, as that of a folder "base". Two names are taken for models' if both
+// are on the hub, or if one holds the other's first word. What stands before that word is an owner, as in the folder
+// "Qwen_Qwen3-30B-A3B".
+std::optional<bool> is_same_model(const ModelName& first, const ModelName& second) {
+  if (first.words == second.words) return true;
+  if (first.is_on_hub && second.is_on_hub) return false;
+  if (std::min(first.words.size(), second.words.size()) < 2) return std::nullopt;
+  std::optional<bool> same;
+  for (const auto& [name, other] : {std::pair(&first.words, &second.words), {&second.words, &first.words}}) {
+    const auto tail = std::ranges::find_end(*other, std::span(*name).first(1));
+    if (tail.empty()) continue;
+    same = same.value_or(false) || std::equal(tail.begin(), other->end(), name->begin(), name->end());
+  }
+  return same;
 }
 
 void note_other_base(const AdapterConfig& config, const ModelSpec& model, Notes& notes) {
   const auto* base = string_of(config.settings()["base_model_name_or_path"]);
-  if (base == nullptr || plain_name(*base).empty()) return;
-  const auto is_base = [&](const fs::path& name) { return plain_name(name) == plain_name(*base); };
-  if (std::ranges::any_of(model.names, is_base)) return;
+  if (base == nullptr) return;
+  std::set<std::optional<bool>> verdicts;
+  for (const fs::path& name : model.names) verdicts.insert(is_same_model(model_name(name), model_name(*base)));
+  if (verdicts.contains(true) || !verdicts.contains(false)) return;
   notes.insert(text("assumed that it is for the checkpoint in {}, though it names the base model {}",
                     model.file.parent_path().string(), in_quotes(*base)));
 }
@@ -117,6 +145,7 @@ void note_doubts(StoredAdapter& stored, Notes& notes) {
     notes.insert("assumed PEFT's default of 8 for lora_alpha, which is not given");
   }
   if (config.has_zero_alpha()) notes.insert("it has an alpha of 0, and changes nothing where that applies");
+  note_other_pickles(stored, notes);
   if (stored.model() == nullptr) return;
   note_other_base(config, *stored.model(), notes);
   note_lost_layers(stored, *stored.model(), notes);

@@ -1,12 +1,12 @@
 #include "formats/peft/stored_adapter.hpp"
 
 #include <algorithm>
-#include <array>
 #include <set>
 
 #include "core/runtime.hpp"
 #include "formats/peft/adapter_notes.hpp"
 #include "formats/peft/adapter_views.hpp"
+#include "formats/peft/other_files.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -39,15 +39,6 @@ void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
   if (meets_hidden > 0 && tensor.shape[factor->is_b ? 0 : 1] != model.hidden) {
     for_another_model(tensor, text("the hidden size is {}", model.hidden));
   }
-}
-
-// Whether this is a LoRA factor in any writer's naming. An optimiser's state is not: its name goes on after the
-// factor's.
-bool is_any_factor(std::string_view name) {
-  std::string lower = lower_case(without_adapter_name(name));
-  if (lower.ends_with(".weight")) lower.resize(lower.rfind('.'));
-  return std::ranges::any_of(std::array{"lora_a", "lora_b", "lora_embedding_a", "lora_embedding_b"},
-                             [&](const char* end) { return lower.ends_with(end); });
 }
 
 std::string with_expert(std::string name, int old_number, int number) {
@@ -89,34 +80,9 @@ void StoredAdapter::add_ktransformers_file() {
   }
 }
 
-void StoredAdapter::refuse_other_factors() const {
-  for (const StoredTensor* tensor : tensors_.unlisted()) {
-    bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
-  }
-  const auto plain = [](std::string_view name) { return without_adapter_name(peft_name(name)); };
-  std::set<std::string> known;
-  for (const std::string& name : folder_.names()) {
-    if (!name.ends_with(".safetensors") || name == kKTransformersFile || tensors_.open_shards().contains(name) ||
-        !header_mentions(folder_, name, "lora_")) {
-      continue;
-    }
-    if (known.empty()) {
-      for (const auto& [key, shard] : tensors_.index()) known.insert(plain(key));
-    }
-    // A file that only repeats the adapter's names is another version of it, such as a backup or a moving average.
-    const File file(folder_, name);
-    for (const std::string& key : names_in_header(file)) {
-      if (!is_any_factor(key) || known.contains(plain(key))) continue;
-      unsupported(file.path(),
-                  "it is a second file of factors, and {} lacks its tensor {}; merge the two, or move it away",
-                  tensors_.file().filename().string(), in_quotes(key));
-    }
-  }
-}
-
 void StoredAdapter::check_whole() const {
   config_.refuse_model_variants();
-  refuse_other_factors();
+  refuse_other_factors(*this);
   bool recognised = !blocks_.empty();
   for (const StoredTensor* tensor : outside_) {
     const std::string_view name = tensor->name;

@@ -19,6 +19,7 @@ class StoredAdapter {
   StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model, const AdapterLayout& layout);
 
   const Folder& folder() const { return folder_; }
+  const TensorFolder& tensors() const { return tensors_; }
   /// Null if there is none.
   const ModelSpec* model() const { return model_ ? &*model_ : nullptr; }
   AdapterConfig& config() { return config_; }
@@ -37,7 +38,6 @@ class StoredAdapter {
 
  private:
   void add_ktransformers_file();
-  void refuse_other_factors() const;
   void check_experts(std::span<const Update> updates, const Update& present, const std::string& targeted_as,
                      Notes& notes);
 
