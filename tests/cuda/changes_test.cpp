@@ -161,6 +161,7 @@ TEST_P(ChangesTest, LeaveAnotherThreadsCaptureValid) {
 }
 
 TEST_P(ChangesTest, AreRefusedDuringACaptureOnTheirOwnStream) {
+  const auto updates = two_updates();
   const FixedBatch fixed = side_batch(16);
   const TensorView before = eager(fixed);
   const Graph graph(fixed.stream, [&] {
