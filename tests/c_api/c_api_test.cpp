@@ -154,7 +154,7 @@ TEST_P(CInterface, CarriesQuantisedWeightsAndFp8Input) {
   EXPECT_TRUE(same_bits(output, ExpertsRig(backend(), {.top_k = 2}, host_weights).run(scaled)));
 
   options.fp8_activations = 1;
-  EXPECT_TRUE(fails(make_experts(), is_gpu(backend()) ? "some are int4" : "weight-only", MOIETY_UNSUPPORTED));
+  EXPECT_TRUE(fails(make_experts(), backend() == "cuda" ? "some are int4" : "weight-only", MOIETY_UNSUPPORTED));
 }
 
 TEST_P(CInterface, QuantisesAtLoad) {

@@ -218,7 +218,7 @@ TEST_P(ShardTest, ASliceMayCutAnFp8Block) {
   for (const LayerRig& rig : expect_like_whole(model, {1, 8}, adapter).rigs) {
     EXPECT_EQ(rig.layer.weights().routed.width(), 192);
   }
-  if (!is_gpu(backend())) return;
+  if (backend() != "cuda") return;
   LoadOptions rounded;
   rounded.fp8_activations = true;
   LayerRig whole = whole_of(model, adapter);
