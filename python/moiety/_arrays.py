@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -187,10 +187,17 @@ def torch_using_gpu() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
+_raw_stream: Callable[[int], int] | None = None
+
+
 def current_stream(gpu: int) -> int:
-    torch = torch_using_gpu()
-    # The public way, `torch.cuda.current_stream`, takes ten times as long.
-    return 0 if torch is None else int(torch._C._cuda_getCurrentRawStream(gpu))
+    global _raw_stream
+    if _raw_stream is None:
+        if (torch := torch_using_gpu()) is None:
+            return 0
+        # The public way, `torch.cuda.current_stream`, takes ten times as long.
+        _raw_stream = torch._C._cuda_getCurrentRawStream
+    return _raw_stream(gpu)
 
 
 class Tensors(Mapping[str, Any]):

@@ -219,7 +219,7 @@ class Block(Generic[NativeT]):
 
     def _begin_call(self) -> int:
         """Brings the layer up to date with the arrays that it borrows, and returns the stream to run on."""
-        stream = self._stream()
+        stream = 0 if self._gpu < 0 else current_stream(self._gpu)
         if stream and self._tie_to_graph(stream):
             self._follow_moves()  # writes are followed before each replay
         elif self._borrows:

@@ -116,6 +116,7 @@ class WeightLoans:
         self.arrays = {name: Borrowed(array) for name, array in weights.items() if not isinstance(array, dict)}
         self._copies: list[Borrowed] = []  # of tensors that have gone elsewhere with the same values, as in `.to()`
         self._copied = Writes()
+        self._strides: list[tuple[int, ...]] = []
         self._note_places()
 
     def check(self, *, after_write: bool = False) -> None:

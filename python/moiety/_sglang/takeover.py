@@ -94,7 +94,10 @@ class Takeover:
         if self._bound is not None and not self.freed:
             experts, weights = self._bound
             weights.refresh()
-            experts.weights_changed()
+            try:
+                experts.weights_changed()
+            except InvalidArgumentError:  # the update has moved them, so the next call makes the experts again
+                self._addresses = []
 
     def free_originals(self, layer: Any) -> None:
         """Leaves moiety's repacked copy as the only one. Whatever then reads SGLang's tensors fails."""
