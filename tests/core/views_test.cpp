@@ -71,15 +71,23 @@ TEST(SlotLookup, FindsEachTokensRequest) {
 }
 
 TEST(SlotLookup, FindsAnIdOnlyWhileItHoldsItsSlot) {
-  Tensors tensors;
   const SlotTables tables({11, 0});
-  const SlotLookup lookup({.enabled = tensors.ids({2}, {1, 0}), .ranks = tensors.ids({2}, {5, 7})}, 0,
-                          tables.on_host());
+  const SlotLookup lookup({}, 0, tables.on_host());
   std::vector<int> found;
   for (const std::int64_t id : {11L, 0L, 1L, 3L, 15L, -5L, 11L + (1L << 32)}) found.push_back(lookup.checked(id));
   EXPECT_EQ(found, (std::vector<int>{0, 1, kInvalid, kInvalid, kInvalid, kInvalid, kInvalid}));
-  EXPECT_EQ(lookup.rank_of(0, 16), 16);
+}
+
+TEST(SlotLookup, ReadsItsTablesByIdAndRefusesAnIdThatHasOutgrownThem) {
+  Tensors tensors;
+  const SlotTables tables({11, 0, 1, 2});
+  const SlotLookup lookup({.enabled = tensors.ids({2}, {1, 0}), .ranks = tensors.ids({2}, {5, 7})}, 0,
+                          tables.on_host());
+  std::vector<int> found;
+  for (const std::int64_t id : {11L, 0L, 1L, 2L}) found.push_back(lookup.checked(id));
+  EXPECT_EQ(found, (std::vector<int>{kInvalid, 1, kNone, 3}));
   EXPECT_EQ(lookup.rank_of(1, 16), 5);
+  EXPECT_EQ(lookup.rank_of(3, 16), 16);
 }
 
 TEST(SlotLookup, DoubtsOnlyTheTokensOfBadSegments) {
