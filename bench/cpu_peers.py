@@ -19,7 +19,8 @@ import torch
 import transformers_peer
 from ggml_peer import Ggml
 from int4 import Int4
-from timing import check, interleaved_medians, save_report
+from saving import save_report
+from timing import check, interleaved_medians
 from torch import Tensor
 from workload import SHAPES, Case, Contender, Model
 
@@ -132,7 +133,9 @@ def main() -> None:
         measured = compare(cases, peers, options.rounds)
         measured += [scale(cases, threads, options.rounds) for threads in options.scaling]
         rows += [{"weights": weights, "threads": torch.get_num_threads()} | each for each in measured]
-    save_report(options.json, rows, "CPU", tokens=options.tokens, threads=torch.get_num_threads())
+    builds = [f"{library.version().decode()} with {library.isa}" for library in libraries]
+    settings = {"shape": options.shape, "tokens": options.tokens, "threads": torch.get_num_threads(), "ggml": builds}
+    save_report(options.json, rows, **settings)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from timing import WrongResult, capture, interleaved_medians, save_report
+from saving import save_report
+from timing import WrongResult, capture, interleaved_medians
 
 import moiety
 
@@ -95,7 +96,7 @@ def main() -> None:
     with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
         rows = [row for tokens in (16, 128) for row in measure(tokens)]
     dist.destroy_process_group()
-    save_report(options.json, rows, torch.cuda.get_device_name())
+    save_report(options.json, rows)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class _ContextOptions(ctypes.Structure):
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
+    "version": (c_char_p,),
     "init": (c_void_p, _ContextOptions),
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
     "new_tensor_3d": (c_void_p, c_void_p, c_int, c_int64, c_int64, c_int64),

@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import faulthandler
-import importlib.metadata
 import json
 import subprocess
 import sys
@@ -26,6 +25,7 @@ import torch  # noqa: E402
 import transformers_peer  # noqa: E402
 from precompile import Compiler  # noqa: E402
 from report import Report, Row  # noqa: E402
+from saving import versions  # noqa: E402
 from timing import CheckedGraph, interleaved_medians  # noqa: E402
 from workload import ADAPTERS, SHAPES, TOKEN_COUNTS, Case, Contender, Model, Rates  # noqa: E402
 
@@ -49,14 +49,6 @@ def measure_rates() -> Rates:
         raise RuntimeError(f"moiety bench failed: {run.stderr.strip()}")
     result = json.loads(run.stdout)
     return Rates(result["read_gb_per_s"], result["matrix_tflop_per_s"])
-
-
-def versions() -> dict[str, str]:
-    found = {}
-    for name in ("torch", "triton", "sglang", "transformers", "peft"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found
 
 
 class Comparison:

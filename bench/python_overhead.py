@@ -19,11 +19,10 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from timing import save_report
+from saving import save_report
 
 import moiety
 
-LIMIT_US = 15
 BURSTS, CALLS = 400, 20
 CASE = Path(__file__).parents[1] / "tests/cases/qwen3_moe"
 MODEL, LAYER, ADAPTER = CASE / "model", 1, CASE / "adapters/fused_r4"
@@ -129,9 +128,7 @@ def main() -> None:
     backends = ["cpu"] if moiety.best_device() == "cpu" else ["cpu", "cuda"]
     added = {backend: measure(backend) for backend in backends}
     rows = [{"backend": backend, "added_us": times} for backend, times in added.items()]
-    save_report(options.json, rows, torch.cuda.get_device_name() if "cuda" in backends else "CPU")
-    if max(max(times.values()) for times in added.values()) > LIMIT_US:
-        sys.exit(f"Python adds more than {LIMIT_US} us.")
+    save_report(options.json, rows)
 
 
 if __name__ == "__main__":

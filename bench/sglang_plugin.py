@@ -16,7 +16,8 @@ from typing import Any
 import sglang_loader
 import torch
 from precompile import Compiler
-from timing import CheckedGraph, interleaved_medians, save_report
+from saving import save_report
+from timing import CheckedGraph, interleaved_medians
 from torch import Tensor
 from workload import ADAPTERS, DTYPE, RANK, SHAPES, TOKEN_COUNTS, Batch, Case, Contender, Forward, Model, Shape
 
@@ -113,7 +114,7 @@ def compare(layers: list[Served], compiler: Compiler, path: Path | None) -> bool
         )
         results.append(name | {"time_us": times})
     if not failures:
-        save_report(path, results, torch.cuda.get_device_name())
+        save_report(path, results, shape=layers[0].model.shape.name)
     return not failures
 
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -17,12 +15,6 @@ from workload import Case, Contender
 
 class WrongResult(Exception):
     pass
-
-
-def save_report(path: Path | None, rows: Sequence[Mapping[str, object]], device: str, **about: object) -> None:
-    """Writes a script's results for `bench/figures`, if it was given a `--json` file."""
-    if path is not None:
-        path.write_text(json.dumps({"device": device, **about, "rows": rows}, indent=1) + "\n")
 
 
 def refuse_waiting(work: Callable[[], object]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from timing import save_report
+from saving import save_report
 
 import moiety
 
@@ -105,7 +105,8 @@ def main() -> None:
         rate = rates(models, batch, arguments.new_tokens, arguments.repeats)
         print(f"batch {batch}:", "; ".join(f"{label} {value:,.0f}" for label, value in rate.items()), flush=True)
         rows.append({"batch": batch, "tokens_per_s": rate})
-    save_report(arguments.json, rows, torch.cuda.get_device_name(), versions=versions)
+    settings = {"layers": arguments.layers, "new_tokens": arguments.new_tokens, "repeats": arguments.repeats}
+    save_report(arguments.json, rows, prompt_tokens=PROMPT_TOKENS, **settings)
 
 
 if __name__ == "__main__":
