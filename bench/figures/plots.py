@@ -51,7 +51,8 @@ def headline(run: SavedRun) -> Figure:
     figure = Figure((8, 3.4), layout="constrained")
     axes = figure.subplots()
     _draw_lines(axes, [over_floor(tokens) for tokens in TOKENS])
-    axes.set(ylabel="time over floor (lower is faster)", title="One MoE layer in bf16 on an H100, mean of four shapes")
+    title = f"One MoE layer in bf16 on an {run.card()}, mean of four shapes"
+    axes.set(ylabel="time over floor (lower is faster)", title=title)
     figure.legend(loc="outside right center", frameon=False)
     return figure
 

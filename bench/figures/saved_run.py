@@ -12,6 +12,7 @@ Row = dict[str, Any]
 
 SHAPES = ("qwen3", "mixtral", "dsv3", "gpt-oss")
 TOKENS = (1, 16, 64, 256, 4096)
+FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")
 ADAPTERS = 8
 OURS = "moiety"
 
@@ -21,8 +22,18 @@ class BadRun(Exception):
 
 
 class SavedRun:
+    """One machine's folder, which has a file for each measurement."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+
+    def holds(self, name: str) -> bool:
+        return (self.folder / f"{name}.json").exists()
+
+    def card(self) -> str:
+        """The GPU's short name: H100 for "NVIDIA H100 80GB HBM3"."""
+        name: str = self.report("bf16")["device"]
+        return name.removeprefix("NVIDIA ").split()[0]
 
     def report(self, name: str) -> Row:
         path = self.folder / f"{name}.json"

@@ -1,4 +1,4 @@
-"""The measured tables and plots of the docs come from the saved run."""
+"""The measured tables and plots of the docs come from the saved runs."""
 
 import json
 import re
@@ -7,27 +7,52 @@ import shutil
 import pytest
 from helpers import ROOT, python
 
-RUN = ROOT / "bench/runs/h100"
+PASSAGE = re.compile(r"^(<!-- figures.*?\n).*?(<!-- end -->)", re.DOTALL | re.MULTILINE)
 
 
-def redraw(run, output):
-    return python(ROOT / "bench/figures", run, "--output", output)
+def pages(root):
+    return {page.relative_to(root): page.read_text() for page in (root / "README.md", *root.glob("docs/*.md"))}
 
 
-def labels(plot):
-    """Where matplotlib puts them depends on its version."""
-    return {text for text in re.findall(r">([^<]+)</text>", plot.read_text()) if re.search("[a-z]", text)}
+@pytest.fixture
+def checkout(tmp_path):
+    """The saved runs, and the docs without their figures and plots."""
+    shutil.copytree(ROOT / "bench/runs", tmp_path / "bench/runs")
+    (tmp_path / "docs/plots").mkdir(parents=True)
+    for name, text in pages(ROOT).items():
+        (tmp_path / name).write_text(PASSAGE.sub(r"\1\2", text))
+    return tmp_path
 
 
-def test_the_docs_show_the_saved_run(tmp_path):
-    result = redraw(RUN, tmp_path)
+def redraw(checkout):
+    return python(ROOT / "bench/figures", checkout)
+
+
+def labels(root):
+    """Of each plot. Where matplotlib puts them depends on its version."""
+    texts = {plot.name: re.findall(r">([^<]+)</text>", plot.read_text()) for plot in root.glob("docs/plots/*.svg")}
+    return {name: {text for text in found if re.search("[a-z]", text)} for name, found in texts.items()}
+
+
+def test_the_docs_show_the_saved_runs(checkout):
+    assert pages(checkout) != pages(ROOT)
+    result = redraw(checkout)
     assert result.returncode == 0, result.stderr
-    pages, plots = (list(tmp_path.rglob(pattern)) for pattern in ("*.md", "*.svg"))
-    assert len(pages) == len(plots) == 3
-    for page in pages:
-        assert page.read_text() == (ROOT / page.relative_to(tmp_path)).read_text()
-    for plot in plots:
-        assert labels(plot) == labels(ROOT / plot.relative_to(tmp_path)) != set()
+    assert pages(checkout) == pages(ROOT)
+    assert labels(checkout) == labels(ROOT)
+    assert all(labels(checkout).values())
+
+
+def test_a_page_can_show_two_machines(checkout):
+    report = json.loads((checkout / "bench/runs/h100/bf16.json").read_text())
+    for machine, time_us in (("one", 111111), ("other", 222222)):
+        report["device"], report["rows"][0]["time_us"] = f"the {machine} card", time_us
+        (checkout / "bench/runs" / machine).mkdir()
+        (checkout / "bench/runs" / machine / "bf16.json").write_text(json.dumps(report))
+    page = checkout / "docs/new.md"
+    page.write_text("<!-- figures: bf16 one -->\n<!-- end -->\nAnd:\n<!-- figures: bf16 other -->\n<!-- end -->\n")
+    assert redraw(checkout).returncode == 0
+    assert re.search("111111.*the one card.*And:.*222222.*the other card", page.read_text(), re.DOTALL)
 
 
 def with_a_failed_case(text):
@@ -37,13 +62,20 @@ def with_a_failed_case(text):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"), [(lambda text: text[:100], "is not a saved measurement"), (with_a_failed_case, "wrong result")]
+    ("file", "spoil", "cause"),
+    [
+        ("bench/runs/h100/adapters.json", lambda text: text[:100], "adapters.json is not a saved measurement"),
+        ("bench/runs/h100/adapters.json", with_a_failed_case, "adapters.json: .* wrong result"),
+        ("README.md", lambda text: text.replace("headline h100", "headline"), "README.md: .* must name a passage"),
+        ("README.md", lambda text: text.replace("headline h100", "headline a100"), "a100/bf16.json is not a saved"),
+        ("docs/traffic.md", lambda text: text.replace("<!-- end -->", "", 1), "traffic.md: .* has no <!-- end -->"),
+    ],
 )
-def test_a_bad_run_is_refused_and_nothing_is_written(spoil, cause, tmp_path):
-    run = shutil.copytree(RUN, tmp_path / "run")
-    (run / "adapters.json").write_text(spoil((run / "adapters.json").read_text()))
-    result = redraw(run, tmp_path / "output")
+def test_a_bad_run_or_marker_is_refused_and_nothing_is_written(file, spoil, cause, checkout):
+    (checkout / file).write_text(spoil((checkout / file).read_text()))
+    before = pages(checkout)
+    result = redraw(checkout)
     assert result.returncode == 1
-    assert "adapters.json" in result.stderr
-    assert cause in result.stderr
-    assert not (tmp_path / "output").exists()
+    assert re.search(cause, result.stderr)
+    assert pages(checkout) == before
+    assert not labels(checkout)

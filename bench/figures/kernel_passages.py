@@ -1,12 +1,12 @@
-"""The measured passages of the docs, as Markdown. Each has the name of its function."""
+"""The passages about the experts' GPU kernels."""
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Callable, Iterable
 
 from saved_run import (
     ADAPTERS,
+    FORMATS,
     OURS,
     SHAPES,
     TOKENS,
@@ -20,24 +20,7 @@ from saved_run import (
     over_ours,
     where,
 )
-
-FORMATS = ("int4", "int8", "fp8", "mxfp4", "nvfp4")
-PASSAGES: dict[str, Callable[[SavedRun], str]] = {}
-
-
-def passage(write: Callable[[SavedRun], str]) -> Callable[[SavedRun], str]:
-    PASSAGES[write.__name__] = write
-    return write
-
-
-def _table(labels: list[str], columns: Iterable[object], rows: Iterable[list[str]]) -> str:
-    columns = list(map(str, columns))
-    lines = [labels + columns, ["---"] * len(labels) + ["---:"] * len(columns), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _prose(text: str) -> str:
-    return textwrap.fill(" ".join(text.split()), 120, break_on_hyphens=False)
+from text import caption, paragraphs, prose, span, table, versions
 
 
 def _means(rows: list[Row], ratio: Callable[[Row], float] = over_floor) -> list[str]:
@@ -46,39 +29,28 @@ def _means(rows: list[Row], ratio: Callable[[Row], float] = over_floor) -> list[
 
 
 def _table_of_means(labels: list[str], rows: Iterable[list[str]]) -> str:
-    return _table(labels, [*TOKENS, "all"], rows)
-
-
-def _range(values: Iterable[float], digits: int = 2) -> str:
-    ordered = [f"{value:.{digits}f}" for value in sorted(values)]
-    return " to ".join(dict.fromkeys(ordered[:1] + ordered[-1:]))
+    return table(labels, [*TOKENS, "all"], rows)
 
 
 def _case(row: Row) -> str:
     return f"`{row['shape']}` at {row['tokens']}"
 
 
-@passage
+def _device(run: SavedRun, file: str) -> str:
+    return caption(run.report(file)["device"])
+
+
 def headline(run: SavedRun) -> str:
-    peers = run.rows("peers", adapters=ADAPTERS)
-    quantised = _range(mean(run.rows(name, adapters=ADAPTERS)) for name in FORMATS)
-    return _prose(f"""On an H100 in bf16, with 8 adapters mixed in the batch, over four model shapes from 1 to 4096
-        tokens, moiety takes **{mean(run.rows("bf16", adapters=ADAPTERS)):.2f} times** the floor: the time that the
+    ours, peers = (run.rows(name, adapters=ADAPTERS) for name in ("bf16", "peers"))
+    quantised = span(mean(run.rows(name, adapters=ADAPTERS)) for name in FORMATS)
+    return prose(f"""On an {run.card()} in bf16, with 8 adapters mixed in the batch, over four model shapes from 1
+        to 4096 tokens, moiety takes **{mean(ours):.2f} times** the floor: the time that the
         hardware needs just to read the weights or multiply by them. That is {mean(peers, over_ours("hooks")):.1f} times
         as fast as SGLang's default path, {mean(peers, fastest_over_ours):.2f} times its best tuned one, and
         {mean(peers, over_ours("peft")):.0f} times transformers with one PEFT adapter. With quantised weights it takes
         {quantised} times their floor.""")
 
 
-@passage
-def hardware(run: SavedRun) -> str:
-    report = run.report("bf16")
-    return _prose(f"""Figures are from an {report["device"]} that read {report["read_gb_per_s"]:.0f} GB/s and multiplied
-        at {report["matrix_tflop_per_s"]:.0f} TFLOP/s in bf16, and
-        {run.report("fp8")["fp8_tflop_per_s"]:.0f} in FP8.""")
-
-
-@passage
 def bf16(run: SavedRun) -> str:
     lines = [
         [name, label, *(f"{run.row('bf16', shape=shape, tokens=n, adapters=count)[key]:.0f}" for n in TOKENS), ""]
@@ -91,7 +63,9 @@ def bf16(run: SavedRun) -> str:
     ]
     lines.append(["time over floor", "none", *_means(run.rows("bf16", adapters=0))])
     lines.append(["", "8", *(f"**{each}**" for each in _means(run.rows("bf16", adapters=ADAPTERS)))])
-    return _table_of_means(["shape", "adapters"], lines)
+    report = run.report("bf16")
+    rates = f"it read {report['read_gb_per_s']:.0f} GB/s, and multiplied at {report['matrix_tflop_per_s']:.0f} TFLOP/s"
+    return paragraphs(_table_of_means(["shape", "adapters"], lines), caption(report["device"], rates))
 
 
 def _slower_cases(rows: list[Row]) -> str:
@@ -101,7 +75,6 @@ def _slower_cases(rows: list[Row]) -> str:
     )
 
 
-@passage
 def peers(run: SavedRun) -> str:
     adapted, plain = (run.rows("peers", adapters=count) for count in (ADAPTERS, 0))
 
@@ -111,18 +84,20 @@ def peers(run: SavedRun) -> str:
     lines = [[f"`{name}`", *_means(adapted, over_ours(name))] for name in adapted[0]["time_us"] if name != OURS]
     lines.append(["the fastest in each case", *_means(adapted, fastest_over_ours)])
     lines.append(["the fastest **with no adapter**", *_means(adapted, plain_peer_over_ours)])
-    versions = ", ".join(f"{name} {version}" for name, version in run.report("peers")["versions"].items())
     verdict = f"""With adapters moiety is {_slower_cases(adapted)}. With none it is {mean(plain, fastest_over_ours):.2f}
-        times as fast as the fastest peer: it is {_slower_cases(plain)}. The versions were {versions}."""
-    return f"{_table_of_means(['peer'], lines)}\n\n{_prose(verdict)}"
+        times as fast as the fastest peer: it is {_slower_cases(plain)}."""
+    report = run.report("peers")
+    source = caption(report["device"], *versions(report, *report["versions"]))
+    return paragraphs(_table_of_means(["peer"], lines), source, prose(verdict))
 
 
-@passage
 def quantised(run: SavedRun) -> str:
-    return _table_of_means(["weights"], ([f"`{name}`", *_means(run.rows(name, adapters=ADAPTERS))] for name in FORMATS))
+    lines = ([f"`{name}`", *_means(run.rows(name, adapters=ADAPTERS))] for name in FORMATS)
+    report = run.report("fp8")
+    rate = f"it multiplied at {report['fp8_tflop_per_s']:.0f} TFLOP/s in FP8"
+    return paragraphs(_table_of_means(["weights"], lines), caption(report["device"], rate))
 
 
-@passage
 def quantised_peers(run: SavedRun) -> str:
     def line(peer: str, weights: str, adapters: int) -> list[str]:
         def over_our_time(row: Row) -> float:
@@ -132,21 +107,20 @@ def quantised_peers(run: SavedRun) -> str:
         return [peer, str(adapters or "none"), *_means(run.rows("quantised-peers", weights=weights), over_our_time)]
 
     cases = (("Marlin, int4", "int4", ADAPTERS), ("", "int4", 0), ("SGLang's Triton kernel, FP8", "fp8", 0))
-    return _table_of_means(["peer", "moiety's adapters"], (line(*case) for case in cases))
+    figures = _table_of_means(["peer", "moiety's adapters"], (line(*case) for case in cases))
+    return paragraphs(figures, _device(run, "int4"))
 
 
-@passage
 def act_order(run: SavedRun) -> str:
     names = {"none": "act-order", "8": "act-order, with adapters"}
     rows = {label: run.rows("costs-int4", "costs", name=name) for label, name in names.items()}
-    table = _table_of_means(["adapters"], ([label, *_means(each, over_baseline)] for label, each in rows.items()))
+    figures = _table_of_means(["adapters"], ([label, *_means(each, over_baseline)] for label, each in rows.items()))
     cases = [row for each in rows.values() for row in each]
     worst = max(cases, key=over_baseline)
     verdict = f"The worst case is {_case(worst)}, where it adds {over_baseline(worst) - 1:.0%}."
-    return f"{table}\n\n{_prose(verdict)}"
+    return paragraphs(figures, _device(run, "costs-int4"), prose(verdict))
 
 
-@passage
 def portable(run: SavedRun) -> str:
     def hooks_over_ours(row: Row) -> float:
         peer = run.row("peers", shape=row["shape"], tokens=row["tokens"], adapters=ADAPTERS)
@@ -159,11 +133,11 @@ def portable(run: SavedRun) -> str:
     decode = [pair for pair in zip(*rows.values(), strict=True) if pair[0]["tokens"] <= 256]
     verdict = f"""It is faster than SGLang's default path in {len(rows["bf16"]) - len(slower)} of {len(rows["bf16"])}
         cases{f", and behind in {', '.join(slower)}" if slower else ""}. Up to 256 tokens, int4 is
-        {_range((plain["time_us"] / packed["time_us"] for plain, packed in decode), 1)} times as fast as bf16."""
-    return f"{_table_of_means(['time of'], lines)}\n\n{_prose(verdict)}"
+        {span((plain["time_us"] / packed["time_us"] for plain, packed in decode), 1)} times as fast as bf16."""
+    source = caption(run.report("portable-bf16")["device"], *versions(run.report("peers"), "sglang"))
+    return paragraphs(_table_of_means(["time of"], lines), source, prose(verdict))
 
 
-@passage
 def features(run: SavedRun) -> str:
     def worst(name: str, measurement: str = "costs") -> str:
         row = max(run.rows(measurement, "costs", name=name), key=over_baseline)
@@ -181,41 +155,38 @@ def features(run: SavedRun) -> str:
         ["256 slots against 8", worst("256 slots")],
         ["replacing an adapter", f"{replace['time_us']:.0f} µs, where a copy takes {replace['baseline_us']:.0f}"],
     ]
-    return _table(["cost of", "measured"], [], lines)
+    return paragraphs(table(["cost of", "measured"], [], lines), _device(run, "costs"))
 
 
-@passage
 def traffic(run: SavedRun) -> str:
     rows = run.rows("traffic")
     kinds = [kind for kind in dict.fromkeys(row["traffic"] for row in rows) if where(rows, traffic=kind, tokens=4096)]
     lines = [
-        [f"`{kind}`", *(_range(map(over_floor, where(rows, traffic=kind, tokens=tokens))) for tokens in TOKENS)]
+        [f"`{kind}`", *(span(map(over_floor, where(rows, traffic=kind, tokens=tokens))) for tokens in TOKENS)]
         for kind in kinds
     ]
-    return _table(["traffic"], TOKENS, lines)
+    return paragraphs(table(["traffic"], TOKENS, lines), _device(run, "traffic"))
 
 
-@passage
 def long_batches(run: SavedRun) -> str:
     def line(shape: str) -> list[str]:
         sizes = [run.row("traffic", shape=shape, tokens=tokens, traffic="uniform") for tokens in (1000, 40960)]
         sizes.append(run.row("traffic", shape=shape, traffic="512 MiB workspace"))
         return [f"`{shape}`", *(f"{row['time_us']:.0f}, {row['workspace_bytes'] / 2**20:.0f}" for row in sizes)]
 
-    return _table(["shape"], ["1000 tokens", "40,960", "40,960 in 512 MiB"], map(line, SHAPES))
+    figures = table(["shape"], ["1000 tokens", "40,960", "40,960 in 512 MiB"], map(line, SHAPES))
+    return paragraphs(figures, _device(run, "traffic"))
 
 
-@passage
 def tile_choice(run: SavedRun) -> str:
     def over_best(row: Row) -> float:
         return float(row["time_us"] / min(tile["time_us"] for tile in row["tiles"]))
 
     worst = max(run.rows("traffic"), key=over_best)
-    return _prose(f"""The automatic choice is at most {over_best(worst) - 1:.0%} behind the best tile shape, for
-        {_case(worst)} with `{worst["traffic"]}`.""")
+    return prose(f"""On an {run.card()}, the automatic choice is at most {over_best(worst) - 1:.0%} behind the best
+        tile shape, for {_case(worst)} with `{worst["traffic"]}`.""")
 
 
-@passage
 def slabs(run: SavedRun) -> str:
     def cell(file: str, traffic: str, row: Row) -> str:
         found = run.row(file, shape=row["shape"], tokens=row["tokens"], traffic=traffic)
@@ -232,4 +203,20 @@ def slabs(run: SavedRun) -> str:
         [f"`{row['shape']}`", str(row["tokens"]), *(cell(*column, row) for column in columns.values())]
         for row in run.rows("slabs", traffic=usual)
     )
-    return _table(["shape", "tokens a rank"], columns, lines)
+    return paragraphs(table(["shape", "tokens a rank"], columns, lines), _device(run, "slabs"))
+
+
+PASSAGES = (
+    headline,
+    bf16,
+    peers,
+    quantised,
+    quantised_peers,
+    act_order,
+    portable,
+    features,
+    traffic,
+    long_batches,
+    tile_choice,
+    slabs,
+)
