@@ -92,8 +92,9 @@ enum class Scoring {
   kSoftmax,      ///< over all experts, then top-k
   kTopKSoftmax,  ///< top-k, then softmax over the chosen
   kSigmoid,
-  kPlain,        ///< the logits themselves
-  kSparseMixer,  ///< Phi-MoE's, at inference
+  kPlain,         ///< the logits themselves
+  kSparseMixer,   ///< Phi-MoE's, at inference
+  kSqrtSoftplus,  ///< sqrt(log(1 + exp(logit))), as in DeepSeek-V4
 };
 
 enum class GroupScore { kMax, kTopTwoSum };
@@ -116,6 +117,7 @@ struct RouterWeights {
   TensorView bias;            ///< [E]
   TensorView selection_bias;  ///< [E]
   TensorView shared_gate;     ///< [1, H]: the shared expert is scaled by sigmoid(shared_gate x)
+  TensorView expert_scale;    ///< [E]: multiplies an expert's routing weight, after any renormalising
 };
 
 struct LayerConfig {

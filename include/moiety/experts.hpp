@@ -13,6 +13,11 @@ namespace moiety {
 
 class Communicator;
 
+namespace detail {
+class AdapterFiles;
+class Checkpoint;
+}  // namespace detail
+
 /// How a layer runs. These belong to one layer, never to the process.
 struct Options {
   std::string backend = "auto";  ///< or "cuda", "cpu", "reference", or a registered name
@@ -64,6 +69,8 @@ class Experts {
   std::size_t copied_bytes() const;
 
  private:
+  friend class detail::AdapterFiles;
+  friend class detail::Checkpoint;
   struct Impl;
   std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call
 };

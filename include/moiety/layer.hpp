@@ -16,7 +16,6 @@
 namespace moiety {
 
 namespace detail {
-class AdapterFiles;
 struct Copies;
 struct Failure;
 }  // namespace detail
@@ -150,6 +149,7 @@ class Layer {
   friend struct detail::Copies;
   friend struct detail::Failure;
   friend class detail::AdapterFiles;
+  friend class detail::Checkpoint;
   struct Impl;
   explicit Layer(std::unique_ptr<Impl> impl);
   std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call

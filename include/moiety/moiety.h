@@ -76,7 +76,8 @@ enum {
   MOIETY_SCORING_TOP_K_SOFTMAX,
   MOIETY_SCORING_SIGMOID,
   MOIETY_SCORING_PLAIN,
-  MOIETY_SCORING_SPARSE_MIXER
+  MOIETY_SCORING_SPARSE_MIXER,
+  MOIETY_SCORING_SQRT_SOFTPLUS
 };
 enum { MOIETY_GROUP_SCORE_MAX, MOIETY_GROUP_SCORE_TOP_TWO_SUM };
 
@@ -141,6 +142,7 @@ typedef struct moiety_weights {
   moiety_tensor shared_gate;    /* [1, H] */
   moiety_projection latent_in;  /* [1, D, H] */
   moiety_projection latent_out; /* [1, H, D] */
+  moiety_tensor expert_scale;   /* [E] */
 } moiety_weights;
 void moiety_weights_init(moiety_weights* weights, size_t struct_size);
 

@@ -17,7 +17,7 @@ from ._errors import InvalidArgumentError
 
 # These are for type checkers. The library has the lists that count, and refuses any other name.
 ActivationKind = Literal["silu", "gelu", "gelu_tanh", "relu2"]
-Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"]
+Scoring = Literal["softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer", "sqrt_softplus"]
 GroupScore = Literal["max", "top_two_sum"]
 Orientation = Literal["standard", "swapped"]
 Columns = Literal["rank_major", "grouped_by_expert"]
@@ -135,6 +135,8 @@ class RouterWeights:
     bias: Array | None = None
     selection_bias: Array | None = None
     shared_gate: Array | None = None
+    expert_scale: Array | None = None
+    """[E]. It multiplies an expert's routing weight, after any renormalising."""
 
 
 @dataclass(frozen=True, eq=False)

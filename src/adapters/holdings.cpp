@@ -41,8 +41,8 @@ Holdings::Holdings(const AdapterPool::Impl& pool, std::shared_ptr<const Peers> p
   }
 
   const RouterWeights& router = weights.router;
-  common_weights_ = {{router.weight},      {router.bias},     {router.selection_bias},
-                     {router.shared_gate}, weights.latent_in, weights.latent_out};
+  common_weights_ = {{router.weight},       {router.bias},     {router.selection_bias}, {router.shared_gate},
+                     {router.expert_scale}, weights.latent_in, weights.latent_out};
   if (same_tokens) {
     common_weights_.back().bias = {};  // only the first process has it
   } else {

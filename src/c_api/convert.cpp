@@ -11,7 +11,7 @@ static_assert(MOIETY_MAX_DIMS == TensorView::kMaxDims);
 static_assert(MOIETY_F8_E8M0 == static_cast<int>(DType::kF8E8M0));
 static_assert(MOIETY_WEIGHTS_FP4 == static_cast<int>(WeightFormat::kFp4));
 static_assert(MOIETY_ACTIVATION_RELU2 == static_cast<int>(ActivationKind::kRelu2));
-static_assert(MOIETY_SCORING_SPARSE_MIXER == static_cast<int>(Scoring::kSparseMixer));
+static_assert(MOIETY_SCORING_SQRT_SOFTPLUS == static_cast<int>(Scoring::kSqrtSoftplus));
 
 void pair_numbers(const moiety_quantization& c, Quantization& form) {
   form = {to_enum<WeightFormat>(c.format, "quantization.format"), to_enum(c.dtype, "quantization.dtype", DType::kBF16),
@@ -49,6 +49,7 @@ void pair_weights(auto& c, auto& weights, auto pair) {
   pair(c.router_bias, weights.router.bias, "router_bias");
   pair(c.selection_bias, weights.router.selection_bias, "selection_bias");
   pair(c.shared_gate, weights.router.shared_gate, "shared_gate");
+  pair(c.expert_scale, weights.router.expert_scale, "expert_scale");
 }
 
 void pair_common(auto& c, auto& batch, auto& routing, auto pair) {

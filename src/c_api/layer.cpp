@@ -71,8 +71,8 @@ moiety_status moiety_experts_create(const moiety_config* config, const moiety_we
     const LayerConfig computed = from_c(config);
     const LayerWeights given = from_c(weights);
     const LoadOptions chosen = create_options(options);
-    const auto& [router, bias, selection_bias, shared_gate] = given.router;
-    for (const TensorView& view : {router, bias, selection_bias, shared_gate, given.latent_in.weight,
+    const auto& [router, bias, selection_bias, shared_gate, expert_scale] = given.router;
+    for (const TensorView& view : {router, bias, selection_bias, shared_gate, expert_scale, given.latent_in.weight,
                                    given.latent_in.bias, given.latent_out.weight, given.latent_out.bias}) {
       if (view.defined()) fail(ErrorCode::kInvalidArgument, "weights: the experts alone take only routed and shared");
     }

@@ -186,8 +186,8 @@ TEST_P(RouterTest, SelectsAsTheReferenceDoes) {
   };
   for (const auto [experts, top_k, groups, top_groups] :
        {Size{8, 2, 4, 2}, {32, 32, 1, 1}, {160, 6, 8, 3}, {256, 8, 8, 4}, {384, 1, 1, 1}, {1024, 32, 128, 5}}) {
-    for (const Scoring scoring :
-         {Scoring::kSoftmax, Scoring::kTopKSoftmax, Scoring::kSigmoid, Scoring::kPlain, Scoring::kSparseMixer}) {
+    for (const Scoring scoring : {Scoring::kSoftmax, Scoring::kTopKSoftmax, Scoring::kSigmoid, Scoring::kPlain,
+                                  Scoring::kSparseMixer, Scoring::kSqrtSoftplus}) {
       for (int variant = 0; variant < 6; ++variant) {
         Case test = random_case(6, experts, 1);
         test.top_k = top_k;
@@ -204,6 +204,7 @@ TEST_P(RouterTest, SelectsAsTheReferenceDoes) {
           test.config.top_groups = top_groups;
           test.config.group_score = variant == 3 ? GroupScore::kMax : GroupScore::kTopTwoSum;
         }
+        if (variant == 1 || variant == 5) test.weights.expert_scale = tensors.random(DType::kBF16, {experts});
         if (variant == 5) test.weights.selection_bias = tensors.random(DType::kF16, {experts}, 0.2F);
         ASSERT_TRUE(agrees(test)) << text("E={} k={} scoring {} variant {}", experts, top_k, static_cast<int>(scoring),
                                           variant);

@@ -16,7 +16,7 @@ class RouterTest : public BackendTest {
   std::array<Routing, 2> route(const RouterConfig& config, int top_k, const Values& logits) {
     const std::int64_t experts = std::ssize(logits);
     LayerWeights weights = random_layer(tensors, {.experts = experts, .hidden = experts, .width = 8});
-    weights.router = {tensors.filled(DType::kF32, {experts, experts}, 0), bias, selection_bias};
+    weights.router = {tensors.filled(DType::kF32, {experts, experts}, 0), bias, selection_bias, {}, expert_scale};
     for (std::int64_t i = 0; i < experts; ++i) fill(weights.router.weight.select(0, i).select(0, i), 1);
     LayerRig& rig = rigs_.emplace_back(backend(), LayerConfig{config, {.top_k = top_k}}, weights);
     const TensorView row = tensors.floats({1, experts}, logits);
@@ -35,6 +35,7 @@ class RouterTest : public BackendTest {
 
   TensorView bias;
   TensorView selection_bias;
+  TensorView expert_scale;
 
  private:
   std::vector<LayerRig> rigs_;
@@ -57,6 +58,15 @@ TEST_P(RouterTest, TopKThenSoftmax) {
 }
 
 TEST_P(RouterTest, TopOneSigmoid) { expect_routing({.scoring = Scoring::kSigmoid}, logs({1, 4, 2, 3}), {1}, {0.8}); }
+
+TEST_P(RouterTest, SqrtSoftplus) {
+  expect_routing({.scoring = Scoring::kSqrtSoftplus}, {-3, 100, 0, -1}, {1, 2}, {10, std::sqrt(std::log(2.0F))});
+}
+
+TEST_P(RouterTest, ExpertScalesComeAfterRenormalizingAndChooseNothing) {
+  expert_scale = vector({100, 2, 100, 0.5});
+  expect_routing({.renormalize = true}, logs({1, 4, 2, 3}), {1, 3}, {8. / 7, 1.5 / 7});
+}
 
 TEST_P(RouterTest, PlainTopK) { expect_routing({.scoring = Scoring::kPlain}, {-3, -1, 2, -2}, {2, 1}, {2, -1}); }
 

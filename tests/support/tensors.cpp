@@ -126,7 +126,7 @@ ExpertWeights Tensors::to(Device device, const ExpertWeights& weights) {
 LayerWeights Tensors::to(Device device, const LayerWeights& weights) {
   const RouterWeights& router = weights.router;
   return {{to(device, router.weight), to(device, router.bias), to(device, router.selection_bias),
-           to(device, router.shared_gate)},
+           to(device, router.shared_gate), to(device, router.expert_scale)},
           to(device, weights.routed),
           to(device, weights.shared),
           to(device, weights.latent_in),

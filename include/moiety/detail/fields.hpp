@@ -154,6 +154,7 @@ void for_each_field(LayerWeights& weights, auto visit) {
   visit("router.bias", weights.router.bias);
   visit("router.selection_bias", weights.router.selection_bias);
   visit("router.shared_gate", weights.router.shared_gate);
+  visit("router.expert_scale", weights.router.expert_scale);
   for_each_projection(weights, [&](const std::string& name, Projection& projection) {
     visit(name, projection.weight);
     visit(name + "_bias", projection.bias);

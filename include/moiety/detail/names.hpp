@@ -19,7 +19,9 @@ constexpr auto names_of(DeviceKind) { return names("cpu", "cuda"); }
 constexpr auto names_of(DType) { return names("f32", "f16", "bf16", "i32", "i64", "u8", "f8_e4m3", "f8_e8m0"); }
 constexpr auto names_of(WeightFormat) { return names("plain", "int4", "int8", "fp8", "fp4"); }
 constexpr auto names_of(ActivationKind) { return names("silu", "gelu", "gelu_tanh", "relu2"); }
-constexpr auto names_of(Scoring) { return names("softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer"); }
+constexpr auto names_of(Scoring) {
+  return names("softmax", "top_k_softmax", "sigmoid", "plain", "sparse_mixer", "sqrt_softplus");
+}
 constexpr auto names_of(GroupScore) { return names("max", "top_two_sum"); }
 constexpr auto names_of(Payload) { return names("plain", "fp8", "nvfp4"); }
 constexpr auto names_of(Reduction) { return names("all_reduce", "reduce_scatter", "none"); }

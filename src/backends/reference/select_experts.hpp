@@ -16,6 +16,12 @@ inline double sigmoid(double value) { return 1 / (1 + std::exp(-value)); }
 
 namespace selection {
 
+// Softmax needs all the logits, so this leaves its own as they are.
+inline double score_of(Scoring scoring, double logit) {
+  if (scoring == Scoring::kSqrtSoftplus) return std::sqrt(logit > 40 ? logit : std::log1p(std::exp(logit)));
+  return scoring == Scoring::kSigmoid ? sigmoid(logit) : logit;
+}
+
 using Removed = std::bitset<kMaxExperts>;
 using Values = std::array<double, kMaxExperts>;
 
@@ -86,6 +92,7 @@ void select_experts(const RouterProblem& problem, Product product, const Routing
   const int experts = static_cast<int>(problem.weights.weight.shape[0]);
   const Strided bias(problem.weights.bias);
   const Strided selection_bias(problem.weights.selection_bias);
+  const Strided expert_scale(problem.weights.expert_scale);
   std::array<selection::Values, 3> storage;
   const auto logits = std::span(storage[0]).first(experts);
   const auto scores = std::span(storage[1]).first(experts);
@@ -96,7 +103,7 @@ void select_experts(const RouterProblem& problem, Product product, const Routing
     if (config.soft_cap > 0) logit = config.soft_cap * std::tanh(logit / config.soft_cap);
     if (bias) logit += bias.value(expert);
     logits[expert] = logit;
-    scores[expert] = config.scoring == Scoring::kSigmoid ? sigmoid(logit) : logit;
+    scores[expert] = selection::score_of(config.scoring, logit);
   }
   if (config.scoring == Scoring::kSoftmax) selection::softmax(scores);
 
@@ -109,10 +116,11 @@ void select_experts(const RouterProblem& problem, Product product, const Routing
   }
 
   selection::Removed removed = selection::outside_best_groups(config, keys);
+  std::array<int, kMaxTopK> winners;
   std::array<double, kMaxTopK> weight_storage;
   const auto weights = std::span(weight_storage).first(problem.top_k);
   for (int choice = 0; choice < problem.top_k; ++choice) {
-    const int winner = selection::take_best(keys, removed);
+    const int winner = winners[choice] = selection::take_best(keys, removed);
     Strided(routing.ids).set_index(token, choice, winner);
     weights[choice] = config.scoring == Scoring::kSparseMixer
                           ? selection::sparse_mixer_weight(logits, removed, winner, config.jitter)
@@ -121,6 +129,7 @@ void select_experts(const RouterProblem& problem, Product product, const Routing
   if (config.scoring == Scoring::kTopKSoftmax) selection::softmax(weights);
   if (config.renormalize) selection::renormalize(weights);
   for (int choice = 0; choice < problem.top_k; ++choice) {
+    if (expert_scale) weights[choice] *= expert_scale.value(winners[choice]);
     Strided(routing.weights).set_value(token, choice, static_cast<float>(weights[choice]));
   }
 }

@@ -9,7 +9,8 @@ namespace moiety::formats {
 namespace {
 
 Json routing_report(const LayerConfig& config) {
-  constexpr std::string_view kScorings[] = {"softmax", "topk_softmax", "sigmoid", "plain", "sparse_mixer"};
+  constexpr std::string_view kScorings[] = {"softmax", "topk_softmax", "sigmoid",
+                                            "plain",   "sparse_mixer", "sqrt_softplus"};
   return {{"scoring", kScorings[static_cast<int>(config.router.scoring)]},
           {"renormalize", config.router.renormalize},
           {"groups", config.router.groups},

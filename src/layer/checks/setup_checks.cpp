@@ -64,6 +64,7 @@ void check_router(const LayerConfig& config, const LayerWeights& weights, std::i
   check_optional("router.bias", router.bias, Holds::kFloats, device, {experts});
   check_optional("router.selection_bias", router.selection_bias, Holds::kFloats, device, {experts});
   check_optional("router.shared_gate", router.shared_gate, Holds::kFloats, device, {1, hidden});
+  check_optional("router.expert_scale", router.expert_scale, Holds::kFloats, device, {experts});
   if (router.shared_gate.defined() && !weights.shared.defined()) {
     fail(ErrorCode::kInvalidArgument, "router.shared_gate: the layer has no shared expert");
   }

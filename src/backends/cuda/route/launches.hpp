@@ -39,6 +39,7 @@ struct SelectParams {
   const std::int32_t* adapted = nullptr;  // optional
   Strided bias;
   Strided selection_bias;
+  Strided expert_scale;
   RouterConfig config;
   int experts = 0;
   int top_k = 0;

@@ -70,6 +70,7 @@ class CudaRouter final : public Router {
             .adapted = scratch.adapted,
             .bias = Strided(problem_.weights.bias),
             .selection_bias = Strided(problem_.weights.selection_bias),
+            .expert_scale = Strided(problem_.weights.expert_scale),
             .config = problem_.config,
             .experts = experts_,
             .top_k = problem_.top_k,

@@ -13,7 +13,8 @@ constexpr unsigned kRemoved = 0;  // below the key of every float
 // Most models need none of the options, and at one token a kernel without them saves misses in the instruction cache.
 bool has_options(const SelectParams& params) {
   return params.logits.dtype != DType::kF32 || params.config.soft_cap > 0 || params.bias || params.selection_bias ||
-         params.config.top_groups < params.config.groups || params.config.scoring == Scoring::kSparseMixer;
+         params.config.top_groups < params.config.groups || params.config.scoring == Scoring::kSparseMixer ||
+         params.config.scoring == Scoring::kSqrtSoftplus || params.expert_scale;
 }
 
 // A lane holds the experts lane, lane + 32, and so on.
@@ -36,8 +37,9 @@ class Selection {
     make_keys();
     if (has_groups()) remove_groups();
     const int expert = choose();
-    const float weight = weight_of(expert);
+    float weight = weight_of(expert);
     if (!has_choice() || !stores) return;
+    if (kOptions && params_.expert_scale) weight = __fmul_rn(weight, params_.expert_scale.value(expert));
     params_.ids.set_index(token, lane_index(), expert);
     if (params_.weights) params_.weights.set_value(token, lane_index(), weight);
   }
@@ -107,6 +109,7 @@ class Selection {
 
   __device__ __forceinline__ float score_of(float logit) const {
     if (config_.scoring == Scoring::kSoftmax) return expf(logit - softmax_shift_) / softmax_sum_;
+    if (kOptions && config_.scoring == Scoring::kSqrtSoftplus) return sqrtf(logit > 20 ? logit : log1pf(expf(logit)));
     return config_.scoring == Scoring::kSigmoid ? sigmoid(logit) : logit;
   }
 
