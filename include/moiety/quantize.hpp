@@ -17,10 +17,12 @@ struct QuantizedProjection {
   Projection projection;  ///< views of the tensors below
   Tensor weight;
   Tensor scales;
+  Tensor zeros;  ///< of int4, unless all are 8
 };
 
-/// Rounds `weight`, [E, out, in] of any float type, to the nearest codes of a symmetric format. The result is on the
-/// same device, and its `dtype()` is the weight's. Throws if a value is not finite. Waits for `stream`.
+/// Rounds `weight`, [E, out, in] of any float type, to the nearest codes. For int4 it searches for each group's scale
+/// and zero point; the other formats are symmetric. The result is on the same device, and its `dtype()` is the
+/// weight's. Throws if a value is not finite. Waits for `stream`.
 QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& options = {}, Stream stream = {});
 
 }  // namespace moiety
