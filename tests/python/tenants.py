@@ -1,13 +1,15 @@
 """One model of either kind that serves several tenants, with adapters on attention and on the experts."""
 
+import contextlib
 import functools
 import tempfile
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 import peft
 import torch
+import transformers
 from helpers import CASES
 from models import BASE, plain, with_adapters
 
@@ -89,3 +91,50 @@ def start(function, *arguments, **keywords):
 
 def elsewhere(function, *arguments, **keywords):
     return start(function, *arguments, **keywords).result(PATIENCE)
+
+
+@contextlib.contextmanager
+def paused_halfway(model, call):
+    """Another thread makes the call, and stays between the model's two layers until the block ends."""
+    arrived, go_on = threading.Event(), threading.Event()
+
+    def pause(*_):
+        if not arrived.is_set():
+            arrived.set()
+            assert go_on.wait(PATIENCE)
+
+    hook = decoder_of(model).layers[1].register_forward_pre_hook(pause)
+    future = start(call)
+    assert arrived.wait(PATIENCE)
+    try:
+        yield future
+    finally:
+        go_on.set()
+        wait([future], PATIENCE)
+        hook.remove()
+
+
+def meanwhile(function, *arguments):
+    """Gives it the time to run, if nothing holds it up."""
+    future = start(function, *arguments)
+    wait([future], 0.05)
+    return future
+
+
+@torch.no_grad()
+def inner_answers(model):
+    x, decoder = torch.ones(1, 4, 64), decoder_of(model)
+    return decoder.layers[0].self_attn.q_proj(x), decoder.layers[0].mlp(x), decoder(prompts(model))[0]
+
+
+def disable_for_a_call(model):
+    with model.disable_adapter():
+        assert whose(answer(model)) == BASE
+
+
+def batching(**more):
+    return {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
+        **more,
+    }

@@ -45,6 +45,7 @@ def test_opcheck(scene):
         x.cpu(),
         [torch.rand(len(x), 8).topk(3).indices, x.cpu()[:, :3]],
         False,
+        None,
     )
     torch.library.opcheck(torch.ops.moiety.module_forward, arguments)
 

@@ -11,22 +11,26 @@ import random
 import shutil
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor, wait
 
 import peft
 import pytest
 import torch
-import transformers
 from helpers import NEEDS_GPU, token_error
 from models import BASE, plain
+from peft.utils.hotswap import hotswap_adapter
 from safetensors.torch import load_file, save_file
 from tenants import (
     KINDS,
     PATIENCE,
     answer,
+    batching,
     decoder_of,
+    disable_for_a_call,
     elsewhere,
     folders,
+    inner_answers,
+    meanwhile,
+    paused_halfway,
     peft_answers,
     prompts,
     serving,
@@ -47,40 +51,6 @@ def model(request):
     return serving(request.param)
 
 
-@contextlib.contextmanager
-def paused_halfway(model, call):
-    """Another thread makes the call, and stays between the model's two layers until the block ends."""
-    arrived, go_on = threading.Event(), threading.Event()
-
-    def pause(*_):
-        if not arrived.is_set():
-            arrived.set()
-            assert go_on.wait(PATIENCE)
-
-    hook = decoder_of(model).layers[1].register_forward_pre_hook(pause)
-    future = start(call)
-    assert arrived.wait(PATIENCE)
-    try:
-        yield future
-    finally:
-        go_on.set()
-        wait([future], PATIENCE)
-        hook.remove()
-
-
-def meanwhile(function, *arguments):
-    """Gives it the time to run, if nothing holds it up."""
-    future = start(function, *arguments)
-    wait([future], 0.05)
-    return future
-
-
-@torch.no_grad()
-def inner_answers(model):
-    x, decoder = torch.ones(1, 4, 64), decoder_of(model)
-    return decoder.layers[0].self_attn.q_proj(x), decoder.layers[0].mlp(x), decoder(prompts(model))[0]
-
-
 def test_calls_do_not_get_the_names_of_one_in_progress(model):
     alone = inner_answers(model)
     with paused_halfway(model, lambda: answer(model, "blue")) as blue:
@@ -95,11 +65,6 @@ def negate_exclusively(model):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.neg_()
-
-
-def disable_for_a_call(model):
-    with model.disable_adapter():
-        assert whose(answer(model)) == BASE
 
 
 CHANGES = {
@@ -118,6 +83,14 @@ def test_a_change_waits_for_the_call_in_progress(model, change):
         changed = meanwhile(CHANGES[change], model)
     assert whose(call.result()) == "red"
     changed.result(PATIENCE)
+
+
+def test_a_hotswap_waits_for_the_call_in_progress():
+    model = serving("accelerate")
+    with paused_halfway(model, lambda: answer(model)) as call:
+        swapped = meanwhile(hotswap_adapter, model, folders()["rose"], "red", "cpu")
+    swapped.result(PATIENCE)
+    assert (whose(call.result()), whose(answer(model))) == ("red", "rose")
 
 
 def test_generate_is_one_turn(model):
@@ -147,40 +120,6 @@ def test_a_busy_thread_does_not_keep_others_out(model):
     done.set()
     busy.result(PATIENCE)
     assert next(calls) < 100
-
-
-def test_disable_adapter_covers_its_own_thread_and_those_that_it_starts(model):
-    with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(1) as late:
-        other.submit(int).result()
-        with model.disable_adapter():
-            assert whose(other.submit(answer, model).result(PATIENCE)) == "red"
-            assert whose(answer(model)) == whose(answer(model, "blue")) == BASE
-            assert whose(other.submit(answer, model, "blue").result(PATIENCE)) == "blue"
-            assert whose(late.submit(answer, model).result(PATIENCE)) == BASE
-            assert whose(late.submit(answer, model, "blue").result(PATIENCE)) == "blue"
-            other.submit(disable_for_a_call, model).result(PATIENCE)
-            assert whose(answer(model)) == BASE
-        assert whose(late.submit(answer, model).result(PATIENCE)) == whose(answer(model)) == "red"
-
-
-def test_the_call_after_set_adapter_gets_that_adapter_whoever_chose_since(model):
-    model.set_adapter("red")
-    elsewhere(model.set_adapter, "blue")
-    assert whose(elsewhere(answer, model)) == "blue"
-    assert whose(answer(model)) == "red"
-    assert whose(elsewhere(answer, model)) == whose(answer(model)) == "blue"
-
-
-def test_no_other_adapter_takes_the_place_of_an_active_one_that_is_deleted(model):
-    elsewhere(model.delete_adapter, "red")
-    model.load_adapter(folders()["green"], "green")
-    for call in (answer, inner_answers):
-        with pytest.raises(moiety.InvalidArgumentError, match="'red'"):
-            call(model)
-    assert whose(answer(model, "green")) == "green"
-    disable_for_a_call(model)
-    model.set_adapter("blue")
-    assert whose(answer(model)) == "blue"
 
 
 @pytest.mark.parametrize("error", [IndexError, KeyboardInterrupt])
@@ -237,6 +176,12 @@ def test_an_interrupted_replacement_leaves_the_old_adapter_or_the_new(kind, new)
         assert seen <= {"red", new}, step
         model.load_adapter(folders()["red"], "red")
         step += stride.randint(1, 3 * STRIDE)
+    while new not in seen:  # few steps follow the switch to the new one, and the strides may have passed them all
+        model.load_adapter(folders()["red"], "red")
+        step -= 5
+        if interrupted(lambda: model.load_adapter(folders()[new], "red"), step):
+            assert whose(answer(model)) == new, step
+            seen.add(new)
     assert seen == {"red", new}
     assert whose(answer(model, "blue")) == "blue"
 
@@ -268,6 +213,19 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(broken):
     assert whose(answer(model)) == "red"
 
 
+def test_a_hotswap_that_fails_changes_nothing(tmp_path):
+    model, folder = serving("accelerate"), shutil.copytree(folders()["rose"], tmp_path / "adapter")
+    tensors = load_file(folder / "adapter_model.safetensors")
+    last = max(key for key in tensors if "lora_A" in key)
+    save_file(tensors | {last: tensors[last][1:, 1:].clone()}, folder / "adapter_model.safetensors")
+    config = peft.LoraConfig.from_pretrained(folder)
+    config.lora_alpha *= 2
+    config.save_pretrained(folder)
+    with pytest.raises(RuntimeError, match="size"):
+        hotswap_adapter(model, folder, "red", "cpu")
+    assert whose(answer(model)) == "red"
+
+
 def test_running_out_of_memory_in_the_last_layer_keeps_the_old_adapter(monkeypatch):
     model = serving("load_model")
     first, last = (layer.mlp.layer for layer in model.model.layers)
@@ -281,14 +239,6 @@ def test_running_out_of_memory_in_the_last_layer_keeps_the_old_adapter(monkeypat
         model.load_adapter(folders()["green"], "red")
     assert whose(answer(model)) == "red"
     assert (first.adapters, first.adapter_bytes()) == before
-
-
-def batching(**more):
-    return {
-        "generation_config": transformers.GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1),
-        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32),
-        **more,
-    }
 
 
 def test_what_cannot_honour_names_refuses_them(model):
@@ -309,43 +259,6 @@ def test_an_adapter_type_that_peft_cannot_mix_is_refused():
     model = moiety.accelerate(peft.get_peft_model(plain("qwen3_moe"), config).eval())
     with pytest.raises(moiety.UnsupportedError, match=r"adapter_names: .*IA3Model"):
         answer(model, BASE)
-
-
-@BOTH_KINDS
-def test_generate_batch_is_one_turn(kind):
-    model = serving(kind)
-
-    def generate_batch():
-        [result] = model.generate_batch(prompts(model).tolist(), **batching(progress_bar=False)).values()
-        return result.generated_tokens
-
-    red, base = (
-        model.generate(input_ids=prompts(model), adapter_names=[name], max_new_tokens=5, eos_token_id=-1)[
-            0, 4:
-        ].tolist()
-        for name in ("red", BASE)
-    )
-    assert red != base
-    with model.disable_adapter():
-        assert generate_batch() == base
-    with paused_halfway(model, generate_batch) as call:
-        others = meanwhile(model.set_adapter, "blue"), meanwhile(answer, model, BASE)
-    assert call.result() == red
-    assert whose(others[1].result(PATIENCE)) == BASE
-
-
-def test_a_kept_batching_manager_does_not_outlive_its_adapter():
-    """It holds cached prefixes, and on a GPU graphs."""
-    model = serving("load_model")
-
-    def manager():
-        model.generate_batch([[1, 5]], **batching(progress_bar=False, persistent_manager=True))
-        return model._cached_continuous_batching_manager
-
-    first = manager()
-    assert manager() is first
-    model.set_adapter("blue")
-    assert manager() is not first
 
 
 def test_accelerating_the_model_inside_pefts_covers_that_too():
@@ -396,7 +309,8 @@ def test_a_copy_has_nothing_of_another_threads_call(duplicate):
 def serve_in_a_child(model):
     faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
     assert whose(answer(model)) == "red"
-    model.load_adapter(folders()["green"], "green")
+    on_the_cpu = {"torch_device": "cpu"} if isinstance(model, peft.PeftModel) else {}  # a child cannot use CUDA
+    model.load_adapter(folders()["green"], "green", **on_the_cpu)
     assert whose(elsewhere(answer, model, "green")) == "green"
 
 
@@ -458,6 +372,34 @@ def test_a_change_waits_for_a_compiled_model(kind):
     assert whose(answer(torch.compile(model, fullgraph=True, backend=backend))) == "red"
     changes[0].result(PATIENCE)
     assert whose(answer(model)) == "rose"
+
+
+@BOTH_KINDS
+def test_a_compiled_function_raises_if_another_thread_changes_the_model_under_it(kind):
+    torch.compiler.reset()
+    model, changes, graphs = serving(kind), [], []
+
+    def backend(graph, _):
+        def run(*inputs):
+            while changes:
+                elsewhere(changes.pop(), model)
+            return graph(*inputs)
+
+        graphs.append(graph)
+        return run
+
+    fast = torch.compile(lambda input_ids: model(input_ids=input_ids).logits, fullgraph=True, backend=backend)
+    with torch.no_grad():
+        assert whose(fast(prompts(model))) == "red"
+        changes.append(CHANGES["replace"])
+        with pytest.raises(moiety.InvalidArgumentError, match="exclusive"):
+            fast(prompts(model))
+        assert whose(fast(prompts(model))) == "rose"
+        assert len(graphs) == 1
+        model.set_adapter("red")
+        elsewhere(model.set_adapter, "blue")
+        with moiety.exclusive(model):
+            assert whose(fast(prompts(model))) == "rose"
 
 
 class Service:

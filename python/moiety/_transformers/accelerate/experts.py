@@ -127,7 +127,7 @@ class ModuleExperts:
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool = True) -> Any:
         if torch.compiler.is_compiling():
-            return module_forward(self._handle, x, [expert_ids, expert_weights], adapted)
+            return module_forward(self.turn, self._handle, x, [expert_ids, expert_weights], adapted)
         return self.run_untraced(x, expert_ids, expert_weights, adapted=adapted)
 
     @torch.compiler.disable

@@ -46,7 +46,7 @@ class LoadedBlock(torch.nn.Module):
                 "a model from moiety.load_model has no backward pass; to train, use transformers and moiety.accelerate"
             )
         if torch.compiler.is_compiling():
-            output = module_forward(self._handle, hidden_states, [], True)
+            output = module_forward(self.turn, self._handle, hidden_states, [], True)
         else:
             output = self.run_untraced(hidden_states)
         return (output, None) if self._returns_pair else output
@@ -212,8 +212,8 @@ class LoadedModel(torch.nn.Module):
     def _delete(self, name: str) -> None:
         selection = self._selection
         selection.find(name, "adapter_name")
+        selection.turn.choices.lose(name)
         if selection.active == name:
-            selection.turn.choices.lose_active(name)
             selection.active = BASE
         del selection.adapters[name]
 

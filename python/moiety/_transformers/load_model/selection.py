@@ -32,6 +32,18 @@ class Selection:
     active: str = BASE
     enabled: bool = True
 
+    def __post_init__(self) -> None:
+        self.turn.choices.switches = self
+
+    def names(self) -> tuple[str, ...]:
+        return () if self.active == BASE else (self.active,)
+
+    def activate(self, names: tuple[str, ...]) -> None:
+        self.active = names[0] if names else BASE
+
+    def enable(self, enabled: bool) -> None:
+        self.enabled = enabled
+
     def find(self, name: object, argument: str = "adapter_names") -> LoadedAdapter:
         if not isinstance(name, str) or name not in self.adapters:
             known = [name for name in self.adapters if name != BASE]

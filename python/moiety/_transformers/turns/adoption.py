@@ -11,7 +11,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ from ..._errors import InvalidArgumentError, UnsupportedError
 from ..common.interface import has_interface
 from ..common.names import BASE, check_list
 from ..common.peft_layers import children_of, is_peft, is_peft_layer, modules_under
+from .batching import generate_batch, init_continuous_batching
 from .entries import Entry
-from .generating import generate, generate_batch, init_continuous_batching
+from .generating import generate
 from .rollback import undone_on_failure
-from .switching import active_adapters, disable_adapter, follow_active, set_adapter, within
+from .switching import disable_adapter, following_adapters, set_adapter, set_enabled, within
 from .turn import Turn, Use
 
 _Handlers = dict[str, Callable[..., Any]]
@@ -39,13 +40,12 @@ def _change(name: str, entry: Entry, method: Any, /, *arguments: Any, **keywords
         return method(*arguments, **keywords)
 
     def change() -> Any:
-        before = active_adapters(model) or set()
-        try:
-            with undone_on_failure(model, name, arguments, keywords):
-                return method(*arguments, **keywords)
-        finally:
-            adopt(model, turn)
-            follow_active(model, turn, before, deleting=name == "delete_adapter")
+        with following_adapters(model, turn):
+            try:
+                with undone_on_failure(model, name, arguments, keywords):
+                    return method(*arguments, **keywords)
+            finally:
+                adopt(model, turn)
 
     return turn.run(Use.CHANGE, change)
 
@@ -93,7 +93,23 @@ def _peft_hooks(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) 
     return _with_names(entry, method, arguments, keywords)
 
 
-_SWITCHES = ("disable_adapters", "enable_adapters", "disable_adapter_layers", "enable_adapter_layers")
+@cache
+def _adopt_hotswap() -> None:
+    """PEFT's `hotswap_adapter` is a function, so it is replaced in its module. It hands its writes to this one."""
+    from peft.utils import hotswap
+
+    write = hotswap.hotswap_adapter_from_state_dict
+
+    @wraps(write)
+    def write_within_turn(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        entry = _outermost_entry(model)
+        if entry is None:
+            return write(model, *arguments, **keywords)
+        return _change("hotswap", entry, partial(write, model), *arguments, **keywords)
+
+    hotswap.hotswap_adapter_from_state_dict = write_within_turn
+
+
 _CHANGES = (
     *("add_adapter", "add_weighted_adapter", "delete_adapter", "inject_adapter", "load_adapter", "load_state_dict"),
     *("merge_adapter", "merge_and_unload", "unload", "unmerge_adapter", "resize_token_embeddings", "_apply"),
@@ -104,8 +120,9 @@ _COMMON: _Handlers = {
     "init_continuous_batching": init_continuous_batching,
     "set_adapter": set_adapter,
     "disable_adapter": disable_adapter,
-    **dict.fromkeys(_SWITCHES, partial(within, Use.SWITCH)),
-    **dict.fromkeys(("state_dict", "save_pretrained"), partial(within, Use.HOLD)),
+    **dict.fromkeys(("disable_adapters", "disable_adapter_layers"), partial(set_enabled, False)),
+    **dict.fromkeys(("enable_adapters", "enable_adapter_layers"), partial(set_enabled, True)),
+    **dict.fromkeys(("active_adapters", "state_dict", "save_pretrained"), partial(within, Use.HOLD)),
 }
 # A model from `load_model` takes the turn for its adapters' changes by itself, once it has read their files.
 _LOADED: _Handlers = {**_COMMON, "load_state_dict": partial(within, Use.CHANGE)}
@@ -114,7 +131,7 @@ _HANDLERS: _Handlers = {**_COMMON, _PEFT_HOOKS: _peft_hooks, **{name: partial(_c
 
 def _replace_methods(entry: Entry, handlers: _Handlers) -> None:
     for name, handler in handlers.items():
-        if hasattr(type(entry.module), name):
+        if callable(getattr(type(entry.module), name, None)):
             entry.replace(name, handler)
 
 
@@ -122,6 +139,8 @@ def _adopt(module: Any, turn: Turn, handlers: _Handlers) -> bool:
     """Returns whether the module is or holds a model of PEFT, to which it may pass `adapter_names`."""
     takes_names = is_peft(module, *_PEFT_MODELS)
     is_model = takes_names or hasattr(type(module), "load_adapter")
+    if is_peft_layer(module) and not turn.is_loaded:
+        _adopt_hotswap()
     for child in children_of(module):
         takes_names |= _adopt(child, turn, handlers)
     is_container = type(module).forward is torch.nn.Module.forward
@@ -139,8 +158,13 @@ def adopt(model: Any, turn: Turn) -> None:
         turn.uses_device(parameter.device)
 
 
+def _outermost_entry(model: Any) -> Entry | None:
+    return next(filter(None, map(Entry.find, modules_under(model))), None)
+
+
 def turn_of(model: Any) -> Turn | None:
-    return next((entry.turn for entry in map(Entry.find, modules_under(model)) if entry is not None), None)
+    entry = _outermost_entry(model)
+    return entry.turn if entry else None
 
 
 def peft_models_around(model: Any) -> list[Any]:

@@ -8,30 +8,37 @@ would skip that Python.
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from ... import _handles
 from ..._graphs import is_capturing
 from .entries import guard_compiled_layers
+from .turn import Turn
 
 
-def _run(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:
+def _run(handle: int, x: Tensor, routing: list[Tensor], adapted: bool, stamp: Tensor | None) -> Tensor:
     layer = _handles.find(handle)
     if is_capturing():
         guard_compiled_layers(layer.turn)
     with torch.no_grad():
-        return layer.run_untraced(x.contiguous(), *routing, adapted=adapted)
+        return layer.turn.run_layer(partial(layer.run_untraced, x.contiguous(), *routing, adapted=adapted), stamp)
 
 
-def _run_fake(handle: int, x: torch.Tensor, routing: list[torch.Tensor], adapted: bool) -> torch.Tensor:
+def _run_fake(handle: int, x: Tensor, routing: list[Tensor], adapted: bool, stamp: Tensor | None) -> Tensor:
     return x.new_empty(x.shape)
 
 
 torch.library.define(
     "moiety::module_forward",
-    "(SymInt handle, Tensor x, Tensor[] routing, bool adapted) -> Tensor",
+    "(SymInt handle, Tensor x, Tensor[] routing, bool adapted, Tensor? stamp) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 torch.library.impl("moiety::module_forward", "CompositeExplicitAutograd", _run)
 torch.library.register_fake("moiety::module_forward", _run_fake)
-module_forward = torch.ops.moiety.module_forward
+
+
+def module_forward(turn: Turn, handle: int, x: Tensor, routing: list[Tensor], adapted: bool) -> Tensor:
+    return torch.ops.moiety.module_forward(handle, x, routing, adapted, None if turn.local.calling else turn.stamp)

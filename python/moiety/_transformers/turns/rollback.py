@@ -1,4 +1,4 @@
-"""Undoes a `load_adapter` or `load_state_dict` that fails halfway.
+"""Undoes a `load_adapter`, `hotswap_adapter` or `load_state_dict` that fails halfway.
 
 PEFT and torch both write the tensors that fit, and only then raise for the others. That would leave an adapter that is
 part old and part new. So the adapter's parameters are cloned before the load, and put back if it raises.
@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from ..common.peft_layers import modules_under
+
 
 def _argument(arguments: tuple[Any, ...], keywords: dict[str, Any], position: int, name: str) -> Any:
     return arguments[position] if len(arguments) > position else keywords.get(name)
@@ -19,7 +21,7 @@ def _argument(arguments: tuple[Any, ...], keywords: dict[str, Any], position: in
 
 def _written(model: Any, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[str]:
     """The adapters' parameters that this call may write. The base weights are too large to keep a copy of."""
-    if method == "load_adapter":
+    if method in ("load_adapter", "hotswap"):
         adapter = _argument(arguments, keywords, 1, "adapter_name") or "default"
         keys = [key for key, _ in model.named_parameters() if adapter in key.split(".")]
     elif method == "load_state_dict":
@@ -38,13 +40,20 @@ def undone_on_failure(model: Any, method: str, arguments: tuple[Any, ...], keywo
         path, _, name = key.rpartition(".")
         table = model.get_submodule(path)._parameters
         saved.append((table, name, table[name], table[name].detach().clone()))
+    tables = [vars(layer)["scaling"] for layer in modules_under(model) if saved and "lora_A" in layer._modules]
+    scales = [(table, name, scale, float(scale)) for table in tables for name, scale in table.items()]
     try:
         yield
     except BaseException:
         with torch.inference_mode():  # in which any tensor can be written
             for table, name, parameter, values in saved:
                 table[name] = parameter
-                parameter.copy_(values)
+                if parameter.shape == values.shape:  # in place, for the CUDA graphs that read it
+                    parameter.copy_(values)
+                else:
+                    parameter.data = values
+            for table, name, scale, value in scales:
+                table[name] = scale.fill_(value) if torch.is_tensor(scale) else scale
         if method == "load_adapter":  # a new name would stay, for an adapter that does nothing
             for adapter in set(getattr(model, "peft_config", ())) - adapters:
                 model.delete_adapter(adapter)

@@ -6,14 +6,15 @@ asked for what, so that each thread's later calls get their own choice.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..common.peft_layers import is_peft, modules_under
+from ..common.peft_layers import is_peft, is_peft_layer, modules_under
 from .choices import Disabling
 from .entries import Entry
 from .scopes import scope_of
@@ -25,50 +26,60 @@ def within(use: Use, entry: Entry, method: Any, /, *arguments: Any, **keywords: 
     return entry.turn.run(use, partial(method, *arguments, **keywords))
 
 
+def _switch(turn: Turn, record: Callable[[Callable[[], object]], None], switch: Callable[[], object]) -> None:
+    if turn.local.changing:  # the model's own methods call each other
+        switch()
+    else:
+        turn.run(Use.SWITCH, partial(record, switch))
+
+
 @torch.compiler.disable
-def set_adapter(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    turn, choose = entry.turn, partial(method, *arguments, **keywords)
-    if turn.local.changing:
-        return choose()
+def set_adapter(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> None:
+    _switch(entry.turn, entry.turn.choices.set_adapter, partial(method, *arguments, **keywords))
 
-    def switch() -> None:
-        choose()
-        turn.choices.chosen(choose)
 
-    return turn.run(Use.SWITCH, switch)
+@torch.compiler.disable
+def set_enabled(enabled: bool, entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> None:
+    _switch(entry.turn, partial(entry.turn.choices.set_enabled, enabled), partial(method, *arguments, **keywords))
+
+
+@torch.compiler.disable
+def _disabling(entry: Entry, method: Any) -> Disabling:
+    return Disabling(entry.turn.choices, method, threading.get_ident())
 
 
 @contextmanager
 def disable_adapter(entry: Entry, method: Any) -> Iterator[None]:
     """Only marks this thread's block. `Choices` enters PEFT's context whenever such a thread has the turn."""
-    apply = partial(within, Use.SWITCH, entry, entry.turn.choices.enable_or_disable, named=False)
+    apply = partial(within, Use.SWITCH, entry, entry.turn.choices.apply)
     try:
-        with scope_of(Disabling(entry.turn.choices, method)):
+        with scope_of(_disabling(entry, method)):
             apply()
             yield
     finally:
         apply()
 
 
-def active_adapters(model: Any) -> set[str] | None:
-    """The adapters that are active in any of PEFT's layers, or None if the model has no such layers."""
-    layers = [module for module in modules_under(model) if is_peft(module, "BaseTunerLayer")]
-    return {name for layer in layers for name in layer.active_adapters} if layers else None
-
-
-def follow_active(model: Any, turn: Turn, before: set[str], deleting: bool) -> None:
-    """Tells `Choices` what a change has done to the active adapters, which were `before`.
-
-    When the active adapter is deleted, PEFT activates some other, which may be another tenant's. Calls without
-    `adapter_names` must then raise until one is chosen.
-    """
-    after, known = active_adapters(model), getattr(model, "peft_config", ())
-    is_peft_model = is_peft(model, "PeftModel")
-    if after is None:
-        turn.choices.chosen(None)
-    elif deleting and before and not before & after and (known or is_peft_model):
-        turn.choices.lose_active(turn.choices.deleted or min(before))
-    elif after - before or (deleting and before - after):
-        turn.choices.chosen(None)
-    if is_peft_model and known and str(model.active_adapter) not in known:
-        model.active_adapter = next(iter(known))  # PEFT looks up its config even in a call with names
+@contextmanager
+def following_adapters(model: Any, turn: Turn) -> Iterator[None]:
+    """Goes around a change, and tells `Choices` which adapters it has deleted or activated."""
+    choices = turn.choices
+    choices.catch_up()
+    known, active = set(getattr(model, "peft_config", ())), set(choices.switches.names())
+    layers = set(filter(is_peft_layer, modules_under(model)))
+    try:
+        yield
+    finally:
+        remaining, is_peft_model = getattr(model, "peft_config", ()), is_peft(model, "PeftModel")
+        deleted, remaining_layers = known - set(remaining), set(filter(is_peft_layer, modules_under(model)))
+        turn.modules -= layers - remaining_layers
+        for name in deleted:
+            choices.lose(name)
+        # Deleting the last adapter from transformers' own `load_adapter` gives the caller a plain model again.
+        activates = not (remaining or is_peft_model) if deleted else bool(set(choices.switches.names()) - active)
+        if layers and not remaining_layers:
+            choices.lose_all()
+        elif activates:
+            choices.activated()
+        if is_peft_model and remaining and str(model.active_adapter) not in remaining:
+            model.active_adapter = next(iter(remaining))  # PEFT looks up its config even in a call with names

@@ -33,7 +33,8 @@ from torch._dynamo.eval_frame import skip_code
 from ..._errors import InvalidArgumentError
 from ..._graphs import guard_replays, is_capturing, wait_for_gpu
 from .choices import Choices
-from .scopes import inherited_settings, scope_of
+from .scopes import scope_of, settings
+from .switches import PeftSwitches
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
@@ -54,7 +55,6 @@ class Use(enum.Enum):
     HOLD = enum.auto()  # only keeps other threads out, as `exclusive` and `state_dict` do
     REPLAY = enum.auto()  # of a CUDA graph, whose adapters were chosen at its capture
     CALL = enum.auto()  # of the model or of one of its modules
-    LAYER = enum.auto()  # one layer of a call that could not take the turn, as within a compiled function
     SWITCH = enum.auto()  # alters which adapters apply
     CHANGE = enum.auto()  # writes or frees what calls read
 
@@ -99,26 +99,26 @@ def _checked(check: Callable[[], None]) -> AbstractContextManager[None]:
 class Turn:
     def __init__(self) -> None:
         self.local = Local()
-        self.choices = Choices()
         self.modules: weakref.WeakSet[Any] = weakref.WeakSet()  # the modules that take this turn
+        self.choices = Choices(PeftSwitches(self.modules))
         self.is_loaded = False  # whether the model is from `load_model`
         self.unfinished = threading.RLock()  # held while the model is half changed; a fork waits for it
         self._lock = threading.RLock()
         self._queue = threading.Lock()
         self._last_work: dict[int, Any] = {}  # for each GPU, an event at the end of the last turn's work
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those GPUs
-        self._changes = 0
+        self.changes = 0  # how many changes have begun or ended
+        self._version = 0  # it differs after any change or switch
+        self._count_switch()
         _turns.add(weakref.ref(self, _turns.discard))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model gets a turn of its own, with new locks."""
-        return {"deleted": self.choices.deleted, "disabled": self.choices.disabled_by_another_thread}
+        return self.choices.for_a_copy()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Turn.__init__(self)
-        self.choices.deleted = state["deleted"]
-        if state["disabled"]:
-            self.choices.mark_disabled(self._enable_copy)
+        self.choices.begin_as_copy(**state, end_block=self._enable_copy)
 
     def _enable_copy(self) -> None:
         """Enables the adapters of a copy that was made while another thread was in `disable_adapter`.
@@ -163,9 +163,22 @@ class Turn:
             finally:
                 steps.close()
 
-    def run_layer(self, function: Callable[[], Any]) -> Any:
-        """Runs one MoE layer within the turn, which it takes if the call around it has not."""
-        return function() if self.local.calling else self.run(Use.LAYER, function)
+    def run_layer(self, function: Callable[[], Any], stamp: Any = None) -> Any:
+        """Runs one MoE layer within the turn, which it takes if the call around it has not.
+
+        Such a call is compiled code, which runs the rest of the model without the lock. It passes the `stamp` that it
+        read as it began, so a change or switch that it may have half seen is an error.
+        """
+
+        def run_unless_changed() -> Any:
+            if stamp is not None and int(stamp) != self._version:
+                raise InvalidArgumentError(
+                    "another thread has switched or changed the adapters under a compiled function, which cannot take "
+                    "turns; call it within moiety.exclusive(model), or compile the model itself"
+                )
+            return function()
+
+        return function() if self.local.calling else self.run(Use.CALL, run_unless_changed)
 
     @contextmanager
     def taken(self, use: Use, named: bool = False) -> Iterator[None]:
@@ -191,7 +204,7 @@ class Turn:
         """Takes the turn, yields once while the caller works, and then restores `Local` and releases the turn."""
         state = vars(self.local)
         outer, lock = dict(state), self._lock
-        locks = outer["held"] is None and self not in inherited_settings()
+        locks = outer["held"] is None and self not in settings()
         held = outer["held"] or object()
         try:
             if locks:
@@ -238,49 +251,47 @@ class Turn:
         # checkpointing, autograd's own thread repeats layers, and must find the adapters that the forward pass had.
         fresh = not (local.calling or local.changing or use is Use.REPLAY or torch._C._current_graph_task_id() >= 0)
         if fresh:
-            self._switch(partial(self.choices.enable_or_disable, named))
-        if use in (Use.CALL, Use.LAYER):
-            yield from self._call(fresh, named, whole=use is Use.CALL)
+            self._apply_choice(named)
+        if use is Use.CALL:
+            local.calling = True
+            if fresh:
+                self.choices.begin_call(named)
+            yield
         elif use in (Use.SWITCH, Use.CHANGE) and not local.changing:
-            yield from self._change(waits=use is Use.CHANGE)
+            yield from self._change(writes=use is Use.CHANGE)
         else:
             yield
 
-    def _call(self, fresh: bool, named: bool, whole: bool) -> Iterator[None]:
-        self.local.calling, give_back = True, None
-        try:
-            if fresh:
-                give_back = self._switch(partial(self.choices.begin_call, named, whole))
-            yield
-        finally:
-            if give_back is not None:
-                self._switch(give_back)
-
-    def _switch(self, switch: Callable[[], Any]) -> Any:
-        """Runs a switch of `Choices`. With `changing` set, the methods of the model that it calls are not recorded."""
+    def _apply_choice(self, named: bool) -> None:
+        """With `changing` set, the methods of the model that this calls are not recorded as choices."""
         with self.unfinished:
             self.local.changing = True
             try:
-                return switch()
+                if self.choices.apply(named):
+                    self._count_switch()
             finally:
                 self.local.changing = False
 
-    def _change(self, waits: bool) -> Iterator[None]:
+    def _change(self, writes: bool) -> Iterator[None]:
         with self.unfinished:
             self.local.changing = True
-            self._changes += 1
-            if waits:
-                self._wait_for_gpus()
+            self._mark_change(writes)
             try:
                 yield
             finally:
-                if waits:
-                    self._wait_for_gpus()
+                self._mark_change(writes)
 
-    @property
-    def version(self) -> tuple[int, int]:
-        """A value that differs after any change or switch."""
-        return self._changes, self.choices.switches
+    def _mark_change(self, writes: bool) -> None:
+        self._count_switch()
+        if writes:
+            self.changes += 1
+            self._wait_for_gpus()
+
+    def _count_switch(self) -> None:
+        self._version += 1
+        # Compiled code takes a tensor as an input, whereas a new number or a new kind of tensor compiles it again.
+        with torch.inference_mode(False):
+            self.stamp = torch.tensor(self._version, device="cpu")
 
     def period(self) -> object:
         """A token that stays equal while no adapter can have been written, so that earlier copies are still right.
@@ -289,7 +300,7 @@ class Turn:
         So does a call that a CUDA graph captures, since its replays must repeat the copy.
         """
         generation = self.local.generation
-        return None if generation is None or is_capturing() else (generation, self.version)
+        return None if generation is None or is_capturing() else (generation, self._version)
 
     def guard(self, key: Hashable, check: Callable[[], None]) -> None:
         """Makes each replay of the graph that is being captured take the turn, and then call `check`."""
