@@ -22,13 +22,12 @@ def scheduler_process():
 @pytest.fixture(autouse=True)
 def log(caplog):
     """The plug-in's messages in this test."""
-    from moiety._sglang import log
+    from moiety._sglang import LOG
 
     torch.manual_seed(0)
-    log.log_fallback.cache_clear()
-    log.log_takeover.cache_clear()
-    caplog.set_level(logging.INFO, log.LOGGER.name)
-    return lambda: [record.getMessage() for record in caplog.records if record.name == log.LOGGER.name]
+    LOG.said.clear()
+    caplog.set_level(logging.INFO, LOG.logger.name)
+    return lambda: [record.getMessage() for record in caplog.records if record.name == LOG.logger.name]
 
 
 if DEVICE == "cpu":

@@ -1,17 +1,10 @@
 """The SGLang plug-in. Every SGLang process calls `register`, which imports nothing more unless it is switched on."""
 
-import os
-
-from .._errors import InvalidArgumentError
+from .._serving import switched_on
+from .._serving.log import Log
 
 TESTED_VERSIONS = ("1.0.1",)
-
-
-def switched_on(variable: str) -> bool:
-    value = os.environ.get(variable, "")
-    if value.lower() not in ("", "0", "false", "1", "true"):
-        raise InvalidArgumentError(f"{variable}: expected 1 or 0, got {value!r}")
-    return value.lower() in ("1", "true")
+LOG = Log("SGLang", "moiety.sglang")
 
 
 def register() -> None:

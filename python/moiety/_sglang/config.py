@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Set
 from typing import Any
 
 from .._config import Activation, ActivationKind, ExpertsConfig
 from .._errors import UnsupportedError
+from .._serving.refusals import refuse_other_fields
 
 # The fields that are followed, or that cannot change the result.
 _COMMON_FIELDS = {
@@ -22,16 +21,6 @@ _FIELDS_BY_RUNNER = {
     | {"apply_router_weight_on_input", "no_combine_keep_router_weight", "gemm1_alpha", "gemm1_clamp_limit"},
 }
 _KINDS: dict[str, ActivationKind] = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2"}
-
-
-def refuse_other_fields(record: Any, known: Set[str]) -> None:
-    """So that a field which a later SGLang adds is never ignored."""
-    for field in dataclasses.fields(record):
-        value = getattr(record, field.name)
-        if field.name in known or value is field.default:
-            continue
-        if not isinstance(value, int | float | str) or value != field.default:
-            raise UnsupportedError(f"{type(record).__name__}.{field.name} is set, and moiety does not follow it")
 
 
 def check_runner(name: str, config: Any) -> None:

@@ -14,7 +14,8 @@ from sglang.srt.runtime_context import get_parallel
 from .._config import Requests, Routing
 from .._errors import UnsupportedError
 from .._experts import Experts
-from .config import check_runner, drops_routing_weights, refuse_other_fields
+from .._serving.refusals import refuse_other_fields
+from .config import check_runner, drops_routing_weights
 
 _LORA_FIELDS = {
     *("gate_up_lora_a_weights", "gate_up_lora_b_weights", "down_lora_a_weights", "down_lora_b_weights"),

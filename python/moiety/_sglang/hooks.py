@@ -12,11 +12,11 @@ from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._errors import InvalidArgumentError, UnsupportedError
-from . import TESTED_VERSIONS, dispatch
+from .._serving.refusals import REFUSALS
+from . import LOG, TESTED_VERSIONS, dispatch
 from .load import prepare_model
-from .log import LOGGER, log_fallback, log_takeover
-from .takeover import FREE_WEIGHTS, REFUSALS, Takeover
-from .weights import Pool
+from .takeover import FREE_WEIGHTS, Takeover
+from .weights import PoolTensors
 
 Original = Callable[..., Any]
 
@@ -26,15 +26,15 @@ def _run(original: Original, runner: Any, dispatch_output: Any, quant_info: Any,
     lora = lora_info if runner.lora_enabled else None
     try:
         dispatch.check_call(runner, dispatch_output, lora)
-        pool = None if lora is None else Pool.of(lora)
+        pool = None if lora is None else PoolTensors.of(lora)
         experts = takeover.experts(runner.config, quant_info, pool, dispatch.is_all_to_all(dispatch_output))
         result = dispatch.run(experts, runner, dispatch_output, lora)
     except REFUSALS as error:
         if takeover.freed:
             raise UnsupportedError(f"{error}; SGLang cannot run it, since {FREE_WEIGHTS} freed its weights") from error
-        log_fallback(str(error))
+        LOG.fallback(str(error))
     else:
-        log_takeover(takeover.description, type(dispatch_output).__name__, lora is not None)
+        LOG.takeover(takeover.description, type(dispatch_output).__name__, lora is not None)
         return result
     return original(runner, dispatch_output, quant_info, lora_info)
 
@@ -96,4 +96,4 @@ def register_hooks() -> None:
     for target, (hook, kind) in _HOOKS.items():
         HookRegistry.register(target, hook, kind)
     if sglang.__version__ not in TESTED_VERSIONS:
-        LOGGER.warning(f"moiety's plug-in is on; {versions}")
+        LOG.logger.warning(f"moiety's plug-in is on; {versions}")

@@ -12,11 +12,12 @@ from sglang.srt.runtime_context import get_exec
 
 from .._errors import OutOfMemoryError, UnsupportedError
 from .._experts import Experts
-from . import switched_on
+from .._serving import switched_on
+from .._serving.refusals import REFUSALS
+from . import LOG
 from .config import check_runner
-from .log import LOGGER, log_fallback
-from .takeover import FREE_WEIGHTS, REFUSALS, Takeover
-from .weights import Pool
+from .takeover import FREE_WEIGHTS, Takeover
+from .weights import PoolTensors
 
 _ALL_TO_ALLS = ("deepep", "mooncake", "nixl", "pplx")
 
@@ -41,7 +42,7 @@ def _prepare(layer: Any, wrapper: Any, device: str) -> Experts | None:
     info = _quant_info(layer, runner.value)
     if info is None or info.w13_weight.device.type != device:
         return None
-    pool = Pool.of(wrapper) if wrapper is not None and wrapper.set_lora else None
+    pool = PoolTensors.of(wrapper) if wrapper is not None and wrapper.set_lora else None
     return Takeover.of(config).experts(config, info, pool, all_to_all)
 
 
@@ -63,7 +64,7 @@ def prepare_model(model_runner: Any) -> None:
         try:
             experts = _prepare(layer, wrappers.get(layer), model_runner.device)
         except REFUSALS as error:
-            log_fallback(str(error))
+            LOG.fallback(str(error))
             refused += 1
             continue
         except OutOfMemoryError as error:
@@ -74,7 +75,7 @@ def prepare_model(model_runner: Any) -> None:
                 takeover.free_originals(layer)
             ready += 1
             copied_bytes += 0 if takeover.freed else experts.copied_bytes
-    LOGGER.info(
+    LOG.logger.info(
         f"moiety: of {len(layers)} MoE layers, {ready} are set up, {refused} stay with SGLang, and "
         f"{len(layers) - ready - refused} wait for their first call. Second copies take {copied_bytes / 2**30:.2f} GiB"
     )

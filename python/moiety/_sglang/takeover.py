@@ -13,11 +13,11 @@ from .._block import Options
 from .._config import ExpertsConfig
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._experts import Experts
+from .._serving.pool import Pool
+from .._serving.refusals import REFUSALS, refuse_during_capture
 from .config import experts_config
-from .weights import Pool, Weights, addresses_of, check_quant_info
+from .weights import PoolTensors, Weights, addresses_of, check_quant_info
 
-# What moiety raises before it has written anything, so that SGLang can still run the call.
-REFUSALS = (UnsupportedError, InvalidArgumentError)
 FREE_WEIGHTS = "MOIETY_SGLANG_FREE_WEIGHTS"
 
 
@@ -28,15 +28,10 @@ def _check_layer(layer: Any) -> None:
         raise UnsupportedError("the weights are in MegaMoE's layout")
 
 
-def _refuse_during_capture(tensor: Any) -> None:
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise UnsupportedError("the layer's first call came during a graph's capture, where moiety cannot set it up")
-
-
 def _make_experts(config: ExpertsConfig, weights: Weights, pool: Pool | None) -> Experts:
     options: Options = {}
     if pool is not None:
-        options = {"max_adapters": pool.slots, "max_rank": pool.rank}
+        options = pool.options
     elif not get_lora().enable_lora:
         options = {"max_adapters": 0}
     if weights.format == "fp8":
@@ -70,21 +65,23 @@ class Takeover:
         takeover: Takeover = config.moiety
         return takeover
 
-    def experts(self, config: Any, info: Any, pool: Pool | None, all_to_all: bool) -> Experts:
+    def experts(self, config: Any, info: Any, pool: PoolTensors | None, all_to_all: bool) -> Experts:
         """Makes them the first time, and after an update that moved the weights. Otherwise graphs depend on them."""
         check_quant_info(info)
         addresses = addresses_of(info)
         if addresses != self._addresses or all_to_all != self._all_to_all:
             if not self._may_bind:
                 raise UnsupportedError("the layer's weights, scales or dispatcher change from one call to the next")
-            _refuse_during_capture(info.w13_weight)
+            refuse_during_capture(info.w13_weight)
             self._bind(config, info, pool, all_to_all)
             self._addresses, self._all_to_all, self._may_bind = addresses, all_to_all, False
         if self._bound is None:
             raise UnsupportedError(self._refusal)
         experts = self._bound[0]
         if pool is not None and pool.addresses() != self._pool_addresses:
-            self._attach(experts, pool, config)
+            self._pool_addresses = []
+            pool.views(config).attach_to(experts)
+            self._pool_addresses = pool.addresses()
         return experts
 
     def expect_update(self) -> None:
@@ -115,12 +112,12 @@ class Takeover:
         layer._derived_weight_cache_error = f"The experts' weights cannot be updated: {FREE_WEIGHTS} has freed them."
         torch.cuda.empty_cache()  # for the next layer's copy, which is not torch's
 
-    def _bind(self, config: Any, info: Any, pool: Pool | None, all_to_all: bool) -> None:
+    def _bind(self, config: Any, info: Any, pool: PoolTensors | None, all_to_all: bool) -> None:
         self._bound, self._pool_addresses = None, []
         try:
             _check_layer(config.layer)
             weights = Weights(info, config)
-            experts = _make_experts(experts_config(config, all_to_all), weights, pool)
+            experts = _make_experts(experts_config(config, all_to_all), weights, pool.views(config) if pool else None)
         except REFUSALS as error:
             self._refusal = str(error)
             return
@@ -130,12 +127,3 @@ class Takeover:
         self._in_place = experts.copied_bytes < sum(each.untyped_storage().nbytes() for each in weights.matrices)
         how = "read in place" if self._in_place else "repacked"
         self.description = f"{kind} weights on {experts.device}, {how}"
-
-    def _attach(self, experts: Experts, pool: Pool, config: Any) -> None:
-        if pool.down_a.is_cuda and pool.rank % 8:
-            raise UnsupportedError(f"the LoRA pool has rank {pool.rank}; make --max-lora-rank a multiple of 8")
-        _refuse_during_capture(pool.down_a)
-        self._pool_addresses = []
-        for slot in range(pool.slots):
-            experts.attach_adapter(slot, pool.adapter(slot, config), check_finite=False)
-        self._pool_addresses = pool.addresses()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
 
-from .._config import ExpertWeights, Lora, Quantized, WeightFormat
+from .._config import Quantized, WeightFormat
 from .._errors import UnsupportedError
-from .config import refuse_other_fields
+from .._serving.fused import expert_weights, halves
+from .._serving.pool import Pool
+from .._serving.refusals import refuse_other_fields
 
 _COMMON_FIELDS = {"w13_weight", "w2_weight", "w13_scale", "w2_scale", "block_shape", "w2_block_shape"}
 _FIELDS_BY_CLASS = {
@@ -34,30 +35,6 @@ def addresses_of(info: Any) -> list[int]:
     return [tensor.data_ptr() for name in _TENSOR_FIELDS if (tensor := tensors.get(name)) is not None]
 
 
-def _halves(tensor: Any, interleaved: bool) -> Any:
-    """Gate's and up's part of a tensor whose second axis runs over the rows of both."""
-    if tensor is None:
-        return None, None
-    return (tensor[:, 0::2], tensor[:, 1::2]) if interleaved else tensor.chunk(2, dim=1)
-
-
-def _split(both: Any, interleaved: bool) -> Any:
-    if not isinstance(both, Quantized):
-        return _halves(both, interleaved)
-    rows, block_rows = both.codes.shape[1], both.block_rows
-    if block_rows == rows:
-        scales, block_rows = (both.scales, both.scales), rows // 2
-    elif block_rows > 1 and (interleaved or rows // 2 % block_rows):
-        raise UnsupportedError(f"a block of {block_rows} rows with one scale spans both gate and up")
-    else:
-        scales = _halves(both.scales, interleaved)
-    parts = zip(_halves(both.codes, interleaved), scales, _halves(both.zeros, interleaved), strict=True)
-    return [
-        dataclasses.replace(both, codes=codes, scales=scales, zeros=zeros, block_rows=block_rows)
-        for codes, scales, zeros in parts
-    ]
-
-
 class Weights:
     """All are views but for 4-bit zero points, which SGLang packs."""
 
@@ -69,18 +46,10 @@ class Weights:
         field = vars(info).get
         first = self._matrix(info.w13_weight, info.w13_scale, field("w13_zp"), info.block_shape)
         down = self._matrix(info.w2_weight, info.w2_scale, field("w2_zp"), field("w2_block_shape") or info.block_shape)
-        gate, up, gate_bias, up_bias = None, first, None, field("b13")
-        if up_bias is not None and config.apply_router_weight_on_input:
+        if field("b13") is not None and config.apply_router_weight_on_input:
             raise UnsupportedError("with apply_router_weight_on_input, SGLang weights the bias and moiety does not")
-        if config.is_gated:
-            alternate = field("fuse_swiglu_interleaved") or (
-                config.gemm1_alpha is not None and config.gate_up_interleaved
-            )
-            gate, up = _split(first, bool(alternate))
-            gate_bias, up_bias = _halves(up_bias, bool(alternate))
-        self.views = ExpertWeights(
-            gate=gate, up=up, down=down, gate_bias=gate_bias, up_bias=up_bias, down_bias=field("b2")
-        )
+        alternate = field("fuse_swiglu_interleaved") or (config.gemm1_alpha is not None and config.gate_up_interleaved)
+        self.views = expert_weights(first, down, field("b13"), field("b2"), config.is_gated, bool(alternate))
         self.refresh()
 
     def refresh(self) -> None:
@@ -122,7 +91,7 @@ class Weights:
         )
 
 
-class Pool(NamedTuple):
+class PoolTensors(NamedTuple):
     """One layer's part of SGLang's pool, with S slots of R ranks. An expert axis of 1 serves every expert."""
 
     gate_up_a: Any  # [S, E, 2R, H]
@@ -131,7 +100,7 @@ class Pool(NamedTuple):
     down_b: Any  # [S, E, H, R]
 
     @classmethod
-    def of(cls, owner: Any) -> Pool:
+    def of(cls, owner: Any) -> PoolTensors:
         """From a `LoRAInfo` or a `FusedMoEWithLoRA`."""
         return cls(
             owner.gate_up_lora_a_weights,
@@ -140,21 +109,13 @@ class Pool(NamedTuple):
             owner.down_lora_b_weights,
         )
 
-    @property
-    def slots(self) -> int:
-        return len(self.down_a)
-
-    @property
-    def rank(self) -> int:
-        return int(self.down_a.shape[2])
-
     def addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self]
 
-    def adapter(self, slot: int, config: Any) -> dict[str, Lora]:
-        a, b, down = self.gate_up_a[slot], self.gate_up_b[slot], Lora(self.down_a[slot], self.down_b[slot])
+    def views(self, config: Any) -> Pool:
+        a, b, down = self.gate_up_a, self.gate_up_b, (self.down_a, self.down_b)
         if not config.is_gated:
-            return {"up": Lora(a, b), "down": down}
+            return Pool({"up": (a, b), "down": down})
         # The pool alternates B's rows whenever there is an alpha, whether or not the weights' rows do.
-        gate, up = map(Lora, _halves(a, False), _halves(b, config.gemm1_alpha is not None))
-        return {"gate": gate, "up": up, "down": down}
+        gate, up = zip(halves(a, False, axis=2), halves(b, config.gemm1_alpha is not None, axis=2), strict=True)
+        return Pool({"gate": gate, "up": up, "down": down})
