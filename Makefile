@@ -18,13 +18,13 @@ $(info No NVIDIA GPU is visible, so the demo builds moiety for the CPU alone.)
 endif
 endif
 
-.PHONY: all dependencies package demo test test-sglang test-gpu sanitize-gpu lint clean always
+.PHONY: all dependencies package demo test test-sglang test-vllm test-gpu sanitize-gpu lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
 all: build/bin/moiety
 
-dependencies: .venv/.group-build .venv/.group-lint .venv/.sglang
+dependencies: .venv/.group-build .venv/.group-lint .venv/.sglang .venv/.vllm
 
 package: .venv/.package
 
@@ -35,11 +35,14 @@ test: package .venv/.group-test
 	cmake --build build
 	ctest --test-dir build --output-on-failure --parallel 2
 	$(PYTHON_IN_VENV) -m pytest
-	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-sglang; \
-	else echo "SGLang needs Python 3.11 or later, so its plug-in is not tested."; fi
+	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-sglang test-vllm; \
+	else echo "SGLang needs Python 3.11 or later, so the plug-ins are not tested."; fi
 
 test-sglang: package .venv/.sglang
 	$(PYTHON_IN_VENV) -m pytest tests/sglang
+
+test-vllm: package .venv/.vllm
+	PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTHON_IN_VENV) -m pytest tests/vllm
 
 test-gpu: package .venv/.sglang
 	cmake --build build
@@ -73,6 +76,10 @@ build/bin/moiety: build/.configured always
 
 .venv/.sglang: .venv/.group-test .venv/.group-sglang-imports
 	$(INSTALL) --no-deps --group sglang
+	@touch $@
+
+.venv/.vllm: .venv/.sglang
+	$(INSTALL) --no-deps --upgrade --target .venv/vllm --group vllm
 	@touch $@
 
 # The wheel takes the library and the command from build/, so only the extension is compiled here.
