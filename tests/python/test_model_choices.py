@@ -1,6 +1,7 @@
 """Whom `set_adapter` and the other switches affect: threads, pools' jobs, asyncio tasks and batching managers."""
 
 import asyncio
+import contextvars
 import gc
 import queue
 import threading
@@ -11,6 +12,7 @@ import peft
 import peft.functional
 import pytest
 import torch
+from helpers import NEEDS_GPU
 from models import BASE, plain
 from tenants import (
     KINDS,
@@ -60,19 +62,30 @@ def test_a_thread_keeps_its_choice_and_one_without_follows_the_latest(model):
         assert (elsewhere(gets, model), ask(blue, gets, model)) == ("red", "blue")
 
 
-def test_new_threads_and_jobs_get_the_choice_that_they_were_started_with(model):
-    go, futures = threading.Event(), []
+def test_jobs_keep_the_choice_and_the_block_that_they_were_started_with(model):
+    jobs, threads, answers, names = [], [], {}, ["red", "blue", BASE]
+    model.register_forward_hook(lambda *call: answers.update({threading.current_thread().name: whose(call[2].logits)}))
 
-    def later(calls):
-        assert go.wait(PATIENCE)
-        return [gets(model) for _ in range(calls)]
+    def streamed(name):
+        thread = threading.Thread(target=model, kwargs={"input_ids": prompts(model)}, name=name)
+        threads.append(thread)
+        thread.start()
 
-    with ThreadPoolExecutor(2) as pool:
-        for name in ("red", "blue", "red", "blue"):
+    def start_jobs(name):
+        jobs.append(pool.submit(lambda: (gets(model), gets(model), streamed(f"of a job {name}"))[:2]))
+        streamed(name)
+
+    with ThreadPoolExecutor(2) as pool, moiety.exclusive(model):  # so no job runs before the last choice
+        for name in names[:2]:
             model.set_adapter(name)
-            futures += [start(later, 1), pool.submit(later, 2)]
-        go.set()
-    assert [future.result(PATIENCE) for future in futures] == [["red"], ["red"] * 2, ["blue"], ["blue"] * 2] * 2
+            start_jobs(name)
+        with model.disable_adapter():
+            start_jobs(BASE)
+        model.set_adapter("red")
+    for thread in threads:
+        thread.join(PATIENCE)
+    assert [job.result() for job in jobs] == [(name, name) for name in names]
+    assert [answers[name] for name in names] == [answers[f"of a job {name}"] for name in names] == names
 
 
 def test_a_tenants_helper_thread_is_not_moved_by_another_tenant(model):
@@ -95,7 +108,7 @@ def test_a_worker_follows_the_thread_that_started_it(model):
     jobs, answers = queue.Queue(), queue.Queue()
     model.set_adapter("red")
     worker = start(lambda: [answers.put(gets(model)) for _ in iter(jobs.get, None)])
-    for name in ("red", "blue", "red"):
+    for name in ("blue", "red", "blue"):
         model.set_adapter(name)
         jobs.put(True)
         assert answers.get(timeout=PATIENCE) == name
@@ -127,6 +140,51 @@ def test_asyncio_tasks_keep_their_choices(model):
         return await asyncio.gather(tenant("red"), tenant("blue"))
 
     assert asyncio.run(both()) == [("red",) * 3, ("blue",) * 3]
+
+
+def test_a_task_can_choose_in_a_job_and_start_jobs_for_several_choices(model):
+    async def tenant(name, everyone):
+        await asyncio.to_thread(model.set_adapter, name)
+        everyone.append(name)
+        while len(everyone) < 2:
+            await asyncio.sleep(0.001)
+        return await asyncio.to_thread(gets, model)
+
+    def later(go):
+        assert go.wait(PATIENCE)
+        return gets(model)
+
+    async def server():
+        everyone, go, jobs = [], threading.Event(), []
+        tenants = await asyncio.gather(tenant("red", everyone), tenant("blue", everyone))
+        for name in ("red", "blue"):
+            model.set_adapter(name)
+            jobs.append(asyncio.create_task(asyncio.to_thread(later, go)))
+            await asyncio.sleep(0)
+        go.set()
+        return tenants, await asyncio.gather(*jobs)
+
+    assert asyncio.run(server()) == (["red", "blue"], ["red", "blue"])
+
+
+def test_a_program_with_one_thread_sees_what_its_coroutine_chose(model):
+    async def choose():
+        model.set_adapter("blue")
+
+    model.set_adapter("red")
+    asyncio.run(choose())
+    assert gets(model) == "blue"
+
+
+def test_a_generators_block_holds_wherever_it_is_resumed(model):
+    def stream():
+        with model.disable_adapter():
+            yield from (gets(model) for _ in range(2))
+        yield gets(model)
+
+    steps = stream()
+    got = [(elsewhere(contextvars.Context().run, next, steps), gets(model)) for _ in range(3)]
+    assert got == [(BASE, "red"), (BASE, "red"), ("red", "red")]
 
 
 def test_a_jobs_choice_does_not_stay_with_its_worker(model):
@@ -202,15 +260,64 @@ def test_another_threads_merge_does_not_reach_this_ones_adapter():
     assert (gets(model), elsewhere(gets, model)) == ("red", "blue")
 
 
-def test_serving_another_choice_freezes_no_parameter():
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_a_sampler_does_not_disturb_a_trainer(reentrant):
+    model = serving("accelerate").train()
+    model.set_adapter("red")
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.enable_input_require_grads()
+
+    def sample():
+        model.set_adapter("blue")
+        with model.disable_adapter():
+            answer(model)
+        answer(model)
+
+    def gradients(meanwhile):
+        model.zero_grad()
+        loss = model(input_ids=prompts(model), use_cache=False).logits.sum()
+        meanwhile()
+        loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+    alone = gradients(lambda: None)
+    assert len(alone) == 16
+    torch.testing.assert_close(gradients(lambda: elsewhere(sample)), alone, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def test_a_checkpointed_step_can_be_exclusive(device):
+    model = serving("accelerate", device).train()
+    model.set_adapter("red")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def step():
+        with moiety.exclusive(model):
+            model(input_ids=prompts(model), use_cache=False).logits.sum().backward()
+
+    elsewhere(step)
+    assert sum(parameter.grad is not None for parameter in model.parameters()) == 16
+
+
+def test_prompt_tuning_is_a_choice_too():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model = peft.get_peft_model(plain("qwen3_moe"), config, "red")
+    model.add_adapter("blue", config)
+    red = answer(moiety.accelerate(model.eval()))
+    model.set_adapter("red")
+    assert not torch.allclose(elsewhere(lambda: (model.set_adapter("blue"), answer(model)))[1], red)
+    with torch.no_grad():
+        assert torch.equal(model.forward(input_ids=prompts(model)).logits, red)
+
+
+def test_a_deletion_is_not_passed_over_by_a_merge_or_a_choice_of_several():
     model = serving("accelerate")
-    with ThreadPoolExecutor(1) as sampler:
-        ask(sampler, model.set_adapter, "blue")
-        model.set_adapter("red")
-        loss = model(input_ids=prompts(model)).logits.sum()
-        assert ask(sampler, gets, model) == "blue"
-    loss.backward()
-    assert all((parameter.grad is not None) == (".red." in name) for name, parameter in model.named_parameters())
+    model.base_model.set_adapter(["red", "blue"])
+    elsewhere(lambda: (model.set_adapter("blue"), model.delete_adapter("red")))
+    for attempt in (lambda: answer(model), model.merge_and_unload):
+        with pytest.raises(moiety.InvalidArgumentError, match="'red'"):
+            attempt()
 
 
 def test_a_choice_survives_a_switch_that_fails_and_one_that_goes_round_the_model():

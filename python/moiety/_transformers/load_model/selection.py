@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -43,6 +44,9 @@ class Selection:
 
     def enable(self, enabled: bool) -> None:
         self.enabled = enabled
+
+    def keeping_trainable(self, names: object = None) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def find(self, name: object, argument: str = "adapter_names") -> LoadedAdapter:
         if not isinstance(name, str) or name not in self.adapters:

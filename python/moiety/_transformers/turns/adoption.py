@@ -40,7 +40,9 @@ def _change(name: str, entry: Entry, method: Any, /, *arguments: Any, **keywords
         return method(*arguments, **keywords)
 
     def change() -> Any:
-        with following_adapters(model, turn):
+        if name.startswith("merge") and not (arguments or keywords.get("adapter_names")):
+            turn.choices.check_not_deleted()
+        with following_adapters(model, turn, name):
             try:
                 with undone_on_failure(model, name, arguments, keywords):
                     return method(*arguments, **keywords)
@@ -149,6 +151,8 @@ def _adopt(module: Any, turn: Turn, handlers: _Handlers) -> bool:
         entry.takes_names |= takes_names
         if is_model:
             _replace_methods(entry, handlers)
+        if "prompt_encoder" in module._modules and "forward" not in vars(module):
+            entry.replace("forward", Entry.enter)  # it picks the prompt before it calls any module
     return takes_names
 
 

@@ -11,26 +11,30 @@ within a `disable_adapter` block.
 
 from __future__ import annotations
 
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from types import FrameType
 
 from ..._errors import InvalidArgumentError
 from . import claims
 from .claims import Choice
-from .scopes import pass_settings_on, settings
+from .scopes import Lasting, pass_settings_on, settings
 from .switches import Switches
 
 
-@dataclass(frozen=True, eq=False)
-class Disabling:
+@dataclass(eq=False)
+class Disabling(Lasting):
     """Marks the scope (see scopes.py) of a `disable_adapter` block."""
 
     choices: Choices
     context: Callable[[], AbstractContextManager[object]]  # the model's own, which acts on all threads
     thread: int
+    ended: bool = False  # for its own thread; a job may still have it
 
 
 class Choices:
@@ -44,6 +48,10 @@ class Choices:
         self._names: tuple[str, ...] | None = None
         self._enabled: bool | None = True
         self._end_block: Callable[[], object] | None = None  # set while the model is in a `disable_adapter` block
+        self._forward: tuple[tuple[str, ...] | None, bool, Disabling | None] | None = None  # of the last with gradients
+        self._block: Disabling | None = None
+        # The open blocks that a generator has entered. A server may resume it on any thread, with other variables.
+        self.blocks_of_generators: dict[Disabling, FrameType] = {}
 
     def for_a_copy(self) -> dict[str, object]:
         """The arguments of `begin_as_copy`. The copy starts with this thread's choice, whoever has the turn."""
@@ -96,18 +104,42 @@ class Choices:
         # A home-made pool may happen to start a worker during someone's block, and the worker then inherits the block.
         # So a call with `adapter_names` heeds only its own thread's.
         blocks = (it for it in settings() if isinstance(it, Disabling) and it.choices is self)
-        return next((it for it in blocks if not named or it.thread == threading.get_ident()), None)
+        found = next((it for it in blocks if not named or it.thread == threading.get_ident()), None)
+        if found is None and self.blocks_of_generators:
+            callers = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
+            found = next((it for it, frame in list(self.blocks_of_generators.items()) if frame in callers), None)
+        return found
 
     def _lift_block(self) -> None:
         if self._end_block is not None:
-            self._end_block()
-            self._end_block = None
+            with self.switches.keeping_trainable():
+                self._end_block()
+            self._end_block = self._block = None
+
+    @property
+    def is_in_ended_block(self) -> bool:
+        return self._block is not None and self._block.ended
+
+    def leave_block(self) -> bool:
+        self._lift_block()
+        return True
 
     def apply(self, named: bool = False) -> bool:
         """Puts the model in the state that this thread wants, and returns whether it was in another."""
-        choice, block = claims.find(self) if named else self.wanted(), self.block(named)
+        choice = self.wanted()
         names = self._names if named or choice is None or choice.deleted else choice.names
-        enabled = choice is None or choice.enabled
+        enabled = choice is None or choice.enabled or (named and not choice.is_own)
+        return self._set(names, enabled, self.block(named))
+
+    def keep_for_backward(self) -> None:
+        if self._latest is None:
+            self.catch_up()
+        self._forward = self._names, bool(self._enabled), self._block
+
+    def apply_for_backward(self) -> bool:
+        return self._forward is not None and self._set(*self._forward)
+
+    def _set(self, names: tuple[str, ...] | None, enabled: bool, block: Disabling | None) -> bool:
         if (names, enabled, block is None) == (self._names, self._enabled, self._end_block is None):
             return False
         self._lift_block()
@@ -121,22 +153,27 @@ class Choices:
             self.switches.enable(enabled)
             self._enabled = enabled
         if block is not None:
-            with ExitStack() as stack:
+            with ExitStack() as stack, self.switches.keeping_trainable():
                 stack.enter_context(block.context())
-                self._end_block = stack.pop_all().close
+                self._end_block, self._block = stack.pop_all().close, block
         return True
 
-    def begin_call(self, named: bool) -> None:
+    def check_not_deleted(self) -> None:
         choice = self.wanted()
-        claims.note_call(self)
-        if choice is not None and choice.deleted and choice.enabled and not named and self._end_block is None:
+        if choice is not None and choice.deleted and choice.enabled and self._end_block is None:
             raise InvalidArgumentError(
                 f"the active adapter, {choice.deleted!r}, was deleted; call set_adapter, or pass adapter_names"
             )
 
+    def _sparing_others(self) -> AbstractContextManager[None]:
+        """PEFT's switches freeze every adapter that they do not activate, but another thread may be training one."""
+        me = threading.current_thread()
+        others = [it for it in self._all if it.maker and it.maker() not in (None, me) and not it.is_own]
+        return self.switches.keeping_trainable({name for choice in others for name in choice.names})
+
     def _record(self, choice: Choice) -> None:
         pass_settings_on()
-        claims.mark_replaced(self)
+        claims.give_up(self)
         claims.hold(choice)
         self._latest = choice
 
@@ -146,7 +183,8 @@ class Choices:
         self._lift_block()
         self._names = None
         try:
-            switch()
+            with self._sparing_others():
+                switch()
         finally:
             self._names = self.switches.names()
         self.activated()
@@ -156,7 +194,8 @@ class Choices:
         choice = self.kept()
         self._lift_block()
         self._enabled = None
-        switch()
+        with self._sparing_others():
+            switch()
         choice.enabled = self._enabled = enabled
         self._record(choice)
         self.apply()
@@ -168,15 +207,16 @@ class Choices:
         self._names = names
 
     def lose(self, name: str) -> None:
-        """Whoever had chosen only this adapter must choose again. PEFT would give them another tenant's."""
+        """Whoever had chosen this adapter must choose again, but for a deleter who had chosen others with it."""
+        deleters = self.wanted()
         for choice in self._all:
             if name in choice.names:
                 choice.names = tuple(other for other in choice.names if other != name)
-                choice.deleted = None if choice.names else name
+                choice.deleted = choice.deleted if choice is deleters and choice.names else name
         self._names = self.switches.names()
 
     def lose_all(self) -> None:
         """The model has no adapters any more, as after `merge_and_unload`, so everyone gets its weights."""
         for choice in self._all:
             choice.names, choice.deleted = (), None
-        self._names = ()
+        self._names, self._forward = (), None

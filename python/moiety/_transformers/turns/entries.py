@@ -37,6 +37,10 @@ class Method:
         self.replaced = vars(entry.module).get(name)
 
     @property
+    def __self__(self) -> Any:
+        return self._entry.module
+
+    @property
     def __wrapped__(self) -> Any:
         module = self._entry.module
         return partial(getattr(type(module), self._name), module) if self.replaced is None else self.replaced
@@ -120,7 +124,8 @@ class Entry:
         named, local = "adapter_names" in keywords and self.is_named(keywords), self.turn.local
         traced = torch.compiler.is_dynamo_compiling()
         if not (traced or local.calling):
-            return self.turn.run(Use.CALL, partial(self.enter, method, *arguments, **keywords), named)
+            use = Use.FORWARD if torch.is_grad_enabled() else Use.CALL
+            return self.turn.run(use, partial(self.enter, method, *arguments, **keywords), named)
         if not self._is_adapted:
             return method(*arguments, **keywords)
         if not getattr(self.module, FINDS_NAMES, False):

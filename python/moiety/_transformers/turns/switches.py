@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
+
+import torch
 
 from ..common.peft_layers import is_peft, is_peft_layer
 
@@ -12,6 +15,7 @@ class Switches(Protocol):
     def names(self) -> tuple[str, ...]: ...
     def activate(self, names: tuple[str, ...]) -> None: ...
     def enable(self, enabled: bool) -> None: ...
+    def keeping_trainable(self, names: Collection[str] | None = None) -> AbstractContextManager[None]: ...
 
 
 class PeftSwitches:
@@ -41,3 +45,20 @@ class PeftSwitches:
     def enable(self, enabled: bool) -> None:
         for module in filter(is_peft_layer, self._modules):
             module._disable_adapters = not enabled
+
+    def _parameters(self, names: Collection[str] | None) -> Iterator[Any]:
+        for layer in filter(is_peft_layer, self._modules):
+            for table in layer._modules.values():
+                if isinstance(table, torch.nn.ModuleDict | torch.nn.ParameterDict):
+                    for name in table if names is None else filter(table.__contains__, names):
+                        yield from table[name].parameters() if isinstance(table, torch.nn.ModuleDict) else [table[name]]
+
+    @contextmanager
+    def keeping_trainable(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """Afterwards the trainable parameters of these adapters, or of all, are trainable again."""
+        trainable = [parameter for parameter in self._parameters(names) if parameter.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in trainable:
+                parameter.requires_grad_(True)

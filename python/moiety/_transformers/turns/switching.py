@@ -6,7 +6,10 @@ asked for what, so that each thread's later calls get their own choice.
 
 from __future__ import annotations
 
+import inspect
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -48,20 +51,35 @@ def _disabling(entry: Entry, method: Any) -> Disabling:
     return Disabling(entry.turn.choices, method, threading.get_ident())
 
 
+@torch.compiler.disable
+def _note_generator(block: Disabling) -> None:
+    """Notes the innermost generator among the callers of the `with` statement, within its own task."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+            return
+        if frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_globals is not globals():
+            block.choices.blocks_of_generators[block] = frame
+            return
+
+
 @contextmanager
 def disable_adapter(entry: Entry, method: Any) -> Iterator[None]:
     """Only marks this thread's block. `Choices` enters PEFT's context whenever such a thread has the turn."""
-    apply = partial(within, Use.SWITCH, entry, entry.turn.choices.apply)
+    choices, block = entry.turn.choices, _disabling(entry, method)
+    apply = partial(within, Use.SWITCH, entry, choices.apply)
     try:
-        with scope_of(_disabling(entry, method)):
+        with scope_of(block):
+            _note_generator(block)
             apply()
             yield
     finally:
+        block.ended = True
+        choices.blocks_of_generators.pop(block, None)
         apply()
 
 
 @contextmanager
-def following_adapters(model: Any, turn: Turn) -> Iterator[None]:
+def following_adapters(model: Any, turn: Turn, method: str) -> Iterator[None]:
     """Goes around a change, and tells `Choices` which adapters it has deleted or activated."""
     choices = turn.choices
     choices.catch_up()
@@ -79,7 +97,7 @@ def following_adapters(model: Any, turn: Turn) -> Iterator[None]:
         activates = not (remaining or is_peft_model) if deleted else bool(set(choices.switches.names()) - active)
         if layers and not remaining_layers:
             choices.lose_all()
-        elif activates:
+        elif activates and method != "inject_adapter":  # which PEFT calls as it wraps the model, and is no choice
             choices.activated()
         if is_peft_model and remaining and str(model.active_adapter) not in remaining:
             model.active_adapter = next(iter(remaining))  # PEFT looks up its config even in a call with names

@@ -55,6 +55,7 @@ class Use(enum.Enum):
     HOLD = enum.auto()  # only keeps other threads out, as `exclusive` and `state_dict` do
     REPLAY = enum.auto()  # of a CUDA graph, whose adapters were chosen at its capture
     CALL = enum.auto()  # of the model or of one of its modules
+    FORWARD = enum.auto()  # a call with gradients, whose layers the backward pass may repeat
     SWITCH = enum.auto()  # alters which adapters apply
     CHANGE = enum.auto()  # writes or frees what calls read
 
@@ -91,6 +92,10 @@ def _advance(steps: Iterator[None]) -> None:
     next(steps, None)
 
 
+def _in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
 def _checked(check: Callable[[], None]) -> AbstractContextManager[None]:
     check()
     return nullcontext()
@@ -105,6 +110,8 @@ class Turn:
         self.unfinished = threading.RLock()  # held while the model is half changed; a fork waits for it
         self._lock = threading.RLock()
         self._queue = threading.Lock()
+        self._holder: int | None = None  # the thread that holds the lock
+        self._trainer: int | None = None  # the thread that made the last call with gradients
         self._last_work: dict[int, Any] = {}  # for each GPU, an event at the end of the last turn's work
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those GPUs
         self.changes = 0  # how many changes have begun or ended
@@ -203,8 +210,8 @@ class Turn:
     def _steps(self, use: Use, named: bool) -> Generator[None, None, None]:
         """Takes the turn, yields once while the caller works, and then restores `Local` and releases the turn."""
         state = vars(self.local)
-        outer, lock = dict(state), self._lock
-        locks = outer["held"] is None and self not in settings()
+        outer, lock, thread = dict(state), self._lock, threading.get_ident()
+        locks = outer["held"] is None and self not in settings() and not self._is_holders_backward()
         held = outer["held"] or object()
         try:
             if locks:
@@ -212,6 +219,7 @@ class Turn:
                 # `_queue`, and the thread that has just released the lock cannot get back to it before that waiter.
                 with self._queue:
                     lock.acquire()
+                self._holder = thread
             state["held"] = held
             yield from self._in_stream_order(self._as(use, named or outer["names"] is not None))
         finally:
@@ -222,10 +230,17 @@ class Turn:
                     state.update(outer)
             finally:
                 if locks:
-                    try:  # noqa: SIM105 (a signal could come between the call of `suppress` and the release)
+                    if self._holder == thread:
+                        self._holder = None
+                    try:
                         lock.release()
-                    except RuntimeError:  # Ctrl-C came during the wait, so the lock was never taken
-                        pass
+                    except RuntimeError:  # after Ctrl-C during the wait, the lock was never taken
+                        if thread != threading.get_ident():
+                            raise InvalidArgumentError("exclusive: another thread has entered this block") from None
+
+    def _is_holders_backward(self) -> bool:
+        """On a GPU, autograd repeats checkpointed layers on its own thread, while a trainer in `exclusive` waits."""
+        return _in_backward() and self._holder is not None and self._holder == self._trainer
 
     def _in_stream_order(self, steps: Iterator[None]) -> Iterator[None]:
         """Makes this turn's GPU work follow the last turn's, on whichever streams the two are launched."""
@@ -247,27 +262,39 @@ class Turn:
     def _as(self, use: Use, named: bool) -> Iterator[None]:
         """Puts the model in the state that this thread has asked for (see choices.py), and begins the use."""
         local = self.local
-        # Only the outermost use sets the state, and a replay needs none. Nor does a backward pass set it: with gradient
-        # checkpointing, autograd's own thread repeats layers, and must find the adapters that the forward pass had.
-        fresh = not (local.calling or local.changing or use is Use.REPLAY or torch._C._current_graph_task_id() >= 0)
-        if fresh:
-            self._apply_choice(named)
-        if use is Use.CALL:
+        # Only the outermost use sets the state, and a replay needs none. With gradient checkpointing the backward pass
+        # repeats layers, which must find the adapters that the forward pass had.
+        outermost = not (local.calling or local.changing or use is Use.REPLAY)
+        fresh = outermost and not _in_backward()
+        if outermost:
+            self._set_state(partial(self.choices.apply, named) if fresh else self.choices.apply_for_backward)
+        try:
+            yield from self._begin(use, checks=fresh and not named, trains=fresh and use is Use.FORWARD)
+        finally:
+            if outermost and self.choices.is_in_ended_block:  # nobody else would enable the adapters again
+                self._set_state(self.choices.leave_block)
+
+    def _begin(self, use: Use, checks: bool, trains: bool) -> Iterator[None]:
+        local = self.local
+        if use in (Use.CALL, Use.FORWARD):
             local.calling = True
-            if fresh:
-                self.choices.begin_call(named)
+            if checks:
+                self.choices.check_not_deleted()
+            if trains:
+                self.choices.keep_for_backward()
+                self._trainer = threading.get_ident()
             yield
         elif use in (Use.SWITCH, Use.CHANGE) and not local.changing:
             yield from self._change(writes=use is Use.CHANGE)
         else:
             yield
 
-    def _apply_choice(self, named: bool) -> None:
+    def _set_state(self, apply: Callable[[], bool]) -> None:
         """With `changing` set, the methods of the model that this calls are not recorded as choices."""
         with self.unfinished:
             self.local.changing = True
             try:
-                if self.choices.apply(named):
+                if apply():
                     self._count_switch()
             finally:
                 self.local.changing = False
