@@ -18,19 +18,21 @@ def rounding_to_native(argument: str, format: RoundedFormat, group_size: int) ->
 
 
 def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int = 128) -> Quantized:
-    """Rounds `weight` [E, out, in] to the nearest codes of a symmetric format, in arrays of its kind and device.
+    """Rounds `weight` [E, out, in] to the nearest codes, in arrays of its kind and device.
 
+    For int4 it searches for each group's scale and zero point. The other formats are symmetric.
     `group_size` inputs share a scale: a multiple of 32, or 0 for a whole row. FP8 has square blocks of that size.
     """
     kind = kind_of(weight, "weight")
     wait_for({"weight": weight})
-    codes, scales, numbers = _native.quantize(weight, rounding_to_native("format", format, group_size), 0)
+    codes, scales, zeros, numbers = _native.quantize(weight, rounding_to_native("format", format, group_size), 0)
     return Quantized(
         format,
         kind.wrap(codes),
         kind.wrap(scales),
         group_size=numbers["group_size"],
         dtype=as_array(weight, "weight").dtype,
+        zeros=None if zeros is None else kind.wrap(zeros),
         inputs=numbers["inputs"],
         block_rows=numbers["block_rows"],
     )

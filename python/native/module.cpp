@@ -52,7 +52,8 @@ nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_
     return new QuantizedProjection(quantize(weight, options, to_stream(stream)));
   }();
   const nb::capsule owner(result, [](void* pointer) noexcept { delete static_cast<QuantizedProjection*>(pointer); });
-  return nb::make_tuple(View{result->weight, owner}, View{result->scales, owner},
+  const nb::object zeros = result->zeros.view().defined() ? nb::cast(View{result->zeros, owner}) : nb::none();
+  return nb::make_tuple(View{result->weight, owner}, View{result->scales, owner}, zeros,
                         to_dict(result->projection.quantization));
 }
 

@@ -20,7 +20,7 @@ QuantizedProjection quantize(const TensorView& weight, const QuantizeOptions& op
   const formats::Window all{formats::Selection::all(weight.shape[1]), formats::Selection::all(weight.shape[2])};
   const Projection projection = formats::round_to_nearest(
       "weight", experts, all, options, {weight.device, weight.dtype, cpu::usable_threads(), storage});
-  return {projection, storage[0], storage[1]};
+  return {projection, storage[0], storage[1], projection.quantization.zeros.defined() ? storage[2] : Tensor()};
 }
 
 }  // namespace moiety

@@ -35,7 +35,7 @@ TEST(RefusalTest, EveryTensorInTheBlockThatIsNotAppliedIsNamed) {
       {"gate.e_score_correction_bias", "modules_to_save"},
       {"experts.3.up_proj.base_layer.bias", "modules_to_save"},
       {"experts.3.side_proj.lora_A.weight", "no known layout"},
-      {"experts.gate_up_projs.3.lora_A.weight", "no known layout"},
+      {"lora_experts.0.le_up.weight", "kt_use_lora_experts"},
       {"experts.base_layer.base_layer.lora_A.weight", "no known layout"},
       {"experts.3.up_proj.lora_A.other.weight", "no known layout"},
       {"experts.-1.up_proj.lora_A.weight", "no known layout"},

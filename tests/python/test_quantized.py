@@ -16,8 +16,9 @@ def values_of(weight):
     codes, scales = host(weight.codes), host(weight.scales)
     if weight.format == "int4":
         codes = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:2], -1)
-    codes -= {"int4": 8, "int8": 128, "fp8": 0}[weight.format]
     rows, columns = np.arange(codes.shape[1]) // weight.block_rows, np.arange(codes.shape[2]) // weight.group_size
+    usual_zero = {"int4": 8, "int8": 128, "fp8": 0}[weight.format]
+    codes -= usual_zero if weight.zeros is None else host(weight.zeros)[:, :, columns]
     return codes * scales[:, rows][:, :, columns]
 
 
@@ -48,7 +49,7 @@ def test_agrees_with_peft_on_cuda(name, fp8_activations, tolerance):
 
 
 @on_the_host
-@pytest.mark.parametrize(("format", "error"), [("int4", 0.12), ("int8", 0.01), ("fp8", 0.04)])
+@pytest.mark.parametrize(("format", "error"), [("int4", 0.085), ("int8", 0.01), ("fp8", 0.04)])
 def test_quantize_gives_weights_for_experts(kind, format, error):
     rig, exact = Rig("cpu", kind), Problem()
     plain = exact.expert_weights(rig)

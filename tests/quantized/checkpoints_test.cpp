@@ -14,6 +14,8 @@ namespace {
 const std::string kMlp = "model.layers.0.mlp.";
 const std::string kUp = kMlp + "experts.1.up_proj.";
 const std::string kSymmetric = "quant_gptq4_sym_g32";
+const std::string kAutoRound =
+    R"("quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "group_size": 32, )";
 constexpr ErrorCode kLacking = ErrorCode::kUnsupported;
 
 class QuantizedCheckpoint : public testing::Test {
@@ -58,6 +60,9 @@ TEST_F(QuantizedCheckpoint, AKeyThatWeDoNotKnowIsRefusedUnlessItIsOff) {
   const std::pair<std::string, std::string> configs[] = {
       {kSymmetric, R"("quant_method": "gptq", "group_size": 32, KEY)"},
       {kSymmetric, R"("quant_method": "gptq", "group_size": 32, "dynamic": {"+:.*": {KEY}})"},
+      {kSymmetric, kAutoRound + "KEY"},
+      {kSymmetric, kAutoRound + R"("extra_config": {"lm_head": {KEY}})"},
+      {"quant_ct_fp8_channel", R"("quant_method": "fp8", "dynamic": {"+:.*": {KEY}})"},
       {"quant_awq4_g64", R"("quant_method": "awq", "group_size": 64, KEY)"},
       {"quant_awq4_g64", R"("quant_method": "awq", "group_size": 64, "dynamic": {"+:.*": {KEY}})"},
       {"quant_ct_fp8_channel", R"("quant_method": "fp8", KEY)"},
@@ -78,10 +83,6 @@ TEST_F(QuantizedCheckpoint, AKeyThatWeDoNotKnowIsRefusedUnlessItIsOff) {
     }
     EXPECT_TRUE(same_weights(load(with(R"("novel": null, "newer": false, "newest": {})")), load(name))) << config;
   }
-  // GPTQModel's scales have the usual name, and divide.
-  Draft draft(model_of("quant_fp8_block"));
-  configure(draft, R"("quant_method": "fp8", "weight_block_size": [128, 128], "weight_scale_semantics": "inverse")");
-  EXPECT_TRUE(refused({"weight_scale_semantics 'inverse'"}, loading(draft), ErrorCode::kUnsupported));
 }
 
 TEST_F(QuantizedCheckpoint, TheUsualWritersHarmlessKeysLoad) {
@@ -284,7 +285,7 @@ TEST_F(QuantizedCheckpoint, Int8MayBeSignedBytes) {
   }
   EXPECT_EQ(values_of(dequantized(tensors, load_signed("true").weights.routed.up).select(0, 1)), expected);
   EXPECT_TRUE(refused(
-      {"asymmetric 8-bit integers"}, [&] { load_signed("false"); }, kLacking));
+      {"asymmetric integers"}, [&] { load_signed("false"); }, kLacking));
 }
 
 TEST_F(QuantizedCheckpoint, ADenseSparsityConfigSaysNothing) {
@@ -308,7 +309,13 @@ TEST_F(QuantizedCheckpoint, VariantsInTheConfigAreRefusedByName) {
   const std::string gptq = R"("quant_method": "gptq", "group_size": 32, )";
   const std::string compressed = R"("quant_method": "compressed-tensors", )";
   const std::array<std::string, 3> variants[] = {
-      {kSymmetric, R"("quant_method": "auto-round")", "quant_method 'auto-round'"},
+      {kSymmetric, R"("quant_method": "hqq")", "quant_method 'hqq'"},
+      {kSymmetric, R"("quant_method": "auto-round")", "packing_format ''"},
+      {kSymmetric, kAutoRound + R"("extra_config": {"x": {"data_type": "int_asym_dq"}})", "data_type 'int_asym_dq'"},
+      {"quant_ct_mxfp4", R"("quant_method": "auto-round", "packing_format": "auto_round:mx_fp", "data_type": "mx_int")",
+       "data_type 'mx_int'"},
+      {"quant_ct_fp8_channel", R"("quant_method": "fp8", "weight_scale_semantics": "direct")", "'direct'"},
+      {"quant_ct_fp8_channel", R"("quant_method": "fp8", "weight_scale_method": "row")", "no weight_scale_semantics"},
       {kSymmetric, gptq + R"("checkpoint_format": "marlin")", "checkpoint_format 'marlin'"},
       {kSymmetric, gptq + R"("format": "bitblas")", "format 'bitblas'"},
       {kSymmetric, gptq + R"("rotation": "hadamard")", "rotation 'hadamard'"},
@@ -317,7 +324,6 @@ TEST_F(QuantizedCheckpoint, VariantsInTheConfigAreRefusedByName) {
       {kSymmetric, gptq + R"("dynamic": {"+:x": {"group_size": 33}})", "two of the config's schemes"},
       {kSymmetric, R"("quant_method": "gptq", "group_size": 33)", "groups of 33"},
       {"quant_awq4_g64", R"("quant_method": "awq", "version": "gemv")", "version 'gemv'"},
-      {"quant_awq4_g64", R"("quant_method": "awq", "zero_point": false)", "zero_point 'false'"},
       {"quant_ct_mxfp4", compressed + R"("format": "marlin-24")", "format 'marlin-24'"},
       {"quant_ct_mxfp4", compressed + R"("transform_config": {"config_groups": 1})", "transform_config"},
       {"quant_ct_mxfp4", compressed + R"("sparsity_config": {"format": "sparse-24"})", "sparsity_config"},

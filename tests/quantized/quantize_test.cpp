@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <random>
 
 #include "core/weight_reader.hpp"
 #include "formats/drafts.hpp"
@@ -75,6 +76,8 @@ TEST_P(Quantize, ErrsByAtMostHalfAStep) {
     fill(weight.select(1, 0), 0);
     copy(weight.select(1, 1), tensors.random(dtype, {2, 75}, 1e-6F));
     copy(weight.select(1, 2), tensors.random(dtype, {2, 75}, 3e4F));
+    fill(weight.select(1, 3), -0.3F);  // all on one side of zero
+    fill(weight.select(1, 4), 0.3F);
     for (const QuantizeOptions options : {QuantizeOptions{kInt4, 32}, {kInt4, 0}, {kInt8, 64}, {kFp8, 32}, {kFp8, 0}}) {
       const QuantizedProjection result = quantize(tensors.to(device(), weight), options);
       EXPECT_EQ(result.projection.weight, result.weight.view());
@@ -86,6 +89,33 @@ TEST_P(Quantize, ErrsByAtMostHalfAStep) {
       ASSERT_EQ(shape_of(result.scales), (Shape{2, rows, groups}));
       expect_within_bound(weight, tensors.to({}, result.projection), options.format);
     }
+  }
+}
+
+TEST(Int4Search, LosesLessThanASymmetricGrid) {
+  constexpr std::int64_t kGroup = 128;
+  Tensors tensors;
+  std::mt19937 random(1);
+  // The shift shows what the zero points gain.
+  for (const auto& [mean, most] : {std::pair(0.F, 0.85), {1.F, 0.5}}) {
+    const TensorView weight = tensors.dirty(DType::kF32, {1, 64, kGroup});
+    const std::span values(static_cast<float*>(weight.data), weight.elements());
+    std::ranges::generate(values,
+                          [&, normal = std::normal_distribution(mean, 1.F)]() mutable { return normal(random); });
+    const QuantizedProjection result = quantize(weight, {kInt4, kGroup});
+    EXPECT_EQ(result.projection.quantization.zeros, result.zeros.view());
+    const WeightReader reader(result.projection);
+    double searched = 0;
+    double symmetric = 0;
+    for (std::int64_t row = 0; row < weight.shape[1]; ++row) {
+      const std::span group = values.subspan(row * kGroup, kGroup);
+      const double step = std::max(std::ranges::max(group), -std::ranges::min(group)) / 7.5;
+      for (std::int64_t i = 0; i < kGroup; ++i) {
+        searched += std::pow(reader.value(0, row, i) - group[i], 2);
+        symmetric += std::pow(std::clamp(std::round(group[i] / step), -8., 7.) * step - group[i], 2);
+      }
+    }
+    EXPECT_LT(searched, most * symmetric) << mean;
   }
 }
 
@@ -118,6 +148,7 @@ TEST(QuantizeAtLoad, GivesWhatQuantizeGivesForTheRoutedExperts) {
         const QuantizedProjection expected = quantize(source.weight, *options.quantize);
         EXPECT_TRUE(same_bits(loaded.weight, expected.weight));
         EXPECT_TRUE(same_bits(loaded.quantization.scales, expected.scales));
+        EXPECT_TRUE(format != kInt4 || same_bits(loaded.quantization.zeros, expected.zeros));
         EXPECT_TRUE(!source.bias.defined() || same_bits(loaded.bias, source.bias));
       }
     }

@@ -11,11 +11,11 @@ namespace {
 
 std::size_t bytes_of(const StoredAdapter::Tensors& tensors) {
   std::size_t bytes = 0;
-  for (const StoredTensor* tensor : tensors) bytes += tensor->bytes;
+  for (const AdapterTensor* tensor : tensors) bytes += tensor->bytes;
   return bytes;
 }
 
-bool is_shared(const StoredTensor& factor) { return factor.shape.size() == 3 && factor.shape[0] == 1; }
+bool is_shared(const AdapterTensor& factor) { return factor.shape.size() == 3 && factor.shape[0] == 1; }
 
 std::string_view layout_of(const Update& update) {
   if (update.fused) return "fused";
@@ -128,8 +128,8 @@ class AdapterSurvey {
 
 Json::array_t outside_report(const StoredAdapter::Tensors& tensors) {
   std::map<std::string, StoredAdapter::Tensors> modules;
-  for (const StoredTensor* tensor : tensors) {
-    const std::string_view name = peft_name(tensor->name);
+  for (const AdapterTensor* tensor : tensors) {
+    const std::string_view name = peft_name(tensor->key);
     modules[without_numbers(name.substr(0, name.find(".lora_")))].push_back(tensor);
   }
   Json::array_t report;
@@ -151,13 +151,14 @@ Report adapter_report(const std::filesystem::path& folder, const InspectOptions&
   const auto string_at = [&](std::string_view key) {
     return settings[key].is_string() && is_set(settings[key]) ? settings[key] : Json();
   };
+  const std::string* base = stored.config().base_model();
   std::size_t moe_bytes = 0;
   for (const auto& [layer, tensors] : stored.blocks()) moe_bytes += bytes_of(tensors);
   return printed({
       {"kind", "adapter"},
       {"folder", folder.string()},
       {"model", model ? Json(options.model.string()) : Json()},
-      {"base_model", string_at("base_model_name_or_path")},
+      {"base_model", base != nullptr && !base->empty() ? Json(*base) : Json()},
       {"peft_version", string_at("peft_version")},
       {"bytes", moe_bytes + bytes_of(stored.outside())},
       {"moe_bytes", moe_bytes},

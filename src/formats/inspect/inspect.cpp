@@ -13,6 +13,7 @@ Report inspect(const std::filesystem::path& folder, const InspectOptions& option
   Folder files(folder);
   const bool is_adapter = files.has("adapter_config.json");
   if (!is_adapter && !files.has("config.json")) {
+    refuse_gguf(files);
     bad_file(folder, "has neither config.json nor adapter_config.json, so it is no model and no adapter");
   }
   return is_adapter || !options.model.empty() ? adapter_report(folder, options) : model_report(files);

@@ -103,6 +103,7 @@ void File::check_unchanged() const {
 Folder::Folder(fs::path path)
     : path_(std::move(path)), descriptor_(::open(path_.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC)) {
   if (descriptor_.is_open()) return;
+  if (path_.extension() == ".gguf") unsupported(path_, "GGUF files are not supported. {}", kOtherBuilds);
   if (errno == ENOTDIR) bad_file(path_, "is not a folder; give the folder that holds it");
   bad_file(path_, "cannot open the folder: {}", system_cause());
 }

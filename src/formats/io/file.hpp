@@ -32,6 +32,10 @@ template <class... Args>
   throw Error(ErrorCode::kUnsupported, file.string() + ": " + text(cause, std::forward<Args>(args)...));
 }
 
+/// What to use in place of weights that are not read.
+inline constexpr std::string_view kOtherBuilds =
+    "Load the original checkpoint with quantize set to int4, or its GPTQ, AWQ or compressed-tensors build";
+
 /// An open file descriptor, or -1.
 class Descriptor {
  public:

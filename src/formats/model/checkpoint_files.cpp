@@ -58,9 +58,11 @@ CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
 }
 
 std::string CheckpointFiles::conventions() const {
-  return text("checkpoint's family: {}\nlayer: {}\nquant_method: {}\nits rule for zero points: {}\ngroup_size: {}\n",
-              model_.family->name, index_, model_.quantization.method, static_cast<int>(model_.quantization.zero_rule),
-              quantize_ ? quantize_->group_size : 0);
+  return text(
+      "checkpoint's family: {}\nlayer: {}\nquant_method: {}\nits rule for zero points: {}\nscales that divide: "
+      "{}\ngroup_size: {}\n",
+      model_.family->name, index_, model_.quantization.method, static_cast<int>(model_.quantization.zero_rule),
+      model_.quantization.scales_divide, quantize_ ? quantize_->group_size : 0);
 }
 
 Fingerprint CheckpointFiles::identity() const {

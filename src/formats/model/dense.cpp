@@ -28,7 +28,7 @@ MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_v
   if (leaves.contains("qweight")) {
     const std::int64_t rows = tensor("qweight", 2).shape[0];
     const std::int64_t out = tensor("scales", 2).shape[1];
-    return {out, model.quantization.method == "awq" ? rows : rows * (out / tensor("qzeros", 2).shape[1])};
+    return {out, model.quantization.layout == "awq" ? rows : rows * (out / tensor("qzeros", 2).shape[1])};
   }
   const StoredTensor& codes = tensor(leaves.contains("weight_packed") ? "weight_packed" : "weight", 2);
   if (codes.dtype != "I32") return {codes.shape[0], codes.shape[1] * (codes.dtype == "U8" ? 2 : 1)};
@@ -66,14 +66,14 @@ std::map<std::string, detail::RawTensor> detail::read_dense_weights(const std::f
 
   std::map<std::string, RawTensor> weights;
   for (auto& [prefix, leaves] : modules) {
-    // These calibrate a quantised cache of keys and values.
-    std::erase_if(leaves, [](const auto& leaf) { return leaf.first == "k_scale" || leaf.first == "v_scale"; });
+    std::erase_if(leaves, [&](const auto& leaf) { return is_calibration(model.quantization, leaf.first); });
     const bool quantized = is_quantized(model, leaves);
     for (const auto& [leaf, name] : leaves) {
       if (!quantized || leaf == "bias") weights.emplace(name, tensors.at(name).read_raw(dtype));
     }
     if (!quantized) continue;
     leaves.erase("bias");
+    model.quantization.check_readable(leaves.begin()->second);
     const std::string_view module = prefix.substr(0, prefix.size() - 1);
     const MatrixShape shape = shape_of(tensors, model, module, leaves);
     const Tensor values(dtype, {}, {shape.out, shape.in});

@@ -235,6 +235,7 @@ ModelSpec read_model_spec(const std::filesystem::path& folder) {
 
 ModelSpec read_model_spec(Folder& folder) {
   ModelSpec model{.file = folder / "config.json"};
+  refuse_gguf(folder);
   if (folder.has("adapter_config.json")) {
     if (!folder.has("config.json")) bad_file(model.file, "no such file: the folder holds an adapter, not a model");
     unsupported(folder.path(),

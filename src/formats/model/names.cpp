@@ -24,6 +24,8 @@ struct Spelling {
 constexpr Spelling kBlockModules[] = {
     {"gate", {Target::kRouter}},
     {"router.layer", {Target::kRouter}},
+    {"router.linear", {Target::kRouter}},  // Unsloth's gpt-oss
+    {"router.gate", {Target::kRouter}},    // prime-rl
     {"router", {Target::kRouter}},
     {"shared_expert_gate", {Target::kSharedExpertGate}},
     {"fc1_latent_proj", {Target::kLatentIn}},

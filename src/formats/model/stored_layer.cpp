@@ -42,6 +42,7 @@ class LayerFinder {
   }
 
   [[noreturn]] void refuse_quantized(std::string_view name) const {
+    model_.quantization.check_readable(name);
     unsupported(folder_.file(), "tensor {} fits no supported layout of quantised weights (quant_method {})",
                 in_quotes(name), in_quotes(model_.quantization.method));
   }

@@ -1,4 +1,4 @@
-// What adapter_config.json says.
+// What adapter_config.json says, in PEFT's keys or in mlx-lm's.
 #pragma once
 
 #include <array>
@@ -10,13 +10,10 @@
 #include <vector>
 
 #include "formats/peft/adapter_targets.hpp"
+#include "formats/peft/adapter_tensor.hpp"
+#include "formats/peft/side_files.hpp"
 
 namespace moiety::formats {
-
-struct RankAndScale {
-  std::int64_t rank = 0;  // for each expert
-  double scale = 0;
-};
 
 class AdapterConfig {
  public:
@@ -28,6 +25,12 @@ class AdapterConfig {
 
   const std::filesystem::path& file() const { return file_; }
   const Settings& settings() const { return settings_; }
+  const SideFiles& side_files() const { return side_files_; }
+  /// Of the file of tensors, or of its index.
+  std::string_view stem() const { return stem_; }
+  /// Null if it names none.
+  const std::string* base_model() const;
+  bool uses_dora() const;
   /// PEFT records it from 0.18.0 on.
   std::optional<Version> peft_version() const;
 
@@ -39,12 +42,13 @@ class AdapterConfig {
   /// Throws, because only `option` of the layout can settle what the files mean.
   [[noreturn]] void ask_for(std::string_view option, std::string_view values, std::string_view why) const;
 
-  /// `name` is a module's or a parameter's, without "base_model.model." and ".base_layer". `key` is its tensor's.
-  RankAndScale rank_and_scale(std::string_view name, std::string_view key, const ModelSpec* model);
+  /// `name` is a module's or a parameter's, without "base_model.model." and ".base_layer". `tensor` adapts it.
+  RankAndScale rank_and_scale(std::string_view name, const AdapterTensor& tensor, const ModelSpec* model);
   /// From r and lora_alpha alone.
   RankAndScale plain_rank_and_scale() const;
   /// Where no pattern matches.
   double default_scale() const { return scale_of(alphas_.fallback, ranks_.fallback); }
+  bool has_alpha() const { return is_mlx_ || settings_.has("lora_alpha"); }
   bool has_zero_alpha() const;
 
   /// Throws for a variant of LoRA that changes every layer, or which tokens it applies to.
@@ -65,11 +69,16 @@ class AdapterConfig {
     double at(std::span<const std::string> names);
   };
   double scale_of(double alpha, double rank) const;
+  Overridden read_ranks() const;
+  Overridden read_alphas() const;
   Overridden read_overridden(double fallback, std::string_view key, bool is_rank) const;
 
   std::filesystem::path file_;
   std::shared_ptr<const Json> root_;
   Settings settings_;
+  std::string_view stem_;
+  bool is_mlx_;  // then `alphas_` holds the scales themselves
+  SideFiles side_files_;
   Overridden ranks_;
   Overridden alphas_;
   bool rslora_;

@@ -59,7 +59,7 @@ std::optional<bool> is_same_model(const ModelName& first, const ModelName& secon
 }
 
 void note_other_base(const AdapterConfig& config, const ModelSpec& model, Notes& notes) {
-  const auto* base = string_of(config.settings()["base_model_name_or_path"]);
+  const auto* base = config.base_model();
   if (base == nullptr) return;
   std::set<std::optional<bool>> verdicts;
   for (const fs::path& name : model.names) verdicts.insert(is_same_model(model_name(name), model_name(*base)));
@@ -70,8 +70,8 @@ void note_other_base(const AdapterConfig& config, const ModelSpec& model, Notes&
 
 // Where the file's names put the layers.
 std::string_view layers_path(const StoredAdapter& stored) {
-  for (const StoredTensor* tensor : stored.blocks().empty() ? stored.outside() : stored.blocks().begin()->second) {
-    if (const std::optional<LayerName> place = in_decoder(peft_name(tensor->name))) return place->path;
+  for (const AdapterTensor* tensor : stored.blocks().empty() ? stored.outside() : stored.blocks().begin()->second) {
+    if (const std::optional<LayerName> place = in_decoder(peft_name(tensor->key))) return place->path;
   }
   return "model.layers";
 }
@@ -81,8 +81,8 @@ std::set<std::string> usual_modules(const StoredAdapter& stored) {
   std::set<std::string> modules;
   bool routed = false;
   for (const auto& [layer, tensors] : stored.blocks()) {
-    for (const StoredTensor* tensor : tensors) {
-      const std::optional<FactorName> factor = as_factor(tensor->name);
+    for (const AdapterTensor* tensor : tensors) {
+      const std::optional<FactorName> factor = as_factor(tensor->key);
       const std::optional<LayerName> place = factor ? in_decoder(factor->path) : std::nullopt;
       const std::optional<ModuleName> parsed = place ? parse_module(place->rest) : std::nullopt;
       if (parsed && !parsed->module.is_routed() && parsed->leaf.empty()) {
@@ -141,7 +141,7 @@ void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& note
 
 void note_doubts(StoredAdapter& stored, Notes& notes) {
   const AdapterConfig& config = stored.config();
-  if (!config.settings().has("lora_alpha")) {
+  if (!config.has_alpha()) {
     notes.insert("assumed PEFT's default of 8 for lora_alpha, which is not given");
   }
   if (config.has_zero_alpha()) notes.insert("it has an alpha of 0, and changes nothing where that applies");

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/peft/adapter_tensor.hpp"
+
 namespace moiety::formats {
 namespace {
 
@@ -92,9 +94,10 @@ std::vector<std::string> respellings(std::string_view name, const ModelSpec* mod
 ConfigTargets::Modules::Modules(const Settings& config, std::string_view key) {
   const auto* pattern = string_of(config[key]);
   if (pattern == nullptr) {
-    for (std::string& name : config.strings(key)) names.insert(std::move(name));
+    for (const std::string& name : config.strings(key)) names.insert(without_torch_wrappers(name));
   } else if (!pattern->empty()) {
-    expression.emplace(std::vector<std::string_view>{*pattern}, key, config.file(), PatternTable::kWholeName);
+    const std::string plain = without_torch_wrappers(*pattern);
+    expression.emplace(std::vector<std::string_view>{plain}, key, config.file(), PatternTable::kWholeName);
   }
 }
 
@@ -104,7 +107,7 @@ bool ConfigTargets::Modules::matches(std::string_view name) {
 
 ConfigTargets::ConfigTargets(const Settings& config)
     : modules_(config, "target_modules"), excluded_(config, "exclude_modules") {
-  for (std::string& name : config.strings("target_parameters")) parameters_.insert(std::move(name));
+  for (const std::string& name : config.strings("target_parameters")) parameters_.insert(without_torch_wrappers(name));
   if (const std::optional<std::int64_t> only = integer_of(config["layers_to_transform"])) {
     layers_.insert(*only);
   } else {

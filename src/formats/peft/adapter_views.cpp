@@ -16,7 +16,7 @@ struct Stacks {
   TensorView b;
 };
 
-TensorView as_stack(const StoredTensor& tensor, const TensorView& view, int experts) {
+TensorView as_stack(const AdapterTensor& tensor, const TensorView& view, int experts) {
   if (view.ndim == 2) return view.repeat(0, experts);
   if (view.shape[0] == 1) return view.select(0, 0).repeat(0, experts);
   if (view.shape[0] != experts) {
@@ -67,7 +67,7 @@ void place(const Update& update, const Stacks& stacks, Target target, bool inter
 }  // namespace
 
 AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& config, const ModelSpec& model,
-                          Notes& notes, const std::function<TensorView(const StoredTensor&)>& view_of) {
+                          Notes& notes, const std::function<TensorView(const AdapterTensor&)>& view_of) {
   AdapterViews views;
   for (const Update& update : updates) {
     const Module& module = update.module;
@@ -76,7 +76,7 @@ AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& 
     const int experts = model.count_of(module.target);
     if (update.fused) check_sizes(update, *shape, experts);
     const FusedLayout layout = update.fused ? fused_layout(update, updates, config, model, notes) : FusedLayout();
-    const Stacks stored{view_of(*update.a), view_of(*update.b)};
+    const Stacks stored{update.a->oriented(view_of(*update.a)), update.b->oriented(view_of(*update.b))};
     const Stacks stacks = update.fused
                               ? unpack(update, stored, layout, experts)
                               : Stacks{as_stack(*update.a, stored.a, experts), as_stack(*update.b, stored.b, experts)};

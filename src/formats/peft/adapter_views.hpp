@@ -22,6 +22,6 @@ using AdapterViews = std::array<std::vector<ExpertViews>, kTargets>;
 /// Throws if an update does not fit the model. `view_of` gives a tensor in memory, or just its outline, to check it.
 AdapterViews view_updates(std::span<const Update> updates, const AdapterConfig& config, const ModelSpec& model,
                           Notes& notes,
-                          const std::function<TensorView(const StoredTensor&)>& view_of = &StoredTensor::outline);
+                          const std::function<TensorView(const AdapterTensor&)>& view_of = &AdapterTensor::outline);
 
 }  // namespace moiety::formats

@@ -59,6 +59,11 @@ bool is_square(const Update& update) { return update.a->shape[1] == update.b->sh
 
 std::optional<bool> is_grouped(const Update& update, const AdapterConfig& config, const ModelSpec* model) {
   if (config.layout().columns) return config.layout().columns == AdapterLayout::Columns::kGroupedByExpert;
+  if (const std::int64_t columns = update.b->columns_per_expert; columns > 0) {
+    if (columns == update.rank) return true;
+    bad_file(*update.b->file, "tensor {} has {} columns for each expert, but the rank is {}", in_quotes(update.b->name),
+             columns, update.rank);
+  }
   for (const Settings& owner : {config.settings(), config.settings().section("auto_mapping")}) {
     if (const std::optional<bool> declared = declared_grouped(update, owner)) return declared;
   }
@@ -91,9 +96,11 @@ bool is_interleaved(const Update& update, const FusedLayout& layout, const Adapt
          config.file().string());
   }
   if (config.layout().gate_up) return asked_interleaved;
+  if (update.b->convention.in_model_order) return true;
   // PEFT adapts the model's own parameter, and SGLang defines its stacks as gate and then up.
   if (update.fused && (is_by_peft(config) || !(layout.grouped || may_be_by_megatron(config)))) return true;
   if (update.a->shape.size() == 3 || update.b->shape.size() == 3) return false;
+  if (!update.fused && config.side_files().by_swift) return false;  // it exports Megatron's matrices as they are
   config.ask_for("gate_up", "'interleaved' or 'halves'",
                  "the model interleaves gate and up, but Megatron-Bridge and SGLang hold gate and then up in lora_B");
 }

@@ -215,8 +215,8 @@ LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::o
   if (!stored.blocks().contains(spec.index)) return {};
   Notes notes;
   // A factor that experts share is read once, so that they have the same view of it.
-  std::map<const StoredTensor*, Tensor> values;
-  const auto read = [&](const StoredTensor& tensor) {
+  std::map<const AdapterTensor*, Tensor> values;
+  const auto read = [&](const AdapterTensor& tensor) {
     if (!values.contains(&tensor)) values.emplace(&tensor, tensor.read());
     return values.at(&tensor).view();
   };

@@ -69,7 +69,7 @@ void refuse_other_factors(const StoredAdapter& stored) {
   const auto plain = [](std::string_view name) { return without_adapter_name(peft_name(name)); };
   std::set<std::string> known;
   for (const std::string& name : stored.folder().names()) {
-    if (name == kKTransformersFile || tensors.open_shards().contains(name)) continue;
+    if (std::ranges::count(kFurtherTensorFiles, name) > 0 || tensors.open_shards().contains(name)) continue;
     for (const std::string& key : factors_in(stored.folder(), name)) {
       if (known.empty()) {
         for (const auto& [own, shard] : tensors.index()) known.insert(plain(own));

@@ -11,17 +11,19 @@ namespace {
 
 constexpr std::string_view kInnerWrapper = ".base_layer";
 
-[[noreturn]] void refuse(const StoredTensor& tensor) {
-  const std::string_view what = contains(tensor.name, "lora_magnitude_vector") ? "is a DoRA magnitude (use_dora)"
-                                : contains(tensor.name, "lora_B.bias")         ? "is a LoRA bias (lora_bias)"
+[[noreturn]] void refuse(const AdapterTensor& tensor) {
+  const std::string_view what = contains(tensor.key, "lora_magnitude_vector") ? "is a DoRA magnitude (use_dora)"
+                                : contains(tensor.name, "lora_B.bias")        ? "is a LoRA bias (lora_bias)"
+                                : contains(tensor.name, ".lora_experts.")
+                                    ? "is of an expert that KTransformers adds (kt_use_lora_experts)"
                                 : !contains(tensor.name, "lora_") ? "replaces a base tensor (modules_to_save or bias)"
                                                                   : "has a name of no known layout";
   unsupported(*tensor.file, "tensor {} in the MoE block {}, which is not supported", in_quotes(tensor.name), what);
 }
 
 // "layers.3.experts.up_lora_a" is a stack of all experts.
-std::pair<Update, bool> name_ktransformers(const StoredTensor& tensor) {
-  const LayerName place = *in_decoder(tensor.name);
+std::pair<Update, bool> name_ktransformers(const AdapterTensor& tensor) {
+  const LayerName place = *in_decoder(tensor.key);
   for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
     for (const bool is_b : {false, true}) {
       if (place.block != "experts" || place.rest != text("{}_lora_{}", name_of(target), is_b ? 'b' : 'a')) continue;
@@ -42,10 +44,10 @@ class Pairing {
  public:
   Pairing(AdapterConfig& config, const ModelSpec* model) : config_(config), model_(model) {}
 
-  std::vector<Update> pair(std::span<const StoredTensor* const> tensors) {
-    for (const StoredTensor* tensor : tensors) {
+  std::vector<Update> pair(std::span<const AdapterTensor* const> tensors) {
+    for (const AdapterTensor* tensor : tensors) {
       if (is_by_ktransformers(*tensor)) continue;
-      const std::optional<FactorName> factor = as_factor(tensor->name);
+      const std::optional<FactorName> factor = as_factor(tensor->key);
       if (!factor) refuse(*tensor);
       const bool is_inner = factor->path.ends_with(kInnerWrapper);
       has_inner_pair_ |= is_inner;
@@ -54,7 +56,7 @@ class Pairing {
       }
     }
     config_.refuse_module_variants();
-    for (const StoredTensor* tensor : tensors) add(*tensor);
+    for (const AdapterTensor* tensor : tensors) add(*tensor);
     lend_shared_factors();
     std::vector<Update> updates;
     for (auto& [module, update] : by_module_) updates.push_back(finish(std::move(update)));
@@ -64,8 +66,8 @@ class Pairing {
  private:
   bool is_gated() const { return model_ == nullptr || model_->family->gated; }
 
-  void add(const StoredTensor& tensor) {
-    const std::optional<FactorName> factor = as_factor(tensor.name);
+  void add(const AdapterTensor& tensor) {
+    const std::optional<FactorName> factor = as_factor(tensor.key);
     auto [named, is_b] = is_by_ktransformers(tensor) ? name_ktransformers(tensor)
                                                      : std::pair(name_update(tensor, factor->path), factor->is_b);
     // SGLang calls an ungated expert's one projection w1 or gate_proj.
@@ -77,7 +79,7 @@ class Pairing {
     }
     const auto [entry, is_new] = by_module_.try_emplace(named.module, named);
     Update& update = entry->second;
-    const StoredTensor*& place = is_b ? update.b : update.a;
+    const AdapterTensor*& place = is_b ? update.b : update.a;
     if (place != nullptr || update.fused != named.fused ||
         (!is_new && is_by_ktransformers(any_of(update)) != is_by_ktransformers(tensor))) {
       bad_file(*tensor.file, "tensors {} and {} adapt the same matrix", in_quotes(any_of(update).name),
@@ -86,9 +88,9 @@ class Pairing {
     place = &tensor;
   }
 
-  static const StoredTensor& any_of(const Update& update) { return update.a != nullptr ? *update.a : *update.b; }
+  static const AdapterTensor& any_of(const Update& update) { return update.a != nullptr ? *update.a : *update.b; }
 
-  Update name_update(const StoredTensor& tensor, std::string_view path) const {
+  Update name_update(const AdapterTensor& tensor, std::string_view path) const {
     const std::optional<LayerName> place = in_decoder(path);
     if (!place) refuse(tensor);
     const std::string_view rest = place->rest;
@@ -105,7 +107,7 @@ class Pairing {
   }
 
   // PEFT wraps the experts module once for each parameter, so a pair's name gives only its depth.
-  Update name_fused(const StoredTensor& tensor, std::string_view path) const {
+  Update name_fused(const AdapterTensor& tensor, std::string_view path) const {
     const bool is_inner = path.ends_with(kInnerWrapper);
     if (is_inner) path.remove_suffix(kInnerWrapper.size());
     const auto targets = [&](std::string_view name) {
@@ -123,7 +125,8 @@ class Pairing {
   }
 
   // Whether a block's only fused pair adapts the first projection (gate_up, or up if ungated), and not down.
-  bool lone_pair_is_first(const StoredTensor& tensor, std::string_view first, bool names_first, bool names_down) const {
+  bool lone_pair_is_first(const AdapterTensor& tensor, std::string_view first, bool names_first,
+                          bool names_down) const {
     if (model_ != nullptr && is_gated()) {
       if (fits(outer_, *model_->shape_of({Target::kGate, true}))) return true;
       if (fits(outer_, *model_->shape_of({Target::kDown})) || names_first == names_down) return false;
@@ -188,28 +191,41 @@ class Pairing {
     const std::size_t last = update.name.rfind('.');
     for (int expert = 0; expert < model_->experts; ++expert) {
       const std::string name = text("{}.{}{}", update.name.substr(0, last), expert, update.name.substr(last));
-      const double own = config_.rank_and_scale(name, update.a->name, model_).scale;
+      const double own = config_.rank_and_scale(name, *update.a, model_).scale;
       if (own == scale || own == config_.default_scale()) continue;
       bad_file(config_.file(), "alpha_pattern gives {} its own alpha, but tensor {} holds all experts under one name",
                in_quotes(name), in_quotes(update.a->name));
     }
   }
 
+  RankAndScale rank_and_scale(const Update& update) const {
+    const SideFiles& side = config_.side_files();
+    // KTransformers' kernels are given r and lora_alpha, and nothing else of the config.
+    if (is_by_ktransformers(*update.a)) return side.ktransformers.value_or(config_.plain_rank_and_scale());
+    const RankAndScale stated = config_.rank_and_scale(update.name, *update.a, model_);
+    refuse_alphas_of_single_experts(update, stated.scale);
+    if (!side.experts_share_rank || !update.module.is_routed()) return stated;
+    if (model_ == nullptr && update.fused) {
+      bad_file(config_.file(), "with moe_rank_scaling, only a model can tell the rank of tensor {}",
+               in_quotes(update.a->name));
+    }
+    const std::int64_t rank =
+        model_ == nullptr ? update.a->rows() : std::max<std::int64_t>(stated.rank / model_->config.experts.top_k, 1);
+    return {rank, stated.scale * static_cast<double>(stated.rank) / static_cast<double>(rank)};
+  }
+
   Update finish(Update update) const {
-    const StoredTensor& present = any_of(update);
+    const AdapterTensor& present = any_of(update);
     if (update.a == nullptr || update.b == nullptr) {
       bad_file(*present.file, "tensor {} has no lora_{} to go with it", in_quotes(present.name),
                update.a == nullptr ? 'A' : 'B');
     }
-    const std::int64_t rows = update.a->shape.rbegin()[1];
-    if (rows != update.b->shape.back()) {
+    const std::int64_t rows = update.a->rows();
+    if (rows != update.b->columns()) {
       bad_file(*present.file, "tensor {} has rank {}, but its lora_B has rank {}", in_quotes(present.name), rows,
-               update.b->shape.back());
+               update.b->columns());
     }
-    // KTransformers' kernels are given r and lora_alpha, and nothing else of the config.
-    const auto [rank, scale] = is_by_ktransformers(present) ? config_.plain_rank_and_scale()
-                                                            : config_.rank_and_scale(update.name, present.name, model_);
-    if (!is_by_ktransformers(present)) refuse_alphas_of_single_experts(update, scale);
+    const auto [rank, scale] = rank_and_scale(update);
     if (update.fused ? rows % rank != 0 : rows != rank) {
       bad_file(config_.file(), "it gives {} the rank {}, but tensor {} has shape {}", in_quotes(update.name), rank,
                in_quotes(present.name), shape_text(present.view()));
@@ -233,21 +249,20 @@ class Pairing {
 }  // namespace
 
 std::optional<FactorName> as_factor(std::string_view name) {
-  for (const std::string_view suffix :
-       {".lora_A.weight", ".lora_B.weight", ".lora_A.default.weight", ".lora_B.default.weight"}) {
+  for (const std::string_view suffix : {".lora_A.weight", ".lora_B.weight"}) {
     if (name.ends_with(suffix)) return FactorName{name.substr(0, name.size() - suffix.size()), suffix[6] == 'B'};
   }
   return std::nullopt;
 }
 
-bool is_by_ktransformers(const StoredTensor& tensor) { return tensor.file->filename() == kKTransformersFile; }
+bool is_by_ktransformers(const AdapterTensor& tensor) { return tensor.file->filename() == kKTransformersFile; }
 
-std::vector<Update> pair_factors(std::span<const StoredTensor* const> tensors, AdapterConfig& config,
+std::vector<Update> pair_factors(std::span<const AdapterTensor* const> tensors, AdapterConfig& config,
                                  const ModelSpec* model) {
   return Pairing(config, model).pair(tensors);
 }
 
-void for_another_model(const StoredTensor& tensor, std::string_view why) {
+void for_another_model(const AdapterTensor& tensor, std::string_view why) {
   const std::span shown = std::span(tensor.shape).first(std::min<std::size_t>(tensor.shape.size(), 8));
   bad_file(*tensor.file, "the adapter is for another model: it has tensor {} of shape {}, but {}",
            in_quotes(tensor.name), sizes_text(shown), why);

@@ -11,14 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "formats/io/safetensors.hpp"
 #include "formats/model/model_spec.hpp"
 #include "formats/peft/adapter_config.hpp"
 
 namespace moiety::formats {
-
-/// KTransformers keeps the experts' factors here, beside an ordinary adapter for the rest of the model.
-inline constexpr std::string_view kKTransformersFile = "fused_expert_lora.safetensors";
 
 /// What the caller should know of an adapter that loads.
 using Notes = std::set<std::string>;
@@ -36,19 +32,19 @@ struct Update {
   /// Fused: A is [E r, a] and B is [b, E r]. Otherwise each is one matrix, or a stack of E or 1 of them.
   bool fused = false;
   std::string name;  // as the config's patterns see it
-  const StoredTensor* a = nullptr;
-  const StoredTensor* b = nullptr;
+  const AdapterTensor* a = nullptr;
+  const AdapterTensor* b = nullptr;
   std::int64_t rank = 0;
   double scale = 0;
 };
 
-bool is_by_ktransformers(const StoredTensor& tensor);
+bool is_by_ktransformers(const AdapterTensor& tensor);
 
 /// Throws if a tensor would not be applied. The model is optional.
-std::vector<Update> pair_factors(std::span<const StoredTensor* const> tensors, AdapterConfig& config,
+std::vector<Update> pair_factors(std::span<const AdapterTensor* const> tensors, AdapterConfig& config,
                                  const ModelSpec* model);
 
 /// Says that the tensor does not fit the model, and why.
-[[noreturn]] void for_another_model(const StoredTensor& tensor, std::string_view why);
+[[noreturn]] void for_another_model(const AdapterTensor& tensor, std::string_view why);
 
 }  // namespace moiety::formats

@@ -18,65 +18,77 @@ constexpr std::string_view kReadHidden[] = {
     "in_proj", "gate_proj", "up_proj", "lm_head"};
 constexpr std::string_view kWriteHidden[] = {"o_proj", "out_proj", "down_proj"};
 
-void check_outside(const StoredTensor& tensor, const ModelSpec& model) {
-  if (in_other_tower(tensor.name)) return;
-  if (const std::optional<LayerName> place = in_decoder(tensor.name)) {
+void check_outside(const AdapterTensor& tensor, const ModelSpec& model) {
+  if (in_other_tower(tensor.key)) return;
+  if (const std::optional<LayerName> place = in_decoder(tensor.key)) {
     if (place->layer >= model.layers + model.prediction_layers) {
       for_another_model(tensor, text("the model has {} layers", model.layers));
     }
     if (place->layer >= model.layers) return;
-    if (has_moe_part(tensor.name)) {
+    if (has_moe_part(tensor.key)) {
       for_another_model(tensor, model.is_moe(place->layer) ? text("the family {} has no block called {}",
                                                                   model.family->name, in_quotes(place->block))
                                                            : text("layer {} has no MoE block", place->layer));
     }
   }
-  const std::optional<FactorName> factor = as_factor(tensor.name);
+  const std::optional<FactorName> factor = as_factor(tensor.key);
   if (!factor || tensor.shape.size() != 2) return;
   const std::string_view module = factor->path.substr(factor->path.rfind('.') + 1);
   const auto meets_hidden =
       factor->is_b ? std::ranges::count(kWriteHidden, module) : std::ranges::count(kReadHidden, module);
-  if (meets_hidden > 0 && tensor.shape[factor->is_b ? 0 : 1] != model.hidden) {
+  if (meets_hidden > 0 && (factor->is_b ? tensor.rows() : tensor.columns()) != model.hidden) {
     for_another_model(tensor, text("the hidden size is {}", model.hidden));
   }
 }
 
+// The expert's number is the last in a name, in every trainer's spelling.
 std::string with_expert(std::string name, int old_number, int number) {
-  const std::string old_part = text(".experts.{}.", old_number);
-  const std::size_t at = name.find(old_part);
-  return at == name.npos ? name : name.replace(at, old_part.size(), text(".experts.{}.", number));
+  const std::size_t at = (name + ".").rfind(text(".{}.", old_number));
+  if (at == name.npos || at < name.find(".experts.")) return name;
+  return name.replace(at + 1, std::to_string(old_number).size(), std::to_string(number));
 }
 
 }  // namespace
 
 StoredAdapter::StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model,
                              const AdapterLayout& layout)
-    : model_(std::move(model)), folder_(folder), config_(folder_, layout), tensors_(folder_, "adapter_model") {
-  std::set<std::pair<int, std::string_view>> named_blocks;
-  for (const auto& [name, shard] : tensors_.index()) {
-    const std::optional<LayerName> place = model_ ? std::nullopt : in_decoder(name);
-    if (place && has_moe_part(name)) named_blocks.emplace(place->layer, place->block);
+    : model_(std::move(model)), folder_(folder), config_(folder_, layout), tensors_(folder_, config_.stem()) {
+  for (const auto& [name, shard] : tensors_.index()) add(tensors_.at(name));
+  for (const std::string_view file : kFurtherTensorFiles) {
+    if (!folder_.has(file)) continue;
+    for (const auto& [name, tensor] : further_files_.emplace_back(folder_.open(file)).tensors()) add(tensor);
   }
-  for (const auto& [name, shard] : tensors_.index()) {
-    const std::optional<LayerName> place = in_decoder(name);
-    const bool inside = place && (model_ ? model_->is_moe(place->layer) && model_->is_block(place->block)
-                                         : named_blocks.contains({place->layer, place->block}));
-    (inside ? blocks_[place->layer] : outside_).push_back(&tensors_.at(name));
-  }
-  if (folder_.has(kKTransformersFile)) add_ktransformers_file();
-  if (blocks_.empty() && outside_.empty()) bad_file(tensors_.file(), "it holds no tensors");
+  if (translated_.empty()) bad_file(tensors_.file(), "it holds no tensors");
+  sort_into_layers();
   // This comes early, since a mix of two saves would otherwise fail a later check with a misleading message.
   folder_.check_unchanged();
 }
 
-void StoredAdapter::add_ktransformers_file() {
-  for (const auto& [name, tensor] : ktransformers_.emplace(folder_.open(kKTransformersFile)).tensors()) {
-    const std::optional<LayerName> place = in_decoder(name);
-    if (!place) unsupported(*tensor.file, "tensor {} has a name of no known layout", in_quotes(name));
-    if (model_ && !model_->is_moe(place->layer)) {
-      for_another_model(tensor, text("layer {} has no MoE block", place->layer));
+void StoredAdapter::add(const StoredTensor& tensor) {
+  std::optional<AdapterTensor> translated = translate(tensor, config_.plain_rank_and_scale().rank, model());
+  if (!translated) return;
+  translated->convention.always_applies |= is_by_ktransformers(*translated);  // the config is about the other file
+  translated_.push_back(*std::move(translated));
+}
+
+void StoredAdapter::sort_into_layers() {
+  std::set<std::pair<int, std::string_view>> named_blocks;
+  for (const AdapterTensor& tensor : translated_) {
+    const std::optional<LayerName> place = model_ ? std::nullopt : in_decoder(tensor.key);
+    if (place && has_moe_part(tensor.key)) named_blocks.emplace(place->layer, place->block);
+  }
+  for (const AdapterTensor& tensor : translated_) {
+    const std::optional<LayerName> place = in_decoder(tensor.key);
+    bool inside = place && (model_ ? model_->is_moe(place->layer) && model_->is_block(place->block)
+                                   : named_blocks.contains({place->layer, place->block}));
+    if (is_by_ktransformers(tensor)) {
+      if (!place) unsupported(*tensor.file, "tensor {} has a name of no known layout", in_quotes(tensor.name));
+      if (model_ && !model_->is_moe(place->layer)) {
+        for_another_model(tensor, text("layer {} has no MoE block", place->layer));
+      }
+      inside = true;
     }
-    blocks_[place->layer].push_back(&tensor);
+    (inside ? blocks_[place->layer] : outside_).push_back(&tensor);
   }
 }
 
@@ -84,11 +96,12 @@ void StoredAdapter::check_whole() const {
   config_.refuse_model_variants();
   refuse_other_factors(*this);
   bool recognised = !blocks_.empty();
-  for (const StoredTensor* tensor : outside_) {
-    const std::string_view name = tensor->name;
+  for (const AdapterTensor* tensor : outside_) {
+    const std::string_view name = tensor->key;
     const bool placed = in_decoder(name) || in_other_tower(name);
     if (!placed && has_moe_part(name)) {
-      unsupported(*tensor->file, "tensor {} names an MoE module, but not a layer of a known model", in_quotes(name));
+      unsupported(*tensor->file, "tensor {} names an MoE module, but not a layer of a known model",
+                  in_quotes(tensor->name));
     }
     if (model_) check_outside(*tensor, *model_);
     recognised |= placed || contains(name, "lm_head") || contains(name, "embed_tokens") || contains(name, "embeddings");
@@ -96,9 +109,14 @@ void StoredAdapter::check_whole() const {
   if (!recognised && model_) for_another_model(*outside_.front(), "no tensor names a part of the model");
 }
 
-std::string StoredAdapter::require_targeted(std::string_view name, const StoredTensor& tensor) {
+std::string StoredAdapter::require_targeted(std::string_view name, const AdapterTensor& tensor) {
   if (name.ends_with(".weight")) name = name.substr(0, name.rfind('.'));
-  if (std::optional<std::string> found = config_.targets().selected_as(name, model())) return *std::move(found);
+  ConfigTargets& targets = config_.targets();
+  const std::string written = tensor.as_written(name);
+  if (written == name || !targets.excludes(written)) {
+    if (std::optional<std::string> found = targets.selected_as(name, model())) return *std::move(found);
+    if (!targets.excludes(name) && targets.selects(written)) return written;
+  }
   bad_file(config_.file(),
            "its targets leave out tensor {}, which PEFT would ignore and other engines would apply. Make "
            "target_modules, target_parameters, exclude_modules and layers_to_transform agree with the tensors",
@@ -140,7 +158,7 @@ std::vector<Update> StoredAdapter::updates(int layer, Notes& notes) {
   if (model_) view_updates(paired, config_, *model_, notes);  // first, since sizes that differ explain all else
   std::set<Target> counted;
   for (const Update& update : paired) {
-    if (is_by_ktransformers(*update.a)) continue;  // the config describes only the other file
+    if (update.a->convention.always_applies) continue;
     const std::string targeted_as = require_targeted(update.name, *update.a);
     if (model_ && update.module.expert != kAllExperts && counted.insert(update.module.target).second) {
       check_experts(paired, update, targeted_as, notes);
@@ -150,8 +168,8 @@ std::vector<Update> StoredAdapter::updates(int layer, Notes& notes) {
   return paired;
 }
 
-void check_values(std::span<const StoredTensor* const> tensors, DType dtype) {
-  for (const StoredTensor* tensor : tensors) {
+void check_values(std::span<const AdapterTensor* const> tensors, DType dtype) {
+  for (const AdapterTensor* tensor : tensors) {
     const Tensor aligned = tensor->read();
     if (!host_runtime().find_non_finite({&aligned.view(), 1}, dtype, {})) continue;
     if (host_runtime().find_non_finite({&aligned.view(), 1}, DType::kF32, {})) {

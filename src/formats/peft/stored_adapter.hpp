@@ -1,6 +1,7 @@
 // One version of an adapter's files, with its tensors sorted into layers. This much needs no model.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <vector>
@@ -13,7 +14,7 @@ namespace moiety::formats {
 /// The files stay open, so every layer that is read from it sees the same save. One thread may use it at a time.
 class StoredAdapter {
  public:
-  using Tensors = std::vector<const StoredTensor*>;
+  using Tensors = std::vector<const AdapterTensor*>;
 
   /// Without a model, a layer counts as MoE if the adapter names a module in it that only MoE blocks have.
   StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model, const AdapterLayout& layout);
@@ -34,10 +35,11 @@ class StoredAdapter {
   /// config's targets differ.
   std::vector<Update> updates(int layer, Notes& notes);
   /// Throws unless the config targets `name`, which `tensor` adapts. Gives the name by which it does.
-  std::string require_targeted(std::string_view name, const StoredTensor& tensor);
+  std::string require_targeted(std::string_view name, const AdapterTensor& tensor);
 
  private:
-  void add_ktransformers_file();
+  void add(const StoredTensor& tensor);
+  void sort_into_layers();
   void check_experts(std::span<const Update> updates, const Update& present, const std::string& targeted_as,
                      Notes& notes);
 
@@ -45,12 +47,13 @@ class StoredAdapter {
   Folder folder_;
   AdapterConfig config_;
   TensorFolder tensors_;
-  std::optional<SafetensorsFile> ktransformers_;
+  std::deque<SafetensorsFile> further_files_;
+  std::deque<AdapterTensor> translated_;
   std::map<int, Tensors> blocks_;
   Tensors outside_;
 };
 
 /// Throws if a value is NaN or infinite, or would be as `dtype`.
-void check_values(std::span<const StoredTensor* const> tensors, DType dtype);
+void check_values(std::span<const AdapterTensor* const> tensors, DType dtype);
 
 }  // namespace moiety::formats

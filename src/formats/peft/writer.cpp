@@ -56,6 +56,7 @@ bool has_unsloth_mark(const AdapterConfig& config) {
 bool may_be_by_megatron(const AdapterConfig& config) { return !is_by_peft(config) && has_full_name(config); }
 
 std::optional<bool> writer_swaps(const AdapterConfig& config, const FamilyFused& family) {
+  if (config.side_files().swapped) return config.side_files().swapped;
   // Unsloth lays these families' experts out anew, which changes what PEFT does with them.
   if (has_unsloth_mark(config) && family.in_transformers4 == Parameter::kInOut && !family.interleaved) return {};
   if (is_by_peft_017(config)) return swaps(kUpTo018, family.in_transformers4);

@@ -15,7 +15,7 @@ struct Destination {
   Device device;
   DType dtype;  // of activations and adapters
   int threads;
-  std::vector<Tensor>& storage;  // gains the codes, then the scales, then the rest
+  std::vector<Tensor>& storage;  // gains the codes, the scales, any zero points, and the rest
 };
 
 /// The optional tensors of `Quantization`. Zero points and orders that turn out to be the default are dropped.

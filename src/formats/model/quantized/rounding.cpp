@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/weight_reader.hpp"
 #include "formats/io/limits.hpp"
+#include "formats/model/quantized/grid_search.hpp"
 #include "formats/model/quantized/unpack.hpp"
 
 namespace moiety::formats {
@@ -20,13 +20,6 @@ float reach_of(WeightFormat format) {
   return format == WeightFormat::kFp8 ? 448 : static_cast<float>(default_zero(format)) - 0.5F;
 }
 
-// Stores a value of the scales' type that is no less than `least`, and returns it. A smaller one would clip.
-float store_scale(const TensorView& scales, std::int64_t index, float least) {
-  store_float(scales.data, scales.dtype, index, least);
-  if (load_float(scales.data, scales.dtype, index) < least) ++static_cast<std::uint16_t*>(scales.data)[index];
-  return load_float(scales.data, scales.dtype, index);
-}
-
 // Returns the bits of the float. Without the sign they sort as magnitudes do, with NaN above all, so no NaN is missed.
 std::uint32_t largest_magnitude(const float* values, std::int64_t count) {
   std::uint32_t largest = 0;
@@ -35,18 +28,22 @@ std::uint32_t largest_magnitude(const float* values, std::int64_t count) {
 }
 
 // Writes one code to each byte. Codes of four bits are packed later.
-void encode(WeightFormat format, const float* values, std::int64_t count, float scale, std::uint8_t* codes) {
+void encode(WeightFormat format, const float* values, std::int64_t count, Grid grid, std::uint8_t* codes) {
+  const auto [scale, zero] = grid;
   if (format == WeightFormat::kFp8) {
     for (std::int64_t i = 0; i < count; ++i) codes[i] = to_e4m3(values[i] / scale);
     return;
   }
-  const int zero = default_zero(format);
+  const int greatest = 2 * default_zero(format) - 1;
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves no bits for a fraction
   for (std::int64_t i = 0; i < count; ++i) {
     const int nearest = static_cast<int>(values[i] / scale + kRounder - kRounder);
-    codes[i] = std::clamp(nearest + zero, 0, 2 * zero - 1);
+    codes[i] = std::clamp(nearest + zero, 0, greatest);
   }
 }
+
+// Zero points would gain int8 too little to pay for their reading.
+bool has_zeros(const MatrixForm& form) { return form.format == WeightFormat::kInt4; }
 
 // Returns false if a value is not finite as `dtype`.
 bool round_matrix(const TensorView& from, const MatrixForm& form, DType dtype, const ExpertSlots& to) {
@@ -71,11 +68,15 @@ bool round_matrix(const TensorView& from, const MatrixForm& form, DType dtype, c
           largest = std::max(largest, largest_magnitude(values + row * in + left, count));
         }
         if (!is_finite_as(dtype, bits_as<float>(largest))) return false;
-        const float least =
-            std::max(bits_as<float>(largest) / reach_of(form.format), std::numeric_limits<float>::min());
-        const float scale = store_scale(to.scales, scale_index++, least);
+        Grid grid{scale_as(form.scale_dtype, bits_as<float>(largest) / reach_of(form.format)),
+                  default_zero(form.format)};
+        if (has_zeros(form)) {
+          grid = search_int4_grid(std::span(values + top * in + left, count), grid, form.scale_dtype);
+          static_cast<std::uint8_t*>(to.zeros.data)[scale_index] = grid.zero;
+        }
+        store_float(to.scales.data, form.scale_dtype, scale_index++, grid.scale);
         for (std::int64_t row = top; row < bottom; ++row) {
-          encode(form.format, values + row * in + left, count, scale, &codes[row * pitch + left]);
+          encode(form.format, values + row * in + left, count, grid, &codes[row * pitch + left]);
         }
       }
     }
@@ -108,10 +109,11 @@ bool round_window(const StoredView& from, const MatrixForm& whole, Window window
 
   const Tensor codes(to.codes.dtype, {}, {form.out, stored_columns(form.format, form.in)});
   const Tensor scales(form.scale_dtype, {}, {ceil_div(form.out, form.block_rows), ceil_div(form.in, form.group_size)});
-  if (!round_matrix(values, form, dtype, {.codes = codes, .scales = scales})) return false;
+  const Tensor zeros = has_zeros(form) ? Tensor(DType::kU8, {}, {form.out, scales.view().shape[1]}) : Tensor();
+  if (!round_matrix(values, form, dtype, {.codes = codes, .scales = scales, .zeros = zeros})) return false;
   window.rows.range.begin -= cover.rows.range.begin;
   window.columns.range.begin -= cover.columns.range.begin;
-  unpack_window({.form = form, .codes = codes.view(), .scales = scales.view()}, window, to);
+  unpack_window({.form = form, .codes = codes.view(), .scales = scales.view(), .zeros = zeros.view()}, window, to);
   return true;
 }
 
@@ -140,7 +142,7 @@ Projection round_to_nearest(std::string_view name, std::span<const StoredView> e
                         .group_size = options.group_size == 0 ? in : std::min(options.group_size, in),
                         .block_rows = fp8 ? std::clamp<std::int64_t>(options.group_size, 1, out) : 1,
                         .scale_dtype = fp8 ? DType::kF32 : to.dtype};
-  return assemble(form_of(form, window), std::ssize(experts), {}, to,
+  return assemble(form_of(form, window), std::ssize(experts), {.zeros = has_zeros(form)}, to,
                   [&](std::int64_t expert, const ExpertSlots& slots) {
                     if (round_window(experts[expert], form, window, to.dtype, slots)) return;
                     fail(ErrorCode::kInvalidArgument,

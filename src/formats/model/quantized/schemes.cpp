@@ -111,10 +111,10 @@ void read_awq(QuantizationSpec& spec, const Json& object) {
   const Settings config(object, spec.file);
   for (const std::string_view key : {"version", "format", "checkpoint_format"}) allow(spec, config, key, {"gemm"});
   allow(spec, config, "backend", {"autoawq", "auto", "auto_trainable", "gemm"});
-  if (!config.flag("zero_point", true)) refuse(spec, "zero_point", "false");
   if (config.integer("bits", 1, 32, 4) != 4) refuse_value(spec, "bits", config["bits"]);
   allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
-  // AWQ stores no order of inputs, so a desc_act that shares its config class with GPTQ says nothing.
+  // AWQ stores no order of inputs, so a desc_act that shares its config class with GPTQ says nothing. Nor does
+  // zero_point: symmetric files store their zero points too.
   know_only(spec, object,
             {"bits", "w_bit", "group_size", "q_group_size", "zero_point", "sym", "desc_act", "version", "format",
              "checkpoint_format", "pack_dtype", "meta", "dynamic"});
@@ -133,7 +133,7 @@ void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
   const auto allow_format = [&](const Settings& owner) {
     allow(spec, owner, "format",
           {"pack-quantized", "float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
-           "mxfp4-pack-quantized", "mixed-precision"});
+           "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"});
   };
   allow_format(config);
   forbid(spec, config, "transform_config");
@@ -163,16 +163,94 @@ void read_compressed_tensors(QuantizationSpec& spec, const Json& object) {
 
 void read_fp8(QuantizationSpec& spec, const Json& object) {
   const Settings config(object, spec.file);
-  allow(spec, config, "fmt", {"e4m3", "float8_e4m3fn"});
-  forbid(spec, config, "weight_scale_semantics");  // GPTQModel's, whose scales divide
+  // GPTQModel's scales have the usual name, and divide.
+  spec.scales_divide = allow(spec, config, "weight_scale_semantics", {"inverse"}) == "inverse";
+  if (config.has("weight_scale_method") && !spec.scales_divide) {
+    refuse(spec, "no weight_scale_semantics beside weight_scale_method", json_text(config["weight_scale_method"]));
+  }
   allow(spec, config, "scale_fmt", {"float", "ue8m0"});
-  allow(spec, config, "expert_dtype", {"fp8"});
+  allow(spec, config, "expert_dtype", {"fp8", "fp4"});
+  allow(spec, config, "pack_dtype", {"int32", "torch.int32"});
   know_only(
       spec, object,
-      {"fmt", "weight_block_size", "scale_fmt", "expert_dtype", "weight_per_tensor", "bits", "group_size", "sym"});
-  Scheme scheme{.bits = 8};
-  read_block(config, "weight_block_size", scheme);
-  add(spec, scheme);
+      {"fmt", "format", "checkpoint_format", "weight_block_size", "weight_scale_method", "weight_scale_semantics",
+       "scale_fmt", "expert_dtype", "weight_per_tensor", "bits", "group_size", "sym", "pack_dtype", "dynamic", "meta"});
+  const auto add_rule = [&](const Settings& rule) {
+    for (const std::string_view key : {"fmt", "format", "checkpoint_format"}) {
+      allow(spec, rule, key, {"e4m3", "float8_e4m3fn"});
+    }
+    allow(spec, rule, "weight_scale_method", {"tensor", "row", "block"});
+    Scheme scheme{.bits = 8};
+    read_block(rule, "weight_block_size", scheme);
+    add(spec, scheme);
+  };
+  add_rule(config);
+  for (const auto& [pattern, value] : members_of(config["dynamic"])) {
+    const Settings rule(value, spec.file);
+    know_only(spec, value,
+              {"format", "weight_block_size", "weight_scale_method", "weight_scale_semantics", "bits", "group_size"});
+    allow(spec, rule, "weight_scale_semantics", {spec.scales_divide ? "inverse" : ""});
+    add_rule(rule);
+  }
+}
+
+// AutoRound's own format has the tensors of another quantiser's, which its packing_format names.
+struct AutoRoundPacking {
+  std::string_view name;
+  std::string_view layout;
+  ZeroRule zero_rule = ZeroRule::kAsTheyAre;
+};
+
+constexpr std::string_view kCompressed = "compressed-tensors";
+constexpr AutoRoundPacking kAutoRoundPackings[] = {
+    {"auto_round", "gptq"},
+    {"auto_round:gptqmodel", "gptq"},
+    {"auto_round:auto_gptq", "gptq", ZeroRule::kFieldsLessOne},
+    {"auto_round:gptq", "gptq", ZeroRule::kFieldsLessOne},
+    {"auto_round:gptq:exllamav2", "gptq", ZeroRule::kFieldsLessOne},
+    {"auto_round:auto_awq", "awq"},
+    {"auto_round:awq", "awq"},
+    {"auto_round:llm_compressor", kCompressed},
+    {"auto_round:mx_fp", kCompressed},
+    {"auto_round:mx_fp_rceil", kCompressed},
+    {"auto_round:nv_fp", kCompressed},
+    {"auto_round:fp8", kCompressed},
+    {"auto_round:fp8_static", kCompressed},
+};
+
+void read_auto_round(QuantizationSpec& spec, const Json& object) {
+  const Settings config(object, spec.file);
+  // Early versions gave it as the backend, and FP8 weights may have only their fmt.
+  const std::string name = config.string(config.has("packing_format") ? "packing_format" : "backend",
+                                         config.has("fmt") ? "auto_round:fp8" : "");
+  const auto* packing = std::ranges::find(kAutoRoundPackings, name, &AutoRoundPacking::name);
+  if (packing == std::end(kAutoRoundPackings)) return refuse(spec, "packing_format", name);
+  spec.layout = packing->layout;
+  spec.zero_rule = packing->zero_rule;
+  know_only(spec, object, {"bits", "group_size", "sym", "packing_format", "extra_config", "fmt", "weight_block_size"});
+  allow(spec, config, "fmt", {"e4m3"});
+  const auto scheme_in = [&](const Settings& rule, Scheme scheme) {
+    scheme.bits = static_cast<int>(rule.integer("bits", 1, 32, scheme.bits));
+    if (scheme.bits >= 16) return scheme;  // a module that stays plain
+    // Other types, such as mx_int, have tensors of the same names and shapes.
+    if (spec.layout == kCompressed) {
+      allow(spec, rule, "data_type", {"fp", "fp8", "mx_fp", "mx_fp4", "mx_fp8", "mx_fp_rceil", "nv_fp", "nv_fp4"});
+    } else {
+      allow(spec, rule, "data_type", {"int"});
+    }
+    if (items_of(rule["group_size"]).empty()) {
+      scheme.group_size = group_size_in(rule, scheme.group_size);
+    } else {
+      read_block(rule, "group_size", scheme);
+    }
+    add(spec, scheme);
+    return scheme;
+  };
+  const Scheme base = scheme_in(config, {.bits = 4, .group_size = 128});
+  for (const auto& [module, rule] : members_of(config["extra_config"])) {
+    know_only(spec, rule, {"bits", "group_size", "sym"});
+    scheme_in({rule, spec.file}, base);
+  }
 }
 
 void read_modelopt(QuantizationSpec& spec, const Json& object) {
@@ -182,36 +260,63 @@ void read_modelopt(QuantizationSpec& spec, const Json& object) {
   know_only(spec, object, {"quant_algo", "group_size", "config_groups", "quantized_layers"});
 }
 
+struct Method {
+  std::string_view name;
+  void (*read)(QuantizationSpec&, const Json&);
+};
+
+constexpr Method kMethods[] = {
+    {"gptq", read_gptq},
+    {"awq", read_awq},
+    {"auto-round", read_auto_round},
+    {"intel/auto-round", read_auto_round},
+    {kCompressed, read_compressed_tensors},
+    {"fp8", read_fp8},
+    {"modelopt", read_modelopt},
+    {"mxfp4", [](QuantizationSpec& spec, const Json& config) { know_only(spec, config, {}); }},
+};
+
+// Some writers leave quant_method out.
+std::string method_of(const Settings& config) {
+  const bool by_bitsandbytes = config.has("load_in_4bit") || config.has("load_in_8bit");
+  return config.string("quant_method", config.has("quant_algo") ? "modelopt"
+                                       : by_bitsandbytes        ? "bitsandbytes"
+                                                                : "unknown");
+}
+
 }  // namespace
+
+void QuantizationSpec::check_readable(std::string_view tensor) const {
+  if (refusal.empty()) return;
+  unsupported(file, "quantised weights with {} are not supported: tensor {}{}{}", refusal, in_quotes(tensor),
+              advice.empty() ? "" : ". ", advice);
+}
+
+void refuse_gguf(const Folder& folder) {
+  if (folder.has("model.safetensors") || folder.has("model.safetensors.index.json")) return;
+  for (const std::string& name : folder.names()) {
+    if (name.ends_with(".gguf")) unsupported(folder / name, "GGUF files are not supported. {}", kOtherBuilds);
+  }
+}
 
 QuantizationSpec read_quantization(const Json& config, Folder& folder) {
   QuantizationSpec spec{.file = folder / "config.json"};
   if (!is_set(config)) {
     constexpr std::string_view kSideFile = "hf_quant_config.json";
     if (!folder.has(kSideFile)) return spec;
-    spec = {.method = "modelopt", .file = folder / kSideFile};
+    spec = {.method = "modelopt", .layout = "modelopt", .file = folder / kSideFile};
     const std::shared_ptr<const Json> root = read_json(folder.open(kSideFile));
     const Json& nested = member(*root, "quantization");
     if (is_set(nested)) know_only(spec, *root, {"quantization"});
     read_modelopt(spec, is_set(nested) ? nested : *root);
     return spec;
   }
-  const Settings settings(config, spec.file);
-  spec.method = settings.string("quant_method", settings.has("quant_algo") ? "modelopt" : "unknown");
-  if (spec.method == "gptq") {
-    read_gptq(spec, config);
-  } else if (spec.method == "awq") {
-    read_awq(spec, config);
-  } else if (spec.method == "compressed-tensors") {
-    read_compressed_tensors(spec, config);
-  } else if (spec.method == "fp8") {
-    read_fp8(spec, config);
-  } else if (spec.method == "modelopt") {
-    read_modelopt(spec, config);
-  } else if (spec.method == "mxfp4") {
-    know_only(spec, config, {});
+  spec.layout = spec.method = method_of({config, spec.file});
+  if (const auto* method = std::ranges::find(kMethods, spec.method, &Method::name); method != std::end(kMethods)) {
+    method->read(spec, config);
   } else {
     refuse(spec, "quant_method", spec.method);
+    spec.advice = kOtherBuilds;
   }
   return spec;
 }

@@ -31,14 +31,23 @@ enum class ZeroRule {
 
 struct QuantizationSpec {
   std::string method;  // quant_method; empty for none
+  std::string layout;  // the quant_method whose tensors it has, which for AutoRound is another's
   std::filesystem::path file;
-  std::string refusal;  // what makes every quantised module unreadable; empty for nothing
+  std::string refusal;      // what makes every quantised module unreadable; empty for nothing
+  std::string_view advice;  // what to use in its place
   std::vector<Scheme> schemes;
   ZeroRule zero_rule = ZeroRule::kAsTheyAre;
+  bool scales_divide = false;  // of FP8
+
+  /// Throws if there is a refusal. `tensor` is of a quantised module.
+  void check_readable(std::string_view tensor) const;
 };
 
 /// `config` is the quantization_config in the folder's config.json, or null. ModelOpt's side file is read if it is
 /// there.
 QuantizationSpec read_quantization(const Json& config, Folder& folder);
+
+/// Throws if the folder's weights are only in GGUF files.
+void refuse_gguf(const Folder& folder);
 
 }  // namespace moiety::formats

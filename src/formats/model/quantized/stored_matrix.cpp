@@ -44,32 +44,35 @@ class ModuleReader {
 
   StoredMatrix read(Target target, int expert, bool in_out) {
     const std::string_view any_name = leaves_.begin()->second;
-    if (!spec_.refusal.empty()) {
-      unsupported(spec_.file, "quantised weights with {} are not supported: tensor {}", spec_.refusal,
-                  in_quotes(any_name));
-    }
+    spec_.check_readable(any_name);
     if (module_.is_stack()) {
-      if (spec_.method == "mxfp4" && has("blocks")) {
+      if (spec_.layout == "mxfp4" && has("blocks")) {
         read_blocks(expert);
-      } else if (spec_.method == "fp8" && has("scale_inv")) {
+      } else if (spec_.layout == "fp8" && has("scale_inv") && has("weight") && peek("weight").dtype == "I8") {
+        read_deepseek_fp4_stack(expert);
+      } else if (spec_.layout == "fp8" && has("scale_inv")) {
         read_fp8_stack(expert, in_out);
       } else {
         refuse(any_name, "experts stacked in one tensor");
       }
-    } else if (spec_.method == "gptq") {
+    } else if (spec_.layout == "gptq") {
       read_gptq();
-    } else if (spec_.method == "awq") {
+    } else if (spec_.layout == "awq") {
       read_awq();
-    } else if (spec_.method == "compressed-tensors" && has("weight_packed")) {
+    } else if (spec_.layout == "compressed-tensors" && has("weight_packed")) {
       read_compressed();
-    } else if (spec_.method == "compressed-tensors" && has("weight") && peek("weight").dtype == "I8") {
+    } else if (spec_.layout == "compressed-tensors" && has("weight") && peek("weight").dtype == "I8") {
       read_signed_bytes();
-    } else if (spec_.method == "modelopt" && has("weight_scale_2")) {
+    } else if (spec_.layout == "modelopt" && has("weight_scale_2")) {
       read_nvfp4(take("weight"), scalar(take("weight_scale_2")));
+    } else if (spec_.layout == "fp8" && has("weight") && peek("weight").dtype == "I8") {
+      read_deepseek_fp4();
     } else {
       read_fp8();
     }
     check_leftovers();
+    matrix_.scales_divide = spec_.scales_divide;
+    if (spec_.scales_divide && form_.scale_dtype != DType::kF32) refuse(any_name, "scales that divide and are not F32");
     if (module_.with_up) keep_half(target);
     return matrix_;
   }
@@ -154,18 +157,25 @@ class ModuleReader {
     return spec_.schemes.front().bits;  // which the check of the shape then reports
   }
 
+  Scheme clipped(Scheme scheme) const {
+    scheme.block_rows = std::min(scheme.block_rows, form_.out);
+    if (scheme.group_size == 0 || scheme.group_size > form_.in) scheme.group_size = form_.in;
+    return scheme;
+  }
+
+  // Whether a clipped scheme gives the scales this shape.
+  bool fits(const Scheme& scheme, std::int64_t rows, std::int64_t columns) const {
+    return rows == ceil_div(form_.out, scheme.block_rows) && columns == ceil_div(form_.in, scheme.group_size);
+  }
+
   // Finds the size of the groups or blocks that share a scale. The shape of the scales does not give it, because the
   // last group may be partial, so one of the config's schemes must fit that shape. If several do, the result needs
   // zero points or an order only if all of them do.
   Scheme read_grid(const StoredTensor& tensor, const StoredView& scales, int bits) {
     std::optional<Scheme> found;
     for (Scheme scheme : spec_.schemes) {
-      scheme.block_rows = std::min(scheme.block_rows, form_.out);
-      if (scheme.group_size == 0 || scheme.group_size > form_.in) scheme.group_size = form_.in;
-      if (scheme.bits != bits || scales.shape[0] != ceil_div(form_.out, scheme.block_rows) ||
-          scales.shape[1] != ceil_div(form_.in, scheme.group_size)) {
-        continue;
-      }
+      scheme = clipped(scheme);
+      if (scheme.bits != bits || !fits(scheme, scales.shape[0], scales.shape[1])) continue;
       if (found && (found->group_size != scheme.group_size || found->block_rows != scheme.block_rows)) {
         refuse(tensor.name, "scales that fit two of the config's schemes");
       }
@@ -268,17 +278,50 @@ class ModuleReader {
   void read_signed_bytes() {
     const StoredTensor& codes = take("weight");
     check(codes, {"I8"}, {form_.out, form_.in});
-    set_codes(codes, WeightFormat::kInt8, Packing::kSignedRows, codes.byte_view({form_.out, form_.in}));
-    const Scheme scheme = read_byte_scales(take("weight_scale"));
-    if (scheme.needs_zeros) refuse(codes.name, "asymmetric 8-bit integers that are not packed");
+    // W4A8 and W4AFP8 may give a whole byte to a code of four bits.
+    const StoredTensor& scales = take("weight_scale");
+    const auto fits_with = [&](int bits) {
+      return std::ranges::any_of(spec_.schemes, [&](const Scheme& scheme) {
+        return scheme.bits == bits && scales.shape.size() == 2 &&
+               fits(clipped(scheme), scales.shape[0], scales.shape[1]);
+      });
+    };
+    const int bits = fits_with(4) && !fits_with(8) ? 4 : 8;
+    set_codes(codes, integers(bits), Packing::kSignedRows, codes.byte_view({form_.out, form_.in}));
+    const Scheme scheme = read_byte_scales(scales, bits);
+    if (scheme.needs_zeros) refuse(codes.name, "asymmetric integers that are not packed");
     read_order("weight_g_idx", scheme);
   }
 
-  // weight_scale_inv multiplies too, despite its name.
+  // All of these multiply, even weight_scale_inv, unless the config says that they divide.
+  const StoredTensor& take_fp8_scales() {
+    return take(has("weight_scale_inv") ? "weight_scale_inv" : has("scale") ? "scale" : "weight_scale");
+  }
+
+  // DeepSeek V4's routed experts are MXFP4 in signed bytes, under quant_method fp8.
+  void read_deepseek_fp4() {
+    const StoredTensor& codes = take("weight");
+    const std::int64_t bytes = ceil_div(form_.in, 2);
+    check(codes, {"I8"}, {form_.out, bytes});
+    set_codes(codes, WeightFormat::kFp4, Packing::kRows, codes.byte_view({form_.out, bytes}));
+    set_scales(view_scales(take_fp8_scales(), {form_.out, ceil_div(form_.in, kMxGroup)}), 1, kMxGroup);
+  }
+
+  // The same as transformers saves it, with all experts in one tensor.
+  void read_deepseek_fp4_stack(int expert) {
+    const StoredTensor& codes = take("weight");
+    const std::int64_t bytes = ceil_div(form_.in, 2);
+    check(codes, {"I8"}, {model_.experts, form_.out, bytes});
+    set_codes(codes, WeightFormat::kFp4, Packing::kRows,
+              codes.byte_view({model_.experts, form_.out, bytes}).select(0, expert));
+    const Shape shape{model_.experts, form_.out, ceil_div(form_.in, kMxGroup)};
+    set_scales(view_scales(take("scale_inv"), shape).select(0, expert), 1, kMxGroup);
+  }
+
   void read_fp8() {
     const StoredTensor& codes = take("weight");
     set_codes(codes, WeightFormat::kFp8, Packing::kRows, view(codes, {"F8_E4M3"}, {form_.out, form_.in}));
-    if (read_byte_scales(take(has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale")).needs_zeros) {
+    if (read_byte_scales(take_fp8_scales(), 8).needs_zeros) {
       refuse(codes.name, "asymmetric 8-bit floats");
     }
   }
@@ -298,17 +341,16 @@ class ModuleReader {
     return view(tensor, {"F32", "BF16", "F16", "F8_E8M0", "U8"}, shape);
   }
 
-  // Reads the scales of 8-bit codes, which may be one for each matrix, row, group or block.
-  Scheme read_byte_scales(const StoredTensor& tensor) {
+  // Reads the scales of codes that have a byte each, which may be one for each matrix, row, group or block.
+  Scheme read_byte_scales(const StoredTensor& tensor, int bits) {
     if (tensor.shape.size() > 2) refuse(tensor.name, text("scales of {} axes", tensor.shape.size()));
     const StoredView scales = view_scales(tensor, tensor.shape);
-    return read_grid(tensor, scales.ndim == 1 ? scales.repeat(1) : scales, 8);
+    return read_grid(tensor, scales.ndim == 1 ? scales.repeat(1) : scales, bits);
   }
 
   void check_leftovers() const {
     for (const auto& [leaf, name] : leaves_) {
-      // These calibrate activations, and say nothing of the weights.
-      if (leaf == "input_scale" || leaf == "input_global_scale") continue;
+      if (is_calibration(spec_, leaf)) continue;
       // AutoGPTQ writes a bias of zeros for a module that has none.
       if (leaf == "bias" && is_all_zeros(folder_.at(name))) continue;
       refuse(name, in_quotes(leaf));
@@ -352,10 +394,24 @@ std::string describe(const MatrixForm& form) {
 }
 
 bool is_quantized(const ModelSpec& model, const Leaves& leaves) {
-  constexpr std::string_view kTelling[] = {"qweight",      "weight_packed",    "blocks",
-                                           "weight_scale", "weight_scale_inv", "scale_inv"};
-  return !model.quantization.method.empty() &&
-         std::ranges::any_of(kTelling, [&](std::string_view leaf) { return leaves.contains(leaf); });
+  constexpr std::string_view kTelling[] = {"qweight",          "weight_packed", "blocks", "weight_scale",
+                                           "weight_scale_inv", "scale_inv",     "absmax", "SCB"};
+  if (model.quantization.method.empty()) return false;
+  // DeepSeek V4's name. Alone, it is a parameter of some norms and routers.
+  if (leaves.contains("scale") && leaves.contains("weight") && model.quantization.layout == "fp8") return true;
+  return std::ranges::any_of(kTelling, [&](std::string_view leaf) { return leaves.contains(leaf); });
+}
+
+bool is_calibration(const QuantizationSpec& spec, std::string_view leaf) {
+  constexpr std::string_view kAnyones[] = {
+      "input_scale",       "input_global_scale", "input_zero_point", "output_scale",
+      "output_zero_point", "activation_scale",   "q_scale",          "k_scale",
+      "v_scale",           "prob_scale",         "q_zero_point",     "k_zero_point",
+      "v_zero_point"};
+  // The offsets of ModelOpt's affine cache. Some plain models have true biases of these names.
+  if (leaf == "k_bias" || leaf == "v_bias") return spec.method == "modelopt";
+  if (spec.method.empty()) return leaf == "k_scale" || leaf == "v_scale";
+  return std::ranges::count(kAnyones, leaf) > 0;
 }
 
 StoredMatrix find_matrix(TensorFolder& folder, const ModelSpec& model, const Module& module, Leaves leaves,

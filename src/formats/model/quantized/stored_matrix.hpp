@@ -31,7 +31,7 @@ std::string describe(const MatrixForm& form);
 
 enum class Packing {
   kRows,        // as in `Projection`
-  kSignedRows,  // the same in two's complement
+  kSignedRows,  // two's complement, and a byte for each code even if it has four bits
   kGptq,        // i32 [in / p, out], for p codes in a word
   kAwq,         // i32 [in, out / 8], with the codes of a word interleaved, and its zero points' too
 };
@@ -43,10 +43,11 @@ struct StoredMatrix {
   Packing packing = Packing::kRows;
   StoredView codes;
   StoredView scales;       // as in `Quantization`, for one expert
-  StoredView zeros;        // optional, i32 [groups, out / p]
+  StoredView zeros;        // optional, i32 [groups, out / p]; or u8, as in `Quantization`
   StoredView group_index;  // optional, i32 [in]
   ZeroRule zero_rule = ZeroRule::kAsTheyAre;
   std::optional<float> global_scale;
+  bool scales_divide = false;
   // Where `codes` and `zeros` hold gate and up together: which rows are this matrix's.
   std::int64_t first_row = 0;
   std::int64_t row_step = 1;
@@ -54,6 +55,9 @@ struct StoredMatrix {
 
 /// Whether these are the tensors of a quantised module. It opens no shard.
 bool is_quantized(const ModelSpec& model, const Leaves& leaves);
+
+/// Whether this tensor only calibrates activations, or a quantised cache of keys and values. Both stay in 16 bits here.
+bool is_calibration(const QuantizationSpec& spec, std::string_view leaf);
 
 /// One expert's matrix of `target`, which `module` holds. Throws if one of `leaves` would not be applied. `in_out`
 /// says that the module's weight is a stack of [in, out] matrices.

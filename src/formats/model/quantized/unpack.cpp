@@ -76,6 +76,31 @@ void select_codes(const void* from, std::int64_t first, const Selection& columns
   });
 }
 
+// Codes of four bits, which the file holds in a signed byte each.
+void pack_signed_bytes(const StoredMatrix& matrix, const StoredView& from, const Window& window, const TensorView& to) {
+  const std::int64_t in = window.columns.size();
+  const Tensor wide(DType::kU8, {}, {window.rows.size(), in});
+  copy_window(wide, from, window);
+  const std::span codes(static_cast<const std::int8_t*>(wide.view().data), wide.bytes());
+  if (std::ranges::any_of(codes, [](std::int8_t code) { return code < -8 || code > 7; })) {
+    bad_file(*matrix.source->file, "tensor {} has codes that do not fit the config's 4 bits",
+             in_quotes(matrix.source->name));
+  }
+  for (std::int64_t row = 0; row < window.rows.size(); ++row) {
+    pack_row(static_cast<std::uint8_t*>(to.data) + row * to.shape[1], in, 4,
+             [&](std::int64_t place) { return codes[row * in + place] + 8; });
+  }
+}
+
+void invert_scales(const StoredMatrix& matrix, const TensorView& scales) {
+  for (float& scale : std::span(static_cast<float*>(scales.data), scales.elements())) {
+    scale = 1 / scale;
+    if (std::isfinite(scale)) continue;
+    bad_file(*matrix.source->file, "tensor {} has a scale that it cannot be divided by",
+             in_quotes(matrix.source->name));
+  }
+}
+
 void unpack_codes(const StoredMatrix& matrix, const Window& window, const TensorView& to) {
   const int bits = bits_of(matrix);
   const Selection& columns = window.columns;
@@ -89,6 +114,8 @@ void unpack_codes(const StoredMatrix& matrix, const Window& window, const Tensor
     const StoredView own = matrix.codes.slice(0, matrix.first_row, matrix.form.out, matrix.row_step);
     if (bits == 8) {
       copy_window(to, own, window);
+    } else if (matrix.packing == Packing::kSignedRows) {
+      return pack_signed_bytes(matrix, own, window, to);
     } else if (columns.is_range() && columns.range.begin % 2 == 0) {
       copy_window(to, own, {window.rows, {{columns.range.begin / 2, to.shape[1]}}});
     } else {
@@ -214,7 +241,12 @@ void unpack_window(const StoredMatrix& matrix, const Window& window, const Exper
   const Selection groups = cells_of({window.columns.range}, matrix.form.group_size, form.group_size);
   unpack_codes(matrix, window, to.codes);
   copy_window(to.scales, matrix.scales, {cells_of(window.rows, matrix.form.block_rows, form.block_rows), groups});
-  if (matrix.zeros.defined()) unpack_zeros(matrix, window.rows, groups, to.zeros);
+  if (matrix.scales_divide) invert_scales(matrix, to.scales);
+  if (matrix.zeros.defined() && matrix.zeros.dtype == DType::kU8) {
+    copy_window(to.zeros, matrix.zeros, {window.rows, groups});
+  } else if (matrix.zeros.defined()) {
+    unpack_zeros(matrix, window.rows, groups, to.zeros);
+  }
   if (matrix.group_index.defined() && to.group_index.defined()) unpack_order(matrix, to.group_index);
   *to.global_scale = matrix.global_scale.value_or(1);
 }
