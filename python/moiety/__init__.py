@@ -29,7 +29,7 @@ from ._errors import (
 )
 from ._experts import Experts
 from ._extending import Backend, Call, HookCall, Problem, Runner, backend_names, register_backend
-from ._files import inspect
+from ._inspect import inspect
 from ._layer import Layer
 from ._native import HostAdapter, best_device
 from ._native import __version__ as __version__

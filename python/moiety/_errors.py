@@ -1,3 +1,7 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 def _printable(message: object) -> object:
     """Paths, and names from files, may hold characters that a terminal would obey."""
     if not isinstance(message, str):
@@ -41,6 +45,19 @@ class AssumptionWarning(UserWarning):
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*map(_printable, arguments))
+
+
+@contextmanager
+def blamed_on(kind: type[Error], subject: str, caught: type[Exception] = Exception) -> Iterator[None]:
+    """Raises what another library raises within it as `kind`, after `subject`. Of ours it takes only `caught`."""
+    try:
+        yield
+    except caught as error:
+        if type(error).__name__ in ("MemoryError", "OutOfMemoryError") or (
+            isinstance(error, Error | Warning) and caught is Exception
+        ):
+            raise
+        raise kind(f"{subject}: {' '.join(str(error).split()) or type(error).__name__}") from error
 
 
 # By moiety::ErrorCode, for the extension.

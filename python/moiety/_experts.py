@@ -44,6 +44,14 @@ class Experts(Block[_native.Experts]):
             routed.down.dtype if isinstance(routed.down, Quantized) else weights["routed.down"].dtype
         )
 
+    @classmethod
+    def _loaded(cls, native: _native.Experts, config: ExpertsConfig, dtype: str, options: object) -> Experts:
+        """Over experts that were read from a checkpoint with these native options, and own their weights."""
+        self = cls.__new__(cls)
+        Block.__init__(self, native, config, {}, options)
+        self._config, self._dtype = config, dtype
+        return self
+
     @property
     def config(self) -> ExpertsConfig:
         return self._config

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import json
+import contextlib
 import os
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ._config import Columns, GateUp, Orientation, PairOrder
 from ._errors import BadFileError, InvalidArgumentError
 
 Source = str | os.PathLike[str]
+_CONFIGS = ("config.json", "adapter_config.json")
 _NO_PICKLES = " (pickled .bin files are not read)"
 _NO_SUCH_SERVICE = (400, 401, 403, 404, 405, 501)  # what mirrors answer to a call of the hub's API
 
@@ -27,30 +29,73 @@ def _status_of(error: BaseException | None) -> int | None:
 
 def _says_absent(error: BaseException | None) -> bool:
     """Whether the server answered that it has no such file, as opposed to failing to answer."""
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.errors import (
+        EntryNotFoundError,
+        LocalEntryNotFoundError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
 
     if isinstance(error, LocalEntryNotFoundError):
         # A mirror may answer 404 without the hub's X-Error-Code. The client reports that as it does a failed request.
         return _status_of(error.__cause__) == 404
-    return isinstance(error, EntryNotFoundError)
+    return isinstance(error, EntryNotFoundError) or (
+        _status_of(error) == 404 and not isinstance(error, (RepositoryNotFoundError, RevisionNotFoundError))
+    )
 
 
-class _Repository:
+class Repository:
     """One commit of a hub repository: the one that its config came from."""
 
     def __init__(self, name: str, revision: str | None, subfolder: str, config: str) -> None:
         self._name, self._revision, self._subfolder = name, revision, subfolder
-        self.folder = self.download(config).parent
+        self.folder = self._download_config(config).parent
         self._revision = self.folder.parts[-1 - len(Path(subfolder).parts)]
 
-    def _download(self, file: str) -> Path:
+    def _download_config(self, config: str) -> Path:
+        try:
+            return self.download(config)
+        except BadFileError as error:
+            if _says_absent(error.__cause__) and (folders := self._folders_with(config)):
+                message = f"{self._name}: it has no {config} here; give the subfolder that has it: {folders}"
+                raise BadFileError(message) from error.__cause__
+            raise
+
+    def _folders_with(self, file: str) -> str:
+        """The last few, as trainers' checkpoint-500 and the like are ordered. It is empty if the hub cannot tell."""
+        from huggingface_hub import HfApi
+
+        with contextlib.suppress(Exception):  # the caller has an error to raise already
+            paths = [Path(path) for path in HfApi().list_repo_files(self._name, revision=self._revision)]
+            folders = [path.parent.as_posix() for path in paths if path.name.endswith(file) and path.name in _CONFIGS]
+            return ", ".join(sorted(folders, key=lambda folder: (len(folder), folder))[-3:])
+        return ""
+
+    def _fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download  # slow to import
 
         return Path(hf_hub_download(self._name, file, subfolder=self._subfolder or None, revision=self._revision))
 
+    def _cached(self, file: str) -> object:
+        """A path for a file that the cache has, a marker for one that this commit is known to lack, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self._name, Path(self._subfolder, file).as_posix(), revision=self._revision)
+
+    def _header(self, file: str) -> list[tuple[str, Any]]:
+        """The tensors of a safetensors file, which is not downloaded."""
+        from huggingface_hub import HfApi
+
+        path = Path(self._subfolder, file).as_posix()
+        return list(HfApi().parse_safetensors_file_metadata(self._name, path, revision=self._revision).tensors.items())
+
+    def download_all(self, files: Iterable[str]) -> None:
+        for file in files:
+            self.download(file, _NO_PICKLES)
+
     def download(self, file: str, advice: str = "") -> Path:
         try:
-            return self._download(file)
+            return self._fetch(file)
         except Exception as error:  # the types differ between the hub client's versions and transports
             raise BadFileError(
                 f"{self._name}: it is no local folder, and the hub gave no {file}{advice}: {_one_line(error)}"
@@ -58,13 +103,11 @@ class _Repository:
 
     def download_if_there(self, file: str) -> bool:
         """A file is absent only if the hub has said so, now or earlier. A request that fails is an error."""
-        from huggingface_hub import constants, try_to_load_from_cache
+        from huggingface_hub import constants
 
-        # The cache gives a path for a file that it has, and a marker for one that this commit is known to lack.
-        known = try_to_load_from_cache(self._name, Path(self._subfolder, file).as_posix(), revision=self._revision)
-        if known is not None:
-            return isinstance(known, str)
-        if constants.HF_HUB_OFFLINE:  # the user says that the cache is all there is
+        known = self._cached(file)
+        # Offline, the user says that the cache is all there is.
+        if not isinstance(known, str) and (known is not None or constants.HF_HUB_OFFLINE):
             return False
         try:
             self.download(file)
@@ -91,12 +134,10 @@ class _Repository:
 
     def tensor_names(self, file: str) -> list[str]:
         """From the header of a safetensors file, which is not downloaded. It is empty if the file is malformed."""
-        from huggingface_hub import HfApi
         from huggingface_hub.errors import SafetensorsParsingError
 
-        path = Path(self._subfolder, file).as_posix()
         try:
-            return list(HfApi().parse_safetensors_file_metadata(self._name, path, revision=self._revision).tensors)
+            return [name for name, _ in self._header(file)]
         except SafetensorsParsingError:
             return []
         except Exception as error:
@@ -112,6 +153,9 @@ class _Repository:
         return True
 
 
+Opener = Callable[[str, str | None, str, str], Repository]
+
+
 def _local_folder(source: Source, revision: str | None, subfolder: str) -> Path | None:
     if (
         isinstance(source, str)
@@ -124,9 +168,9 @@ def _local_folder(source: Source, revision: str | None, subfolder: str) -> Path 
     return Path(os.path.expanduser(source), subfolder)
 
 
-def _model_repository(name: str, revision: str | None, subfolder: str) -> _Repository:
+def _model_repository(name: str, revision: str | None, subfolder: str, opener: Opener = Repository) -> Repository:
     """With every small file that bears on how the weights are read."""
-    repository = _Repository(name, revision, subfolder, "config.json")
+    repository = opener(name, revision, subfolder, "config.json")
     for file in ("hf_quant_config.json", "adapter_config.json"):
         repository.download_if_there(file)
     return repository
@@ -138,24 +182,27 @@ def model_folder(source: Source, layer: int, revision: str | None, subfolder: st
     repository = _model_repository(str(source), revision, subfolder)
     _native.files_for_layer(repository.folder, layer)  # refuses a bad config or layer before any weights are downloaded
     if repository.download_index("model"):
-        for file in _native.files_for_layer(repository.folder, layer):
-            repository.download(file, _NO_PICKLES)
+        repository.download_all(_native.files_for_layer(repository.folder, layer))
     return repository.folder
 
 
-def whole_model_folder(source: Source, revision: str | None) -> Path:
-    if folder := _local_folder(source, revision, ""):
-        return folder
-    repository = _model_repository(str(source), revision, "")
+def whole_model_files(
+    source: Source, revision: str | None, subfolder: str, opener: Opener = Repository
+) -> tuple[Path, Callable[[], None]]:
+    """A folder with the configs, and a function that brings the weights into it."""
+    if folder := _local_folder(source, revision, subfolder):
+        return folder, lambda: None
+    repository = _model_repository(str(source), revision, subfolder, opener)
     repository.download_if_there("generation_config.json")
-    _native.check_model_config(repository.folder)
-    if repository.download_index("model"):
-        for file in _native.shards_of(repository.folder, "model"):
-            repository.download(file, _NO_PICKLES)
-    return repository.folder
+
+    def fetch_weights() -> None:
+        if repository.download_index("model"):
+            repository.download_all(_native.shards_of(repository.folder, "model"))
+
+    return repository.folder, fetch_weights
 
 
-def _download_other_factors(repository: _Repository) -> None:
+def _download_other_factors(repository: Repository) -> None:
     """Downloads the files that may hold factors, so that the library judges the folder as it does a local one."""
     for file in repository.file_names():
         if file == "adapter_model.safetensors" or (repository.folder / file).exists():
@@ -166,10 +213,10 @@ def _download_other_factors(repository: _Repository) -> None:
             repository.download(file)
 
 
-def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path:
+def adapter_folder(source: Source, revision: str | None, subfolder: str, opener: Opener = Repository) -> Path:
     if folder := _local_folder(source, revision, subfolder):
         return folder
-    repository = _Repository(str(source), revision, subfolder, "adapter_config.json")
+    repository = opener(str(source), revision, subfolder, "adapter_config.json")
     _download_other_factors(repository)
     repository.download_if_there("fused_expert_lora.safetensors")  # KTransformers' second file
     if repository.download_index("adapter_model"):
@@ -178,32 +225,37 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str) -> Path
     return repository.folder
 
 
+def is_adapter(source: Source, revision: str | None, subfolder: str) -> bool:
+    """Whether it has an adapter's config and no model's. If it has neither, opening it as a model says why."""
+    if folder := _local_folder(source, revision, subfolder):
+        return os.path.lexists(folder / "adapter_config.json") and not os.path.lexists(folder / "config.json")
+    from huggingface_hub import constants
+
+    for config in _CONFIGS:
+        try:
+            Repository(str(source), revision, subfolder, config)
+        except BadFileError as error:
+            if not (constants.HF_HUB_OFFLINE or _says_absent(error.__cause__)):
+                raise
+        else:
+            return config != "config.json"
+    return False
+
+
+def base_of_adapter(source: Source, revision: str | None, subfolder: str) -> str | None:
+    """The model that `source` names as its base, or None if it is no adapter."""
+    if not is_adapter(source, revision, subfolder):
+        return None
+    base = _native.base_model_of(adapter_folder(source, revision, subfolder))
+    if not base or (_local_folder(base, None, "") and not os.path.exists(os.path.expanduser(base))):
+        what = f"its base model {base!r} is not on this machine" if base else "it names no base model"
+        raise BadFileError(f"{source}: it is an adapter, and {what}; load the base model, and give this in adapters")
+    return base
+
+
 def layout_to_native(
     orientation: Orientation | None, columns: Columns | None, gate_up: GateUp | None, pair_order: PairOrder | None
 ) -> _native.Layout:
     return _native.Layout.of(
         {"orientation": orientation, "columns": columns, "gate_up": gate_up, "pair_order": pair_order}
     )
-
-
-def inspect(
-    folder: Source,
-    *,
-    model: Source | None = None,
-    orientation: Orientation | None = None,
-    columns: Columns | None = None,
-    gate_up: GateUp | None = None,
-    pair_order: PairOrder | None = None,
-) -> dict[str, Any]:
-    """Describes the checkpoint or the PEFT adapter in a local folder, as `moiety inspect --json` does.
-
-    For an adapter, `model` is the checkpoint that it must fit, and the other options are those of `Layer.load_adapter`.
-    """
-    report: dict[str, Any] = json.loads(
-        _native.inspect(
-            os.path.expanduser(folder),
-            None if model is None else os.path.expanduser(model),
-            layout_to_native(orientation, columns, gate_up, pair_order),
-        )
-    )
-    return report

@@ -64,6 +64,13 @@ def _part_to_native(
     return {name: value for name, value in part.items() if value is not None}
 
 
+def loading_to_native(dtype: object, quantize: RoundedFormat | None, group_size: int) -> dict[str, Any]:
+    return {
+        "dtype": None if dtype is None else dtype_to_native(dtype),
+        "quantize": None if quantize is None else rounding_to_native("quantize", quantize, group_size),
+    }
+
+
 def _warn_of(notes: Iterable[str], stacklevel: int) -> None:
     for note in notes:
         warnings.warn(note, AssumptionWarning, stacklevel=stacklevel)
@@ -162,14 +169,21 @@ class Layer(Block[_native.Layer]):
             )
             native_options |= {
                 "device": _device_name(device),
-                "dtype": None if dtype is None else dtype_to_native(dtype),
                 "no_combine": no_combine,
-                "quantize": None if quantize is None else rounding_to_native("quantize", quantize, group_size),
+                **loading_to_native(dtype, quantize, group_size),
             }
             _native.Layer.check_options(native_options)  # before anything is downloaded
             layer = operator.index(layer)
             native = _native.Layer.read(model_folder(source, layer, revision, subfolder), layer, native_options)
         self._adopt(native, {}, native_options)
+        return self
+
+    @classmethod
+    def _loaded(cls, native: _native.Layer, options: object) -> Layer:
+        """Over a whole layer that was read with these native options."""
+        self = cls.__new__(cls)
+        self._ranks, self._cuts_adapters = Ranks({}, native.device), False
+        self._adopt(native, {}, options)
         return self
 
     @property

@@ -1,6 +1,7 @@
 // A layer as Python holds it, and what all of its bindings need.
 #pragma once
 
+#include <memory>
 #include <string_view>
 #include <utility>
 
@@ -44,5 +45,11 @@ struct Bound {
     call.finish();
   }
 };
+
+inline std::unique_ptr<Bound<Layer>> hold(Layer layer) {
+  const std::int64_t experts = layer.weights().router.weight.shape[0];
+  const bool no_combine = layer.config().experts.no_combine;
+  return std::make_unique<Bound<Layer>>(std::move(layer), experts, no_combine);
+}
 
 }  // namespace moiety::python

@@ -1,9 +1,11 @@
 #include "files.hpp"
 
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include "moiety/detail/adapter_files.hpp"
@@ -35,14 +37,70 @@ nb::tuple to_python(const detail::RawTensor& raw) {
                              nb::capsule(new Tensor(raw.memory), release)});
 }
 
-nb::dict read_dense(const Path& folder, const std::string& dtype, int threads) {
+nb::dict read_dense(detail::Checkpoint& checkpoint, const std::string& dtype, int threads) {
   const auto weights = [&] {
     const Unlocked unlocked;
-    return detail::read_dense_weights(folder, detail::parse_enum<DType>("dtype", dtype), threads);
+    return checkpoint.read_dense(detail::parse_enum<DType>("dtype", dtype), threads);
   }();
   nb::dict tensors;
   for (const auto& [name, raw] : weights) tensors[decode(name)] = to_python(raw);
   return tensors;
+}
+
+void describe(detail::Checkpoint& checkpoint, const nb::dict& values) {
+  auto description = from_dict<detail::ExpertsDescription>(values);
+  const Unlocked unlocked;
+  checkpoint.describe(std::move(description));
+}
+
+std::unique_ptr<Bound<Layer>> load_layer(detail::Checkpoint& checkpoint, int index, const nb::dict& option_values) {
+  const auto options = from_dict<LoadOptions>(option_values);
+  const Unlocked unlocked;
+  return hold(checkpoint.load_layer(index, options));
+}
+
+std::unique_ptr<Bound<Experts>> load_experts(detail::Checkpoint& checkpoint, int index, const nb::dict& config_values,
+                                             const nb::dict& option_values) {
+  const auto config = from_dict<ExpertsConfig>(config_values);
+  const auto options = from_dict<LoadOptions>(option_values);
+  const Unlocked unlocked;
+  return std::make_unique<Bound<Experts>>(checkpoint.load_experts(index, config, options), checkpoint.model().experts(),
+                                          false);
+}
+
+void bind_checkpoint(nb::module_& module) {
+  using detail::Checkpoint;
+  const nb::call_guard<Unlocked> unlocking;
+  nb::class_<detail::Model>(module, "Model").def_prop_ro("moe_layers", &detail::Model::moe_layers);
+  nb::class_<detail::BlockModule>(module, "BlockModule")
+      .def_ro("name", &detail::BlockModule::name)
+      .def_ro("returns_pair", &detail::BlockModule::returns_pair);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def(nb::init<const Path&>())
+      .def("json", &Checkpoint::json)
+      .def("has_row", &Checkpoint::has_row)
+      .def("block_module", &Checkpoint::block_module)
+      .def("tensor_names", [](Checkpoint& self) { return decode_all(self.tensor_names()); })
+      .def("describe", describe)
+      .def("model", &Checkpoint::model)
+      .def("block_bytes", &Checkpoint::block_bytes, unlocking)
+      .def("load_layer", load_layer)
+      .def("load_experts", load_experts)
+      .def("read_dense", read_dense);
+}
+
+void bind_inspect(nb::module_& module) {
+  const nb::call_guard<Unlocked> unlocking;
+  nb::class_<Report>(module, "Report").def_ro("json", &Report::json).def_prop_ro("text", [](const Report& self) {
+    return decode(self.text);
+  });
+  module.def(
+      "inspect",
+      [](const Path& folder, const std::optional<Path>& model, const AdapterLayout& layout) {
+        return inspect(folder, {model.value_or(Path()), layout});
+      },
+      unlocking);
+  module.def("inspect_against", detail::inspect_against, unlocking);
 }
 
 void bind_adapter_files(nb::module_& module) {
@@ -57,18 +115,21 @@ void bind_adapter_files(nb::module_& module) {
       .def_ro("scale", &Dense::scale)
       .def_prop_ro("values", [](const Dense& self) { return to_python(self.values); });
   nb::class_<AdapterFiles>(module, "AdapterFiles")
-      .def_static(
-          "open",
-          [](const Bound<Layer>& layer, const Path& folder, const AdapterLayout& layout) {
-            return AdapterFiles(layer.level, folder, layout);
-          },
-          unlocking)
+      .def("__init__",
+           [](AdapterFiles* self, const detail::Model& model, const Path& folder, const AdapterLayout& layout) {
+             const Unlocked unlocked;
+             new (self) AdapterFiles(model, folder, layout);
+           })
       .def(
           "read", [](AdapterFiles& self, const Bound<Layer>& layer) { return self.read(layer.level); }, unlocking)
+      .def(
+          "read", [](AdapterFiles& self, const Bound<Experts>& layer) { return self.read(layer.level); }, unlocking)
+      .def("turn_to", &AdapterFiles::turn_to, unlocking)
       .def("notes", &AdapterFiles::notes, unlocking)
       .def("read_dense", &AdapterFiles::read_dense, unlocking)
       .def("targets", &AdapterFiles::targets)
-      .def("flag", &AdapterFiles::flag);
+      .def("flag", &AdapterFiles::flag)
+      .def("setting", &AdapterFiles::setting);
 }
 
 }  // namespace
@@ -80,17 +141,13 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
+  bind_checkpoint(module);
   bind_adapter_files(module);
+  bind_inspect(module);
   module.def("files_for_layer", files_for_layer);
-  module.def("check_model_config", detail::check_model_config);
+  module.def("base_model_of", [](const Path& adapter) { return decode(detail::base_model_of(adapter)); });
   module.def("shards_of", detail::shards_of);
-  module.def("read_dense_weights", read_dense);
-  module.def("is_block_name", detail::is_block_name);
   module.def("is_in_other_tower", detail::is_in_other_tower);
-  module.def("inspect", [](const Path& folder, const std::optional<Path>& model, const AdapterLayout& layout) {
-    const Unlocked unlocked;
-    return inspect(folder, {model.value_or(Path()), layout}).json;
-  });
 }
 
 }  // namespace moiety::python

@@ -57,12 +57,6 @@ nb::tuple quantize_array(nb::handle array, const nb::dict& values, std::uintptr_
                         to_dict(result->projection.quantization));
 }
 
-std::unique_ptr<Bound<Layer>> hold(Layer layer) {
-  const std::int64_t experts = layer.weights().router.weight.shape[0];
-  const bool no_combine = layer.config().experts.no_combine;
-  return std::make_unique<Bound<Layer>>(std::move(layer), experts, no_combine);
-}
-
 // The GIL is released wherever the library may wait, for a lock too: its holder may be about to run a Python hook.
 template <class Level>
 nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {

@@ -1,8 +1,9 @@
 moiety_add_part(formats
   io/file.cpp io/json.cpp io/safetensors.cpp io/settings.cpp io/stored_view.cpp io/tensor_folder.cpp
 
-  model/checkpoint_files.cpp model/dense.cpp model/families.cpp model/layer_spec.cpp model/load_layer.cpp
-  model/model_spec.cpp model/names.cpp model/stored_layer.cpp model/window.cpp
+  model/checkpoint.cpp model/checkpoint_files.cpp model/dense.cpp model/families.cpp model/layer_spec.cpp
+  model/load_layer.cpp model/model_spec.cpp model/names.cpp model/stored_layer.cpp model/stored_model.cpp
+  model/window.cpp
 
   model/quantized/assemble.cpp model/quantized/grid_search.cpp model/quantized/harmless_keys.cpp
   model/quantized/rounding.cpp model/quantized/schemes.cpp model/quantized/stored_matrix.cpp model/quantized/unpack.cpp

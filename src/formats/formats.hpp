@@ -17,7 +17,9 @@
 
 namespace moiety::formats {
 
-class Folder;
+/// One version of a checkpoint's files.
+class StoredModel;
+struct ModelSpec;
 
 /// What an adapter must fit: the family, the layer's number, its sizes and the part that is held.
 struct LayerSpec;
@@ -31,7 +33,7 @@ struct Slices {
 
 struct LayerRequest {
   std::filesystem::path folder;
-  Folder* opened = nullptr;  // the same folder, if the caller has it open and needs that version of its files
+  StoredModel* opened = nullptr;  // the same folder, if the caller has it open and needs that version of its files
   int index = 0;
   Device device;
   std::optional<DType> dtype;          // of plain experts, activations and adapters; the checkpoint's by default
@@ -64,7 +66,7 @@ struct LoadedFactors {
 
 /// One version of an adapter's files, checked against a model.
 class StoredAdapter;
-std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const LayerSpec& any_layer,
+std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const ModelSpec& model,
                                             const AdapterLayout& layout);
 /// The result's notes are about this layer alone. With `hashing_threads` it also takes the fingerprint.
 LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::optional<int> hashing_threads = {});

@@ -12,7 +12,9 @@
 #include "layer/compute/fp8_input.hpp"
 #include "layer/compute/layer_rules.hpp"
 #include "layer/compute/sharded_runner.hpp"
+#include "layer/loading.hpp"
 #include "layer/weight_updates.hpp"
+#include "moiety/detail/adapter_files.hpp"
 
 namespace moiety {
 
@@ -74,6 +76,10 @@ struct Experts::Impl {
     runner.run(batch, workspace, stream);
   }
 
+  // Of experts that were loaded from a checkpoint.
+  std::vector<Tensor> storage;
+  std::shared_ptr<const formats::LayerSpec> spec;
+
   LayerState state;
   AdaptedRunner runner;
 };
@@ -86,6 +92,25 @@ Experts::Experts(const ExpertsConfig& config, const ExpertWeights& routed, const
   impl_->state.forwards.owner = impl_;
   impl_->needed_bytes(1, false);  // refuses a cap that no batch fits
   join_adapter_group(impl_->state, config.top_k);
+}
+
+Experts detail::Checkpoint::load_experts(int index, const ExpertsConfig& config, const LoadOptions& options) {
+  check_fields(config);
+  formats::LayerRequest request = request_for(index, options, options);
+  request.opened = stored_.get();
+  formats::LoadedLayer loaded = formats::load_layer(request);
+  Experts experts(config, loaded.weights.routed, {}, options);
+  Experts::Impl& impl = *experts.impl_;
+  impl.storage = std::move(loaded.storage);
+  impl.spec = std::move(loaded.spec);
+  release_repacked(std::array{&impl.runner}, loaded.weights, impl.storage);
+  return experts;
+}
+
+HostAdapter detail::AdapterFiles::read(const Experts& experts) {
+  formats::LoadedFactors factors = formats::read_layer_of(*stored_, *experts.impl_->spec);
+  naming(folder_, [&] { experts.impl_->state.pool.rules().check(factors.adapter); });
+  return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
 }
 
 Experts::Experts(Experts&&) noexcept = default;

@@ -4,7 +4,6 @@
 
 #include "core/field_checks.hpp"
 #include "core/text.hpp"
-#include "core/threads.hpp"
 #include "formats/formats.hpp"
 #include "formats/model/layer_spec.hpp"
 #include "layer/checks/setup_checks.hpp"
@@ -12,29 +11,17 @@
 #include "layer/distributed/parallel_call.hpp"
 #include "layer/distributed/parallel_checkpoint.hpp"
 #include "layer/distributed/part.hpp"
+#include "layer/loading.hpp"
 #include "layer/own_workspace.hpp"
 #include "layer/weight_updates.hpp"
 #include "moiety/detail/adapter_files.hpp"
+#include "moiety/detail/checkpoint.hpp"
 #include "moiety/detail/copies.hpp"
 #include "moiety/detail/failure.hpp"
 #include "parallel/dispatch/registry.hpp"
 
 namespace moiety {
 namespace {
-
-// The pool's errors name an adapter's tensors, but not where they came from.
-template <class Step>
-auto naming(const std::filesystem::path& folder, Step step) {
-  try {
-    return step();
-  } catch (const Error& error) {
-    fail(error.code(), "{}: {}", folder.string(), error.what());
-  }
-}
-
-Device default_device_of(const LayerOptions& options) {
-  return options.parallel.any() ? Peers(options.parallel).device() : default_device_for(options.backend);
-}
 
 // The tensors do not show whether they are a slice of the shared expert or all of it. If every rank held all of it, the
 // all-reduce would add it once for each rank, so the caller must say which it is.
@@ -51,7 +38,7 @@ void check_shared_is_sliced(const LayerWeights& weights, const LayerOptions& opt
 struct Layer::Impl {
   Impl(formats::LoadedLayer layer, const LayerOptions& options)
       : storage(std::move(layer.storage)), spec(std::move(layer.spec)), block(layer.config, layer.weights, options) {
-    if (spec != nullptr) block.release_repacked(storage);
+    if (spec != nullptr) release_repacked(block.chain.runners(), block.weights, storage);
     block.state.pool.origin = origin_of(spec.get(), options, block.weights.router.weight.shape[0]);
   }
 
@@ -129,28 +116,23 @@ struct Layer::Impl {
 
 Layer Layer::load(const std::filesystem::path& folder, int index, const LoadOptions& options) {
   const auto load_part = [&](const LayerOptions& part, std::optional<formats::CheckpointFiles>& files) {
-    // These fail before gigabytes are read.
-    check_fields(options);
-    check_backend_name(part.backend);
-    const Device device = options.device ? *options.device : default_device_of(part);
-    runtime_of(device);
-
-    if (part.parallel.any() || part.adapter_group != nullptr) files.emplace(folder, index, options.quantize);
-    formats::LoadedLayer layer =
-        formats::load_layer({.folder = folder,
-                             .opened = files ? &files->folder() : nullptr,
-                             .index = index,
-                             .device = device,
-                             .dtype = options.dtype,
-                             .local_experts = part.local_experts,
-                             .slices = slices_of(part),
-                             .quantize = options.quantize,
-                             .threads = part.threads > 0 ? part.threads : cpu::usable_threads()});
+    formats::LayerRequest request = request_for(index, options, part);
+    request.folder = folder;
+    if (part.parallel.any() || part.adapter_group != nullptr) {
+      request.opened = &files.emplace(folder, index, options.quantize).stored();
+    }
+    formats::LoadedLayer layer = formats::load_layer(request);
     layer.config.experts.no_combine = options.no_combine;
     return Impl::make(std::move(layer), part);
   };
   return Layer(Impl::set_up(
       options, [&] { return formats::count_experts(folder); }, load_part));
+}
+
+Layer detail::Checkpoint::load_layer(int index, const LoadOptions& options) {
+  formats::LayerRequest request = request_for(index, options, options);
+  request.opened = stored_.get();
+  return Layer(Layer::Impl::make(formats::load_layer(request), options));
 }
 
 Layer::Layer(const LayerConfig& config, const LayerWeights& weights, const LayerOptions& options)
@@ -182,9 +164,6 @@ HostAdapter Layer::read_adapter(const std::filesystem::path& folder, const Adapt
   formats::LoadedFactors factors = impl_->read_factors(folder, layout);
   return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
 }
-
-detail::AdapterFiles::AdapterFiles(const Layer& layer, const std::filesystem::path& folder, const AdapterLayout& layout)
-    : folder_(folder), stored_(formats::open_adapter(folder, *layer.impl_->spec, layout)) {}
 
 HostAdapter detail::AdapterFiles::read(const Layer& layer) {
   const Layer::Impl& impl = *layer.impl_;

@@ -35,7 +35,7 @@ class Case:
     config: dict
     adapters: dict[str, Adapter]
     layer: int = 1
-    block: str = "mlp"
+    block: str = "mlp"  # empty where the router and the experts hang on the layer itself
     disk_block: str | None = None
     proj: list[str] = field(default_factory=PROJ.copy)
     gain: float = 1.0
@@ -403,6 +403,74 @@ CASES = {
         proj=PROJ[1:],
     ),
     # Other writers' layouts, in one batch. Down is square.
+    "deepseek_v4": Case(
+        "deepseek_v4",
+        SMALL
+        | INDEXER
+        | {"moe_intermediate_size": 24, "intermediate_size": 24, "n_routed_experts": 4, "swiglu_limit": 2.0}
+        | {"mlp_layer_types": ["hash_moe", "moe"], "num_key_value_heads": 1, "head_dim": 16}
+        | {"o_groups": 1, "o_lora_rank": 4, "hc_mult": 2},
+        {"fused_r2": fused(2, 4)},
+        gain=2.0,
+    ),
+    "ernie4_5_moe": Case(
+        "ernie4_5_moe", SMALL | {"moe_intermediate_size": 24, "moe_num_experts": 4}, {"fused_r2": fused(2, 4)}
+    ),
+    "gemma4": Case(
+        "gemma4_text",
+        {"hidden_size": 32, "intermediate_size": 8, "head_dim": 4, "global_head_dim": 4, "enable_moe_block": True}
+        | {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24, "hidden_size_per_layer_input": 0},
+        {"router_and_experts_r2": fused(2, 4, target_modules=["router.proj"])},
+        block="",
+    ),
+    "glm4_moe_lite": Case("glm4_moe_lite", DEEPSEEK | {"n_routed_experts": 4}, {"fused_r2": fused(2, 4)}),
+    "granitemoehybrid": Case(
+        "granitemoehybrid",
+        SMALL
+        | {"intermediate_size": 24, "shared_intermediate_size": 8, "num_local_experts": 4, "mamba_n_heads": 2}
+        | {"layer_types": ["attention"] * 2},
+        {"beside_the_block_r2": fused(2, 4, target_modules=["shared_mlp.input_linear"])},
+        block="block_sparse_moe",
+    ),
+    "hunyuan_v1_moe": Case(
+        "hunyuan_v1_moe",
+        SMALL | {"intermediate_size": 24, "num_experts": 4},
+        {"all_r2": fused(2, 4, target_modules=["gate.wg", "shared_mlp.down_proj"])},
+    ),
+    "hy_v3": Case("hy_v3", SMALL | {"moe_intermediate_size": 24, "num_experts": 4}, {"fused_r2": fused(2, 4)}),
+    "kimi_linear": Case(
+        "kimi_linear",
+        DEEPSEEK | {"num_experts": 4, "layer_types": ["full_attention"] * 2},
+        {"fused_r2": fused(2, 4)},
+    ),
+    "lfm2_moe": Case(
+        "lfm2_moe",
+        SMALL
+        | {"moe_intermediate_size": 24, "num_experts": 4, "num_dense_layers": 1, "routed_scaling_factor": 1.5}
+        | {"layer_types": ["conv", "full_attention"]},
+        {"fused_r2": fused(2, 4)},
+        block="feed_forward",
+    ),
+    "minimax_m2": Case(
+        "minimax_m2", SMALL | {"intermediate_size": 24, "num_local_experts": 4}, {"fused_r2": fused(2, 4)}
+    ),
+    "mistral4": Case(
+        "mistral4",
+        DEEPSEEK | {"head_dim": 8, "n_routed_experts": 8, "n_group": 2, "routed_scaling_factor": 1.5},
+        {"fused_r2": fused(2, 4)},
+    ),
+    "qwen4_moe": Case(
+        "qwen4_moe_text",
+        QWEN_SHARED
+        | {"hc_lowrank": 4, "indexer_head_dim": 4, "layer_types": ["linear_attention", "full_attention"]}
+        | {
+            "linear_key_head_dim": 4,
+            "linear_value_head_dim": 4,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 1,
+        },
+        {"fused_r2": fused(2, 4)},
+    ),
     "qwen3_moe_layouts": Case(
         "qwen3_moe",
         qwen3(32, 32, 4, 2) | {"mlp_only_layers": [0]},

@@ -39,6 +39,11 @@ LOGIT_MARGIN = 0.15  # least gap between the last chosen and first rejected logi
 SCORE_MARGIN = 0.02  # the same for sigmoid + bias scores and for group scores
 MIN_EFFECT = 0.10  # least |adapted - base| / |adapted| of any adapted token
 MAX_BYTES = 1_000_000
+SELECTION_BIASES = ("correction_bias", "expert_bias")
+SCORES = {  # beside a selection bias, where they are no sigmoid
+    "deepseek_v4": lambda logits: nn.functional.softplus(logits).sqrt(),
+    "ernie4_5_moe": lambda logits: logits.softmax(1),
+}
 
 
 def noise(label, shape, std):
@@ -48,7 +53,9 @@ def noise(label, shape, std):
 
 
 def model_class(case):
-    return transformers.AutoModelForImageTextToText if case.vision else transformers.AutoModelForCausalLM
+    if case.vision or transformers.CONFIG_MAPPING[case.model_type] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def write_model(name, case, path):
@@ -58,12 +65,17 @@ def write_model(name, case, path):
     model = model_class(case).from_config(transformers.AutoConfig.for_model(case.model_type, **keys))
     unit = case.config["hidden_size"] ** -0.5
     for key, tensor in model.state_dict().items():
-        if "norm" in key:
+        if key.endswith(("router.scale", "per_expert_scale", "layernorm_2.weight")):
+            tensor.copy_(1 + noise(f"{name}/{key}", tensor.shape, 0.25))
+            continue
+        if "norm" in key or not tensor.is_floating_point():
             continue
         if key.endswith("bias"):
-            std = 0.15 if "correction" in key else 0.5
-        elif key.endswith((".gate.weight", ".router.weight")):
+            std = 0.15 if key.endswith(SELECTION_BIASES) else 0.5
+        elif key.endswith((".gate.weight", ".router.weight", ".wg.weight")):
             std = 1.5 * unit
+        elif key.endswith(".router.proj.weight"):  # its input is divided by the root of its size
+            std = 1.5
         else:
             std = unit * (case.gain if key.endswith(GATE_UP) else 1.0)
         tensor.copy_(noise(f"{name}/{key}", tensor.shape, std))
@@ -95,12 +107,28 @@ class SplitExperts(nn.ModuleList):
         return out
 
 
+class GemmaBlock(nn.Module):
+    """Gemma 4's router and experts, as a function of the experts' input. The two have norms of their own."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.router = layer, layer.router
+        self.router.norm = nn.Identity()
+
+    def router_input(self, x):
+        return x / self.layer.pre_feedforward_layernorm_2.weight
+
+    def forward(self, x):
+        _, weights, chosen = self.router(self.router_input(x[0]))
+        return self.layer.experts(x[0], chosen, weights)
+
+
 def load(case, path, split=False):
     """The float32 model and the MoE block under test."""
     model = model_class(case).from_pretrained(path, dtype=torch.float32, experts_implementation="eager").eval()
     model.name_or_path = model.config.name_or_path = ""  # keeps local paths out of adapter files
     layers = next(m for key, m in model.named_modules() if key.endswith("model.layers") and "vision" not in key)
-    block = getattr(layers[case.layer], case.block)
+    block = getattr(layers[case.layer], case.block) if case.block else GemmaBlock(layers[case.layer])
     if not split:
         return model, block
     probe = noise("probe", (16, case.config["hidden_size"]), 1.0)
@@ -166,15 +194,21 @@ def clear_sparse_mixer(logits, epsilon):
     return clear
 
 
-def clear_routing(block, config, x):
+def clear_routing(block, case, x):
     """Which rows of x are far from every routing tie."""
-    router = block.gate if hasattr(block, "gate") else block.router
-    delta = 0.0
+    router, config = block.gate if hasattr(block, "gate") else block.router, case.config
+    if isinstance(block, GemmaBlock):
+        logits = router.proj(block.router_input(x) * router.scale * router.scalar_root_size)
+        return gap(logits, config["top_k_experts"]) > LOGIT_MARGIN
+    delta, router = 0.0, getattr(router, "wg", router)
     if isinstance(router, peft.tuners.lora.LoraLayer):
         delta, router = router.get_delta_weight("default"), router.get_base_layer()
     logits = nn.functional.linear(x, router.weight + delta, getattr(router, "bias", None))
-    if hasattr(router, "e_score_correction_bias"):
-        return clear_groups(logits.sigmoid() + router.e_score_correction_bias, 2, config, SCORE_MARGIN)
+    for key, bias in block.state_dict().items():
+        if key.endswith(SELECTION_BIASES):
+            return clear_groups(SCORES.get(case.model_type, torch.sigmoid)(logits) + bias, 2, config, SCORE_MARGIN)
+    if case.model_type == "mistral4":
+        return clear_groups(logits.softmax(1), 2, config, SCORE_MARGIN)
     if config.get("topk_method") == "group_limited_greedy":
         return clear_groups(logits, 1, config, LOGIT_MARGIN)
     if "router_jitter_noise" in config:
@@ -203,7 +237,7 @@ def write_case(name, case, root):
         x = noise(label, (CANDIDATES, case.config["hidden_size"]), 1.0)
         y = run(block, x)
         effect = (y - run(base, x)).norm(dim=1) / y.norm(dim=1)
-        usable = clear_routing(block, case.config, x) & clear_routing(base, case.config, x)
+        usable = clear_routing(block, case, x) & clear_routing(base, case, x)
         if adapter_name:
             usable &= effect > 2 * MIN_EFFECT
         rows = usable.nonzero()[:TOKENS_PER_GROUP, 0]

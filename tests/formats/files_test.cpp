@@ -10,6 +10,7 @@
 #include "formats/drafts.hpp"
 #include "formats/io/limits.hpp"
 #include "formats/io/safetensors.hpp"
+#include "moiety/detail/checkpoint.hpp"
 
 namespace moiety::test {
 namespace {
@@ -313,7 +314,7 @@ TEST_F(IndexTest, ATensorThatTheIndexLeavesOutIsRefusedWhicheverShardHasIt) {
     add_to(shard, "lm_head.bias");
     EXPECT_NO_THROW(load());
     EXPECT_TRUE(refused({shard, "lm_head.bias", "not in the index"},
-                        [&] { detail::read_dense_weights(folder.path(), DType::kF32, 1); }));
+                        [&] { detail::Checkpoint(folder.path()).read_dense(DType::kF32, 1); }));
     write_bytes(folder / shard, read_bytes(source / shard));
   }
 }

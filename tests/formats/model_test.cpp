@@ -47,15 +47,20 @@ TEST(ConfigTest, AbsentKeysTakeEachFamilysDefaults) {
     std::string moe_layers;
   };
   const Defaults expected[] = {
-      {"qwen2_moe", 4, false, 1, 1, 1, 7, "0-5"},    {"qwen3_moe", 8, false, 1, 1, 1, 0, "0-5"},
-      {"qwen3_next", 10, true, 1, 1, 1, 7, "0-5"},   {"qwen3_5_moe", 8, true, 1, 1, 1, 7, "0-5"},
-      {"qwen3_vl_moe", 4, true, 1, 1, 1, 0, "0-5"},  {"mixtral", 2, true, 1, 1, 1, 0, "0-5"},
-      {"granitemoe", 2, false, 1, 1, 1, 0, "0-5"},   {"olmoe", 8, false, 1, 1, 1, 0, "0-5"},
-      {"gpt_oss", 4, false, 1, 1, 1, 0, "0-5"},      {"deepseek_v3", 8, true, 2.5, 8, 4, 5, "3-5"},
-      {"kimi_k2", 8, true, 2.5, 8, 4, 5, "3-5"},     {"glm4_moe", 8, true, 1, 1, 1, 5, "1-5"},
-      {"nemotron_h", 2, true, 1, 1, 1, 9, "1, 3"},   {"llama4_text", 1, false, 1, 1, 1, 3, "0-5"},
-      {"phimoe", 2, false, 1, 1, 1, 0, "0-5"},       {"deepseek_v32", 8, true, 2.5, 8, 4, 5, "3-5"},
-      {"glm_moe_dsa", 8, true, 2.5, 1, 1, 5, "3-5"},
+      {"qwen2_moe", 4, false, 1, 1, 1, 7, "0-5"},        {"qwen3_moe", 8, false, 1, 1, 1, 0, "0-5"},
+      {"qwen3_next", 10, true, 1, 1, 1, 7, "0-5"},       {"qwen3_5_moe", 8, true, 1, 1, 1, 7, "0-5"},
+      {"qwen3_vl_moe", 4, true, 1, 1, 1, 0, "0-5"},      {"mixtral", 2, true, 1, 1, 1, 0, "0-5"},
+      {"granitemoe", 2, false, 1, 1, 1, 0, "0-5"},       {"olmoe", 8, false, 1, 1, 1, 0, "0-5"},
+      {"gpt_oss", 4, false, 1, 1, 1, 0, "0-5"},          {"deepseek_v3", 8, true, 2.5, 8, 4, 5, "3-5"},
+      {"kimi_k2", 8, true, 2.5, 8, 4, 5, "3-5"},         {"glm4_moe", 8, true, 1, 1, 1, 5, "1-5"},
+      {"nemotron_h", 2, true, 1, 1, 1, 9, "1, 3"},       {"llama4_text", 1, false, 1, 1, 1, 3, "0-5"},
+      {"phimoe", 2, false, 1, 1, 1, 0, "0-5"},           {"deepseek_v32", 8, true, 2.5, 8, 4, 5, "3-5"},
+      {"glm_moe_dsa", 8, true, 2.5, 1, 1, 5, "3-5"},     {"deepseek_v4", 6, true, 1.5, 1, 1, 5, "0-5"},
+      {"ernie4_5_moe", 6, true, 1, 1, 1, 10, "1-5"},     {"glm4_moe_lite", 4, true, 1.8F, 1, 1, 5, "1-5"},
+      {"granitemoehybrid", 2, false, 1, 1, 1, 0, "0-5"}, {"hunyuan_v1_moe", 1, true, 1, 1, 1, 3, "0-5"},
+      {"hy_v3", 8, true, 2.826F, 1, 1, 5, "1-5"},        {"kimi_linear", 8, true, 2.446F, 1, 1, 5, "1-5"},
+      {"lfm2_moe", 4, true, 1, 1, 1, 0, "2-5"},          {"minimax_m2", 8, true, 1, 1, 1, 0, "0-5"},
+      {"mistral4", 4, true, 1, 1, 1, 5, "0-5"},          {"qwen4_moe_text", 10, true, 1, 1, 1, 7, "0-5"},
   };
   for (const Defaults& row : expected) {
     SCOPED_TRACE(row.family);
@@ -70,6 +75,17 @@ TEST(ConfigTest, AbsentKeysTakeEachFamilysDefaults) {
   }
   EXPECT_EQ(spec_of("deepseek_v2", R"("num_experts_per_tok": 6)").shared_width, 10);
   EXPECT_TRUE(refused({"'num_experts_per_tok' is missing"}, [] { spec_of("deepseek_v2"); }));
+}
+
+// transformers saves some of these under the usual names, so the cases do not have them.
+TEST(ConfigTest, PublishedKeysHaveTheirFamilysNames) {
+  const ModelSpec kimi = spec_of("kimi_linear", R"("moe_renormalize": false, "num_expert_group": 4, "topk_group": 2,
+      "num_experts_per_token": 3, "num_shared_experts": 2)");
+  EXPECT_EQ(std::tuple(kimi.config.router.renormalize, kimi.config.router.groups, kimi.config.experts.top_k),
+            std::tuple(false, 4, 3));
+  EXPECT_EQ(kimi.shared_width, 10);
+  EXPECT_EQ(spec_of("hunyuan_v1_moe", R"("moe_topk": [8, 8, 8, 8, 8, 8])").config.experts.top_k, 8);
+  EXPECT_FALSE(spec_of("lfm2_moe", R"("use_expert_bias": false)").selection_bias);
 }
 
 TEST(ConfigTest, KeysThatAFamilyIgnoresAreIgnored) {
@@ -93,6 +109,8 @@ TEST(ConfigTest, EachRuleFindsTheSparseLayers) {
       {"qwen3_moe", R"("decoder_sparse_step": 2, "mlp_only_layers": [3, 99])", "1, 5"},
       {"glm4_moe", R"("first_k_dense_replace": 4, "num_nextn_predict_layers": 1)", "4-5"},
       {"glm_moe_dsa", R"("mlp_layer_types": ["dense", "sparse", "dense", "dense", "dense", "sparse"])", "1, 5"},
+      {"ernie4_5_moe", R"("moe_layer_interval": 2, "moe_layer_end_index": 4)", "1, 3"},
+      {"gemma4_text", R"("top_k_experts": 2, "enable_moe_block": false)", ""},
       {"llama4", R"("interleave_moe_layer_step": 3)", "2, 5"},
       {"llama4", R"("interleave_moe_layer_step": 3, "moe_layers": [4, 0])", "0, 4"},
       {"nemotron_h", R"("layers_block_type": ["moe", "mamba", "moe"])", "0, 2"},
@@ -118,6 +136,7 @@ TEST(ConfigTest, BadValuesAreNamed) {
       {"deepseek_v3", R"("routed_scaling_factor": NaN)", "a finite number"},
       {"deepseek_v3", R"("n_group": 7)", "a divisor of the 64 experts"},
       {"deepseek_v3", R"("n_group": 32, "topk_group": 1, "num_experts_per_tok": 3)", "from 1 to 2"},
+      {"hunyuan_v1_moe", R"("moe_topk": [8, 4])", "for every layer"},
       {"phimoe", R"("num_experts_per_tok": 3)", "from 2 to 2"},
   };
   for (const auto& row : bad) EXPECT_TRUE(refused({"config.json", row[2]}, [&] { spec_of(row[0], row[1]); }));
@@ -132,6 +151,8 @@ TEST(ConfigTest, WhatIsNotImplementedIsNamed) {
   EXPECT_TRUE(unsupported({"unknown model family"}, "_text", ""));
   EXPECT_TRUE(unsupported({"hidden_act 'mish'", "silu"}, "olmoe", R"("hidden_act": "mish")"));
   EXPECT_TRUE(unsupported({"scoring_func 'sigmoid'"}, "deepseek_v2", R"("scoring_func": "sigmoid")"));
+  EXPECT_TRUE(unsupported({"scoring_func 'sigmoid'"}, "deepseek_v4", R"("scoring_func": "sigmoid")"));
+  EXPECT_TRUE(unsupported({"moe_norm_min"}, "ernie4_5_moe", R"("moe_norm_min": 0.5)"));
   EXPECT_TRUE(unsupported({"topk_method 'greedy'"}, "deepseek_v3", R"("topk_method": "greedy")"));
   EXPECT_TRUE(unsupported({"norm_topk_prob", "auto_map"}, "deepseek_v2", R"("auto_map": {}, "norm_topk_prob": true)"));
   EXPECT_NO_THROW(spec_of("deepseek_v2", R"("auto_map": {}, "norm_topk_prob": false, "num_experts_per_tok": 6)"));

@@ -6,6 +6,7 @@
 #include "formats/drafts.hpp"
 #include "formats/io/safetensors.hpp"
 #include "formats/model/checkpoint_files.hpp"
+#include "formats/model/layer_spec.hpp"
 
 namespace moiety::test {
 namespace {
@@ -29,7 +30,7 @@ class RewriteTest : public testing::Test {
     write_bytes(live / kConfig, read_bytes(source / kConfig));
     std::this_thread::sleep_for(std::chrono::milliseconds(15));
     write_bytes(live / kTensors, read_bytes(source / kTensors));
-    opened = formats::open_adapter(live, *layer.spec, {});
+    opened = formats::open_adapter(live, layer.spec->model, {});
   }
 
   LoadedFactors read() { return formats::read_layer_of(*opened, *layer.spec); }
@@ -94,7 +95,7 @@ TEST(RewriteOfACheckpoint, RanksCompareTheVersionThatTheyLoaded) {
   std::this_thread::sleep_for(std::chrono::milliseconds(15));  // so that the tensors are clearly the newer file
   write_bytes(live / "model.safetensors", read_bytes(live / "model.safetensors"));
   const auto load = [&](formats::CheckpointFiles& files) {
-    return formats::load_layer({.folder = live.path(), .opened = &files.folder(), .index = 1});
+    return formats::load_layer({.folder = live.path(), .opened = &files.stored(), .index = 1});
   };
 
   formats::CheckpointFiles early(live.path(), 1, {});

@@ -141,3 +141,28 @@ def test_the_compilers_cuda_graphs_never_replay_an_old_adapter():
         for _ in range(5):
             randomize(model, "red")
             assert torch.equal(fast(x), run(x))
+
+
+def saved_with_adapters(case, folder, modules):
+    reference = with_adapters(plain(case), modules)
+    reference.save_pretrained(folder, save_embedding_layers=False)
+    return one_at_a_time(reference, logits), {name: folder / name for name in reference.peft_config}
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_loaded_experts_behind_transformers_router(quantize, tmp_path):
+    expected, adapters = saved_with_adapters("gemma4", tmp_path, ["o_proj"])
+    model = moiety.load_model(CASES / "gemma4" / "model", adapters, quantize=quantize, group_size=32, progress=False)
+    assert set(moiety.accelerated_layers(model).values()) == {"cuda:0"}
+    assert_near(logits(model, adapter_names=NAMES), expected)
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "gemma4"])
+@pytest.mark.parametrize("on_cpu", [["model.layers.1", "lm_head"], ["model.layers.1.mlp", "model.layers.1.experts"]])
+def test_a_device_map_spreads_a_loaded_model(case, on_cpu, tmp_path):
+    expected, adapters = saved_with_adapters(case, tmp_path, ["o_proj", "lm_head"])
+    device_map = {"": 0} | dict.fromkeys(on_cpu, "cpu")
+    model = moiety.load_model(CASES / case / "model", adapters, device_map=device_map, progress=False)
+    assert list(moiety.accelerated_layers(model).values()) == ["cuda:0", "cpu"]
+    assert_near(logits(model, adapter_names=NAMES), expected)
+    assert tokens(model, adapter_names=NAMES).shape == (4, 9)

@@ -11,8 +11,10 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from helpers import TOLERANCE, Case, python
+from helpers import CASES, TOLERANCE, Case, python
 from safetensors.torch import load_file, save
+
+import moiety
 
 case = Case()
 COMMITS = {"main": "a" * 40, "old": "b" * 40}
@@ -41,6 +43,8 @@ def files_in(folder, prefix=""):
 
 class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if everything := re.fullmatch(r"/api/models/(.+?)/tree/main", urlsplit(self.path).path):
+            return self.list_folder(everything[1], COMMITS["main"], None)
         if listed := re.fullmatch(r"/api/models/(.+?)/tree/(\w+)/?(.*)", unquote(urlsplit(self.path).path)):
             return self.list_folder(*listed.groups())
         match = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", unquote(urlsplit(self.path).path))
@@ -66,7 +70,7 @@ class Hub(BaseHTTPRequestHandler):
     def list_folder(self, name, commit, folder):
         if "the list" in self.server.failing:
             return self.send_error(self.server.failing["the list"])
-        paths = [path for path in self.server.repositories[name, commit] if os.path.dirname(path) == folder]
+        paths = [path for path in self.server.repositories[name, commit] if folder in (None, os.path.dirname(path))]
         content = json.dumps([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in paths]).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(content)))
@@ -133,10 +137,54 @@ check(layer, layer.load_adapter("org/adapter"), 1)
 def test_a_whole_model_takes_every_shard(hub):
     result = hub.run("""
 for revision in ("main", "old"):
-    assert not moiety.inspect(moiety._files.whole_model_folder("org/model", revision))["missing_files"]
+    folder, fetch_weights = moiety._files.whole_model_files("org/model", revision, "")
+    fetch_weights()
+    assert not moiety.inspect(folder)["missing_files"]
 """)
     assert result.returncode == 0, result.stderr
     assert hub.downloaded == {f"org/model/{file}" for file in [*sharded_model(), *files_in(case.model)]}
+
+
+def test_inspect_downloads_no_weights_and_says_what_it_says_of_folders(hub):
+    folders = {name: CASES / name / "model" for name in ("quant_nvfp4_modelopt", "quant_ct_int4_asym_act_order")}
+    folders |= {"sharded": CASES / "qwen3_next_sharded" / "model", "adapter": case.adapters[3], "base": case.model}
+    hub.repositories |= {(f"org/{name}", COMMITS["main"]): files_in(folder) for name, folder in folders.items()}
+    result = hub.run(f"""
+import json, sys, moiety.__main__
+print(json.dumps([moiety.inspect(f"org/{{name}}") for name in {list(folders)}]), flush=True)
+sys.argv[1:] = ["inspect", "org/adapter", "--model", "org/base", "--json"]
+moiety.__main__.main()
+""")
+    assert result.returncode == 0, result.stderr
+    reports, checked = map(json.loads, result.stdout.split("\n", 1))
+    assert reports == [moiety.inspect(folder) | {"folder": f"org/{name}"} for name, folder in folders.items()]
+    assert checked == moiety.inspect(case.adapters[3], model=case.model) | {
+        "folder": "org/adapter",
+        "model": "org/base",
+    }
+    assert not [file for file in hub.downloaded if file.endswith(".safetensors")]
+
+
+def test_a_model_whose_quantisation_is_in_a_file_of_its_own(hub):
+    files = files_in(CASES / "quant_nvfp4_modelopt" / "model")
+    config = {key: value for key, value in json.loads(files["config.json"]).items() if key != "quantization_config"}
+    hub.repositories["org/nvfp4", COMMITS["main"]] = files | {"config.json": json.dumps(config).encode()}
+    result = hub.run('moiety.Layer.from_pretrained("org/nvfp4", layer=0, device="cpu")')
+    assert result.returncode == 0, result.stderr
+
+
+def test_an_adapter_as_a_models_source_and_the_parent_of_a_trainers_saves(hub):
+    files = files_in(case.adapters[3], "checkpoint-500/")
+    config = json.loads(files["checkpoint-500/adapter_config.json"]) | {"base_model_name_or_path": "org/model"}
+    hub.repositories["org/run", COMMITS["main"]] = files | {
+        "checkpoint-500/adapter_config.json": json.dumps(config).encode()
+    }
+    result = hub.run("""
+print(moiety.load_model("org/run", subfolder="checkpoint-500", device="cpu", progress=False).active_adapters())
+moiety.load_model("org/run")
+""")
+    assert result.stdout.strip() == "['default']", result.stderr
+    assert "give the subfolder that has it: checkpoint-500" in result.stderr.splitlines()[-1]
 
 
 def test_revision_and_subfolder(hub):
@@ -172,14 +220,14 @@ def test_a_failed_request_is_no_absent_file(hub):
     program = """
 import time
 time.sleep = lambda seconds: None  # the client backs off for half a minute
-from moiety._files import adapter_folder, model_folder, whole_model_folder
+from moiety._files import adapter_folder, model_folder, whole_model_files
 try:
     print({})
 except moiety.BadFileError as error:
     print(error)
 """
     for file, status, call in [
-        ("generation_config.json", 503, "whole_model_folder('org/model', None)"),
+        ("generation_config.json", 503, "whole_model_files('org/model', None, '')"),
         ("hf_quant_config.json", 403, "model_folder('org/model', 1, 'old', '')"),
         ("fused_expert_lora.safetensors", 500, "adapter_folder('org/adapter', None, '')"),
     ]:

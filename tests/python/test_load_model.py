@@ -205,9 +205,7 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
     assert torch.equal(logits(model), base)
 
 
-@pytest.mark.parametrize(
-    "option", [{"shard": (0, 2)}, {"local_experts": [0]}, {"no_combine": True}, {"subfolder": "x"}], ids=str
-)
+@pytest.mark.parametrize("option", [{"shard": (0, 2)}, {"local_experts": [0]}, {"no_combine": True}], ids=str)
 def test_what_only_a_layer_takes_is_refused(option):
     with pytest.raises(TypeError, match=f"unexpected keyword argument '{next(iter(option))}'"):
         load(CASES / "mixtral" / "model", **option)

@@ -129,10 +129,10 @@ def test_a_save_in_the_middle_of_a_load_is_never_mixed_in(model, tmp_path, monke
     expected = effect(model, folder)
     doubled = {name: 2 * tensor for name, tensor in load_file(FUSED / WEIGHTS).items()}
     save_file(doubled, tmp_path / "next")
-    read_dense = adapter_files._read_dense
+    reader = adapter_files._DenseReader
 
     def save_after_the_experts(save):
-        monkeypatch.setattr(adapter_files, "_read_dense", lambda *arguments: save() and read_dense(*arguments))
+        monkeypatch.setattr(adapter_files, "_DenseReader", lambda *arguments: save() and reader(*arguments))
 
     save_after_the_experts(lambda: shutil.copyfile(tmp_path / "next", folder / WEIGHTS))
     with pytest.raises(moiety.BadFileError, match="changed while it was being read"):
@@ -148,15 +148,25 @@ def checkpoint(tmp_path):
     return shutil.copytree(MODEL, tmp_path / "model", copy_function=shutil.copyfile)
 
 
-def test_a_checkpoint_that_is_replaced_between_layers_is_refused(checkpoint, monkeypatch):
-    def replacing_after_each(layers, **options):
-        for layer in layers:
-            yield layer
-            shutil.copyfile(MODEL / "model.safetensors", checkpoint / "draft").replace(checkpoint / "model.safetensors")
+def test_a_save_between_layers_is_never_mixed_in(checkpoint, monkeypatch):
+    expected, file = logits(load()), checkpoint / "model.safetensors"
+    save_file({name: 2 * tensor for name, tensor in load_file(file).items()}, checkpoint / "next")
 
-    monkeypatch.setattr(loading, "tqdm", replacing_after_each)
+    def save_after_the_first_layer(save):
+        def layers(sites, **options):
+            yield sites[0]
+            save()
+            yield from sites[1:]
+
+        monkeypatch.setattr(loading, "tqdm", layers)
+
+    save_after_the_first_layer(lambda: shutil.copyfile(checkpoint / "next", file))
     with pytest.raises(moiety.BadFileError, match="changed while it was being read"):
         load(checkpoint)
+
+    shutil.copyfile(MODEL / "model.safetensors", file)
+    save_after_the_first_layer(lambda: (checkpoint / "next").replace(file))
+    assert torch.equal(logits(load(checkpoint)), expected)
 
 
 def test_a_loaded_model_no_longer_depends_on_its_files(checkpoint):

@@ -7,8 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "moiety/detail/dense.hpp"
-#include "moiety/layer.hpp"
+#include "moiety/detail/checkpoint.hpp"
 
 namespace moiety {
 namespace formats {
@@ -31,11 +30,13 @@ struct DenseAdapterTensor {
 /// Each read throws if the files have been written to since they were opened. One thread may use it at a time.
 class AdapterFiles {
  public:
-  /// `layer` is any of the model's, and must have been loaded from its checkpoint, as must those given to `read`.
-  AdapterFiles(const Layer& layer, const std::filesystem::path& folder, const AdapterLayout& layout);
+  AdapterFiles(const Model& model, const std::filesystem::path& folder, const AdapterLayout& layout);
 
-  /// As `Layer::read_adapter`, without the notes on the adapter as a whole.
+  /// For a model with several sets of experts: what follows is read for this one.
+  void turn_to(const Model& model);
+  /// As `Layer::read_adapter`, without the notes on the adapter as a whole. The layer must be one of that model.
   HostAdapter read(const Layer& layer);
+  HostAdapter read(const Experts& experts);
   /// Those notes.
   std::vector<std::string> notes();
   /// Multi-token prediction is left out. Throws if the config does not target one of the modules.
@@ -44,6 +45,8 @@ class AdapterFiles {
   bool targets(const std::string& path);
   /// A key of the config that is true or false.
   bool flag(const std::string& key);
+  /// Any key of the config, as JSON.
+  std::string setting(const std::string& key);
 
  private:
   std::filesystem::path folder_;

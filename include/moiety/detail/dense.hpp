@@ -1,9 +1,7 @@
-// Not public. The rest of a checkpoint, for the Python package to build a whole model around moiety's layers.
+// Not public. What lies outside the MoE blocks, which the Python package hands to transformers and PEFT.
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -18,13 +16,6 @@ struct RawTensor {
   Tensor memory;  ///< contiguous; its own dtype and shape mean nothing
 };
 
-/// The weights outside the MoE blocks, by their names in the checkpoint. Multi-token prediction is left out. Plain ones
-/// are as they are stored. A quantised module, in any format that experts can have, gives "<module>.weight" as `dtype`.
-/// Throws if a weight would overflow that.
-std::map<std::string, RawTensor> read_dense_weights(const std::filesystem::path& folder, DType dtype, int threads);
-
-/// Whether some family calls its MoE block this, as in "model.layers.3.mlp".
-bool is_block_name(const std::string& name);
 /// Whether the module at `path` lies in a vision tower, or in another part of a model beside its text decoder.
 bool is_in_other_tower(const std::string& path);
 

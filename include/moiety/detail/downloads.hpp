@@ -7,8 +7,8 @@
 
 namespace moiety::detail {
 
-/// Throws if no layer of this checkpoint could be loaded, whatever its weights are.
-void check_model_config(const std::filesystem::path& folder);
+/// What the adapter's config names as its base model; empty for nothing.
+std::string base_model_of(const std::filesystem::path& adapter);
 /// The files that `stem`.safetensors.index.json names, sorted.
 std::vector<std::string> shards_of(const std::filesystem::path& folder, const std::string& stem);
 

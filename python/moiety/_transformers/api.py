@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .. import _native
 from .._block import Options, options_to_native
 from .._errors import InvalidArgumentError
-from .._files import Source
+from .._files import Source, base_of_adapter, whole_model_files
+from .._layer import loading_to_native
 from .._quantize import RoundedFormat
 from .registration import register
 
@@ -24,11 +26,11 @@ def _loaded_layers(model: Any) -> dict[str, str]:
     """The MoE blocks that `load_model` made, and their devices. It is empty for any other model."""
     import torch
 
-    from .load_model.loaded import LoadedBlock
+    from .load_model.blocks import LoadedModule
 
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"model: expected a transformers or PEFT model, got {type(model).__name__}")
-    return {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedBlock)}
+    return {path: block.layer.device for path, block in model.named_modules() if isinstance(block, LoadedModule)}
 
 
 def accelerate(
@@ -84,31 +86,44 @@ def load_model(
     adapters: Mapping[str, Source] | None = None,
     *,
     device: object = None,
+    device_map: object = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
     cpu_layers: bool | Iterable[int] = False,
     dtype: object = None,
     quantize: RoundedFormat | None = None,
     group_size: int = 128,
     revision: str | None = None,
+    subfolder: str = "",
     attn_implementation: str | None = None,
     progress: bool = True,
     **options: Unpack[Options],
 ) -> Any:
     """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
 
-    Each MoE block is a `Layer`, so quantised experts stay packed, and every layout of adapter that it reads works.
-    `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. `cpu_layers` puts the
-    MoE blocks of those layers, or with True of all, on the CPU. `attn_implementation` is transformers', and the other
-    arguments are as in `Layer.from_pretrained`.
+    It takes every family that `accelerate` takes. Quantised experts stay packed, and every layout of adapter that a
+    `Layer` reads works. `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. If
+    `source` is an adapter, its base model is loaded, and it is active under the name "default". `cpu_layers` puts the
+    experts of those layers, or with True of all, on the CPU. `device_map`, `max_memory` and `attn_implementation` are
+    as in transformers, and the other arguments as in `Layer.from_pretrained`.
     """
-    from .load_model import loading
+    from .load_model import checkpoint, devices, loading
 
     if not isinstance(adapters, Mapping | None):
         raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")
+    dtype = None if isinstance(dtype, str) and dtype == "auto" else dtype
     # This refuses options that only a single layer takes, such as `shard`, which would give partial sums here.
-    options_to_native(options)
-    layer_options = {"quantize": quantize, "group_size": group_size, **options}
-    checkpoint = loading.Checkpoint(source, revision, dtype)
-    model = checkpoint.load(device, cpu_layers, attn_implementation, progress, layer_options)
+    layer_options = options_to_native(options) | loading_to_native(dtype, quantize, group_size)
+    _native.Layer.check_options(layer_options)
+    base = base_of_adapter(source, revision, subfolder)
+    if base is not None and "default" in (adapters or {}):
+        raise InvalidArgumentError("adapters: 'default' is the name of the adapter that is the source")
+    files = whole_model_files(source, revision, subfolder) if base is None else whole_model_files(base, None, "")
+    request = devices.Request(device, device_map, max_memory, cpu_layers)
+    opened, hook = checkpoint.Checkpoint(*files), options.get("after_gate_up")
+    model = loading.load(opened, request, dtype, attn_implementation, progress, layer_options, hook)
     for name, adapter in (adapters or {}).items():
         model.load_adapter(adapter, name)
+    if base is not None:
+        model.load_adapter(source, "default", revision=revision, subfolder=subfolder)
+        model.set_adapter("default")
     return model

@@ -4,6 +4,7 @@
 
 #include "formats/inspect/report.hpp"
 #include "formats/peft/adapter_notes.hpp"
+#include "formats/peft/dense_adapter.hpp"
 #include "formats/peft/fused_layout.hpp"
 
 namespace moiety::formats {
@@ -31,13 +32,19 @@ std::int64_t experts_in(const Update& update) {
 
 class AdapterSurvey {
  public:
-  explicit AdapterSurvey(StoredAdapter& stored) : stored_(stored), model_(stored.model()) {
+  AdapterSurvey(StoredAdapter& stored, const Findings& findings) : stored_(stored), model_(stored.model()) {
     if (!attempt({}, [&] {
           stored.check_whole();
           note_doubts(stored, notes_);
         }))
       return;
     for (const auto& block : stored.blocks()) attempt(block.first, [&] { add_layer(block.first); });
+    if (model_ != nullptr && attempt({}, [&] { check_dense(stored); }) && findings.refusal) {
+      refused_.emplace_back(Json{{"layer", nullptr}, {"reason", *findings.refusal}});
+    }
+    const std::string origin = printable(text("{}: ", stored.folder().path().string()));
+    for (const std::string& note : findings.notes)
+      notes_.insert(note.substr(note.starts_with(origin) ? origin.size() : 0));
   }
 
   Json::array_t applied() const {
@@ -141,11 +148,10 @@ Json::array_t outside_report(const StoredAdapter::Tensors& tensors) {
 
 }  // namespace
 
-Report adapter_report(const std::filesystem::path& folder, const InspectOptions& options) {
-  std::optional<ModelSpec> model;
-  if (!options.model.empty()) model = read_model_spec(options.model);
-  StoredAdapter stored(folder, model, options.layout);
-  const AdapterSurvey survey(stored);
+Report adapter_report(const std::filesystem::path& folder, const std::optional<ModelSpec>& model,
+                      const AdapterLayout& layout, const Findings& findings) {
+  StoredAdapter stored(folder, model, layout);
+  const AdapterSurvey survey(stored, findings);
   stored.folder().check_unchanged();
   const Settings& settings = stored.config().settings();
   const auto string_at = [&](std::string_view key) {
@@ -157,7 +163,7 @@ Report adapter_report(const std::filesystem::path& folder, const InspectOptions&
   return printed({
       {"kind", "adapter"},
       {"folder", folder.string()},
-      {"model", model ? Json(options.model.string()) : Json()},
+      {"model", model ? Json(model->file.parent_path().string()) : Json()},
       {"base_model", base != nullptr && !base->empty() ? Json(*base) : Json()},
       {"peft_version", string_at("peft_version")},
       {"bytes", moe_bytes + bytes_of(stored.outside())},

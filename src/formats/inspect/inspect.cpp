@@ -3,7 +3,9 @@
 #include <set>
 
 #include "formats/inspect/report.hpp"
-#include "formats/model/stored_layer.hpp"
+#include "formats/model/stored_model.hpp"
+#include "formats/peft/adapter_config.hpp"
+#include "moiety/detail/checkpoint.hpp"
 #include "moiety/detail/downloads.hpp"
 
 namespace moiety {
@@ -14,25 +16,36 @@ Report inspect(const std::filesystem::path& folder, const InspectOptions& option
   const bool is_adapter = files.has("adapter_config.json");
   if (!is_adapter && !files.has("config.json")) {
     refuse_gguf(files);
-    bad_file(folder, "has neither config.json nor adapter_config.json, so it is no model and no adapter");
+    bad_file(folder, "has neither config.json nor adapter_config.json, so it is no model and no adapter{}",
+             files.hint_at({"adapter_config.json", "config.json"}));
   }
-  return is_adapter || !options.model.empty() ? adapter_report(folder, options) : model_report(files);
+  if (!options.model.empty()) return adapter_report(folder, read_model_spec(options.model), options.layout);
+  if (is_adapter) return adapter_report(folder, std::nullopt, options.layout);
+  StoredModel model(folder);
+  return model_report(model);
+}
+
+Report detail::inspect_against(const std::filesystem::path& folder, const Model& model, const AdapterLayout& layout,
+                               const std::optional<std::string>& refusal, const std::vector<std::string>& notes) {
+  return formats::adapter_report(folder, *model.spec, layout, {refusal, notes});
 }
 
 std::vector<std::string> files_for_layer(const std::filesystem::path& folder, int index) {
   using namespace formats;
-  Folder source(folder);
-  const ModelSpec model = read_model_spec(source);
-  model.require_moe(index);
-  if (!TensorFolder::is_sharded(source, kModelStem)) return {"model.safetensors"};
-  const TensorFolder tensors(source, kModelStem);
-  auto names = block_names(tensors, model);
+  StoredModel model(folder);
+  model.spec().require_moe(index);
+  if (!TensorFolder::is_sharded(model.folder(), kModelStem)) return {"model.safetensors"};
   std::set<std::string> files;
-  for (const std::string_view name : names[index]) files.insert(tensors.index().find(name)->second);
+  for (const BlockTensor& tensor : model.block(index)) files.insert(model.tensors().index().find(tensor.name)->second);
   return {files.begin(), files.end()};
 }
 
-void detail::check_model_config(const std::filesystem::path& folder) { formats::read_model_spec(folder); }
+std::string detail::base_model_of(const std::filesystem::path& adapter) {
+  formats::Folder folder(adapter);
+  const formats::AdapterConfig config(folder, {});
+  const std::string* base = config.base_model();
+  return base != nullptr ? *base : "";
+}
 
 std::vector<std::string> detail::shards_of(const std::filesystem::path& folder, const std::string& stem) {
   formats::Folder source(folder);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -21,7 +22,8 @@ Json routing_report(const LayerConfig& config) {
 
 std::string_view activation_name(const Activation& activation) {
   constexpr std::string_view kKinds[] = {"silu", "gelu", "gelu_tanh", "relu2"};
-  return activation.up_offset != 0 ? "clamped_swiglu" : kKinds[static_cast<int>(activation.kind)];
+  return activation.up_offset != 0 || std::isfinite(activation.limit) ? "clamped_swiglu"
+                                                                      : kKinds[static_cast<int>(activation.kind)];
 }
 
 // What the weight files show. A partial download has only some of them.
@@ -35,9 +37,11 @@ struct Survey {
   Json::array_t refused;
 };
 
-Survey survey(Folder& folder, const ModelSpec& model) {
+Survey survey(StoredModel& stored) {
+  const ModelSpec& model = stored.spec();
+  const Folder& folder = stored.folder();
+  TensorFolder& tensors = stored.tensors();
   Survey found;
-  TensorFolder tensors(folder, kModelStem);
   for (const auto& [name, shard] : tensors.index()) {
     if (tensors.open_shards().contains(shard) || (!found.missing_files.contains(shard) && folder.has(shard))) {
       found.bytes += tensors.at(name).bytes;
@@ -45,11 +49,10 @@ Survey survey(Folder& folder, const ModelSpec& model) {
       found.missing_files.insert(shard);
     }
   }
-  auto names = block_names(tensors, model);
   for (const int layer : model.moe_layers) {
     std::size_t bytes = 0;
     bool whole = true;
-    for (const std::string_view name : names[layer]) {
+    for (const auto& [name, role] : stored.block(layer)) {
       const bool missing = found.missing_files.contains(tensors.index().find(name)->second);
       whole &= !missing;
       bytes += missing ? 0 : tensors.at(name).bytes;
@@ -58,7 +61,7 @@ Survey survey(Folder& folder, const ModelSpec& model) {
     found.layer_bytes = std::max(found.layer_bytes, bytes);
     if (!whole) continue;
     try {
-      found.weights = find_layer(tensors, names[layer], layer_spec(model, layer))[Target::kDown].format();
+      found.weights = find_layer(stored, layer_spec(model, layer))[Target::kDown].format();
       found.loadable_layers.push_back(layer);
     } catch (const Error& error) {
       found.refused.emplace_back(Json{{"layer", layer}, {"reason", error.what()}});
@@ -69,12 +72,12 @@ Survey survey(Folder& folder, const ModelSpec& model) {
 
 }  // namespace
 
-Report model_report(Folder& folder) {
-  const ModelSpec model = read_model_spec(folder);
-  const Survey found = survey(folder, model);
+Report model_report(StoredModel& stored) {
+  const ModelSpec& model = stored.spec();
+  const Survey found = survey(stored);
   return printed({
       {"kind", "model"},
-      {"folder", folder.path().string()},
+      {"folder", stored.folder().path().string()},
       {"family", model.family->name},
       {"layers", model.layers},
       {"moe_layers", model.moe_layers},

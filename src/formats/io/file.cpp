@@ -128,7 +128,25 @@ std::vector<std::string> Folder::names() const {
   return names;
 }
 
+// Trainers save into checkpoint-500 and the like, and PEFT into a folder for each adapter's name.
+std::string Folder::hint_at(std::initializer_list<std::string_view> files) const {
+  constexpr std::size_t kShown = 3;
+  std::vector<std::string> found = names();
+  std::erase_if(found, [&](const std::string& name) {
+    return std::ranges::none_of(files, [&](std::string_view file) { return has(text("{}/{}", name, file)); });
+  });
+  if (found.empty()) return "";
+  std::ranges::stable_sort(found, {}, &std::string::size);  // so that the latest steps come last
+  std::string list;
+  for (const std::string& name : std::span(found).last(std::min(kShown, found.size()))) {
+    list += text("{}{}", list.empty() ? "" : ", ", (path_ / name).string());
+  }
+  return text("; give the folder that has it: {}{}", found.size() > kShown ? "..., " : "", list);
+}
+
 const File& Folder::open(std::string_view name) {
+  if (name.ends_with("config.json") && !has(name))
+    bad_file(path_ / name, "no such file{}", hint_at({name, "adapter_config.json"}));
   const std::string key(name);
   const auto [place, is_new] = files_.try_emplace(key, *this, key);
   const nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - time_of(place->second.status_.st_mtim);

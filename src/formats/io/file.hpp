@@ -91,6 +91,8 @@ class Folder {
   bool has(std::string_view name) const;
   /// Sorted.
   std::vector<std::string> names() const;
+  /// For a message about a missing config: which folders within this one have one of `files`. Empty if none has.
+  std::string hint_at(std::initializer_list<std::string_view> files) const;
 
   /// The file stays open, and `check_unchanged` covers it.
   const File& open(std::string_view name);

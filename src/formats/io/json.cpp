@@ -187,6 +187,18 @@ std::vector<const Json*> items_of(const Json& array) {
   return items;
 }
 
+std::string python_json_text(const Json& value) {
+  if (const std::optional<double> number = number_of(value); number && !std::isfinite(*number)) {
+    return std::isnan(*number) ? "NaN" : *number > 0 ? "Infinity" : "-Infinity";
+  }
+  if (!value.is_structured()) return json_text(value);
+  std::string items;
+  for (const auto& [key, item] : members_of(value)) items += text(",{}:{}", json_text(key), python_json_text(item));
+  for (const Json* item : items_of(value)) items += text(",{}", python_json_text(*item));
+  items.erase(0, 1);
+  return value.is_array() ? text("[{}]", items) : text("{{{}}}", items);
+}
+
 std::string json_text(const Json& value, int indent) {
   return value.dump(indent, ' ', true, Json::error_handler_t::replace);
 }

@@ -46,5 +46,7 @@ std::vector<const Json*> items_of(const Json& array);
 
 /// In ASCII, and on one line if `indent` is negative.
 std::string json_text(const Json& value, int indent = -1);
+/// On one line, for Python's reader: with NaN and Infinity, which `json_text` writes as null.
+std::string python_json_text(const Json& value);
 
 }  // namespace moiety::formats

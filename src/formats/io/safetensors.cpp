@@ -191,11 +191,13 @@ SafetensorsFile::SafetensorsFile(const File& file) : file_(file) { read_tensors(
 void SafetensorsFile::read_tensors() {
   const std::string header = read_header(file_);
   const Json entries = parse_json(header, file_.path());
+  const std::string* mark = string_of(member(member(entries, "__metadata__"), "moiety"));
+  const bool has_values = mark == nullptr || *mark != "no values";
   for (const auto& [name, entry] : members_of(entries)) {
     if (name == "__metadata__") continue;
     const auto [place, is_new] = tensors_.try_emplace(std::string(name));
     if (!is_new) bad_file(file_.path(), "has two tensors called {}", in_quotes(name));
-    place->second = {.file = &file_.path(), .name = place->first, .source = &file_};
+    place->second = {.file = &file_.path(), .name = place->first, .source = &file_, .has_values = has_values};
     describe(place->second, entry, static_cast<std::int64_t>(kLengthBytes + header.size()));
   }
   check_disjoint(tensors_);

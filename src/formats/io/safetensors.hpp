@@ -24,6 +24,8 @@ struct StoredTensor {
   const File* source = nullptr;
   std::int64_t offset = 0;  // in the file
   std::int64_t bytes = 0;
+  /// False in what Python's `inspect` makes of a hub's file: the header, and zeros in place of the values.
+  bool has_values = true;
 
   /// Whether the dtype is f32, f16 or bf16.
   bool is_float() const;

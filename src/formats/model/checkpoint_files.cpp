@@ -6,7 +6,6 @@
 
 #include "core/cut.hpp"
 #include "formats/io/in_parallel.hpp"
-#include "formats/model/stored_layer.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -25,9 +24,9 @@ std::string bytes_of(const StoredTensor& tensor, std::int64_t begin, std::int64_
   return tensor.source->read(tensor.offset + begin, count);
 }
 
-ModelSpec with_moe_layer(ModelSpec model, int index) {
-  model.require_moe(index);
-  return model;
+const ModelSpec& with_moe_layer(StoredModel& stored, int index) {
+  stored.spec().require_moe(index);
+  return stored.spec();
 }
 
 }  // namespace
@@ -36,21 +35,21 @@ CheckpointFiles::CheckpointFiles(const std::filesystem::path& folder, int index,
                                  std::optional<QuantizeOptions> quantize)
     : index_(index),
       quantize_(quantize),
-      files_(folder),
-      model_(with_moe_layer(read_model_spec(files_), index)),
-      folder_(files_, kModelStem),
+      stored_(folder),
+      files_(stored_.folder()),
+      model_(with_moe_layer(stored_, index)),
+      folder_(stored_.tensors()),
       parts_(model_.experts + 1) {
-  const std::vector<std::string_view> names = block_names(folder_, model_)[index];
-  for (const std::string_view name : names) {
-    const std::string& shard = folder_.index().find(name)->second;
+  for (const BlockTensor& tensor : stored_.block(index)) {
+    const std::string& shard = folder_.index().find(tensor.name)->second;
     if (std::ranges::count(shards_, shard) == 0) shards_.push_back(shard);
-    const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+    const std::optional<ModuleName> parsed = parse_module(tensor.role);
     if (!parsed || !parsed->module.is_routed() || parsed->module.expert >= experts()) {
-      parts_.back().push_back({name});
+      parts_.back().push_back({tensor});
     } else if (parsed->module.expert != kAllExperts) {
-      parts_[parsed->module.expert].push_back({name});
+      parts_[parsed->module.expert].push_back({tensor});
     } else {
-      for (int expert = 0; expert < experts(); ++expert) parts_[expert].push_back({name, true});
+      for (int expert = 0; expert < experts(); ++expert) parts_[expert].push_back({tensor, true});
     }
   }
   std::ranges::copy_if(shards_, std::back_inserter(missing_),
@@ -74,12 +73,13 @@ Fingerprint CheckpointFiles::identity() const {
 template <class Hash>
 Fingerprint CheckpointFiles::sum_over(int part, Hash hash) {
   Fingerprint sum = 0;
-  for (const auto& [name, stacked] : parts_[part]) {
+  for (const auto& [piece, stacked] : parts_[part]) {
+    const auto [name, role] = piece;
     if (std::ranges::count(missing_, folder_.index().find(name)->second) > 0) return 0;
     const StoredTensor& tensor = folder_.at(name);
     const std::int64_t size = tensor.bytes;
     const Range range = stacked ? Cut{part, experts()}.of(size) : Range{0, size};
-    sum += hash(tensor, range, fingerprint_of(text("{} {} {}", in_decoder(name)->rest, tensor.dtype, size)));
+    sum += hash(tensor, range, fingerprint_of(text("{} {} {}", role, tensor.dtype, size)));
   }
   return sum;
 }

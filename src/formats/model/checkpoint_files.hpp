@@ -10,8 +10,7 @@
 #include <vector>
 
 #include "core/fingerprint.hpp"
-#include "formats/io/tensor_folder.hpp"
-#include "formats/model/model_spec.hpp"
+#include "formats/model/stored_model.hpp"
 #include "moiety/quantize.hpp"
 
 namespace moiety::formats {
@@ -22,7 +21,7 @@ class CheckpointFiles {
   CheckpointFiles(const std::filesystem::path& folder, int index, std::optional<QuantizeOptions> quantize);
 
   /// Load the layer through this, so that what is compared is the version of the files that was read.
-  Folder& folder() { return files_; }
+  StoredModel& stored() { return stored_; }
 
   int experts() const { return model_.experts; }
   /// Lines of "name: value" for what decides how the tensors are read.
@@ -41,7 +40,7 @@ class CheckpointFiles {
  private:
   /// A tensor, or an expert's share of one that stacks all experts.
   struct Piece {
-    std::string_view name;
+    BlockTensor tensor;
     bool stacked = false;
   };
 
@@ -50,9 +49,10 @@ class CheckpointFiles {
 
   int index_;
   std::optional<QuantizeOptions> quantize_;
-  Folder files_;
-  ModelSpec model_;
-  TensorFolder folder_;
+  StoredModel stored_;
+  const Folder& files_;
+  const ModelSpec& model_;
+  TensorFolder& folder_;
   std::vector<std::string> shards_;  // that hold tensors of the layer
   std::vector<std::string> missing_;
   std::vector<std::vector<Piece>> parts_;

@@ -1,19 +1,12 @@
-#include "moiety/detail/dense.hpp"
+#include "formats/model/dense.hpp"
 
 #include <algorithm>
 
 #include "formats/model/quantized/unpack.hpp"
 #include "formats/model/stored_layer.hpp"
 
-namespace moiety {
-namespace formats {
+namespace moiety::formats {
 namespace {
-
-bool is_dense(const ModelSpec& model, std::string_view name) {
-  const std::optional<LayerName> place = in_decoder(name);
-  return !is_in_prediction_layers(name, model.layers) &&
-         !(place && model.is_moe(place->layer) && model.is_block(place->block));
-}
 
 // The config does not give these sizes, so the tensors must. Reading the matrix then checks them against each other.
 MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_view module, const Leaves& leaves) {
@@ -42,26 +35,24 @@ MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_v
 }
 
 }  // namespace
-}  // namespace formats
 
-std::map<std::string, detail::RawTensor> detail::read_dense_weights(const std::filesystem::path& folder, DType dtype,
-                                                                    int threads) {
-  using namespace formats;
+std::map<std::string, detail::RawTensor> read_dense_weights(StoredModel& stored, DType dtype, int threads) {
+  using detail::RawTensor;
   if (!is_float(dtype)) fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(dtype));
-  Folder files(folder);
-  const ModelSpec model = read_model_spec(files);
-  TensorFolder tensors(files, kModelStem);
+  const ModelSpec& model = stored.spec();
+  TensorFolder& tensors = stored.tensors();
   std::map<std::string_view, Leaves> modules;
   for (const auto& entry : tensors.index()) {
     const std::string_view name = entry.first;
+    if (stored.is_in_block(name) || is_in_prediction_layers(name, model.layers)) continue;
     const std::size_t leaf = name.rfind('.') + 1;
-    if (is_dense(model, name)) modules[name.substr(0, leaf)].emplace(name.substr(leaf), name);
+    modules[name.substr(0, leaf)].emplace(name.substr(leaf), name);
   }
 
   tensors.open_shards_that_mention("");
   for (const StoredTensor* tensor : tensors.unlisted()) {
-    if (is_dense(model, tensor->name))
-      bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
+    if (is_in_prediction_layers(tensor->name, model.layers)) continue;
+    bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
   }
 
   std::map<std::string, RawTensor> weights;
@@ -82,14 +73,8 @@ std::map<std::string, detail::RawTensor> detail::read_dense_weights(const std::f
     weights.emplace(text("{}weight", prefix),
                     RawTensor{std::string(spelling_of(dtype)), {shape.out, shape.in}, values});
   }
-  files.check_unchanged();
+  stored.folder().check_unchanged();
   return weights;
 }
 
-bool detail::is_block_name(const std::string& name) {
-  return std::ranges::count(formats::families(), name, &formats::Family::block) > 0;
-}
-
-bool detail::is_in_other_tower(const std::string& path) { return formats::in_other_tower(path); }
-
-}  // namespace moiety
+}  // namespace moiety::formats

@@ -33,6 +33,15 @@ std::vector<Window> LayerSpec::windows_of(Target target) const {
   return windows;
 }
 
+Tensor for_layers_input(const TensorView& matrices, const LayerSpec& spec) {
+  Tensor result(DType::kF32, {}, std::span(matrices.shape).first(matrices.ndim));
+  copy(result, matrices);
+  const std::span values(static_cast<float*>(result.view().data), matrices.elements());
+  const std::vector<float>& scale = spec.router_input_scale;
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] *= scale[i % scale.size()];
+  return result;
+}
+
 LayerSpec layer_spec(ModelSpec model, int index, std::span<const int> local_experts, const Slices& slices) {
   model.require_moe(index);
   std::set<int> seen;

@@ -22,6 +22,7 @@ struct LayerSpec {
   ChannelOrders routed_orders;
   ChannelOrders shared_orders;
   DType dtype = DType::kF32;
+  std::vector<float> router_input_scale;  // by which the router's matrix was multiplied; see FamilyRouter::input_norm
 
   /// The experts of `target` that the layer holds: just 0 for a target outside the routed experts.
   std::vector<int> experts_of(Target target) const {
@@ -30,6 +31,9 @@ struct LayerSpec {
   /// For each of those experts, the rows and columns of its matrix that the layer holds.
   std::vector<Window> windows_of(Target target) const;
 };
+
+/// A copy in f32 of `matrices` [n, rows, H] that are for the router's own input, made fit for the layer's.
+Tensor for_layers_input(const TensorView& matrices, const LayerSpec& spec);
 
 /// With all experts if `local_experts` is empty.
 LayerSpec layer_spec(ModelSpec model, int index, std::span<const int> local_experts = {}, const Slices& slices = {});

@@ -1,5 +1,6 @@
 // Copies a stored layer into canonical tensors on its device.
 #include <algorithm>
+#include <cmath>
 
 #include "formats/formats.hpp"
 #include "formats/io/in_parallel.hpp"
@@ -47,14 +48,22 @@ class LayerCopier {
       return views.empty() || !views[0].defined() ? TensorView() : stack(views, {}).select(0, 0);
     };
     const auto matrix = [&](Target target) {
-      if (stored_[target].quantized.empty()) return only(stored_[target].weights);
-      const StoredView values = passing_.emplace_back(dequantize(stored_[target].quantized.front())).view();
+      const StoredProjection& stored = stored_[target];
+      if (stored.weights.empty() && stored.quantized.empty()) return TensorView();
+      StoredView values = stored.weights.empty()
+                              ? StoredView(passing_.emplace_back(dequantize(stored.quantized.front())).view())
+                              : stored.weights.front();
+      if (target == Target::kRouter && !spec_.router_input_scale.empty()) {
+        Tensor scaled = for_layers_input(values.in_memory(passing_), spec_);
+        values = passing_.emplace_back(std::move(scaled)).view();
+      }
       return only({&values, 1});
     };
     return {.weight = matrix(Target::kRouter),
             .bias = only(stored_[Target::kRouter].biases),
             .selection_bias = only({&stored_.selection_bias, 1}),
-            .shared_gate = matrix(Target::kSharedExpertGate)};
+            .shared_gate = matrix(Target::kSharedExpertGate),
+            .expert_scale = only({&stored_.expert_scale, 1})};
   }
 
   void run() const {
@@ -126,6 +135,27 @@ class LayerCopier {
   std::vector<Transfer> transfers_;
 };
 
+std::vector<float> floats_of(const StoredView& vector) {
+  std::vector<float> values(vector.elements());
+  vector.copy_to(TensorView::contiguous(values.data(), DType::kF32, {}, {vector.elements()}));
+  return values;
+}
+
+// Both norms divide the same hidden state by its root mean square. The router's also divides by the root of its size.
+std::vector<float> router_input_scale(const StoredLayer& stored, const LayerSpec& spec) {
+  if (!stored.input_norm.defined()) return {};
+  std::vector<float> scale = floats_of(stored.router_norm);
+  const std::vector<float> divisors = floats_of(stored.input_norm);
+  for (std::size_t i = 0; i < scale.size(); ++i) {
+    if (scale[i] != 0) scale[i] /= divisors[i] * std::sqrt(static_cast<float>(scale.size()));
+    if (std::isfinite(scale[i])) continue;
+    unsupported(spec.model.file.parent_path(),
+                "{} of layer {} loses input {}, which the router reads; Python's moiety.load_model runs it",
+                spec.model.family->router.input_norm, spec.index, i);
+  }
+  return scale;
+}
+
 }  // namespace
 
 int count_experts(const std::filesystem::path& folder) { return read_model_spec(folder).experts; }
@@ -135,15 +165,15 @@ LoadedLayer load_layer(const LayerRequest& request) {
     fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(*request.dtype));
   }
   if (request.quantize) check_quantize_options(*request.quantize);
-  std::optional<Folder> own;
-  Folder& files = request.opened != nullptr ? *request.opened : own.emplace(request.folder);
-  LayerSpec spec = layer_spec(read_model_spec(files), request.index, request.local_experts, request.slices);
-  TensorFolder folder(files, kModelStem);
-  const StoredLayer stored = find_layer(folder, block_names(folder, spec.model)[spec.index], spec);
+  std::optional<StoredModel> own;
+  StoredModel& model = request.opened != nullptr ? *request.opened : own.emplace(request.folder);
+  LayerSpec spec = layer_spec(model.spec(), request.index, request.local_experts, request.slices);
+  const StoredLayer stored = find_layer(model, spec);
+  spec.router_input_scale = router_input_scale(stored, spec);
   for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
     if (!request.quantize || stored[target].quantized.empty()) continue;
     fail(ErrorCode::kInvalidArgument, "quantize: the experts in {} are quantised already, as {}",
-         request.folder.string(), stored[target].format());
+         model.folder().path().string(), stored[target].format());
   }
   const std::vector<StoredView>& plain = stored[Target::kDown].weights;
   spec.dtype = request.dtype.value_or(plain.empty() ? spec.model.quantized_dtype : plain.front().dtype);
@@ -154,7 +184,7 @@ LoadedLayer load_layer(const LayerRequest& request) {
   if (request.slices.shared.divides()) spec.shared_orders = sorted_inputs(stored[Target::kSharedDown].quantized);
 
   LoadedLayer layer{.config = spec.model.config};
-  LayerCopier copier(stored, spec, request, folder, layer.storage);
+  LayerCopier copier(stored, spec, request, model.tensors(), layer.storage);
   layer.weights = {
       .router = copier.router(),
       .routed = copier.experts(Target::kGate, Target::kUp, Target::kDown, spec.dtype),
@@ -163,7 +193,7 @@ LoadedLayer load_layer(const LayerRequest& request) {
       .latent_out = copier.projection(Target::kLatentOut, spec.dtype),
   };
   copier.run();
-  files.check_unchanged();
+  model.folder().check_unchanged();
   layer.spec = std::make_shared<const LayerSpec>(std::move(spec));
   return layer;
 }

@@ -18,22 +18,34 @@ constexpr std::pair<std::string_view, ActivationKind> kActivations[] = {
     {"gelu_fast", ActivationKind::kGeluTanh}, {"relu2", ActivationKind::kRelu2},
 };
 
-// `outer` is the whole config, and `inner` its text_config or the same.
-const Family& family_of(const Settings& outer, const Settings& inner) {
-  const std::string model_type = (inner.has("model_type") ? inner : outer).string("model_type");
-  std::string_view name = model_type;
-  if (name.ends_with("_text")) name.remove_suffix(5);
-  std::string known;
-  for (const Family& family : families()) {
-    if (name == family.name || (name == family.alias && !name.empty())) return family;
-    known += text("{}{}{}{}", known.empty() ? "" : ", ", family.name, family.alias.empty() ? "" : ", ", family.alias);
-  }
-  unsupported(outer.file(), "unknown model family {}; the known ones are {}", in_quotes(model_type), known);
+const Json& text_config(const Json& config) {
+  return is_object(member(config, "text_config")) ? member(config, "text_config") : config;
 }
 
-int expert_count(const Settings& config) {
+std::string model_type_of(const Json& config, const std::filesystem::path& file) {
+  const Settings inner(text_config(config), file);
+  return (inner.has("model_type") ? inner : Settings(config, file)).string("model_type");
+}
+
+[[noreturn]] void refuse_family(const Json& config, const std::filesystem::path& file) {
+  std::string known;
+  for (const Family& family : families()) {
+    known += text("{}{}{}{}", known.empty() ? "" : ", ", family.name, family.alias.empty() ? "" : ", ", family.alias);
+  }
+  unsupported(file, "unknown model family {}; the known ones are {}. Python's moiety.load_model takes others too",
+              in_quotes(model_type_of(config, file)), known);
+}
+
+// The family's own key for this setting, if the config has that.
+std::string_view key_for(const Settings& config, const Family& family, std::string_view usual) {
+  const auto* synonym = std::ranges::find(family.keys, usual, &Synonym::usual);
+  return synonym != family.keys.end() && (config.has(synonym->own) || !config.has(usual)) ? synonym->own : usual;
+}
+
+int expert_count(const Settings& config, const Family& family) {
   std::optional<std::int64_t> count;
-  for (const std::string_view key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+  for (const std::string_view usual : {"num_experts", "num_local_experts", "n_routed_experts"}) {
+    const std::string_view key = key_for(config, family, usual);
     if (!config.has(key)) continue;
     const std::int64_t value = config.integer(key, 1, kMaxExperts);
     if (count && *count != value) config.reject(key, text("{}, as another key counts the experts", *count));
@@ -82,8 +94,15 @@ std::vector<bool> sparse_layers(const Settings& config, const Family& family) {
     if (std::ssize(kinds) < layers) config.reject("mlp_layer_types", text("the kinds of {} layers", layers));
     for (std::int64_t layer = 0; layer < layers; ++layer) sparse[layer] = kinds[layer] == "sparse";
   } else if (family.sparse == Sparse::kAfterDense || family.sparse == Sparse::kByMlpType) {
-    mark_every(1, config.integer("first_k_dense_replace", 0, kMaxSize, family.dense_layers));
-  } else {
+    mark_every(1, config.integer(key_for(config, family, "first_k_dense_replace"), 0, kMaxSize, family.dense_layers));
+  } else if (family.sparse == Sparse::kInterval) {
+    const std::int64_t step = config.integer("moe_layer_interval", 1, kMaxSize, 1);
+    const std::int64_t first = config.integer("moe_layer_start_index", 0, kMaxSize, 1);
+    const std::int64_t last = config.integer("moe_layer_end_index", -1, kMaxSize, -1);
+    for (std::int64_t layer = first; layer < layers; ++layer) {
+      sparse[layer] = (layer + 1) % step == 0 && (last < 0 || layer <= last);
+    }
+  } else if (family.switch_key.empty() || config.flag(family.switch_key)) {
     mark_every(1, 0);
   }
   return sparse;
@@ -100,17 +119,23 @@ std::string router_variant(const Settings& config, std::string_view key,
   return value;
 }
 
-bool has_groups(const Settings& config, Grouping grouping) {
-  if (grouping == Grouping::kNone) return false;
-  router_variant(config, "scoring_func", {grouping == Grouping::kAlways ? "sigmoid" : "softmax"});
-  if (grouping == Grouping::kAlways) return !router_variant(config, "topk_method", {"noaux_tc"}).empty();
+bool has_groups(const Settings& config, const FamilyRouter& family) {
+  if (family.scoring == Scoring::kSqrtSoftplus) router_variant(config, "scoring_func", {"sqrtsoftplus"});
+  if (family.grouping == Grouping::kNone) return false;
+  router_variant(config, "scoring_func", {family.scoring == Scoring::kSigmoid ? "sigmoid" : "softmax"});
+  if (family.grouping == Grouping::kAlways) return !router_variant(config, "topk_method", {"noaux_tc"}).empty();
   return router_variant(config, "topk_method", {"greedy", "group_limited_greedy"}) != "greedy";
 }
 
-RouterConfig router_config(const Settings& config, const FamilyRouter& family, int experts) {
+RouterConfig router_config(const Settings& config, const Family& row, int experts) {
+  const FamilyRouter& family = row.router;
   RouterConfig router{.scoring = family.scoring, .renormalize = family.normalize == Normalize::kAlways};
-  if (family.normalize >= Normalize::kDefaultNo && !config.is_explicit_null("norm_topk_prob")) {
-    router.renormalize = config.flag("norm_topk_prob", family.normalize == Normalize::kDefaultYes);
+  if (family.normalize >= Normalize::kDefaultNo) {
+    const std::string_view key = key_for(config, row, "norm_topk_prob");
+    router.renormalize = !config.is_explicit_null(key) && config.flag(key, family.normalize == Normalize::kDefaultYes);
+  }
+  if (!family.floor_key.empty() && config.number(family.floor_key, 0) > 1e-6) {
+    unsupported(config.file(), "a {} above 1e-6 is not supported", family.floor_key);
   }
   // transformers ignores the key, but auto_map says that the checkpoint comes with DeepSeek's code, which obeys it.
   if (family.grouping == Grouping::kByMethod && config.has("auto_map") && config.flag("norm_topk_prob")) {
@@ -122,51 +147,67 @@ RouterConfig router_config(const Settings& config, const FamilyRouter& family, i
     router.jitter = static_cast<float>(config.number("router_jitter_noise", 0.01));
     if (router.jitter < 0) config.reject("router_jitter_noise", "0 or more");
   }
-  if (!has_groups(config, family.grouping)) return router;
-  router.groups = static_cast<int>(config.integer("n_group", 1, experts, family.groups));
-  if (experts % router.groups != 0) config.reject("n_group", text("a divisor of the {} experts", experts));
+  if (!has_groups(config, family)) return router;
+  const std::string_view groups_key = key_for(config, row, "n_group");
+  router.groups = static_cast<int>(config.integer(groups_key, 1, experts, family.groups));
+  if (experts % router.groups != 0) config.reject(groups_key, text("a divisor of the {} experts", experts));
   router.top_groups = static_cast<int>(config.integer("topk_group", 1, router.groups, family.top_groups));
   router.group_score = family.grouping == Grouping::kAlways ? GroupScore::kTopTwoSum : GroupScore::kMax;
   return router;
 }
 
-Activation activation_of(const Settings& config, const Family& family) {
-  if (family.activation_key.empty()) {
-    const bool unlimited = number_of(config["swiglu_limit"]) == std::numeric_limits<double>::infinity();
-    Activation clamped{.alpha = static_cast<float>(config.number("swiglu_alpha", 1.702)), .up_offset = 1};
-    if (!unlimited) clamped.limit = static_cast<float>(config.number("swiglu_limit", 7));
-    if (clamped.limit <= 0) config.reject("swiglu_limit", "more than 0");
-    return clamped;
-  }
-  const std::string name = config.string(family.activation_key, family.activation);
+ActivationKind activation_kind(const Settings& config, const FamilyActivation& family) {
+  const std::string name = family.key.empty() ? std::string(family.name) : config.string(family.key, family.name);
   std::string known;
   for (const auto& [spelling, kind] : kActivations) {
-    if (name == spelling) return {.kind = kind};
+    if (name == spelling) return kind;
     known += text("{}{}", known.empty() ? "" : ", ", spelling);
   }
-  unsupported(config.file(), "{} {} is not supported; the known ones are {}", family.activation_key, in_quotes(name),
-              known);
+  unsupported(config.file(), "{} {} is not supported; the known ones are {}", family.key, in_quotes(name), known);
+}
+
+Activation activation_of(const Settings& config, const FamilyActivation& family) {
+  Activation activation{.kind = activation_kind(config, family), .up_offset = family.up_offset};
+  if (family.alpha != 0) activation.alpha = static_cast<float>(config.number("swiglu_alpha", family.alpha));
+  if (family.limit != 0 && number_of(config["swiglu_limit"]) != std::numeric_limits<double>::infinity()) {
+    activation.limit = static_cast<float>(config.number("swiglu_limit", family.limit));
+    if (activation.limit <= 0) config.reject("swiglu_limit", "more than 0");
+  }
+  return activation;
+}
+
+int top_k_of(const Settings& config, const ModelSpec& model) {
+  const FamilyRouter& family = model.family->router;
+  const RouterConfig& router = model.config.router;
+  const int least = family.scoring == Scoring::kSparseMixer ? 2 : 1;
+  const int most = std::min(least == 2 ? 2 : kMaxTopK, model.experts / router.groups * router.top_groups);
+  const std::string_view key = key_for(config, *model.family, "num_experts_per_tok");
+  if (items_of(config[key]).empty()) return static_cast<int>(config.integer(key, least, most, family.top_k));
+  // Hunyuan lists it for each layer.
+  const std::vector<std::int64_t> each = config.integers(key);
+  if (each[0] < least || each[0] > most || std::ranges::count(each, each[0]) != std::ssize(each)) {
+    config.reject(key, text("the same whole number from {} to {} for every layer", least, most));
+  }
+  return static_cast<int>(each[0]);
 }
 
 ExpertsConfig experts_config(const Settings& config, const ModelSpec& model) {
-  const FamilyRouter& family = model.family->router;
-  const RouterConfig& router = model.config.router;
-  const int most = std::min(kMaxTopK, model.experts / router.groups * router.top_groups);
-  const bool always_two = family.scoring == Scoring::kSparseMixer;
-  return {.top_k = static_cast<int>(config.integer("num_experts_per_tok", always_two ? 2 : 1,
-                                                   always_two ? std::min(most, 2) : most, family.top_k)),
-          .activation = activation_of(config, *model.family),
-          .weight_on_input = family.weight_on_input,
-          .routed_scaling_factor =
-              family.scaling == 0 ? 1 : static_cast<float>(config.number("routed_scaling_factor", family.scaling))};
+  const Family& family = *model.family;
+  const auto scaling = [&] {
+    return static_cast<float>(config.number(key_for(config, family, "routed_scaling_factor"), family.router.scaling));
+  };
+  return {.top_k = top_k_of(config, model),
+          .activation = activation_of(config, family.activation),
+          .weight_on_input = family.router.weight_on_input,
+          .routed_scaling_factor = family.router.scaling == 0 ? 1 : scaling()};
 }
 
-std::int64_t shared_width(const Settings& config, const FamilyShared& family) {
-  if (family.width_key.empty()) return 0;
-  const std::int64_t width = config.integer(family.width_key, 0, kMaxSize);
-  if (family.count == 0) return width;
-  if (config.is_explicit_null("n_shared_experts")) return 0;
-  return width * config.integer("n_shared_experts", 0, kMaxExperts, family.count);
+std::int64_t shared_width(const Settings& config, const Family& family) {
+  if (family.shared.width_key.empty()) return 0;
+  const std::int64_t width = config.integer(family.shared.width_key, 0, kMaxSize);
+  if (family.shared.count == 0) return width;
+  const std::string_view key = key_for(config, family, "n_shared_experts");
+  return config.is_explicit_null(key) ? 0 : width * config.integer(key, 0, kMaxExperts, family.shared.count);
 }
 
 bool declares_f16(const Settings& config) {
@@ -201,7 +242,27 @@ void refuse_overrides(const Settings& config, const Settings::Keys& used, const 
 
 bool ModelSpec::is_moe(int layer) const { return std::ranges::binary_search(moe_layers, layer); }
 
+bool ModelSpec::holds(const LayerName& name) const {
+  if (!is_moe(name.layer)) return false;
+  return description ? name.rest.starts_with("experts.") : is_block(name.block);
+}
+
+std::optional<std::string> ModelSpec::usual_name(std::string_view name) const {
+  if (!description) return std::nullopt;
+  const std::string_view own = peft_name(name);
+  const std::string pattern = without_numbers(own);
+  const auto lies_under = [&](const std::string& path) { return pattern.starts_with(path + "."); };
+  if (std::ranges::any_of(description->other_paths, lies_under)) return "";
+  const std::optional<LayerName> place = in_decoder(own);
+  if (!lies_under(description->path) || (place && holds(*place))) return std::nullopt;
+  const std::size_t layer = description->path.find('*');
+  const std::size_t digits = own.find('.', layer) - layer;
+  return text("model.layers.{}.mlp.experts{}", own.substr(layer, digits),
+              own.substr(description->path.size() - 1 + digits));
+}
+
 std::optional<MatrixShape> ModelSpec::shape_of(const Module& module) const {
+  if (description && !module.is_routed()) return std::nullopt;
   const std::int64_t outer = latent > 0 ? latent : hidden;
   const std::int64_t gate = family->gated ? 1 : 0;
   const MatrixShape shapes[kTargets] = {
@@ -228,53 +289,76 @@ void ModelSpec::require_moe(int layer) const {
        moe_layers.empty() ? "no layer has an MoE block" : "the MoE layers are " + ranges_text(moe_layers));
 }
 
-ModelSpec read_model_spec(const std::filesystem::path& folder) {
-  Folder files(folder);
-  return read_model_spec(files);
+const Family* find_family(const Json& config, const std::filesystem::path& file) {
+  const std::string model_type = model_type_of(config, file);
+  std::string_view name = model_type;
+  if (name.ends_with("_text")) name.remove_suffix(5);
+  for (const Family& family : families()) {
+    if (name == family.name || (name == family.alias && !name.empty())) return &family;
+  }
+  return nullptr;
 }
 
-ModelSpec read_model_spec(Folder& folder) {
-  ModelSpec model{.file = folder / "config.json"};
+std::shared_ptr<const Json> read_model_config(Folder& folder) {
   refuse_gguf(folder);
   if (folder.has("adapter_config.json")) {
-    if (!folder.has("config.json")) bad_file(model.file, "no such file: the folder holds an adapter, not a model");
+    if (!folder.has("config.json"))
+      bad_file(folder / "config.json", "no such file: the folder holds an adapter, not a model");
     unsupported(folder.path(),
                 "it holds an adapter (adapter_config.json) beside the checkpoint. transformers would apply it, and "
                 "nothing tells whether it is merged already. Give the checkpoint a folder of its own, where links will "
                 "do, and load the adapter as an adapter if you want it");
   }
-  const std::shared_ptr<const Json> root = read_json(folder.open("config.json"));
-  const Settings outer(*root, model.file);
-  Settings::Keys used;
-  const Settings config(is_object(outer["text_config"]) ? outer["text_config"] : *root, model.file, &used);
+  return read_json(folder.open("config.json"));
+}
+
+ModelSpec read_common_spec(Folder& folder, const Json& config) {
+  ModelSpec model{.file = folder / "config.json"};
+  const Settings outer(config, model.file);
+  const Settings inner(text_config(config), model.file);
   std::error_code ignored;
   model.names = {std::filesystem::absolute(folder.path(), ignored), std::filesystem::canonical(folder.path(), ignored)};
   if (const auto* name = string_of(outer["_name_or_path"])) model.names.emplace_back(*name);
-  const Family& family = family_of(outer, config);
-  model.family = &family;
   const std::string weights = outer.string("transformers_weights", "model.safetensors");
   if (weights != "model.safetensors" && weights != "model.safetensors.index.json") {
     unsupported(model.file, "transformers_weights {} is not supported; only model.safetensors or its index is read",
                 in_quotes(weights));
   }
+  const Settings& quantized = outer.has("quantization_config") ? outer : inner;
+  model.quantization = read_quantization(quantized["quantization_config"], folder);
+  if (declares_f16(outer) || declares_f16(inner)) model.quantized_dtype = DType::kF16;
+  return model;
+}
 
+ModelSpec read_model_spec(const std::filesystem::path& folder) {
+  Folder files(folder);
+  return read_model_spec(files, *read_model_config(files));
+}
+
+ModelSpec read_model_spec(Folder& folder, const Json& root) {
+  const Family* const row = find_family(root, folder / "config.json");
+  if (row == nullptr) refuse_family(root, folder / "config.json");
+  const Family& family = *row;
+  ModelSpec model = read_common_spec(folder, root);
+  model.family = row;
+  Settings::Keys used;
+  const Settings config(text_config(root), model.file, &used);
   const std::vector<bool> sparse = sparse_layers(config, family);
   model.layers = static_cast<int>(sparse.size());
   for (int layer = 0; layer < model.layers; ++layer) {
     if (sparse[layer]) model.moe_layers.push_back(layer);
   }
   model.prediction_layers = static_cast<int>(config.integer("num_nextn_predict_layers", 0, kMaxLayers, 0));
-  model.experts = expert_count(config);
+  model.experts = expert_count(config, family);
   model.hidden = config.integer("hidden_size", 1, kMaxSize);
   model.width = config.integer(family.width_key, 1, kMaxSize);
-  model.shared_width = shared_width(config, family.shared);
+  model.shared_width = shared_width(config, family);
   model.latent = family.latent_key.empty() ? 0 : config.integer(family.latent_key, 0, kMaxSize, 0);
   model.dense_biases = !family.bias_key.empty() && config.flag(family.bias_key);
-  model.config.router = router_config(config, family.router, model.experts);
+  const std::string_view bias_key = family.router.selection_bias_key;
+  model.selection_bias = family.router.selection_bias && (bias_key.empty() || config.flag(bias_key, true));
+  model.config.router = router_config(config, family, model.experts);
   model.config.experts = experts_config(config, model);
-  const Settings& quantized = outer.has("quantization_config") ? outer : config;
-  model.quantization = read_quantization(quantized["quantization_config"], folder);
-  if (declares_f16(outer) || declares_f16(config)) model.quantized_dtype = DType::kF16;
   refuse_overrides(config, Settings::Keys(used), model);
   return model;
 }

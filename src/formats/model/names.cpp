@@ -14,7 +14,9 @@ constexpr std::string_view kWrappers[] = {"model", "language_model", "backbone",
 constexpr std::string_view kLayerLists[] = {"layers", "blocks"};
 // A word in the name of a vision tower or of its projector: "vision_tower", "multi_modal_projector".
 constexpr std::string_view kTowerWords[] = {"visual", "vision", "projector"};
-constexpr std::string_view kSharedExperts[] = {"shared_expert", "shared_experts"};
+constexpr std::string_view kSharedExperts[] = {"shared_expert", "shared_experts", "shared_mlp"};
+// What hangs on the layer itself in a family without a module for the block.
+constexpr std::string_view kBlockless[] = {"experts", "router"};
 
 struct Spelling {
   std::string_view name;
@@ -22,10 +24,12 @@ struct Spelling {
 };
 
 constexpr Spelling kBlockModules[] = {
+    {"gate.wg", {Target::kRouter}},
     {"gate", {Target::kRouter}},
     {"router.layer", {Target::kRouter}},
     {"router.linear", {Target::kRouter}},  // Unsloth's gpt-oss
     {"router.gate", {Target::kRouter}},    // prime-rl
+    {"router.proj", {Target::kRouter}},
     {"router", {Target::kRouter}},
     {"shared_expert_gate", {Target::kSharedExpertGate}},
     {"fc1_latent_proj", {Target::kLatentIn}},
@@ -45,9 +49,8 @@ constexpr Spelling kExpertModules[] = {
 };
 
 constexpr Spelling kSharedModules[] = {
-    {"gate_proj", {Target::kSharedGate}},
-    {"up_proj", {Target::kSharedUp}},
-    {"down_proj", {Target::kSharedDown}},
+    {"gate_proj", {Target::kSharedGate}}, {"up_proj", {Target::kSharedUp}}, {"down_proj", {Target::kSharedDown}},
+    {"w1", {Target::kSharedGate}},        {"w3", {Target::kSharedUp}},      {"w2", {Target::kSharedDown}},
 };
 
 bool is_one_of(std::string_view part, std::span<const std::string_view> parts) {
@@ -87,12 +90,18 @@ std::optional<int> as_number(std::string_view part) {
   return number;
 }
 
+std::string joined(std::initializer_list<std::string_view> parts) {
+  std::string name;
+  for (const std::string_view part : parts) name.append(name.empty() || part.empty() ? "" : ".").append(part);
+  return name;
+}
+
 std::optional<LayerName> in_decoder(std::string_view name) {
   const char* const start = name.data();
   const std::string_view list = take_unwrapped_part(name);
   const std::optional<int> layer = as_number(take_part(name));
   if (!is_one_of(list, kLayerLists) || !layer) return std::nullopt;
-  const std::string_view block = take_part(name);
+  const std::string_view block = is_one_of(name.substr(0, name.find('.')), kBlockless) ? "" : take_part(name);
   return LayerName{{start, list.data() + list.size()}, *layer, block, name};
 }
 
@@ -107,6 +116,8 @@ bool is_in_prediction_layers(std::string_view name, int layers) {
 }
 
 bool has_moe_part(std::string_view name) {
+  // Granite's shared MLP lies beside the block, and its matrices have the names of the experts' stacks.
+  if (const std::optional<LayerName> place = in_decoder(name); place && place->block == "shared_mlp") return false;
   while (!name.empty()) {
     const std::string_view part = take_part(name);
     if (part == "experts" || is_one_of(part, kSharedExperts) || match(part, kBlockModules)) return true;

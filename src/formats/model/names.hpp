@@ -2,6 +2,7 @@
 #pragma once
 
 #include <compare>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +12,7 @@
 namespace moiety::formats {
 
 /// "model.layers.3.mlp.experts.0.up_proj.weight" has the path "model.layers", layer 3, block "mlp" and rest
-/// "experts.0.up_proj.weight".
+/// "experts.0.up_proj.weight". The block is empty where the experts and the router hang on the layer itself.
 struct LayerName {
   std::string_view path;
   int layer = 0;
@@ -21,6 +22,8 @@ struct LayerName {
 
 /// Nothing unless `part` is a whole number from 0 up.
 std::optional<int> as_number(std::string_view part);
+/// With a dot between those that are not empty.
+std::string joined(std::initializer_list<std::string_view> parts);
 /// Nothing unless the name lies in a layer of the text decoder.
 std::optional<LayerName> in_decoder(std::string_view name);
 /// Whether it lies in a part that is known not to be that decoder: a vision tower, say, or multi-token prediction.

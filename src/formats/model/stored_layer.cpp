@@ -7,20 +7,15 @@ namespace {
 
 constexpr std::string_view kWeight = "weight";
 constexpr std::string_view kBias = "bias";
-constexpr std::string_view kSelectionBias = "e_score_correction_bias";
-
-bool in_block(const ModelSpec& model, const std::optional<LayerName>& name) {
-  return name && model.is_moe(name->layer) && model.is_block(name->block);
-}
 
 class LayerFinder {
  public:
   LayerFinder(TensorFolder& folder, const LayerSpec& spec) : folder_(folder), spec_(spec), model_(spec.model) {}
 
-  StoredLayer find(std::span<const std::string_view> names) {
-    if (names.empty()) bad_file(folder_.file(), "it has no tensors for the MoE block of layer {}", spec_.index);
-    for (const std::string_view name : names) add(name);
-    check_index_is_whole(names.front());
+  StoredLayer find(std::span<const BlockTensor> tensors) {
+    if (tensors.empty()) bad_file(folder_.file(), "it has no tensors for the MoE block of layer {}", spec_.index);
+    for (const BlockTensor& tensor : tensors) add(tensor);
+    check_index_is_whole(tensors.front().name);
     for (const auto& [module, leaves] : modules_) check_applied(module);
     StoredLayer layer;
     for (int index = 0; index < kTargets; ++index) {
@@ -28,13 +23,33 @@ class LayerFinder {
       if (!model_.shape_of({target})) continue;
       for (const int expert : spec_.experts_of(target)) read(target, expert, layer[target]);
     }
-    if (model_.family->router.selection_bias) {
-      layer.selection_bias = tensor({Target::kRouter}, kSelectionBias, {model_.experts});
-    }
+    layer.selection_bias = vector(kSelectionBias, model_.experts);
+    layer.expert_scale = vector(kExpertScale, model_.experts);
+    layer.router_norm = vector(kRouterNorm, model_.hidden);
+    layer.input_norm = vector(kInputNorm, model_.hidden);
     return layer;
   }
 
  private:
+  // The router's tensors that are no matrices, with no name until they are found.
+  static Leaves vectors_of(const ModelSpec& model) {
+    Leaves vectors;
+    if (model.selection_bias) vectors[kSelectionBias];
+    if (model.family->router.expert_scale) vectors[kExpertScale];
+    if (!model.family->router.input_norm.empty()) vectors.insert({{kRouterNorm, ""}, {kInputNorm, ""}});
+    return vectors;
+  }
+
+  // ERNIE stores its vector as one row.
+  StoredView vector(std::string_view role, std::int64_t size) const {
+    if (!vectors_.contains(role)) return {};
+    if (vectors_.at(role).empty()) {
+      bad_file(folder_.file(), "layer {} lacks the {} of router", spec_.index, role.substr(role.find('.') + 1));
+    }
+    const StoredTensor& found = folder_.at(vectors_.at(role));
+    return found.shape.size() == 2 ? view_of(found, {1, size}).select(0, 0) : view_of(found, {size});
+  }
+
   [[noreturn]] void refuse(std::string_view name) const {
     if (!model_.quantization.method.empty()) refuse_quantized(name);
     unsupported(folder_.file(), "tensor {} is in the MoE block, but a {} block with this config has no use for it",
@@ -53,11 +68,25 @@ class LayerFinder {
     return module.target == Target::kSharedExpertGate ? model_.family->shared.gated : folder_.at(name).bytes == 0;
   }
 
-  void add(std::string_view name) {
-    const std::optional<ModuleName> parsed = parse_module(in_decoder(name)->rest);
+  void add(const BlockTensor& tensor) {
+    const auto [name, role] = tensor;
+    if (role == kTokenTable) {
+      unsupported(folder_.file(),
+                  "layer {} takes each token's experts from its id (tensor {}), which a layer is not given; Python's "
+                  "moiety.load_model runs it",
+                  spec_.index, in_quotes(name));
+    }
+    if (const auto found = vectors_.find(role); found != vectors_.end()) {
+      if (!found->second.empty()) clash(found->second, name);
+      found->second = name;
+      return;
+    }
+    const std::optional<ModuleName> parsed = parse_module(role);
     if (parsed && is_of_empty_shared_expert(parsed->module, name)) return;
     if (!parsed || !model_.shape_of(parsed->module)) refuse(name);
-    const auto [place, is_new] = modules_[parsed->module].emplace(parsed->leaf.empty() ? kWeight : parsed->leaf, name);
+    std::string_view leaf = parsed->leaf.empty() ? kWeight : parsed->leaf;
+    if (parsed->module.is_stack() && leaf == "weight_scale_inv") leaf = "scale_inv";  // of a stack called "….weight"
+    const auto [place, is_new] = modules_[parsed->module].emplace(leaf, name);
     if (!is_new) clash(place->second, name);
   }
 
@@ -75,7 +104,6 @@ class LayerFinder {
     const auto found = modules_.find(module);
     Leaves leaves = found == modules_.end() ? Leaves() : found->second;
     if (has_bias(module)) leaves.erase(kBias);
-    if (module.target == Target::kRouter && model_.family->router.selection_bias) leaves.erase(kSelectionBias);
     return leaves;
   }
 
@@ -90,10 +118,11 @@ class LayerFinder {
 
   // A tensor that a shard has and the index leaves out would be ignored here, and loaded by transformers.
   void check_index_is_whole(std::string_view any_name) const {
-    folder_.open_shards_that_mention(text(".{}.{}.", spec_.index, in_decoder(any_name)->block));
+    if (model_.description) return;  // reading the rest of the model checks all of the index
+    folder_.open_shards_that_mention(text(".{}.", joined({std::to_string(spec_.index), in_decoder(any_name)->block})));
     for (const StoredTensor* tensor : folder_.unlisted()) {
       const std::optional<LayerName> place = in_decoder(tensor->name);
-      if (!in_block(model_, place) || place->layer != spec_.index) continue;
+      if (!place || place->layer != spec_.index || !model_.holds(*place)) continue;
       bad_file(*tensor->file, "tensor {} is in the MoE block, but not in the index", in_quotes(tensor->name));
     }
   }
@@ -122,7 +151,10 @@ class LayerFinder {
   }
 
   StoredView tensor(const Module& module, std::string_view leaf, const std::vector<std::int64_t>& shape) const {
-    const StoredTensor& found = stored(module, leaf);
+    return view_of(stored(module, leaf), shape);
+  }
+
+  StoredView view_of(const StoredTensor& found, const std::vector<std::int64_t>& shape) const {
     if (!model_.quantization.method.empty() && !found.is_float()) refuse_quantized(found.name);
     const StoredView view = found.float_view();
     if (found.shape != shape) {
@@ -137,7 +169,8 @@ class LayerFinder {
   bool stacks_are_in_out() const {
     if (model_.family->fused.axes != Axes::kByShape) return model_.family->fused.axes == Axes::kInOut;
     const MatrixShape down = *model_.shape_of({Target::kDown});
-    const Module telling = down.in != down.out ? Module{Target::kDown} : Module{Target::kGate, true};
+    const Module telling =
+        down.in != down.out || !model_.family->gated ? Module{Target::kDown} : Module{Target::kGate, true};
     const std::vector<std::int64_t>& shape = stored(telling, kWeight).shape;
     return shape.size() == 3 && shape[1] == model_.shape_of(telling)->in;
   }
@@ -170,7 +203,7 @@ class LayerFinder {
   void read(Target target, int expert, StoredProjection& projection) const {
     const Module module = holder_of(target, expert);
     const auto own_part = [&](const StoredView& view) {
-      return module.with_up ? half_of(view, target, model_.family->fused.interleaved) : view;
+      return module.with_up ? half_of(view, target, model_.family->fused.interleaved_in_files()) : view;
     };
     if (Leaves leaves = weight_leaves(module); is_quantized(model_, leaves)) {
       const bool in_out = module.is_stack() && leaves.contains(kWeight) && stacks_are_in_out();
@@ -186,21 +219,13 @@ class LayerFinder {
   const LayerSpec& spec_;
   const ModelSpec& model_;
   std::map<Module, Leaves> modules_;
+  Leaves vectors_ = vectors_of(model_);
 };
 
 }  // namespace
 
-std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& folder, const ModelSpec& model) {
-  std::map<int, std::vector<std::string_view>> names;
-  for (const auto& [name, shard] : folder.index()) {
-    const std::optional<LayerName> place = in_decoder(name);
-    if (in_block(model, place)) names[place->layer].push_back(name);
-  }
-  return names;
-}
-
-StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec) {
-  return LayerFinder(folder, spec).find(names);
+StoredLayer find_layer(StoredModel& model, const LayerSpec& spec) {
+  return LayerFinder(model.tensors(), spec).find(model.block(spec.index));
 }
 
 }  // namespace moiety::formats

@@ -2,17 +2,14 @@
 #pragma once
 
 #include <array>
-#include <map>
 #include <string_view>
 #include <vector>
 
-#include "formats/io/tensor_folder.hpp"
 #include "formats/model/layer_spec.hpp"
 #include "formats/model/quantized/stored_matrix.hpp"
+#include "formats/model/stored_model.hpp"
 
 namespace moiety::formats {
-
-inline constexpr std::string_view kModelStem = "model";
 
 /// Views into the files, with one entry for each expert that the layer holds. It has `weights` or
 /// `quantized`, or neither if the block has no such matrix.
@@ -29,17 +26,18 @@ struct StoredProjection {
 
 struct StoredLayer {
   std::array<StoredProjection, kTargets> targets;
+  // The router's vectors, where the family has them.
   StoredView selection_bias;
+  StoredView expert_scale;
+  StoredView router_norm;
+  StoredView input_norm;
 
   StoredProjection& operator[](Target target) { return targets[static_cast<std::size_t>(target)]; }
   const StoredProjection& operator[](Target target) const { return targets[static_cast<std::size_t>(target)]; }
 };
 
-/// The names in each MoE block, by layer. It opens no shard.
-std::map<int, std::vector<std::string_view>> block_names(const TensorFolder& folder, const ModelSpec& model);
-
-/// `names` are the block's. Throws if one of them would not be applied.
-StoredLayer find_layer(TensorFolder& folder, std::span<const std::string_view> names, const LayerSpec& spec);
+/// Throws if a tensor of the block would not be applied.
+StoredLayer find_layer(StoredModel& model, const LayerSpec& spec);
 
 /// Gate's or up's part of a matrix or bias that holds both along its first axis.
 template <class View>

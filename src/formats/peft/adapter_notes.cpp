@@ -120,7 +120,7 @@ void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& note
   std::vector<int> lost;
   for (const int layer : model.moe_layers) {
     if (stored.blocks().contains(layer)) continue;
-    const std::string block = text("{}.{}.{}", path, layer, model.family->block);
+    const std::string block = joined({path, std::to_string(layer), model.family->block});
     const auto is_targeted = [&](const std::string& module) {
       return targets.selected_as(text("{}.{}", block, module), &model, false).has_value();
     };
@@ -155,7 +155,7 @@ void note_lost_projections(StoredAdapter& stored, int layer, std::span<const Upd
   ConfigTargets& targets = stored.config().targets();
   const ModelSpec* model = stored.model();
   if (model == nullptr || !targets.is_stated()) return;
-  const std::string experts = text("{}.{}.{}.experts", layers_path(stored), layer, model->family->block);
+  const std::string experts = joined({layers_path(stored), std::to_string(layer), model->family->block, "experts"});
   const bool has_modules =
       std::ranges::any_of(updates, [](const Update& it) { return it.module.is_routed() && !it.fused; });
   const bool gated = model->family->gated;

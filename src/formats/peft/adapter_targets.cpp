@@ -77,7 +77,7 @@ std::vector<std::string> respellings(std::string_view name, const ModelSpec* mod
   const std::optional<LayerName> place = in_decoder(name);
   if (!place || place->rest.empty()) return names;
   std::vector<std::string_view> blocks{place->block};
-  if (model != nullptr && model->is_block(place->block) && model->family->block != "mlp") {
+  if (model != nullptr && model->is_block(place->block) && model->is_block("mlp") && model->family->block != "mlp") {
     blocks.push_back(place->block == "mlp" ? model->family->block : "mlp");
   }
   std::vector<std::string_view> paths{place->path};
@@ -85,7 +85,7 @@ std::vector<std::string> respellings(std::string_view name, const ModelSpec* mod
   for (const std::string_view path : paths) {
     for (const std::string_view block : blocks) {
       if (path == place->path && block == place->block) continue;
-      names.push_back(text("{}.{}.{}.{}", path, place->layer, block, place->rest));
+      names.push_back(joined({path, std::to_string(place->layer), block, place->rest}));
     }
   }
   return names;
@@ -125,8 +125,8 @@ bool ConfigTargets::has_parameter(std::string_view name) const { return has_tail
 bool ConfigTargets::excludes(std::string_view name) { return !has_parameter(name) && excluded_.matches(name); }
 
 bool ConfigTargets::selects(std::string_view name) {
-  if (!parameters_.empty() &&
-      (has_parameter(text("{}.weight", name)) || (has_parameter(name) && routed_module(name)))) {
+  if (!parameters_.empty() && (has_parameter(text("{}.weight", name)) ||
+                               (has_parameter(name) && (routed_module(name) || contains(name, ".experts."))))) {
     return true;
   }
   if (is_stated_ && !is_all_linear_ && !modules_.matches(name)) return false;

@@ -1,13 +1,15 @@
-// The part of an adapter that lies outside the MoE blocks, and that PEFT runs.
+#include "formats/peft/dense_adapter.hpp"
+
+#include <set>
+
 #include "formats/formats.hpp"
-#include "formats/peft/stored_adapter.hpp"
 #include "moiety/detail/adapter_files.hpp"
 
-namespace moiety::detail {
-
-using namespace formats;
-
+namespace moiety {
+namespace formats {
 namespace {
+
+using detail::RawTensor;
 
 RawTensor values_of(const AdapterTensor& tensor) {
   if (!tensor.convention.transposed || tensor.shape.size() != 2) return tensor.read_raw(DType::kF32);
@@ -17,37 +19,76 @@ RawTensor values_of(const AdapterTensor& tensor) {
   return {tensor.dtype, {tensor.rows(), tensor.columns()}, bytes};
 }
 
+// Of the module that the tensor adapts, which the config must target. Zeros for a tensor that is not LoRA's.
+RankAndScale rank_and_scale_of(const AdapterTensor& tensor, StoredAdapter& stored) {
+  AdapterConfig& config = stored.config();
+  config.refuse_changed_base();
+  const std::string_view name = peft_name(tensor.key);
+  if (!contains(name, ".lora_")) return {};
+  const std::string module(name.substr(0, name.find(".lora_")));
+  // PEFT adapts a head that is tied to the embeddings with them, and does not list it.
+  if (!module.ends_with("lm_head") || !config.settings().flag("ensure_weight_tying")) {
+    stored.require_targeted(module, tensor);
+  }
+  const std::string parameter = module + ".weight";
+  return config.rank_and_scale(config.targets().has_parameter(parameter) ? parameter : module, tensor, stored.model());
+}
+
 }  // namespace
+
+void check_dense(StoredAdapter& stored) {
+  std::set<std::string_view> keys;
+  for (const AdapterTensor* tensor : stored.outside()) keys.insert(tensor->key);
+  for (const AdapterTensor* tensor : stored.outside()) {
+    if (is_in_prediction_layers(tensor->key, stored.model()->layers)) continue;
+    const std::int64_t rank = rank_and_scale_of(*tensor, stored).rank;
+    if (tensor->is_float() && tensor->shape.size() <= TensorView::kMaxDims) check_values({&tensor, 1}, DType::kF32);
+    const std::optional<FactorName> factor = as_factor(tensor->key);
+    if (!factor) continue;
+    if (const std::string other = text("{}.lora_{}.weight", factor->path, factor->is_b ? 'A' : 'B');
+        !keys.contains(other)) {
+      bad_file(*tensor->file, "tensor {} is missing", in_quotes(other));
+    }
+    if (tensor->shape.size() == 2 && (factor->is_b ? tensor->columns() : tensor->rows()) != rank) {
+      bad_file(stored.config().file(), "it gives {} the rank {}, but tensor {} has shape {}",
+               in_quotes(peft_name(factor->path)), rank, in_quotes(tensor->name), sizes_text(tensor->shape));
+    }
+  }
+}
+
+}  // namespace formats
+
+namespace detail {
+
+using namespace formats;
+
+AdapterFiles::AdapterFiles(const Model& model, const std::filesystem::path& folder, const AdapterLayout& layout)
+    : folder_(folder), stored_(open_adapter(folder, *model.spec, layout)) {}
+
+void AdapterFiles::turn_to(const Model& model) { stored_->turn_to(*model.spec); }
 
 std::vector<std::string> AdapterFiles::notes() { return notes_on_whole(*stored_); }
 
 std::vector<DenseAdapterTensor> AdapterFiles::read_dense() {
-  AdapterConfig& config = stored_->config();
-  const ModelSpec& model = *stored_->model();
+  check_dense(*stored_);
   std::vector<DenseAdapterTensor> tensors;
   for (const AdapterTensor* stored : stored_->outside()) {
-    if (is_in_prediction_layers(stored->key, model.layers)) continue;
-    config.refuse_changed_base();
+    if (is_in_prediction_layers(stored->key, stored_->model()->layers)) continue;
     const std::string name = without_adapter_name(peft_name(stored->key));
-    DenseAdapterTensor& tensor = tensors.emplace_back(
-        DenseAdapterTensor{.key = std::string(stored->name), .name = name, .values = values_of(*stored)});
-    if (const std::optional<LayerName> place = in_decoder(name)) {
-      tensor.layer = place->layer;
-      tensor.name = text("{}.{}", place->block, place->rest);
-    }
-    if (name.find(".lora_") == name.npos) continue;
-    const std::string module = name.substr(0, name.find(".lora_"));
-    // PEFT adapts a head that is tied to the embeddings with them, and does not list it.
-    if (!module.ends_with("lm_head") || !flag("ensure_weight_tying")) stored_->require_targeted(module, *stored);
-    const std::string parameter = module + ".weight";
-    const RankAndScale found =
-        config.rank_and_scale(config.targets().has_parameter(parameter) ? parameter : module, *stored, &model);
-    tensor.rank = found.rank;
-    tensor.scale = found.scale;
+    const auto [rank, scale] = rank_and_scale_of(*stored, *stored_);
+    const std::optional<LayerName> place = in_decoder(name);
+    tensors.push_back({.key = std::string(stored->name),
+                       .layer = place ? std::optional(place->layer) : std::nullopt,
+                       .name = place ? joined({place->block, place->rest}) : name,
+                       .values = values_of(*stored),
+                       .rank = rank,
+                       .scale = scale});
   }
   stored_->folder().check_unchanged();
   return tensors;
 }
+
+std::string AdapterFiles::setting(const std::string& key) { return json_text(stored_->config().settings()[key]); }
 
 bool AdapterFiles::targets(const std::string& path) {
   ConfigTargets& targets = stored_->config().targets();
@@ -58,4 +99,5 @@ bool AdapterFiles::flag(const std::string& key) {
   return key == "use_dora" ? stored_->config().uses_dora() : stored_->config().settings().flag(key);
 }
 
-}  // namespace moiety::detail
+}  // namespace detail
+}  // namespace moiety

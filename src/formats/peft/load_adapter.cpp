@@ -185,9 +185,9 @@ class HostFactors {
 
 }  // namespace
 
-std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const LayerSpec& any_layer,
+std::shared_ptr<StoredAdapter> open_adapter(const std::filesystem::path& folder, const ModelSpec& model,
                                             const AdapterLayout& layout) {
-  auto stored = std::make_shared<StoredAdapter>(folder, any_layer.model, layout);
+  auto stored = std::make_shared<StoredAdapter>(folder, model, layout);
   stored->check_whole();
   return stored;
 }
@@ -200,7 +200,7 @@ std::vector<std::string> notes_on_whole(StoredAdapter& stored) {
 
 LoadedFactors load_adapter(const std::filesystem::path& folder, const LayerSpec& spec, const AdapterLayout& layout,
                            std::optional<int> hashing_threads) {
-  const std::shared_ptr<StoredAdapter> stored = open_adapter(folder, spec, layout);
+  const std::shared_ptr<StoredAdapter> stored = open_adapter(folder, spec.model, layout);
   LoadedFactors loaded = read_layer_of(*stored, spec, hashing_threads);
   if (!stored->blocks().contains(spec.index)) {
     check_other_layers(*stored);
@@ -228,7 +228,10 @@ LoadedFactors read_layer_of(StoredAdapter& stored, const LayerSpec& spec, std::o
   Gatherer gatherer(spec, loaded.storage);
   for (int index = 0; index < kTargets; ++index) {
     const auto target = static_cast<Target>(index);
-    const Lora& lora = loaded.adapter[target] = gatherer.gather(target, views[index]);
+    Lora& lora = loaded.adapter[target] = gatherer.gather(target, views[index]);
+    if (target == Target::kRouter && lora.defined() && !spec.router_input_scale.empty()) {
+      lora.a = loaded.storage.emplace_back(for_layers_input(lora.a, spec));
+    }
     if (!lora.defined() || !host_runtime().find_non_finite(std::array{lora.a, lora.b}, spec.dtype, {})) continue;
     check_values(stored.blocks().at(spec.index), spec.dtype);  // reads all parts, to name the tensor
     bad_file(stored.config().file(), "with its scale, the lora_B of {} is not finite as {}", name_of(target),

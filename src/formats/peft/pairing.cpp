@@ -26,7 +26,7 @@ std::pair<Update, bool> name_ktransformers(const AdapterTensor& tensor) {
   const LayerName place = *in_decoder(tensor.key);
   for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
     for (const bool is_b : {false, true}) {
-      if (place.block != "experts" || place.rest != text("{}_lora_{}", name_of(target), is_b ? 'b' : 'a')) continue;
+      if (!place.block.empty() || place.rest != text("experts.{}_lora_{}", name_of(target), is_b ? 'b' : 'a')) continue;
       return {{{target}, false, text("layers.{}.experts.{}", place.layer, name_of(target))}, is_b};
     }
   }

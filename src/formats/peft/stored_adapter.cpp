@@ -53,13 +53,12 @@ std::string with_expert(std::string name, int old_number, int number) {
 StoredAdapter::StoredAdapter(const std::filesystem::path& folder, std::optional<ModelSpec> model,
                              const AdapterLayout& layout)
     : model_(std::move(model)), folder_(folder), config_(folder_, layout), tensors_(folder_, config_.stem()) {
-  for (const auto& [name, shard] : tensors_.index()) add(tensors_.at(name));
   for (const std::string_view file : kFurtherTensorFiles) {
-    if (!folder_.has(file)) continue;
-    for (const auto& [name, tensor] : further_files_.emplace_back(folder_.open(file)).tensors()) add(tensor);
+    if (folder_.has(file)) further_files_.emplace_back(folder_.open(file));
   }
-  if (translated_.empty()) bad_file(tensors_.file(), "it holds no tensors");
   sort_into_layers();
+  if (translated_.empty() && (!model_ || !model_->description || tensors_.index().empty()))
+    bad_file(tensors_.file(), "it holds no tensors");
   // This comes early, since a mix of two saves would otherwise fail a later check with a misleading message.
   folder_.check_unchanged();
 }
@@ -68,10 +67,26 @@ void StoredAdapter::add(const StoredTensor& tensor) {
   std::optional<AdapterTensor> translated = translate(tensor, config_.plain_rank_and_scale().rank, model());
   if (!translated) return;
   translated->convention.always_applies |= is_by_ktransformers(*translated);  // the config is about the other file
+  if (std::optional<std::string> usual = model_ ? model_->usual_name(translated->key) : std::nullopt) {
+    if (usual->empty()) return;
+    translated->key = *std::move(usual);
+  }
   translated_.push_back(*std::move(translated));
 }
 
+void StoredAdapter::turn_to(ModelSpec model) {
+  model_ = std::move(model);
+  blocks_.clear();
+  outside_.clear();
+  translated_.clear();
+  sort_into_layers();
+}
+
 void StoredAdapter::sort_into_layers() {
+  for (const auto& [name, shard] : tensors_.index()) add(tensors_.at(name));
+  for (const SafetensorsFile& file : further_files_) {
+    for (const auto& [name, tensor] : file.tensors()) add(tensor);
+  }
   std::set<std::pair<int, std::string_view>> named_blocks;
   for (const AdapterTensor& tensor : translated_) {
     const std::optional<LayerName> place = model_ ? std::nullopt : in_decoder(tensor.key);
@@ -79,8 +94,7 @@ void StoredAdapter::sort_into_layers() {
   }
   for (const AdapterTensor& tensor : translated_) {
     const std::optional<LayerName> place = in_decoder(tensor.key);
-    bool inside = place && (model_ ? model_->is_moe(place->layer) && model_->is_block(place->block)
-                                   : named_blocks.contains({place->layer, place->block}));
+    bool inside = place && (model_ ? model_->holds(*place) : named_blocks.contains({place->layer, place->block}));
     if (is_by_ktransformers(tensor)) {
       if (!place) unsupported(*tensor.file, "tensor {} has a name of no known layout", in_quotes(tensor.name));
       if (model_ && !model_->is_moe(place->layer)) {
@@ -95,6 +109,7 @@ void StoredAdapter::sort_into_layers() {
 void StoredAdapter::check_whole() const {
   config_.refuse_model_variants();
   refuse_other_factors(*this);
+  if (model_ && model_->description) return;  // whoever gave that checks the rest against the model's modules
   bool recognised = !blocks_.empty();
   for (const AdapterTensor* tensor : outside_) {
     const std::string_view name = tensor->key;

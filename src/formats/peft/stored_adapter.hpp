@@ -28,6 +28,9 @@ class StoredAdapter {
   const std::map<int, Tensors>& blocks() const { return blocks_; }
   const Tensors& outside() const { return outside_; }
 
+  /// Sorts the tensors anew, for another of a model's sets of experts.
+  void turn_to(ModelSpec model);
+
   /// Throws if no layer can take this adapter: it is not plain LoRA, some of its factors are in no file that is read,
   /// or its names show that it is for another model.
   void check_whole() const;

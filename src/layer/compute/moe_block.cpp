@@ -7,7 +7,6 @@
 #include "core/text.hpp"
 #include "core/upload.hpp"
 #include "layer/compute/layer_rules.hpp"
-#include "moiety/detail/fields.hpp"
 
 namespace moiety {
 namespace {
@@ -200,18 +199,6 @@ Batch MoeBlock::routed_batch(const LayerBatch& batch, const Scratch& scratch, St
           .output = batch.output,
           .expert_map = expert_map_,
           .shared_weights = scratch.shared_weights};
-}
-
-void MoeBlock::release_repacked(std::vector<Tensor>& storage) {
-  std::vector<const void*> released;
-  for (AdaptedRunner* runner : chain.runners()) runner->release_quantized_weights(released);
-  const auto is_released = [&](const TensorView& view) { return std::ranges::count(released, view.data) > 0; };
-  detail::for_each_projection(weights, [&](std::string_view /*name*/, Projection& projection) {
-    for (TensorView* view : quantized_views(projection)) {
-      if (is_released(*view)) view->data = nullptr;
-    }
-  });
-  std::erase_if(storage, is_released);
 }
 
 }  // namespace moiety

@@ -39,9 +39,6 @@ class MoeBlock {
   /// Checks the ids if the host can read them, routes, and returns the batch for `chain`. It may be empty.
   Batch routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const;
 
-  /// Frees the quantised tensors in `storage` that the runners have repacked.
-  void release_repacked(std::vector<Tensor>& storage);
-
   /// Those that the router chooses among, local or not.
   std::int64_t experts() const { return weights.router.weight.shape[0]; }
   std::int64_t hidden() const { return weights.router.weight.shape[1]; }

@@ -83,7 +83,7 @@ void compare_checkpoints(formats::CheckpointFiles& files, const Peers& peers, co
     if (needed[part] && copies.is_mine(jobs++)) own[part].all = files.fingerprint(part, threads);
     if (copies.is_mine(part)) own[part].sample = files.sample(part);
   }
-  files.folder().check_unchanged();
+  files.stored().folder().check_unchanged();
   peers.agree(Step::kComparingFiles, {}, {});
   const std::vector<Hashes> all = peers.gather<Hashes>(own);
   compare(all, experts, &Hashes::all, copies);

@@ -15,7 +15,7 @@ import torch
 
 from ..._block import Options
 from ..._errors import UnsupportedError
-from ..common.names import check_count
+from ..common.names import check_count, check_whole_batch
 from ..turns.entries import FINDS_NAMES, Entry
 from ..turns.turn import Turn, Use
 from .experts import BY_INTERFACE, ModuleExperts
@@ -103,10 +103,8 @@ class AcceleratedBlock:
                 break
 
     def _check_names(self, count: int, x: Any) -> None:
-        """Names can be mapped to tokens only if the experts get the whole batch, in its order."""
         shape = self._input_shape
-        if len(shape) != 3 or shape[0] * shape[1] != x.numel() // x.shape[-1]:
-            raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")
+        check_whole_batch(shape, x)
         if count * (self.experts.turn.local.copies or 1) != shape[0]:
             check_count(count, shape[0])
 

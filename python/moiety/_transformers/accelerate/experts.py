@@ -17,6 +17,7 @@ from ..._config import Routing
 from ..._errors import UnsupportedError
 from ..._experts import Experts
 from ..._graphs import is_capturing, wait_for_gpu
+from ..common.experts_module import Layout, config_of
 from ..common.interface import NAME
 from ..common.names import token_ids
 from ..common.peft_layers import refuse_replay
@@ -25,7 +26,6 @@ from ..turns.entries import Entry
 from ..turns.turn import Turn, Use
 from . import weights
 from .slots import Choice, Slots
-from .weights import Layout
 from .wrappers import active_adapters, check_mixable, is_wrapper
 
 BY_INTERFACE = "_moiety_experts"
@@ -115,7 +115,7 @@ class ModuleExperts:
         if self._experts is None or self._find_places(top_k) != self._places:
             self._drop_experts()
             weights.check_supported(self.module, self.layout)
-            config = weights.config_of(self.module, self.layout, top_k)
+            config = config_of(self.module, self.layout, top_k)
             self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self.options)
             self._places = self._find_places(top_k)
         return self._experts

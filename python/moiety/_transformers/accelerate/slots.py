@@ -19,9 +19,9 @@ from ..._config import Lora
 from ..._errors import Error, InvalidArgumentError
 from ..._experts import Experts
 from ..._graphs import wait_for_gpu
+from ..common.experts_module import Layout
 from ..common.grad_mode import changing_weights
 from ..common.peft_layers import refuse_replay
-from .weights import Layout
 from .wrappers import factors_of
 
 Choice = tuple[tuple[str, ...], ...]

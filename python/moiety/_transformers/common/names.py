@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..._errors import InvalidArgumentError
+from ..._errors import InvalidArgumentError, UnsupportedError
 from ..._graphs import guard_replays, is_capturing
 
 BASE = "__base__"
@@ -23,6 +23,12 @@ def check_list(names: Sequence[str]) -> None:
 def check_count(names: int, sequences: int) -> None:
     if names != sequences:
         raise InvalidArgumentError(f"adapter_names: expected a name for each of {sequences} sequences, got {names}")
+
+
+def check_whole_batch(block_input: Sequence[int], x: Any) -> None:
+    """Names can be mapped to the tokens `x` only if those are the block's whole input, which has this shape."""
+    if len(block_input) != 3 or block_input[0] * block_input[1] != x.numel() // x.shape[-1]:
+        raise UnsupportedError("adapter_names: this model gives its experts only some of each sequence's tokens")
 
 
 @functools.lru_cache(maxsize=32)

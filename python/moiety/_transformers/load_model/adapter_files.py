@@ -2,126 +2,181 @@
 
 from __future__ import annotations
 
+import json
 import re
-import warnings
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ... import _native
-from ..._errors import AssumptionWarning, BadFileError, UnsupportedError
-from ..._files import Source, adapter_folder
-from ..._layer import Layer
+from ..._errors import BadFileError, UnsupportedError
+from .outline import Outline
 from .raw_tensors import to_torch
+from .replacements import Replacement
 
-_RankAndScale = tuple[int, float]
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_TOKENS = "trainable_tokens_delta"
+# What PEFT's wrappers put between a module and its tensor.
+_WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
 
 
-@dataclass(frozen=True)
+@dataclass
+class DenseLora:
+    rank: int
+    scale: float
+    tensors: dict[str, Any] = field(default_factory=dict)  # by names such as "lora_A.weight"
+
+
+@dataclass
 class AdapterFiles:
     path: Path  # for messages
+    use_dora: bool
+    lora_bias: bool
     parts: list[_native.HostAdapter]  # one for each MoE layer, in order
-    dense_tensors: dict[str, Any]  # the factors outside the MoE blocks, by their names in the model
-    dense_config: Any  # the peft.LoraConfig for those, or None if there are none
+    # What lies outside those, by the paths of the model's modules.
+    loras: dict[str, DenseLora] = field(default_factory=dict)
+    replacements: dict[str, dict[str, Replacement]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
-def _base_weights(module: Any, prefix: str = "") -> dict[str, Any]:
-    """The model's parameters and buffers, by the names that they had before PEFT wrapped any module.
+class _DenseReader:
+    def __init__(self, files: _native.AdapterFiles, outline: Outline, result: AdapterFiles) -> None:
+        self._files, self._outline, self._result = files, outline, result
+        self._path_of = {module: path for path, module in outline.modules.items()}
 
-    This runs outside the turn, so another thread may be adding an adapter's modules. `state_dict` would iterate over
-    those as they change, so this walks only the base layers.
-    """
-    module = module._modules.get("base_layer", module)
-    weights = {prefix + name: it for name, it in (module._parameters | module._buffers).items() if it is not None}
-    for name, child in list(module._modules.items()):
-        weights |= _base_weights(child, f"{prefix}{name}.") if child is not None else {}
-    return weights
+    def read(self) -> None:
+        tokens = {}
+        for stored in self._files.read_dense():
+            name = self._name_in_model(stored)
+            tensor = to_torch(stored.values, stored.key, self._result.path)
+            where = f"{self._result.path}: tensor '{stored.key}'"
+            if stored.rank > 0:
+                self._add_factor(name, tensor, DenseLora(stored.rank, stored.scale), where)
+            elif (name := _WRAPPING.sub("", name).removesuffix(".default")).endswith(f".{_TOKENS}"):
+                tokens[name.rpartition(".")[0]] = tensor, where
+            elif ".original_module." not in name:  # which early versions of PEFT saved beside the trained one
+                self._add_replacement(name, tensor, where)
+        if self._outline.is_head_tied and (tied := tokens.get(self._path_of[self._outline.embeddings])):
+            tokens.setdefault(self._path_of[self._outline.head], tied)
+        for path, (tensor, where) in tokens.items():
+            self._add_tokens(path, tensor, where)
+        for path in list(self._result.loras):
+            self._finish_lora(path)
 
+    def _name_in_model(self, stored: _native.DenseAdapterTensor) -> str:
+        """An adapter may have been trained on the text model alone, or on a whole one that holds it."""
+        if stored.layer is not None:
+            return f"{self._outline.layers}.{stored.layer}.{stored.name}"
+        beside_layers = re.fullmatch(r"(?:(?:model|language_model|backbone)\.)*((embed_tokens|norm)\..*)", stored.name)
+        decoder = self._outline.layers.rpartition(".")[0]
+        return f"{decoder}.{beside_layers[1]}".lstrip(".") if beside_layers else stored.name
 
-def _read_dense(
-    files: _native.AdapterFiles, folder: Path, weights: Mapping[str, Any], dtype: Any, layers_path: str
-) -> tuple[dict[str, Any], dict[str, _RankAndScale]]:
-    """The factors and the adapted modules, by their names in the model."""
-    tensors, modules = {}, {}
-    for stored in files.read_dense():
-        name = stored.name if stored.layer is None else f"{layers_path}.{stored.layer}.{stored.name}"
-        tensor, where = to_torch(stored.values, stored.key, folder), f"{folder}: tensor '{stored.key}'"
-        if stored.rank == 0:
-            # PEFT saves the embeddings beside an adapter on them, changed or not.
-            own = weights.get(name.replace(".base_layer", ""))
-            if own is None or not torch.equal(tensor.to(own), own):
-                raise UnsupportedError(f"{where} replaces a base tensor, which load_model cannot do")
-            continue
-        module = name.partition(".lora_")[0]
-        if f"{module}.weight" not in weights:
+    def _base(self, name: str, tensor: Any, where: str) -> Any:
+        base = self._outline.tensor(name)
+        if base is None:
             raise BadFileError(f"{where} is for a module that the model lacks")
-        if name in tensors:
-            raise BadFileError(f"{where} adapts a matrix that another tensor adapts too")
-        if not tensor.to(dtype).isfinite().all():
+        if not tensor.to(base.dtype).isfinite().all():
             raise BadFileError(f"{where} has values that are not finite in the model's dtype")
-        tensors[name], modules[module] = tensor, (stored.rank, stored.scale)
-    return tensors, modules
+        return base
+
+    def _add_factor(self, name: str, tensor: Any, new: DenseLora, where: str) -> None:
+        path, _, part = name.partition(".lora_")
+        if path.removesuffix(".base_layer") in self._outline.modules and self._outline.tensor(f"{path}.weight") is None:
+            raise UnsupportedError(f"{where} adapts a parameter other than a module's weight, which is not supported")
+        self._base(f"{path}.weight", tensor, where)
+        lora = self._result.loras.setdefault(path, new)
+        if lora.tensors.setdefault(f"lora_{part}", tensor) is not tensor:
+            raise BadFileError(f"{where} adapts a matrix that another tensor adapts too")
+
+    def _replace(self, name: str, replacement: Replacement, where: str) -> None:
+        path, _, leaf = name.rpartition(".")
+        module = self._outline.modules[path]
+        # Such a module keeps a cache, or its parent reads its weights, so it cannot simply be run with others.
+        if isinstance(module, _CONVOLUTIONS) or any(isinstance(it, torch.nn.Linear) for it in module.children()):
+            raise UnsupportedError(f"{where} replaces a tensor of a {type(module).__name__}, which is not supported")
+        self._result.replacements.setdefault(path, {})[leaf] = replacement
+
+    def _replaced(self, name: str) -> Replacement | None:
+        path, _, leaf = name.rpartition(".")
+        return self._result.replacements.get(path, {}).get(leaf)
+
+    def _add_replacement(self, name: str, tensor: Any, where: str) -> None:
+        base, outline = self._base(name, tensor, where), self._outline
+        first = 1 if outline.modules[name.rpartition(".")[0]] in (outline.embeddings, outline.head) else 0
+        if tensor.shape[first:] != base.shape[first:] or tensor.ndim != base.ndim:
+            raise BadFileError(f"{where} has shape {list(tensor.shape)}, and the model's has {list(base.shape)}")
+        earlier = self._replaced(name)  # PEFT saves resized embeddings twice
+        if earlier is not None and not torch.equal(earlier.values, tensor):
+            raise BadFileError(f"{where} replaces what another tensor replaces with other values")
+        # PEFT saves the embeddings beside an adapter on them, changed or not.
+        if base.is_meta or not torch.equal(tensor.to(base), base):
+            self._replace(name, Replacement(tensor), where)
+
+    def _add_tokens(self, path: str, tensor: Any, where: str) -> None:
+        base, whole = self._base(f"{path}.weight", tensor, where), self._replaced(f"{path}.weight")
+        rows = json.loads(self._files.setting("trainable_token_indices"))
+        if isinstance(rows, dict):
+            paths = (path, self._path_of[self._outline.embeddings])  # a tied head has the embeddings' tokens
+            rows = next((own for it in paths for tail, own in rows.items() if it.endswith(tail)), None)
+        size = len(base if whole is None else whole.values)
+        if not isinstance(rows, list) or not all(type(row) is int and 0 <= row < size for row in rows):
+            raise BadFileError(f"{where} needs trainable_token_indices from 0 to {size - 1}, and the config has {rows}")
+        if tensor.shape != (len(set(rows)), *base.shape[1:]) or len(rows) != len(tensor):
+            raise BadFileError(f"{where} has shape {list(tensor.shape)}, for {len(set(rows))} tokens")
+        tokens = Replacement(tensor, torch.tensor(rows, dtype=torch.long, device="cpu"))
+        if whole is not None:
+            tokens = Replacement(tokens.like(whole.values).over(whole.values))
+        self._replace(f"{path}.weight", tokens, where)
+
+    def _finish_lora(self, path: str) -> None:
+        module, lora = self._outline.modules[path], self._result.loras[path]
+        where, replaced = f"{self._result.path}: the adapter of {path}", self._replaced(f"{path}.weight")
+        if replaced is not None and replaced.rows is None and replaced.values.shape != module.weight.shape:
+            raise UnsupportedError(f"{where} is over a vocabulary of another size; use modules_to_save for that")
+        if isinstance(module, (torch.nn.Linear, torch.nn.Embedding, *_CONVOLUTIONS)):
+            return
+        # A router, which PEFT adapts by adding the update to its weight in every call.
+        shapes = {name: tuple(tensor.shape) for name, tensor in lora.tensors.items()}
+        if module.weight.ndim != 2 or replaced is not None or shapes.keys() - {"lora_A.weight", "lora_B.weight"}:
+            raise UnsupportedError(f"{where}, a {type(module).__name__}, is not supported")
+        out, inputs = module.weight.shape
+        if shapes != (expected := {"lora_A.weight": (lora.rank, inputs), "lora_B.weight": (out, lora.rank)}):
+            raise BadFileError(f"{where} has the tensors {shapes}, and the model needs {expected}")
+        update = lora.scale * lora.tensors["lora_B.weight"].float() @ lora.tensors["lora_A.weight"].float()
+        self._replace(f"{path}.weight", Replacement(module.weight + update.to(module.weight)), where)
+        del self._result.loras[path]
 
 
-def _lost_modules(files: _native.AdapterFiles, weights: Collection[str], adapted: Collection[str]) -> list[str]:
+def _lost_modules(files: _native.AdapterFiles, outline: Outline, adapted: AdapterFiles) -> list[str]:
     """Those that the config targets and the file lacks, though it has the same module of another layer."""
 
     def in_any_layer(module: str) -> str:
         return re.sub(r"\.\d+\.", ".*.", module)
 
-    kinds = set(map(in_any_layer, adapted))
-    modules = (name.removesuffix(".weight") for name in weights if name.endswith(".weight"))
-    return [it for it in modules if it not in adapted and in_any_layer(it) in kinds and files.targets(it)]
+    kinds = set(map(in_any_layer, adapted.loras))
+    others = (it for it in outline.modules if it not in adapted.loras and outline.tensor(f"{it}.weight") is not None)
+    return [it for it in others if in_any_layer(it) in kinds and files.targets(it)]
 
 
-def _dense_config(files: _native.AdapterFiles, folder: Path, modules: Mapping[str, _RankAndScale]) -> Any:
-    try:
-        import peft
-    except ImportError as error:
-        raise UnsupportedError(f"{folder}: it adapts modules outside the MoE blocks, which needs PEFT") from error
+def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: _native.Layout) -> AdapterFiles:
+    """For the model's `Layer`s or `Experts`. Everything comes from one version of the files."""
+    files = _native.AdapterFiles(outline.sets[0][0], folder, layout)
+    parts: list[_native.HostAdapter] = []
+    notes = []
+    for number, (native, count) in enumerate(outline.sets):
+        if number > 0:
+            files.turn_to(native)
+        parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
+        notes += files.notes()
+    result = AdapterFiles(folder, files.flag("use_dora"), files.flag("lora_bias"), parts)
+    _DenseReader(files, outline, result).read()
 
-    # The file's own patterns are for its own names, so PEFT gets exact ones for the model's.
-    [(usual, _)] = Counter(modules.values()).most_common(1)
-    unusual = {f"^{re.escape(module)}": own for module, own in modules.items() if own != usual}
-    return peft.LoraConfig(
-        target_modules=sorted(modules),
-        r=usual[0],
-        lora_alpha=usual[0] * usual[1],
-        rank_pattern={pattern: rank for pattern, (rank, _) in unusual.items()},
-        alpha_pattern={pattern: rank * scale for pattern, (rank, scale) in unusual.items()},
-        use_dora=files.flag("use_dora"),
-        lora_bias=files.flag("lora_bias"),
-        inference_mode=True,
-    )
-
-
-def read_adapter(
-    model: Any,
-    layers_path: str,
-    layers: Mapping[int, Layer],
-    source: Source,
-    revision: str | None,
-    subfolder: str,
-    layout: _native.Layout,
-) -> AdapterFiles:
-    """`layers` has the model's MoE layers by their places in the list at `layers_path`.
-
-    Everything comes from one version of the files. Warnings point at the caller of this function's caller.
-    """
-    folder = adapter_folder(source, revision, subfolder)
-    files = _native.AdapterFiles.open(next(iter(layers.values()))._native, folder, layout)
-    parts = [files.read(layer._native) for layer in layers.values()]
-    weights = _base_weights(model)
-    tensors, modules = _read_dense(files, folder, weights, model.dtype, layers_path)
-
-    notes = [*files.notes(), *(note for part in parts for note in part.notes)]
-    if lost := _lost_modules(files, weights, modules):
+    notes += [note for part in parts for note in part.notes]
+    if lost := _lost_modules(files, outline, result):
         others = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
         notes.append(f"{folder}: assumed no update of {lost[0]}{others}, which the config targets and the file lacks")
-    for note in dict.fromkeys(notes):
-        warnings.warn(note, AssumptionWarning, stacklevel=3)
-    return AdapterFiles(folder, parts, tensors, _dense_config(files, folder, modules) if modules else None)
+    result.notes = list(dict.fromkeys(notes))
+    return result

@@ -1,4 +1,4 @@
-"""For a model from `load_model`: the parts of adapters that lie outside the MoE blocks, which PEFT runs.
+"""For a model from `load_model`: the parts of adapters that lie outside moiety's layers. PEFT runs their LoRA.
 
 A failed load must leave the old adapter whole. So PEFT never sees the user's name: each load gets a new key, which no
 call uses until the name is pointed at it, and keys without a name are freed afterwards.
@@ -8,26 +8,27 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import defaultdict
 from typing import Any
 
 import torch
 
 from ... import _native
-from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError
-from ..._graphs import is_capturing
+from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError, blamed_on
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
+from ..common.peft_layers import children_of
 from ..turns.adoption import adopt
 from ..turns.entries import FINDS_NAMES
-from .adapter_files import AdapterFiles
-from .selection import Selection
+from .adapter_files import AdapterFiles, DenseLora
+from .devices import copy_moves
+from .outline import Outline
+from .replacements import make_replaceable
+from .selection import Follower, Selection
 
 
-class _FollowsSelection(torch.nn.Module):
+class _FollowsSelection(Follower):
     """A mixin for PEFT's layers. They then ask the `Selection` for this call's adapters, and keep no choice."""
-
-    _selection: Selection
-    _in_tower: bool
 
     @property
     def active_adapters(self) -> list[str]:
@@ -37,15 +38,8 @@ class _FollowsSelection(torch.nn.Module):
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("adapter_names") is not None:
             raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
-        selection = self._selection
-        name = selection.for_all()
-        if name is None and self._in_tower:
-            raise UnsupportedError("adapter_names: adapters on a vision tower cannot be mixed in one batch")
-        names = selection.for_each(len(x)) if name is None else [name]
-        keys = [selection.find(name).key or BASE for name in names]
-        if not torch.compiler.is_dynamo_compiling() and is_capturing():
-            selection.guard_graph(names)
-        if name is None:
+        keys = self._keys_for(x)
+        if len(keys) > 1:
             keywords["adapter_names"] = keys
         return super().forward(x, *arguments, **keywords)
 
@@ -65,69 +59,148 @@ def _parts(layer: Any, key: str | None) -> dict[str, Any]:
     return parts
 
 
-def _form(layer: Any, key: str | None) -> object:
-    """What a CUDA graph fixes of the layer's adapter: its scale, shapes and dtypes."""
-    return layer.scaling.get(key), {name: (part.shape, part.dtype) for name, part in _parts(layer, key).items()}
+def _fill(layer: Any, key: str, lora: DenseLora, module: str) -> None:
+    """`module` is for messages."""
+    parts = {name.replace("vector.weight", "vector"): part for name, part in _parts(layer, key).items()}
+    tensors = {name.replace("vector.weight", "vector"): tensor for name, tensor in lora.tensors.items()}
+    for name in sorted(parts.keys() ^ tensors.keys()):
+        raise BadFileError(f"{module}.{name}' {'is missing' if name in parts else 'has no use'}")
+    for name, part in parts.items():
+        if part.shape != tensors[name].shape:
+            raise BadFileError(
+                f"{module}.{name}' has shape {list(tensors[name].shape)}, but the model and the config's rank imply "
+                f"{list(part.shape)}"
+            )
+        part.copy_(tensors[name])
+
+
+def peft_layers(files: AdapterFiles, outline: Outline, key: str) -> dict[str, Any]:
+    """A new layer of PEFT for each adapted module, with this adapter alone. The model does not hold them.
+
+    Within the model, PEFT would walk over all the adapters that are there, and take a target such as gate_proj to mean
+    the experts.
+    """
+    if not files.loras:
+        return {}
+    with blamed_on(UnsupportedError, f"{files.path}: it adapts modules outside the MoE blocks, which needs PEFT"):
+        import peft
+
+    alike = defaultdict(list)
+    for path, lora in files.loras.items():
+        alike[lora.rank, lora.scale].append(path)
+    layers: dict[str, Any] = {}
+    with changing_weights():
+        for (rank, scale), paths in alike.items():
+            holder = torch.nn.ModuleList(outline.modules[path] for path in paths)
+            options = {"use_dora": files.use_dora, "lora_bias": files.lora_bias, "inference_mode": True}
+            with blamed_on(BadFileError, f"{files.path}: PEFT cannot load it"):
+                config = peft.LoraConfig(target_modules=r"\d+", r=rank, lora_alpha=rank * scale, **options)
+                peft.inject_adapter_in_model(config, holder, key)
+            layers |= dict(zip(paths, holder.requires_grad_(False).eval(), strict=True))
+        for path, layer in layers.items():
+            _fill(layer, key, files.loras[path], f"{files.path}: tensor '{path}")
+    return layers
+
+
+def _move_adapter(key: str, source: Any, layer: Any) -> None:
+    """PEFT keeps each of an adapter's settings and factors in a table by its key. `r` marks it as there."""
+    for name, table in {"r": source.r, **vars(source), **source._modules}.items():
+        if isinstance(table, dict | torch.nn.ModuleDict | torch.nn.ParameterDict) and key in table:
+            getattr(layer, name)[key] = table[key]
 
 
 class DenseAdapters:
     """Its methods may be called only during a change, within the model's turn."""
 
-    def __init__(self, model: Any, selection: Selection) -> None:
+    def __init__(self, model: Any, outline: Outline, selection: Selection) -> None:
         self._model = model
+        self._outline = outline
         self._selection = selection
         self._numbers = itertools.count()
-        self._layers: list[Any] = []
+        self._layers: dict[str, Any] = {}  # PEFT's
+        self._replaceable: dict[str, Any] = {}
+
+    def _members(self, path: str) -> dict[str, object]:
+        return {
+            "_selection": self._selection,
+            "_in_tower": _native.is_in_other_tower(path),
+            "_in_block": self._outline.is_in_block(path),
+        }
+
+    def _follow_selection(self, path: str, layer: Any) -> None:
+        """Without the mixin, a layer of PEFT would give its first adapter to every call."""
+        if not isinstance(layer, _FollowsSelection):
+            kind: Any = type(layer)
+            vars(layer).update(self._members(path))
+            layer.__class__ = _following_selection(kind)
 
     def stage(self, files: AdapterFiles) -> str | None:
         """Loads the adapter's part under a key that no call uses yet. None if it has no such part."""
-        if not files.dense_tensors:
+        if not files.loras and not files.replacements:
             return None
-        import peft
-
-        key = f"moiety{next(self._numbers)}"
-        # Given an MoE model's config, PEFT would take a target such as gate_proj to mean the experts. So it gets a bare
-        # module with the same children.
-        holder = torch.nn.Module()
-        holder._modules = self._model._modules
-        try:
+        key, modules, known = f"moiety{next(self._numbers)}", self._outline.modules, len(self._layers)
+        for path, layer in peft_layers(files, self._outline, key).items():
+            if path in self._layers:
+                _move_adapter(key, layer, self._layers[path])
+                continue
+            parent, _, name = path.rpartition(".")
+            self._follow_selection(path, layer)
+            copy_moves(modules[path], layer)
+            modules[parent]._modules[name] = self._layers[path] = layer
+        for path, replacements in files.replacements.items():
+            module = modules[path]
+            make_replaceable(module, self._members(path))
+            self._replaceable[path] = module
             with changing_weights():
-                peft.inject_adapter_in_model(files.dense_config, holder, key)
-                result = peft.set_peft_model_state_dict(holder, files.dense_tensors, key)
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError) as error:
-            raise BadFileError(f"{files.path}: PEFT cannot load it: {error}") from error
-        if wrong := [*result.unexpected_keys, *(name for name in result.missing_keys if key in name.split("."))]:
-            raise BadFileError(f"{files.path}: tensor '{wrong[0].replace(f'.{key}', '')}' is missing, or has no use")
-        self.take_new_layers()
+                module.replacements[key] = {name: it.like(getattr(module, name)) for name, it in replacements.items()}
+        if len(self._layers) > known:
+            adopt(self._model, self._selection.turn)
         return key
 
     def take_new_layers(self) -> None:
-        """Adds the mixin to new layers of PEFT. Without it, such a layer would give its first adapter to every call."""
+        """After a change has failed, or PEFT itself has added layers to the model."""
         self._model.requires_grad_(False).train(self._model.training)
-        layers = {path: module for path, module in self._model.named_modules() if "lora_A" in module._modules}
-        for path, layer in layers.items():
-            if not isinstance(layer, _FollowsSelection):
-                kind: Any = type(layer)
-                vars(layer).update(_selection=self._selection, _in_tower=_native.is_in_other_tower(path))
-                layer.__class__ = _following_selection(kind)
-        self._layers = list(layers.values())
+
+        def walk(module: Any, path: str) -> None:
+            if "lora_A" in module._modules:
+                self._follow_selection(path, self._layers.setdefault(path, module))
+            names = {child: name for name, child in module._modules.items()}
+            for child in children_of(module):
+                walk(child, f"{path}.{names[child]}".lstrip("."))
+
+        self._layers = {}
+        walk(self._model, "")
         adopt(self._model, self._selection.turn)
 
+    def _tensors(self, key: str | None) -> dict[tuple[str, str, int], Any]:
+        tensors = {
+            (path, name, 0): it for path, layer in self._layers.items() for name, it in _parts(layer, key).items()
+        }
+        for path, module in self._replaceable.items():
+            for name, replacement in module.replacements.get(key, {}).items():
+                tensors |= {(path, name, number): part for number, part in enumerate(replacement.parts)}
+        return tensors
+
+    def _form(self, key: str | None) -> object:
+        """What a CUDA graph fixes of an adapter: its scales, shapes and dtypes."""
+        scales = [layer.scaling.get(key) for layer in self._layers.values()]
+        return scales, {name: (part.shape, part.dtype) for name, part in self._tensors(key).items()}
+
     def fits_over(self, new: str | None, old: str | None) -> bool:
-        return all(_form(layer, new) == _form(layer, old) for layer in self._layers)
+        return self._form(new) == self._form(old)
 
     def write_over(self, new: str | None, old: str | None) -> None:
+        sources = self._tensors(new)
         with changing_weights():
-            for layer in self._layers:
-                sources = _parts(layer, new)
-                for name, part in _parts(layer, old).items():
-                    part.copy_(sources[name])
+            for name, part in self._tensors(old).items():
+                part.copy_(sources[name])
 
     def drop_unused(self) -> None:
         """Frees what no name stands for."""
         used = {adapter.key for adapter in self._selection.adapters.values()}
-        for layer in self._layers:
-            for key in set(layer._all_available_adapter_names()) - used:
+        for layer in self._layers.values():
+            for key in layer.r.keys() - used:
                 layer.delete_adapter(key)
+        for module in self._replaceable.values():
+            for key in module.replacements.keys() - used:
+                del module.replacements[key]

@@ -1,87 +1,41 @@
-"""The model that `load_model` returns: transformers' own class, with a `Layer` for each MoE block."""
+"""The model that `load_model` returns: transformers' own class, with moiety's layers in it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ... import _handles
 from ..._block import commit_adapters
 from ..._config import Columns, GateUp, Orientation, PairOrder
-from ..._errors import Error, InvalidArgumentError, UnsupportedError
-from ..._files import Source, layout_to_native
-from ..._graphs import is_capturing
-from ..._layer import Layer
-from ..common.names import BASE, check_count, check_list, token_ids
+from ..._errors import AssumptionWarning, Error, InvalidArgumentError, UnsupportedError
+from ..._files import Source, adapter_folder, layout_to_native
+from ..common.names import BASE, check_count, check_list
 from ..turns.adoption import adopt
-from ..turns.compiling import module_forward
 from ..turns.entries import Entry
 from ..turns.turn import Use, runs_around_compiled_code
 from .adapter_files import AdapterFiles, read_adapter
 from .dense_adapters import DenseAdapters
+from .outline import Outline
 from .selection import LoadedAdapter, Selection
-
-
-class LoadedBlock(torch.nn.Module):
-    def __init__(self, layer: Layer, selection: Selection, returns_pair: bool) -> None:
-        super().__init__()
-        self.layer = layer
-        self.turn = selection.turn
-        self._selection = selection
-        self._returns_pair = returns_pair
-        self._device = torch.device(layer.device)
-        self._handle = _handles.handle_for(self)
-        Entry.of(self, self.turn)
-
-    def extra_repr(self) -> str:
-        return repr(self.layer)
-
-    def forward(self, hidden_states: Any) -> Any:
-        if hidden_states.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                "a model from moiety.load_model has no backward pass; to train, use transformers and moiety.accelerate"
-            )
-        if torch.compiler.is_compiling():
-            output = module_forward(self.turn, self._handle, hidden_states, [], True)
-        else:
-            output = self.run_untraced(hidden_states)
-        return (output, None) if self._returns_pair else output
-
-    @torch.compiler.disable
-    def run_untraced(self, x: Any, adapted: bool = True) -> Any:
-        return self.turn.run_layer(functools.partial(self._run, x, adapted))
-
-    def _run(self, x: Any, adapted: bool) -> Any:
-        selection = self._selection
-        name = selection.for_all() if adapted else BASE
-        names = selection.for_each(len(x)) if name is None else [name]
-        ids = tuple([selection.find(name).id for name in names])
-        if is_capturing():
-            selection.guard_graph(names)
-        adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device) if name is None else ids[0]
-        with self.turn.raising_once():
-            if x.device == self._device:
-                return self.layer(x, adapter_ids)
-            return self.layer(x.to(self._device), adapter_ids).to(x.device)
 
 
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
-    def _adopt(
-        self, selection: Selection, layers_path: str, layers: Mapping[int, Layer], dense_adapters: DenseAdapters
-    ) -> None:
-        self._selection, self._layers, self._dense_adapters = selection, list(layers.values()), dense_adapters
-        self._layers_path, self._moe_layers = layers_path, layers
+    def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], dense_adapters: DenseAdapters) -> None:
+        self._selection, self._outline, self._layers, self._dense_adapters = selection, outline, layers, dense_adapters
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True
         for layer in self._layers:
             selection.turn.uses_layer(layer, torch.device(layer.device))
+        for parameter in self.parameters():
+            selection.turn.uses_device(parameter.device)
 
     @torch.compiler.disable
     def _take_names(self, names: Sequence[str], generating: bool, arguments: Any, keywords: dict[str, Any]) -> None:
@@ -117,6 +71,8 @@ class LoadedModel(torch.nn.Module):
         return forward
 
     def generate(self, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
+        if not hasattr(super(), "generate"):
+            raise UnsupportedError(f"generate: the checkpoint is a {type(self).__name__}, which has no head for that")
         if adapter_names is None:
             return super().generate(*arguments, **keywords)
         return self._run_with(adapter_names, True, super().generate, *arguments, **keywords)
@@ -142,7 +98,9 @@ class LoadedModel(torch.nn.Module):
         if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
             raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
         layout = layout_to_native(orientation, columns, gate_up, pair_order)
-        files = read_adapter(self, self._layers_path, self._moe_layers, source, revision, subfolder, layout)
+        files = read_adapter(self._outline, self._layers, adapter_folder(source, revision, subfolder), layout)
+        for note in files.notes:
+            warnings.warn(note, AssumptionWarning, stacklevel=3)  # past the wrapper of torch.compiler.disable
         self._change(functools.partial(self._install, adapter_name, files))
 
     def _change(self, change: Callable[[], None]) -> None:

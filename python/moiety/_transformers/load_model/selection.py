@@ -6,9 +6,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from ..._errors import InvalidArgumentError
-from ..common.names import BASE, check_count
+import torch
+
+from ..._errors import InvalidArgumentError, UnsupportedError
+from ..._graphs import is_capturing
+from ..common.names import BASE, check_count, check_whole_batch
 from ..common.peft_layers import refuse_replay
 from ..turns.turn import Turn
 
@@ -32,6 +36,7 @@ class Selection:
     adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})
     active: str = BASE
     enabled: bool = True
+    block_input: Sequence[int] = ()  # its shape, in a call with names, for a block that is transformers' own
 
     def __post_init__(self) -> None:
         self.turn.choices.switches = self
@@ -68,6 +73,17 @@ class Selection:
         check_count(len(names), sequences)
         return names
 
+    def before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if self.turn.local.name_count:
+            self.block_input = (arguments[0] if arguments else keywords["hidden_states"]).shape
+
+    def check_flattened(self, x: Any) -> None:
+        """For tokens that such a block has flattened: raises unless each of the call's names has an equal share."""
+        local = self.turn.local
+        if local.name_count:
+            check_whole_batch(self.block_input, x)
+            check_count(local.name_count * local.copies_in(self.block_input[0]), self.block_input[0])
+
     def guard_graph(self, names: Iterable[str]) -> None:
         for name in set(names):
             adapter = self.find(name)
@@ -79,3 +95,29 @@ class Selection:
                 f"adapter {name!r} was deleted, or replaced by one with other ranks, scales or targets outside the "
                 "MoE blocks"
             )
+
+
+class Follower(torch.nn.Module):
+    """The base of mixins for modules outside moiety's layers, which hold a part of some adapters under their keys."""
+
+    _selection: Selection
+    _in_tower: bool
+    _in_block: bool
+
+    def _keys_for(self, x: Any) -> list[str]:
+        """One for each row of `x`, or one for all."""
+        selection = self._selection
+        names: Sequence[str]
+        if (name := selection.for_all()) is not None:
+            names = [name]
+        elif self._in_tower:
+            raise UnsupportedError("adapter_names: adapters on a vision tower cannot be mixed in one batch")
+        elif self._in_block and x.ndim == 2:
+            selection.check_flattened(x)
+            each = selection.turn.local.names or ()
+            names = [name for name in each for _ in range(len(x) // len(each))]
+        else:
+            names = selection.for_each(len(x))
+        if not torch.compiler.is_dynamo_compiling() and is_capturing():
+            selection.guard_graph(names)
+        return [selection.find(name).key or BASE for name in names]

@@ -121,7 +121,8 @@ class ModuleReader {
   float scalar(const StoredTensor& tensor) const {
     const Shape shape = tensor.shape.empty() ? Shape() : Shape{1};
     const float value = values_of<float, 1>(view(tensor, {"F32", "BF16", "F16"}, shape), DType::kF32)[0];
-    if (!std::isnormal(value)) bad_file(*tensor.file, "the scale {} is {}", in_quotes(tensor.name), value);
+    if (tensor.has_values && !std::isnormal(value))
+      bad_file(*tensor.file, "the scale {} is {}", in_quotes(tensor.name), value);
     return value;
   }
 
@@ -248,7 +249,7 @@ class ModuleReader {
     if (!has("weight_shape")) return;
     const StoredTensor& shape = take("weight_shape");
     const auto [out, in] = values_of<std::int64_t, 2>(view(shape, {"I64", "I32"}, {2}), DType::kI64);
-    if (out != form_.out || in != form_.in) {
+    if (shape.has_values && (out != form_.out || in != form_.in)) {
       bad_file(*shape.file, "tensor {} says [{}, {}], but config.json implies [{}, {}]", in_quotes(shape.name), out, in,
                form_.out, form_.in);
     }
@@ -359,7 +360,7 @@ class ModuleReader {
 
   // The module holds gate and up together. This narrows the matrix to the one that `target` names.
   void keep_half(Target target) {
-    const bool interleaved = model_.family->fused.interleaved;
+    const bool interleaved = model_.family->fused.interleaved_in_files();
     const std::int64_t half = form_.out / 2;
     if (form_.block_rows < form_.out) {
       if (interleaved ? form_.block_rows > 1 : half % form_.block_rows != 0) {

@@ -1,0 +1,86 @@
+"""The modules that stand for a model's MoE blocks, or for their routed experts alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ... import _handles
+from ..._config import Routing
+from ..._errors import UnsupportedError
+from ..._graphs import is_capturing
+from ..common.names import BASE, token_ids
+from ..turns.compiling import module_forward
+from ..turns.entries import Entry
+from .selection import Selection
+
+
+class LoadedModule(torch.nn.Module):
+    def __init__(self, layer: Any, selection: Selection) -> None:
+        super().__init__()
+        self.layer = layer
+        self.turn = selection.turn
+        self._selection = selection
+        self._device = torch.device(layer.device)
+        self._handle = _handles.handle_for(self)
+        Entry.of(self, self.turn)
+
+    def extra_repr(self) -> str:
+        return repr(self.layer)
+
+    def _call(self, x: Any, *routing: Any) -> Any:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "a model from moiety.load_model has no backward pass; to train, use transformers and moiety.accelerate"
+            )
+        if torch.compiler.is_compiling():
+            return module_forward(self.turn, self._handle, x, list(routing), True)
+        return self.run_untraced(x, *routing)
+
+    @torch.compiler.disable
+    def run_untraced(self, x: Any, *routing: Any, adapted: bool = True) -> Any:
+        return self.turn.run_layer(functools.partial(self._run, x, routing, adapted))
+
+    def _names(self, x: Any) -> Sequence[str]:
+        """Each stands for an equal share of the tokens."""
+        return self._selection.for_each(len(x))
+
+    def _run(self, x: Any, routing: tuple[Any, ...], adapted: bool) -> Any:
+        selection = self._selection
+        name = selection.for_all() if adapted else BASE
+        names = self._names(x) if name is None else [name]
+        ids = tuple([selection.find(name).id for name in names])
+        if is_capturing():
+            selection.guard_graph(names)
+        adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device) if name is None else ids[0]
+        routings = [Routing(*(part.to(self._device) for part in routing))] if routing else []
+        with self.turn.raising_once():
+            if x.device == self._device:
+                return self.layer(x, *routings, adapter_ids)
+            return self.layer(x.to(self._device), *routings, adapter_ids).to(x.device)
+
+
+class LoadedBlock(LoadedModule):
+    """Over a `Layer`."""
+
+    def __init__(self, layer: Any, selection: Selection, returns_pair: bool) -> None:
+        super().__init__(layer, selection)
+        self._returns_pair = returns_pair
+
+    def forward(self, hidden_states: Any) -> Any:
+        output = self._call(hidden_states)
+        return (output, None) if self._returns_pair else output
+
+
+class LoadedExperts(LoadedModule):
+    """Over an `Experts`, with the signature of transformers' experts interface."""
+
+    def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+        self._selection.check_flattened(hidden_states)
+        return self._call(hidden_states, top_k_index, top_k_weights)
+
+    def _names(self, x: Any) -> Sequence[str]:
+        return self.turn.local.names or ()

@@ -1,0 +1,46 @@
+"""A model from `load_model` as an adapter must fit it. It never changes, so threads read it outside the turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ... import _native
+from .checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Outline:
+    sets: Sequence[tuple[_native.Model, int]]  # each set of experts, and how many of moiety's layers it has
+    layers: str  # the path of the list of layers
+    modules: Mapping[str, Any]  # by the paths that they have before PEFT wraps any
+    blocks: frozenset[str]  # those whose routed experts alone are moiety's
+    embeddings: Any
+    head: Any  # None if there is none
+    is_head_tied: bool
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, model: Any) -> Outline:
+        sites = checkpoint.sites
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        return cls(
+            [(native, len(native.moe_layers)) for native in checkpoint.models.values()],
+            sites[0].layers,
+            dict(model.named_modules(remove_duplicate=False)),
+            frozenset() if checkpoint.block else frozenset(site.path.rpartition(".")[0] for site in sites),
+            embeddings,
+            head,
+            head is not None and bool(getattr(model.config, "tie_word_embeddings", False)),
+        )
+
+    def tensor(self, name: str) -> Any:
+        """A parameter or a buffer, or None."""
+        path, _, leaf = name.rpartition(".")
+        module = self.modules.get(path)
+        return None if module is None else module._parameters.get(leaf, module._buffers.get(leaf))
+
+    def is_in_block(self, path: str) -> bool:
+        while path and path not in self.blocks:
+            path = path.rpartition(".")[0]
+        return bool(path)

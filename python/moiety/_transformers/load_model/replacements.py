@@ -1,0 +1,99 @@
+"""Adapters' own versions of a model's tensors: `modules_to_save`, trained tokens and biases, and LoRA on a router.
+
+PEFT's wrappers for these cannot hold one adapter's LoRA and another's replacement on the same module, or mix
+vocabularies of different sizes. So a module with replacements runs once for each adapter of the batch that has one.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..common.names import BASE, token_ids
+from .selection import Follower
+
+
+@dataclass(frozen=True)
+class Replacement:
+    values: Any
+    rows: Any = None  # the rows that `values` replace; None for the whole tensor
+
+    def over(self, base: Any) -> Any:
+        return self.values if self.rows is None else base.index_copy(0, self.rows, self.values)
+
+    def like(self, base: Any) -> Replacement:
+        return Replacement(
+            self.values.to(base, copy=True), None if self.rows is None else self.rows.to(base.device, copy=True)
+        )
+
+    @property
+    def parts(self) -> list[Any]:
+        return [self.values] if self.rows is None else [self.values, self.rows]
+
+
+def _for_rows(mask: Any, like: Any) -> Any:
+    """A router gives a row for each token of the sequences that it gets."""
+    return mask.repeat_interleave(len(like) // len(mask)).view(-1, *[1] * (like.ndim - 1))
+
+
+def _merged(mask: Any, own: Any, others: Any) -> Any:
+    """The rows of `own` that `mask` has, and the rest of `others`. A token that a head lacks gets no probability."""
+    if isinstance(own, tuple):
+        return tuple(_merged(mask, first, second) for first, second in zip(own, others, strict=True))
+    if not torch.is_tensor(own):
+        return own
+    if own.shape != others.shape:
+        width = max(own.shape[-1], others.shape[-1])
+        own, others = (torch.nn.functional.pad(it, (0, width - it.shape[-1]), value=-torch.inf) for it in (own, others))
+    return torch.where(_for_rows(mask, own), own, others)
+
+
+class Replaceable(Follower):
+    """A mixin for a module of the model. `replacements` has each adapter's, by its key and by the tensors' names."""
+
+    replacements: dict[str, dict[str, Replacement]]
+    _plain: Any  # the module without this mixin and its hooks
+
+    def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        keys = [key if key in self.replacements else BASE for key in self._keys_for(x)]
+        distinct = list(dict.fromkeys(keys))
+        if len(distinct) == 1:
+            return self._run(keys[0], x, arguments, keywords)
+        choices = token_ids(tuple(map(distinct.index, keys)), len(keys), x.device)
+        output = None
+        for choice, key in enumerate(distinct):
+            mask = choices == choice
+            # Another adapter's token ids may lie beyond this one's embeddings.
+            own = self._run(key, x if x.is_floating_point() else x * _for_rows(mask, x), arguments, keywords)
+            output = own if output is None else _merged(mask, own, output)
+        return output
+
+    def _run(self, key: str, x: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        if key == BASE:
+            return super().forward(x, *arguments, **keywords)
+        tensors = {name: it.over(getattr(self, name)) for name, it in self.replacements[key].items()}
+        return torch.func.functional_call(self._plain, tensors, (x, *arguments), keywords)
+
+
+@functools.cache
+def _replaceable(module_class: Any) -> type:
+    return type(module_class.__name__, (Replaceable, module_class), {})
+
+
+def make_replaceable(module: Any, members: Mapping[str, object]) -> None:
+    """`members` are a `Follower`'s."""
+    if isinstance(module, Replaceable):
+        return
+    plain = copy.copy(module)
+    vars(plain).pop("_call_impl", None)
+    vars(plain).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    vars(plain).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
+    vars(module).update(members, replacements={}, _plain=plain)
+    kind: Any = type(module)
+    module.__class__ = _replaceable(kind)

@@ -1,0 +1,134 @@
+"""`load_model` on every MoE family that the installed transformers has, against transformers and PEFT."""
+
+import json
+import re
+
+import peft
+import pytest
+import torch
+from families import FAMILIES, experts_of, tiny
+from helpers import ROOT, token_error
+from models import BASE, randomize
+from safetensors.torch import load_file, save_file
+
+import moiety
+
+pytestmark = pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+
+TOKENS = torch.randint(3, 16, (3, 5), generator=torch.Generator().manual_seed(0))
+NAMES = ["red", BASE, "red"]
+SECTION = (ROOT / "docs/transformers.md").read_text().partition("### Families that are refused")[2].partition("\n#")[0]
+REFUSED = {
+    family: reason
+    for families, reason in re.findall(r"^\| (`.*`) \| (.*) \|$", SECTION, re.MULTILINE)
+    for family in re.findall(r"`(\w+)`", families)
+}
+
+
+@torch.no_grad()
+def output_of(model, **options):
+    canvas = {"decoder_input_ids": TOKENS} if model.config.model_type == "diffusion_gemma" else {}
+    return model(input_ids=TOKENS, **canvas, **options).logits
+
+
+def adapted(model):
+    """On the experts, and on a few other matrices within and beside their block."""
+    paths = list(experts_of(model))
+    layers = tuple(re.match(r".*?\.\d+\.", path)[0] for path in paths)
+    inside = {path: module for path, module in model.named_modules() if path.startswith(layers)}
+    modules = [path for path, it in inside.items() if type(it) is torch.nn.Linear and re.search("o_proj$|share", path)]
+    routers = [
+        f"{path}.weight"
+        for path, module in inside.items()
+        if path.endswith((".gate", ".router")) and type(module).__name__.endswith("Router")
+        if "weight" in module._parameters
+    ]
+    stacks = [f"{path}.{name}" for path in paths for name, it in inside[path].named_parameters() if it.ndim == 3]
+    config = peft.LoraConfig(r=2, lora_alpha=4, target_modules=modules, target_parameters=stacks + routers)
+    bare = torch.nn.Module()  # given a config, PEFT would take a shared expert's up_proj to mean the routed ones'
+    bare._modules = model._modules
+    result = peft.get_peft_model(bare, config, "red").eval()
+    randomize(result, "red")
+    return result
+
+
+def quantize(folder):
+    """Rewrites the experts, which alone are exact in FP8, as FP8 with a scale for each matrix."""
+    tensors, count = load_file(folder / "model.safetensors"), 0
+    for name, weight in list(tensors.items()):
+        exact = weight.is_floating_point() and torch.equal(weight.to(torch.float8_e4m3fn).to(weight), weight)
+        if exact and weight.ndim > 1 and weight.any():
+            count += 1
+            scale = 0.5 ** (1 + (count + torch.arange(weight.shape[:-2].numel())) % 3).view(*weight.shape[:-2], 1, 1)
+            tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
+    assert count
+    save_file(tensors, folder / "fp8")
+    (folder / "fp8").replace(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+
+
+def load(folder, adapters=None):
+    return moiety.load_model(folder, adapters, device="cpu", dtype="float32", progress=False, threads=1)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - REFUSED.keys()))
+def test_plain_and_quantised_with_an_adapter(family, tmp_path):
+    reference, folder = tiny(family), tmp_path / "model"
+    reference.save_pretrained(folder)
+    base, experts = output_of(reference), experts_of(reference)
+    adapted(reference).save_pretrained(tmp_path, save_embedding_layers=False)
+    expected = output_of(reference)
+    assert token_error(expected, base) > 0.02
+
+    for rewrite in (None, quantize):
+        if rewrite:
+            rewrite(folder)
+        model = load(folder, {"red": tmp_path / "red"})
+        assert len(moiety.accelerated_layers(model)) == len(experts)
+        assert not [name for name, _ in model.named_parameters() if name.rpartition(".")[0] in experts]
+        plain, mixed = output_of(model), output_of(model, adapter_names=NAMES)
+        assert token_error(plain, base) < 5e-4
+        assert token_error(mixed[1], base[1]) < 5e-4
+        assert token_error((mixed - plain)[::2], (expected - base)[::2]) < 5e-3
+
+
+def test_the_docs_list_refused_families():
+    assert REFUSED
+
+
+@pytest.mark.parametrize("family", sorted(REFUSED.keys() & FAMILIES.keys()))
+def test_a_family_is_refused_for_the_reason_in_the_docs(family, tmp_path):
+    tiny(family).save_pretrained(tmp_path)
+    with pytest.raises(moiety.UnsupportedError) as error:
+        load(tmp_path)
+    assert REFUSED[family].lower() in str(error.value)
+
+
+@pytest.mark.skipif("step3p7" not in FAMILIES, reason="this transformers has no step3p7")
+def test_a_users_hook_runs_before_a_familys_own_activation(tmp_path):
+    tiny("step3p7").save_pretrained(tmp_path)
+    hooked = moiety.load_model(tmp_path, device="cpu", progress=False, after_gate_up=lambda call: call.values.zero_())
+    experts = hooked.get_decoder().layers[3].mlp.experts
+    assert not experts(torch.ones(1, 64), torch.tensor([[0, 1]]), torch.ones(1, 2)).any()
+
+
+@pytest.mark.parametrize(("family", "block"), [("gemma4", "experts"), ("deepseek_v4", "mlp"), ("qwen4_exp", "mlp")])
+def test_a_layer_gives_what_its_block_gives_within_the_model(family, block, tmp_path):
+    model, seen = tiny(family), []
+    model.save_pretrained(tmp_path)
+    module = model.get_decoder().layers[3].get_submodule(block)
+    module.register_forward_hook(lambda _, inputs, output: seen.extend((inputs[0], output)))
+    output_of(model)
+    assert token_error(moiety.Layer.from_pretrained(tmp_path, 3, "cpu")(seen[0]), seen[1]) < 1e-4
+
+
+def test_a_layer_refuses_what_only_the_whole_model_can_route(tmp_path):
+    tiny("deepseek_v4").save_pretrained(tmp_path / "hashed")
+    with pytest.raises(moiety.UnsupportedError, match=r"layer 0 takes each token's experts from its id.*load_model"):
+        moiety.Layer.from_pretrained(tmp_path / "hashed", 0, "cpu")
+    model = tiny("gemma4")
+    model.get_decoder().layers[0].pre_feedforward_layernorm_2.weight.data[7] = 0
+    model.save_pretrained(tmp_path / "lossy")
+    with pytest.raises(moiety.UnsupportedError, match=r"loses input 7, which the router reads.*load_model"):
+        moiety.Layer.from_pretrained(tmp_path / "lossy", 0, "cpu")

@@ -1,0 +1,121 @@
+"""Under `load_model`, adapters that replace a model's tensors: new tokens, `modules_to_save` and biases."""
+
+import json
+
+import peft
+import pytest
+import torch
+from helpers import CASES, edited_adapter
+from models import BASE, NAMES, assert_close, assert_differ, batch, logits, plain, randomize, tokens
+
+import moiety
+
+pytestmark = pytest.mark.filterwarnings("error::moiety.AssumptionWarning")
+
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def load(family, adapters=None):
+    return moiety.load_model(CASES / family / "model", adapters, device="cpu", dtype="float32", progress=False)
+
+
+@torch.no_grad()
+def trained(family, folder, vocabulary=None, seed=0, **config):
+    """Saves an adapter that PEFT makes, with every tensor changed that it would train, and gives PEFT's model."""
+    torch.manual_seed(seed)
+    base = plain(family)
+    base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    config = {"target_modules": ["q_proj"], "target_parameters": EXPERTS, "task_type": "CAUSAL_LM"} | config
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, **config)).eval()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and "lora_" not in name:
+            parameter.add_(torch.randn_like(parameter), alpha=0.2)
+    randomize(model, "default")
+    model.save_pretrained(folder, save_embedding_layers=vocabulary is not None)
+    return model
+
+
+# The embeddings and the head of the case gemma4 are tied, and it scales its embeddings.
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens", "input_layernorm"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [5, 6, 9]},
+        {"trainable_token_indices": {"embed_tokens": [9, 4]}},
+    ],
+    ids=str,
+)
+def test_mixed_with_lora_on_the_same_modules(family, config, tmp_path):
+    red = trained(family, tmp_path / "red", **config)
+    blue = trained(family, tmp_path / "blue", target_modules=["lm_head", "embed_tokens"])
+    model = load(family, {name: tmp_path / name for name in ("red", "blue")})
+    expected = {"red": logits(red), "blue": logits(blue), BASE: logits(plain(family))}
+    assert_close(logits(model, adapter_names=NAMES), torch.stack([expected[it][row] for row, it in enumerate(NAMES)]))
+    model.set_adapter("red")
+    assert torch.equal(tokens(model), tokens(red))
+    assert not moiety.inspect(tmp_path / "red", model=CASES / family / "model")["refused"]
+
+
+def test_biases(tmp_path):
+    reference = trained("ernie4_5_moe", tmp_path / "none")
+    assert_close(logits(load("ernie4_5_moe", {"a": tmp_path / "none"}), adapter_names=["a"] * 4), logits(reference))
+    reference = trained("qwen2_moe", tmp_path / "biases", bias="lora_only")
+    assert_close(logits(load("qwen2_moe", {"a": tmp_path / "biases"}), adapter_names=["a"] * 4), logits(reference))
+
+
+@pytest.mark.parametrize(
+    "config", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [33, 39]}], ids=str
+)
+@torch.no_grad()
+def test_a_larger_vocabulary_beside_the_base_models(config, tmp_path):
+    reference = trained("qwen3_moe", tmp_path, vocabulary=40, **config)
+    model, ids = load("qwen3_moe", {"red": tmp_path}), batch()["input_ids"][::2].clone()
+    ids[0, 2:4] = torch.tensor([33, 39])
+    mixed = model(ids, adapter_names=["red", BASE]).logits
+    assert_close(mixed[:1], reference(input_ids=ids[:1]).logits)
+    assert_close(mixed[1:, :, :32], plain("qwen3_moe")(ids[1:]).logits)
+    assert mixed[1, :, 32:].isneginf().all()
+
+
+def test_swapping_and_deleting(tmp_path):
+    first, second = (trained("qwen3_moe", tmp_path / str(it), seed=it, modules_to_save=["lm_head"]) for it in (0, 1))
+    model = load("qwen3_moe", {"a": tmp_path / "0"})
+    model.set_adapter("a")
+    assert_differ(logits(first), logits(second))
+    model.load_adapter(tmp_path / "1", "a")
+    assert_close(logits(model), logits(second))
+    model.delete_adapter("a")
+    assert not model.lm_head.replacements
+
+
+def test_what_does_not_fit_is_refused_by_inspect_too(tmp_path):
+    trained("qwen3_moe", tmp_path / "tokens", trainable_token_indices=[5, 6])
+    trained("qwen2_moe", tmp_path / "norms", target_modules=["o_proj"], modules_to_save=["model.norm"])
+    trained("lfm2_moe", tmp_path / "conv", modules_to_save=["conv.conv"])
+    fused = CASES / "qwen3_moe" / "adapters" / "fused_r4"
+    for number, (family, source, settings, cause) in enumerate(
+        [
+            ("qwen3_moe", tmp_path / "tokens", {"trainable_token_indices": [5, 32]}, "indices from 0 to 31"),
+            ("qwen3_moe", tmp_path / "tokens", {"trainable_token_indices": [5]}, "for 1 tokens"),
+            ("qwen3_moe", fused, {"rank_pattern": {"q_proj": 3}}, "the rank 3"),
+            ("qwen3_moe", fused, {"target_modules": ["k_proj"]}, "leave out tensor"),
+            ("lfm2_moe", tmp_path / "conv", {}, "replaces a tensor of a Conv1d"),
+            ("gemma4", CASES / "granitemoehybrid" / "adapters" / "beside_the_block_r2", {}, "the model lacks"),
+        ]
+    ):
+        folder = edited_adapter(source, tmp_path / str(number), **settings)
+        with pytest.raises(moiety.Error, match=cause):
+            load(family, {"a": folder})
+        assert cause in json.dumps(moiety.inspect(folder, model=CASES / family / "model")["refused"])
+
+
+def test_a_compiled_model_mixes_them_behind_transformers_router(tmp_path):
+    trained("gemma4", tmp_path, target_modules=["router.proj"], modules_to_save=["lm_head"])
+    model, names = load("gemma4", {"red": tmp_path}), ["red", BASE, BASE, "red"]
+    expected = logits(model, adapter_names=names)
+    model.model.compile(backend="eager", fullgraph=True)
+    model.lm_head.compile(backend="eager", fullgraph=True)
+    assert_close(logits(model, adapter_names=names), expected)
