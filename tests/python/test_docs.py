@@ -41,13 +41,13 @@ def run_the_parallel_page(me):
     os.chdir(ROOT)
     names = {}
     exec(compile(code, "docs/parallel.md", "exec"), names)
-    return f"| 32 | {names['step_us'](32, 128, 128):,} |"
+    return len(names["y"])
 
 
 def test_python_on_two_ranks():
     world = World(2)
     try:
-        assert world.run(run_the_parallel_page)[0] in (ROOT / "docs/parallel.md").read_text()
+        assert world.run(run_the_parallel_page) == [0, 5]
     finally:
         world.stop()
 
@@ -78,7 +78,7 @@ def test_excerpts_come_from_programs_that_run(page, programs):
         assert line.strip() == "// ..." or line in code
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name)
 def test_links_in(page):
     prose = re.sub(r"^```.*?^```|^    [^\n]*|`[^`\n]*`", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
