@@ -19,6 +19,7 @@ from tenants import (
     PATIENCE,
     answer,
     batching,
+    decoder_of,
     disable_for_a_call,
     elsewhere,
     folders,
@@ -434,7 +435,15 @@ def test_a_running_manager_serves_only_the_adapter_that_it_was_made_for(kind):
 def test_a_running_manager_shares_no_prefix_with_a_replaced_adapter(kind):
     model = serving(kind)
     prompt = torch.randint(3, 16, (258,), generator=torch.Generator().manual_seed(0)).tolist()  # more than a block
+    computed = []
+    decoder_of(model).norm.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].shape[1]))
+
+    def shares(manager):
+        computed.clear()
+        served(manager, prompt)
+        return sum(computed) < len(prompt)
+
     with model.continuous_batching_context_manager(**batching()) as manager:
-        assert served(manager, prompt) == greedy(model, "red", prompt)
+        assert [shares(manager), shares(manager)] == [False, True]
         model.load_adapter(folders()["rose"], "red")
-        assert served(manager, prompt) == greedy(model, "red", prompt)
+        assert not shares(manager)

@@ -332,6 +332,17 @@ def test_a_fork_while_another_thread_has_the_turn(kind):
     assert (child.exitcode, whose(waiting.result(PATIENCE))) == (0, "red")
 
 
+@NEEDS_GPU
+@BOTH_KINDS
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_data_loader_forks_beside_a_model_on_the_gpu(kind):
+    model = serving(kind, "cuda")
+    before = answer(model)
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+    assert torch.cat(list(loader)).tolist() == [0, 1, 2, 3]
+    assert torch.equal(answer(model), before)
+
+
 @BOTH_KINDS
 @pytest.mark.parametrize("way", ["torch.compile", "compile", "function"])
 def test_compiled_code_does_not_get_the_names_of_a_call_in_progress(kind, way):

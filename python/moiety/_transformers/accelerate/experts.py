@@ -145,14 +145,13 @@ class ModuleExperts:
 
         if self._slots is None:
             self._slots = Slots(experts, self.layout, self.wrappers)
-        distinct = list(dict.fromkeys(choices))
-        id_of = dict(zip(distinct, self._slots.ids(distinct), strict=True))
+        distinct, period = list(dict.fromkeys(choices)), turn.period()
+        id_of = dict(zip(distinct, self._slots.ids(distinct, period), strict=True))
         if is_capturing():
             self._guard_graph(self._slots, {choice: id for choice, id in id_of.items() if id >= 0})
         ids = tuple(map(id_of.__getitem__, choices))
         mixed = token_ids(ids, x.numel() // x.shape[-1], device) if len(distinct) > 1 else None
 
-        period = turn.period()
         with turn.raising_once():
             if experts.copied_bytes and (period is None or period != self._period):
                 experts.weights_changed()

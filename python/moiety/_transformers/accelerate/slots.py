@@ -71,10 +71,14 @@ class Slots:
         self._copies: OrderedDict[Choice, _Copy] = OrderedDict()  # the one that was used longest ago comes first
         self._known: list[tuple[str, ...]] = []
 
-    def ids(self, choices: Sequence[Choice]) -> list[int]:
+    def ids(self, choices: Sequence[Choice], period: object) -> list[int]:
         """The id of each choice; -1 for one that adapts nothing here. Its values are right only after `refresh`."""
         if len(held := self._experts.adapters) != len(self._copies):  # the pool drops one whose memory was freed
             self._copies = OrderedDict(item for item in self._copies.items() if item[1].id in held)
+        adapting = [choice for choice in choices if any(choice)]
+        copies = {it: copy for it in adapting if (copy := self._copies.get(it)) and copy.period == period}
+        if period is not None and len(copies) == len(adapting):  # they will not be read again, so need not be found
+            return [copies[choice].id if any(choice) else -1 for choice in choices]
         known = [tuple(names) for names, _, _ in self._tables]
         if known != self._known:
             self._unload([choice for choice, copy in self._copies.items() if self._find(choice)[0] != copy.modules])

@@ -18,6 +18,7 @@ a new one. `entries.py` and `adoption.py` make the model take the turn. This fil
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import os
 import threading
@@ -350,6 +351,8 @@ class Turn:
 
     def _after_fork_in_child(self) -> None:
         """The child cannot use its parent's GPU state. It keeps the lock only if the forking thread holds it."""
+        # torch aborts a child that destroys its parent's CUDA events, so they are never freed, not even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._last_work))
         self._queue, self._last_work, self._layers = threading.Lock(), {}, weakref.WeakSet()
         if self.local.held is None:
             self._lock = threading.RLock()
