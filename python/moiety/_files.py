@@ -11,10 +11,20 @@ from typing import Any
 
 from . import _native
 from ._config import Columns, GateUp, Orientation, PairOrder
-from ._errors import BadFileError, InvalidArgumentError
+from ._errors import BadFileError, InvalidArgumentError, UnsupportedError
 
 Source = str | os.PathLike[str]
 _CONFIGS = ("config.json", "adapter_config.json")
+# What src/formats/peft reads beside PEFT's own files: for mlx-lm, KTransformers, ms-swift and NeMo Automodel.
+_TRAINERS_FILES = (
+    "adapters.safetensors",
+    "fused_expert_lora.safetensors",
+    "lora_experts.safetensors",
+    "kt_adapter_manifest.json",
+    "vit.safetensors",
+    "additional_config.json",
+    "automodel_peft_config.json",
+)
 _NO_PICKLES = " (pickled .bin files are not read)"
 _NO_SUCH_SERVICE = (400, 401, 403, 404, 405, 501)  # what mirrors answer to a call of the hub's API
 
@@ -59,6 +69,8 @@ class Repository:
             if _says_absent(error.__cause__) and (folders := self._folders_with(config)):
                 message = f"{self._name}: it has no {config} here; give the subfolder that has it: {folders}"
                 raise BadFileError(message) from error.__cause__
+            if _says_absent(error.__cause__):
+                self._refuse_gguf()
             raise
 
     def _folders_with(self, file: str) -> str:
@@ -70,6 +82,18 @@ class Repository:
             folders = [path.parent.as_posix() for path in paths if path.name.endswith(file) and path.name in _CONFIGS]
             return ", ".join(sorted(folders, key=lambda folder: (len(folder), folder))[-3:])
         return ""
+
+    def _refuse_gguf(self) -> None:
+        from huggingface_hub import HfApi
+
+        kinds = set()
+        with contextlib.suppress(Exception):  # the caller has an error to raise already
+            kinds = {Path(path).suffix for path in HfApi().list_repo_files(self._name, revision=self._revision)}
+        if ".gguf" in kinds and ".safetensors" not in kinds:
+            raise UnsupportedError(
+                f"{self._name}: GGUF files are not supported. Load the original checkpoint with quantize set to int4, "
+                "or its GPTQ, AWQ or compressed-tensors build"
+            )
 
     def _fetch(self, file: str) -> Path:
         from huggingface_hub import hf_hub_download  # slow to import
@@ -143,12 +167,15 @@ class Repository:
         except Exception as error:
             raise BadFileError(f"{self._name}: the hub gave no {file}: {_one_line(error)}") from error
 
-    def download_index(self, stem: str) -> bool:
+    def download_index(self, stem: str, *, needed: bool = True) -> bool:
         """Downloads the weights if they are one file, and else their index. Returns whether there is an index."""
         whole = f"{stem}.safetensors"
         if self.download_if_there(whole):
             return False
         if not self.download_if_there(f"{whole}.index.json"):
+            if not needed:
+                return False
+            self._refuse_gguf()
             raise BadFileError(f"{self._name}: the hub has no {whole}{_NO_PICKLES}")
         return True
 
@@ -202,10 +229,10 @@ def whole_model_files(
     return repository.folder, fetch_weights
 
 
-def _download_other_factors(repository: Repository) -> None:
+def _download_other_factors(repository: Repository, listed: Iterable[str]) -> None:
     """Downloads the files that may hold factors, so that the library judges the folder as it does a local one."""
-    for file in repository.file_names():
-        if file == "adapter_model.safetensors" or (repository.folder / file).exists():
+    for file in listed:
+        if file in ("adapter_model.safetensors", *_TRAINERS_FILES) or (repository.folder / file).exists():
             continue
         if re.search(r"lora.*\.(pt|pth|bin)$", file, re.IGNORECASE) or (
             file.endswith(".safetensors") and any("lora_" in name for name in repository.tensor_names(file))
@@ -217,9 +244,13 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str, opener:
     if folder := _local_folder(source, revision, subfolder):
         return folder
     repository = opener(str(source), revision, subfolder, "adapter_config.json")
-    _download_other_factors(repository)
-    repository.download_if_there("fused_expert_lora.safetensors")  # KTransformers' second file
-    if repository.download_index("adapter_model"):
+    listed = repository.file_names()
+    _download_other_factors(repository, listed)
+    for file in _TRAINERS_FILES:
+        if file in listed or not listed:
+            repository.download_if_there(file)
+    is_by_mlx = (repository.folder / "adapters.safetensors").exists()
+    if repository.download_index("adapter_model", needed=not is_by_mlx):
         for file in _native.shards_of(repository.folder, "adapter_model"):
             repository.download(file, _NO_PICKLES)
     return repository.folder

@@ -1,4 +1,5 @@
 // The input's sections are the model's config.json, adapter_config.json, and a listing of the adapter's tensors.
+// The trainers' side files may follow, and a listing of KTransformers' file.
 #include "formats/formats.hpp"
 #include "formats/model/layer_spec.hpp"
 #include "harness.hpp"
@@ -24,8 +25,16 @@ void check_fits(const Adapter& adapter, const formats::ModelSpec& model) {
 void fuzz(std::string_view input) {
   const std::size_t choice = input.size();  // of the overrides, and of what else to try
   write_file("config.json", take_section(input));
-  write_file("adapter_config.json", take_section(input));
-  write_tensors("adapter_model.safetensors", input);
+  const std::string_view config = take_section(input);
+  write_file("adapter_config.json", config);
+  const bool by_mlx = formats::contains(config, "fine_tune_type");
+  write_file(by_mlx ? "adapter_model.safetensors" : "adapters.safetensors", {});
+  write_tensors(by_mlx ? "adapters.safetensors" : "adapter_model.safetensors", take_section(input));
+  for (const char* name : {"automodel_peft_config.json", "kt_adapter_manifest.json", "additional_config.json"}) {
+    write_file(name, take_section(input));
+  }
+  write_file("fused_expert_lora.safetensors", {});
+  if (!input.empty()) write_tensors("fused_expert_lora.safetensors", input);
 
   AdapterLayout layout;
   if (choice % 5 == 0) layout = {AdapterLayout::Orientation::kSwapped, AdapterLayout::Columns::kGroupedByExpert};

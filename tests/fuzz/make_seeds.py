@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 CASES = Path(__file__).parent.parent / "cases"
+WRITERS = CASES.parent / "writers"
+SIDE_FILES = ("automodel_peft_config.json", "kt_adapter_manifest.json", "additional_config.json")
 RULE = "\n---\n"
 IN_LAYER_1 = re.compile(r"(layers|blocks)\.1\.")
 
@@ -55,6 +57,34 @@ def stacked_fp8_seed():
     return RULE.join([json.dumps(config), listing(tensors)]).encode()
 
 
+def deepseek_fp4_seed():
+    seed = quantised_seed(CASES / "quant_ct_mxfp4" / "model").decode()
+    config, tensors = seed.split(RULE)
+    config = json.loads(config) | {"quantization_config": {"quant_method": "fp8", "expert_dtype": "fp4"}}
+    tensors = tensors.replace("weight_packed U8", "weight I8").replace("weight_scale U8", "scale F8_E8M0")
+    return RULE.join([json.dumps(config), tensors]).encode()
+
+
+def trainers_seeds():
+    """Their tensors' listing, and then each side file."""
+    for expected in WRITERS.glob("adapters/*/expected.safetensors"):
+        model = CASES / header_of(expected)["__metadata__"]["model"] / "model"
+        for config in expected.parent.rglob("adapter_config.json"):
+            folder = config.parent
+            sides = [compact(folder / name) if (folder / name).exists() else "" for name in SIDE_FILES]
+            sections = [compact(model / "config.json"), compact(config), listing(tensors_in(folder)), *sides]
+            yield f"{expected.parent.name}-{folder.name}", RULE.join(sections).encode()
+    start = [compact(CASES / "gpt_oss" / "model" / "config.json"), '{"r":2,"lora_alpha":2}']
+    block = "base_model.model.model.layers.1._fsdp_wrapped_module.mlp.experts"
+    projs = [f"{block}.down_projs.{{}}.lora_A.weight F32 2 64", f"{block}.down_projs.{{}}.lora_B.weight F32 64 2"]
+    yield "unsloth_linears", RULE.join([*start, "\n".join(it.format(e) for e in range(6) for it in projs)]).encode()
+    grouped = f"{block}.lora_A.weight F32 12 64\n{block}.lora_B.weight F32 128 6 2"
+    yield "unsloth_grouped", RULE.join([*start, grouped]).encode()
+    second = "layers.1.experts.up_lora_a F32 6 2 64\nlayers.1.experts.up_lora_b F32 6 64 2"
+    dense = "model.layers.1.attn.q_proj.lora_A.weight F32 2 64"
+    yield "ktransformers", RULE.join([*start, dense, "", '{"lora":{"rank":2,"alpha":4}}', "", second]).encode()
+
+
 def small_safetensors(dtype, size):
     header = {
         "__metadata__": {"format": "pt"},
@@ -71,6 +101,11 @@ def seeds():
         yield "safetensors", dtype, small_safetensors(dtype, size)
     yield "config", "stacked_fp8", stacked_fp8_seed()
     yield "config", "signed_bytes", quantised_seed(CASES / "quant_ct_fp8_channel" / "model").replace(b"F8_E4M3", b"I8")
+    yield "config", "deepseek_fp4", deepseek_fp4_seed()
+    for model in WRITERS.glob("checkpoints/*"):
+        yield "config", model.name, quantised_seed(model)
+    for name, seed in trainers_seeds():
+        yield "adapter", name, seed
     for model in CASES.glob("*/model"):
         if model.parent.name.startswith("quant_"):
             yield "config", model.parent.name, quantised_seed(model)

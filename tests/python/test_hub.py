@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
-from helpers import CASES, TOLERANCE, Case, python
+from helpers import CASES, ROOT, TOLERANCE, Case, python
 from safetensors.torch import load_file, save
 
 import moiety
@@ -231,7 +231,7 @@ except moiety.BadFileError as error:
         ("hf_quant_config.json", 403, "model_folder('org/model', 1, 'old', '')"),
         ("fused_expert_lora.safetensors", 500, "adapter_folder('org/adapter', None, '')"),
     ]:
-        hub.failing = {file: status}
+        hub.failing = {file: status, "the list": 404}  # a list would show that the file is absent
         assert f"the hub gave no {file}" in hub.run(program.format(call)).stdout
 
 
@@ -295,3 +295,21 @@ check(layer, layer.load_adapter("org/adapter"), 1)
         hub.failing = {"the list": status}
         result = hub.run(program)
         assert result.returncode == 0, result.stderr
+
+
+def test_trainers_own_files_are_downloaded_and_gguf_is_named(hub):
+    for name in ("mlx_qwen3_moe", "automodel_fused"):
+        hub.repositories[f"org/{name}", COMMITS["main"]] = files_in(ROOT / "tests" / "writers" / "adapters" / name)
+    hub.repositories["org/gguf", COMMITS["main"]] = {"Q4/model.gguf": b"GGUF"}
+    hub.repositories["org/described", COMMITS["main"]] = {"config.json": sharded_model()["config.json"], "a.gguf": b""}
+    result = hub.run("""
+import pytest
+layer = moiety.Layer.from_pretrained("org/model", layer=1, device="cpu")
+for name in ("org/mlx_qwen3_moe", "org/automodel_fused"):
+    layer.load_adapter(name)
+for name in ("org/gguf", "org/described"):
+    with pytest.raises(moiety.UnsupportedError, match="GGUF.*original checkpoint"):
+        moiety.Layer.from_pretrained(name, layer=1)
+""")
+    assert result.returncode == 0, result.stderr
+    assert "org/automodel_fused/automodel_peft_config.json" in hub.downloaded

@@ -110,3 +110,19 @@ def test_gguf_is_refused_by_name(tmp_path):
         for reader in (load, moiety.inspect, lambda it: moiety.Layer.from_pretrained(it, 0)):
             with pytest.raises(moiety.UnsupportedError, match=f"GGUF.*{INSTEAD}"):
                 reader(source)
+
+
+def test_autogptqs_biases_of_zeros_are_no_biases(tmp_path):
+    def with_biases(value):
+        def change(tensors):
+            scales = {name: it for name, it in tensors.items() if name.endswith(".scales")}
+            sizes = {name.removesuffix("scales") + "bias": it.shape[1] for name, it in scales.items()}
+            return tensors | {
+                name: torch.full([size], value if "attn" in name else 0.0) for name, size in sizes.items()
+            }
+
+        return edited(CHECKPOINTS / "auto_round_sym", tmp_path, change)
+
+    assert error_of(with_biases(0.0)) < 5e-3
+    with pytest.raises(moiety.BadFileError, match=r"_proj\.bias' has no use"):
+        load(with_biases(0.1))

@@ -16,8 +16,10 @@ from ..._errors import BadFileError, UnsupportedError
 from .outline import Outline
 from .raw_tensors import to_torch
 from .replacements import Replacement
+from .row_slices import RowSlices
 
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_MLX_EMBEDDINGS = ("embed_tokens.lora_a", "embed_tokens.lora_b")
 _TOKENS = "trainable_tokens_delta"
 # What PEFT's wrappers put between a module and its tensor.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
@@ -48,17 +50,26 @@ class _DenseReader:
         self._path_of = {module: path for path, module in outline.modules.items()}
 
     def read(self) -> None:
-        tokens = {}
+        tokens, slices = {}, RowSlices(self._outline.modules)
         for stored in self._files.read_dense():
             name = self._name_in_model(stored)
             tensor = to_torch(stored.values, stored.key, self._result.path)
             where = f"{self._result.path}: tensor '{stored.key}'"
             if stored.rank > 0:
-                self._add_factor(name, tensor, DenseLora(stored.rank, stored.scale), where)
+                if not slices.take(name, tensor, stored.scale):
+                    self._add_factor(name, tensor, DenseLora(stored.rank, stored.scale), where)
+                # mlx-lm, whose names end so, has no module for a tied head, and so adapts it with the embeddings.
+                if self._outline.is_head_tied and stored.key.endswith(_MLX_EMBEDDINGS):
+                    head = f"{self._path_of[self._outline.head]}.lora_{'B' if name.endswith('A') else 'A'}.weight"
+                    self._add_factor(head, tensor.T, DenseLora(stored.rank, stored.scale), where)
             elif (name := _WRAPPING.sub("", name).removesuffix(".default")).endswith(f".{_TOKENS}"):
                 tokens[name.rpartition(".")[0]] = tensor, where
             elif ".original_module." not in name:  # which early versions of PEFT saved beside the trained one
                 self._add_replacement(name, tensor, where)
+        for path, *pair in slices.joined(self._result.path):
+            for side, factor in zip("AB", pair, strict=True):
+                where = f"{self._result.path}: the adapter of {path}"
+                self._add_factor(f"{path}.lora_{side}.weight", factor, DenseLora(len(pair[0]), 1.0), where)
         if self._outline.is_head_tied and (tied := tokens.get(self._path_of[self._outline.embeddings])):
             tokens.setdefault(self._path_of[self._outline.head], tied)
         for path, (tensor, where) in tokens.items():
@@ -70,6 +81,9 @@ class _DenseReader:
         """An adapter may have been trained on the text model alone, or on a whole one that holds it."""
         if stored.layer is not None:
             return f"{self._outline.layers}.{stored.layer}.{stored.name}"
+        head = re.fullmatch(r"(?:(?:model|language_model|backbone)\.)*lm_head(\..*)", stored.name)
+        if head and self._outline.head is not None:
+            return self._path_of[self._outline.head] + head[1]
         beside_layers = re.fullmatch(r"(?:(?:model|language_model|backbone)\.)*((embed_tokens|norm)\..*)", stored.name)
         decoder = self._outline.layers.rpartition(".")[0]
         return f"{decoder}.{beside_layers[1]}".lstrip(".") if beside_layers else stored.name

@@ -29,6 +29,10 @@ def subclass(*bases: Any, **members: object) -> Any:
     return type(bases[-1].__name__, bases, {"__module__": bases[-1].__module__, **members})
 
 
+def _end_of(name: str) -> str:
+    return ".".join(name.split(".")[-3:])
+
+
 class Checkpoint:
     """moiety replaces each whole MoE block where the family's row allows that, and otherwise the routed experts."""
 
@@ -148,4 +152,15 @@ class Checkpoint:
         for name, tensor in tensors.items():
             if tensor.is_floating_point() and tensor.element_size() == 1:
                 raise BadFileError(f"{self.folder}: tensor '{name}' is {tensor.dtype}, and has no scales")
-        return tensors
+        # AutoGPTQ writes a bias of zeros for a module that has none. Prefixes differ, so the names' ends are compared.
+        known = {_end_of(name) for name, _ in self.skeleton.named_parameters(remove_duplicate=False)}
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if not (
+                name.endswith(".bias")
+                and _end_of(name.removesuffix("bias") + "weight") in known
+                and _end_of(name) not in known
+                and not tensor.any()
+            )
+        }
