@@ -25,6 +25,7 @@ _TRAINERS_FILES = (
     "additional_config.json",
     "automodel_peft_config.json",
 )
+_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _NO_PICKLES = " (pickled .bin files are not read)"
 _NO_SUCH_SERVICE = (400, 401, 403, 404, 405, 501)  # what mirrors answer to a call of the hub's API
 
@@ -138,6 +139,22 @@ class Repository:
         except BadFileError as error:
             if not _says_absent(error.__cause__):
                 raise
+            return False
+        return True
+
+    def has(self, file: str) -> bool:
+        """As `download_if_there`, without the download."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        if (known := self._cached(file)) is not None or constants.HF_HUB_OFFLINE:
+            return isinstance(known, str)
+        try:
+            get_hf_file_metadata(
+                hf_hub_url(self._name, file, subfolder=self._subfolder or None, revision=self._revision)
+            )
+        except Exception as error:
+            if not _says_absent(error):
+                raise BadFileError(f"{self._name}: the hub gave no {file}: {_one_line(error)}") from error
             return False
         return True
 
@@ -257,20 +274,21 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str, opener:
 
 
 def is_adapter(source: Source, revision: str | None, subfolder: str) -> bool:
-    """Whether it has an adapter's config and no model's. If it has neither, opening it as a model says why."""
+    """Whether it has an adapter's config and no model's weights. Some trainers save the model's config beside that."""
     if folder := _local_folder(source, revision, subfolder):
-        return os.path.lexists(folder / "adapter_config.json") and not os.path.lexists(folder / "config.json")
+        has_weights = any(os.path.lexists(folder / file) for file in _MODEL_WEIGHTS)
+        return os.path.lexists(folder / "adapter_config.json") and not has_weights
     from huggingface_hub import constants
 
     for config in _CONFIGS:
         try:
-            Repository(str(source), revision, subfolder, config)
+            repository = Repository(str(source), revision, subfolder, config)
         except BadFileError as error:
             if not (constants.HF_HUB_OFFLINE or _says_absent(error.__cause__)):
                 raise
         else:
-            return config != "config.json"
-    return False
+            return repository.download_if_there("adapter_config.json") and not any(map(repository.has, _MODEL_WEIGHTS))
+    return False  # opening it as a model says what it lacks
 
 
 def base_of_adapter(source: Source, revision: str | None, subfolder: str) -> str | None:

@@ -1,5 +1,6 @@
 """`load_model` on every MoE family that the installed transformers has, against transformers and PEFT."""
 
+import importlib
 import json
 import re
 
@@ -7,7 +8,7 @@ import peft
 import pytest
 import torch
 from families import FAMILIES, experts_of, tiny
-from helpers import ROOT, token_error
+from helpers import CASES, ROOT, token_error
 from models import BASE, randomize
 from safetensors.torch import load_file, save_file
 
@@ -62,10 +63,14 @@ def quantize(folder):
             scale = 0.5 ** (1 + (count + torch.arange(weight.shape[:-2].numel())) % 3).view(*weight.shape[:-2], 1, 1)
             tensors |= {name: (weight / scale).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
     assert count
-    save_file(tensors, folder / "fp8")
-    (folder / "fp8").replace(folder / "model.safetensors")
+    save_quantised(folder, tensors, {"quant_method": "fp8"})
+
+
+def save_quantised(folder, tensors, settings):
+    save_file(tensors, folder / "draft")
+    (folder / "draft").replace(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
 def load(folder, adapters=None):
@@ -91,6 +96,57 @@ def test_plain_and_quantised_with_an_adapter(family, tmp_path):
         assert token_error(plain, base) < 5e-4
         assert token_error(mixed[1], base[1]) < 5e-4
         assert token_error((mixed - plain)[::2], (expected - base)[::2]) < 5e-3
+
+
+FORMATS = {
+    "quant_awq4_g64": lambda formats: formats.Awq(64, []),
+    "quant_gptq4_act_order_asym": lambda formats: formats.Gptq(4, 32, sym=False, desc_act=True),
+    "quant_ct_int4_asym_act_order": lambda formats: formats.CtInt(4, 32, [], symmetric=False, actorder="group"),
+    "quant_ct_nvfp4": lambda formats: formats.CtNvfp4([]),
+}
+
+
+@pytest.mark.parametrize("case", FORMATS)
+@pytest.mark.parametrize(
+    ("family", "block", "names"),
+    [("minimax", "block_sparse_moe.", ("w1", "w3", "w2")), ("gemma4", "", ("gate_proj", "up_proj", "down_proj"))],
+)
+@torch.no_grad()
+def test_a_quantisers_tensors_are_found_without_a_row(case, family, block, names, tmp_path, monkeypatch):
+    """Quantisers save each expert apart, even where transformers knows only stacks."""
+    monkeypatch.syspath_prepend(CASES)
+    form, reference = FORMATS[case](importlib.import_module("quant_formats")), tiny(family)
+    reference.save_pretrained(tmp_path)
+    tensors = {name: it for name, it in load_file(tmp_path / "model.safetensors").items() if ".experts." not in name}
+    for path, module in experts_of(reference).items():
+        layer = re.match(r".*?\.\d+\.", path)[0]
+        for name, stack in zip(names, (*module.gate_up_proj.chunk(2, dim=1), module.down_proj), strict=True):
+            for expert, weight in enumerate(stack):
+                key = f"{layer}{block}experts.{expert}.{name}.weight"
+                stored, values = form.pack(key, key, weight)
+                tensors |= {key: it.contiguous() for key, it in stored.items()}
+                weight.copy_(values)
+    save_quantised(
+        tmp_path, tensors, json.loads((CASES / case / "model/config.json").read_text())["quantization_config"]
+    )
+    assert token_error(output_of(load(tmp_path)), output_of(reference)) < 5e-4
+
+
+def test_an_adapter_under_the_checkpoints_names_without_a_row(tmp_path):
+    """As PEFT wrote it on transformers 4, with a pair for each expert."""
+    reference, factors = tiny("minimax"), {}
+    reference.save_pretrained(tmp_path / "model")
+    base, block = output_of(reference), reference.model.layers[1].mlp
+    matrices = {f"experts.{number}.w2": matrix for number, matrix in enumerate(block.experts.down_proj.data)}
+    for name, matrix in (matrices | {"gate": block.gate.weight.data}).items():
+        a, b = torch.randn(2, matrix.shape[1]) / 4, torch.randn(len(matrix), 2) / 4
+        matrix += b @ a
+        module = f"base_model.model.model.layers.1.block_sparse_moe.{name}"
+        factors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    peft.LoraConfig(r=2, lora_alpha=2, target_modules=["w2", "gate"], layers_to_transform=[1]).save_pretrained(tmp_path)
+    mixed = output_of(load(tmp_path / "model", {"red": tmp_path}), adapter_names=NAMES)
+    assert token_error((mixed - base)[::2], (output_of(reference) - base)[::2]) < 5e-3
 
 
 def test_the_docs_list_refused_families():

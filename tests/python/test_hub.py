@@ -179,7 +179,9 @@ def test_an_adapter_as_a_models_source_and_the_parent_of_a_trainers_saves(hub):
     hub.repositories["org/run", COMMITS["main"]] = files | {
         "checkpoint-500/adapter_config.json": json.dumps(config).encode()
     }
+    hub.repositories["org/with_config", COMMITS["main"]] = files_in(case.adapters[3]) | {"config.json": b"{}"}
     result = hub.run("""
+assert moiety.inspect("org/with_config")["kind"] == "adapter"
 print(moiety.load_model("org/run", subfolder="checkpoint-500", device="cpu", progress=False).active_adapters())
 moiety.load_model("org/run")
 """)

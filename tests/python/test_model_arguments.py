@@ -42,6 +42,7 @@ def test_auto_dtype_and_a_subfolder():
 
 def test_an_adapter_as_the_source_brings_its_base_and_is_active(tmp_path):
     folder = edited_adapter(FUSED, tmp_path / "a", base_model_name_or_path=str(MODEL))
+    shutil.copyfile(MODEL / "config.json", folder / "config.json")  # as some trainers do
     model = on_cpu(tmp_path, subfolder="a")
     assert model.active_adapters() == ["default"]
     assert_close(logits(model), logits(PeftModel.from_pretrained(plain("qwen3_moe"), folder)))

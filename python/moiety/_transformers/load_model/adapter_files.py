@@ -52,7 +52,7 @@ class _DenseReader:
     def read(self) -> None:
         tokens, slices = {}, RowSlices(self._outline.modules)
         for stored in self._files.read_dense():
-            name = self._name_in_model(stored)
+            name = self._outline.present_name(self._name_in_model(stored))
             tensor = to_torch(stored.values, stored.key, self._result.path)
             where = f"{self._result.path}: tensor '{stored.key}'"
             if stored.rank > 0:

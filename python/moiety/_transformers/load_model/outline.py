@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
 from ... import _native
 from .checkpoint import Checkpoint
 
@@ -19,6 +22,7 @@ class Outline:
     embeddings: Any
     head: Any  # None if there is none
     is_head_tied: bool
+    renamings: Sequence[Any]  # transformers', from a checkpoint's names to the model's
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: Any) -> Outline:
@@ -32,6 +36,7 @@ class Outline:
             embeddings,
             head,
             head is not None and bool(getattr(model.config, "tie_word_embeddings", False)),
+            [it for it in get_model_conversion_mapping(model) if isinstance(it, WeightRenaming)],
         )
 
     def tensor(self, name: str) -> Any:
@@ -39,6 +44,17 @@ class Outline:
         path, _, leaf = name.rpartition(".")
         module = self.modules.get(path)
         return None if module is None else module._parameters.get(leaf, module._buffers.get(leaf))
+
+    def present_name(self, name: str) -> str:
+        """An adapter from an earlier transformers, or from a model's own code, has the checkpoint's names."""
+        path, marker, rest = name.partition(".lora_")
+        weight = f"{path}.weight" if marker else name
+        if self.tensor(weight) is not None:
+            return name
+        renamed: str = rename_source_key(weight, self.renamings, [])[0]
+        if self.tensor(renamed) is None:
+            return name
+        return renamed.removesuffix(".weight") + marker + rest if marker else renamed
 
     def is_in_block(self, path: str) -> bool:
         while path and path not in self.blocks:
