@@ -52,6 +52,9 @@ _SPECIAL = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "muse_spark_audio": {"hidden_sizes": [8] * 4},
+    "Qwen3OmniMoeCode2WavConfig": {"decoder_dim": 32, "codebook_size": 8},
+    "Qwen3OmniMoeTalkerConfig": {"spatial_merge_size": 2},
+    "qwen3_omni_moe_talker_text": {"shared_expert_intermediate_size": 32},
     "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 2},
     "step3p5": {"sliding_window": 8, "swiglu_limits": [None, None, 0.5, 1.0]},
     "unlimited_ocr_sam_vision_model": _SAM,
@@ -69,7 +72,7 @@ def _smaller(config):
         elif type(value) is int:
             sizes = [size for size, names in _SIZES.items() if re.fullmatch(names, field.name) and size < value]
             keys |= {field.name: min(sizes)} if sizes else {}
-    return keys | _SPECIAL.get(config.model_type, {})
+    return keys | _SPECIAL.get(config.model_type or type(config).__name__, {})
 
 
 def _model_types():
@@ -93,9 +96,9 @@ FAMILIES = _model_types()
 
 
 @torch.no_grad()
-def tiny(family):
+def tiny(family, model_type=None, name=None):
     """No weight keeps a value, such as 0 or 1, that could hide its being ignored. The experts' are exact in FP8."""
-    model_type, name = FAMILIES[family]
+    model_type, name = (model_type, name) if name else FAMILIES[family]
     config = transformers.AutoConfig.for_model(model_type, **_smaller(transformers.AutoConfig.for_model(model_type)))
     torch.manual_seed(0)
     model = getattr(transformers, name)._from_config(config, experts_implementation="eager")

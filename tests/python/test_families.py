@@ -188,3 +188,35 @@ def test_a_layer_refuses_what_only_the_whole_model_can_route(tmp_path):
     model.save_pretrained(tmp_path / "lossy")
     with pytest.raises(moiety.UnsupportedError, match=r"loses input 7, which the router reads.*load_model"):
         moiety.Layer.from_pretrained(tmp_path / "lossy", 0, "cpu")
+
+
+@torch.no_grad()
+def test_deepseek_v4_as_it_is_published_with_fp4_experts(tmp_path):
+    reference, codes_stand_for = tiny("deepseek_v4"), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    reference.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for layer, module in enumerate(experts_of(reference).values()):
+        [prefix] = {name.partition("experts.")[0] for name in tensors if f"layers.{layer}.ffn.experts." in name}
+        for name, stack in zip(("w1", "w3", "w2"), (*module.gate_up_proj.chunk(2, 1), module.down_proj), strict=True):
+            for expert, weight in enumerate(stack):
+                codes, exponents = torch.randint(16, weight.shape), torch.randint(-5, -3, weight[:, ::32].shape)
+                weight.copy_(
+                    codes_stand_for[codes % 8] * (1 - codes // 8 * 2) * 2.0 ** exponents.repeat_interleave(32, 1)
+                )
+                packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+                tensors[f"{prefix}experts.{expert}.{name}.weight"] = packed.view(torch.int8)
+                tensors[f"{prefix}experts.{expert}.{name}.scale"] = (2.0**exponents).to(torch.float8_e8m0fnu)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    save_quantised(tmp_path, tensors, settings)
+    assert token_error(output_of(load(tmp_path)), output_of(reference)) < 5e-4
+
+
+def test_a_model_with_a_decoder_for_text_and_one_for_speech(tmp_path):
+    reference = tiny("qwen3_omni_moe", "qwen3_omni_moe", "Qwen3OmniMoeForConditionalGeneration")
+    reference.save_pretrained(tmp_path)
+    model, states = load(tmp_path), torch.randn(2, 3, 64)
+    assert moiety.accelerated_layers(model).keys() == experts_of(reference).keys()
+    assert token_error(output_of(model.thinker), output_of(reference.thinker)) < 5e-4
+    with torch.no_grad():
+        spoken = [it.talker.model(inputs_embeds=states).last_hidden_state for it in (model, reference)]
+    assert token_error(*spoken) < 5e-4

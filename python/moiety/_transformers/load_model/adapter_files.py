@@ -133,7 +133,7 @@ class _DenseReader:
         base, whole = self._base(f"{path}.weight", tensor, where), self._replaced(f"{path}.weight")
         rows = json.loads(self._files.setting("trainable_token_indices"))
         if isinstance(rows, dict):
-            paths = (path, self._path_of[self._outline.embeddings])  # a tied head has the embeddings' tokens
+            paths = (path, self._path_of.get(self._outline.embeddings, path))  # a tied head has the embeddings' tokens
             rows = next((own for it in paths for tail, own in rows.items() if it.endswith(tail)), None)
         size = len(base if whole is None else whole.values)
         if not isinstance(rows, list) or not all(type(row) is int and 0 <= row < size for row in rows):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,15 +20,17 @@ class Outline:
     layers: str  # the path of the list of layers
     modules: Mapping[str, Any]  # by the paths that they have before PEFT wraps any
     blocks: frozenset[str]  # those whose routed experts alone are moiety's
-    embeddings: Any
-    head: Any  # None if there is none
+    embeddings: Any  # this and the head may be None
+    head: Any
     is_head_tied: bool
     renamings: Sequence[Any]  # transformers', from a checkpoint's names to the model's
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: Any) -> Outline:
         sites = checkpoint.sites
-        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embeddings = head = None
+        with contextlib.suppress(NotImplementedError):  # a model with several decoders does not say which is meant
+            embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         return cls(
             [(native, len(native.moe_layers)) for native in checkpoint.models.values()],
             sites[0].layers,
