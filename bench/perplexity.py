@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--device")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument(
-        "--formats", nargs="+", default=["int8:128", "fp8:128", "int4:128", "int4:64"], metavar="FORMAT:GROUP"
+        "--formats", nargs="+", default=["int8", "fp8", "int4:32", "int4:64", "int4:128"], metavar="FORMAT[:GROUP]"
     )
     arguments = parser.parse_args()
 
@@ -55,7 +55,10 @@ def main() -> None:
     report("plain", plain)
     for choice in arguments.formats:
         name, _, group = choice.partition(":")
-        report(choice, predictions(arguments.model, windows, quantize=name, group_size=int(group or 128), **options))
+        report(
+            choice,
+            predictions(arguments.model, windows, quantize=name, group_size=int(group) if group else None, **options),
+        )
 
 
 if __name__ == "__main__":

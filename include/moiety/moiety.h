@@ -288,7 +288,7 @@ typedef struct moiety_options {
   int32_t dtype;        /* by default the checkpoint's */
   int32_t no_combine;
   int32_t quantize;   /* the format to round the routed experts to; by default MOIETY_WEIGHTS_PLAIN, for none */
-  int32_t group_size; /* of that format */
+  int32_t group_size; /* of that format; by default -1, for 32 with int4 and 128 otherwise */
 } moiety_options;
 void moiety_options_init(moiety_options* options, size_t struct_size);
 

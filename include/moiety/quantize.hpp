@@ -10,7 +10,8 @@ namespace moiety {
 struct QuantizeOptions {
   WeightFormat format = WeightFormat::kInt4;  ///< int4, int8 or FP8
   /// How many inputs share a scale: a multiple of 32, or 0 for a whole row. FP8 has square blocks of this size.
-  std::int64_t group_size = 128;
+  /// -1 is 32 for int4, and 128 for the others.
+  std::int64_t group_size = -1;
 };
 
 struct QuantizedProjection {

@@ -64,7 +64,7 @@ def _part_to_native(
     return {name: value for name, value in part.items() if value is not None}
 
 
-def loading_to_native(dtype: object, quantize: RoundedFormat | None, group_size: int) -> dict[str, Any]:
+def loading_to_native(dtype: object, quantize: RoundedFormat | None, group_size: int | None) -> dict[str, Any]:
     return {
         "dtype": None if dtype is None else dtype_to_native(dtype),
         "quantize": None if quantize is None else rounding_to_native("quantize", quantize, group_size),
@@ -142,7 +142,7 @@ class Layer(Block[_native.Layer]):
         *,
         dtype: object = None,
         quantize: RoundedFormat | None = None,
-        group_size: int = 128,
+        group_size: int | None = None,
         revision: str | None = None,
         subfolder: str = "",
         no_combine: bool = False,

@@ -11,17 +11,18 @@ from ._errors import InvalidArgumentError
 RoundedFormat = Literal["int4", "int8", "fp8"]
 
 
-def rounding_to_native(argument: str, format: RoundedFormat, group_size: int) -> dict[str, object]:
+def rounding_to_native(argument: str, format: RoundedFormat, group_size: int | None) -> dict[str, object]:
     if format not in (formats := get_args(RoundedFormat)):
         raise InvalidArgumentError(f"{argument}: expected one of {', '.join(formats)}, got {format!r}")
-    return {"format": format, "group_size": group_size}
+    return {"format": format, "group_size": -1 if group_size is None else group_size}
 
 
-def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int = 128) -> Quantized:
+def quantize(weight: Array, format: RoundedFormat = "int4", *, group_size: int | None = None) -> Quantized:
     """Rounds `weight` [E, out, in] to the nearest codes, in arrays of its kind and device.
 
     For int4 it searches for each group's scale and zero point. The other formats are symmetric.
     `group_size` inputs share a scale: a multiple of 32, or 0 for a whole row. FP8 has square blocks of that size.
+    By default it is 32 for int4, and 128 for the others.
     """
     kind = kind_of(weight, "weight")
     wait_for({"weight": weight})

@@ -104,7 +104,8 @@ struct RunCommand {
     add_choice(command, "--quantize", format,
                {{"int4", WeightFormat::kInt4}, {"int8", WeightFormat::kInt8}, {"fp8", WeightFormat::kFp8}},
                "Round the routed experts to this format as they are loaded");
-    add_number(command, "--group-size", group_size, "The inputs that share a scale, or 0 for a whole row. Default: 128")
+    add_number(command, "--group-size", group_size,
+               "The inputs that share a scale, or 0 for a whole row. Default: 32 for int4, else 128")
         ->needs("--quantize");
     add_number(command, "--max-rank", request.options.max_rank,
                "The greatest rank that an adapter may have. Default: 256");

@@ -178,6 +178,8 @@ def test_prime_rls_gpt_oss(tmp_path):
     trained = Trained(tmp_path, "gpt_oss")
     trained.save(named(fused(trained), prefix=""))
     trained.check(target_modules=["experts"], modules_to_save=None)
+    with pytest.warns(moiety.AssumptionWarning, match="'lm_head' is unchanged: modules_to_save"):
+        trained.load(target_modules=["experts"], modules_to_save=["lm_head"])
 
 
 def test_prime_rls_ungated_experts(tmp_path):

@@ -119,6 +119,14 @@ TEST(Int4Search, LosesLessThanASymmetricGrid) {
   }
 }
 
+TEST(QuantizeOptions, EachFormatHasItsOwnGroupSize) {
+  Tensors tensors;
+  const TensorView weight = tensors.random(DType::kBF16, {1, 4, 256});
+  for (const WeightFormat format : {kInt4, kInt8, kFp8}) {
+    EXPECT_EQ(quantize(weight, {format}).projection.quantization.group_size, format == kInt4 ? 32 : 128);
+  }
+}
+
 TEST_P(Quantize, RefusesWhatItCannotDo) {
   const TensorView weight = tensors.to(device(), tensors.random(DType::kBF16, {3, 4, 32}));
   EXPECT_TRUE(throws("quantize.format", [&] { quantize(weight, {kFp4}); }));

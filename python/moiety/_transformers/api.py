@@ -91,7 +91,7 @@ def load_model(
     cpu_layers: bool | Iterable[int] = False,
     dtype: object = None,
     quantize: RoundedFormat | None = None,
-    group_size: int = 128,
+    group_size: int | None = None,
     revision: str | None = None,
     subfolder: str = "",
     attn_implementation: str | None = None,

@@ -6,6 +6,7 @@
 
 #include "core/cut.hpp"
 #include "formats/io/in_parallel.hpp"
+#include "formats/model/quantized/rounding.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -61,7 +62,7 @@ std::string CheckpointFiles::conventions() const {
       "checkpoint's family: {}\nlayer: {}\nquant_method: {}\nits rule for zero points: {}\nscales that divide: "
       "{}\ngroup_size: {}\n",
       model_.family->name, index_, model_.quantization.method, static_cast<int>(model_.quantization.zero_rule),
-      model_.quantization.scales_divide, quantize_ ? quantize_->group_size : 0);
+      model_.quantization.scales_divide, quantize_ ? group_size_of(*quantize_) : 0);
 }
 
 Fingerprint CheckpointFiles::identity() const {

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/peft/other_files.hpp"
+#include "formats/peft/writer.hpp"
 
 namespace moiety::formats {
 namespace {
@@ -137,6 +138,17 @@ void note_lost_layers(StoredAdapter& stored, const ModelSpec& model, Notes& note
            lost.size() > 1 ? "s" : "", ranges_text(lost)));
 }
 
+// prime-rl lists the modules that it trains in full, and leaves them out of the file. PEFT saves all that it lists and
+// finds, so in its configs a name without tensors is one that the model lacks.
+void note_lost_modules_to_save(StoredAdapter& stored, Notes& notes) {
+  if (is_by_peft(stored.config())) return;
+  const std::vector<std::string> listed = stored.config().settings().strings("modules_to_save");
+  const auto is_whole = [](const AdapterTensor* tensor) { return !contains(tensor->key, ".lora_"); };
+  if (listed.empty() || std::ranges::any_of(stored.outside(), is_whole)) return;
+  notes.insert(
+      text("assumed that {} is unchanged: modules_to_save lists it, but it has no tensors", in_quotes(listed[0])));
+}
+
 }  // namespace
 
 void note_doubts(StoredAdapter& stored, Notes& notes) {
@@ -146,6 +158,7 @@ void note_doubts(StoredAdapter& stored, Notes& notes) {
   }
   if (config.has_zero_alpha()) notes.insert("it has an alpha of 0, and changes nothing where that applies");
   note_other_pickles(stored, notes);
+  note_lost_modules_to_save(stored, notes);
   if (stored.model() == nullptr) return;
   note_other_base(config, *stored.model(), notes);
   note_lost_layers(stored, *stored.model(), notes);

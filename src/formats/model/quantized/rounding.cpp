@@ -119,12 +119,18 @@ bool round_window(const StoredView& from, const MatrixForm& whole, Window window
 
 }  // namespace
 
+// Only int4 loses enough for small groups to be worth their scales. FP8 activations need blocks of 128.
+std::int64_t group_size_of(const QuantizeOptions& options) {
+  if (options.group_size != -1) return options.group_size;
+  return options.format == WeightFormat::kInt4 ? 32 : 128;
+}
+
 void check_quantize_options(const QuantizeOptions& options) {
   if (!is_integer(options.format) && options.format != WeightFormat::kFp8) {
     fail(ErrorCode::kInvalidArgument, "quantize.format: expected int4, int8 or fp8");
   }
   const std::int64_t most = options.format == WeightFormat::kFp8 ? kMaxBlock : kMaxSize;
-  if (options.group_size < 0 || options.group_size > most || options.group_size % 32 != 0) {
+  if (const std::int64_t size = group_size_of(options); size < 0 || size > most || size % 32 != 0) {
     fail(ErrorCode::kInvalidArgument,
          "quantize.group_size: expected a multiple of 32 up to {}, or 0 for a whole row, got {}", most,
          options.group_size);
@@ -136,11 +142,12 @@ Projection round_to_nearest(std::string_view name, std::span<const StoredView> e
   const std::int64_t out = experts.front().shape[0];
   const std::int64_t in = experts.front().shape[1];
   const bool fp8 = options.format == WeightFormat::kFp8;
+  const std::int64_t group_size = group_size_of(options);
   const MatrixForm form{.format = options.format,
                         .out = out,
                         .in = in,
-                        .group_size = options.group_size == 0 ? in : std::min(options.group_size, in),
-                        .block_rows = fp8 ? std::clamp<std::int64_t>(options.group_size, 1, out) : 1,
+                        .group_size = group_size == 0 ? in : std::min(group_size, in),
+                        .block_rows = fp8 ? std::clamp<std::int64_t>(group_size, 1, out) : 1,
                         .scale_dtype = fp8 ? DType::kF32 : to.dtype};
   return assemble(form_of(form, window), std::ssize(experts), {.zeros = has_zeros(form)}, to,
                   [&](std::int64_t expert, const ExpertSlots& slots) {

@@ -6,6 +6,8 @@
 
 namespace moiety::formats {
 
+/// The format's own, where the options leave it open.
+std::int64_t group_size_of(const QuantizeOptions& options);
 void check_quantize_options(const QuantizeOptions& options);
 
 /// `experts` are plain [out, in] matrices of one shape, in a file or on any device. `name` is for messages. The window
