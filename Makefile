@@ -8,7 +8,7 @@ CMAKE_ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
-PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(wildcard python/native/* python/moiety/*.py* python/moiety/*/*.py)
+PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(shell find python/native python/moiety -type f ! -name '*.pyc')
 
 # The CUDA kernels are most of the build, so the demo leaves them out where they could not run, unless they are built.
 ifeq ($(MAKECMDGOALS)$(CMAKE_ARGS),demo)

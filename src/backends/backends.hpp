@@ -16,5 +16,7 @@ const BuiltinBackend& reference_backend();
 std::vector<std::string> cuda_tile_names(const std::string& backend, const Problem& problem);
 /// The paths that MOIETY_CUDA_PATH can force; none in a build without nvcc.
 std::vector<std::string> cuda_path_names();
+/// How many calls the forced paths have taken themselves.
+std::int64_t cuda_forced_path_calls();
 
 }  // namespace moiety

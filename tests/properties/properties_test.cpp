@@ -3,6 +3,7 @@
 // MOIETY_RANDOM_SCENARIOS sets how many random ones there are. Half as many again are quantised.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <memory>
 #include <ostream>
@@ -60,15 +61,13 @@ class Properties : public testing::TestWithParam<Case> {
   static inline std::unique_ptr<Prepared> last_;
 };
 
-TEST_P(Properties, Hold) {
-  const auto& [engine, scenario] = GetParam();
-  if (!engine.available()) GTEST_SKIP() << "this machine cannot run " << engine.name();
+void check(const Engine& engine, const Scenario& scenario, Prepared& prepared) {
   const IsaCap cap(engine);
   const ScopedVariable shared_kb("MOIETY_CUDA_SHARED_KB", engine.shared_kb);
   const ScopedVariable path("MOIETY_CUDA_PATH", engine.path);
   std::string report;
   try {
-    auto& [sample, reference] = prepared(scenario);
+    auto& [sample, reference] = prepared;
     Subject subject(sample, engine.backend);
     const Trial trial{engine, sample, subject, subject.run(sample.tokens)};
     report += check_accuracy(trial, reference);
@@ -76,7 +75,29 @@ TEST_P(Properties, Hold) {
   } catch (const std::exception& error) {
     report += std::string("  it threw: ") + error.what();
   }
-  if (!report.empty() || HasFailure()) ADD_FAILURE() << describe(scenario) << "\n" << report;
+  if (!report.empty() || testing::Test::HasFailure()) ADD_FAILURE() << describe(scenario) << "\n" << report;
+}
+
+TEST_P(Properties, Hold) {
+  const auto& [engine, scenario] = GetParam();
+  if (!engine.available()) GTEST_SKIP() << "this machine cannot run " << engine.name();
+  check(engine, scenario, prepared(scenario));
+}
+
+// Calls that a forced path does not accept go to the last one, so a path that accepts none would pass every scenario.
+TEST(Paths, EachTakesCallsOfSomeScenario_cuda) {
+  if (!Engine{"cuda"}.available()) GTEST_SKIP() << "this machine has no usable GPU";
+  const std::vector<Case> cases = all_cases();
+  for (const std::string& path : cuda_path_names()) {
+    const auto takes_calls = [&](const Case& tested) {
+      if (tested.engine.path != path || !tested.engine.available()) return false;
+      const std::int64_t before = cuda_forced_path_calls();
+      Prepared prepared(tested.scenario);
+      check(tested.engine, tested.scenario, prepared);
+      return cuda_forced_path_calls() > before;
+    };
+    EXPECT_TRUE(std::ranges::any_of(cases, takes_calls)) << path;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Properties, testing::ValuesIn(all_cases()),

@@ -41,6 +41,7 @@ const BuiltinBackend& portable_cuda_backend() {
 std::vector<std::string> cuda_tile_names(const std::string& /*backend*/, const Problem& /*problem*/) { return {}; }
 
 std::vector<std::string> cuda_path_names() { return {}; }
+std::int64_t cuda_forced_path_calls() { return 0; }
 
 const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 

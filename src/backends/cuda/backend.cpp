@@ -82,6 +82,7 @@ std::vector<std::string> cuda_tile_names(const std::string& backend, const Probl
 }
 
 std::vector<std::string> cuda_path_names() { return cuda::path_names(); }
+std::int64_t cuda_forced_path_calls() { return cuda::forced_path_calls(); }
 
 const BuiltinBackend& portable_cuda_backend() {
   return process_wide([] { return CudaBackend(true); });

@@ -2,6 +2,7 @@
 #include "backends/cuda/runner.hpp"
 
 #include <algorithm>
+#include <atomic>
 
 #include "backends/cuda/experts/describe.hpp"
 #include "backends/cuda/experts/gemv/path.hpp"
@@ -24,6 +25,8 @@ constexpr PathEntry kPaths[] = {
     {"grouped", make_grouped_path},
 };
 
+std::atomic<std::int64_t> forced_calls;
+
 /// For tests and measurements: the path that takes every call that it accepts, or null.
 const PathEntry* forced_path() {
   std::string_view name = variable("MOIETY_CUDA_PATH");
@@ -45,7 +48,10 @@ class CudaRunner final : public Runner {
     for (const PathEntry& entry : kPaths) {
       const bool is_last = &entry + 1 == std::end(kPaths);
       if (forced_ != nullptr && &entry != forced_ && !is_last) continue;
-      if (std::unique_ptr<Path> path = entry.make(context)) paths_.push_back(std::move(path));
+      if (std::unique_ptr<Path> path = entry.make(context)) {
+        if (&entry == forced_) forced_path_ = path.get();
+        paths_.push_back(std::move(path));
+      }
     }
   }
 
@@ -77,7 +83,9 @@ class CudaRunner final : public Runner {
     const auto takes_call = [&](const std::unique_ptr<Path>& path) {
       return path->accepts(call, params) && (forced_ != nullptr || path->is_fast_for(call, params));
     };
-    (*std::find_if(paths_.begin(), paths_.end() - 1, takes_call))->run(call, params);
+    const Path* path = std::find_if(paths_.begin(), paths_.end() - 1, takes_call)->get();
+    if (path == forced_path_) ++forced_calls;
+    path->run(call, params);
   }
 
  private:
@@ -89,6 +97,7 @@ class CudaRunner final : public Runner {
 
   Problem problem_;
   const PathEntry* forced_;
+  const Path* forced_path_ = nullptr;
   DeviceWeights weights_;
   std::vector<std::unique_ptr<Path>> paths_;
 };
@@ -99,6 +108,8 @@ std::unique_ptr<Runner> make_runner(const Problem& problem, Engine engine) {
   const DeviceGuard guard(problem.device.index);
   return std::make_unique<CudaRunner>(problem, engine);
 }
+
+std::int64_t forced_path_calls() { return forced_calls; }
 
 std::vector<std::string> path_names() {
   std::vector<std::string> names;

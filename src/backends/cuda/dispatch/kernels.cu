@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
   });
 }
 
-/// E2M1 in an f16's fields is the same number but for the exponent's bias.
+/// Copies E2M1's fields into an f16's, which gives the value times 2^-14.
 __device__ float from_e2m1_over_2_to_14(std::uint32_t code) {
   return from_f16(static_cast<std::uint16_t>((code & 8) << 12 | (code & 7) << 9));
 }

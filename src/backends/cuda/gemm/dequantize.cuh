@@ -86,7 +86,7 @@ class Dequantizer {
   static constexpr std::uint32_t power_of_two(int exponent) {
     return ((exponent + kExponentBias) << kMantissaBits) * kBothHalves;
   }
-  /// Under this exponent, a mantissa counts evenly through eight bits. Codes and zero points both get it.
+  /// A code in this float is 1024 + code in f16, or a subnormal in bf16. The zero point has the same offset.
   static constexpr std::uint32_t kCounting = kIsBf16 ? 0 : power_of_two(kMantissaBits);
   /// A row pair's zero points, where the packed tile has none.
   static constexpr std::uint32_t kMiddle = is_int4(Kind) ? 0x00800008 : 0x00800080;

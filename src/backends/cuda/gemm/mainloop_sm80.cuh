@@ -60,7 +60,7 @@ class MainloopSm80 {
   __device__ __forceinline__ static std::uint32_t token_place() {
     return swizzled(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);
   }
-  /// Moves an address in a k-tile's first sixteen inputs to the same place in sixteen number `mma_k`.
+  /// Advances a swizzled address by `mma_k` steps of 16 along K.
   __device__ __forceinline__ static std::uint32_t along_k(std::uint32_t address, int mma_k) {
     return address ^ mma_k * 32;
   }

@@ -46,8 +46,8 @@ struct TileCut {
   }
 };
 
-/// As many as would suit a batch whose tiles were all like this one. Crowded experts make few tiles, which need smaller
-/// shrinks to keep the SMs busy.
+/// Rank chunks for each shrink, halved while a batch of tiles like this one would leave SMs idle. Crowded experts make
+/// few tiles, so they need smaller shrinks.
 __device__ int rank_chunks_per_shrink(const ExpertsParams& params, int rank_chunks, int rows) {
   int each = params.rank_chunks_per_shrink;
   while (each > 1 && (each - 1) * rows >= rank_chunks * params.rows_per_shrink) each /= 2;

@@ -113,7 +113,7 @@ class Selection {
     return config_.scoring == Scoring::kSigmoid ? sigmoid(logit) : logit;
   }
 
-  // Scores rise with the logits but may round to one value, so the logits decide wherever scores are not added.
+  // Different logits can round to one score, so this ranks by logit, unless a bias or a group's sum needs the scores.
   __device__ __forceinline__ void make_keys() {
     const bool sums_groups = has_groups() && config_.group_score == GroupScore::kTopTwoSum;
     if ((kOptions && params_.selection_bias) || sums_groups) {

@@ -1,5 +1,5 @@
 // Launches chained by programmatic dependent launch (PDL): on sm_90 and later, a kernel may start while the one before
-// it in the stream still runs. Every kernel keeps three rules.
+// it in the stream still runs. Every kernel that `launch` starts keeps three rules.
 //
 // 1. It calls wait_for_previous_kernel() before it ends, even if it shares no data with that kernel. A wait covers only
 //    one kernel, and this makes it imply that all earlier ones have finished too.

@@ -115,7 +115,7 @@ class Team {
           source_of<true>(params_, gemm_, expert, rank_chunk,
                           rank_chunk.matrices == 2 ? Factors(adapter.factors[1]) : Factors(adapter.factors[0]));
       const int pitch = rank_chunks * kChunkTileBytes;
-      const int fitting = launch_.stages.bytes / pitch;  // ACopier is faster with whole fours
+      const int fitting = launch_.stages.bytes / pitch;  // ACopier copies four k-tiles at a time
       const KRange range{ceil_div(gemm_.k, kTileK), fitting > 4 ? fitting / 4 * 4 : fitting};
       if (is_producer()) {
         // Only this warp reads `header_.shrink`, so __syncwarp orders these writes against its reads.

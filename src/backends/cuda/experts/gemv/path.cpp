@@ -93,7 +93,7 @@ class GemvPath final : public Path {
     const bool converts = !can_gather(call.batch.input, dtype);
     for (ExpertSet& set : params.sets) set.gemms[kUpPhase].input = (converts ? layout.input : call.batch.input).data;
     Combine combine = describe_combine(problem_, call, params, {});
-    // These kernels have neither of the two arrays. They only test whether each pointer is null.
+    // These two pointers serve only as flags: the kernels test them for null, and never read through them.
     if (problem_.config.weight_on_input) {
       params.sets[kRouted].gemms[kUpPhase].scale_of_row = handoff.sums[kUpPhase].values;
     }

@@ -66,7 +66,7 @@ class Consumer {
     // Plain weights are padded with zeros to whole stages, so the base GEMM and the expand run as one mainloop. An
     // expand that NanGuard must check runs after it, a stage at a time.
     const KRange expand = uniform(work.expand);
-    int unguarded = first_lane(work.guards_nan) != 0 ? expand.k_tiles : 0;
+    int unguarded = first_lane(work.guards_nan) != 0 ? expand.k_tiles : 0;  // k-tiles that are yet to be checked
     MainloopArgs args{
         .range = {(quantized ? 0 : first_lane(work.base.k_tiles)) + expand.k_tiles - unguarded, expand.stage_k_tiles},
         .weight_offset = warp_ / 4 * Shape::kWarpgroupTileBytes,
