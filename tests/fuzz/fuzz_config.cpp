@@ -2,6 +2,7 @@
 #include "core/groups.hpp"
 #include "core/weight_reader.hpp"
 #include "formats/formats.hpp"
+#include "formats/model/dense.hpp"
 #include "formats/model/model_spec.hpp"
 #include "harness.hpp"
 #include "moiety/inspect.hpp"
@@ -38,6 +39,10 @@ void moiety::fuzz::fuzz(std::string_view input) {
     require(down.in() == last.of(model.width).count && part.weights.routed.up.out() == down.in());
     require(!down.quantized() || is_valid_group_size(down.quantization.group_size, down.in()));
     read_last(down);
+  });
+  attempt([] {
+    formats::StoredModel stored(folder());
+    formats::read_dense_weights(stored, DType::kBF16, 1);
   });
   attempt_inspect();
 }

@@ -33,13 +33,13 @@ def compact(file):
 
 
 def quantised_seed(model):
-    """Its block, moved to layer 1. The harness's filler would be a wrong shape or order, so most of those go."""
+    """Its block and k_proj, moved to layer 1. The harness's filler is a wrong shape or order, so most of those go."""
     config = json.loads((model / "config.json").read_text()) | {"num_hidden_layers": 2}
     unwanted = ("weight_shape",) if "gptq4_act_order" in model.parent.name else ("weight_shape", "g_idx")
     tensors = {
         name.replace("layers.0.", "layers.1."): entry
         for name, entry in header_of(model / "model.safetensors").items()
-        if re.search(r"\.(mlp|block_sparse_moe)\.", name) and not name.endswith(unwanted)
+        if re.search(r"\.(mlp|block_sparse_moe|k_proj)\.", name) and not name.endswith(unwanted)
     }
     text = json.dumps(config, separators=(",", ":")).replace('"actorder":"group"', '"actorder":null')
     return RULE.join([text, listing(tensors)]).encode()

@@ -143,6 +143,20 @@ def test_the_flat_stack_of_early_mlx_lm_and_its_tied_head(tmp_path):
         trained.load(lora_parameters={"rank": RANK, "alpha": 3})
 
 
+def test_gemma_4_from_mlx_lm_loads_and_from_automodel_is_refused(tmp_path):
+    trained = Trained(tmp_path, "gemma4")
+    block = trained.blocks[0]
+    a, b = trained.pair(f"{block}.down_proj")
+    name = f"{block}.switch_glu.down_proj"
+    trained.save({f"{name}.lora_a": a, f"{name}.lora_b": b}, "adapters.safetensors")
+    trained.check(lora_parameters={"rank": RANK, "scale": SCALE})
+    (trained.folder / "adapters.safetensors").unlink()
+    name = PEFT + block.replace(".experts", ".moe.experts")
+    trained.save({f"{name}.lora_down_A": a.mT, f"{name}.lora_down_B": b.mT})
+    with pytest.raises(moiety.UnsupportedError, match="per_expert_scale"):
+        trained.load()
+
+
 def test_automodels_gpt_oss_is_interleaved(tmp_path):
     trained, tensors = Trained(tmp_path, "gpt_oss"), {}
     for block in trained.blocks:

@@ -52,9 +52,10 @@ std::optional<bool> is_same_model(const ModelName& first, const ModelName& secon
   if (std::min(first.words.size(), second.words.size()) < 2) return std::nullopt;
   std::optional<bool> same;
   for (const auto& [name, other] : {std::pair(&first.words, &second.words), {&second.words, &first.words}}) {
-    const auto tail = std::ranges::find_end(*other, std::span(*name).first(1));
-    if (tail.empty()) continue;
-    same = same.value_or(false) || std::equal(tail.begin(), other->end(), name->begin(), name->end());
+    // Clang 14, which may build the fuzz targets, cannot compile the ranges form.
+    const auto tail = std::find_end(other->begin(), other->end(), name->begin(), name->begin() + 1);
+    if (tail == other->end()) continue;
+    same = same.value_or(false) || std::equal(tail, other->end(), name->begin(), name->end());
   }
   return same;
 }

@@ -102,6 +102,12 @@ std::string AdapterTensor::as_written(std::string_view target) const {
 std::optional<AdapterTensor> translate(const StoredTensor& tensor, std::int64_t rank, const ModelSpec* model) {
   // Tinker gives ungated experts an empty third projection.
   if (tensor.bytes == 0 && contains(tensor.name, ".experts.w3.lora_")) return std::nullopt;
+  if (model != nullptr && contains(model->family->name, "gemma") && contains(tensor.name, ".experts.lora_down_")) {
+    unsupported(*tensor.file,
+                "tensor {} is not supported: NeMo Automodel folds Gemma's per_expert_scale into down, so its update is "
+                "not for the checkpoint's own weights",
+                in_quotes(tensor.name));
+  }
   AdapterTensor result{tensor};
   std::string dotted = without_torch_wrappers(text(".{}.", tensor.name));
   for (const Renaming& renaming : kRenamings) {
