@@ -167,6 +167,28 @@ def unsloth_portable(case, folder):
     return base, logits(model)
 
 
+def ktransformers(case, folder):
+    """Its own buffers and save, beside PEFT's file. The logits are transformers', with the updates merged."""
+    from kt_kernel.sft import lora
+
+    model, base = with_peft(case, target_modules=["q_proj"])
+    model.save_pretrained(folder)
+    config, wrappers = model.config, []
+    sizes = SimpleNamespace(expert_num=config.num_local_experts, intermediate_size=config.moe_intermediate_size)
+    for index, layer in enumerate(model.get_base_model().model.layers):
+        buffers, _, parameters = lora._create_fused_expert_lora_buffers(config, sizes, 2)
+        wrappers.append(SimpleNamespace(layer_idx=index, _fused_expert_lora_params=parameters))
+        for buffer in buffers.values():
+            buffer.normal_(std=0.15)
+        gate, up, down = (
+            buffers[f"{it}_lora_b"].float() @ buffers[f"{it}_lora_a"].float() for it in ("gate", "up", "down")
+        )
+        layer.mlp.experts.gate_up_proj.data += 1.5 * torch.cat([gate, up], 1)
+        layer.mlp.experts.down_proj.data += 1.5 * down
+    lora._save_fused_expert_lora(wrappers, str(folder))
+    return base, logits(model)
+
+
 def tinker(case, folder, *, attention="self_attn"):
     """Its cookbook's export of a download, and the model that the cookbook merges from the same download."""
     from tinker_cookbook.weights import build_lora_adapter
@@ -213,6 +235,7 @@ ADAPTERS = {
     "verl": ("qwen3_moe", verl),
     "swift": ("qwen3_moe", swift),
     "unsloth_portable": ("qwen2_moe", unsloth_portable),
+    "ktransformers": ("qwen3_moe", ktransformers),
     "tinker_qwen3_moe": ("qwen3_moe", tinker),
     "tinker_gpt_oss": ("gpt_oss", partial(tinker, attention="attn")),
 }

@@ -128,6 +128,7 @@ CHECKPOINTS = {
     "auto_round_sym": partial(auto_round, group_size=32, layer_config=WIDER),
     "auto_round_asym_mixed": partial(auto_round, group_size=32, sym=False, layer_config=WIDER),
     "auto_round_mxfp4": partial(auto_round, scheme="MXFP4", act_bits=16),
+    "auto_round_mxfp8": partial(auto_round, scheme="MXFP8", act_bits=16),
     "auto_round_nvfp4": partial(
         auto_round, scheme="NVFP4", act_bits=16, dataset=[TOKENS], seqlen=6, nsamples=2, batch_size=2
     ),

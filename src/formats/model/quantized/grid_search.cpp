@@ -1,6 +1,7 @@
 #include "formats/model/quantized/grid_search.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -14,6 +15,7 @@ constexpr int kGreatestCode = 15;
 // For each zero point, the scales that are tried start at the least that keeps the bound, and grow by this fraction.
 constexpr int kScales = 6;
 constexpr float kGrowth = 0.015F;
+constexpr std::size_t kMostGrids = 1 + 3 * kScales;  // the symmetric one, and three zero points
 
 // The order of the sums is fixed, so that every machine picks the same grid.
 constexpr std::size_t kLanes = 4;
@@ -21,7 +23,7 @@ using Floats [[gnu::vector_size(kLanes * sizeof(float))]] = float;
 
 // Zeros pad the last vector. Every grid holds them exactly.
 template <class Visit>
-void for_each_vector(std::span<const float> values, Visit visit) {
+[[gnu::always_inline]] inline void for_each_vector(std::span<const float> values, Visit visit) {
   const auto load = [&](std::size_t first, std::size_t count) {
     Floats vector{};
     std::memcpy(&vector, &values[first], count * sizeof(float));
@@ -60,6 +62,7 @@ float scale_to_cover(float reach, int steps, float bound) {
 float scale_as(DType dtype, float least) {
   least = std::max(least, std::numeric_limits<float>::min());
   if (dtype == DType::kF32) return least;
+  if (dtype == DType::kBF16) return bits_as<float>((bits_as<std::uint32_t>(least) + 0xFFFF) & 0xFFFF0000);
   std::uint16_t bits = 0;
   store_float(&bits, dtype, 0, least);
   if (load_float(&bits, dtype, 0) < least) ++bits;
@@ -78,8 +81,9 @@ Grid search_int4_grid(std::span<const float> values, const Grid& symmetric, DTyp
   const float bound = std::max(below, above) / kGreatestCode;
   if (bound == 0) return symmetric;
 
-  Grid best = symmetric;
-  double least_error = squared_error(values, best);
+  // Listing the grids first leaves no branch between their sums, so the processor overlaps them.
+  std::array<Grid, kMostGrids> grids{symmetric};
+  std::size_t count = 1;
   const auto centred = static_cast<int>(std::lround(kGreatestCode * (below / (static_cast<double>(below) + above))));
   for (int zero = std::max(centred - 1, 0); zero <= std::min(centred + 1, kGreatestCode); ++zero) {
     const float least =
@@ -87,13 +91,12 @@ Grid search_int4_grid(std::span<const float> values, const Grid& symmetric, DTyp
     for (int step = 0; step < kScales; ++step) {
       const float wanted = least * (1 + kGrowth * static_cast<float>(step));
       if (wanted > symmetric.scale) break;  // half a step would pass the bound
-      const Grid grid{scale_as(dtype, wanted), zero};
-      const double error = squared_error(values, grid);
-      if (error < least_error) best = grid;
-      least_error = std::min(least_error, error);
+      grids[count++] = {scale_as(dtype, wanted), zero};
     }
   }
-  return best;
+  std::array<double, kMostGrids> errors{};
+  for (std::size_t i = 0; i < count; ++i) errors[i] = squared_error(values, grids[i]);
+  return grids[std::min_element(errors.begin(), errors.begin() + count) - errors.begin()];
 }
 
 }  // namespace moiety::formats
