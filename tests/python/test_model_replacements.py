@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import CASES, edited_adapter
 from models import BASE, NAMES, assert_close, assert_differ, batch, logits, plain, randomize, tokens
+from safetensors.torch import load_file, save
 
 import moiety
 
@@ -25,6 +26,8 @@ def trained(family, folder, vocabulary=None, seed=0, **config):
     torch.manual_seed(seed)
     base = plain(family)
     base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    if vocabulary is not None:  # as for new tokens that take spare rows
+        base.get_input_embeddings().weight[4:9].mul_(-2)
     config = {"target_modules": ["q_proj"], "target_parameters": EXPERTS, "task_type": "CAUSAL_LM"} | config
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, **config)).eval()
     for name, parameter in model.named_parameters():
@@ -78,6 +81,48 @@ def test_a_larger_vocabulary_beside_the_base_models(config, tmp_path):
     assert_close(mixed[:1], reference(input_ids=ids[:1]).logits)
     assert_close(mixed[1:, :, :32], plain("qwen3_moe")(ids[1:]).logits)
     assert mixed[1, :, 32:].isneginf().all()
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.parametrize(
+    ("family", "vocabulary", "targets"),
+    [
+        ("gemma4", 32, ["embed_tokens"]),
+        ("gemma4", 32, ["lm_head"]),
+        ("gemma4", 40, ["embed_tokens"]),
+        ("qwen3_moe", 32, ["embed_tokens"]),
+        ("qwen3_moe", 40, ["embed_tokens", "lm_head"]),
+    ],
+)
+def test_lora_over_embeddings_that_were_changed_before_training(family, vocabulary, targets, use_dora, tmp_path):
+    """PEFT saves only those that have LoRA, so a tied partner is not in the file."""
+    reference = trained(family, tmp_path, vocabulary, target_modules=targets, target_parameters=None, use_dora=use_dora)
+    assert_close(logits(load(family, {"a": tmp_path}), adapter_names=["a"] * 4), logits(reference))
+    assert not moiety.inspect(tmp_path, model=CASES / family / "model")["refused"]
+
+
+def test_dora_with_trained_biases(tmp_path):
+    reference = trained("qwen2_moe", tmp_path, bias="lora_only", use_dora=True, target_parameters=None)
+    assert_close(logits(load("qwen2_moe", {"a": tmp_path}), adapter_names=["a"] * 4), logits(reference))
+
+
+def test_what_peft_cannot_mix_is_refused(tmp_path):
+    trained("qwen3_moe", tmp_path / "dora", use_dora=True, target_parameters=None)
+    trained("qwen3_moe", tmp_path / "larger", 40, modules_to_save=["embed_tokens", "lm_head"])
+    trained("qwen3_moe", tmp_path / "head", target_modules=["lm_head"])
+    model = load("qwen3_moe", {it.name: it for it in tmp_path.iterdir()})
+    for names, cause in [(["dora", BASE], "with DoRA"), (["larger", "head"], "a larger head")]:
+        with pytest.raises(moiety.UnsupportedError, match=cause):
+            logits(model, adapter_names=names * 2)
+
+
+def test_sinks_are_refused_also_when_another_adapter_has_all_of_attention(tmp_path):
+    trained("gpt_oss", tmp_path, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"], target_parameters=None)
+    model, file = load("gpt_oss", {"a": tmp_path}), tmp_path / "adapter_model.safetensors"
+    sinks = {"base_model.model.model.layers.0.self_attn.sinks": model.model.layers[0].self_attn.sinks + 1}
+    file.write_bytes(save(load_file(file) | sinks))
+    with pytest.raises(moiety.UnsupportedError, match="replaces a tensor of a GptOssAttention"):
+        model.load_adapter(tmp_path, "b")
 
 
 def test_swapping_and_deleting(tmp_path):

@@ -13,6 +13,7 @@ import torch
 
 from ... import _native
 from ..._errors import BadFileError, UnsupportedError
+from .dense_lora import DenseLora, merged
 from .outline import Outline
 from .raw_tensors import to_torch
 from .replacements import Replacement
@@ -23,13 +24,6 @@ _MLX_EMBEDDINGS = ("embed_tokens.lora_a", "embed_tokens.lora_b")
 _TOKENS = "trainable_tokens_delta"
 # What PEFT's wrappers put between a module and its tensor.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
-
-
-@dataclass
-class DenseLora:
-    rank: int
-    scale: float
-    tensors: dict[str, Any] = field(default_factory=dict)  # by names such as "lora_A.weight"
 
 
 @dataclass
@@ -51,6 +45,9 @@ class _DenseReader:
 
     def read(self) -> None:
         tokens, slices = {}, RowSlices(self._outline.modules)
+        whole: dict[str, tuple[Any, str]] = {}
+        overwritten = set()  # PEFT loads these into the model's own tensors, and modules_to_save into copies
+        has_copies = bool(json.loads(self._files.setting("modules_to_save")))
         for stored in self._files.read_dense():
             name = self._outline.present_name(self._name_in_model(stored))
             tensor = to_torch(stored.values, stored.key, self._result.path)
@@ -66,6 +63,14 @@ class _DenseReader:
                 tokens[name.rpartition(".")[0]] = tensor, where
             elif ".original_module." not in name:  # which early versions of PEFT saved beside the trained one
                 self._add_replacement(name, tensor, where)
+                whole[name] = tensor, where
+                if not has_copies or ".base_layer." in stored.key:
+                    overwritten.add(name)
+        if self._outline.is_head_tied:
+            ends = [f"{self._path_of[it]}.weight" for it in (self._outline.embeddings, self._outline.head)]
+            for saved, other in (ends, ends[::-1]):
+                if saved in overwritten and other not in whole:
+                    self._add_replacement(other, *whole[saved])
         for path, *pair in slices.joined(self._result.path):
             for side, factor in zip("AB", pair, strict=True):
                 where = f"{self._result.path}: the adapter of {path}"
@@ -108,8 +113,9 @@ class _DenseReader:
     def _replace(self, name: str, replacement: Replacement, where: str) -> None:
         path, _, leaf = name.rpartition(".")
         module = self._outline.modules[path]
+        children = (self._outline.modules.get(f"{path}.{child}") for child in module._modules)  # without PEFT's layers
         # Such a module keeps a cache, or its parent reads its weights, so it cannot simply be run with others.
-        if isinstance(module, _CONVOLUTIONS) or any(isinstance(it, torch.nn.Linear) for it in module.children()):
+        if isinstance(module, _CONVOLUTIONS) or any(isinstance(it, torch.nn.Linear) for it in children):
             raise UnsupportedError(f"{where} replaces a tensor of a {type(module).__name__}, which is not supported")
         self._result.replacements.setdefault(path, {})[leaf] = replacement
 
@@ -146,21 +152,23 @@ class _DenseReader:
         self._replace(f"{path}.weight", tokens, where)
 
     def _finish_lora(self, path: str) -> None:
+        """Merges the update into a replacement, where PEFT's layer could not run it."""
         module, lora = self._outline.modules[path], self._result.loras[path]
         where, replaced = f"{self._result.path}: the adapter of {path}", self._replaced(f"{path}.weight")
-        if replaced is not None and replaced.rows is None and replaced.values.shape != module.weight.shape:
-            raise UnsupportedError(f"{where} is over a vocabulary of another size; use modules_to_save for that")
+        base, use_dora = module.weight, self._result.use_dora
+        if replaced is not None:
+            base = replaced.values if replaced.rows is None else replaced.like(base).over(base)
         if isinstance(module, (torch.nn.Linear, torch.nn.Embedding, *_CONVOLUTIONS)):
-            return
-        # A router, which PEFT adapts by adding the update to its weight in every call.
-        shapes = {name: tuple(tensor.shape) for name, tensor in lora.tensors.items()}
-        if module.weight.ndim != 2 or replaced is not None or shapes.keys() - {"lora_A.weight", "lora_B.weight"}:
+            # That layer has the sizes of the model's own tensors, and its DoRA reads their values.
+            if base.shape == module.weight.shape and not (use_dora and path in self._result.replacements):
+                return
+            can_merge = not module._modules  # PEFT adds the update after an embedding's own norm
+        else:  # a router, whose weight PEFT adds the update to in every call
+            can_merge, use_dora = replaced is None, False
+        if not can_merge or base.ndim != 2:
             raise UnsupportedError(f"{where}, a {type(module).__name__}, is not supported")
-        out, inputs = module.weight.shape
-        if shapes != (expected := {"lora_A.weight": (lora.rank, inputs), "lora_B.weight": (out, lora.rank)}):
-            raise BadFileError(f"{where} has the tensors {shapes}, and the model needs {expected}")
-        update = lora.scale * lora.tensors["lora_B.weight"].float() @ lora.tensors["lora_A.weight"].float()
-        self._replace(f"{path}.weight", Replacement(module.weight + update.to(module.weight)), where)
+        weight = merged(base, lora, where, is_embedding=isinstance(module, torch.nn.Embedding), use_dora=use_dora)
+        self._replace(f"{path}.weight", Replacement(weight), where)
         del self._result.loras[path]
 
 

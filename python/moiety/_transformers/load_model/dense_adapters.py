@@ -20,10 +20,11 @@ from ..common.names import BASE
 from ..common.peft_layers import children_of
 from ..turns.adoption import adopt
 from ..turns.entries import FINDS_NAMES
-from .adapter_files import AdapterFiles, DenseLora
+from .adapter_files import AdapterFiles
+from .dense_lora import DenseLora
 from .devices import copy_moves
 from .outline import Outline
-from .replacements import make_replaceable
+from .replacements import Replaceable, make_replaceable
 from .selection import Follower, Selection
 
 
@@ -40,8 +41,18 @@ class _FollowsSelection(Follower):
             raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
         keys = self._keys_for(x)
         if len(keys) > 1:
+            self._check_mixable(set(keys))
             keywords["adapter_names"] = keys
         return super().forward(x, *arguments, **keywords)
+
+    def _check_mixable(self, keys: set[str]) -> None:
+        if any(self.use_dora.get(key) for key in keys):
+            raise UnsupportedError("adapter_names: an adapter with DoRA cannot share a batch with another choice")
+        base = self.base_layer
+        if isinstance(base, Replaceable) and isinstance(base, torch.nn.Linear) and any(key in self.r for key in keys):
+            weights = [base.replacements.get(key, {}).get("weight") for key in keys]
+            if any(it is not None and len(it.values) > base.out_features for it in weights):
+                raise UnsupportedError("adapter_names: LoRA on the head cannot share a batch with a larger head")
 
 
 @functools.cache
