@@ -220,3 +220,26 @@ def test_a_model_with_a_decoder_for_text_and_one_for_speech(tmp_path):
     with torch.no_grad():
         spoken = [it.talker.model(inputs_embeds=states).last_hidden_state for it in (model, reference)]
     assert token_error(*spoken) < 5e-4
+
+    adapted(reference.thinker).save_pretrained(tmp_path, save_embedding_layers=False)
+    with pytest.raises(moiety.UnsupportedError, match=r"several decoders, and the adapter's tensor .* names none"):
+        model.load_adapter(tmp_path / "red", "red")  # its shapes fit the talker too
+
+
+@pytest.mark.skipif("inkling" not in FAMILIES, reason="this transformers has no inkling")
+@torch.no_grad()
+def test_adapters_on_an_audio_tower_are_not_mixed(tmp_path):
+    """There are as many clips as sequences, but both may belong to the first."""
+    reference = tiny("inkling")
+    reference.save_pretrained(tmp_path / "model")
+    model = load(tmp_path / "model")
+    adapter = peft.get_peft_model(
+        reference, peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["audio_tower.norm"])
+    )
+    reference.model.audio_tower.norm.weight.add_(1)
+    adapter.save_pretrained(tmp_path / "red")
+    model.load_adapter(tmp_path / "red", "red")
+    clips = torch.ones(2, 3, 64)
+    model.lm_head.register_forward_pre_hook(lambda *_: model.model.audio_tower.norm(clips))
+    with pytest.raises(moiety.UnsupportedError, match="audio tower cannot be mixed"):
+        model(input_ids=TOKENS[:2], adapter_names=["red", BASE])

@@ -254,6 +254,14 @@ std::optional<std::string> ModelSpec::usual_name(std::string_view name) const {
   const auto lies_under = [&](const std::string& path) { return pattern.starts_with(path + "."); };
   if (std::ranges::any_of(description->other_paths, lies_under)) return "";
   const std::optional<LayerName> place = in_decoder(own);
+  const std::string_view list = std::string_view(description->path).substr(0, description->path.find('*'));
+  const auto is_elsewhere = [&](const std::string& path) { return !path.starts_with(list); };
+  if (place && !own.starts_with(list) && std::ranges::any_of(description->other_paths, is_elsewhere)) {
+    unsupported(file,
+                "the model has several decoders, and the adapter's tensor {} names none of them. Load the one that it "
+                "was trained on, saved alone",
+                in_quotes(name));
+  }
   if (!lies_under(description->path) || (place && holds(*place))) return std::nullopt;
   const std::size_t layer = description->path.find('*');
   const std::size_t digits = own.find('.', layer) - layer;

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -26,6 +27,9 @@ from .devices import copy_moves
 from .outline import Outline
 from .replacements import Replaceable, make_replaceable
 from .selection import Follower, Selection
+
+# Their rows are images or clips, and nothing tells which sequence each belongs to.
+_TOWER = re.compile(r"\D*(audio|vision|visual)")
 
 
 class _FollowsSelection(Follower):
@@ -134,7 +138,7 @@ class DenseAdapters:
     def _members(self, path: str) -> dict[str, object]:
         return {
             "_selection": self._selection,
-            "_in_tower": _native.is_in_other_tower(path),
+            "_in_tower": _native.is_in_other_tower(path) or _TOWER.match(path) is not None,
             "_in_block": self._outline.is_in_block(path),
         }
 

@@ -61,7 +61,7 @@ class Replaceable(Follower):
     _plain: Any  # the module without this mixin and its hooks
 
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
-        keys = [key if key in self.replacements else BASE for key in self._keys_for(x)]
+        keys = [key if key in self.replacements else BASE for key in self._keys_for(x, by_shares=True)]
         distinct = list(dict.fromkeys(keys))
         if len(distinct) == 1:
             return self._run(keys[0], x, arguments, keywords)

@@ -104,18 +104,20 @@ class Follower(torch.nn.Module):
     _in_tower: bool
     _in_block: bool
 
-    def _keys_for(self, x: Any) -> list[str]:
-        """One for each row of `x`, or one for all."""
+    def _keys_for(self, x: Any, *, by_shares: bool = False) -> list[str]:
+        """One for each row of `x`, or one for all. With `by_shares`, each may stand for an equal share of the rows."""
         selection = self._selection
         names: Sequence[str]
         if (name := selection.for_all()) is not None:
             names = [name]
         elif self._in_tower:
-            raise UnsupportedError("adapter_names: adapters on a vision tower cannot be mixed in one batch")
+            raise UnsupportedError("adapter_names: adapters on a vision or audio tower cannot be mixed in one batch")
         elif self._in_block and x.ndim == 2:
             selection.check_flattened(x)
             each = selection.turn.local.names or ()
             names = [name for name in each for _ in range(len(x) // len(each))]
+        elif by_shares and x.ndim == 2 and len(x) % selection.turn.local.name_count == 0:
+            names = selection.turn.local.names or ()  # as for linear attention's norm, which gets a row for each head
         else:
             names = selection.for_each(len(x))
         if not torch.compiler.is_dynamo_compiling() and is_capturing():
