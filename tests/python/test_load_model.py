@@ -187,6 +187,8 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
         (lambda: model(inputs_embeds=embeddings), "no backward pass"),
         (lambda: model.half(), "cannot be moved or cast"),
         (lambda: model.save_pretrained(tmp_path), "cannot be saved"),
+        (lambda: model.resize_token_embeddings(40), "an adapter brings its own"),
+        (lambda: model.set_output_embeddings(torch.nn.Linear(64, 32)), "keeps its embeddings and head"),
         (lambda: moiety.accelerate(model), "already"),
         (lambda: moiety.restore(model), "no other experts"),
         (lambda: model.load_adapter(infinite, "red"), r"q_proj\.lora_B\.weight' has values that are not finite"),

@@ -108,10 +108,11 @@ def test_dora_with_trained_biases(tmp_path):
 
 def test_a_norm_with_a_row_for_each_head_in_a_mixed_batch(tmp_path):
     reference, base = (
-        trained("qwen3_5_moe_text", tmp_path, modules_to_save=["linear_attn.norm"]),
-        plain("qwen3_5_moe_text"),
+        trained("qwen4_moe", tmp_path, modules_to_save=["linear_attn.norm"]),
+        plain("qwen4_moe"),
     )
-    mixed = logits(load("qwen3_5_moe_text", {"a": tmp_path}), adapter_names=["a", "a", "a", BASE])
+    mixed = logits(load("qwen4_moe", {"a": tmp_path}), adapter_names=["a", "a", "a", BASE])
+    assert any("linear_attn.norm" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
     assert_close(mixed, torch.cat([logits(reference)[:3], logits(base)[3:]]))
 
 

@@ -205,5 +205,13 @@ class LoadedModel(torch.nn.Module):
             raise UnsupportedError("a model from moiety.load_model cannot be moved or cast; pass it device and dtype")
         return super()._apply(change, *arguments, **keywords)
 
+    def resize_token_embeddings(self, *arguments: object, **keywords: object) -> None:
+        """Adapters would go on applying to the modules that this replaces."""
+        raise UnsupportedError(
+            "a model from moiety.load_model keeps its embeddings and head; an adapter brings its own, of any size"
+        )
+
+    set_input_embeddings = set_output_embeddings = resize_token_embeddings
+
     def save_pretrained(self, *arguments: object, **keywords: object) -> None:
         raise UnsupportedError("a model from moiety.load_model cannot be saved: its MoE blocks are not parameters")
