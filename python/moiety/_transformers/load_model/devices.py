@@ -142,6 +142,15 @@ def _add_moves(module: Any, model: Any, layer_device: Any) -> None:
             _add_moves(child, model, devices[0] if is_layer else layer_device)
 
 
+def _to_inputs_device(model: Any, arguments: Any, keywords: Any, output: Any) -> Any:
+    """As in transformers, the caller gets the output where it had the input, wherever the head is."""
+    utils = _accelerate()
+    device = utils.find_device((arguments, keywords))
+    return (
+        output if device is None else utils.send_to_device(output, device, skip_keys=model._skip_keys_device_placement)
+    )
+
+
 def place(model: Any, devices: Devices) -> None:
     """Moves the model's tensors from the CPU. One that is tied across two devices is copied."""
     first = devices.of(next(model.named_parameters())[0])
@@ -160,3 +169,4 @@ def place(model: Any, devices: Devices) -> None:
     if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
         model.hf_device_map = {path: it.index if it.type == "cuda" else it.type for path, it in devices.by_path.items()}
         _add_moves(model, model, None)
+        model.register_forward_hook(_to_inputs_device, with_kwargs=True)
