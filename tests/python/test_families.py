@@ -243,3 +243,20 @@ def test_adapters_on_an_audio_tower_are_not_mixed(tmp_path):
     model.lm_head.register_forward_pre_hook(lambda *_: model.model.audio_tower.norm(clips))
     with pytest.raises(moiety.UnsupportedError, match="audio tower cannot be mixed"):
         model(input_ids=TOKENS[:2], adapter_names=["red", BASE])
+
+
+@torch.no_grad()
+def test_a_replaced_norm_with_a_row_for_each_head_in_a_mixed_batch(tmp_path):
+    reference = tiny("qwen3_next")
+    reference.save_pretrained(tmp_path / "model")
+    base, config = (
+        output_of(reference),
+        peft.LoraConfig(target_modules=["o_proj"], modules_to_save=["linear_attn.norm"]),
+    )
+    adapter = peft.get_peft_model(reference, config)
+    reference.model.layers[0].linear_attn.norm.weight.add_(1)
+    adapter.save_pretrained(tmp_path / "red")
+    expected = output_of(reference)
+    assert token_error(expected, base) > 0.02
+    mixed = output_of(load(tmp_path / "model", {"red": tmp_path / "red"}), adapter_names=["red", "red", BASE])
+    assert token_error(mixed, torch.cat([expected[:2], base[2:]])) < 5e-4

@@ -106,16 +106,6 @@ def test_dora_with_trained_biases(tmp_path):
     assert_close(logits(load("qwen2_moe", {"a": tmp_path}), adapter_names=["a"] * 4), logits(reference))
 
 
-def test_a_norm_with_a_row_for_each_head_in_a_mixed_batch(tmp_path):
-    reference, base = (
-        trained("qwen4_moe", tmp_path, modules_to_save=["linear_attn.norm"]),
-        plain("qwen4_moe"),
-    )
-    mixed = logits(load("qwen4_moe", {"a": tmp_path}), adapter_names=["a", "a", "a", BASE])
-    assert any("linear_attn.norm" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
-    assert_close(mixed, torch.cat([logits(reference)[:3], logits(base)[3:]]))
-
-
 def test_what_peft_cannot_mix_is_refused(tmp_path):
     trained("qwen3_moe", tmp_path / "dora", use_dora=True, target_parameters=None)
     trained("qwen3_moe", tmp_path / "larger", 40, modules_to_save=["embed_tokens", "lm_head"])
