@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+from families import tiny
 from helpers import CASES, edited_adapter
 from models import BASE, NAMES, assert_close, assert_differ, batch, logits, plain, randomize, tokens
 from safetensors.torch import load_file, save
@@ -104,6 +105,27 @@ def test_lora_over_embeddings_that_were_changed_before_training(family, vocabula
 def test_dora_with_trained_biases(tmp_path):
     reference = trained("qwen2_moe", tmp_path, bias="lora_only", use_dora=True, target_parameters=None)
     assert_close(logits(load("qwen2_moe", {"a": tmp_path}), adapter_names=["a"] * 4), logits(reference))
+
+
+@torch.no_grad()
+def test_a_tensor_that_its_parent_reads_directly_is_refused(tmp_path):
+    base = tiny("jamba")
+    base.save_pretrained(tmp_path / "model")
+    config = peft.LoraConfig(r=2, target_modules=["x_proj"], modules_to_save=["dt_proj"])
+    adapted = peft.get_peft_model(base, config)
+    for name, parameter in adapted.named_parameters():
+        parameter.add_(0.1 * ("modules_to_save" in name))
+    adapted.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(moiety.UnsupportedError, match=r"dt_proj.* reads directly"):
+        moiety.load_model(tmp_path / "model", {"a": tmp_path / "adapter"}, device="cpu", progress=False)
+
+
+def test_nested_modules_to_save_are_refused(tmp_path):
+    tiny("inkling").save_pretrained(tmp_path / "model")
+    config = peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["embed_tokens", "embed_norm"])
+    peft.get_peft_model(tiny("inkling"), config).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(moiety.BadFileError, match=r"both .*embed_tokens and .*embed_norm"):
+        moiety.load_model(tmp_path / "model", {"a": tmp_path / "adapter"}, device="cpu", progress=False)
 
 
 def test_what_peft_cannot_mix_is_refused(tmp_path):

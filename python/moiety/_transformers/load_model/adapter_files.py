@@ -47,7 +47,8 @@ class _DenseReader:
         tokens, slices = {}, RowSlices(self._outline.modules)
         whole: dict[str, tuple[Any, str]] = {}
         overwritten = set()  # PEFT loads these into the model's own tensors, and modules_to_save into copies
-        has_copies = bool(json.loads(self._files.setting("modules_to_save")))
+        has_copies = bool(saved_modules := json.loads(self._files.setting("modules_to_save")))
+        self._refuse_nested(saved_modules or ())
         for stored in self._files.read_dense():
             name = self._outline.present_name(self._name_in_model(stored))
             tensor = to_torch(stored.values, stored.key, self._result.path)
@@ -81,6 +82,17 @@ class _DenseReader:
             self._add_tokens(path, tensor, where)
         for path in list(self._result.loras):
             self._finish_lora(path)
+
+    def _refuse_nested(self, saved_modules: Sequence[str]) -> None:
+        """PEFT then trains the inner module twice, saves the copy that it did not run, and cannot load the file."""
+        tails = tuple(f".{name}" for name in saved_modules)
+        saved = {path for path in self._outline.modules if f".{path}".endswith(tails)}
+        for path in sorted(saved):
+            if outer := next((path[:at] for at, it in enumerate(path) if it == "." and path[:at] in saved), None):
+                raise BadFileError(
+                    f"{self._result.path}: modules_to_save has both {outer} and {path} within it, whose trained values "
+                    "PEFT does not save"
+                )
 
     def _name_in_model(self, stored: _native.DenseAdapterTensor) -> str:
         """An adapter may have been trained on the text model alone, or on a whole one that holds it."""
@@ -117,6 +129,8 @@ class _DenseReader:
         # Such a module keeps a cache, or its parent reads its weights, so it cannot simply be run with others.
         if isinstance(module, _CONVOLUTIONS) or any(isinstance(it, torch.nn.Linear) for it in children):
             raise UnsupportedError(f"{where} replaces a tensor of a {type(module).__name__}, which is not supported")
+        if self._outline.is_read_by_parent(name):
+            raise UnsupportedError(f"{where} replaces a tensor that the model reads directly, which is not supported")
         self._result.replacements.setdefault(path, {})[leaf] = replacement
 
     def _replaced(self, name: str) -> Replacement | None:

@@ -86,6 +86,8 @@ def plan(request: Request, skeleton: Any, site_bytes: Mapping[Site, int], dtype:
         raise InvalidArgumentError("device_map: give it or device, not both")
     if request.max_memory is not None and not is_strategy:
         raise InvalidArgumentError(f"max_memory: it applies where device_map is one of {', '.join(_STRATEGIES)}")
+    if not isinstance(request.max_memory, Mapping | None):
+        raise InvalidArgumentError(f"max_memory: expected a mapping from devices to sizes, got {request.max_memory!r}")
     if is_strategy:
         sizes = {site.path: 0 if site.index in on_cpu else size for site, size in site_bytes.items()}
         device_map = fitting_map(

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +15,12 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ... import _native
 from .checkpoint import Checkpoint
+
+
+@functools.cache
+def _source_of(module_class: Any) -> str:
+    own = [kind for kind in module_class.__mro__ if kind.__module__.startswith("transformers.models.")]
+    return "".join(map(inspect.getsource, own))
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,14 @@ class Outline:
         path, _, leaf = name.rpartition(".")
         module = self.modules.get(path)
         return None if module is None else module._parameters.get(leaf, module._buffers.get(leaf))
+
+    def is_read_by_parent(self, name: str) -> bool:
+        """Whether transformers' code uses this tensor without calling its module, as Jamba does with `dt_proj`."""
+        *above, child, leaf = name.split(".")
+        # Models index their embeddings only to find ids again, or for a placeholder that they overwrite.
+        indexed = r"|\[" if self.modules[name.rpartition(".")[0]] is self.embeddings else ""
+        read = re.compile(rf"self\.{re.escape(child)}\.{re.escape(leaf)}\b(?!\.(dtype|device|shape){indexed})")
+        return read.search(_source_of(self.modules[".".join(above)].__class__)) is not None
 
     def present_name(self, name: str) -> str:
         """An adapter from an earlier transformers, or from a model's own code, has the checkpoint's names."""
