@@ -121,11 +121,9 @@ def test_a_tensor_that_its_parent_reads_directly_is_refused(tmp_path):
 
 
 def test_nested_modules_to_save_are_refused(tmp_path):
-    tiny("inkling").save_pretrained(tmp_path / "model")
-    config = peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["embed_tokens", "embed_norm"])
-    peft.get_peft_model(tiny("inkling"), config).save_pretrained(tmp_path / "adapter")
-    with pytest.raises(moiety.BadFileError, match=r"both .*embed_tokens and .*embed_norm"):
-        moiety.load_model(tmp_path / "model", {"a": tmp_path / "adapter"}, device="cpu", progress=False)
+    trained("qwen3_moe", tmp_path, target_modules=[], modules_to_save=["self_attn", "q_norm"])
+    with pytest.raises(moiety.BadFileError, match=r"both .*self_attn and .*q_norm"):
+        load("qwen3_moe", {"a": tmp_path})
 
 
 def test_what_peft_cannot_mix_is_refused(tmp_path):
