@@ -127,7 +127,9 @@ def test_inputs_follow_the_modules_to_another_device():
     """The only second device that every machine has is `meta`. test_cuda_models.py has the GPU's test."""
     model = load(device_map={"": "cpu", "model.norm": "meta", "lm_head": "meta"})
     assert [model.model.layers[1].self_attn.q_proj.weight.is_meta, model.lm_head.weight.is_meta] == [False, True]
-    assert model(**batch()).logits.is_meta
+    assert model.lm_head(model.model(**batch()).last_hidden_state).is_meta
+    with pytest.raises(NotImplementedError, match="copy out of meta"):  # the logits go back to the input's device
+        model(**batch())
 
 
 @pytest.mark.filterwarnings("ignore:.*not available")
