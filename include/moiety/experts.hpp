@@ -16,6 +16,7 @@ class Communicator;
 namespace detail {
 class AdapterFiles;
 class Checkpoint;
+struct PackedParts;
 }  // namespace detail
 
 /// How a layer runs. These belong to one layer, never to the process.
@@ -71,6 +72,7 @@ class Experts {
  private:
   friend class detail::AdapterFiles;
   friend class detail::Checkpoint;
+  friend struct detail::PackedParts;
   struct Impl;
   std::shared_ptr<Impl> impl_;  // shared with the graphs that capture a call
 };

@@ -1,10 +1,12 @@
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._arrays import Array, ArrayT, Ids, as_floats, as_ids, kind_of
+from ._arrays import Array, ArrayT, Ids, as_array, as_floats, as_ids, kind_of
 from ._block import Block, Options, options_to_native, wait_for
+from ._borrowed import WeightLoans, Writes
 from ._config import (
     ExpertsConfig,
     ExpertWeights,
@@ -59,6 +61,21 @@ class Experts(Block[_native.Experts]):
     def slab_workspace_bytes(self, rows: int) -> int:
         """The scratch memory of a call with masked slabs of up to so many rows in all."""
         return self._native.slab_workspace_bytes(rows)
+
+    def _packed_bytes(self) -> list[int]:
+        """For one expert, of each part of the form into which a GPU has repacked quantised weights."""
+        return self._native.packed_bytes()
+
+    def _move_packed(self, parts: Sequence[Any], fill: bool) -> None:
+        """From now on it reads `parts`, uint8 [E, bytes], and no quantised tensor. `fill` copies its own there."""
+        self._native.move_packed([as_array(part, "parts") for part in parts], fill, self._stream())
+        biases = {name: array.held for name, array in self._weights.arrays.items() if name.endswith("_bias")}
+        self._weights = WeightLoans(biases | {f"packed weights {index}": part for index, part in enumerate(parts)})
+        self._weight_writes = Writes()
+
+    def _unpack(self, routed: ExpertWeights) -> None:
+        """Writes the packed codes, scales and zero points into tensors of zeros."""
+        self._native.unpack(weights_to_native({"routed": routed}), self._stream())
 
     def __call__(
         self,

@@ -14,6 +14,7 @@
 #include "callbacks.hpp"
 #include "files.hpp"
 #include "moiety/detail/copies.hpp"
+#include "moiety/detail/packed_parts.hpp"
 #include "moiety/moiety.h"
 #include "moiety/moiety.hpp"
 #include "parallel.hpp"
@@ -90,6 +91,17 @@ void bind_experts(nb::module_& module) {
                   })
       .def("slab_workspace_bytes",
            [](const Bound<Experts>& self, std::int64_t rows) { return self.level.slab_workspace_bytes(rows); })
+      .def("packed_bytes", [](const Bound<Experts>& self) { return detail::PackedParts::bytes(self.level); })
+      .def("move_packed",
+           [](Bound<Experts>& self, const nb::list& arrays, bool fill, std::uintptr_t stream) {
+             std::vector<TensorView> parts;
+             for (const nb::handle array : arrays) parts.push_back(Array(array, "parts").view());
+             detail::PackedParts::move(self.level, parts, fill, to_stream(stream));
+           })
+      .def("unpack",
+           [](const Bound<Experts>& self, const nb::dict& arrays, std::uintptr_t stream) {
+             detail::PackedParts::unpack(self.level, to_weights(arrays).routed, to_stream(stream));
+           })
       .def("forward", &Bound<Experts>::run<Batch, &Experts::forward>);
 }
 

@@ -15,6 +15,7 @@
 #include "layer/loading.hpp"
 #include "layer/weight_updates.hpp"
 #include "moiety/detail/adapter_files.hpp"
+#include "moiety/detail/packed_parts.hpp"
 
 namespace moiety {
 
@@ -111,6 +112,33 @@ HostAdapter detail::AdapterFiles::read(const Experts& experts) {
   formats::LoadedFactors factors = formats::read_layer_of(*stored_, *experts.impl_->spec);
   naming(folder_, [&] { experts.impl_->state.pool.rules().check(factors.adapter); });
   return {factors.adapter, std::move(factors.storage), std::move(factors.notes)};
+}
+
+std::vector<std::int64_t> detail::PackedParts::bytes(const Experts& experts) {
+  const PackedStore* store = experts.impl_->runner.packed_store();
+  return store == nullptr ? std::vector<std::int64_t>() : store->part_bytes();
+}
+
+void detail::PackedParts::move(Experts& experts, std::span<const TensorView> parts, bool fill, Stream stream) {
+  AdaptedRunner& runner = experts.impl_->runner;
+  const std::vector<std::int64_t> sizes = bytes(experts);
+  if (sizes.empty() || parts.size() != sizes.size()) {
+    fail(ErrorCode::kInvalidArgument, "parts: there are {}, and the packed weights have {}", parts.size(),
+         sizes.size());
+  }
+  for (std::size_t i = 0; i < sizes.size(); ++i) {
+    check_writable("parts", parts[i], Holds::kU8, experts.device(), {runner.problem().routed.experts(), sizes[i]});
+  }
+  runner.packed_store()->move_to(parts, fill, stream);
+  std::vector<const void*> released;
+  runner.release_quantized_weights(released);
+}
+
+void detail::PackedParts::unpack(const Experts& experts, const ExpertWeights& routed, Stream stream) {
+  const AdaptedRunner& runner = experts.impl_->runner;
+  if (bytes(experts).empty()) fail(ErrorCode::kInvalidArgument, "these experts are not packed");
+  check_experts(runner.problem().config, routed, {});
+  runner.packed_store()->unpack(routed, stream);
 }
 
 Experts::Experts(Experts&&) noexcept = default;

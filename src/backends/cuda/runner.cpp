@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iterator>
 
 #include "backends/cuda/experts/describe.hpp"
 #include "backends/cuda/experts/gemv/path.hpp"
 #include "backends/cuda/experts/grouped/path.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/runtime/variable.hpp"
+#include "core/packed_store.hpp"
 #include "core/text.hpp"
 
 namespace moiety::cuda {
@@ -40,7 +42,7 @@ const PathEntry* forced_path() {
   fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_PATH: '{}' is not one of {}", name, known);
 }
 
-class CudaRunner final : public Runner {
+class CudaRunner final : public Runner, public PackedStore {
  public:
   CudaRunner(const Problem& problem, Engine engine)
       : problem_(problem), forced_(forced_path()), weights_(problem, engine) {
@@ -72,6 +74,23 @@ class CudaRunner final : public Runner {
     if (problem_.fp8_activations) return false;  // it reads them in place
     weights_.forget_quantized_sources();
     return true;
+  }
+
+  std::vector<std::int64_t> part_bytes() const override {
+    std::vector<std::int64_t> bytes = weights_.packed(kRouted, kUpPhase).part_bytes();
+    std::ranges::copy(weights_.packed(kRouted, kDownPhase).part_bytes(), std::back_inserter(bytes));
+    return bytes;
+  }
+  void move_to(std::span<const TensorView> parts, bool fill, Stream stream) override {
+    const DeviceGuard guard(problem_.device.index);
+    const std::size_t of_up = weights_.packed(kRouted, kUpPhase).part_bytes().size();
+    weights_.packed(kRouted, kUpPhase).move_to(parts.first(of_up), fill, stream);
+    weights_.packed(kRouted, kDownPhase).move_to(parts.subspan(of_up), fill, stream);
+  }
+  void unpack(const ExpertWeights& routed, Stream stream) const override {
+    const DeviceGuard guard(problem_.device.index);
+    weights_.packed(kRouted, kUpPhase).unpack(routed.gate, routed.up, stream);
+    weights_.packed(kRouted, kDownPhase).unpack({}, routed.down, stream);
   }
 
   void run(const Call& call) const override {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "core/packed_store.hpp"
 #include "layer/compute/backend_registry.hpp"
 #include "layer/compute/chunks.hpp"
 #include "layer/compute/layer_state.hpp"
@@ -52,6 +53,8 @@ class AdaptedRunner {
   void weights_changed(Stream stream) const;
   /// See Runner::release_quantized_weights. Adds the addresses of the tensors that may now be freed.
   void release_quantized_weights(std::vector<const void*>& released);
+  /// Null for a back end that has none.
+  PackedStore* packed_store() const { return dynamic_cast<PackedStore*>(runner_.get()); }
 
  private:
   bool widens(BatchForm form) const;

@@ -31,6 +31,8 @@ class DeviceWeights {
   std::size_t copied_bytes() const;
   void refresh_copies(Stream stream) const;
   void forget_quantized_sources();
+  PackedWeights& packed(int set, int phase) { return packed_[set][phase]; }
+  const PackedWeights& packed(int set, int phase) const { return packed_[set][phase]; }
 
  private:
   // A GEMM has either plain or packed weights.

@@ -1,9 +1,7 @@
 // Writes packed tiles (see params/packed_tiles.hpp) from canonical weights.
 
-#include "backends/cuda/arch/warp.cuh"
-#include "backends/cuda/params/experts_params.hpp"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/weights/pack.hpp"
+#include "backends/cuda/weights/tile_place.cuh"
 
 namespace moiety::cuda {
 namespace {
@@ -46,34 +44,22 @@ __global__ void __launch_bounds__(kScanThreads) find_exponents_kernel(const __gr
   matrix_scales[index] = ldexpf(1, exponent - excess_bits(codes, blockIdx.y));
 }
 
-class PackedTileWriter {
+class PackedTileWriter : public TilePlace {
  public:
-  __device__ PackedTileWriter(const Packing& packing, std::int64_t index)
-      : packing_(packing),
-        packed_(packing.packed),
-        tile_(const_cast<std::uint8_t*>(packed_.data) + index * packed_.bytes),
-        expert_(static_cast<int>(index / packed_.k_tiles / packed_.m_tiles)),
-        first_row_(static_cast<int>(index / packed_.k_tiles % packed_.m_tiles) * kPackedTileRows + warp_index() * 16),
-        first_column_(static_cast<int>(index % packed_.k_tiles) * kTileK) {}
+  using TilePlace::TilePlace;
 
   __device__ void write_codes() const {
-    const int bits = code_bytes(packed_.codes) / 512;
-    const int per_word = 16 / bits;
-    const bool fp4_for_bf16 = bits == 4 && !is_integer(packed_.codes) && packing_.dtype == DType::kBF16;
-    for (int word = 0; word < 16 / per_word; ++word) {
+    for (int word = 0; word < bits(); ++word) {
       std::uint32_t value = 0;
-      for (int field = 0; field < 2 * per_word; ++field) {
-        const int half = field % per_word % 2;
-        const int position = (word * per_word + field % per_word) / 2 * 8 + lane_index() % 4 * 2 + field / per_word;
-        if (feature(half) >= packing_.features || first_column_ + position >= packing_.k) continue;
-        const std::uint32_t code = packing_.matrices[half].code(expert_, feature(half), column_at(position, half));
-        if (fp4_for_bf16) {
+      for_each_code(word, [&](int field, int half, int row, int column) {
+        const std::uint32_t code = packing_.matrices[half].code(expert_, row, column);
+        if (fp4_for_bf16()) {
           value |= place_fp4_pair(((code & 8) << 12 | (code & 7) << 6) << field / 4 * 16, field % 4);
         } else {
-          value |= code << field * bits;
+          value |= code << field * bits();
         }
-      }
-      reinterpret_cast<std::uint32_t*>(tile_)[(word / 4 * kPackedTileThreads + threadIdx.x) * 4 + word % 4] = value;
+      });
+      word_at(word) = value;
     }
   }
 
@@ -100,24 +86,6 @@ class PackedTileWriter {
       tile_[packed_.zeros_offset(group) + row_pair * 2 + half] = matrix.zero(expert_, row, group_at(group * 32));
     }
   }
-
- private:
-  __device__ int column_at(int position, int half) const {
-    if (packed_.order == nullptr) return first_column_ + position;
-    const int first = packed_.two_orders ? 2 * first_column_ + half * kTileK : first_column_;
-    return packed_.order[std::int64_t{expert_} * packed_.walked_k_tiles() * kTileK + first + position];
-  }
-
-  __device__ int feature(int half) const {
-    return (packing_.paired ? first_row_ / 2 : first_row_ + half * 8) + lane_index() / 4;
-  }
-
-  const Packing& packing_;
-  const PackedTiles& packed_;
-  std::uint8_t* const tile_;
-  const int expert_;
-  const int first_row_;
-  const int first_column_;
 };
 
 __global__ void __launch_bounds__(kPackedTileThreads) pack_kernel(const __grid_constant__ Packing packing) {

@@ -18,5 +18,7 @@ struct Packing {
 
 /// Fills `packed.data` and `packed.matrix_scales`.
 void launch_pack(const Packing& packing, Stream stream);
+/// Writes the codes, scales and zero points of `matrices`. Their codes must be zeros, in rows of whole 32-bit words.
+void launch_unpack(const Packing& packing, Stream stream);
 
 }  // namespace moiety::cuda

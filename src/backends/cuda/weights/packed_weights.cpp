@@ -1,5 +1,7 @@
 #include "backends/cuda/weights/packed_weights.hpp"
 
+#include <tuple>
+
 #include "backends/cuda/params/experts_params.hpp"
 #include "backends/cuda/runtime/api.hpp"
 #include "backends/cuda/weights/act_order.hpp"
@@ -25,6 +27,25 @@ Codes codes_of(const Projection& projection) {
       return projection.quantization.scales.dtype == DType::kF8E4M3 ? Codes::kNvFp4 : Codes::kFp4;
     default:
       return Codes::kNone;
+  }
+}
+
+void check_unpacks_into(const Projection& target, const Projection& source) {
+  const auto form = [](const Projection& projection) {
+    const Quantization& quantization = projection.quantization;
+    return std::tuple(projection.weight.shape, quantization.format, quantization.group_size, quantization.block_rows,
+                      quantization.scales.dtype, quantization.zeros.defined());
+  };
+  if (form(target) != form(source)) fail(ErrorCode::kInvalidArgument, "these are not the weights that were packed");
+  // Scales that were shared by rows, or multiplied by a global one, have been rounded.
+  const Quantization& quantization = target.quantization;
+  if (quantization.block_rows != 1 || (quantization.global_scale.defined() && codes_of(target) != Codes::kNvFp4)) {
+    fail(ErrorCode::kUnsupported, "the scales of these weights cannot be unpacked exactly");
+  }
+  const TensorView& codes = target.weight;
+  const auto address = reinterpret_cast<std::intptr_t>(codes.data);
+  if (codes.strides[2] != 1 || (address | codes.shape[2] | codes.strides[0] | codes.strides[1]) % 4 != 0) {
+    fail(ErrorCode::kUnsupported, "codes are unpacked only into rows of whole 32-bit words");
   }
 }
 
@@ -131,6 +152,47 @@ void PackedWeights::repack(Stream stream) const {
     }
   }
   launch_pack(packing_, stream);
+}
+
+std::vector<std::int64_t> PackedWeights::part_bytes() const {
+  const PackedTiles& tiles = packed();
+  if (tiles.data == nullptr) return {};
+  std::vector<std::int64_t> bytes = {std::int64_t{tiles.m_tiles} * tiles.k_tiles * tiles.bytes, 2 * sizeof(float)};
+  if (tiles.order != nullptr) bytes.push_back(std::int64_t{tiles.walked_k_tiles()} * kTileK * 2);
+  if (tiles.positions != nullptr) bytes.push_back(round_up(packing_.k, 8) * 2);
+  return bytes;
+}
+
+void PackedWeights::move_to(std::span<const TensorView> parts, bool fill, Stream stream) {
+  PackedTiles& tiles = packing_.packed;
+  std::size_t next = 0;
+  const auto move = [&]<class T>(const T*& pointer) {
+    if (pointer == nullptr) return;
+    const TensorView& part = parts[next++];
+    if (fill) {
+      copy(part, TensorView::contiguous(pointer, DType::kU8, part.device, {part.shape[0], part.shape[1]}), stream);
+    }
+    pointer = static_cast<const T*>(part.data);
+  };
+  move(tiles.data);
+  move(tiles.matrix_scales);
+  move(tiles.order);
+  move(tiles.positions);
+  if (parts.empty()) return;
+  synchronize(parts[0].device, stream);
+  data_ = matrix_scales_ = exponents_ = order_ = positions_ = {};
+  forget_source();
+}
+
+void PackedWeights::unpack(const Projection& gate, const Projection& other, Stream stream) const {
+  if (packed().data == nullptr) return;
+  Packing packing = packing_;
+  for (int i = 0; i < 2; ++i) {
+    const Projection& target = i == 0 && packing.paired ? gate : other;
+    check_unpacks_into(target, matrices_[i]);
+    packing.matrices[i] = WeightReader(target);
+  }
+  launch_unpack(packing, stream);
 }
 
 }  // namespace moiety::cuda

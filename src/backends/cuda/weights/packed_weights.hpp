@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,12 +19,18 @@ class PackedWeights {
   static std::optional<std::string> why_not(const Projection& gate, const Projection& other, bool fp8_activations);
 
   const PackedTiles& packed() const { return packing_.packed; }
+  /// Of the memory that it owns.
   std::size_t bytes() const {
     return data_.bytes() + matrix_scales_.bytes() + exponents_.bytes() + order_.bytes() + positions_.bytes();
   }
   void repack(Stream stream) const;
   /// From now on the packed tiles are the only copy.
   void forget_source() { has_source_ = false; }
+
+  // These three are as in `PackedStore`.
+  std::vector<std::int64_t> part_bytes() const;
+  void move_to(std::span<const TensorView> parts, bool fill, Stream stream);
+  void unpack(const Projection& gate, const Projection& other, Stream stream) const;
 
  private:
   std::vector<std::uint16_t> current_order(Stream stream) const;
