@@ -1,35 +1,33 @@
-"""The `moiety` command. The program that the package holds takes this process over, except for `inspect`."""
+"""The `moiety` command. The program that the package holds takes this process over, but for two subcommands.
 
-import argparse
+`inspect` and `generate` need the hub's client and transformers, so they run here.
+"""
+
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
-from typing import NoReturn
 
 from . import _native
 from ._errors import Error, InvalidArgumentError
+from ._generate import LAYOUT, Parser, generate
 from ._inspect import report_on
 
-_LAYOUT = ("orientation", "columns", "gate_up", "pair_order")
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InvalidArgumentError(message)
+_PROGRAM = Path(__file__).parent / "bin" / "moiety"
 
 
 def _inspect(words: list[str]) -> None:
-    """Runs here because it needs the hub's client and transformers. It returns if the arguments are not valid."""
-    parser = _Parser(add_help=False, allow_abbrev=False)
+    """It returns if the arguments are not valid."""
+    parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("folder")
     parser.add_argument("--model")
     parser.add_argument("--json", action="store_true")
-    for option in _LAYOUT:
+    for option in LAYOUT:
         parser.add_argument(f"--adapter-{option.replace('_', '-')}", dest=option)
     try:
         given = parser.parse_args(words)
-        layout = _native.Layout.of({option: getattr(given, option) for option in _LAYOUT})
+        layout = _native.Layout.of({option: getattr(given, option) for option in LAYOUT})
     except InvalidArgumentError:
         return  # to the program, which has the help and the messages
     try:
@@ -45,11 +43,24 @@ def _inspect(words: list[str]) -> None:
     sys.exit(0)
 
 
+def _help() -> None:
+    """The program's own, whose list of subcommands comes last and lacks `generate`."""
+    text = subprocess.run(
+        ["moiety", "--help"], executable=_PROGRAM, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+    print(f"{text.rstrip()}\n  {'generate':<28}Answer a prompt with each adapter, or chat")
+    sys.exit(0)
+
+
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
     if sys.argv[1:2] == ["inspect"]:
         _inspect(sys.argv[2:])
-    os.execv(Path(__file__).parent / "bin" / "moiety", ["moiety", *sys.argv[1:]])
+    if sys.argv[1:2] == ["generate"]:
+        sys.exit(generate(sys.argv[2:]))
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        _help()
+    os.execv(_PROGRAM, ["moiety", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

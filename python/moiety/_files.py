@@ -200,7 +200,7 @@ class Repository:
 Opener = Callable[[str, str | None, str, str], Repository]
 
 
-def _local_folder(source: Source, revision: str | None, subfolder: str) -> Path | None:
+def local_folder(source: Source, revision: str | None, subfolder: str) -> Path | None:
     if (
         isinstance(source, str)
         and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)
@@ -221,7 +221,7 @@ def _model_repository(name: str, revision: str | None, subfolder: str, opener: O
 
 
 def model_folder(source: Source, layer: int, revision: str | None, subfolder: str) -> Path:
-    if folder := _local_folder(source, revision, subfolder):
+    if folder := local_folder(source, revision, subfolder):
         return folder
     repository = _model_repository(str(source), revision, subfolder)
     _native.files_for_layer(repository.folder, layer)  # refuses a bad config or layer before any weights are downloaded
@@ -234,7 +234,7 @@ def whole_model_files(
     source: Source, revision: str | None, subfolder: str, opener: Opener = Repository
 ) -> tuple[Path, Callable[[], None]]:
     """A folder with the configs, and a function that brings the weights into it."""
-    if folder := _local_folder(source, revision, subfolder):
+    if folder := local_folder(source, revision, subfolder):
         return folder, lambda: None
     repository = _model_repository(str(source), revision, subfolder, opener)
     repository.download_if_there("generation_config.json")
@@ -258,7 +258,7 @@ def _download_other_factors(repository: Repository, listed: Iterable[str]) -> No
 
 
 def adapter_folder(source: Source, revision: str | None, subfolder: str, opener: Opener = Repository) -> Path:
-    if folder := _local_folder(source, revision, subfolder):
+    if folder := local_folder(source, revision, subfolder):
         return folder
     repository = opener(str(source), revision, subfolder, "adapter_config.json")
     listed = repository.file_names()
@@ -275,7 +275,7 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str, opener:
 
 def is_adapter(source: Source, revision: str | None, subfolder: str) -> bool:
     """Whether it has an adapter's config and no model's weights. Some trainers save the model's config beside that."""
-    if folder := _local_folder(source, revision, subfolder):
+    if folder := local_folder(source, revision, subfolder):
         has_weights = any(os.path.lexists(folder / file) for file in _MODEL_WEIGHTS)
         return os.path.lexists(folder / "adapter_config.json") and not has_weights
     from huggingface_hub import constants
@@ -296,7 +296,7 @@ def base_of_adapter(source: Source, revision: str | None, subfolder: str) -> str
     if not is_adapter(source, revision, subfolder):
         return None
     base = _native.base_model_of(adapter_folder(source, revision, subfolder))
-    if not base or (_local_folder(base, None, "") and not os.path.exists(os.path.expanduser(base))):
+    if not base or (local_folder(base, None, "") and not os.path.exists(os.path.expanduser(base))):
         what = f"its base model {base!r} is not on this machine" if base else "it names no base model"
         raise BadFileError(f"{source}: it is an adapter, and {what}; load the base model, and give this in adapters")
     return base

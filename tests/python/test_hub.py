@@ -13,6 +13,7 @@ import pytest
 import torch
 from helpers import CASES, ROOT, TOLERANCE, Case, python
 from safetensors.torch import load_file, save
+from test_generate import save_tokenizer
 
 import moiety
 
@@ -143,6 +144,18 @@ for revision in ("main", "old"):
 """)
     assert result.returncode == 0, result.stderr
     assert hub.downloaded == {f"org/model/{file}" for file in [*sharded_model(), *files_in(case.model)]}
+
+
+def test_generate_takes_hub_names_and_an_adapters_own_tokenizer(hub, tmp_path):
+    for name, letter in (("org/model", "m"), ("org/adapter", "a")):
+        save_tokenizer(tmp_path / letter, [f"{letter}{id}" for id in range(32)])
+        hub.repositories[name, COMMITS["main"]] |= files_in(tmp_path / letter)
+    result = hub.run("""
+from moiety._generate import generate
+exit(generate(["org/model", "--adapter", "mine=org/adapter", "hello", "--max-new-tokens=2"]))
+""")
+    assert result.returncode == 0, result.stderr
+    assert re.fullmatch(r"\[mine]\n  a\d+ a\d+\n\n\[base model]\n  m\d+ m\d+\n\n", result.stdout)
 
 
 def test_inspect_downloads_no_weights_and_says_what_it_says_of_folders(hub):
