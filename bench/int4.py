@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from workload import DTYPE, windows
@@ -11,9 +13,10 @@ class Int4:
     def __init__(self, like: Tensor, group_size: int) -> None:
         experts, rows, columns = like.shape
         self.group_size = group_size
-        self.codes = windows((experts, rows, columns // 2), lambda size: torch.randint(256, (size,), dtype=torch.uint8))
+        bytes_of = partial(torch.randint, 256, dtype=torch.uint8, device=like.device)
+        self.codes = windows((experts, rows, columns // 2), lambda size: bytes_of((size,)))
         typical = 1 / (4.6 * columns**0.5)  # uniform codes have a deviation of 4.6
-        self.scales = ((torch.rand(experts, rows, columns // group_size) + 0.5) * typical).to(DTYPE)
+        self.scales = ((torch.rand(experts, rows, columns // group_size, device=like.device) + 0.5) * typical).to(DTYPE)
 
     def __getitem__(self, expert: int) -> Tensor:
         codes = torch.stack((self.codes[expert] & 15, self.codes[expert] >> 4), dim=-1).flatten(-2)

@@ -15,7 +15,7 @@ import torch
 
 def versions() -> dict[str, str]:
     found = {}
-    for name in ("torch", "triton", "sglang", "transformers", "peft"):
+    for name in ("torch", "triton", "sglang", "vllm", "transformers", "peft"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

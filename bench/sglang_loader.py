@@ -14,14 +14,13 @@ from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import sgl_kernel_stand_in
 import torch
 import triton  # type: ignore[import-untyped]
 from precompile import Compiler
 
 VERSION = "1.0.1"
 
-# What the server's code imports on a GPU, of SGLang's dependencies that are built for one version of torch.
-_GPU_WHEELS = ("sgl_kernel",)
 # Without the server's code, modules whose names start so run as they are. Every other one is replaced by stand-ins.
 _REAL_MODULES = (
     "sglang.kernels.arch",
@@ -46,15 +45,6 @@ def _always(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
-def _align(*args: Any) -> None:
-    # A ninth argument, which only some callers give, says whether to ignore invalid experts. The suite has none.
-    import_module("sglang.kernels.ops.moe.moe_align").moe_align_block_size(*args[:8])
-
-
-def _sum(*args: Any) -> None:
-    import_module("sglang.kernels.ops.moe.moe_topk_sum").moe_topk_sum(*args)
-
-
 _SWITCHED_OFF = (
     "cpu_has_amx_support",
     "is_allocation_symmetric",
@@ -69,9 +59,7 @@ _SWITCHED_OFF = (
 )
 
 _STAND_INS: dict[str, Any] = {
-    # The two kernels of `sgl_kernel` on this path. SGLang has its own CUDA sources for both.
-    "moe_align_block_size": _align,
-    "moe_sum_reduce": _sum,
+    **sgl_kernel_stand_in.NAMES,  # SGLang's own modules pass some of them on
     # A server with default arguments on one GPU, capturing a graph.
     **dict.fromkeys(_SWITCHED_OFF, _always(False)),
     **dict.fromkeys(("is_cuda", "is_sm90_supported", "get_is_capture_mode"), _always(True)),
@@ -96,40 +84,21 @@ _STAND_INS: dict[str, Any] = {
 }
 
 
-def _stand_in(module: str, name: str) -> Any:
-    """A name without a stand-in can be imported, but not called: no work is ever skipped silently."""
-    if name.startswith("__"):
-        raise AttributeError(name)
-
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(f"SGLang called {module}.{name}, which has no stand-in")
-
-    return _STAND_INS.get(name) or type(name, (), {"__new__": refuse})
-
-
 class _StandInImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, package: importlib.metadata.Distribution, replaced: tuple[str, ...]) -> None:
+    def __init__(self, package: importlib.metadata.Distribution) -> None:
         self._package = package
-        self._replaced = replaced
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name.partition(".")[0] not in self._replaced or name.startswith(_REAL_MODULES):
+        if name.partition(".")[0] != "sglang" or name.startswith(_REAL_MODULES):
             return None
         spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
         spec.submodule_search_locations = [str(self._package.locate_file(name.replace(".", "/")))]
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = partial(_stand_in, module.__name__)
-
-
-def _suit_triton_3_6() -> None:
-    """There `tl.cdiv` of constants cannot be called a constexpr. Without that name it is folded all the same."""
-    kernel = import_module("sglang.kernels.ops.moe.fused_moe_triton_kernels").fused_moe_kernel
-    if isinstance(kernel, triton.JITFunction):
-        kernel._unsafe_update_src(kernel.src.replace(": tl.constexpr = tl.cdiv(", " = tl.cdiv("))
+        vars(module)["__getattr__"] = partial(sgl_kernel_stand_in.look_up, _STAND_INS, module.__name__)
 
 
 def install(compiler: Compiler, server_code: bool = False) -> None:
@@ -137,9 +106,9 @@ def install(compiler: Compiler, server_code: bool = False) -> None:
     package = importlib.metadata.distribution("sglang")
     if package.version != VERSION:
         raise RuntimeError(f"this script knows SGLang {VERSION}, and {package.version} is installed")
-    replaced = _GPU_WHEELS if server_code else ("sglang", "sgl_kernel")
-    sys.meta_path.insert(0, _StandInImporter(package, replaced))
-    sys.modules["sgl_kernel.scalar_type"] = None  # type: ignore[assignment]  # SGLang does without it
+    sgl_kernel_stand_in.install()
+    if not server_code:
+        sys.meta_path.insert(0, _StandInImporter(package))
     logging.getLogger("sglang").setLevel(logging.ERROR)
     for level in ("info", "warning"):
         setattr(logging.Logger, f"{level}_once", getattr(logging.Logger, level))
@@ -148,4 +117,4 @@ def install(compiler: Compiler, server_code: bool = False) -> None:
     jit = import_module("sglang.kernels.jit.utils")
     load_jit = jit.load_jit
     vars(jit)["load_jit"] = lambda *args, **options: compiler.defer(partial(load_jit, *args, **options))
-    _suit_triton_3_6()
+    sgl_kernel_stand_in.suit_triton_3_6()

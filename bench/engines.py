@@ -1,0 +1,190 @@
+"""Times a whole SGLang or vLLM engine with moiety's plug-in, and on each of its own paths.
+
+The model has Qwen3-30B-A3B's shape and random weights, with 8 adapters of rank 16 on its experts and attention. As many
+engines as fit the GPU load side by side, and are then timed one at a time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import signal
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from saving import save_report
+from serving import random_model
+from serving.engine import ENGINES
+from serving.job import Job
+from serving.paths import PATHS
+from serving.processes import EngineFailed, EngineProcess
+
+# Beside the experts and adapters: the other weights, the KV cache, activations, graphs and a CUDA context.
+OTHER_BYTES = 7e9
+START = time.monotonic()
+
+
+def say(message: str) -> None:
+    print(f"[{time.monotonic() - START:3.0f} s] {message}", flush=True)
+
+
+class Results:
+    """Written whenever they grow, so that nothing is lost with a later engine."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._file: Path | None = options.json
+        self._settings = {"engine": options.engine, "layers": options.layers}
+        self._rows: list[dict[str, Any]] = []
+        self.failures: dict[str, str] = {}
+        if options.resume and self._file and self._file.exists():
+            earlier = json.loads(self._file.read_text())
+            if {name: earlier[name] for name in self._settings} != self._settings:
+                sys.exit(f"{self._file} is of {earlier['engine']} with {earlier['layers']} layers")
+            self._rows = earlier["rows"]
+
+    def holds(self, job: Job) -> bool:
+        return any((row["weights"], row["path"]) == (job.weights, job.name) for row in self._rows)
+
+    def add(self, job: Job, rows: list[dict[str, float]]) -> None:
+        def each(key: str, digits: int = 0) -> str:
+            return " / ".join(f"{row[key]:.{digits}f}" for row in rows)
+
+        rates = f"decode {each('decode_tokens_per_s')}, prefill {each('prefill_tokens_per_s')} tokens/s"
+        say(f"{job} at batch {each('batch')}: {rates}; step {each('step_ms', 2)} ms")
+        self._rows += [{"weights": job.weights, "path": job.name, **row} for row in rows]
+        self._save()
+
+    def fail(self, job: Job, reason: object) -> None:
+        say(f"{job} FAILED: {reason}")
+        self.failures[str(job)] = str(reason)
+        self._save()
+
+    def _save(self) -> None:
+        save_report(self._file, self._rows, **self._settings, failures=self.failures)
+
+
+def waves_of(jobs: list[Job], layers: int, free_bytes: float) -> list[list[Job]]:
+    """Each job joins the first wave that has room for it."""
+
+    def size(job: Job) -> float:
+        return random_model.gpu_bytes(job.weights, layers, job.path.with_adapters) + OTHER_BYTES
+
+    waves: list[list[Job]] = []
+    for job in jobs:
+        if wave := next((each for each in waves if sum(map(size, [*each, job])) <= free_bytes), None):
+            wave.append(job)
+        else:
+            waves.append([job])
+    return waves
+
+
+def write_adapters(jobs: list[Job], layers: int) -> None:
+    def write(seed: int, folder: Path) -> None:
+        random_model.write_adapter(folder, layers, seed, stacked=jobs[0].engine == "sglang")
+
+    folders = max((job.adapters for job in jobs), key=len)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(len(folders)), folders))
+
+
+def time_wave(wave: list[EngineProcess], results: Results) -> None:
+    ready = []
+    for process in wave:
+        try:
+            process.wait_for("ready")
+            ready.append(process)
+        except EngineFailed as error:
+            results.fail(process.job, error)
+            process.stop()
+    say(f"{len(ready)} of {len(wave)} engines are ready")
+    for process in ready:
+        try:
+            results.add(process.job, process.measure())
+        except EngineFailed as error:
+            results.fail(process.job, error)
+        process.stop()
+
+
+def wait_for_memory(free_bytes: float) -> None:
+    """An ended process's memory comes back a little later."""
+    deadline = time.monotonic() + 10
+    while torch.cuda.mem_get_info()[0] < 0.9 * free_bytes and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+def run(jobs: list[Job], options: argparse.Namespace, results: Results) -> None:
+    deadline, free_bytes = START + options.seconds, torch.cuda.mem_get_info()[0]
+    waves = waves_of(jobs, options.layers, free_bytes)
+    started: dict[Job, EngineProcess] = {}
+
+    def start(wave: list[Job]) -> None:
+        started.update({job: EngineProcess(job, options.logs, deadline) for job in wave})
+
+    try:
+        start(waves[0])
+        write_adapters(jobs, options.layers)
+        for wave, following in zip(waves, [*waves[1:], []], strict=True):
+            if time.monotonic() > deadline:
+                for job in wave:
+                    results.fail(job, "the time ran out before it was loaded")
+                continue
+            wait_for_memory(free_bytes)
+            for job in wave:
+                job.announce("load")
+            start(following)  # they import their engine meanwhile
+            time_wave([started[job] for job in wave], results)
+    finally:
+        for process in started.values():
+            process.stop()
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--engine", choices=ENGINES, default="sglang")
+    parser.add_argument("--layers", type=int, default=12, help="the real model has 48")
+    parser.add_argument("--weights", nargs="+", choices=random_model.WEIGHT_BITS, default=["bf16", "int4", "mxfp4"])
+    parser.add_argument("--paths", nargs="+", choices=PATHS["sglang"], help='by default all; "base" has no adapters')
+    parser.add_argument("--seconds", type=float, default=3600, help="the limit for the whole run")
+    parser.add_argument("--logs", type=Path, metavar="FOLDER", help="for the engines' logs; by default a new one")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    parser.add_argument("--resume", action="store_true", help="keep the results in that file, and time only the others")
+    options = parser.parse_args()
+    if unknown := set(options.paths or ()) - set(PATHS[options.engine]):
+        parser.error(f"{options.engine} has no path {min(unknown)}; it has {', '.join(PATHS[options.engine])}")
+    if options.layers < 1:
+        parser.error("--layers must be at least 1")
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    try:
+        importlib.metadata.version(options.engine)
+    except importlib.metadata.PackageNotFoundError:
+        parser.error(f"{options.engine} is not installed")
+    options.logs = options.logs or Path(tempfile.mkdtemp(prefix="engine-logs-"))
+    options.logs.mkdir(parents=True, exist_ok=True)
+    return options
+
+
+def main() -> int:
+    options = parse_options()
+    results = Results(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the engines end too
+    say(f"{torch.cuda.get_device_name()}, {options.layers} layers; the logs are in {options.logs}")
+    with tempfile.TemporaryDirectory() as work:
+        jobs = []
+        for weights in dict.fromkeys(options.weights):
+            random_model.write_config(Path(work) / weights, weights, options.layers)
+            names = dict.fromkeys(options.paths or PATHS[options.engine])
+            jobs += [Job(options.engine, weights, name, Path(work)) for name in names]
+        if jobs := [job for job in jobs if job.weights in job.path.weights and not results.holds(job)]:
+            run(jobs, options, results)
+    return 1 if results.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""The ways in which each engine can run the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from .random_model import WEIGHT_BITS
+
+
+@dataclass(frozen=True)
+class EnginePath:
+    with_adapters: bool = True
+    with_moiety: bool = False
+    weights: tuple[str, ...] = tuple(WEIGHT_BITS)  # those for which the engine has this path
+    options: Mapping[str, object] = field(default_factory=dict)
+
+
+def _triton_v2(runner: str, *weights: str) -> EnginePath:
+    return EnginePath(weights=weights, options={"lora_backend": "triton_v2", "moe_runner_backend": runner})
+
+
+_IN_BOTH = {
+    "moiety": EnginePath(with_moiety=True),
+    "base": EnginePath(with_adapters=False),
+    "default": EnginePath(),
+    "moiety-base": EnginePath(with_adapters=False, with_moiety=True),
+}
+PATHS = {
+    "vllm": _IN_BOTH,
+    "sglang": _IN_BOTH
+    | {
+        "lora_triton": _triton_v2("lora_triton", "bf16", "fp8"),
+        "lora_marlin": _triton_v2("lora_marlin", "mxfp4", "nvfp4", "fp8"),
+        "lora_cutedsl": _triton_v2("lora_cutedsl", "bf16", "fp8"),
+        "virtual": EnginePath(options={"lora_use_virtual_experts": True}),
+    },
+}

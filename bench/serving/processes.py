@@ -1,0 +1,67 @@
+"""Starts, follows and ends the process of a timed engine."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .engine import FELL_BACK, TOOK_OVER, environment
+from .job import Job
+
+
+class EngineFailed(Exception):
+    pass
+
+
+class EngineProcess:
+    def __init__(self, job: Job, logs: Path, deadline: float) -> None:
+        self.job, self.log, self._deadline = job, logs / f"{job}.log", deadline
+        self._stopped = False
+        job.scratch.mkdir()
+        variables = {"OMP_NUM_THREADS": "4", "TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
+        variables |= environment(job.engine, job.path.with_moiety)
+        folders = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+        command = [sys.executable, "-m", "serving.timed_process", job.engine, job.weights, job.name, str(job.work)]
+        with self.log.open("w") as log:
+            self._process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, start_new_session=True)
+
+    def _text(self) -> str:
+        return self.log.read_text(errors="replace")
+
+    def wait_for(self, step: str) -> None:
+        while True:
+            ended = self._process.poll() is not None
+            if self.job.reached(step):
+                return
+            if ended:
+                errors = [line for line in self._text().splitlines() if "Error" in line]
+                raise EngineFailed(f"it ended before it was {step}: {errors[-1][:300] if errors else 'see its log'}")
+            if time.monotonic() > self._deadline:
+                raise EngineFailed(f"the time ran out before it was {step}")
+            time.sleep(0.05)
+
+    def measure(self) -> list[dict[str, float]]:
+        self.job.announce("time")
+        self.wait_for("done")
+        text = self._text()
+        if fallbacks := [line for line in text.splitlines() if FELL_BACK in line]:
+            raise EngineFailed(fallbacks[0])
+        if (TOOK_OVER in text) != self.job.path.with_moiety:
+            raise EngineFailed("moiety did not run" if self.job.path.with_moiety else "moiety ran unasked")
+        rows: list[dict[str, float]] = json.loads(self.job.rows_file.read_text())
+        return rows
+
+    def stop(self) -> None:
+        if self._stopped:
+            return
+        self._stopped = True
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with its workers
+        self._process.wait()
