@@ -44,7 +44,7 @@ test-sglang: package .venv/.sglang
 test-vllm: package .venv/.vllm
 	PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTHON_IN_VENV) -m pytest tests/vllm
 
-test-gpu: package .venv/.sglang
+test-gpu: package .venv/.sglang .venv/.vllm
 	cmake --build build
 	scripts/gpu-tests
 

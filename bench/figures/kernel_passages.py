@@ -111,6 +111,15 @@ def quantised_peers(run: SavedRun) -> str:
     return paragraphs(figures, _device(run, "int4"))
 
 
+def marlin(run: SavedRun) -> str:
+    def line(adapters: int) -> list[str]:
+        return [str(adapters or "none"), *_means(run.rows("marlin", adapters=adapters), over_ours("marlin"))]
+
+    report = run.report("marlin")
+    figures = _table_of_means(["moiety's adapters"], map(line, (ADAPTERS, 0)))
+    return paragraphs(figures, caption(report["gpu"], *versions(report, "torch", "sglang")))
+
+
 def act_order(run: SavedRun) -> str:
     names = {"none": "act-order", "8": "act-order, with adapters"}
     rows = {label: run.rows("costs-int4", "costs", name=name) for label, name in names.items()}
@@ -212,6 +221,7 @@ PASSAGES = (
     peers,
     quantised,
     quantised_peers,
+    marlin,
     act_order,
     portable,
     features,

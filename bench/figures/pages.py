@@ -10,11 +10,13 @@ import re
 from pathlib import Path
 
 import cpu_passages
+import engine_passages
 import kernel_passages
 import system_passages
 from saved_run import SavedRun
 
-PASSAGES = {write.__name__: write for job in (kernel_passages, cpu_passages, system_passages) for write in job.PASSAGES}
+_JOBS = (kernel_passages, cpu_passages, system_passages, engine_passages)
+PASSAGES = {write.__name__: write for job in _JOBS for write in job.PASSAGES}
 
 _START, _END = "<!-- figures", "<!-- end -->"
 _MARKER = re.compile(rf"{_START}: (?P<name>\w+) (?P<machine>[\w.-]+) -->")

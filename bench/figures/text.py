@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from saved_run import Row
 
-_SPELLINGS = {"triton": "Triton", "sglang": "SGLang", "peft": "PEFT"}
+_SPELLINGS = {"triton": "Triton", "sglang": "SGLang", "vllm": "vLLM", "peft": "PEFT"}
 
 
 def table(labels: list[str], columns: Iterable[object], rows: Iterable[list[str]]) -> str:

@@ -1,4 +1,4 @@
-"""The process of one engine under test: engine_process.py FOLDER. It follows plan.json there, and writes what it saw."""
+"""The process of one engine under test. It follows plan.json in the given folder, and writes there what it saw."""
 
 import json
 import signal

@@ -85,7 +85,10 @@ def main() -> int:
     compiler = Compiler()
     sglang_loader.install(compiler, server_code=True)
     print(f"{torch.cuda.get_device_name()}, times in µs")
-    save_report(options.json, [row for shape in options.shapes for row in measure(shape, options.tokens, compiler)])
+    rows = []
+    for shape in options.shapes:
+        rows += measure(shape, options.tokens, compiler)
+        save_report(options.json, rows)
     return 0
 
 

@@ -1,0 +1,113 @@
+"""The passages about whole engines, from the files engines-ENGINE-LAYERS.json."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+
+from saved_run import OURS, BadRun, Row, SavedRun, where
+from text import caption, paragraphs, prose, span, table, versions
+
+BATCHES = (1, 16, 64)
+ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
+HEADLINE = "engines-sglang-48"
+
+_WITHOUT_ADAPTERS = {"base": "the engine", "moiety-base": "moiety"}
+_WITH_ADAPTERS = {"default": "default", "virtual": "virtual experts", OURS: "**moiety**"}
+_AT_BATCHES = " / ".join(map(str, BATCHES))
+
+Speed = Callable[[Row], float]
+_SPEEDS: dict[str, Speed] = {
+    "Decode": lambda row: row["decode_tokens_per_s"],
+    "Step": lambda row: 1 / row["step_ms"],
+    "Prefill": lambda row: row["prefill_tokens_per_s"],
+}
+
+
+def _reports(run: SavedRun) -> list[Row]:
+    reports = [run.report(path.stem) for path in run.folder.glob("engines-*.json")]
+    if not reports:
+        raise BadRun(f"{run.folder} has no engines-ENGINE-LAYERS.json")
+    return sorted(reports, key=lambda report: (report["engine"], -report["layers"]))
+
+
+def _by_weights(report: Row) -> dict[str, list[Row]]:
+    return {row["weights"]: where(report["rows"], weights=row["weights"]) for row in report["rows"]}
+
+
+def _each(values: Iterable[float], digits: int) -> str:
+    return " / ".join(f"{value:.{digits}f}" for value in values)
+
+
+def _own_with_adapters(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["path"] not in (OURS, *_WITHOUT_ADAPTERS)]
+
+
+def _ours_over(rows: list[Row], others: list[Row], speed: Speed) -> list[float]:
+    """At each batch size, over the fastest of the others there."""
+    ours = where(rows, path=OURS)
+    return [speed(row) / max(map(speed, where(others, batch=row["batch"]))) for row in ours]
+
+
+def _caption(report: Row) -> str:
+    return caption(f"{report['layers']} layers", report["gpu"], *versions(report, "torch", "triton", report["engine"]))
+
+
+def engine_rates(run: SavedRun) -> str:
+    def lines(report: Row) -> Iterator[list[str]]:
+        for weights, rows in _by_weights(report).items():
+            order = [*_WITHOUT_ADAPTERS, "default", *(row["path"] for row in _own_with_adapters(rows)), OURS]
+            for path in dict.fromkeys(order):
+                if some := where(rows, path=path):
+                    yield [
+                        weights,
+                        "none" if path in _WITHOUT_ADAPTERS else "8",
+                        (_WITHOUT_ADAPTERS | _WITH_ADAPTERS).get(path, f"`{path}`"),
+                        _each((row["decode_tokens_per_s"] for row in some), 0),
+                        _each((row["step_ms"] for row in some), 2),
+                        _each((row["prefill_tokens_per_s"] / 1000 for row in some), 1),
+                    ]
+
+    columns = [f"Decode, tokens/s at batch {_AT_BATCHES}", "Step, ms", "Prefill, 1000 tokens/s"]
+    parts = []
+    for report in _reports(run):
+        labels = ["Weights", "Adapters", f"Path in {ENGINES[report['engine']]}"]
+        parts += [table(labels, columns, lines(report)), _caption(report)]
+    return paragraphs(*parts)
+
+
+def engine_gains(run: SavedRun) -> str:
+    """The speed of moiety with adapters, over the engine's."""
+
+    def lines(report: Row) -> Iterator[list[str]]:
+        for weights, rows in _by_weights(report).items():
+            rivals = {"no adapter": where(rows, path="base"), "fastest with adapters": _own_with_adapters(rows)}
+            for label, others in rivals.items():
+                if others and where(rows, path=OURS):
+                    decode, step, prefill = (_ours_over(rows, others, speed) for speed in _SPEEDS.values())
+                    cells = [_each(ratios, 2) for ratios in (decode, step, prefill)]
+                    mean = statistics.geometric_mean(step + prefill)
+                    yield [ENGINES[report["engine"]], str(report["layers"]), weights, label, *cells, f"{mean:.2f}"]
+
+    reports = _reports(run)
+    columns = [f"Decode at batch {_AT_BATCHES}", "Step", "Prefill", "Mean of step and prefill"]
+    rows = (line for report in reports for line in lines(report))
+    return paragraphs(table(["Engine", "Layers", "Weights", "Over its"], columns, rows), caption(reports[0]["gpu"]))
+
+
+def engine_headline(run: SavedRun) -> str:
+    rows = run.rows(HEADLINE, weights="bf16")
+    base, default, _ = (run.rows(HEADLINE, weights="bf16", path=path) for path in ("base", "default", OURS))
+    decode, prefill = (_SPEEDS[name] for name in ("Decode", "Prefill"))
+
+    def kept(speed: Speed) -> str:
+        return span((100 * ratio for ratio in _ours_over(rows, base, speed)), 0)
+
+    fastest = _ours_over(rows, _own_with_adapters(rows), decode)
+    return prose(f"""A whole SGLang engine on an {run.card()}, with Qwen3-30B-A3B's shape in bf16 and 8 adapters mixed
+        in batches of {BATCHES[0]} to {BATCHES[-1]}, decodes **{span(_ours_over(rows, default, decode), 1)} times** as
+        fast with moiety as by default, and {span(fastest)} times as fast as on its own fastest path. It keeps
+        {kept(decode)}% of SGLang's rate with no adapter in decode, and {kept(prefill)}% in prefill.""")
+
+
+PASSAGES = (engine_rates, engine_gains, engine_headline)
