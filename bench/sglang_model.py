@@ -11,16 +11,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from compressed_tensors.quantization import QuantizationArgs
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.layers.quantization.fp8 import Fp8Config
-from sglang.srt.layers.quantization.moe_wna16 import MoeWNA16Config
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -57,38 +54,11 @@ def without_plugin() -> Iterator[None]:
         yield
 
 
-def _quant_config(format: str) -> Any:
-    if format in ("fp8", "fp8_tensor"):
-        return Fp8Config(True, weight_block_size=[GROUP, GROUP] if format == "fp8" else None)
-    if format in ("int4", "int4_zeros", "int8"):
-        bits, symmetric = int(format[3]), format != "int4_zeros"
-        gptq = {"quant_method": "gptq", "bits": bits, "group_size": GROUP, "sym": symmetric, "desc_act": False}
-        return MoeWNA16Config.from_config(gptq)
-    if format == "int4_compressed":
-        weights = QuantizationArgs(num_bits=4, group_size=GROUP).model_dump(mode="json")
-        groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-        return compressed_tensors.CompressedTensorsConfig.from_config(
-            {"format": "pack-quantized", "config_groups": groups}
-        )
-    return None
-
-
-def _fill(format: str, codes: Tensor, scales: Tensor | None, zeros: Tensor | None) -> Tensor:
-    """Writes random weights, and returns their values."""
+def _fill(codes: Tensor, scales: Tensor | None) -> Tensor:
+    """Writes random weights, plain or FP8, and returns their values."""
     if scales is None:
         return codes.normal_(std=codes.shape[2] ** -0.5)
-    if format.startswith("fp8"):
-        values = codes.copy_(torch.randn(codes.shape, device=codes.device)).float()
-    else:
-        bits = int(format[3])
-        values = codes.random_()
-        if bits == 4:
-            values = torch.stack([values % 16, values // 16], dim=3).flatten(2)
-        values = values.float() - 2 ** (bits - 1)
-        if zeros is not None:
-            zeros.copy_(16 * torch.randint(7, 10, zeros.shape) + torch.randint(7, 10, zeros.shape))
-            offsets = torch.stack([zeros % 16, zeros // 16], dim=2).flatten(1, 2).float() - 8
-            values -= offsets.repeat_interleave(GROUP, dim=2)
+    values = codes.copy_(torch.randn(codes.shape, device=codes.device)).float()
     scales.uniform_(0.5, 1.5).div_(values.std() * values.shape[2] ** 0.5)
     grid = scales.view(-1, 1, 1) if scales.ndim == 1 else scales
     for axis in (1, 2):
@@ -97,7 +67,10 @@ def _fill(format: str, codes: Tensor, scales: Tensor | None, zeros: Tensor | Non
 
 
 class OneLayer(torch.nn.Module):
-    """`options` go to `FusedMoE`. `gate_up` and `down` are the weights' values, whatever their format."""
+    """`format` is plain, fp8 or fp8_tensor, and `options` go to `FusedMoE`.
+
+    `gate_up` and `down` are the weights' values, whatever their format.
+    """
 
     def __init__(self, shape: Shape, format: str, dtype: torch.dtype, device: str, **options: Any) -> None:
         super().__init__()
@@ -111,13 +84,21 @@ class OneLayer(torch.nn.Module):
         )
         sizes = (shape.experts, shape.hidden, shape.width, 0, shape.top_k)
         with torch.device(device):
-            layer = FusedMoE(*sizes, params_dtype=dtype, quant_config=_quant_config(format), prefix=_PREFIX, **options)
-        for parameter in layer.parameters():
-            parameter.fill_(1)
-        layer.quant_method.process_weights_after_loading(layer)
+            layer = FusedMoE(*sizes, params_dtype=dtype, quant_config=self.quant_config(), prefix=_PREFIX, **options)
         mlp = torch.nn.ModuleDict({"mlp": torch.nn.ModuleDict({"experts": layer})})
         self.model = torch.nn.ModuleDict({"layers": torch.nn.ModuleList([mlp])})
         self.adapters: Any = None
+        self.load()
+
+    def quant_config(self) -> Any:
+        if self.format == "plain":
+            return None
+        return Fp8Config(True, weight_block_size=[GROUP, GROUP] if self.format == "fp8" else None)
+
+    def load(self) -> None:
+        for parameter in self.layer.parameters():
+            parameter.fill_(1)
+        self.layer.quant_method.process_weights_after_loading(self.layer)
         self.draw_weights()
 
     @property
@@ -133,9 +114,10 @@ class OneLayer(torch.nn.Module):
 
     def draw_weights(self) -> None:
         info = self.quant_info()
-        self.gate_up = _fill(self.format, info.w13_weight.data, info.w13_scale, info.w13_zp)
-        self.down = _fill(self.format, info.w2_weight.data, info.w2_scale, info.w2_zp)
-        for bias in (info.b13, info.b2):
+        self.gate_up = _fill(info.w13_weight.data, info.w13_scale)
+        self.down = _fill(info.w2_weight.data, info.w2_scale)
+        self.biases = (info.b13, info.b2)
+        for bias in self.biases:
             if bias is not None:
                 bias.normal_(std=0.3)
 
@@ -146,10 +128,16 @@ class OneLayer(torch.nn.Module):
     def get_stacked_multiply(self, module: str) -> int:
         return 2 if "gate_up" in module and self.layer.moe_runner_config.is_gated else 1
 
-    def enable_lora(self, slots: int, rank: int, **arguments: Any) -> None:
+    def enable_lora(self, slots: int, rank: int, backend: str = "triton", **arguments: Any) -> None:
         with get_lora().override(**arguments):
             self.adapters = LoRAManager(
-                *(self, self.config, slots, LoadConfig(), self.dtype, get_server_args()),
+                base_model=self,
+                base_hf_config=self.config,
+                max_device_loras=slots,
+                load_config=LoadConfig(),
+                dtype=self.dtype,
+                server_args=get_server_args(),
+                lora_backend=backend,
                 max_lora_rank=rank,
                 target_modules={"gate_up_proj", "down_proj"},
             )
@@ -158,14 +146,16 @@ class OneLayer(torch.nn.Module):
         """Runs the plug-in's hook on `ModelRunner.initialize`, for a runner that has nothing left to do itself."""
         ModelRunner.initialize(mock.Mock(model=self, device=self.device, startup_weight_load=None))
 
+    def updater(self) -> Any:
+        unused = dict.fromkeys(("model_config", "update_model_fields", "recapture_cuda_graph", "get_model_runner"))
+        return WeightUpdater(
+            tp_rank=0, device=self.device, gpu_id=0, custom_weight_loaders={}, get_model=lambda: self, **unused
+        )
+
     def update(self, write: Callable[[], None]) -> tuple[bool, str]:
         """Has SGLang's `WeightUpdater` call `write` as the model's `load_weights`."""
         self.load_weights = lambda tensors: write()
-        unused = dict.fromkeys(("model_config", "update_model_fields", "recapture_cuda_graph", "get_model_runner"))
-        updater = WeightUpdater(
-            tp_rank=0, device=self.device, gpu_id=0, custom_weight_loaders={}, get_model=lambda: self, **unused
-        )
-        result: tuple[bool, str] = updater.load_weights_from_distributed([])
+        result: tuple[bool, str] = self.updater().load_weights_from_distributed([])
         return result
 
     def load_adapter(self, name: str, factors: dict[str, tuple[Tensor, Tensor]], scale: float = 1) -> Any:

@@ -23,7 +23,7 @@ from workload import ADAPTERS, DTYPE, RANK, SHAPES, TOKEN_COUNTS, Batch, Case, C
 
 ROUNDS = 7
 COMPILE_SECONDS = 120
-TOLERANCES = {"plain": 0.03, "fp8": 0.1, "int4": 0.03}  # both sides round the activations for FP8
+TOLERANCES = {"plain": 0.03, "fp8": 0.1}  # both sides round the activations for FP8
 
 
 class Served:

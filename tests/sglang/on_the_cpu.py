@@ -32,7 +32,7 @@ def prepare():
     from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe, fused_moe_triton_config
     from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
-    torch.tensor = unpinned(torch.tensor)
+    torch.tensor, torch.empty = unpinned(torch.tensor), unpinned(torch.empty)
     importlib.import_module(f"{fused_moe.__package__}.moe_align_block_size").sgl_moe_align_block_size = sort_pairs
     fused_moe_triton_config.get_device_name = lambda: "cpu"
     # These two are operators for CUDA only.

@@ -33,8 +33,8 @@ def falls_back(runner, *arguments):
 
 
 class Scene:
-    def __init__(self, format="plain", dtype=torch.float16, shape=SHAPE, tokens=8, **options):
-        self.model = OneLayer(shape, format, dtype, DEVICE, **{"inplace": False, **options})
+    def __init__(self, format="plain", dtype=torch.float16, shape=SHAPE, tokens=8, kind=OneLayer, **options):
+        self.model = kind(shape, format, dtype, DEVICE, **{"inplace": False, **options})
         self.config = self.model.layer.moe_runner_config
         self.fp8_activations = format.startswith("fp8") and DEVICE == "cuda"
         self.tolerance = 0.08 if self.fp8_activations else 0.02
@@ -66,8 +66,8 @@ class Scene:
         assert result.success, result.error_message
         self.factors[name] = {target: (b.float() @ a.float()).to(DEVICE) * scale for target, (a, b) in factors.items()}
 
-    def with_adapters(self, shared_outer=False, slots=3, rank=16):
-        self.model.enable_lora(slots, rank, experts_shared_outer_loras=shared_outer)
+    def with_adapters(self, shared_outer=False, slots=3, rank=16, backend="triton"):
+        self.model.enable_lora(slots, rank, backend, experts_shared_outer_loras=shared_outer)
         for name, (own_rank, scale) in ADAPTERS.items():
             self.add_adapter(name, min(own_rank, rank), scale, shared_outer)
         self.schedule(REQUESTS, LENGTHS)
@@ -83,14 +83,14 @@ class Scene:
         return self.model(self.x, self.ids, self.weights)
 
     def expert(self, x, expert, name=None, activation=silu, interleaved=False):
-        info, deltas = self.model.quant_info(), self.factors.get(name)
-        first = self.model.gate_up[expert].float() @ x + (0 if info.b13 is None else info.b13[expert])
+        (first_bias, down_bias), deltas = self.model.biases, self.factors.get(name)
+        first = self.model.gate_up[expert].float() @ x + (0 if first_bias is None else first_bias[expert])
         parts = (first[0::2], first[1::2]) if interleaved else first.chunk(2 if self.config.is_gated else 1)
         if deltas:
             parts = [part + deltas[target][expert] @ x for part, target in zip(parts, ("gate", "up"), strict=False)]
         hidden = activation(*parts)
         down = self.model.down[expert].float() + (deltas["down"][expert] if deltas else 0)
-        return down @ hidden + (0 if info.b2 is None else info.b2[expert])
+        return down @ hidden + (0 if down_bias is None else down_bias[expert])
 
     def terms(self, with_adapters=True, on_input=False, **maths):
         """[T, k, H], without the routing weights unless they are on the input."""

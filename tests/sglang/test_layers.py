@@ -4,11 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conftest import DEVICE
+from from_checkpoint import CHECKPOINTS, loaded_scene
 from scene import LENGTHS, REQUESTS, Scene, token_error
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang_model import without_plugin
 
-FORMATS = ["plain", "fp8", "fp8_tensor", "int4", "int4_zeros", "int4_compressed", "int8"]
+FORMATS = ["plain", "fp8", "fp8_tensor"]
 cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, bench/sglang_plugin.py runs SGLang's kernels")
 on_a_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="no GPU that this build can use")
 
@@ -57,14 +58,13 @@ def test_follows_the_config(name):
 
 @cpu_only
 @pytest.mark.parametrize(
-    ("format", "options"),
-    [(format, {}) for format in ("int4", "int4_zeros", "int8")]
-    + [("plain", options) for name, (options, _) in CONFIGS.items() if name != "limit"]  # SGLang's needs a GPU
-    + [("plain", {"no_combine": True, "routed_scaling_factor": 2.5})],
+    "options",
+    [options for name, (options, _) in CONFIGS.items() if name != "limit"]  # SGLang's needs a GPU
+    + [{"no_combine": True, "routed_scaling_factor": 2.5}],
     ids=str,
 )
-def test_agrees_with_sglangs_kernels(format, options):
-    scene = Scene(format, **options)
+def test_agrees_with_sglangs_kernels(options):
+    scene = Scene(**options)
     with without_plugin():
         expected = scene.run()
     assert token_error(scene.run(), expected) < 0.01
@@ -131,11 +131,13 @@ def test_does_not_trust_the_hosts_flag_of_active_adapters():
 
 
 @on_a_gpu
-@pytest.mark.parametrize("format", ["plain", "fp8", "int4_zeros"])
-def test_a_graph_captured_without_adapters_serves_later_batches(format):
-    scene = Scene(format, torch.bfloat16).with_adapters()
+@pytest.mark.parametrize("backend", ["triton", "triton_v2"])
+@pytest.mark.parametrize("format", ["plain", "fp8", "awq"])
+def test_a_graph_captured_without_adapters_serves_later_batches(format, backend):
+    scene = loaded_scene(format) if format in CHECKPOINTS else Scene(format, torch.bfloat16)
+    scene.with_adapters(backend=backend)
     manager = scene.model.adapters
-    manager.init_cuda_graph_moe_buffers(8, 3, torch.bfloat16, scene.model.experts)
+    manager.init_cuda_graph_moe_buffers(8, 3, scene.x.dtype, scene.model.experts)
     scene.model.finish_loading()
     manager.init_decode_cuda_graph_batch_info(8, 1)
     scene.schedule([None] * 8)

@@ -45,11 +45,11 @@ def test_a_misspelt_switch_is_an_error(monkeypatch):
         _sglang.register()
 
 
-def test_warns_of_an_untested_version(monkeypatch, registered, log):
+def test_leaves_an_unknown_version_alone(monkeypatch, registered, log):
     monkeypatch.setattr(sglang, "__version__", "9.9")
     _sglang.register()
-    assert registered.called
-    assert log() == ["moiety's plug-in is on; it was tested with SGLang 1.0.1, and this is 9.9"]
+    assert not registered.called
+    assert log() == ["moiety leaves experts to SGLang: the plug-in knows SGLang 1.0.1, and this is 9.9"]
 
 
 def test_registers_all_hooks_or_none(monkeypatch, registered):
@@ -68,7 +68,7 @@ def test_logs_once_what_it_took_over(log):
     assert message.endswith(", read in place, with SGLang's LoRA pool read in place")
 
 
-@pytest.mark.parametrize("format", ["plain", "int4_compressed"])
+@pytest.mark.parametrize("format", ["plain", "fp8"])
 @pytest.mark.parametrize("adapters", [False, True])
 def test_sets_layers_up_at_load(format, adapters, log):
     scene = Scene(format).with_adapters() if adapters else Scene(format)
@@ -129,10 +129,10 @@ def test_gives_the_reason_for_weights(changes, reason, log):
     assert reason in log()[0]
 
 
-def test_says_how_to_avoid_marlin(log):
+def test_leaves_another_runner(log):
     scene = Scene()
     assert falls_back(MoeRunner(MoeRunnerBackend.MARLIN, scene.config), batch_of(scene), None)
-    assert "--quantization moe_wna16" in log()[0]
+    assert "the runner is marlin" in log()[0]
 
 
 def test_leaves_single_batch_overlap(log):
@@ -151,13 +151,14 @@ def test_leaves_weights_that_move_between_calls(log):
     scene.check(scene.run())
 
 
-@on_a_gpu
-def test_leaves_a_pool_that_the_gpu_cannot_read(log):
-    Scene().with_adapters(rank=4).model.finish_loading()
-    assert "make --max-lora-rank a multiple of 8" in log()[0]
+def test_takes_a_pool_of_any_rank(log):
+    scene = Scene().with_adapters(rank=4)
+    scene.model.finish_loading()
+    scene.check(scene.run())
+    assert not any("leaves" in each for each in log())
 
 
-@pytest.mark.parametrize("format", ["plain", "fp8", "int4_zeros"])
+@pytest.mark.parametrize("format", ["plain", "fp8"])
 def test_follows_an_update_of_the_weights(format):
     scene = Scene(format)
     scene.run()
@@ -199,10 +200,11 @@ def test_reads_block_fp8_in_place(log):
 @on_a_gpu
 def test_frees_the_weights_that_it_repacked(monkeypatch):
     monkeypatch.setenv("MOIETY_SGLANG_FREE_WEIGHTS", "1")
-    scene = Scene("int4").with_adapters()
+    monkeypatch.setattr("sglang_model.GROUP", 64)  # too narrow for FP8 activations, so the weights are repacked
+    scene = Scene("fp8").with_adapters()
     before = torch.cuda.memory_allocated()
     scene.model.finish_loading()
-    assert before - torch.cuda.memory_allocated() >= 3 * SHAPE.experts * SHAPE.hidden * SHAPE.width // 2
+    assert before - torch.cuda.memory_allocated() >= 3 * SHAPE.experts * SHAPE.hidden * SHAPE.width
     scene.check(scene.run())
     updated, message = scene.model.update(scene.model.draw_weights)
     assert not updated

@@ -46,15 +46,15 @@ class PackedLayer:
         self._layer, self.scheme, self._geometry = layer, scheme, geometry
         self._outlines = {name: getattr(layer, name).detach().to("meta") for name in scheme.emptied}
         decoded = self._decode(self.scheme.packed | self.scheme.kept)
-        self._reader = self._make(_ANY_CONFIG, decoded, max_adapters=0)
-        self.device = torch.device(self._reader.device)
-        sizes, experts = self._reader._packed_bytes(), len(next(iter(decoded.values())))
+        packer = self._make(_ANY_CONFIG, decoded, max_adapters=0)
+        self.device = torch.device(packer.device)
+        sizes, experts = packer._packed_bytes(), len(next(iter(decoded.values())))
         # The CPU has no packed form of its own, and reads the decoded tensors.
         self._decoded = {} if sizes else decoded
         parts = [torch.empty(experts, size, dtype=torch.uint8, device=self.device) for size in sizes]
         self._parts = [torch.nn.Parameter(each, requires_grad=False) for each in parts or decoded.values()]
         if sizes:
-            self._reader._move_packed(self._parts, fill=True)
+            packer._move_packed(self._parts, fill=True)
         self._replace_parameters()
 
     def experts(self, config: ExpertsConfig, **options: Unpack[Options]) -> Experts:
@@ -126,7 +126,7 @@ class PackedLayer:
         decoded = dict(self._decoded)
         if not decoded:
             decoded = {name: self._zeros(each.shape, each.dtype) for name, each in self._decoded_outlines()}
-            self._reader._unpack(self._views(decoded | self._decode(self.scheme.kept)))
+            self.experts(_ANY_CONFIG, max_adapters=0)._unpack(self._views(decoded | self._decode(self.scheme.kept)))
         whole = {name: self._zeros(outline.shape, outline.dtype) for name, outline in self._outlines.items()}
         for name, packing in self.scheme.packed.items():
             encode(decoded.pop(name), packing, whole[name])

@@ -11,6 +11,8 @@ from .._errors import UnsupportedError
 from .._experts import Experts
 from .refusals import refuse_during_capture
 
+RANK_STEP = 8  # a GPU reads B's rows in pieces of 16 bytes
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -25,7 +27,7 @@ class Pool:
 
     def attach_to(self, experts: Experts) -> None:
         down_a = self.factors["down"][0]
-        if down_a.is_cuda and (rank := down_a.shape[2]) % 8:
+        if down_a.is_cuda and (rank := down_a.shape[2]) % RANK_STEP:
             raise UnsupportedError(f"the LoRA pool has rank {rank}; make --max-lora-rank a multiple of 8")
         refuse_during_capture(down_a)
         for slot in range(len(down_a)):

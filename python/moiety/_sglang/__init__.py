@@ -8,7 +8,13 @@ LOG = Log("SGLang", "moiety.sglang")
 
 
 def register() -> None:
-    if switched_on("MOIETY_SGLANG"):
-        from .hooks import register_hooks
+    if not switched_on("MOIETY_SGLANG"):
+        return
+    import sglang
 
-        register_hooks()
+    if sglang.__version__ not in TESTED_VERSIONS:
+        LOG.fallback(f"the plug-in knows SGLang {', '.join(TESTED_VERSIONS)}, and this is {sglang.__version__}")
+        return
+    from .hooks import register_hooks
+
+    register_hooks()

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
+from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+
 from .._config import Activation, ActivationKind, ExpertsConfig
 from .._errors import UnsupportedError
 from .._serving.refusals import refuse_other_fields
@@ -20,18 +23,21 @@ _FIELDS_BY_RUNNER = {
     "triton": _COMMON_FIELDS
     | {"apply_router_weight_on_input", "no_combine_keep_router_weight", "gemm1_alpha", "gemm1_clamp_limit"},
 }
+_ALL_TO_ALLS = ("deepep", "mooncake", "nixl", "pplx")
 _KINDS: dict[str, ActivationKind] = {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "relu2": "relu2"}
 
 
 def check_runner(name: str, config: Any) -> None:
-    if name == "marlin":
-        raise UnsupportedError(
-            "the weights are in Marlin's tiles; for integer weights start with --quantization moe_wna16 (GPTQ, AWQ) "
-            "or --moe-runner-backend triton (compressed-tensors)"
-        )
     if name not in _FIELDS_BY_RUNNER:
-        raise UnsupportedError(f"the runner is {name}; moiety stands in for triton and deep_gemm")
+        raise UnsupportedError(f"the runner is {name}; for these weights moiety stands in for triton and deep_gemm")
     refuse_other_fields(config, _FIELDS_BY_RUNNER[name])
+
+
+def uses_all_to_all(layer: Any) -> bool:
+    name = get_moe_a2a_backend().value
+    if name != "none" and name not in _ALL_TO_ALLS:
+        raise UnsupportedError(f"the all-to-all is {name}, not one of {', '.join(_ALL_TO_ALLS)}")
+    return not isinstance(layer.dispatcher, StandardDispatcher)
 
 
 def _activation(config: Any) -> Activation:
@@ -51,10 +57,11 @@ def _activation(config: Any) -> Activation:
 
 
 def experts_config(config: Any, all_to_all: bool) -> ExpertsConfig:
-    """After an all-to-all, and with `no_combine`, it is the model that applies the scaling factor."""
+    """After an all-to-all, with `no_combine`, and for Marlin's MXFP4, the model applies the scaling factor."""
     if all_to_all and (config.no_combine or config.apply_router_weight_on_input):
         raise UnsupportedError("no_combine and apply_router_weight_on_input need the standard dispatcher")
-    scales = config.routed_scaling_factor is not None and not all_to_all and not config.no_combine
+    model_scales = all_to_all or config.no_combine or config.layer.should_fuse_routed_scaling_factor_in_topk
+    scales = config.routed_scaling_factor is not None and not model_scales
     return ExpertsConfig(
         top_k=config.top_k,
         activation=_activation(config),

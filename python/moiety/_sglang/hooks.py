@@ -6,36 +6,28 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-import sglang
 import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._errors import InvalidArgumentError, UnsupportedError
+from .._serving.packed import close_open_layer
 from .._serving.refusals import REFUSALS
-from . import LOG, TESTED_VERSIONS, dispatch
+from . import LOG, lora_manager, lora_v2, packing
 from .load import prepare_model
-from .takeover import FREE_WEIGHTS, Takeover
-from .weights import PoolTensors
+from .serve import serve
+from .takeover import Takeover
 
 Original = Callable[..., Any]
 
 
 def _run(original: Original, runner: Any, dispatch_output: Any, quant_info: Any, lora_info: Any = None) -> Any:
-    takeover = Takeover.of(runner.config)
-    lora = lora_info if runner.lora_enabled else None
     try:
-        dispatch.check_call(runner, dispatch_output, lora)
-        pool = None if lora is None else PoolTensors.of(lora)
-        experts = takeover.experts(runner.config, quant_info, pool, dispatch.is_all_to_all(dispatch_output))
-        result = dispatch.run(experts, runner, dispatch_output, lora)
+        return serve(runner, dispatch_output, quant_info, lora_info if runner.lora_enabled else None)
     except REFUSALS as error:
-        if takeover.freed:
-            raise UnsupportedError(f"{error}; SGLang cannot run it, since {FREE_WEIGHTS} freed its weights") from error
+        if not Takeover.of(runner.config).engine_has_weights:
+            raise UnsupportedError(f"{error}; SGLang cannot run it, since only moiety has the weights") from error
         LOG.fallback(str(error))
-    else:
-        LOG.takeover(takeover.description, type(dispatch_output).__name__, lora is not None)
-        return result
     return original(runner, dispatch_output, quant_info, lora_info)
 
 
@@ -49,8 +41,17 @@ def _update_weights(original: Original, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)
     finally:  # a failed update may have written some of them
+        close_open_layer()
         for takeover in Takeover.every:
             takeover.follow_update()
+
+
+def _show_parameters(wrapper: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+    """Models look their experts up by name to update them, and silently skip those that LoRA's wrapper has renamed."""
+    if isinstance(layer, FusedMoE):
+        wrapper._parameters = layer._parameters
+        for name in ("moe_tp_rank", "moe_tp_size", "moe_ep_rank", "moe_ep_size"):
+            setattr(wrapper, name, getattr(layer, name))
 
 
 def _check_adapter(result: None, adapter: Any, *args: Any, **kwargs: Any) -> None:
@@ -79,21 +80,22 @@ _UPDATES = (
 _HOOKS: dict[str, tuple[Original, Any]] = {
     "sglang.srt.layers.moe.moe_runner.runner.MoeRunner.run": (torch.compiler.disable(_run), HookType.AROUND),
     f"{_MODEL_RUNNER}.initialize": (_after_load, HookType.AFTER),
+    "sglang.srt.lora.layers.get_lora_layer": (_show_parameters, HookType.AFTER),
     "sglang.srt.lora.lora.LoRAAdapter.initialize_weights": (_check_adapter, HookType.AFTER),
     "sglang.srt.lora.lora.LoRAAdapter.initialize_weights_from_tensors": (_check_adapter, HookType.AFTER),
     **dict.fromkeys(_UPDATES, (_update_weights, HookType.AROUND)),
+    **packing.HOOKS,
+    **lora_v2.HOOKS,
+    **lora_manager.HOOKS,
 }
 
 
 def register_hooks() -> None:
-    versions = f"it was tested with SGLang {', '.join(TESTED_VERSIONS)}, and this is {sglang.__version__}"
     # SGLang would skip a missing target and apply the rest, and a missed update would leave stale weights.
     for target in _HOOKS:
         try:
             pkgutil.resolve_name(target)
         except (ImportError, AttributeError) as error:
-            raise UnsupportedError(f"moiety's plug-in stays off, as it cannot find {target}; {versions}") from error
+            raise UnsupportedError(f"moiety's plug-in stays off, as it cannot find {target}") from error
     for target, (hook, kind) in _HOOKS.items():
         HookRegistry.register(target, hook, kind)
-    if sglang.__version__ not in TESTED_VERSIONS:
-        LOG.logger.warning(f"moiety's plug-in is on; {versions}")

@@ -5,41 +5,57 @@ from __future__ import annotations
 from typing import Any
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
-from sglang.srt.layers.moe.utils import get_moe_a2a_backend
+from sglang.srt.layers.moe.utils import get_moe_runner_backend
 from sglang.srt.lora.layers import FusedMoEWithLoRA
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_parallel
 
 from .._errors import OutOfMemoryError, UnsupportedError
 from .._experts import Experts
 from .._serving import switched_on
 from .._serving.refusals import REFUSALS
 from . import LOG
-from .config import check_runner
+from .config import check_runner, uses_all_to_all
 from .takeover import FREE_WEIGHTS, Takeover
 from .weights import PoolTensors
 
-_ALL_TO_ALLS = ("deepep", "mooncake", "nixl", "pplx")
+
+def _runner_of(layer: Any) -> str:
+    """The runner whose record of the weights moiety reads. Those of `lora_*` leave the weights as Triton's does."""
+    if Takeover.of(layer.moe_runner_config).packed or get_moe_runner_backend().is_lora():
+        return "triton"
+    if layer.runner_backend is None:
+        raise UnsupportedError(f"{type(layer.quant_method).__name__} runs the experts without a MoeRunner")
+    return str(layer.runner_backend.value)
 
 
-def _quant_info(layer: Any, runner: str) -> Any:
+def quant_info_of(layer: Any) -> Any:
     """None where the layer's method shows its weights only in a call."""
-    getter = getattr(layer.quant_method, f"get_{runner}_quant_info", None)
+    getter = getattr(layer.quant_method, f"get_{_runner_of(layer)}_quant_info", None)
     try:
         return None if getter is None else getter(layer)
     except (NotImplementedError, AttributeError):  # the second from a scheme of compressed-tensors
         return None
 
 
+def weights_travel() -> bool:
+    offload = get_exec().offload
+    return bool(offload.cpu_offload_gb > 0 or offload.offload_group_size > 0 or get_parallel().dwdp_size > 1)
+
+
+def try_layer(layer: Any) -> None:
+    """Raises unless moiety can run every call of the layer, with or without adapters."""
+    config = layer.moe_runner_config
+    check_runner(_runner_of(layer), config)
+    info = quant_info_of(layer)
+    if info is None or uses_all_to_all(layer) or weights_travel():
+        raise UnsupportedError(f"under triton_v2, moiety cannot stand in for this {type(layer.quant_method).__name__}")
+    Takeover.of(config).try_weights(config, info)
+
+
 def _prepare(layer: Any, wrapper: Any, device: str) -> Experts | None:
-    runner, config = layer.runner_backend if wrapper is None else wrapper._lora_runner_backend, layer.moe_runner_config
-    if runner is None:
-        raise UnsupportedError(f"{type(layer.quant_method).__name__} runs the experts without a MoeRunner")
-    check_runner(runner.value, config)
-    all_to_all = not isinstance(layer.dispatcher, StandardDispatcher)
-    if all_to_all and get_moe_a2a_backend().value not in _ALL_TO_ALLS:
-        raise UnsupportedError(f"the all-to-all is {get_moe_a2a_backend().value}, not one of {', '.join(_ALL_TO_ALLS)}")
-    info = _quant_info(layer, runner.value)
+    config = layer.moe_runner_config
+    check_runner(_runner_of(layer), config)
+    all_to_all, info = uses_all_to_all(layer), quant_info_of(layer)
     if info is None or info.w13_weight.device.type != device:
         return None
     pool = PoolTensors.of(wrapper) if wrapper is not None and wrapper.set_lora else None
@@ -64,6 +80,8 @@ def prepare_model(model_runner: Any) -> None:
         try:
             experts = _prepare(layer, wrappers.get(layer), model_runner.device)
         except REFUSALS as error:
+            if not Takeover.of(layer.moe_runner_config).engine_has_weights:
+                raise
             LOG.fallback(str(error))
             refused += 1
             continue

@@ -16,7 +16,7 @@ from .._experts import Experts
 from .._serving.pool import Pool
 from .._serving.refusals import REFUSALS, refuse_during_capture
 from .config import experts_config
-from .weights import PoolTensors, Weights, addresses_of, check_quant_info
+from .weights import PackedInfo, PoolTensors, Weights, addresses_of, check_quant_info
 
 FREE_WEIGHTS = "MOIETY_SGLANG_FREE_WEIGHTS"
 
@@ -28,13 +28,14 @@ def _check_layer(layer: Any) -> None:
         raise UnsupportedError("the weights are in MegaMoE's layout")
 
 
-def _make_experts(config: ExpertsConfig, weights: Weights, pool: Pool | None) -> Experts:
-    options: Options = {}
+def _options_for(pool: Pool | None) -> Options:
     if pool is not None:
-        options = pool.options
-    elif not get_lora().enable_lora:
-        options = {"max_adapters": 0}
-    if weights.format == "fp8":
+        return pool.options
+    return {} if get_lora().enable_lora else {"max_adapters": 0}
+
+
+def _make_experts(config: ExpertsConfig, weights: Weights, options: Options) -> Experts:
+    if weights.is_fp8:
         # SGLang rounds the activations too. Where moiety cannot, they stay in 16 bits.
         with contextlib.suppress(UnsupportedError):
             return Experts(config, weights.views, **(options | {"fp8_activations": True}))
@@ -49,13 +50,15 @@ class Takeover:
     def __init__(self) -> None:
         self.description = ""
         self.freed = False
-        self._bound: tuple[Experts, Weights] | None = None
+        self.packed: PackedInfo | None = None
+        self._experts: Experts | None = None
+        self._freeable: tuple[Any, ...] = ()
+        self._tried = False
         self._refusal = ""
         self._addresses: list[int] = []
         self._pool_addresses: list[int] = []
         self._all_to_all = False
         self._may_bind = True
-        self._in_place = False
         self.every.add(self)
 
     @classmethod
@@ -64,6 +67,19 @@ class Takeover:
             config.moiety = cls()
         takeover: Takeover = config.moiety
         return takeover
+
+    @property
+    def engine_has_weights(self) -> bool:
+        return not self.freed and self.packed is None
+
+    def try_weights(self, config: Any, info: Any) -> None:
+        """Raises if moiety would refuse them. It keeps nothing, since the pool is not yet there."""
+        if not self._tried and self._experts is None and self.packed is None:
+            check_quant_info(info)
+            self._bind(config, info, None, False)
+            self._tried, self._experts = self._experts is not None, None
+            if not self._tried:
+                raise UnsupportedError(self._refusal)
 
     def experts(self, config: Any, info: Any, pool: PoolTensors | None, all_to_all: bool) -> Experts:
         """Makes them the first time, and after an update that moved the weights. Otherwise graphs depend on them."""
@@ -75,9 +91,8 @@ class Takeover:
             refuse_during_capture(info.w13_weight)
             self._bind(config, info, pool, all_to_all)
             self._addresses, self._all_to_all, self._may_bind = addresses, all_to_all, False
-        if self._bound is None:
+        if (experts := self._experts) is None:
             raise UnsupportedError(self._refusal)
-        experts = self._bound[0]
         if pool is not None and pool.addresses() != self._pool_addresses:
             self._pool_addresses = []
             pool.views(config).attach_to(experts)
@@ -88,42 +103,41 @@ class Takeover:
         self._may_bind = True
 
     def follow_update(self) -> None:
-        if self._bound is not None and not self.freed:
-            experts, weights = self._bound
-            weights.refresh()
+        if self._experts is not None and not self.freed:
             try:
-                experts.weights_changed()
+                self._experts.weights_changed()
             except InvalidArgumentError:  # the update has moved them, so the next call makes the experts again
                 self._addresses = []
 
     def free_originals(self, layer: Any) -> None:
-        """Leaves moiety's repacked copy as the only one. Whatever then reads SGLang's tensors fails."""
-        if self._bound is None:
+        """Leaves moiety's repacked copy of FP8 weights as the only one. Whatever then reads SGLang's tensors fails."""
+        storages = [matrix.untyped_storage() for matrix in self._freeable]
+        if self._experts is None or not storages or not all(each.resizable() for each in storages):
             return
-        weights = self._bound[1]
-        storages = [matrix.untyped_storage() for matrix in weights.matrices]
-        if self._in_place or weights.format is None or not all(each.resizable() for each in storages):
-            return
-        self._bound[0]._release_weights(weights.matrices)
+        self._experts._release_weights(self._freeable)
         for storage in storages:
             storage.resize_(0)
-        self._addresses[: len(storages)] = [matrix.data_ptr() for matrix in weights.matrices]
+        self._addresses[: len(storages)] = [matrix.data_ptr() for matrix in self._freeable]
         self.freed = True
         layer._derived_weight_cache_error = f"The experts' weights cannot be updated: {FREE_WEIGHTS} has freed them."
         torch.cuda.empty_cache()  # for the next layer's copy, which is not torch's
 
     def _bind(self, config: Any, info: Any, pool: PoolTensors | None, all_to_all: bool) -> None:
-        self._bound, self._pool_addresses = None, []
+        self._experts, self._freeable, self._pool_addresses = None, (), []
         try:
             _check_layer(config.layer)
+            asked, options = experts_config(config, all_to_all), _options_for(pool.views(config) if pool else None)
+            if isinstance(info, PackedInfo):
+                self._experts = info.layer.experts(asked, **options)
+                self.description = f"{info.layer.scheme.format} weights on {self._experts.device}, packed for moiety"
+                return
             weights = Weights(info, config)
-            experts = _make_experts(experts_config(config, all_to_all), weights, pool.views(config) if pool else None)
+            self._experts = _make_experts(asked, weights, options)
         except REFUSALS as error:
             self._refusal = str(error)
             return
-        self._bound = experts, weights
-        kind = weights.format or str(info.w13_weight.dtype).removeprefix("torch.")
         # A copy of the scales alone is far smaller than the weights.
-        self._in_place = experts.copied_bytes < sum(each.untyped_storage().nbytes() for each in weights.matrices)
-        how = "read in place" if self._in_place else "repacked"
-        self.description = f"{kind} weights on {experts.device}, {how}"
+        in_place = self._experts.copied_bytes < sum(each.untyped_storage().nbytes() for each in weights.matrices)
+        self._freeable = weights.matrices if weights.is_fp8 and not in_place else ()
+        kind = "fp8" if weights.is_fp8 else str(info.w13_weight.dtype).removeprefix("torch.")
+        self.description = f"{kind} weights on {self._experts.device}, {'read in place' if in_place else 'repacked'}"

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from .._config import Quantized, WeightFormat
+from .._config import Quantized
 from .._errors import UnsupportedError
 from .._serving.fused import expert_weights, halves
+from .._serving.packed import PackedLayer
 from .._serving.pool import Pool
 from .._serving.refusals import refuse_other_fields
 
 _COMMON_FIELDS = {"w13_weight", "w2_weight", "w13_scale", "w2_scale", "block_shape", "w2_block_shape"}
 _FIELDS_BY_CLASS = {
+    "PackedInfo": {"layer", "w13_weight"},
     "DeepGemmMoeQuantInfo": _COMMON_FIELDS | {"use_fp8"},
     # Activations are scaled on the fly, so a checkpoint's a13_scale and a2_scale are not needed.
     "TritonMoeQuantInfo": _COMMON_FIELDS
-    | {"b13", "b2", "w13_zp", "w2_zp", "a13_scale", "a2_scale", "per_channel_quant", "fuse_swiglu_interleaved"}
-    | {"use_fp8_w8a8", "use_int4_w4a16", "use_int8_w8a16"},
+    | {"b13", "b2", "a13_scale", "a2_scale", "per_channel_quant", "fuse_swiglu_interleaved", "use_fp8_w8a8"},
 }
-_TENSOR_FIELDS = ("w13_weight", "w2_weight", "w13_scale", "w2_scale", "w13_zp", "w2_zp", "b13", "b2")
+_TENSOR_FIELDS = ("w13_weight", "w2_weight", "w13_scale", "w2_scale", "b13", "b2")
+
+
+@dataclass(frozen=True, eq=False)
+class PackedInfo:
+    """Stands for SGLang's record of a layer's weights, where moiety has packed them."""
+
+    layer: PackedLayer
+    w13_weight: Any  # SGLang asks it for the device
+
+    @classmethod
+    def of(cls, layer: PackedLayer) -> PackedInfo:
+        return cls(layer, torch.empty(0, device=layer.device))
 
 
 def check_quant_info(info: Any) -> None:
@@ -36,46 +50,34 @@ def addresses_of(info: Any) -> list[int]:
 
 
 class Weights:
-    """All are views but for 4-bit zero points, which SGLang packs."""
+    """Plain or FP8 weights, as views of SGLang's."""
 
     def __init__(self, info: Any, config: Any) -> None:
         self._info, self._dtype = info, config.params_dtype
-        self._zeros: list[tuple[Any, Any]] = []
-        self.format = self._format()
         self.matrices = (info.w13_weight, info.w2_weight)
+        self.is_fp8 = self._is_fp8()
         field = vars(info).get
-        first = self._matrix(info.w13_weight, info.w13_scale, field("w13_zp"), info.block_shape)
-        down = self._matrix(info.w2_weight, info.w2_scale, field("w2_zp"), field("w2_block_shape") or info.block_shape)
+        first = self._matrix(info.w13_weight, info.w13_scale, info.block_shape)
+        down = self._matrix(info.w2_weight, info.w2_scale, field("w2_block_shape") or info.block_shape)
         if field("b13") is not None and config.apply_router_weight_on_input:
             raise UnsupportedError("with apply_router_weight_on_input, SGLang weights the bias and moiety does not")
         alternate = field("fuse_swiglu_interleaved") or (config.gemm1_alpha is not None and config.gate_up_interleaved)
         self.views = expert_weights(first, down, field("b13"), field("b2"), config.is_gated, bool(alternate))
-        self.refresh()
 
-    def refresh(self) -> None:
-        for packed, zeros in self._zeros:
-            zeros[:, 0::2], zeros[:, 1::2] = packed & 15, packed >> 4
-
-    def _format(self) -> WeightFormat | None:
+    def _is_fp8(self) -> bool:
         info, dtype = self._info, self._info.w13_weight.dtype
         if dtype in (torch.bfloat16, torch.float16, torch.float32):
-            return None
+            return False
         if dtype == torch.float8_e4m3fn and info.w13_scale.dtype == info.w2_scale.dtype == torch.float32:
-            return "fp8"
-        if dtype == torch.uint8 and info.block_shape:
-            if vars(info).get("use_int4_w4a16"):
-                return "int4"
-            if vars(info).get("use_int8_w8a16"):
-                return "int8"
+            return True
         raise UnsupportedError(
             f"moiety does not read weights of {dtype} with scales of {getattr(info.w13_scale, 'dtype', None)}"
         )
 
-    def _matrix(self, codes: Any, scales: Any, zeros: Any, block: list[int] | None) -> Any:
-        if self.format is None:
+    def _matrix(self, codes: Any, scales: Any, block: list[int] | None) -> Any:
+        if not self.is_fp8:
             return codes
-        experts, rows, columns = codes.shape
-        inputs = 2 * columns if self.format == "int4" else columns
+        experts, rows, inputs = codes.shape
         if block:
             block_rows, group_size = max(block[0], 1), block[1] if block[1] > 0 else inputs
         else:
@@ -83,12 +85,7 @@ class Weights:
             if scales.numel() != experts * rows // block_rows:
                 raise UnsupportedError(f"scales of shape {list(scales.shape)} are neither by expert nor by row")
             scales = scales.view(experts, -1, 1)
-        if zeros is not None and self.format == "int4":
-            self._zeros.append((zeros, zeros.new_empty((experts, rows, zeros.shape[2]))))
-            zeros = self._zeros[-1][1]
-        return Quantized(
-            self.format, codes, scales, group_size=group_size, block_rows=block_rows, zeros=zeros, dtype=self._dtype
-        )
+        return Quantized("fp8", codes, scales, group_size=group_size, block_rows=block_rows, dtype=self._dtype)
 
 
 class PoolTensors(NamedTuple):

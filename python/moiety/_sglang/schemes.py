@@ -1,0 +1,155 @@
+"""How each of SGLang's methods for integer and FP4 experts holds a checkpoint, before it repacks it for Marlin."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from sglang.srt.runtime_context import get_model
+
+from .._config import WeightFormat
+from .._errors import BadFileError, UnsupportedError
+from .._serving import packings
+from .._serving.stored import Field, Geometry, Scheme
+
+_INTEGERS: dict[int, WeightFormat] = {4: "int4", 8: "int8"}
+_SORT_INDICES = "g_idx_sort_indices"
+
+
+def _integers(bits: int) -> WeightFormat:
+    if bits not in _INTEGERS:
+        raise UnsupportedError(f"moiety has no integers of {bits} bits")
+    return _INTEGERS[bits]
+
+
+def _gptq(method: Any, layer: Any) -> Scheme:
+    """SGLang makes this method only for symmetric checkpoints."""
+    config = method.quant_config
+    return Scheme(
+        format=_integers(config.weight_bits),
+        group_size=config.group_size,
+        codes=Field("qweight", packings.WORDS_OF_INPUTS),
+        scales=Field("scales", packings.TRANSPOSED),
+        group_index=Field("g_idx") if config.desc_act else None,
+        unused=("qzeros", _SORT_INDICES, *(() if config.desc_act else ("g_idx",))),
+    )
+
+
+def _awq(method: Any, layer: Any) -> Scheme:
+    return Scheme(
+        format="int4",
+        group_size=method.quant_config.group_size,
+        codes=Field("qweight", packings.AWQ_CODES),
+        scales=Field("scales", packings.TRANSPOSED),
+        zeros=Field("qzeros", packings.AWQ_ZEROS),
+    )
+
+
+def _wna16(method: Any, layer: Any) -> Scheme:
+    config = method.quant_config
+    return Scheme(
+        format=_integers(config.weight_bits),
+        group_size=layer.group_size,
+        codes=Field("qweight"),
+        scales=Field("scales"),
+        zeros=Field("qzeros", packings.PAIRS_OF_OUTPUTS) if config.has_zp else None,
+    )
+
+
+def _compressed_integers(method: Any, layer: Any) -> Scheme:
+    scheme = layer.scheme
+    if not scheme.sym:
+        raise UnsupportedError("SGLang expects zero points in another layout than compressed-tensors writes")
+    ordered = scheme.actorder == "group"
+    return Scheme(
+        format=_integers(scheme.num_bits),
+        group_size=scheme.group_size,
+        codes=Field("weight_packed", packings.WORDS_OF_INPUTS),
+        scales=Field("weight_scale", packings.TRANSPOSED),
+        group_index=Field("weight_g_idx") if ordered else None,
+        unused=(_SORT_INDICES, *(() if ordered else ("weight_g_idx",))),
+    )
+
+
+def _compressed_mxfp4(method: Any, layer: Any) -> Scheme:
+    return Scheme(format="fp4", group_size=32, codes=Field("weight_packed"), scales=Field("weight_scale"))
+
+
+def _compressed_nvfp4(method: Any, layer: Any) -> Scheme:
+    divisor = Field("weight_global_scale", packings.RECIPROCAL)
+    return Scheme(
+        format="fp4", group_size=16, codes=Field("weight_packed"), scales=Field("weight_scale"), global_scale=divisor
+    )
+
+
+def _mxfp4(method: Any, layer: Any) -> Scheme:
+    if get_model().load_format != "dummy" and not layer.w2_weight.any():
+        # No refusal, since SGLang would go on to serve these zeros.
+        raise BadFileError("SGLang has loaded none of the MXFP4 experts: this model's code does not know their names")
+    bias = "weight_bias" if method.with_bias else None
+    return Scheme(format="fp4", group_size=32, codes=Field("weight"), scales=Field("weight_scale"), bias=bias)
+
+
+def _modelopt_nvfp4(method: Any, layer: Any) -> Scheme:
+    if not method.quant_config.is_checkpoint_nvfp4_serialized:
+        raise UnsupportedError("SGLang quantises these weights as it loads them")
+    return Scheme(
+        format="fp4",
+        group_size=method.quant_config.group_size,
+        codes=Field("weight"),
+        scales=Field("weight_scale"),
+        global_scale=Field("weight_scale_2"),
+    )
+
+
+_QUANTIZATION = "sglang.srt.layers.quantization"
+METHODS = (
+    f"{_QUANTIZATION}.gptq.gptq.GPTQMarlinMoEMethod",
+    f"{_QUANTIZATION}.awq.awq.AWQMoEMethod",
+    f"{_QUANTIZATION}.moe_wna16.MoeWNA16Method",
+    f"{_QUANTIZATION}.compressed_tensors.compressed_tensors.CompressedTensorsFusedMoEMethod",
+    f"{_QUANTIZATION}.mxfp4.Mxfp4MoEMethod",
+    f"{_QUANTIZATION}.modelopt_quant.ModelOptNvFp4FusedMoEMethod",
+)
+# By the class of the layer's scheme, or else of its method. Subclasses have layouts of their own.
+_SCHEMES: dict[str, Callable[[Any, Any], Scheme]] = {
+    "GPTQMarlinMoEScheme": _gptq,
+    "AWQMoEScheme": _awq,
+    "MoeWNA16Method": _wna16,
+    "CompressedTensorsWNA16MoE": _compressed_integers,
+    "CompressedTensorsWNA16TritonMoE": _compressed_integers,
+    "CompressedTensorsW4A16Mxfp4MoE": _compressed_mxfp4,
+    "CompressedTensorsW4A16Nvfp4MoE": _compressed_nvfp4,
+    "Mxfp4MoEMethod": _mxfp4,
+    "ModelOptNvFp4FusedMoEMethod": _modelopt_nvfp4,
+}
+
+
+def _kind_of(layer: Any) -> str:
+    return type(layer.scheme or layer.quant_method).__name__
+
+
+def has_scheme(layer: Any) -> bool:
+    return _kind_of(layer) in _SCHEMES
+
+
+def scheme_of(layer: Any) -> Scheme:
+    if getattr(layer.quant_method, "load_up_proj_weight_first", False) or hasattr(
+        layer, "inference_moe_w13_interleaved"
+    ):
+        raise UnsupportedError("the model or its runner has its own order of gate and up")
+    return _SCHEMES[_kind_of(layer)](layer.quant_method, layer)
+
+
+def geometry_of(layer: Any) -> Geometry:
+    config, width = layer.moe_runner_config, layer.intermediate_size_per_partition
+    is_mxfp4 = _kind_of(layer) == "Mxfp4MoEMethod"
+    # Marlin reads halves, and only this method first sorts alternate rows into them.
+    may_alternate = is_mxfp4 or layer.runner_backend.is_triton()
+    return Geometry(
+        hidden=layer.hidden_size,
+        width=-(-width // 32) * 32 if is_mxfp4 else width,  # gpt-oss gives each rank whole groups
+        dtype=config.params_dtype,
+        gated=config.is_gated,
+        interleaved=may_alternate and config.gemm1_alpha is not None and config.gate_up_interleaved,
+    )
