@@ -49,6 +49,9 @@ def _scheduler_process(setup: Setup, *args: Any, **kwargs: Any) -> None:
 
     scheduler.Scheduler.handle_rpc_request = answer  # only `call_in_workers` reaches it: no server listens
     sgl_kernel_stand_in.suit_triton_3_6()
+    if setup.ranks > 1:  # its gather of the logits by multicast needs a GPU for each rank
+        gather = import_module("sglang.srt.distributed.device_communicators.triton_symm_mem_ag").MultimemAllGatherer
+        gather._create_state = lambda *args, **kwargs: None
     if setup.fill_weights:
         _replace_dummy_weights(setup)
     scheduler.run_scheduler_process(*args, **kwargs)
