@@ -124,7 +124,9 @@ def run(jobs: list[Job], options: argparse.Namespace, results: Results) -> None:
     started: dict[Job, EngineProcess] = {}
 
     def start(wave: list[Job]) -> None:
-        started.update({job: EngineProcess(job, options.logs, deadline) for job in wave})
+        for job in wave:
+            random_model.write_config(job.model, job.weights, options.layers, beside_fp8=job.name == "lora_marlin")
+            started[job] = EngineProcess(job, options.logs, deadline)
 
     try:
         start(waves[0])
@@ -178,7 +180,6 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as work:
         jobs = []
         for weights in dict.fromkeys(options.weights):
-            random_model.write_config(Path(work) / weights, weights, options.layers)
             names = dict.fromkeys(options.paths or PATHS[options.engine])
             jobs += [Job(options.engine, weights, name, Path(work)) for name in names]
         if jobs := [job for job in jobs if job.weights in job.path.weights and not results.holds(job)]:

@@ -28,8 +28,12 @@ class Job:
         return PATHS[self.engine][self.name]
 
     @property
+    def options(self) -> dict[str, object]:
+        return {**self.path.options, **self.path.options_by_weights.get(self.weights, {})}
+
+    @property
     def model(self) -> Path:
-        return self.work / self.weights
+        return self.scratch / "model"
 
     @property
     def adapters(self) -> list[Path]:

@@ -14,12 +14,14 @@ class EnginePath:
     with_moiety: bool = False
     weights: tuple[str, ...] = tuple(WEIGHT_BITS)  # those for which the engine has this path
     options: Mapping[str, object] = field(default_factory=dict)
+    options_by_weights: Mapping[str, Mapping[str, object]] = field(default_factory=dict)
 
 
 def _triton_v2(runner: str, *weights: str) -> EnginePath:
     return EnginePath(weights=weights, options={"lora_backend": "triton_v2", "moe_runner_backend": runner})
 
 
+_ALL_BUT_MXFP4 = tuple(weights for weights in WEIGHT_BITS if weights != "mxfp4")
 _IN_BOTH = {
     "moiety": EnginePath(with_moiety=True),
     "base": EnginePath(with_adapters=False),
@@ -30,9 +32,12 @@ PATHS = {
     "vllm": _IN_BOTH,
     "sglang": _IN_BOTH
     | {
+        # By default it would expand MXFP4 to bf16. Only `lora_marlin` can put adapters on that format.
+        "base": EnginePath(with_adapters=False, options_by_weights={"mxfp4": {"moe_runner_backend": "marlin"}}),
+        "default": EnginePath(weights=_ALL_BUT_MXFP4),
         "lora_triton": _triton_v2("lora_triton", "bf16", "fp8"),
         "lora_marlin": _triton_v2("lora_marlin", "mxfp4", "nvfp4", "fp8"),
         "lora_cutedsl": _triton_v2("lora_cutedsl", "bf16", "fp8"),
-        "virtual": EnginePath(options={"lora_use_virtual_experts": True}),
+        "virtual": EnginePath(weights=_ALL_BUT_MXFP4, options={"lora_use_virtual_experts": True}),
     },
 }

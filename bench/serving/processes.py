@@ -23,7 +23,6 @@ class EngineProcess:
     def __init__(self, job: Job, logs: Path, deadline: float) -> None:
         self.job, self.log, self._deadline = job, logs / f"{job}.log", deadline
         self._stopped = False
-        job.scratch.mkdir()
         variables = {"OMP_NUM_THREADS": "4", "TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
         variables |= environment(job.engine, job.path.with_moiety)
         folders = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]

@@ -23,12 +23,19 @@ _ATTENTION = {"q": (SHAPE.hidden, 4096), "k": (SHAPE.hidden, 512), "v": (SHAPE.h
 _INT4_DEVIATION, _FP4_DEVIATION = 4.32, 2.93  # of the values of random codes
 
 
-def _quantization(weights: str, layers: int) -> dict[str, Any]:
+def _quantization(weights: str, layers: int, beside_fp8: bool) -> dict[str, Any]:
     modules = ["mlp.gate", "self_attn.qkv_proj", *(f"self_attn.{name}_proj" for name in _ATTENTION)]
     plain = ["lm_head", *(f"model.layers.{layer}.{module}" for layer in range(layers) for module in modules)]
+    fp8 = {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "ignored_layers": plain,
+    }
     if weights == "fp8":
-        blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-        return {"quant_method": "fp8", "ignored_layers": plain, **blocks}
+        return fp8
+    if weights == "mxfp4" and beside_fp8:
+        return fp8 | {"routed_experts_quant_method": "mxfp4"}
     if weights == "nvfp4":
         return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": plain}
     kind, size, layout = ("int", 128, "pack-quantized") if weights == "int4" else ("float", 32, "mxfp4-pack-quantized")
@@ -37,7 +44,8 @@ def _quantization(weights: str, layers: int) -> dict[str, Any]:
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups, "ignore": plain}
 
 
-def write_config(folder: Path, weights: str, layers: int) -> None:
+def write_config(folder: Path, weights: str, layers: int, beside_fp8: bool) -> None:
+    """`beside_fp8` declares MXFP4 as the experts' format in an FP8 model, the only way that `lora_marlin` takes it."""
     config = {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -60,7 +68,7 @@ def write_config(folder: Path, weights: str, layers: int) -> None:
         "eos_token_id": 151645,
     }
     if weights != "bf16":
-        config["quantization_config"] = _quantization(weights, layers)
+        config["quantization_config"] = _quantization(weights, layers, beside_fp8)
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
 
@@ -82,9 +90,14 @@ def _fill_quantised(weights: str, name: str, tensor: Tensor, draw: torch.Generat
             # The code 0 of int4 is -8. It would give the weights a mean, and in the end all tokens the same experts.
             low, least = tensor.view(torch.uint8), int(weights == "int4")
             low.random_(least, 16, generator=draw).add_(torch.empty_like(low).random_(least, 16, generator=draw) << 4)
+    elif "_weight_scale" in name and weights == "mxfp4":
+        exponent = round(math.log2(deviation / _FP4_DEVIATION))
+        if tensor.itemsize == 1:
+            tensor.view(torch.uint8).fill_(127 + exponent)
+        else:
+            tensor.fill_(2.0**exponent)
     elif name.endswith("_weight_scale"):
-        exponent = 127 + round(math.log2(deviation / _FP4_DEVIATION))
-        tensor.fill_({"int4": deviation / _INT4_DEVIATION, "mxfp4": exponent, "nvfp4": 64}[weights])
+        tensor.fill_(64 if weights == "nvfp4" else deviation / _INT4_DEVIATION)
     elif name.endswith("_weight_scale_2"):
         tensor.fill_(deviation / _FP4_DEVIATION / 64)
     elif name.endswith("_weight_scale_inv"):

@@ -59,7 +59,7 @@ def main() -> None:
         kv_tokens=20480,
         fill_weights=partial(fill_weights, JOB.weights),
         before_loading=partial(JOB.wait_for, "load"),
-        options=JOB.path.options,
+        options=JOB.options,
     )
     engine = ENGINE(setup)
     for batch in BATCHES:  # compiles the kernels, and loads the adapters

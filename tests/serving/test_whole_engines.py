@@ -123,6 +123,8 @@ def check(engine, weights, folder, update=False, **setup):
 
 @pytest.mark.parametrize("weights", CHECKPOINTS)
 def test_adapters_have_their_effect(engine, weights, tmp_path):
+    if (engine, weights) == ("sglang", "mxfp4"):
+        pytest.skip("SGLang's Qwen3 cannot load compressed-tensors' MXFP4")
     check(engine, weights, tmp_path)
 
 
