@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import inspect
+import multiprocessing
 import os
 import sys
 from unittest import mock
@@ -24,6 +26,32 @@ def sort_pairs(ids, experts, block, sorted_pairs, block_experts, total, *rest):
         block_experts[end // block : end // block + blocks] = expert
         end += blocks * block
     total.fill_(end)
+
+
+def use_gloo_alone():
+    """Its groups would also start NCCL, which needs a GPU for each rank."""
+    from sglang.srt.distributed.parallel_state import GroupCoordinator
+
+    start = GroupCoordinator.__init__
+    off = {"use_pynccl": False, "use_custom_allreduce": False}
+    GroupCoordinator.__init__ = lambda *args, **options: start(*args, **options | off)
+
+
+def allow_several_ranks():
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+    from sglang.srt.layers.moe.token_dispatcher import standard
+
+    use_gloo_alone()
+    for name in ("inplace_all_reduce", "reg_all_gather_into_tensor", "reg_reduce_scatter_tensor"):  # for CUDA only
+        torch.library.impl(f"sglang::{name}", "cpu", inspect.unwrap(getattr(parallel_state, name)))
+    standard.get_device = lambda: "cpu"
+    TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1  # the length of a padding request
+    importlib.import_module("deep_ep_stand_in").install()
+    # Spawned ranks would spend most of a test's time on importing SGLang again.
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_start_method = mock.Mock()
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"
 
 
 def prepare():
@@ -49,4 +77,6 @@ if __name__ == "__main__":
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 
+    if "--tp-size" in sys.argv:
+        allow_several_ranks()
     launch_server(prepare_server_args(sys.argv[1:]))

@@ -11,6 +11,8 @@ from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.token_dispatcher import deepep, mooncake, moriep, pplx
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
 
+import moiety
+
 CAPACITY = 6
 formats = pytest.mark.parametrize("format", ["plain", "fp8"])
 
@@ -90,13 +92,12 @@ def test_a_graph_follows_the_counts(format):
     rank.check_slabs(output, counts)
 
 
-def test_falls_back_with_adapters(log):
+def test_rows_whose_adapters_are_unknown_are_not_left_to_sglang():
     rank = Rank("plain", tokens=4 * CAPACITY).with_adapters()
     wrapper = rank.model.experts
     for batch in (rank.rows(), rank.slabs(None)):
-        assert falls_back(wrapper._lora_runner, batch, wrapper._quant_info, wrapper._get_lora_info())
-    (message,) = log()
-    assert "does not carry adapter ids" in message
+        with pytest.raises(moiety.UnsupportedError, match="does not carry adapter ids"):
+            wrapper._lora_runner.run(batch, wrapper._quant_info, wrapper._get_lora_info())
 
 
 def test_leaves_moris_rows_that_have_deepeps_tag(log):

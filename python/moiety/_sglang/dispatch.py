@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
@@ -22,6 +22,17 @@ _LORA_FIELDS = {
     *("seg_indptr", "req_to_lora", "token_lora_mapping", "lora_ranks", "adapter_enabled", "max_lora_rank"),
     *("num_experts", "has_active_lora", "experts_shared_outer_loras", "cg_buffers", "lora_use_virtual_experts"),
 }
+
+
+class RowAdapters(NamedTuple):
+    """Takes the place of SGLang's `LoRAInfo` after an all-to-all: a layer's part of the pool, and each row's slot."""
+
+    gate_up_lora_a_weights: Any
+    gate_up_lora_b_weights: Any
+    down_lora_a_weights: Any
+    down_lora_b_weights: Any
+    slots: Any
+    lora_ranks: Any
 
 
 def _run_standard(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
@@ -49,12 +60,13 @@ def _run_standard(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
     return standard.StandardCombineInput(out)
 
 
-def _run_rows(experts: Experts, batch: Any) -> Any:
+def _run_rows(experts: Experts, batch: Any, **adapters: Any) -> Any:
     out = experts(
         batch.hidden_states,
         Routing(batch.topk_ids, batch.topk_weights),
         input_scales=batch.hidden_states_scale,
         expected_pairs=sum(batch.num_recv_tokens_per_expert),
+        **adapters,
     )
     return deepep.DeepEPNormalCombineInput(out, batch.topk_ids, batch.topk_weights)
 
@@ -63,7 +75,7 @@ def _output_dtype(experts: Experts, batch: Any) -> Any:
     return batch.hidden_states.dtype if batch.hidden_states_scale is None else getattr(torch, experts._dtype)
 
 
-def _run_slabs(experts: Experts, batch: Any) -> Any:
+def _run_slabs(experts: Experts, batch: Any, **adapters: Any) -> Any:
     """The batch's routing is that of the tokens which this rank sent, and is for the combine."""
     if getattr(batch, "per_token_scale", None) is not None:
         raise UnsupportedError("the dispatcher sent NVFP4 activations")
@@ -74,6 +86,7 @@ def _run_slabs(experts: Experts, batch: Any) -> Any:
         out=torch.empty_like(batch.hidden_states, dtype=_output_dtype(experts, batch)),
         input_scales=batch.hidden_states_scale,
         expected_pairs=batch.expected_m * batch.masked_m.shape[0],
+        **adapters,
     )
     return deepep.DeepEPLLCombineInput(out, batch.topk_ids, batch.topk_weights)
 
@@ -98,13 +111,19 @@ def check_call(runner: Any, batch: Any, lora: Any) -> None:
     if is_all_to_all(batch):
         if type(batch).__name__ not in _AFTER_ALL_TO_ALL:
             raise UnsupportedError(f"moiety does not read a {type(batch).__name__}")
-        if lora is not None:
-            raise UnsupportedError("SGLang's all-to-all does not carry adapter ids, so the rows' adapters are unknown")
-    if lora is not None:
+        if lora is not None and not isinstance(lora, RowAdapters):
+            raise UnsupportedError("this all-to-all does not carry adapter ids, so the rows' adapters are unknown")
+    elif lora is not None:
         refuse_other_fields(lora, _LORA_FIELDS)
+
+
+def check_fallback(batch: Any, lora: Any, refusal: Exception) -> None:
+    if lora is not None and is_all_to_all(batch):
+        raise UnsupportedError(f"{refusal}; SGLang itself cannot apply adapters after an all-to-all") from refusal
 
 
 def run(experts: Experts, runner: Any, batch: Any, lora: Any) -> Any:
     if is_all_to_all(batch):
-        return _AFTER_ALL_TO_ALL[type(batch).__name__](experts, batch)
+        adapters = {} if lora is None else {"adapter_ids": lora.slots, "adapter_ranks": lora.lora_ranks}
+        return _AFTER_ALL_TO_ALL[type(batch).__name__](experts, batch, **adapters)
     return _run_standard(experts, runner, batch, lora)

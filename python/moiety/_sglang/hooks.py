@@ -13,7 +13,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._serving.packed import close_open_layer
 from .._serving.refusals import REFUSALS
-from . import LOG, lora_manager, lora_v2, packing
+from . import LOG, dispatch, lora_manager, lora_v2, packing, ranks
 from .load import prepare_model
 from .serve import serve
 from .takeover import Takeover
@@ -25,6 +25,7 @@ def _run(original: Original, runner: Any, dispatch_output: Any, quant_info: Any,
     try:
         return serve(runner, dispatch_output, quant_info, lora_info if runner.lora_enabled else None)
     except REFUSALS as error:
+        dispatch.check_fallback(dispatch_output, lora_info, error)
         if not Takeover.of(runner.config).engine_has_weights:
             raise UnsupportedError(f"{error}; SGLang cannot run it, since only moiety has the weights") from error
         LOG.fallback(str(error))
@@ -87,6 +88,7 @@ _HOOKS: dict[str, tuple[Original, Any]] = {
     **packing.HOOKS,
     **lora_v2.HOOKS,
     **lora_manager.HOOKS,
+    **ranks.HOOKS,
 }
 
 

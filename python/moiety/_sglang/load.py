@@ -55,7 +55,8 @@ def try_layer(layer: Any) -> None:
 def _prepare(layer: Any, wrapper: Any, device: str) -> Experts | None:
     config = layer.moe_runner_config
     check_runner(_runner_of(layer), config)
-    all_to_all, info = uses_all_to_all(layer), quant_info_of(layer)
+    all_to_all = uses_all_to_all(layer)
+    info = wrapper._quant_info if all_to_all and wrapper is not None else quant_info_of(layer)
     if info is None or info.w13_weight.device.type != device:
         return None
     pool = PoolTensors.of(wrapper) if wrapper is not None and wrapper.set_lora else None
