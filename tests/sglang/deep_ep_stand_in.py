@@ -77,7 +77,7 @@ class Buffer:
         return total.to(x), None, DONE
 
     def low_latency_dispatch(self, x, topk_idx, capacity, num_experts, use_fp8, **options):
-        """All on the device, with fixed shapes. Ranks claim their ranges of a slab in any order: here the last first."""
+        """Can be captured. Ranks claim their ranges of a slab in any order: here the last comes first."""
         assert len(x) <= capacity
         padding, experts = (0, 0, 0, capacity - len(x)), num_experts // self.group_size
         rows = self._stack("x", torch.nn.functional.pad(x, padding)).flip(0).flatten(0, 1)

@@ -60,7 +60,7 @@ def gather(tensor):
 
 
 class Ranks(Scene):
-    """Both ranks know the whole batch and all weights, for the reference. Their pools hold the adapters in two orders."""
+    """Both ranks know the whole batch and all weights, for the reference. Their pools' slots differ."""
 
     def __init__(self, mode, format):
         torch.manual_seed(RANK)

@@ -1,4 +1,4 @@
-"""Proves that rows came from the tokens that DeepEP's handle is taken to name. It waits for the device and all ranks."""
+"""Proves that rows came from the tokens that DeepEP's handle is taken to name. It waits for all ranks."""
 
 from __future__ import annotations
 
