@@ -1,18 +1,17 @@
-"""vLLM's own kernel class and LoRA context, run by the plug-in, against plain torch with vLLM's own activations."""
+"""vLLM's own layer and LoRA context, run by the plug-in, against plain torch with vLLM's own activations."""
 
-import logging
 from types import SimpleNamespace
 
 import pytest
 import torch
-import vllm
+from checkpoints import Checkpoint, Plain
+from loaded import ADAPTERS, make_config, make_layer
 from vllm.model_executor.layers import activation as activations
-from vllm.model_executor.layers.fused_moe import config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.v1.worker.workspace import init_workspace_manager
 
-from moiety import _vllm
+from moiety._vllm import updates
 
 EXPERTS, HIDDEN, WIDTH, TOP_K, SLOTS, RANK, TOKENS = 4, 32, 16, 2, 3, 8, 7
 CLAMPED = SimpleNamespace(swiglu_limit=0.5, alpha=1.0, beta=0.0)
@@ -40,50 +39,32 @@ ACTIVATIONS = {
 }
 
 
-class LeftToVllm(Exception):
-    pass
-
-
-@pytest.fixture(autouse=True)
-def log(caplog, monkeypatch):
-    """The plug-in's messages. vLLM's kernel cannot run here, so its first step raises."""
-
-    def refuse(*arguments):
-        raise LeftToVllm
-
-    torch.manual_seed(0)
-    _vllm.register()
-    _vllm.LOG.said.clear()
-    monkeypatch.setattr(TritonExperts, "moe_problem_size", refuse)
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    caplog.set_level(logging.INFO, _vllm.LOG.logger.name)
-    return lambda: [record.getMessage() for record in caplog.records if record.name == _vllm.LOG.logger.name]
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    init_workspace_manager(torch.device("cpu"))
+    config = make_config(Checkpoint(tmp_path_factory.mktemp("any"), Plain(torch.float16)), **ADAPTERS)
+    config.model_config.dtype = config.lora_config.lora_dtype = torch.float32  # which allows tight bounds
+    return config
 
 
 class Scene:
-    def __init__(self, activation="silu", layout="separate", **options):
+    def __init__(self, config, activation="silu", layout="separate", top_k=TOP_K, **options):
+        torch.manual_seed(0)
         name, constants, self.function = ACTIVATIONS[activation]
         self.activation = MoEActivation.from_str(name)
-        rows = 2 * WIDTH if self.activation.is_gated else WIDTH
-        self.first, self.down = torch.randn(EXPERTS, rows, HIDDEN) * 0.3, torch.randn(EXPERTS, HIDDEN, WIDTH) * 0.3
-        self.biases = torch.randn(EXPERTS, rows), torch.randn(EXPERTS, HIDDEN)
-        sizes = {"num_experts": EXPERTS, "num_local_experts": EXPERTS, "num_logical_experts": EXPERTS}
-        moe = config.FusedMoEConfig(
-            **sizes | constants | options,
-            experts_per_token=TOP_K,
-            hidden_dim=HIDDEN,
-            intermediate_size=WIDTH,
-            activation=self.activation,
-            device="cpu",
-            routing_method=config.RoutingMethodType.Default,
-            moe_parallel_config=config.FusedMoEParallelConfig.make_no_parallel(),
-            in_dtype=torch.float32,
+        if not self.activation.is_gated:
+            options["ckpt_names"] = ("up_proj", "down_proj", None)
+        options |= constants | {"activation": name, "has_bias": True, "params_dtype": torch.float32}
+        self.layer = layer = make_layer(config, EXPERTS, top_k, HIDDEN, WIDTH, **options)
+        self.first, self.down, *self.biases = (
+            each.data.normal_(std=0.3) for each in (layer.w13_weight, layer.w2_weight, layer.w13_bias, layer.w2_bias)
         )
-        self.kernel = TritonExperts(moe, config.biased_moe_quant_config(*self.biases))
+        layer.quant_method.process_weights_after_loading(layer)
         self.x, self.slots = torch.randn(TOKENS, HIDDEN), torch.tensor([0, -1, 2, 1, 0, 2, -1])
-        self.weights, self.ids = torch.rand(TOKENS, EXPERTS).topk(TOP_K)
+        self.weights, self.ids = torch.rand(TOKENS, EXPERTS).topk(top_k)
+        rows = self.first.shape[1]
         self.lora = self._lora(1 if layout == "fused" else rows // WIDTH, rows, 1 if layout == "shared" else EXPERTS)
-        self.kernel.set_lora_context(self.lora)
+        layer.quant_method.moe_kernel.fused_experts.set_lora_context(self.lora)
 
     def _lora(self, slices, rows, outer):
         def stacked(count, *shape):
@@ -102,28 +83,13 @@ class Scene:
             tp_rank=0,
             tp_size=1,
             local_num_experts=EXPERTS,
-            punica_wrapper=SimpleNamespace(_token_lora_indices=self.slots, indices_len=[TOKENS]),
+            punica_wrapper=SimpleNamespace(_token_lora_indices=self.slots),
             use_tuned_config=False,
             enable_moe_shared_loras=outer == 1,
         )
 
-    def run(self, expert_map=None, weight_on_input=False):
-        output = torch.empty_like(self.x)
-        unused = dict.fromkeys(("a1q_scale", "a2_scale", "workspace13", "workspace2", "expert_tokens_meta"))
-        self.kernel.apply(
-            output=output,
-            hidden_states=self.x,
-            w1=self.first,
-            w2=self.down,
-            topk_weights=self.weights,
-            topk_ids=self.ids,
-            activation=self.activation,
-            global_num_experts=EXPERTS,
-            expert_map=expert_map,
-            apply_router_weight_on_input=weight_on_input,
-            **unused,
-        )
-        return output
+    def run(self):
+        return self.layer.forward_modular(self.x, self.weights, self.ids)
 
     def _merged(self, slot):
         if slot < 0:
@@ -151,18 +117,18 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("layout", ["separate", "fused", "shared"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_each_activation_and_layout_of_the_pool(activation, layout, log):
-    scene = Scene(activation, layout)
+def test_each_activation_and_layout_of_the_pool(config, activation, layout, log):
+    scene = Scene(config, activation, layout)
     assert (scene.expected() - scene.expected(slots=[-1] * TOKENS)).abs().max() > 0.1
     assert_close(scene.run(), scene.expected())
-    assert log() == [
-        "moiety runs the experts for TritonExperts: float32 weights on cpu, read in place, "
+    assert log == [
+        "moiety runs the experts for UnquantizedFusedMoEMethod: float32 weights on cpu, read in place, "
         "with vLLM's LoRA pool read in place"
     ]
 
 
-def test_it_follows_writes_to_the_weights_and_the_pool():
-    scene = Scene()
+def test_it_follows_writes_to_the_weights_and_the_pool(config):
+    scene = Scene(config)
     scene.run()
     scene.first.data.neg_()
     scene.lora.w2_lora_b_stacked[0][2].data.normal_()
@@ -170,56 +136,27 @@ def test_it_follows_writes_to_the_weights_and_the_pool():
     assert_close(scene.run(), scene.expected())
 
 
-def test_expert_parallelism_with_gathered_slots_and_padding():
-    scene, expert_map = Scene(), torch.tensor([-1, 0, 1, -1, 2, 3], dtype=torch.int32)
+def test_expert_parallelism_with_gathered_slots_and_padding(config):
+    scene = Scene(config)
+    scene.layer._expert_map = expert_map = torch.tensor([-1, 0, 1, -1, 2, 3], dtype=torch.int32)
     scene.ids = torch.rand(TOKENS, len(expert_map)).topk(TOP_K).indices
     scene.ids[-1] = -1
     scene.lora.local_token_lora_mapping = gathered = scene.slots.flip(0).int()
     local = torch.where(scene.ids < 0, -1, expert_map[scene.ids])
-    assert_close(scene.run(expert_map), scene.expected(slots=gathered, ids=local))
+    assert_close(scene.run(), scene.expected(slots=gathered, ids=local))
 
 
-def test_rows_past_what_vllm_has_written_have_no_adapter():
-    scene = Scene()
-    scene.slots[5:], scene.lora.punica_wrapper.indices_len[0] = 1234, 5
-    assert_close(scene.run(), scene.expected(slots=[0, -1, 2, 1, 0, -1, -1]))
+def test_slots_that_vllm_has_not_written_name_no_adapter(config):
+    scene = Scene(config)
+    for _ in ("at first", "after a deep sleep"):
+        scene.slots[5:] = torch.tensor([1234, -9])
+        assert_close(scene.run(), scene.expected(slots=[0, -1, 2, 1, 0, -1, -1]))
+        updates.note_update()
 
 
-def test_weights_that_vllm_has_put_on_the_input_are_not_applied_again():
-    scene = Scene()
-    assert_close(scene.run(weight_on_input=True), scene.expected(weights=torch.ones(TOKENS, TOP_K)))
-
-
-def move_weights(scene):
-    scene.run()
-    scene.down = scene.down.clone()
-
-
-LEFT = {
-    "--fully-sharded-loras": lambda scene: setattr(scene.lora, "fully_sharded", True),
-    "before their sum": lambda scene: setattr(scene.kernel, "post_gemm2_hook", print),
-    "no activation swiglustep": lambda scene: setattr(scene, "activation", MoEActivation.SWIGLUSTEP),
-    "intermediate_pad is set": lambda scene: setattr(scene.kernel.moe_config, "intermediate_pad", 8),
-    "offloaded": lambda scene: setattr(scene.first, "_vllm_is_uva_offloaded", True),
-    "have moved": move_weights,
-}
-
-
-@pytest.mark.parametrize("reason", LEFT)
-def test_what_it_cannot_run_is_left_to_vllm_with_one_message(reason, log):
-    scene = Scene()
-    LEFT[reason](scene)
-    for _ in range(2):
-        with pytest.raises(LeftToVllm):
-            scene.run()
-    [message] = [each for each in log() if "leaves experts to vLLM" in each]
-    assert reason in message
-
-
-def test_it_stays_off_in_another_version(monkeypatch, log):
-    from moiety._vllm import hooks
-
-    monkeypatch.setattr(vllm, "__version__", "9.0.0")
-    monkeypatch.setattr(hooks, "register_hooks", pytest.fail)
-    _vllm.register()
-    assert log() == ["moiety leaves experts to vLLM: the plug-in knows vLLM 0.36.0, and this is 9.0.0"]
+def test_weights_that_vllm_puts_on_the_input_are_not_applied_again(config):
+    """This call goes through vLLM's modular kernel, as those between data-parallel ranks do."""
+    scene = Scene(config, top_k=1, apply_router_weight_on_input=True)
+    output = scene.run()
+    scene.x *= scene.weights
+    assert_close(output, scene.expected(weights=torch.ones(TOKENS, 1)))

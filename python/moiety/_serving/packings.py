@@ -66,3 +66,13 @@ AWQ_ZEROS = Packing(_from_awq, _to_awq)
 """int32 [E, groups, out / 8]."""
 PAIRS_OF_OUTPUTS = Packing(lambda packed: _transposed(_nibbles(packed.mT)), lambda zeros: _pairs(zeros.mT).mT)
 """4-bit zero points: uint8 [E, out / 2, groups]."""
+
+
+def words_of_outputs(bits: int, transposed: bool) -> Packing:
+    """compressed-tensors' zero points: int32 [E, out * bits / 32, groups], or its transpose."""
+    split, join = (_nibbles, _pairs) if bits == 4 else (_same, _same)
+    orient = _same if transposed else _transposed
+    return Packing(
+        lambda words: _transposed(split(_bytes(orient(words)))),
+        lambda zeros: orient(join(_transposed(zeros)).view(torch.int32)),
+    )

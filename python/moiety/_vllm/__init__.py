@@ -3,17 +3,17 @@
 from .._serving import switched_on
 from .._serving.log import Log
 
-TESTED_VERSIONS = ("0.36.0",)
+SWITCH = "MOIETY_VLLM"
 LOG = Log("vLLM", "vllm.moiety")  # vLLM prints only the loggers below its own
 
 
 def register() -> None:
-    if not switched_on("MOIETY_VLLM"):
+    if not switched_on(SWITCH):
         return
-    import vllm
+    from .versions import VERSIONS, installed_number
 
-    if vllm.__version__ not in TESTED_VERSIONS:
-        LOG.fallback(f"the plug-in knows vLLM {', '.join(TESTED_VERSIONS)}, and this is {vllm.__version__}")
+    if installed_number() not in VERSIONS:
+        LOG.fallback(f"the plug-in knows vLLM {' and '.join(VERSIONS)}, and this is {installed_number()}")
         return
     from .hooks import register_hooks
 

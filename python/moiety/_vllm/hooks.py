@@ -1,40 +1,117 @@
-"""Where the plug-in enters vLLM.
-
-It stands in for `TritonExperts.apply`. That kernel leaves the weights as they were loaded, so a call that moiety
-refuses can still go to it. vLLM picks it for adapters, and runs it inside an operator that its compiler does not trace.
-"""
+"""Where the plug-in enters vLLM."""
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm import envs
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.utils.math_utils import round_up
 
+from .. import __version__
+from .._serving.packed import close_open_layer
+from .._serving.pool import RANK_STEP
 from .._serving.refusals import REFUSALS
-from . import LOG
+from . import LOG, SWITCH
+from .limits import check_layer
 from .takeover import Takeover
+from .updates import finish_updates, note_update
+from .versions import installed
+
+
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` gets the original function, and then its arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    setattr(owner, name, wrapped)
+
+
+def _precede(owner: Any, name: str, step: Callable[[], None]) -> None:
+    def preceded(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        step()
+        return original(*arguments, **keywords)
+
+    _wrap(owner, name, preceded)
+
+
+@contextlib.contextmanager
+def _marlin_takes_any_format() -> Iterator[None]:
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+
+    MarlinExperts._supports_quant_scheme = staticmethod(lambda weights, activations: True)
+    try:
+        yield
+    finally:
+        del MarlinExperts._supports_quant_scheme  # its base class has the real one
+
+
+def _choose_method(choose: Any, layer: Any, *arguments: Any) -> Any:
+    no_kernel = None
+    try:
+        method = choose(layer, *arguments)
+    except installed().no_kernel_errors as error:  # vLLM can load int8 with zero points, say, but has no kernel for it
+        no_kernel = error
+        with _marlin_takes_any_format():
+            method = choose(layer, *arguments)
+    try:
+        check_layer(layer, method)
+    except REFUSALS as error:
+        LOG.fallback(str(error))
+        if no_kernel is not None:
+            raise no_kernel from error
+    else:
+        _register_worker_hooks()
+        Takeover(method, layer, vllm_has_a_kernel=no_kernel is None)
+    return method
+
+
+def _make_pool(make: Any, wrapper: Any, max_loras: int, lora_config: Any, model_config: Any = None) -> None:
+    """The ranks that are added hold zeros, as do any that an adapter lacks."""
+    if Takeover.of(wrapper):
+        lora_config = copy.copy(lora_config)
+        for name in installed().pool_rank_fields:
+            if rank := getattr(lora_config, name):
+                setattr(lora_config, name, round_up(rank, RANK_STEP))
+    make(wrapper, max_loras, lora_config, model_config)
+
+
+def _refuse_direct_reload(refusal: Any, model: Any) -> Any:
+    """A direct reload needs room for the checkpoint's layout in each parameter. vLLM then reloads layer by layer."""
+    if any(takeover and takeover.repacks for takeover in map(Takeover.of, model.modules())):
+        return "experts that moiety has repacked"
+    return refusal(model)
+
+
+@functools.cache
+def _register_worker_hooks() -> None:
+    """Only a process that holds a model imports these."""
+    from vllm.lora.layers.fused_moe import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+    from vllm.v1.worker.gpu_worker import Worker
+
+    for wrapper in (FusedMoEWithLoRA, FusedMoE3DWithLoRA):
+        _wrap(wrapper, "create_lora_weights", _make_pool)
+    for name in ("execute_model", "execute_dummy_batch"):
+        _precede(Worker, name, finish_updates)
+    for name in ("reload_weights", "start_weight_update", "save_sharded_state", "sleep"):
+        _precede(Worker, name, close_open_layer)
+    _precede(Worker, "wake_up", note_update)
+    if installed().reloads_directly:
+        from vllm.model_executor.model_loader.reload import direct
+
+        _wrap(direct, "_module_refusal", _refuse_direct_reload)
 
 
 @functools.cache
 def register_hooks() -> None:
-    apply, make_kernel = TritonExperts.apply, FusedMoEKernel.__init__
-
-    @functools.wraps(apply)
-    def apply_on_moiety(kernel: Any, *arguments: Any, **call: Any) -> Any:
-        # Subclasses pass it weights of their own making. vLLM's own call names every argument.
-        if type(kernel) is TritonExperts and not arguments:
-            try:
-                return Takeover.of(kernel).run(kernel, **call)
-            except REFUSALS as error:
-                LOG.fallback(str(error))
-        return apply(kernel, *arguments, **call)
-
-    @functools.wraps(make_kernel)
-    def make_kernel_and_log(kernel: Any, *arguments: Any, **keywords: Any) -> None:
-        make_kernel(kernel, *arguments, **keywords)
-        if (chosen := type(kernel.fused_experts)) is not TritonExperts:
-            LOG.fallback(f"vLLM has chosen {chosen.__name__}, and moiety stands in for TritonExperts alone")
-
-    TritonExperts.apply, FusedMoEKernel.__init__ = apply_on_moiety, make_kernel_and_log
+    _wrap(RoutedExperts, "_get_quant_method", _choose_method)
+    _precede(RoutedExperts, "weight_loader", note_update)
+    # These key vLLM's cache of compiled models, and a model that was compiled for its own kernels may pad differently.
+    envs.environment_variables[SWITCH] = lambda: __version__

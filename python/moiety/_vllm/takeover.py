@@ -1,91 +1,111 @@
-"""The `Experts` that stands in for one of vLLM's expert kernels."""
+"""Takes over one layer's quantisation method, from its creation on.
+
+The method keeps its class, whose name steers vLLM's loader, and still makes the parameters. Only the steps that belong
+to a kernel are replaced, on that one object. vLLM runs them inside an operator that its compiler does not trace.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-import torch
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.prepare_finalize import MoEPrepareAndFinalizeNoDPEPModular
+from vllm.utils.math_utils import round_up
 
 from .._config import Routing
 from .._errors import UnsupportedError
-from .._experts import Experts
-from .._serving.refusals import REFUSALS, refuse_during_capture
-from . import LOG
-from .config import experts_config, pool_of, weights_of
+from .._serving.refusals import REFUSALS
+from . import LOG, SWITCH
+from .bound import BoundExperts
+from .formats import GPT_OSS, REPACKED
+from .kernel import MoietyExperts
+from .updates import note_update
 
-
-def _make_experts(kernel: Any, activation: Any, first: Any, down: Any) -> Experts:
-    config, weights = experts_config(kernel, activation), weights_of(kernel, activation, first, down)
-    lora = kernel._lora_context
-    pool = None if lora is None else pool_of(lora, activation)
-    experts = Experts(config, weights, **(pool.options if pool else {"max_adapters": 0}))
-    if experts.copied_bytes:  # vLLM updates weights through `.data`, which leaves no trace
-        raise UnsupportedError("at these sizes moiety needs a copy of the weights, which would miss vLLM's updates")
-    if pool is not None:
-        pool.attach_to(experts)
-        # vLLM does not initialise this buffer, and the rows that pad a batch read past what it has written.
-        lora.punica_wrapper._token_lora_indices[lora.punica_wrapper.indices_len[0] or 0 :] = -1
-    return experts
+# From these the methods and some models derive a kernel's padding and layout.
+_PLAIN_BACKENDS = {"mxfp4_backend": Mxfp4MoeBackend.NONE, "unquantized_backend": UnquantizedMoeBackend.TRITON}
+_MXFP4_GROUP = 32
 
 
 class Takeover:
-    """It is set up in vLLM's profiling run, which comes before any graph is captured."""
+    def __init__(self, method: Any, layer: Any, vllm_has_a_kernel: bool) -> None:
+        self._method, self._layer, moe = method, layer, layer.moe_config
+        self.repacks = type(method).__name__ in REPACKED
+        self._bound: BoundExperts | None = None
+        self._dispatches = True
+        hidden, width = moe.hidden_dim, moe.intermediate_size_per_partition
+        # gpt-oss's loader gives each rank whole groups. No other padding is needed.
+        sizes = hidden, round_up(width, _MXFP4_GROUP) if type(method).__name__ == GPT_OSS else width
+        vllms_sizes = method.maybe_roundup_sizes(hidden, width, moe.in_dtype, moe.moe_parallel_config)
+        self._vllm_can_run_it = vllm_has_a_kernel and sizes == vllms_sizes
+        self._replacements = {name: plain for name, plain in _PLAIN_BACKENDS.items() if name in vars(method)} | {
+            "moiety": self,
+            "experts_cls": MoietyExperts,
+            "maybe_roundup_sizes": lambda *arguments, **keywords: sizes,
+            "get_fused_moe_quant_config": lambda layer: FUSED_MOE_UNQUANTIZED_CONFIG,
+            "process_weights_after_loading": self._process_weights,
+            "apply": self._apply,
+        }
+        self._replaced = {name: value for name, value in vars(method).items() if name in self._replacements}
+        vars(method).update(self._replacements)
 
-    def __init__(self) -> None:
-        self._experts: Experts | None = None
-        self._refusal = ""
-        self._places: tuple[object, ...] | None = None
-        self._lora: Any = None
+    @staticmethod
+    def of(module: Any) -> Takeover | None:
+        return getattr(getattr(module, "quant_method", None), "moiety", None)
 
-    @classmethod
-    def of(cls, kernel: Any) -> Takeover:
-        if "moiety" not in vars(kernel):
-            kernel.moiety = cls()
-        takeover: Takeover = kernel.moiety
-        return takeover
+    def _process_weights(self, layer: Any) -> None:
+        """vLLM calls it again after each reload, and then also with the LoRA wrapper as `layer`."""
+        if self._bound is not None:
+            if layer is self._layer:
+                self._bound.repack()
+                note_update()
+            return
+        try:
+            self._bound = BoundExperts(self._method, layer)
+        except REFUSALS as error:
+            self._give_back(error)
+            return
+        method, moe = self._method, layer.moe_config
+        method.moe_quant_config = FUSED_MOE_UNQUANTIZED_CONFIG
+        dispatch = maybe_make_prepare_finalize(
+            moe, method.moe_quant_config, layer._expert_routing_tables(), allow_new_interface=True
+        )
+        self._dispatches = type(dispatch) is not MoEPrepareAndFinalizeNoDPEPModular
+        method.moe_kernel = FusedMoEKernel(dispatch, MoietyExperts(moe, self._bound))
+        # The LoRA wrapper would swap the method for one that runs this same kernel, and that cannot reload the weights.
+        layer._replace_quant_method = lambda wrapping_method: None
 
-    def _current(self, kernel: Any, activation: Any, first: Any, down: Any) -> Experts:
-        tensors = (first, down, kernel.w1_bias, kernel.w2_bias)
-        places = (activation, *(tensor.data_ptr() for tensor in tensors if tensor is not None))
-        if self._places is None or kernel._lora_context is not self._lora:
-            refuse_during_capture(first)
-            self._experts, self._places, self._lora = None, places, kernel._lora_context
-            try:
-                self._experts = _make_experts(kernel, activation, first, down)
-            except REFUSALS as error:
-                self._refusal = str(error)
-        elif places != self._places and self._experts is not None:
-            self._experts, self._refusal = None, "the layer's weights have moved between calls"
-        if self._experts is None:
-            raise UnsupportedError(self._refusal)
-        return self._experts
+    def _give_back(self, error: Exception) -> None:
+        if not self._vllm_can_run_it:
+            raise UnsupportedError(
+                f"{error}; nor can vLLM run the layer as it was loaded, so unset {SWITCH}"
+            ) from error
+        LOG.fallback(str(error))
+        attributes = vars(self._method)
+        for name in self._replacements:
+            del attributes[name]
+        attributes.update(self._replaced)
+        self._method.process_weights_after_loading(self._layer)
 
-    def run(
-        self,
-        kernel: Any,
-        *,
-        output: Any,
-        hidden_states: Any,
-        w1: Any,
-        w2: Any,
-        topk_weights: Any,
-        topk_ids: Any,
-        activation: Any,
-        expert_map: Any,
-        apply_router_weight_on_input: bool,
-        **scratch_and_scales: object,
-    ) -> None:
-        """Takes the arguments of `TritonExperts.apply`."""
-        if kernel.post_gemm2_hook is not None or kernel.defer_finalize:
-            raise UnsupportedError("the model works on each expert's output before their sum")
-        experts, lora = self._current(kernel, activation, w1, w2), kernel._lora_context
-        ids = enabled = None
-        if lora is not None:
-            # A graph that is captured without adapters is replayed with them, so the device alone decides who has one.
-            gathered, enabled = lora.local_token_lora_mapping, lora.adapter_enabled
-            ids = (lora.punica_wrapper._token_lora_indices if gathered is None else gathered)[: len(output)]
-        # With this option vLLM has already multiplied the input by the weights.
-        routing = Routing(topk_ids, torch.ones_like(topk_weights) if apply_router_weight_on_input else topk_weights)
-        experts(hidden_states, routing, ids, adapter_enabled=enabled, expert_map=expert_map, out=output)
-        dtype = str(w1.dtype).removeprefix("torch.")
-        LOG.takeover(f"{dtype} weights on {experts.device}, read in place", "TritonExperts", lora is not None)
+    def _apply(
+        self, layer: Any, x: Any, topk_weights: Any, topk_ids: Any, shared_experts: Any, shared_experts_input: Any
+    ) -> Any:
+        if self._bound is not None and not self._dispatches and not layer.apply_router_weight_on_input:
+            return self._bound(x, Routing(topk_ids, topk_weights), layer.expert_map)  # with no copy of the output
+        no_weights = x.new_empty(layer.local_num_experts, 0, 0)
+        return self._method.moe_kernel.apply(
+            hidden_states=x,
+            w1=no_weights,
+            w2=no_weights,
+            topk_weights=topk_weights,
+            topk_ids=topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )
