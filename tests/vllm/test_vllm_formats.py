@@ -122,8 +122,7 @@ class Replay:
     + [(name, True) for name in FORMATS if "act_order" in name],
 )
 def test_a_graph_follows_each_kind_of_update(name, adapters, tmp_path):
-    """Once its LoRA wrappers are in place, vLLM finds no expert by its name in gpt-oss, nor in 0.26.0 in any model."""
-    adapters = adapters and not OLD
+    """Once its LoRA wrappers are in place, vLLM's loader for gpt-oss no longer finds the experts' parameters."""
     checkpoints = [checkpoint_in(tmp_path, name, seed) for seed in range(2)]
     loaded = Loaded(checkpoints[0], **ADAPTERS if adapters else {})
     if adapters:

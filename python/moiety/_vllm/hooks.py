@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vllm import envs
@@ -83,6 +83,18 @@ def _make_pool(make: Any, wrapper: Any, max_loras: int, lora_config: Any, model_
     make(wrapper, max_loras, lora_config, model_config)
 
 
+def _load_wrapped_layer(wrapper: Any, weights: Iterable[tuple[str, Any]]) -> list[str]:
+    """Takes the checkpoint's names, or those with the wrapper's `base_layer` in them."""
+    from vllm.model_executor.models.utils import AutoWeightsLoader
+
+    layer = wrapper.base_layer
+    if hasattr(layer, "routed_experts"):
+        layer.routed_experts.lora_base_layer_prefix = ""
+    loader = layer if hasattr(layer, "load_weights") else AutoWeightsLoader(layer)
+    loaded = loader.load_weights((name.replace("base_layer.", ""), tensor) for name, tensor in weights)
+    return [f"base_layer.{name}" for name in loaded]
+
+
 def _refuse_direct_reload(refusal: Any, model: Any) -> Any:
     """A direct reload needs room for the checkpoint's layout in each parameter. vLLM then reloads layer by layer."""
     if any(takeover and takeover.repacks for takeover in map(Takeover.of, model.modules())):
@@ -93,6 +105,7 @@ def _refuse_direct_reload(refusal: Any, model: Any) -> Any:
 @functools.cache
 def _register_worker_hooks() -> None:
     """Only a process that holds a model imports these."""
+    from vllm.lora.layers.base import BaseLayerWithLoRA
     from vllm.lora.layers.fused_moe import FusedMoE3DWithLoRA, FusedMoEWithLoRA
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -103,6 +116,8 @@ def _register_worker_hooks() -> None:
     for name in ("reload_weights", "start_weight_update", "save_sharded_state", "sleep"):
         _precede(Worker, name, close_open_layer)
     _precede(Worker, "wake_up", note_update)
+    if not installed().loads_through_wrappers:
+        BaseLayerWithLoRA.load_weights = _load_wrapped_layer
     if installed().reloads_directly:
         from vllm.model_executor.model_loader.reload import direct
 

@@ -23,6 +23,8 @@ class Version:
     """What the choice of a kernel raises if there is none for a format."""
     gathers_slots: bool
     """Whether data-parallel ranks agree on each token's slot."""
+    loads_through_wrappers: bool
+    """Whether the loader still finds a layer by its name once a LoRA wrapper is around it."""
     reloads_directly: bool
     """Whether a reload may write into the kernels' own tensors, and not into new ones."""
 
@@ -35,6 +37,7 @@ VERSIONS = {
         pool_rank_fields=("max_lora_rank",),
         no_kernel_errors=(NotImplementedError, KeyError),  # the second as it writes the first's message
         gathers_slots=False,
+        loads_through_wrappers=False,
         reloads_directly=False,
     ),
     "0.36.0": Version(
@@ -46,6 +49,7 @@ VERSIONS = {
         pool_rank_fields=("max_lora_rank", "max_expert_lora_rank"),
         no_kernel_errors=(NotImplementedError,),
         gathers_slots=True,
+        loads_through_wrappers=True,
         reloads_directly=True,
     ),
 }
