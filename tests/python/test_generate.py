@@ -27,7 +27,8 @@ def save_tokenizer(folder, words=WORDS, template=TEMPLATE, eos=2):
         tokenizers.models.WordLevel({word: id for id, word in enumerate(words)}, words[3])
     )
     vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token=words[eos])
+    end = tokenizers.AddedToken(words[eos], single_word=True, special=True)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token=end)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 

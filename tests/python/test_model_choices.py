@@ -19,7 +19,6 @@ from tenants import (
     PATIENCE,
     answer,
     batching,
-    decoder_of,
     disable_for_a_call,
     elsewhere,
     folders,
@@ -400,7 +399,7 @@ def test_generate_batch_is_one_turn(kind):
     assert whose(others[1].result(PATIENCE)) == BASE
 
 
-def test_a_kept_batching_manager_does_not_outlive_its_adapter():
+def test_a_kept_batching_manager_does_not_outlive_its_choice_or_the_weights():
     """It holds cached prefixes, and on a GPU graphs."""
     model = serving("load_model")
 
@@ -413,6 +412,8 @@ def test_a_kept_batching_manager_does_not_outlive_its_adapter():
     model.set_adapter("blue")
     second = manager()
     model.load_adapter(folders()["green"], "blue")
+    assert manager() is second
+    model.load_state_dict(model.state_dict())
     assert len({id(first), id(second), id(manager())}) == 3
 
 
@@ -429,21 +430,3 @@ def test_a_running_manager_serves_only_the_adapter_that_it_was_made_for(kind):
             elsewhere(served, manager, prompt)
         with model.disable_adapter(), pytest.raises(moiety.InvalidArgumentError, match="manager"):
             served(manager, prompt)
-
-
-@BOTH_KINDS
-def test_a_running_manager_shares_no_prefix_with_a_replaced_adapter(kind):
-    model = serving(kind)
-    prompt = torch.randint(3, 16, (258,), generator=torch.Generator().manual_seed(0)).tolist()  # more than a block
-    computed = []
-    decoder_of(model).norm.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].shape[1]))
-
-    def shares(manager):
-        computed.clear()
-        served(manager, prompt)
-        return sum(computed) < len(prompt)
-
-    with model.continuous_batching_context_manager(**batching()) as manager:
-        assert [shares(manager), shares(manager)] == [False, True]
-        model.load_adapter(folders()["rose"], "red")
-        assert not shares(manager)

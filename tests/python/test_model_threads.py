@@ -23,7 +23,6 @@ from tenants import (
     KINDS,
     PATIENCE,
     answer,
-    batching,
     decoder_of,
     disable_for_a_call,
     elsewhere,
@@ -244,11 +243,9 @@ def test_running_out_of_memory_in_the_last_layer_keeps_the_old_adapter(monkeypat
 def test_what_cannot_honour_names_refuses_them(model):
     decoder, x, names = decoder_of(model), torch.ones(1, 4, 64), {"adapter_names": ["blue"]}
     for attempt in [
-        lambda: model.generate_batch([[1, 5]], **batching(**names)),
         lambda: decoder(prompts(model), **names),
         lambda: decoder.layers[0](x, position_embeddings=decoder.rotary_emb(x, torch.arange(4)[None]), **names),
         lambda: decoder.layers[0].mlp(x, **names),
-        lambda: model.init_continuous_batching(**batching()).add_requests([[1, 5]], **names),
     ]:
         with pytest.raises(moiety.Error, match="adapter_names: "):
             attempt()

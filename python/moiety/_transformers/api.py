@@ -96,6 +96,8 @@ def load_model(
     subfolder: str = "",
     attn_implementation: str | None = None,
     progress: bool = True,
+    max_resident_adapters: int | None = None,
+    max_resident_bytes: int | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
@@ -104,12 +106,14 @@ def load_model(
     `Layer` reads works. `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. If
     `source` is an adapter, its base model is loaded, and it is active under the name "default". `cpu_layers` puts the
     experts of those layers, or with True of all, on the CPU. `device_map`, `max_memory` and `attn_implementation` are
-    as in transformers, and the other arguments as in `Layer.from_pretrained`.
+    as in transformers, and the other arguments as in `Layer.from_pretrained`. Adapters beyond `max_resident_adapters`
+    or `max_resident_bytes` wait in host memory, and come in when a call needs them.
     """
-    from .load_model import checkpoint, devices, loading
+    from .load_model import checkpoint, devices, loading, store
 
     if not isinstance(adapters, Mapping | None):
         raise InvalidArgumentError(f"adapters: expected a mapping from names to folders, got {adapters!r}")
+    limits = store.Limits(max_resident_adapters, max_resident_bytes)
     dtype = None if isinstance(dtype, str) and dtype == "auto" else dtype
     # This refuses options that only a single layer takes, such as `shard`, which would give partial sums here.
     layer_options = options_to_native(options) | loading_to_native(dtype, quantize, group_size)
@@ -120,7 +124,7 @@ def load_model(
     files = whole_model_files(source, revision, subfolder) if base is None else whole_model_files(base, None, "")
     request = devices.Request(device, device_map, max_memory, cpu_layers)
     opened, hook = checkpoint.Checkpoint(*files), options.get("after_gate_up")
-    model = loading.load(opened, request, dtype, attn_implementation, progress, layer_options, hook)
+    model = loading.load(opened, request, dtype, attn_implementation, progress, layer_options, hook, limits)
     for name, adapter in (adapters or {}).items():
         model.load_adapter(adapter, name)
     if base is not None:

@@ -117,7 +117,7 @@ class ModuleExperts:
             weights.check_supported(self.module, self.layout)
             config = config_of(self.module, self.layout, top_k)
             self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self.options)
-            self._places = self._find_places(top_k)
+            self._places, self._entry.max_adapters = self._find_places(top_k), self._experts.max_adapters
         return self._experts
 
     def needs_gradient(self, *inputs: Any) -> bool:
@@ -150,7 +150,9 @@ class ModuleExperts:
         if is_capturing():
             self._guard_graph(self._slots, {choice: id for choice, id in id_of.items() if id >= 0})
         ids = tuple(map(id_of.__getitem__, choices))
-        mixed = token_ids(ids, x.numel() // x.shape[-1], device) if len(distinct) > 1 else None
+        step, mixed = turn.local.step, None
+        if len(distinct) > 1:
+            mixed = token_ids(ids, x.numel() // x.shape[-1], device) if step is None else step.ids(ids, x, device)
 
         with turn.raising_once():
             if experts.copied_bytes and (period is None or period != self._period):
@@ -164,6 +166,8 @@ class ModuleExperts:
     def _choices(self) -> list[Choice]:
         """One for each of the call's names, or one for all."""
         wrappers, names = self.wrappers, self.turn.local.names
+        if (step := self.turn.local.step) is not None:
+            return [((name,),) * len(wrappers) for name in step.names]
         if names is None:
             return [tuple([active_adapters(wrapper) for wrapper in wrappers])]
         check_mixable(wrappers)

@@ -51,11 +51,17 @@ class LoadedModule(torch.nn.Module):
     def _run(self, x: Any, routing: tuple[Any, ...], adapted: bool) -> Any:
         selection = self._selection
         name = selection.for_all() if adapted else BASE
-        names = self._names(x) if name is None else [name]
+        step = self.turn.local.step
+        names = [name] if name is not None else self._names(x) if step is None else step.names
         ids = tuple([selection.find(name).id for name in names])
         if is_capturing():
             selection.guard_graph(names)
-        adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device) if name is None else ids[0]
+        if name is not None:
+            adapter_ids = ids[0]
+        elif step is not None:
+            adapter_ids = step.ids(ids, x, self._device)
+        else:
+            adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device)
         routings = [Routing(*(part.to(self._device) for part in routing))] if routing else []
         with self.turn.raising_once():
             if x.device == self._device:

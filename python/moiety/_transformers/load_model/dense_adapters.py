@@ -43,6 +43,8 @@ class _FollowsSelection(Follower):
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
         if keywords.get("adapter_names") is not None:
             raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
+        if self._in_mixed_step():
+            return self._run_mixed(x, *arguments, **keywords)
         keys = self._keys_for(x)
         if len(keys) > 1:
             self._check_mixable(set(keys))
@@ -209,6 +211,19 @@ class DenseAdapters:
         with changing_weights():
             for name, part in self._tensors(old).items():
                 part.copy_(sources[name])
+
+    def bytes_for(self, files: AdapterFiles) -> int:
+        """What staging them takes."""
+        factors = [it for lora in files.loras.values() for it in lora.tensors.values()]
+        replaced = [it.values for parts in files.replacements.values() for it in parts.values()]
+        return int(sum(tensor.numel() for tensor in factors + replaced) * self._model.dtype.itemsize)
+
+    def drop(self, key: str | None) -> None:
+        for layer in self._layers.values():
+            if key in layer.r:
+                layer.delete_adapter(key)
+        for module in self._replaceable.values():
+            module.replacements.pop(key, None)
 
     def drop_unused(self) -> None:
         """Frees what no name stands for."""

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..._block import commit_adapters
 from ..._config import Columns, GateUp, Orientation, PairOrder
-from ..._errors import AssumptionWarning, Error, InvalidArgumentError, UnsupportedError
+from ..._errors import AssumptionWarning, InvalidArgumentError, UnsupportedError
 from ..._files import Source, adapter_folder, layout_to_native
 from ..common.names import BASE, check_count, check_list
 from ..turns.adoption import adopt
 from ..turns.entries import Entry
 from ..turns.turn import Use, runs_around_compiled_code
-from .adapter_files import AdapterFiles, read_adapter
+from .adapter_files import read_adapter
 from .dense_adapters import DenseAdapters
 from .outline import Outline
-from .selection import LoadedAdapter, Selection
+from .selection import Selection
+from .store import AdapterStore, Limits
 
 
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
-    def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], dense_adapters: DenseAdapters) -> None:
-        self._selection, self._outline, self._layers, self._dense_adapters = selection, outline, layers, dense_adapters
+    def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], limits: Limits) -> None:
+        self._selection, self._outline, self._layers = selection, outline, layers
+        self._dense_adapters = DenseAdapters(self, outline, selection)
+        self._store = AdapterStore(selection, layers, self._dense_adapters, limits, self.device.type == "cpu")
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True
@@ -41,10 +43,11 @@ class LoadedModel(torch.nn.Module):
     def _take_names(self, names: Sequence[str], generating: bool, arguments: Any, keywords: dict[str, Any]) -> None:
         check_list(names)
         for name in names:
-            self._selection.find(name)
+            self._selection.check(name, "adapter_names")
         inputs = [*arguments[:1], *(keywords.get(name) for name in ("inputs", "input_ids", "inputs_embeds"))]
         check_count(len(names), next((len(tensor) for tensor in inputs if tensor is not None), len(names)))
         self._selection.turn.local.set_names(names, copies=None if generating else 1)
+        self._store.bring_in(names if self._selection.enabled else ())
 
     @runs_around_compiled_code
     def _run_with(self, names: Sequence[str], generating: bool, method: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -79,7 +82,11 @@ class LoadedModel(torch.nn.Module):
 
     @property
     def adapters(self) -> list[str]:
-        return [name for name in list(self._selection.adapters) if name != BASE]
+        return self._selection.known()
+
+    @property
+    def resident_adapters(self) -> list[str]:
+        return [name for name in self.adapters if name in self._selection.adapters]
 
     @torch.compiler.disable
     def load_adapter(
@@ -101,60 +108,11 @@ class LoadedModel(torch.nn.Module):
         files = read_adapter(self._outline, self._layers, adapter_folder(source, revision, subfolder), layout)
         for note in files.notes:
             warnings.warn(note, AssumptionWarning, stacklevel=3)  # past the wrapper of torch.compiler.disable
-        self._change(functools.partial(self._install, adapter_name, files))
-
-    def _change(self, change: Callable[[], None]) -> None:
-        """Runs a change within the turn. However it ends, the adapters that no name stands for are then freed."""
-
-        def change_and_tidy() -> None:
-            try:
-                change()
-            except BaseException:
-                self._dense_adapters.take_new_layers()
-                raise
-            finally:
-                self._dense_adapters.drop_unused()
-                used = {adapter.id for adapter in self._selection.adapters.values()}
-                for layer in self._layers:
-                    for id in set(layer.adapters) - used:
-                        layer.unload_adapter(id)
-
-        self._selection.turn.run(Use.CHANGE, change_and_tidy)
-
-    def _install(self, name: str, files: AdapterFiles) -> None:
-        """Stages the adapter in every layer, where no call sees it, and only then switches the name over to it."""
-        adapters, dense = self._selection.adapters, self._dense_adapters
-        old, limit = adapters.get(name), self._layers[0].max_adapters
-        if old is None and len(adapters) > limit:
-            raise InvalidArgumentError(f"all {limit} adapter slots are full: delete an adapter, or raise max_adapters")
-
-        def stage() -> list[tuple[Any, Any]]:
-            return [(layer, layer._stage_adapter(part)) for layer, part in zip(self._layers, files.parts, strict=True)]
-
-        staged, key = stage(), dense.stage(files)
-        if old is None:
-            adapters[name] = LoadedAdapter(commit_adapters(staged), key)
-            return
-        fits = dense.fits_over(key, old.key)
-
-        def replace(staged: list[tuple[Any, Any]]) -> None:
-            commit_adapters(staged, old.id)
-            if fits:  # at the same addresses, so captured graphs get the new adapter
-                dense.write_over(key, old.key)
-            else:
-                adapters[name] = LoadedAdapter(old.id, key)
-
-        try:
-            replace(staged)
-        except Error:
-            raise
-        except BaseException:  # Ctrl-C may have come between the two steps, so do both again
-            replace(stage())
-            raise
+        self._store.load(adapter_name, files)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT is wrapping the model, and has added layers but skipped the experts
-            self._change(self._dense_adapters.take_new_layers)
+            self._store.change(self._dense_adapters.take_new_layers)
             raise UnsupportedError("PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter")
         super().__setattr__(name, value)
 
@@ -165,19 +123,11 @@ class LoadedModel(torch.nn.Module):
     def delete_adapter(self, adapter_name: str) -> None:
         if adapter_name == BASE:
             raise InvalidArgumentError(f"adapter_name: {BASE!r} is no adapter")
-        self._change(functools.partial(self._delete, adapter_name))
-
-    def _delete(self, name: str) -> None:
-        selection = self._selection
-        selection.find(name, "adapter_name")
-        selection.turn.choices.lose(name)
-        if selection.active == name:
-            selection.active = BASE
-        del selection.adapters[name]
+        self._store.delete(adapter_name)
 
     def set_adapter(self, adapter_name: str) -> None:
         """Chooses the adapter for calls without `adapter_names`; "__base__" for none."""
-        self._selection.find(adapter_name, "adapter_name")
+        self._selection.check(adapter_name, "adapter_name")
         self._selection.active = adapter_name
 
     def active_adapters(self) -> list[str]:

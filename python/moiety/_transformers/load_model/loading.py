@@ -14,12 +14,12 @@ from ..._config import dtype_name
 from ..._extending import Hook
 from .blocks import LoadedBlock, LoadedExperts
 from .checkpoint import Checkpoint, subclass
-from .dense_adapters import DenseAdapters
 from .description import Site
 from .devices import Request, place, plan
 from .loaded import LoadedModel
 from .outline import Outline
 from .selection import Selection
+from .store import Limits
 
 _BITS = {"int4": 4, "int8": 8, "fp8": 8}
 
@@ -53,6 +53,7 @@ def load(
     progress: bool,
     options: Mapping[str, Any],
     hook: Hook | None,
+    limits: Limits,
 ) -> Any:
     """`options` are the native ones for each layer, but for the device. `hook` is the user's `after_gate_up`."""
     dtype, sites = dtype_name(checkpoint.stored_dtype if dtype is None else dtype), checkpoint.sites
@@ -76,5 +77,5 @@ def load(
             model.set_submodule(site.path, LoadedBlock(layer, selection, checkpoint.block.returns_pair))
     kind = checkpoint.model_class
     model.__class__ = subclass(LoadedModel, kind, forward=LoadedModel._forward_over(kind.forward))
-    model._adopt(selection, outline, list(layers.values()), DenseAdapters(model, outline, selection))
+    model._adopt(selection, outline, list(layers.values()), limits)
     return model.eval()

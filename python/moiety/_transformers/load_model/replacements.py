@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..common.names import BASE, token_ids
+from ..common.steps import merged
 from .selection import Follower
 
 
@@ -42,18 +43,6 @@ def _for_rows(mask: Any, like: Any) -> Any:
     return mask.repeat_interleave(len(like) // len(mask)).view(-1, *[1] * (like.ndim - 1))
 
 
-def _merged(mask: Any, own: Any, others: Any) -> Any:
-    """The rows of `own` that `mask` has, and the rest of `others`. A token that a head lacks gets no probability."""
-    if isinstance(own, tuple):
-        return tuple(_merged(mask, first, second) for first, second in zip(own, others, strict=True))
-    if not torch.is_tensor(own):
-        return own
-    if own.shape != others.shape:
-        width = max(own.shape[-1], others.shape[-1])
-        own, others = (torch.nn.functional.pad(it, (0, width - it.shape[-1]), value=-torch.inf) for it in (own, others))
-    return torch.where(_for_rows(mask, own), own, others)
-
-
 class Replaceable(Follower):
     """A mixin for a module of the model. `replacements` has each adapter's, by its key and by the tensors' names."""
 
@@ -61,6 +50,8 @@ class Replaceable(Follower):
     _plain: Any  # the module without this mixin and its hooks
 
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._in_mixed_step():
+            return self._run_mixed(x, *arguments, **keywords)
         keys = [key if key in self.replacements else BASE for key in self._keys_for(x, by_shares=True)]
         distinct = list(dict.fromkeys(keys))
         if len(distinct) == 1:
@@ -71,7 +62,7 @@ class Replaceable(Follower):
             mask = choices == choice
             # Another adapter's token ids may lie beyond this one's embeddings.
             own = self._run(key, x if x.is_floating_point() else x * _for_rows(mask, x), arguments, keywords)
-            output = own if output is None else _merged(mask, own, output)
+            output = own if output is None else merged(functools.partial(_for_rows, mask), own, output)
         return output
 
     def _run(self, key: str, x: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:

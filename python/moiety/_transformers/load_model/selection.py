@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +14,7 @@ from ..._errors import InvalidArgumentError, UnsupportedError
 from ..._graphs import is_capturing
 from ..common.names import BASE, check_count, check_whole_batch
 from ..common.peft_layers import refuse_replay
+from ..common.steps import run_mixed
 from ..turns.turn import Turn
 
 
@@ -33,7 +34,8 @@ class Selection:
     """Which adapters a model from `load_model` has, and which its present call uses."""
 
     turn: Turn = field(default_factory=Turn)
-    adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})
+    adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})  # resident
+    hosted: Collection[str] = ()  # those that are in host memory, resident or not
     active: str = BASE
     enabled: bool = True
     block_input: Sequence[int] = ()  # its shape, in a call with names, for a block that is transformers' own
@@ -53,14 +55,24 @@ class Selection:
     def keeping_trainable(self, names: object = None) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def find(self, name: object, argument: str = "adapter_names") -> LoadedAdapter:
-        if not isinstance(name, str) or name not in self.adapters:
-            known = [name for name in self.adapters if name != BASE]
-            raise InvalidArgumentError(f"{argument}: no adapter is called {name!r}; there are {known}")
+    def known(self) -> list[str]:
+        return [name for name in dict.fromkeys([*self.hosted, *self.adapters]) if name != BASE]
+
+    def check(self, name: object, argument: str | None) -> None:
+        if not isinstance(name, str) or (name not in self.adapters and name not in self.hosted):
+            subject = "" if argument is None else f"{argument}: "
+            raise InvalidArgumentError(f"{subject}no adapter is called {name!r}; there are {self.known()}")
+
+    def find(self, name: str) -> LoadedAdapter:
+        if name not in self.adapters:
+            self.check(name, "adapter_names")
+            raise InvalidArgumentError(f"adapter {name!r} is not resident; only a call of the model can bring it in")
         return self.adapters[name]
 
     def for_all(self) -> str | None:
         """The one adapter of the whole batch, or None if it is mixed."""
+        if (step := self.turn.local.step) is not None:
+            return step.names[0] if len(step.names) == 1 else None
         if not self.enabled:
             return BASE
         names = self.turn.local.names
@@ -92,8 +104,8 @@ class Selection:
     def _check_captured(self, name: str, adapter: LoadedAdapter) -> None:
         if self.adapters.get(name) is not adapter:
             refuse_replay(
-                f"adapter {name!r} was deleted, or replaced by one with other ranks, scales or targets outside the "
-                "MoE blocks"
+                f"adapter {name!r} was deleted, evicted, or replaced by one with other ranks, scales or targets "
+                "outside the MoE blocks"
             )
 
 
@@ -103,6 +115,16 @@ class Follower(torch.nn.Module):
     _selection: Selection
     _in_tower: bool
     _in_block: bool
+
+    def _in_mixed_step(self) -> bool:
+        step = self._selection.turn.local.step
+        return step is not None and len(step.names) > 1
+
+    def _run_mixed(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        selection = self._selection
+        local: Any = selection.turn.local
+        keys = {name: selection.find(name).key or BASE for name in local.step.names}
+        return run_mixed(local, self, keys, lambda x: type(self).forward(self, x, *arguments, **keywords), x)
 
     def _keys_for(self, x: Any, *, by_shares: bool = False) -> list[str]:
         """One for each row of `x`, or one for all. With `by_shares`, each may stand for an equal share of the rows."""

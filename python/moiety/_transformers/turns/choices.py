@@ -131,6 +131,11 @@ class Choices:
         enabled = choice is None or choice.enabled or (named and not choice.is_own)
         return self._set(names, enabled, self.block(named))
 
+    def allows_names(self) -> bool:
+        """Whether `adapter_names` from this thread would apply, and not be disabled."""
+        choice = self.wanted()
+        return (choice is None or choice.enabled or not choice.is_own) and self.block(named=True) is None
+
     def keep_for_backward(self) -> None:
         if self._latest is None:
             self.catch_up()

@@ -10,15 +10,19 @@ layer takes the names from the calling thread's own state, and passes them as an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..._errors import InvalidArgumentError
 from ..._graphs import is_capturing
+from ..common.names import BASE
 from ..common.peft_layers import CapturedLayer, is_peft, is_peft_layer
+from ..common.steps import run_mixed
 from .turn import Turn, Use, runs_around_compiled_code
 
 _ATTRIBUTE = "_moiety_entry"
@@ -61,6 +65,7 @@ class Entry:
     def __init__(self, module: Any, turn: Turn) -> None:
         self.module, self.turn = module, turn
         self.takes_names = False
+        self.max_adapters: float = math.inf  # in one call
         self._is_adapted = is_peft_layer(module)
         self._mixes = is_peft(module, "LoraLayer", "AuxiliaryTrainingWrapper")
         self._parametrizes = is_peft(module, "ParamWrapper")
@@ -129,6 +134,8 @@ class Entry:
         if not self._is_adapted:
             return method(*arguments, **keywords)
         if not getattr(self.module, FINDS_NAMES, False):
+            if local.step is not None:
+                return self._enter_step(method, *arguments, **keywords)
             if self._mixes and local.name_count and not named:
                 x = arguments[0] if arguments else next(iter(keywords.values()))
                 keywords["adapter_names"] = local.names_of(x.shape[0])
@@ -139,6 +146,24 @@ class Entry:
         # PEFT parametrises the weights with the adapter for the length of this call, so a fork must wait for its end.
         with self.turn.unfinished:
             return method(*arguments, **keywords)
+
+    def _enter_step(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """For a layer of PEFT in a step of continuous batching. Each of the step's adapters becomes its active one."""
+        layer, local = self.module, cast(Any, self.turn.local)
+        x, *others = arguments or [keywords.pop(next(iter(keywords)))]
+
+        def run(x: Any) -> Any:
+            [name], before = local.step.names, (layer._active_adapter, layer._disable_adapters)
+            applies = name != BASE and (is_peft(layer, "BaseTunerLayer") or name in layer._adapters)
+            try:
+                layer._active_adapter, layer._disable_adapters = [name] if applies else [], False
+                return method(x, *others, **keywords)
+            finally:
+                layer._active_adapter, layer._disable_adapters = before
+
+        keys = {name: name for name in local.step.names}
+        with nullcontext() if torch.compiler.is_dynamo_compiling() else self.turn.unfinished:
+            return run(x) if len(keys) == 1 else run_mixed(local, layer, keys, run, x)
 
     def guard_graph(self, names: Sequence[str] | None) -> None:
         """Makes the CUDA graph that is being captured refuse a replay once this layer's adapters are replaced."""

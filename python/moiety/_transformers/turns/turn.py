@@ -33,6 +33,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from ..._errors import InvalidArgumentError
 from ..._graphs import guard_replays, is_capturing, wait_for_gpu
+from ..common.steps import Step
 from .choices import Choices
 from .scopes import scope_of, settings
 from .switches import PeftSwitches
@@ -59,6 +60,7 @@ class Use(enum.Enum):
     FORWARD = enum.auto()  # a call with gradients, whose layers the backward pass may repeat
     SWITCH = enum.auto()  # alters which adapters apply
     CHANGE = enum.auto()  # writes or frees what calls read
+    LOAD = enum.auto()  # a change that leaves the base weights as they are
 
 
 class Local(threading.local):
@@ -72,6 +74,8 @@ class Local(threading.local):
         self.names: Sequence[str] | None = None
         self.name_count = 0  # compiled code reads this, so that it does not depend on the names themselves
         self.copies: int | None = 1  # the rows that `generate` may make of each sequence; None for any number
+        self.step: Step | None = None  # in continuous batching, in place of the names
+        self.in_use: frozenset[str] = frozenset()  # the adapters that must stay resident
 
     def set_names(self, names: Sequence[str], copies: int | None) -> None:
         """The names last until the present use of the turn ends."""
@@ -116,6 +120,8 @@ class Turn:
         self._last_work: dict[int, Any] = {}  # for each GPU, an event at the end of the last turn's work
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those GPUs
         self.changes = 0  # how many changes have begun or ended
+        self.weight_changes = 0  # how many of those may have touched the base weights
+        self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
         self._version = 0  # it differs after any change or switch
         self._count_switch()
         _turns.add(weakref.ref(self, _turns.discard))
@@ -281,12 +287,13 @@ class Turn:
             local.calling = True
             if checks:
                 self.choices.check_not_deleted()
+                self.before_call()
             if trains:
                 self.choices.keep_for_backward()
                 self._trainer = threading.get_ident()
             yield
-        elif use in (Use.SWITCH, Use.CHANGE) and not local.changing:
-            yield from self._change(writes=use is Use.CHANGE)
+        elif use in (Use.SWITCH, Use.CHANGE, Use.LOAD) and not local.changing:
+            yield from self._change(use)
         else:
             yield
 
@@ -300,19 +307,20 @@ class Turn:
             finally:
                 self.local.changing = False
 
-    def _change(self, writes: bool) -> Iterator[None]:
+    def _change(self, use: Use) -> Iterator[None]:
         with self.unfinished:
             self.local.changing = True
-            self._mark_change(writes)
+            self._mark_change(use)
             try:
                 yield
             finally:
-                self._mark_change(writes)
+                self._mark_change(use)
 
-    def _mark_change(self, writes: bool) -> None:
+    def _mark_change(self, use: Use) -> None:
         self._count_switch()
-        if writes:
+        if use is not Use.SWITCH:
             self.changes += 1
+            self.weight_changes += use is Use.CHANGE
             self._wait_for_gpus()
 
     def _count_switch(self) -> None:

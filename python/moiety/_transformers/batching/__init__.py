@@ -1,0 +1,1 @@
+"""transformers' continuous batching, with an adapter for each request."""

@@ -1,0 +1,132 @@
+"""A step of continuous batching packs all requests' tokens into one sequence, so each token has its own adapter.
+
+Which token has which is in a tensor on the device, and the code here never reads it on the host. So a CUDA graph of a
+step serves every mix of the adapters that it was captured with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..._errors import UnsupportedError
+from ..._graphs import is_capturing
+from .names import BASE, token_ids
+from .peft_layers import is_peft, modules_under
+
+
+@dataclass(frozen=True)
+class Step:
+    names: tuple[str, ...]
+    tokens: Any = None  # each token's position among the names; it is not read if there is only one
+    logits: Any = None  # the same for the tokens that reach the head
+    head: Collection[Any] = ()  # the modules that get only those
+    _made: dict[Hashable, Any] = field(default_factory=dict)
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """All layers share the result. transformers runs a step and then captures it, which must make its own."""
+        if torch.compiler.is_compiling():
+            return make()
+        key = key, is_capturing()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
+
+    def ids(self, ids: tuple[int, ...], x: Any, device: Any) -> Any:
+        """From the id of each name, the id of each token of `x`."""
+        if x.numel() // x.shape[-1] != len(self.tokens):
+            raise UnsupportedError("adapter_name: this model gives its experts only some of a step's tokens")
+        return self._once(
+            (ids, device), lambda: token_ids(ids, len(ids), device).index_select(0, self.tokens.to(device))
+        )
+
+    def mask(self, names: Collection[str], module: Any, x: Any) -> Any:
+        """True at the tokens of these names, in a shape that broadcasts to `x`, an input or output of the module."""
+        is_head = module in self.head
+        choices = self.logits if is_head else self.tokens
+        positions = tuple(position for position, name in enumerate(self.names) if name in names)
+
+        def make() -> Any:
+            return torch.stack([choices == position for position in positions]).any(0).to(x.device)
+
+        # Attention may have swapped the axes of tokens and heads, and the tokens are then still outermost in memory.
+        axis = 0 if len(x) != 1 else 2 if x.ndim == 4 and x.stride(2) > x.stride(1) else min(1, x.ndim - 1)
+        if len(choices) not in (1, x.shape[axis]):
+            raise UnsupportedError(
+                f"adapter_name: an adapted {type(module).__name__} gets the shape {list(x.shape)} in a step of "
+                f"{len(choices)} tokens, so it cannot tell their requests apart"
+            )
+        return self._once((positions, is_head, x.device), make).view(-1, *[1] * (x.ndim - 1 - axis))
+
+
+def merged(mask_for: Callable[[Any], Any], own: Any, others: Any) -> Any:
+    """The rows of `own` that the mask has, and the rest of `others`. A token that a head lacks gets no probability."""
+    if isinstance(own, tuple):
+        return tuple(merged(mask_for, first, second) for first, second in zip(own, others, strict=True))
+    if not torch.is_tensor(own):
+        return own
+    if own.shape != others.shape:
+        width = max(own.shape[-1], others.shape[-1])
+        own, others = (torch.nn.functional.pad(it, (0, width - it.shape[-1]), value=-torch.inf) for it in (own, others))
+    return torch.where(mask_for(own), own, others)
+
+
+def _holds(module: Any, key: str) -> bool:
+    """Whether the module, or one within it, has a part of that adapter."""
+    for inner in modules_under(module):
+        tables = [it for it in inner._modules.values() if isinstance(it, torch.nn.ModuleDict | torch.nn.ParameterDict)]
+        if any(key in table for table in (*tables, vars(inner).get("replacements", ()))):
+            return True
+    return False
+
+
+def _is_plain_lora(layer: Any, keys: Collection[str]) -> bool:
+    return (
+        is_peft(layer, "LoraLayer")
+        and is_peft(layer, "Linear")
+        and all(
+            key in layer.lora_A and key not in layer.lora_variant and not _holds(layer.base_layer, key) for key in keys
+        )
+    )
+
+
+def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[Any], Any], x: Any) -> Any:
+    """Runs an adapted module outside moiety's layers over the thread's step.
+
+    `keys` has the module's own name for each adapter. `run` calls the module, which then finds a step of one adapter.
+    """
+    step = local.step
+
+    def run_as(name: str, x: Any) -> Any:
+        local.step = Step((name,))
+        try:
+            return run(x)
+        finally:
+            local.step = step
+
+    adapting = [name for name in step.names if name != BASE and _holds(module, keys[name])]
+    if not adapting:
+        return run_as(BASE, x)
+    if _is_plain_lora(module, [keys[name] for name in adapting]):  # then the base product is needed only once
+        output = run_as(BASE, x)
+        for name in adapting:
+            a, b, scale = (table[keys[name]] for table in (module.lora_A, module.lora_B, module.scaling))
+            adapted = (output + b(a(x.to(a.weight))).to(output.device) * scale).to(output.dtype)
+            output = torch.where(step.mask([name], module, output), adapted, output)
+        return output
+
+    output = None
+    for name, names in {BASE: set(step.names) - set(adapting), **{name: {name} for name in adapting}}.items():
+        if not names:
+            continue
+
+        def mask_for(like: Any, names: set[str] = names) -> Any:
+            return step.mask(names, module, x if like.shape[:-1] == x.shape[:-1] and x.is_floating_point() else like)
+
+        # Another adapter's token ids may lie beyond this one's embeddings.
+        own = run_as(name, x if x.is_floating_point() else x * step.mask(names, module, x))
+        output = own if output is None else merged(mask_for, own, output)
+    return output
