@@ -44,7 +44,15 @@ from ._parallel import (
     register_fused_dispatch,
 )
 from ._quantize import quantize
-from ._transformers.api import accelerate, accelerated_layers, exclusive, load_model, restore
+from ._transformers.api import (
+    accelerate,
+    accelerated_layers,
+    exclusive,
+    load_model,
+    record_routing,
+    replay_routing,
+    restore,
+)
 
 __all__ = [
     "Activation",
@@ -93,8 +101,10 @@ __all__ = [
     "inspect",
     "load_model",
     "quantize",
+    "record_routing",
     "register_backend",
     "register_dispatcher",
     "register_fused_dispatch",
+    "replay_routing",
     "restore",
 ]

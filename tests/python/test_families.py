@@ -82,7 +82,8 @@ def test_plain_and_quantised_with_an_adapter(family, tmp_path):
     reference, folder = tiny(family), tmp_path / "model"
     reference.save_pretrained(folder)
     base, experts = output_of(reference), experts_of(reference)
-    adapted(reference).save_pretrained(tmp_path, save_embedding_layers=False)
+    trainer = adapted(reference)
+    trainer.save_pretrained(tmp_path, save_embedding_layers=False)
     expected = output_of(reference)
     assert token_error(expected, base) > 0.02
 
@@ -96,6 +97,10 @@ def test_plain_and_quantised_with_an_adapter(family, tmp_path):
         assert token_error(plain, base) < 5e-4
         assert token_error(mixed[1], base[1]) < 5e-4
         assert token_error((mixed - plain)[::2], (expected - base)[::2]) < 5e-3
+
+    state = peft.get_peft_model_state_dict(trainer, adapter_name="red", save_embedding_layers=False)
+    model.load_adapter(state, "red", config=trainer.peft_config["red"])
+    assert token_error(output_of(model, adapter_names=NAMES), mixed) < 1e-5
 
 
 FORMATS = {

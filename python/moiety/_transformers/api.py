@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
 from .._block import Options, options_to_native
+from .._config import Routing
 from .._errors import InvalidArgumentError
 from .._files import Source, base_of_adapter, whole_model_files
 from .._layer import loading_to_native
@@ -78,6 +79,34 @@ def exclusive(model: object, /) -> AbstractContextManager[None]:
     if turn is None:
         raise InvalidArgumentError("model: expected a model from moiety.accelerate or moiety.load_model")
     return turn.taken(Use.HOLD)
+
+
+@contextmanager
+def record_routing(model: object, /) -> Iterator[dict[int, Routing]]:
+    """A context that records which experts each token of the model's calls takes. It is also `exclusive`.
+
+    When it ends, its dictionary has a `Routing` for each MoE layer's number, of shape [sequences, tokens, top_k].
+    """
+    from .common.routing import Recording
+    from .routing import taped
+
+    result: dict[int, Routing] = {}
+    with taped(model, lambda numbers, _: Recording(numbers)) as tape:
+        yield result
+    result |= tape.result()
+
+
+@contextmanager
+def replay_routing(model: object, routing: Mapping[int, Routing], /) -> Iterator[None]:
+    """A context in which the model's tokens take the experts and the weights that `record_routing` gave.
+
+    Tokens beyond the record's end take their own. It is also `exclusive`.
+    """
+    from .common.routing import Replaying
+    from .routing import taped
+
+    with taped(model, lambda numbers, experts: Replaying(numbers, routing, experts)):
+        yield
 
 
 def load_model(

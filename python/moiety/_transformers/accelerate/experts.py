@@ -81,6 +81,10 @@ class ModuleExperts:
     def device(self) -> Any:
         return next(self.module.parameters()).device
 
+    @property
+    def num_experts(self) -> int:
+        return len(self.module.down_proj)
+
     def set_wrappers(self, wrappers: Sequence[Any]) -> None:
         for wrapper in wrappers:
             if not is_wrapper(wrapper):
@@ -136,6 +140,8 @@ class ModuleExperts:
 
     def _run(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool) -> Any:
         turn, source, top_k = self.turn, x.device, expert_ids.shape[-1]
+        if turn.tape is not None:
+            expert_ids, expert_weights = turn.tape(self, expert_ids, expert_weights)
         choices = self._choices() if adapted else []  # first, since disabling an adapter may unmerge it
         experts = self._current(top_k)
         device = self.module._parameters["down_proj"].device
@@ -197,6 +203,8 @@ class ModuleExperts:
     def original(self, x: Any, expert_ids: Any, expert_weights: Any) -> Any:
         """Runs transformers' own code, on the device that has the weights."""
         module, device = self.module, self.device
+        if self.turn.tape is not None:
+            expert_ids, expert_weights = self.turn.tape(self, expert_ids, expert_weights)
         forward = type(module).forward
         if getattr(getattr(module, "config", None), "_experts_implementation", None) == NAME:
             forward = inspect.unwrap(forward)

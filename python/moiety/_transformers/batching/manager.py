@@ -59,6 +59,8 @@ def generate_batch(entry: Entry, method: Any, /, inputs: Any, *arguments: Any, *
         raise InvalidArgumentError(f"{NAME}: generate_batch takes adapter_names, with a name for each prompt")
 
     def run() -> Any:
+        if turn.tape is not None:
+            raise UnsupportedError("generate_batch: its routing cannot be recorded or replayed; use generate")
         prompts = inputs
         if names is not None:  # checked here, since transformers would only log an error
             catalog = _catalog_of(entry.module, turn)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ... import _native
+from ..._block import Adapter
 from ..._errors import BadFileError, UnsupportedError
 from .dense_lora import DenseLora, merged
 from .outline import Outline
@@ -31,17 +32,18 @@ class AdapterFiles:
     path: Path  # for messages
     use_dora: bool
     lora_bias: bool
-    parts: list[_native.HostAdapter]  # one for each MoE layer, in order
+    parts: Sequence[Adapter]  # one for each MoE layer, in order
     # What lies outside those, by the paths of the model's modules.
     loras: dict[str, DenseLora] = field(default_factory=dict)
     replacements: dict[str, dict[str, Replacement]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 
-class _DenseReader:
-    def __init__(self, files: _native.AdapterFiles, outline: Outline, result: AdapterFiles) -> None:
+class DenseReader:
+    def __init__(self, files: Any, outline: Outline, result: AdapterFiles, are_finite: bool = False) -> None:
+        """`files` are the library's `AdapterFiles`, or give torch's tensors as those give their own."""
         self._files, self._outline, self._result = files, outline, result
-        self._path_of = {module: path for path, module in outline.modules.items()}
+        self._path_of, self._are_finite = outline.path_of, are_finite
 
     def read(self) -> None:
         tokens, slices = {}, RowSlices(self._outline.modules)
@@ -51,7 +53,8 @@ class _DenseReader:
         self._refuse_nested(saved_modules or ())
         for stored in self._files.read_dense():
             name = self._outline.present_name(self._name_in_model(stored))
-            tensor = to_torch(stored.values, stored.key, self._result.path)
+            is_raw = isinstance(stored.values, tuple)
+            tensor = to_torch(stored.values, stored.key, self._result.path) if is_raw else stored.values
             where = f"{self._result.path}: tensor '{stored.key}'"
             if stored.rank > 0:
                 if not slices.take(name, tensor, stored.scale):
@@ -109,7 +112,7 @@ class _DenseReader:
         base = self._outline.tensor(name)
         if base is None:
             raise BadFileError(f"{where} is for a module that the model lacks")
-        if not tensor.to(base.dtype).isfinite().all():
+        if not self._are_finite and not tensor.to(base.dtype).isfinite().all():
             raise BadFileError(f"{where} has values that are not finite in the model's dtype")
         return base
 
@@ -208,7 +211,7 @@ def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: 
         parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
         notes += files.notes()
     result = AdapterFiles(folder, files.flag("use_dora"), files.flag("lora_bias"), parts)
-    _DenseReader(files, outline, result).read()
+    DenseReader(files, outline, result).read()
 
     notes += [note for part in parts for note in part.notes]
     if lost := _lost_modules(files, outline, result):

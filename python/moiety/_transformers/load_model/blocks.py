@@ -19,9 +19,9 @@ from .selection import Selection
 
 
 class LoadedModule(torch.nn.Module):
-    def __init__(self, layer: Any, selection: Selection) -> None:
+    def __init__(self, layer: Any, selection: Selection, num_experts: int) -> None:
         super().__init__()
-        self.layer = layer
+        self.layer, self.num_experts = layer, num_experts
         self.turn = selection.turn
         self._selection = selection
         self._device = torch.device(layer.device)
@@ -62,23 +62,34 @@ class LoadedModule(torch.nn.Module):
             adapter_ids = step.ids(ids, x, self._device)
         else:
             adapter_ids = token_ids(ids, x.numel() // x.shape[-1], self._device)
-        routings = [Routing(*(part.to(self._device) for part in routing))] if routing else []
         with self.turn.raising_once():
             if x.device == self._device:
-                return self.layer(x, *routings, adapter_ids)
-            return self.layer(x.to(self._device), *routings, adapter_ids).to(x.device)
+                return self._run_layer(x, routing, adapter_ids)
+            return self._run_layer(x.to(self._device), routing, adapter_ids).to(x.device)
+
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+        raise NotImplementedError
 
 
 class LoadedBlock(LoadedModule):
     """Over a `Layer`."""
 
     def __init__(self, layer: Any, selection: Selection, returns_pair: bool) -> None:
-        super().__init__(layer, selection)
+        super().__init__(layer, selection, layer.num_experts)
         self._returns_pair = returns_pair
 
     def forward(self, hidden_states: Any) -> Any:
         output = self._call(hidden_states)
         return (output, None) if self._returns_pair else output
+
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+        if self.turn.tape is None:
+            return self.layer(x, adapter_ids)
+        # A tape has the weights as transformers' routers give them, which is with the scaling factor.
+        (ids, weights), scale = self.layer.route(x, adapter_ids), self.layer.config.experts.routed_scaling_factor
+        scaled = weights * scale
+        ids, chosen = self.turn.tape(self, ids, scaled)
+        return self.layer(x, adapter_ids, replay=Routing(ids, torch.where(chosen == scaled, weights, chosen / scale)))
 
 
 class LoadedExperts(LoadedModule):
@@ -87,6 +98,11 @@ class LoadedExperts(LoadedModule):
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         self._selection.check_flattened(hidden_states)
         return self._call(hidden_states, top_k_index, top_k_weights)
+
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+        if self.turn.tape is not None:
+            routing = self.turn.tape(self, *routing)
+        return self.layer(x, Routing(*(part.to(self._device) for part in routing)), adapter_ids)
 
     def _names(self, x: Any) -> Sequence[str]:
         return self.turn.local.names or ()

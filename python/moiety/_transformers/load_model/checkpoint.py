@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError, bla
 from ..._experts import Experts
 from ..._extending import Hook, hook_to_native
 from ..._layer import Layer
+from ..common.experts_module import Layout
 from .computation import computation_of
 from .config import model_class_of, read_config, read_generation_config
 from .description import Site, describe, find_experts, sites_in
@@ -31,6 +33,16 @@ def subclass(*bases: Any, **members: object) -> Any:
 
 def _end_of(name: str) -> str:
     return ".".join(name.split(".")[-3:])
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """The routed experts of a site as transformers holds them, which is how PEFT has seen them."""
+
+    path: str
+    layout: Layout
+    experts: int
+    shapes: Mapping[str, tuple[int, int]]  # of each parameter, as an expert's outputs and inputs
 
 
 class Checkpoint:
@@ -62,7 +74,16 @@ class Checkpoint:
                 self._descriptions = {it: describe(self.skeleton, self.sites, it, names) for it in patterns}
         self._described = ""
         self.models = {pattern: self._files_of(pattern).model() for pattern in patterns}
+        self.stacks = {site.path: self._stacks_at(site.path) for site in self.sites}
         self._remove_sites(self.skeleton)
+
+    def _stacks_at(self, site: str) -> Stacks:
+        path = site if self.block is None else f"{site}.experts"
+        module = self.skeleton.get_submodule(path)
+        layout = Layout.of(module)
+        shapes = {name: getattr(module, name).shape for name in layout.matrices}
+        matrices = {name: (it[2], it[1]) if layout.transposed else (it[1], it[2]) for name, it in shapes.items()}
+        return Stacks(path, layout, shapes["down_proj"][0], matrices)
 
     def _find_blocks(self, name: str) -> list[Site]:
         paths = (path for path, module in self.skeleton.named_modules() if "experts" in module._modules)

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,10 +78,15 @@ def _parts(layer: Any, key: str | None) -> dict[str, Any]:
     return parts
 
 
+def _unified(name: str) -> str:
+    """DoRA's magnitude has another name in a file than in a layer."""
+    return name.replace("vector.weight", "vector")
+
+
 def _fill(layer: Any, key: str, lora: DenseLora, module: str) -> None:
     """`module` is for messages."""
-    parts = {name.replace("vector.weight", "vector"): part for name, part in _parts(layer, key).items()}
-    tensors = {name.replace("vector.weight", "vector"): tensor for name, tensor in lora.tensors.items()}
+    parts = {_unified(name): part for name, part in _parts(layer, key).items()}
+    tensors = {_unified(name): tensor for name, tensor in lora.tensors.items()}
     for name in sorted(parts.keys() ^ tensors.keys()):
         raise BadFileError(f"{module}.{name}' {'is missing' if name in parts else 'has no use'}")
     for name, part in parts.items():
@@ -136,6 +143,7 @@ class DenseAdapters:
         self._numbers = itertools.count()
         self._layers: dict[str, Any] = {}  # PEFT's
         self._replaceable: dict[str, Any] = {}
+        self._listed: dict[str | None, dict[tuple[str, str, int], Any]] = {}  # `_tensors`, of keys that were replaced
 
     def _members(self, path: str) -> dict[str, object]:
         return {
@@ -212,6 +220,30 @@ class DenseAdapters:
             for name, part in self._tensors(old).items():
                 part.copy_(sources[name])
 
+    def writer_over(self, key: str | None, files: AdapterFiles) -> Callable[[], None] | None:
+        """What copies the files' part over that of the key, in a few launches. None if the two differ in form."""
+        if key not in self._listed:
+            self._listed[key] = {(path, _unified(name), at): it for (path, name, at), it in self._tensors(key).items()}
+        old = self._listed[key]
+        new = {(path, _unified(name), 0): it for path, lora in files.loras.items() for name, it in lora.tensors.items()}
+        for path, replacements in files.replacements.items():
+            new |= {(path, name, at): it for name, own in replacements.items() for at, it in enumerate(own.parts)}
+        if new.keys() != old.keys() or any(it.shape != old[name].shape for name, it in new.items()):
+            return None
+        if not all(math.isclose(self._layers[path].scaling[key], lora.scale) for path, lora in files.loras.items()):
+            return None
+
+        alike = defaultdict(list)  # torch copies a list in one launch only if its tensors are of one kind
+        for name, source in new.items():
+            alike[source.dtype, source.device, old[name].dtype, old[name].device].append(name)
+
+        def write() -> None:
+            with torch.inference_mode():  # in which any tensor can be written
+                for names in alike.values():
+                    torch._foreach_copy_([old[name] for name in names], [new[name] for name in names])
+
+        return write
+
     def bytes_for(self, files: AdapterFiles) -> int:
         """What staging them takes."""
         factors = [it for lora in files.loras.values() for it in lora.tensors.values()]
@@ -219,6 +251,7 @@ class DenseAdapters:
         return int(sum(tensor.numel() for tensor in factors + replaced) * self._model.dtype.itemsize)
 
     def drop(self, key: str | None) -> None:
+        self._listed.pop(key, None)
         for layer in self._layers.values():
             if key in layer.r:
                 layer.delete_adapter(key)
@@ -227,6 +260,7 @@ class DenseAdapters:
 
     def drop_unused(self) -> None:
         """Frees what no name stands for."""
+        self._listed.clear()
         used = {adapter.key for adapter in self._selection.adapters.values()}
         for layer in self._layers.values():
             for key in layer.r.keys() - used:

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..._config import Columns, GateUp, Orientation, PairOrder
-from ..._errors import AssumptionWarning, InvalidArgumentError, UnsupportedError
+from ..._errors import AssumptionWarning, BadFileError, InvalidArgumentError, UnsupportedError
 from ..._files import Source, adapter_folder, layout_to_native
 from ..common.names import BASE, check_count, check_list
 from ..turns.adoption import adopt
 from ..turns.entries import Entry
 from ..turns.turn import Use, runs_around_compiled_code
 from .adapter_files import read_adapter
+from .adapter_tensors import from_model, from_state_dict
 from .dense_adapters import DenseAdapters
+from .held_adapters import HeldReader
 from .outline import Outline
 from .selection import Selection
 from .store import AdapterStore, Limits
@@ -30,6 +32,7 @@ class LoadedModel(torch.nn.Module):
     def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], limits: Limits) -> None:
         self._selection, self._outline, self._layers = selection, outline, layers
         self._dense_adapters = DenseAdapters(self, outline, selection)
+        self._held_reader = HeldReader(outline, layers, self.dtype)
         self._store = AdapterStore(selection, layers, self._dense_adapters, limits, self.device.type == "cpu")
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
@@ -91,9 +94,10 @@ class LoadedModel(torch.nn.Module):
     @torch.compiler.disable
     def load_adapter(
         self,
-        source: Source,
+        source: Source | Mapping[str, Any] | torch.nn.Module,
         adapter_name: str,
         *,
+        config: object = None,
         revision: str | None = None,
         subfolder: str = "",
         orientation: Orientation | None = None,
@@ -101,14 +105,37 @@ class LoadedModel(torch.nn.Module):
         gate_up: GateUp | None = None,
         pair_order: PairOrder | None = None,
     ) -> None:
-        """Loads a PEFT folder or a hub name, in place of any adapter of that name. If it fails, the old one stays."""
+        """Loads an adapter, in place of any of that name. If it fails, the old one stays.
+
+        It is a PEFT folder, a hub name, a state dict with its `config`, or a PEFT model, which gives its adapter of
+        that name or else its active one.
+        """
         if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
             raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
+        if config is not None and not isinstance(source, Mapping):
+            raise InvalidArgumentError("config: only a state dict takes one")
+        if isinstance(source, Mapping | torch.nn.Module):
+            if revision or subfolder or orientation or columns or gate_up or pair_order:
+                raise InvalidArgumentError("revision, subfolder and the options for a layout apply to files alone")
+            self._load_from_memory(source, adapter_name, config)
+            return
         layout = layout_to_native(orientation, columns, gate_up, pair_order)
         files = read_adapter(self._outline, self._layers, adapter_folder(source, revision, subfolder), layout)
         for note in files.notes:
             warnings.warn(note, AssumptionWarning, stacklevel=3)  # past the wrapper of torch.compiler.disable
         self._store.load(adapter_name, files)
+
+    @torch.no_grad()
+    def _load_from_memory(self, source: Any, name: str, config: object) -> None:
+        if isinstance(source, Mapping):
+            held = from_state_dict(source, config)
+        else:
+            embeddings = self._outline.embeddings
+            held = from_model(source, name, None if embeddings is None else len(embeddings.weight))
+        try:
+            self._store.load(name, self._held_reader.read(held.on_host() if self._store.is_limited else held))
+        except BadFileError as error:  # from the checks that files pass too
+            raise InvalidArgumentError(*error.args) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT is wrapping the model, and has added layers but skipped the experts
@@ -117,7 +144,7 @@ class LoadedModel(torch.nn.Module):
         super().__setattr__(name, value)
 
     def add_adapter(self, *arguments: object, **keywords: object) -> None:
-        raise UnsupportedError("a model from moiety.load_model takes adapters from files alone; use load_adapter")
+        raise UnsupportedError("a model from moiety.load_model makes no adapters of its own; use load_adapter")
 
     @torch.compiler.disable
     def delete_adapter(self, adapter_name: str) -> None:

@@ -70,7 +70,7 @@ def load(
     selection, outline = Selection(), Outline.of(checkpoint, model)
     for site, layer in layers.items():
         if checkpoint.block is None:
-            model.set_submodule(site.path, LoadedExperts(layer, selection))
+            model.set_submodule(site.path, LoadedExperts(layer, selection, checkpoint.stacks[site.path].experts))
             block = model.get_submodule(site.path.rpartition(".")[0])
             block.register_forward_pre_hook(selection.before_block, with_kwargs=True)
         else:

@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ... import _native
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Stacks
 
 
 @functools.cache
@@ -33,6 +33,7 @@ class Outline:
     head: Any
     is_head_tied: bool
     renamings: Sequence[Any]  # transformers', from a checkpoint's names to the model's
+    stacks: Mapping[str, Stacks]  # by the paths of moiety's layers, in their order
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: Any) -> Outline:
@@ -49,7 +50,12 @@ class Outline:
             head,
             head is not None and bool(getattr(model.config, "tie_word_embeddings", False)),
             [it for it in get_model_conversion_mapping(model) if isinstance(it, WeightRenaming)],
+            checkpoint.stacks,
         )
+
+    @functools.cached_property
+    def path_of(self) -> Mapping[Any, str]:
+        return {module: path for path, module in self.modules.items()}
 
     def tensor(self, name: str) -> Any:
         """A parameter or a buffer, or None."""

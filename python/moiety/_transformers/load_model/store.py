@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from ..._block import commit_adapters
 from ..._errors import Error, InvalidArgumentError
 from ..common.names import BASE
@@ -47,15 +49,17 @@ class AdapterStore:
         self, selection: Selection, layers: Sequence[Any], dense: DenseAdapters, limits: Limits, on_cpu: bool
     ) -> None:
         self._selection, self._turn, self._layers, self._dense = selection, selection.turn, layers, dense
-        self._is_limited, self._on_cpu = limits != Limits(None, None), on_cpu
+        self.is_limited, self._on_cpu = limits != Limits(None, None), on_cpu
         self._slots = min(layers[0].max_adapters, limits.max_resident_adapters or math.inf)
         self._bytes = limits.max_resident_bytes or math.inf
         self._hosted: dict[str, _Hosted] = {}
         self._sizes: OrderedDict[str, int] = OrderedDict()  # of the resident, with the least recently used first
         self._versions: dict[str, int] = {}
+        self._forms: dict[str, object] = {}
+        self._devices = [torch.device(layer.device) for layer in layers]
         self._loads = itertools.count()
         selection.hosted = self._hosted.keys()
-        if self._is_limited:
+        if self.is_limited:
             self._turn.before_call = self._bring_in_active
 
     def change(self, change: Callable[[], object]) -> None:
@@ -72,7 +76,7 @@ class AdapterStore:
         self._turn.run(Use.LOAD, change_or_tidy)
 
     def load(self, name: str, files: AdapterFiles) -> None:
-        hosted = _Hosted(files, self._size_of(files)) if self._is_limited else None
+        hosted = _Hosted(files, self._size_of(files)) if self.is_limited else None
         self.change(partial(self._load, name, files, hosted))
 
     def _size_of(self, files: AdapterFiles) -> int:
@@ -103,6 +107,48 @@ class AdapterStore:
             raise
 
     def _install(self, name: str, files: AdapterFiles) -> None:
+        old, form = self._selection.adapters.get(name), self._form_of(files)
+        if old is not None and form is not None and form == self._forms.get(name) and self._write_over(old, files):
+            return
+        self._forms.pop(name, None)
+        self._stage_and_switch(name, files)
+        self._forms[name] = form
+
+    def _form_of(self, files: AdapterFiles) -> object:
+        """What sets its size in the layers. None unless their parts of it are checked tensors on their own devices."""
+        form = []
+        for device, part in zip(self._devices, files.parts, strict=True):
+            if not isinstance(part, dict) or any(
+                it.a.device != device or it.b.device != device for it in part.values()
+            ):
+                return None
+            form.append(
+                {
+                    target: (lora.a.shape, lora.b.shape, 0 in (*lora.a.stride(), *lora.b.stride()))
+                    for target, lora in part.items()
+                }
+            )
+        return form
+
+    def _write_over(self, old: LoadedAdapter, files: AdapterFiles) -> bool:
+        """A replacement of the same form needs no new memory and cannot fail, so it is written without staging."""
+        write_dense = self._dense.writer_over(old.key, files)
+        if write_dense is None:
+            return False
+
+        def write() -> None:
+            write_dense()
+            for layer, part in zip(self._layers, files.parts, strict=True):
+                layer.replace_adapter(old.id, part)
+
+        try:
+            write()
+        except BaseException:  # after Ctrl-C, only finishing leaves a whole adapter
+            write()
+            raise
+        return True
+
+    def _stage_and_switch(self, name: str, files: AdapterFiles) -> None:
         """Stages the adapter in every layer, where no call sees it, and only then switches the name over to it."""
         adapters, dense = self._selection.adapters, self._dense
         old = adapters.get(name)
@@ -148,6 +194,7 @@ class AdapterStore:
     def _evict(self, name: str) -> None:
         adapter = self._selection.adapters.pop(name, None)
         self._sizes.pop(name, None)
+        self._forms.pop(name, None)
         if adapter is not None:
             self._dense.drop(adapter.key)
             for layer in self._layers:
@@ -156,7 +203,7 @@ class AdapterStore:
     def _free_unused(self) -> None:
         adapters = self._selection.adapters
         self._sizes = OrderedDict(item for item in self._sizes.items() if item[0] in adapters)
-        if self._is_limited:
+        if self.is_limited:
             for name in adapters.keys() - self._sizes.keys() - {BASE}:
                 del adapters[name]
         self._dense.drop_unused()

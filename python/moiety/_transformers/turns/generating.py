@@ -7,8 +7,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..._errors import UnsupportedError
 from .entries import Entry
 from .turn import Use, runs_around_compiled_code
+
+
+def _refuse_beams(model: Any, keywords: dict[str, Any]) -> None:
+    config = keywords.get("generation_config")
+    asked = (keywords.get("num_beams"), getattr(config, "num_beams", None), model.generation_config.num_beams)
+    if next(filter(None, asked), 1) > 1:
+        raise UnsupportedError("num_beams: beams change places, so their routing cannot be recorded or replayed")
 
 
 @runs_around_compiled_code
@@ -17,6 +25,8 @@ def generate(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> 
 
     @runs_around_compiled_code
     def run() -> Any:
+        if turn.tape is not None:
+            _refuse_beams(entry.module, keywords)
         turn.local.generation = turn.local.generation or object()
         return method(*arguments, **keywords)
 

@@ -33,6 +33,7 @@ from torch._dynamo.eval_frame import skip_code
 
 from ..._errors import InvalidArgumentError
 from ..._graphs import guard_replays, is_capturing, wait_for_gpu
+from ..common.routing import Tape
 from ..common.steps import Step
 from .choices import Choices
 from .scopes import scope_of, settings
@@ -121,6 +122,7 @@ class Turn:
         self._layers: weakref.WeakSet[Any] = weakref.WeakSet()  # the `Layer`s or `Experts` on those GPUs
         self.changes = 0  # how many changes have begun or ended
         self.weight_changes = 0  # how many of those may have touched the base weights
+        self.tape: Tape | None = None  # set by a holder of the turn, to record or replay the routing
         self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
         self._version = 0  # it differs after any change or switch
         self._count_switch()
