@@ -181,3 +181,16 @@ def test_the_pools_rank_is_rounded_up_for_a_gpu(flags, tmp_path):
     base = reference(checkpoint.dense, x)
     assert_near(loaded(x) - base, reference(merged, x) - base)
     assert loaded.block.experts.w2_lora_a_stacked[0].shape[2] == 8
+
+
+@pytest.mark.parametrize("name", ["bf16", "gpt_oss"])
+def test_a_layer_compiles_whole(name, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE")
+    checkpoint = checkpoint_in(tmp_path, name)
+    merged = checkpoint.adapter("a", 4)
+    loaded, x = Loaded(checkpoint, **ADAPTERS), inputs_for(checkpoint)
+    loaded.block.experts.base_layer._forward_entry = torch.ops.vllm.moe_forward  # as on a GPU
+    loaded.block = torch.compile(loaded.block, fullgraph=True, backend="eager")
+    for adapter, model in {None: checkpoint.dense, "a": merged}.items():
+        loaded.use([adapter] * TOKENS)
+        assert_near(loaded(x), reference(model, x))

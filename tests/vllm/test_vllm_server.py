@@ -18,6 +18,7 @@ ENGINE = {"skip_tokenizer_init": True, "enforce_eager": True, "compilation_confi
 ENGINE |= {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64}
 ENGINE |= {"kv_cache_memory_bytes": 4_000_000, "gpu_memory_utilization": 0.05}
 ADAPTERS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
+DATA_PARALLEL = {"data_parallel_size": 2, "data_parallel_coordinator_startup_timeout_seconds": 600}
 RANKS = {"a": 3, "b": 8, "c": 5}
 VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
@@ -75,7 +76,7 @@ def test_a_server_generates_as_transformers_does(tmp_path):
             formats.Awq(64, ["self_attn", "mlp.gate"]),
             ADAPTERS | {"tensor_parallel_size": 2, "enable_expert_parallel": True},
         ),
-        (gptq(8, 64), {"data_parallel_size": 2, "enable_expert_parallel": True}),
+        (gptq(8, 64), DATA_PARALLEL | {"enable_expert_parallel": True}),
     ],
     ids=["tensor", "expert", "data"],
 )
