@@ -13,6 +13,7 @@ import sglang_model
 import torch
 from conftest import DEVICE
 from deep_ep_stand_in import Buffer
+from from_checkpoint import CHECKPOINTS, FromCheckpoint
 from scene import ADAPTERS, Scene
 from sglang.srt.distributed import parallel_state
 from sglang.srt.layers import dp_attention
@@ -63,9 +64,12 @@ class Ranks(Scene):
     """Both ranks know the whole batch and all weights, for the reference. Their pools' slots differ."""
 
     def __init__(self, mode, format):
-        torch.manual_seed(RANK)
-        super().__init__(format, torch.bfloat16)
-        self.model.gate_up, self.model.down = gather(self.model.gate_up), gather(self.model.down)
+        if format in CHECKPOINTS:  # each rank's loader takes its own experts
+            super().__init__(format, torch.bfloat16, kind=FromCheckpoint)
+        else:
+            torch.manual_seed(RANK)
+            super().__init__(format, torch.bfloat16)
+            self.model.gate_up, self.model.down = gather(self.model.gate_up), gather(self.model.down)
         torch.manual_seed(2)
         self.mode, self.data_parallel = mode, get_parallel().attn_dp_enabled
         self.model.enable_lora(slots=4, rank=16)
@@ -147,9 +151,10 @@ def test_each_token_gets_its_adapter(start, log, mode, data_parallel, format):
     assert not any("leaves experts" in message for message in log())
 
 
-def test_rows_stay_in_16_bits_under_the_triton_runner(start, monkeypatch):
+@pytest.mark.parametrize("format", ["plain", "ct_int4"])
+def test_rows_stay_in_16_bits_under_the_triton_runner(start, monkeypatch, format):
     monkeypatch.setattr(get_flags().moe, "runner_backend", MoeRunnerBackend.TRITON)
-    ranks = start("low_latency")
+    ranks = start("low_latency", format=format)
     ranks.step(*STEPS[0])
     with mock.patch.object(deep_ep_stand_in, "to_fp8", side_effect=AssertionError):
         ranks.check(gather(ranks.run()))

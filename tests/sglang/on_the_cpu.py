@@ -43,8 +43,8 @@ def allow_several_ranks():
     from sglang.srt.layers.moe.token_dispatcher import standard
 
     use_gloo_alone()
-    for name in ("inplace_all_reduce", "reg_all_gather_into_tensor", "reg_reduce_scatter_tensor"):  # for CUDA only
-        torch.library.impl(f"sglang::{name}", "cpu", inspect.unwrap(getattr(parallel_state, name)))
+    parallel_state._is_cpu = True  # its collectives are otherwise operators for CUDA only, as this one always is
+    parallel_state.inplace_all_reduce = inspect.unwrap(parallel_state.inplace_all_reduce)
     standard.get_device = lambda: "cpu"
     TorchNativeAttnBackend.get_cuda_graph_seq_len_fill_value = lambda backend: 1  # the length of a padding request
     importlib.import_module("deep_ep_stand_in").install()
