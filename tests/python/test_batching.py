@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import tempfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from helpers import CASES, NEEDS_GPU
-from models import BASE, expert_parameters, plain
+from models import BASE, expert_parameters, plain, with_adapters
 from tenants import PATIENCE, decoder_of, elsewhere, folders, serving
 
 import moiety
@@ -19,6 +20,12 @@ KINDS = pytest.mark.parametrize("kind", ["accelerate", "load_model"])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 BLOCK = "page_size" if "page_size" in transformers.ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
 _folder = tempfile.TemporaryDirectory()
+
+
+@pytest.fixture(autouse=True)
+def without_full_collections(monkeypatch):
+    """Every manager makes one as it stops, which would take most of these tests' time."""
+    monkeypatch.setattr(gc, "collect", lambda: 0)
 
 
 def options(new_tokens=4, generation=(), **settings):
@@ -114,6 +121,24 @@ def test_each_request_has_its_own_whole_adapter(kind, device, case):
     results = model.generate_batch(prompts, adapter_names=names, **options())
     assert [result.prompt_ids for result in results.values()] == prompts
     check(results.values(), names, reference, device)
+
+
+@pytest.mark.skipif(BLOCK != "page_size", reason="this transformers cannot batch latent attention")
+@KINDS
+@pytest.mark.parametrize("padded", [False, True])
+def test_latent_attention_expands_each_requests_cache_with_its_own_adapter(kind, padded, tmp_path):
+    reference, model = (with_adapters(plain("deepseek_v3"), ["kv_b_proj"]) for _ in range(2))
+    if kind == "load_model":
+        reference.save_pretrained(tmp_path)
+        adapters = {name: tmp_path / name for name in ("red", "blue")}
+        model = moiety.load_model(CASES / "deepseek_v3/model", adapters, device="cpu", dtype="float32", progress=False)
+    names, settings = ["red", BASE, "blue"], options(q_padding_interval_size=8, kv_padding_interval_size=32)
+    model = moiety.accelerate(model) if kind == "accelerate" else model
+    with model.continuous_batching_context_manager(**settings) as manager:
+        manager.batch_processor.model_runner.pad_inputs = padded
+        ids = manager.add_requests([prompt_of(length) for length in (3, 19, 6)], adapter_names=names)
+        results = {it.request_id: it for it in (manager.get_result(timeout=PATIENCE) for _ in ids)}
+    check(map(results.get, ids), names, reference)
 
 
 @NEEDS_GPU

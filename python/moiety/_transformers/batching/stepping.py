@@ -14,6 +14,7 @@ import torch
 
 from ..._errors import Error
 from ..common.names import BASE
+from ..common.peft_layers import OutdatedGraphError
 from ..common.steps import Step
 from ..turns.scopes import settings
 from ..turns.turn import Turn, Use
@@ -34,7 +35,8 @@ class Stepper:
         self._processor, self._model, self._turn = processor, model, turn
         self._catalog, self._default = catalog, default or (BASE,)
         self._versions: dict[str, Hashable] = {}
-        self._choices = torch.zeros(2, processor.max_batch_tokens, dtype=torch.int32, device=model.device)
+        with torch.inference_mode(False):  # a kept manager may be started in either mode
+            self._choices = torch.empty(3, processor.max_batch_tokens, dtype=torch.int32, device=model.device)
         self._captured: tuple[str, ...] = ()  # the adapters of the graphs; none for graphs of steps without names
         self._changes = turn.changes
         scheduler, runner = processor.scheduler, processor.model_runner
@@ -135,7 +137,11 @@ class Stepper:
                 self._drop_graphs()
                 self._captured, self._changes = names, self._turn.changes
             self._turn.local.step = self._step(names, requests, batch) if names else None
-            self._compute(model, batch)
+            try:
+                self._compute(model, batch)
+            except OutdatedGraphError:  # as after another call has evicted one of its adapters from a layer's pool
+                self._drop_graphs()
+                self._compute(model, batch)
 
         # The turn orders work on the current stream, so that must be the one that transformers computes on.
         with nullcontext() if io.compute_stream is None else torch.cuda.stream(io.compute_stream):
@@ -167,10 +173,11 @@ class Stepper:
             return Step(names)
         positions = {name: position for position, name in enumerate(names)}
         choices = torch.zeros(self._choices.shape, dtype=torch.int32, device="cpu", pin_memory=self._choices.is_cuda)
-        of_tokens, of_logits = choices.numpy()
+        of_tokens, of_logits, of_requests = choices.numpy()
         token = row = 0
-        for request in requests:
-            of_tokens[token : token + request.query_length] = position = positions[self._names_of(request.state)[0]]
+        for number, request in enumerate(requests):
+            position = positions[self._names_of(request.state)[0]]
+            of_tokens[token : token + request.query_length] = of_requests[number] = position
             token += request.query_length
             if request.has_new_token:
                 of_logits[row] = position
@@ -178,8 +185,9 @@ class Stepper:
         self._choices.copy_(choices, non_blocking=True)
         head = self._model.get_output_embeddings()
         picks_logits = head is not None and self._processor.model_runner.supports_logits_to_keep(self._model)
-        tokens, logits = (
-            self._choices[0, : batch["input_ids"].shape[1]],
-            self._choices[1, : len(batch["logits_indices"])],
-        )
-        return Step(names, tokens, logits, (head, *head.children()) if picks_logits else ())
+        tokens = self._choices[0, : batch["input_ids"].shape[1]]
+        logits = self._choices[1, : len(batch["logits_indices"])]
+        bounds = batch["cu_seq_lens_k"]  # by the kind of attention, or in transformers 5.17 alone if there is one kind
+        if isinstance(bounds, dict):
+            bounds = next(iter(bounds.values())) if len(bounds) == 1 else None
+        return Step(names, tokens, logits, (head, *head.children()) if picks_logits else (), self._choices[2], bounds)

@@ -35,8 +35,12 @@ def modules_under(module: Any) -> Iterator[Any]:
         yield from modules_under(child)
 
 
+class OutdatedGraphError(InvalidArgumentError):
+    """A replay was refused before it launched anything, so whoever owns the graph can capture it again."""
+
+
 def refuse_replay(cause: str) -> NoReturn:
-    raise InvalidArgumentError(f"this CUDA graph is out of date: {cause}; capture it again")
+    raise OutdatedGraphError(f"this CUDA graph is out of date: {cause}; capture it again")
 
 
 class CapturedLayer:

@@ -24,6 +24,8 @@ class Step:
     tokens: Any = None  # each token's position among the names; it is not read if there is only one
     logits: Any = None  # the same for the tokens that reach the head
     head: Collection[Any] = ()  # the modules that get only those
+    requests: Any = None  # the same for the requests
+    key_bounds: Any = None  # where each request's cached keys begin, and where the last one's end
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
@@ -45,21 +47,35 @@ class Step:
 
     def mask(self, names: Collection[str], module: Any, x: Any) -> Any:
         """True at the tokens of these names, in a shape that broadcasts to `x`, an input or output of the module."""
-        is_head = module in self.head
-        choices = self.logits if is_head else self.tokens
-        positions = tuple(position for position, name in enumerate(self.names) if name in names)
-
-        def make() -> Any:
-            return torch.stack([choices == position for position in positions]).any(0).to(x.device)
-
-        # Attention may have swapped the axes of tokens and heads, and the tokens are then still outermost in memory.
-        axis = 0 if len(x) != 1 else 2 if x.ndim == 4 and x.stride(2) > x.stride(1) else min(1, x.ndim - 1)
+        # Attention may have put an axis of heads first, and the tokens are then still outermost in memory.
+        has_heads_first = x.ndim == 4 and (x.stride(2) > x.stride(1) or (x.shape[1] == 1 and len(self.tokens) > 1))
+        axis = 0 if len(x) != 1 else 2 if has_heads_first else min(1, x.ndim - 1)
+        is_latent = x.ndim == 4 and x.shape[1] == 1 and x.shape[2] > len(self.tokens) and self.key_bounds is not None
+        choices = self.logits if module in self.head else self.tokens
+        if is_latent and len(self.tokens) > 1:
+            choices = self._of_keys(x.shape[2])
         if len(choices) not in (1, x.shape[axis]):
             raise UnsupportedError(
                 f"adapter_name: an adapted {type(module).__name__} gets the shape {list(x.shape)} in a step of "
                 f"{len(choices)} tokens, so it cannot tell their requests apart"
             )
-        return self._once((positions, is_head, x.device), make).view(-1, *[1] * (x.ndim - 1 - axis))
+        positions = tuple(position for position, name in enumerate(self.names) if name in names)
+
+        def make() -> Any:
+            return torch.stack([choices == position for position in positions]).any(0).to(x.device)
+
+        key = positions, module in self.head, len(choices), x.device
+        return self._once(key, make).view(-1, *[1] * (x.ndim - 1 - axis))
+
+    def _of_keys(self, count: int) -> Any:
+        """Latent attention, as in DeepSeek, caches its keys compressed, and expands all of them in every step."""
+
+        def make() -> Any:
+            keys = torch.arange(count, dtype=self.key_bounds.dtype, device=self.key_bounds.device)
+            owners = torch.searchsorted(self.key_bounds[1:-1], keys, right=True)
+            return self.requests.index_select(0, owners)
+
+        return self._once(count, make)
 
 
 def merged(mask_for: Callable[[Any], Any], own: Any, others: Any) -> Any:

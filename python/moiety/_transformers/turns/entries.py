@@ -162,6 +162,8 @@ class Entry:
                 layer._active_adapter, layer._disable_adapters = before
 
         keys = {name: name for name in local.step.names}
+        if not torch.compiler.is_dynamo_compiling() and is_capturing():
+            self.guard_graph(local.step.names)
         with nullcontext() if torch.compiler.is_dynamo_compiling() else self.turn.unfinished:
             return run(x) if len(keys) == 1 else run_mixed(local, layer, keys, run, x)
 
