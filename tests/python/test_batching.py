@@ -203,12 +203,16 @@ def test_names_apply_in_a_manager_that_was_made_without_adapters(kind):
 
 
 @KINDS
-def test_samples_and_restarted_requests_keep_their_adapter(kind):
+def test_samples_and_restarted_requests_keep_their_adapter(kind, monkeypatch):
+    state, restarts = transformers.generation.continuous_batching.RequestState, []
+    restart = state.create_equivalent_initial_request
+    monkeypatch.setattr(state, "create_equivalent_initial_request", lambda it: restarts.append(it) or restart(it))
     model, prompts, names = serving(kind), [prompt_of(9), prompt_of(9), prompt_of(7, 1)], ["blue", BASE, "red"]
     settings = options(20, {"do_sample": True, "num_return_sequences": 2, "top_k": 0}, num_blocks=8)
     with model.continuous_batching_context_manager(**settings) as manager:
         name_of = dict(zip(manager.add_requests(prompts, adapter_names=names), names, strict=True))
         results = [manager.get_result(timeout=PATIENCE) for _ in range(6)]
+    assert any(it.generated_tokens for it in restarts)
     check(results, [name_of[result.request_id.partition("__")[0]] for result in results])
 
 
@@ -267,6 +271,7 @@ def test_requests_wait_until_their_adapters_fit(kind, device):
     check(results.values(), names, device=device)
 
 
+@pytest.mark.filterwarnings("ignore:Adapter red was active")
 @KINDS
 def test_a_deleted_adapter_ends_its_own_requests_alone(kind):
     model = serving(kind)

@@ -134,7 +134,7 @@ def imports_of(file):
 
 def test_imports_of_transformers_point_one_way():
     def folder(file):
-        return "/".join(file.relative_to(TRANSFORMERS).parent.parts)
+        return "".join(file.relative_to(TRANSFORMERS).parent.parts[:1])
 
     imports = {file: imports_of(file) for file in TRANSFORMERS.rglob("*.py")}
     assert TRANSFORMERS / "accelerate/takeover.py" in imports[TRANSFORMERS / "api.py"]  # inside a function

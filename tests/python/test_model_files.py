@@ -129,10 +129,10 @@ def test_a_save_in_the_middle_of_a_load_is_never_mixed_in(model, tmp_path, monke
     expected = effect(model, folder)
     doubled = {name: 2 * tensor for name, tensor in load_file(FUSED / WEIGHTS).items()}
     save_file(doubled, tmp_path / "next")
-    reader = adapter_files._DenseReader
+    reader = adapter_files.DenseReader
 
     def save_after_the_experts(save):
-        monkeypatch.setattr(adapter_files, "_DenseReader", lambda *arguments: save() and reader(*arguments))
+        monkeypatch.setattr(adapter_files, "DenseReader", lambda *arguments: save() and reader(*arguments))
 
     save_after_the_experts(lambda: shutil.copyfile(tmp_path / "next", folder / WEIGHTS))
     with pytest.raises(moiety.BadFileError, match="changed while it was being read"):

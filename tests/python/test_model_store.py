@@ -37,7 +37,7 @@ def assert_has(model, name, trainer):
     assert_close(logits(model, adapter_names=[name] * 4), logits(trainer), tolerance)
 
 
-@pytest.mark.filterwarnings("ignore:The following alpha_pattern")
+@pytest.mark.filterwarnings("ignore:The following .*_pattern")
 @DEVICES
 @pytest.mark.parametrize("as_state_dict", [False, True])
 @pytest.mark.parametrize(

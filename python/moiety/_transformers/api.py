@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
@@ -91,7 +92,7 @@ def record_routing(model: object, /) -> Iterator[dict[int, Routing]]:
     from .routing import taped
 
     result: dict[int, Routing] = {}
-    with taped(model, lambda numbers, _: Recording(numbers)) as tape:
+    with exclusive(model), taped(model, accelerated_layers(model), lambda numbers, _: Recording(numbers)) as tape:
         yield result
     result |= tape.result()
 
@@ -105,7 +106,7 @@ def replay_routing(model: object, routing: Mapping[int, Routing], /) -> Iterator
     from .common.routing import Replaying
     from .routing import taped
 
-    with taped(model, lambda numbers, experts: Replaying(numbers, routing, experts)):
+    with exclusive(model), taped(model, accelerated_layers(model), partial(Replaying, routing)):
         yield
 
 

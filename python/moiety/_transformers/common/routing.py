@@ -81,7 +81,7 @@ class Recording(Tape):
 
 
 class Replaying(Tape):
-    def __init__(self, numbers: Mapping[Any, int], routing: object, experts: int) -> None:
+    def __init__(self, routing: object, numbers: Mapping[Any, int], experts: int) -> None:
         super().__init__(numbers)
         if not isinstance(routing, Mapping) or routing.keys() != set(numbers.values()):
             got = list(routing) if isinstance(routing, Mapping) else type(routing).__name__

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidArgumentError, UnsupportedError
-from ..batching.manager import generate_batch, init_continuous_batching
 from ..common.interface import has_interface
 from ..common.names import BASE, check_list
 from ..common.peft_layers import children_of, is_peft, is_peft_layer, modules_under
+from .batching.manager import generate_batch, init_continuous_batching
 from .entries import Entry
 from .generating import generate
 from .rollback import undone_on_failure

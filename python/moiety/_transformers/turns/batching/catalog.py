@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import torch
 
-from ..._errors import InvalidArgumentError, UnsupportedError
-from ..common.names import BASE
-from ..common.peft_layers import is_peft_layer
-from ..turns.entries import Entry
-from ..turns.turn import Turn
+from ...._errors import InvalidArgumentError, UnsupportedError
+from ...common.names import BASE
+from ...common.peft_layers import is_peft_layer
+from ..entries import Entry
+from ..turn import Turn
 
 
 class Catalog(Protocol):

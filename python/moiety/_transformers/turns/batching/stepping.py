@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ..._errors import Error
-from ..common.names import BASE
-from ..common.peft_layers import OutdatedGraphError
-from ..common.steps import Step
-from ..turns.scopes import settings
-from ..turns.turn import Turn, Use
+from ...._errors import Error
+from ...common.names import BASE
+from ...common.peft_layers import OutdatedGraphError
+from ...common.steps import Step
+from ..scopes import settings
+from ..turn import Turn, Use
 from .catalog import Catalog
 from .prefixes import separate_prefixes
 

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ..._errors import Error, InvalidArgumentError, UnsupportedError
-from ..common.names import BASE, check_count, check_list
-from ..turns import claims
-from ..turns.entries import Entry
-from ..turns.scopes import open_scope, pass_settings_on
-from ..turns.turn import Turn, Use
+from ...._errors import Error, InvalidArgumentError, UnsupportedError
+from ...common.names import BASE, check_count, check_list
+from .. import claims
+from ..entries import Entry
+from ..scopes import open_scope, pass_settings_on
+from ..turn import Turn, Use
 from .catalog import Catalog, PeftCatalog
 from .stepping import NAME, Stepper
 
