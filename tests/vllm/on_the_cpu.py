@@ -32,6 +32,17 @@ def route(weights, ids, positions, logits, renormalize, *args, **options):
         weights /= weights.sum(1, keepdim=True)
 
 
+def gather_rows(group, tensors, dim, sizes):
+    by_rank = [None] * group.world_size
+    torch.distributed.all_gather_object(by_rank, tensors, group.cpu_group)
+    return [torch.cat(parts) for parts in zip(*by_rank, strict=True)]
+
+
+def sum_and_scatter_rows(group, tensor, dim, sizes):
+    torch.distributed.all_reduce(total := tensor.float(), group=group.cpu_group)
+    return total.split(sizes)[group.rank_in_group].to(tensor.dtype)
+
+
 def allow_gpu_kernels():
     """vLLM must find a kernel of its own for a layer before the plug-in takes it. These never run."""
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExpertsBase
@@ -59,6 +70,7 @@ def prepare():
     cpu_attn._get_attn_isa = lambda *args, **options: "vec"
     cpu_attn.CPUAttentionBackend.get_supported_head_sizes = classmethod(lambda cls: [])  # any
     CpuCommunicator._all_group_ranks_share_shm_group_name = lambda self: False  # so ranks use torch.distributed
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_rows, sum_and_scatter_rows
     allow_gpu_kernels()
 
 

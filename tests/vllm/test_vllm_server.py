@@ -21,6 +21,7 @@ ADAPTERS = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8}
 DATA_PARALLEL = {"data_parallel_size": 2, "data_parallel_coordinator_startup_timeout_seconds": 600}
 RANKS = {"a": 3, "b": 8, "c": 5}
 VARIABLES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+VARIABLES["VLLM_CPU_SIM_MULTI_NUMA"] = "0"  # with any value, ranks may share a NUMA node
 
 
 def check_log(folder, ranks):
