@@ -254,7 +254,7 @@ void moiety_parallel_init(moiety_parallel* parallel, size_t struct_size);
 
 /* ---- Layers ---- */
 
-/** A whole MoE block, or its experts alone. */
+/** A whole MoE block, its experts alone, or a Linear. */
 typedef struct moiety_layer moiety_layer;
 
 /** Slice `index` of `count` nearly equal ones. All zero for the default. */
@@ -351,6 +351,26 @@ enum { MOIETY_FAULT_BAD_EXPERT_ID = 1, MOIETY_FAULT_BAD_ADAPTER_ID = 2, MOIETY_F
 /** Waits for `stream`, then gives and clears the bits that the GPU set where the CPU would have failed. Otherwise a
  * later call fails for them. */
 moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults);
+
+/* ---- A Linear: a dense product with an adapter for each token, and one or more outputs. ----
+ * The functions for adapters as tensors, workspaces, faults, moiety_describe's info and moiety_weights_changed take it
+ * too. A moiety_lora's `target` is then the index of an output. */
+
+enum { MOIETY_MAX_OUTPUTS = 10 };
+
+/** `weights` has a [1, out, in] for each output. They are read in place, so they must outlive it. */
+moiety_status moiety_linear_create(const moiety_projection* weights, size_t count, const moiety_options* options,
+                                   moiety_layer** layer);
+/** Without weights it has only moiety_linear_add_update. `dtype` is that of the adapters. */
+moiety_status moiety_linear_from_shape(int64_t in, const int64_t* outs, size_t count, int32_t dtype,
+                                       moiety_device device, const moiety_options* options, moiety_layer** layer);
+/** outputs[i] = W x + bias + scale * B A x. `batch` has only the input and the adapters. */
+moiety_status moiety_linear_forward(const moiety_layer* layer, const moiety_batch* batch, const moiety_tensor* outputs,
+                                    size_t count, void* workspace, size_t workspace_bytes, moiety_stream stream);
+/** outputs[i] += scale * B A x. `outputs_ready` is null, or a cudaEvent_t that only the writes wait for. */
+moiety_status moiety_linear_add_update(const moiety_layer* layer, const moiety_batch* batch,
+                                       const moiety_tensor* outputs, size_t count, void* outputs_ready, void* workspace,
+                                       size_t workspace_bytes, moiety_stream stream);
 
 /* ---- Adapters. A change comes wholly before or after each forward, and one that fails changes nothing. ---- */
 

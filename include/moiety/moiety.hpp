@@ -8,3 +8,4 @@
 #include "moiety/graph.hpp"
 #include "moiety/inspect.hpp"
 #include "moiety/layer.hpp"
+#include "moiety/linear.hpp"

@@ -31,6 +31,7 @@ from ._experts import Experts
 from ._extending import Backend, Call, HookCall, Problem, Runner, backend_names, register_backend
 from ._inspect import inspect
 from ._layer import Layer
+from ._linear import Linear
 from ._native import HostAdapter, best_device
 from ._native import __version__ as __version__
 from ._parallel import (
@@ -78,6 +79,7 @@ __all__ = [
     "LayerConfig",
     "LayerOptions",
     "LayerWeights",
+    "Linear",
     "Lora",
     "Options",
     "OutOfMemoryError",

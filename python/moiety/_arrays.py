@@ -187,6 +187,12 @@ def torch_using_gpu() -> Any:
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
+def device_name(device: object) -> str:
+    """Without an index, "cuda" is torch's current GPU."""
+    torch = torch_using_gpu()
+    return f"cuda:{torch.cuda.current_device()}" if torch and str(device) == "cuda" else str(device)
+
+
 _raw_stream: Callable[[int], int] | None = None
 
 

@@ -1,4 +1,4 @@
-"""What `Layer` and `Experts` share: options, the adapter pool, and the arguments of a call."""
+"""What `Layer`, `Experts` and `Linear` share: options, the adapter pool, and the arguments of a call."""
 
 from __future__ import annotations
 
@@ -153,7 +153,8 @@ class Block(Generic[NativeT]):
         """Copies an adapter, and returns an id that this layer has never used; or replaces the adapter of `id`.
 
         Its targets are "gate", "up", "down", "shared_gate", "shared_up", "shared_down", "router",
-        "shared_expert_gate", "latent_in" and "latent_out". If it raises, nothing has changed.
+        "shared_expert_gate", "latent_in" and "latent_out"; or a `Linear`'s outputs. If it raises, nothing has
+        changed.
         """
         targets = adapter_to_native(adapter)
         return self._loans.change(lambda: self._pool.load(targets, id, self._stream()))
@@ -168,7 +169,7 @@ class Block(Generic[NativeT]):
         They must have the weights' dtype and device. If they turn to NaN, so do this adapter's tokens, and no others.
         """
         if check_finite:
-            _native.check_finite(adapter_to_native(adapter), self._stream())
+            self._pool.check_finite(adapter_to_native(adapter), self._stream())
         if isinstance(adapter, _native.HostAdapter):
             self.load_adapter(adapter, id=id)  # nobody can write to it, so a copy is as good
             return

@@ -239,6 +239,13 @@ def _quantized_to_native(weight: Quantized, name: str) -> dict[str, Any]:
     return {name: codes, f"{name}_quantization": numbers} | weights_to_native(arrays)
 
 
+def projection_to_native(weight: Array | Quantized, bias: Array | None, name: str) -> dict[str, Any]:
+    """One output of a `Linear`, under names such as "q_proj.weight"."""
+    key = f"{name}.weight"
+    arrays = _quantized_to_native(weight, key) if isinstance(weight, Quantized) else {key: as_array(weight, key)}
+    return arrays | weights_to_native({f"{name}.bias": bias})
+
+
 def weights_to_native(weights: Mapping[str, object], prefix: str = "") -> dict[str, Any]:
     """Every array under a name such as "routed.down"."""
     result: dict[str, Any] = {}

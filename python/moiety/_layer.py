@@ -19,9 +19,9 @@ from ._arrays import (
     Tensors,
     as_floats,
     as_written,
+    device_name,
     kind_named,
     kind_of,
-    torch_using_gpu,
 )
 from ._block import Adapter, Block, adapter_to_native, wait_for
 from ._config import (
@@ -48,10 +48,7 @@ if TYPE_CHECKING:
 
 
 def _device_name(device: object) -> str | None:
-    if device is None:
-        return None
-    torch = torch_using_gpu()
-    return f"cuda:{torch.cuda.current_device()}" if torch and str(device) == "cuda" else str(device)
+    return None if device is None else device_name(device)
 
 
 def _part_to_native(

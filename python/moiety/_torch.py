@@ -1,4 +1,4 @@
-"""The torch operator `moiety::forward`, which stands for a call of a `Layer` or of `Experts` in a compiled graph."""
+"""The torch operator `moiety::forward`: a call of a `Layer`, of `Experts` or of a `Linear` in a compiled graph."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 
 from . import _handles
 
-_WRITTEN = ("output", "record.ids", "record.weights", "workspace")
+_WRITTEN = ("output", "updated.", "record.", "workspace")  # how their names start
 
 
 def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], numbers: list[int]) -> None:
@@ -30,7 +30,7 @@ torch.library.register_fake("moiety::forward", _run_fake)
 
 def operands(handle: int, arrays: dict[str, Any]) -> tuple[Any, ...]:
     """The operator's arguments for a call with these arrays."""
-    written = [name for name in arrays if name in _WRITTEN]
+    written = [name for name in arrays if name.startswith(_WRITTEN)]
     numbers = [name for name in arrays if isinstance(arrays[name], (int, torch.SymInt))]
     read = [name for name in arrays if name not in written + numbers]
     lists = [[arrays[name] for name in names] for names in (read, written, numbers)]

@@ -1,7 +1,11 @@
 // The keys under which the arrays of a call cross to and from Python.
 #pragma once
 
+#include <array>
+#include <string_view>
+
 #include "moiety/layer.hpp"
+#include "moiety/linear.hpp"
 
 namespace moiety::python {
 
@@ -11,6 +15,7 @@ struct Role {
   int trailing = -1;  // its axes after those of the tokens; -1 if it has no entry for each token
   bool written = false;
   Ids ids = kNoIds;
+  bool updated = false;  // it is written, and its old values count
 };
 
 void for_each_field(AdapterChoice& choice, auto visit) {
@@ -45,6 +50,29 @@ void for_each_field(LayerBatch& batch, auto visit) {
   visit("router_logits", batch.router_logits, Role{.trailing = 1});
   visit("record.ids", batch.record.ids, Role{.trailing = 1, .written = true});
   visit("record.weights", batch.record.weights, Role{.trailing = 1, .written = true});
+}
+
+// `forward` has its outputs under the first of these keys, and `add_update` under the second.
+inline constexpr std::array<std::array<std::string_view, 2>, kMaxOutputs> kLinearOutputKeys{{
+    {"output.0", "updated.0"},
+    {"output.1", "updated.1"},
+    {"output.2", "updated.2"},
+    {"output.3", "updated.3"},
+    {"output.4", "updated.4"},
+    {"output.5", "updated.5"},
+    {"output.6", "updated.6"},
+    {"output.7", "updated.7"},
+    {"output.8", "updated.8"},
+    {"output.9", "updated.9"},
+}};
+
+void for_each_field(LinearBatch& batch, auto visit) {
+  visit("input", batch.input, Role{.trailing = 1});
+  for_each_field(batch.adapters, visit);
+  for (int i = 0; i < kMaxOutputs; ++i) {
+    visit(kLinearOutputKeys[i][0], batch.outputs[i], Role{.trailing = 1, .written = true});
+    visit(kLinearOutputKeys[i][1], batch.outputs[i], Role{.trailing = 1, .written = true, .updated = true});
+  }
 }
 
 }  // namespace moiety::python

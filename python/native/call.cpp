@@ -51,7 +51,7 @@ TensorView PythonCall::take(nb::handle object, std::string_view name, Role role)
   const bool may_cross = on_host(input_.device) || (!is_float(view.dtype) && !role.written);
   if (on_host(callee_.device) || !on_host(view.device) || !may_cross) return view;
   check_ids(view, role.ids);
-  return stage(view, role.written);
+  return stage(view, role);
 }
 
 TensorView PythonCall::one_adapter(nb::handle id) const {
@@ -89,11 +89,11 @@ void PythonCall::check_ids(const TensorView& ids, Role::Ids kind) const {
   }
 }
 
-TensorView PythonCall::stage(const TensorView& host, bool written) {
+TensorView PythonCall::stage(const TensorView& host, Role role) {
   const TensorView device = TensorView::contiguous(allocate(host.elements() * size_of(host.dtype)), host.dtype,
                                                    callee_.device, std::span(host.shape.begin(), host.ndim));
-  if (written) downloads_.push_back({host, device});
-  if (!written || has_slabs()) {
+  if (role.written) downloads_.push_back({host, device});
+  if (!role.written || role.updated || has_slabs()) {
     const Unlocked unlocked;
     copy(device, host, stream_);
   }

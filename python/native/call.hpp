@@ -18,7 +18,7 @@ struct Callee {
 
 class PythonCall {
  public:
-  /// `arrays` has the names of `for_each_field`, and perhaps "workspace" and "expected_pairs".
+  /// `arrays` has the names of `for_each_field`, and perhaps "workspace", "expected_pairs" and "outputs_ready".
   PythonCall(const Callee& callee, nb::dict arrays, Stream stream);
   PythonCall(const PythonCall&) = delete;
   PythonCall& operator=(const PythonCall&) = delete;
@@ -39,6 +39,12 @@ class PythonCall {
       if constexpr (std::is_same_v<AnyBatch, Batch>) {
         if (wanted == "expected_pairs") {
           if (!nb::try_cast(value, result.expected_pairs)) refuse(wanted, "expected an integer");
+          continue;
+        }
+      }
+      if constexpr (std::is_same_v<AnyBatch, LinearBatch>) {
+        if (wanted == "outputs_ready") {
+          result.outputs_ready = reinterpret_cast<void*>(cast_or_refuse<std::uintptr_t>(wanted, value));
           continue;
         }
       }
@@ -71,7 +77,7 @@ class PythonCall {
   std::int64_t tokens() const;
   bool has_slabs() const { return arrays_.contains("slab_counts"); }
   void check_ids(const TensorView& ids, Role::Ids kind) const;
-  TensorView stage(const TensorView& host, bool written);
+  TensorView stage(const TensorView& host, Role role);
   void* allocate(std::size_t bytes);
 
   const Callee& callee_;

@@ -105,6 +105,77 @@ void bind_experts(nb::module_& module) {
       .def("forward", &Bound<Experts>::run<Batch, &Experts::forward>);
 }
 
+// One output of a Linear, under the keys that errors name.
+struct NamedProjection {
+  std::string name;
+  Projection projection;
+};
+
+void for_each_field(NamedProjection& named, auto visit) {
+  Quantization& form = named.projection.quantization;
+  visit(named.name + ".weight", named.projection.weight);
+  visit(named.name + ".bias", named.projection.bias);
+  visit(named.name + ".weight_quantization", form);
+  visit(named.name + ".weight_scales", form.scales);
+  visit(named.name + ".weight_zeros", form.zeros);
+  visit(named.name + ".weight_group_index", form.group_index);
+  visit(named.name + ".weight_global_scale", form.global_scale);
+}
+
+// Its arrays may lack the first axis, of one expert.
+Projection to_projection(const std::string& name, const nb::dict& arrays) {
+  Projection projection = from_dict(arrays, NamedProjection{name}).projection;
+  Quantization& form = projection.quantization;
+  if (form.scales.dtype == DType::kU8) form.scales.dtype = DType::kF8E8M0;
+  for (TensorView* matrix : {&projection.weight, &form.scales, &form.zeros}) {
+    if (matrix->ndim == 2) *matrix = matrix->repeat(0);
+  }
+  for (TensorView* vector : {&projection.bias, &form.group_index}) {
+    if (vector->ndim == 1) *vector = vector->repeat(0);
+  }
+  return projection;
+}
+
+void run_linear(const Bound<Linear>& self, nb::dict arrays, std::uintptr_t stream) {
+  static const nb::handle first_updated = nb::str(kLinearOutputKeys[0][1].data()).release();
+  const bool adds = arrays.contains(first_updated);
+  PythonCall call(self.callee, std::move(arrays), to_stream(stream));
+  const auto batch = call.batch<LinearBatch>();
+  const Linear& linear = self.level;
+  const std::int64_t tokens = batch.input.shape[0];
+  const Workspace workspace =
+      call.workspace(adds ? linear.update_workspace_bytes(tokens) : linear.workspace_bytes(tokens));
+  const Unlocked unlocked;
+  adds ? linear.add_update(batch, workspace, to_stream(stream)) : linear.forward(batch, workspace, to_stream(stream));
+  call.finish();
+}
+
+void bind_linear(nb::module_& module) {
+  using Self = Bound<Linear>;
+  using Names = std::vector<std::string>;
+  bind_level<Linear>(module, "Linear")
+      .def_static("create",
+                  [](const Names& names, const std::vector<nb::dict>& arrays, const nb::dict& option_values) {
+                    std::vector<Projection> weights(names.size());
+                    for (std::size_t i = 0; i < names.size(); ++i) weights[i] = to_projection(names[i], arrays.at(i));
+                    const auto options = from_dict<Options>(option_values);
+                    const Unlocked unlocked;
+                    return std::make_unique<Self>(Linear(weights, options, names), 0, false);
+                  })
+      .def_static("from_shape",
+                  [](const Names& names, std::int64_t in, const std::vector<std::int64_t>& outs,
+                     const std::string& dtype, const std::string& device, const nb::dict& option_values) {
+                    const LinearShape shape{in, outs, detail::parse_enum<DType>("dtype", dtype), Device::parse(device)};
+                    const auto options = from_dict<Options>(option_values);
+                    const Unlocked unlocked;
+                    return std::make_unique<Self>(Linear::from_shape(shape, options, names), 0, false);
+                  })
+      .def_prop_ro("shape", [](const Self& self) { return std::pair(self.level.shape().in, self.level.shape().outs); })
+      .def("release_quantized_weights",
+           [](Self& self, int output) { return self.level.release_quantized_weights(output); })
+      .def("forward", run_linear);
+}
+
 void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t stream) {
   std::vector<WeightUpdate> updates;
   const nb::dict weights = to_dict(self.level.weights());
@@ -119,7 +190,7 @@ void update_weights(Bound<Layer>& self, const nb::dict& arrays, std::uintptr_t s
 
 // The result has its own memory, since Python may move or free the arrays that it was cut from.
 HostAdapter part_of(const Bound<Layer>& self, nb::handle targets, std::uintptr_t stream) {
-  const Adapter whole = to_adapter(targets);
+  const Adapter whole = to_adapter(*self.callee.pool, targets);
   const Unlocked unlocked;
   HostAdapter part = self.level.part_of(whole, to_stream(stream));
   std::vector<std::pair<TensorView, TensorView>> copies;  // gate and up may share a view, and must go on doing so
@@ -220,5 +291,6 @@ NB_MODULE(_native, module) {
   bind_backends(module);
   bind_parallel(module);
   bind_experts(module);
+  bind_linear(module);
   bind_files(module, bind_layer(module));
 }

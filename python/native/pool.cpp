@@ -16,14 +16,19 @@ struct Staged {
 };
 
 /// Reads the arrays with the GIL, and runs `step` on the adapter without it.
-auto with_adapter(nb::handle targets, auto step) {
-  const Adapter adapter = to_adapter(targets);
+auto with_adapter(const AdapterPool& pool, nb::handle targets, auto step) {
+  const Adapter adapter = to_adapter(pool, targets);
   const Unlocked unlocked;
   return step(adapter);
 }
 
+void check_values(const AdapterPool& pool, nb::handle targets, std::uintptr_t stream) {
+  with_adapter(pool, targets,
+               [&](const Adapter& adapter) { detail::check_finite_for(pool, adapter, to_stream(stream)); });
+}
+
 int load(AdapterPool& pool, nb::handle targets, std::optional<int> id, std::uintptr_t stream) {
-  return with_adapter(targets, [&](const Adapter& adapter) {
+  return with_adapter(pool, targets, [&](const Adapter& adapter) {
     if (!id) return pool.load(adapter, to_stream(stream));
     pool.replace(*id, adapter, to_stream(stream));
     return *id;
@@ -31,13 +36,14 @@ int load(AdapterPool& pool, nb::handle targets, std::optional<int> id, std::uint
 }
 
 int attach(AdapterPool& pool, nb::handle targets, int id, std::uintptr_t stream) {
-  with_adapter(targets, [&](const Adapter& adapter) { pool.attach(id, adapter, to_stream(stream)); });
+  with_adapter(pool, targets, [&](const Adapter& adapter) { pool.attach(id, adapter, to_stream(stream)); });
   return id;
 }
 
 int follow(AdapterPool& pool, nb::handle targets, std::optional<int> id, std::uintptr_t stream) {
-  return with_adapter(
-      targets, [&](const Adapter& adapter) { return detail::follow_adapter(pool, adapter, id, to_stream(stream)); });
+  return with_adapter(pool, targets, [&](const Adapter& adapter) {
+    return detail::follow_adapter(pool, adapter, id, to_stream(stream));
+  });
 }
 
 void refresh(AdapterPool& pool, const std::vector<int>& ids, nb::handle expert_ids, nb::handle adapter_ids,
@@ -50,7 +56,7 @@ void refresh(AdapterPool& pool, const std::vector<int>& ids, nb::handle expert_i
 
 Staged stage(AdapterPool& pool, nb::handle targets, std::uintptr_t stream) {
   return {with_adapter(
-      targets, [&](const Adapter& adapter) { return detail::stage_adapter(pool, adapter, to_stream(stream)); })};
+      pool, targets, [&](const Adapter& adapter) { return detail::stage_adapter(pool, adapter, to_stream(stream)); })};
 }
 
 int commit(const std::vector<std::tuple<AdapterPool*, Staged*, std::uintptr_t>>& entries, std::optional<int> id) {
@@ -64,12 +70,12 @@ int commit(const std::vector<std::tuple<AdapterPool*, Staged*, std::uintptr_t>>&
 
 }  // namespace
 
-Adapter to_adapter(nb::handle targets) {
+Adapter to_adapter(const AdapterPool& pool, nb::handle targets) {
   if (nb::isinstance<HostAdapter>(targets)) return nb::cast<const HostAdapter&>(targets);
   Adapter adapter;
   for (const auto [key, value] : nb::cast<nb::dict>(targets)) {
     const auto name = nb::cast<std::string>(key);
-    const auto target = detail::parse_enum<Target>("an adapter's target", name);
+    const Target target = detail::target_named(pool, name);
     const auto factor = [&, lora = value](int index, const std::string& label) {
       const TensorView view = Array(nb::object(lora[index]), label).view();
       return view.ndim == 2 ? view.repeat(0) : view;
@@ -89,8 +95,9 @@ void bind_pool(nb::module_& module) {
       .def("bytes", &AdapterPool::bytes, unlocking)
       .def("bytes_for",
            [](const AdapterPool& pool, nb::handle targets) {
-             return with_adapter(targets, [&](const Adapter& adapter) { return pool.bytes_for(adapter); });
+             return with_adapter(pool, targets, [&](const Adapter& adapter) { return pool.bytes_for(adapter); });
            })
+      .def("check_finite", check_values)
       .def("load", load)
       .def("attach", attach)
       .def("follow", follow)
@@ -100,9 +107,6 @@ void bind_pool(nb::module_& module) {
           "unload", [](AdapterPool& pool, int id, std::uintptr_t stream) { pool.unload(id, to_stream(stream)); },
           unlocking);
   module.def("commit_adapters", commit);
-  module.def("check_finite", [](nb::handle targets, std::uintptr_t stream) {
-    with_adapter(targets, [&](const Adapter& adapter) { check_finite(adapter, to_stream(stream)); });
-  });
 }
 
 }  // namespace moiety::python

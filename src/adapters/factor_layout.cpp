@@ -14,6 +14,12 @@ namespace {
 constexpr int kRowMultiple = 8;    // elements
 constexpr int kGpuAlignment = 16;  // bytes
 
+using OutputNames = std::span<const std::string>;
+
+std::string_view name_of_target(int target, OutputNames names) {
+  return target < std::ssize(names) ? std::string_view(names[target]) : name_of(static_cast<Target>(target));
+}
+
 // One of an adapter's tensors.
 struct FactorId {
   int target = 0;
@@ -22,7 +28,7 @@ struct FactorId {
   const TensorView& in(const Adapter& adapter) const {
     return is_b ? adapter.targets[target].b : adapter.targets[target].a;
   }
-  Name name() const { return {"adapter", name_of(static_cast<Target>(target)), is_b ? "b" : "a"}; }
+  Name name(OutputNames names) const { return {"adapter", name_of_target(target, names), is_b ? "b" : "a"}; }
 };
 
 template <class Visit>
@@ -66,7 +72,8 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
     return text("it is on {} and the layer on {}", factor.device.name(), rules.device.name());
   }
   if (factor.dtype != rules.dtype)
-    return text("it is {} and the experts {}", name_of(factor.dtype), name_of(rules.dtype));
+    return text("it is {} and the {} {}", name_of(factor.dtype), rules.output_names.empty() ? "experts" : "Linear",
+                name_of(rules.dtype));
   if (factor.strides[2] != 1) return text("its last axis has a stride of {}, not 1", factor.strides[2]);
   // Kernels compute the offsets of up to sixteen rows in 32 bits.
   constexpr std::int64_t kLongestRowStride = std::numeric_limits<std::int32_t>::max() / 64;
@@ -83,10 +90,10 @@ std::optional<std::string> why_not_in_place(const TensorView& factor, const Adap
   return std::nullopt;
 }
 
-void check_scale(const Adapter& adapter, int target) {
+void check_scale(const Adapter& adapter, int target, OutputNames names) {
   if (!std::isfinite(adapter.targets[target].scale)) {
     fail(ErrorCode::kInvalidArgument, "adapter.{}.scale: expected a finite number, got {}",
-         name_of(static_cast<Target>(target)), adapter.targets[target].scale);
+         name_of_target(target, names), adapter.targets[target].scale);
   }
 }
 
@@ -99,25 +106,34 @@ AdapterRules::AdapterRules(std::span<const AdaptedMatrix> matrices, DType dtype,
 }
 
 void AdapterRules::check(const Adapter& adapter) const {
+  if (!output_names.empty() && adapter.origin != nullptr) {
+    fail(ErrorCode::kInvalidArgument, "adapter: it was read for a layer's experts, and this is a Linear");
+  }
   for_each_factor(adapter, [&](FactorId id) {
     const MatrixShape& matrix = targets[id.target];
-    const std::string_view target = name_of(static_cast<Target>(id.target));
+    const std::string_view target = name_of_target(id.target, output_names);
+    if (matrix.experts == 0 && !output_names.empty()) {
+      fail(ErrorCode::kInvalidArgument, "adapter: it updates output {}, and this Linear has only {}", id.target,
+           output_names.size());
+    }
     if (matrix.experts == 0) fail(ErrorCode::kInvalidArgument, "adapter.{0}: this layer has no {0} matrix", target);
     const TensorView& factor = id.in(adapter);
     const std::int64_t experts = factor.shape[0] == 1 ? 1 : matrix.experts;
     const Lora& lora = adapter.targets[id.target];
     const bool by_output = shards(id.target) && static_cast<Target>(id.target) == Target::kDown;
     const bool by_rank = shards(id.target) && !by_output;
-    if (by_rank) check_shape(FactorId{id.target, true}.name(), lora.b, Holds::kFloats, {kAnySize, kAnySize, kAnySize});
+    if (by_rank)
+      check_shape(FactorId{id.target, true}.name(output_names), lora.b, Holds::kFloats, {kAnySize, kAnySize, kAnySize});
     const std::int64_t rank = by_rank ? lora.b.shape[2] : lora.a.shape[1];
     const std::int64_t a_rows = by_rank ? sharding.of(rank).count : kAnySize;
     const std::int64_t b_rows = by_output ? sharding.of(matrix.out).count : matrix.out;
-    check_shape(id.name(), factor, Holds::kFloats, {experts, id.is_b ? b_rows : a_rows, id.is_b ? rank : matrix.in});
+    check_shape(id.name(output_names), factor, Holds::kFloats,
+                {experts, id.is_b ? b_rows : a_rows, id.is_b ? rank : matrix.in});
     if (rank < 1 || rank > max_rank) {
       fail(ErrorCode::kInvalidArgument, "adapter.{}: its rank is {}; expected 1 to the layer's max_rank of {}", target,
            rank, max_rank);
     }
-    check_scale(adapter, id.target);
+    check_scale(adapter, id.target, output_names);
   });
 }
 
@@ -148,10 +164,10 @@ SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules) 
     // The stride of an axis with one entry means nothing.
     if (factor.shape[1] == 1) factor.strides[1] = round_up(factor.shape[2], kRowMultiple);
     if (factor.shape[2] == 1) factor.strides[2] = 1;
-    check_address(id.name(), factor);
+    check_address(id.name(rules.output_names), factor);
     if (const auto reason = factor.elements() > 0 ? why_not_in_place(factor, rules) : std::nullopt) {
       fail(ErrorCode::kInvalidArgument, "{}: cannot be read in place, as {}; load or replace would copy it",
-           id.name().joined(), *reason);
+           id.name(rules.output_names).joined(), *reason);
     }
     point_at(factor, adapter, id, entries);
   });
@@ -184,14 +200,14 @@ Halves<Factors> HalfMaker::halves_of(Target target, const Factors& entry) const 
   return halves;
 }
 
-void check_finite_as(DType dtype, const Adapter& adapter, Stream stream) {
+void check_finite_as(DType dtype, const Adapter& adapter, OutputNames output_names, Stream stream) {
   std::array<TensorView, 2 * kTargets> views;
   std::array<FactorId, 2 * kTargets> ids;
   std::size_t count = 0;
   for_each_factor(adapter, [&](FactorId id) {
-    check_shape(id.name(), id.in(adapter), Holds::kFloats, {kAnySize, kAnySize, kAnySize});
-    check_address(id.name(), id.in(adapter));
-    check_scale(adapter, id.target);
+    check_shape(id.name(output_names), id.in(adapter), Holds::kFloats, {kAnySize, kAnySize, kAnySize});
+    check_address(id.name(output_names), id.in(adapter));
+    check_scale(adapter, id.target, output_names);
     if (repeats_gate_a(adapter, id)) return;
     views[count] = without_repeats(id.in(adapter));
     ids[count++] = id;
@@ -202,11 +218,11 @@ void check_finite_as(DType dtype, const Adapter& adapter, Stream stream) {
     const auto run = std::span(views).subspan(begin, end - begin);
     if (const auto bad = runtime_of(run[0].device).find_non_finite(run, dtype, stream)) {
       fail(ErrorCode::kInvalidArgument, "{}: it holds a value that is NaN or infinite{}",
-           ids[begin + *bad].name().joined(), dtype == DType::kF32 ? "" : text(" as {}", name_of(dtype)));
+           ids[begin + *bad].name(output_names).joined(), dtype == DType::kF32 ? "" : text(" as {}", name_of(dtype)));
     }
   }
 }
 
-void check_finite(const Adapter& adapter, Stream stream) { check_finite_as(DType::kF32, adapter, stream); }
+void check_finite(const Adapter& adapter, Stream stream) { check_finite_as(DType::kF32, adapter, {}, stream); }
 
 }  // namespace moiety

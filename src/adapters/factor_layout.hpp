@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <span>
+#include <string>
+#include <vector>
 
 #include "core/adapter_table.hpp"
 #include "core/cut.hpp"
@@ -34,6 +36,8 @@ struct AdapterRules {
   int max_rank;
   /// This process's slice of fully sharded adapters: of the LoRA rank of gate's and up's A, and of down's outputs.
   Cut sharding;
+  /// Of a `Linear`, whose target i is its output i. A layer has none, and its targets go by their own names.
+  std::vector<std::string> output_names;
 
   /// An adapter that updates a target outside `matrices` is refused.
   AdapterRules(std::span<const AdaptedMatrix> matrices, DType dtype, Device device, int max_rank, Cut sharding = {});
@@ -90,6 +94,6 @@ class HalfMaker {
 };
 
 /// As `check_finite`, for values that will be rounded to `dtype`.
-void check_finite_as(DType dtype, const Adapter& adapter, Stream stream);
+void check_finite_as(DType dtype, const Adapter& adapter, std::span<const std::string> output_names, Stream stream);
 
 }  // namespace moiety

@@ -81,7 +81,7 @@ Staged AdapterPool::Impl::pack(const Adapter& adapter, Stream stream) const {
 Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
   check_change(stream);
   check(adapter);
-  check_finite_as(rules_.dtype, adapter, stream);
+  check_finite_as(rules_.dtype, adapter, rules_.output_names, stream);
   Staged staged = pack(adapter, stream);
   staged.claim = describe(adapter, false, stream);
   runtime_.synchronize(stream);  // because the commit may run on another stream
@@ -91,7 +91,7 @@ Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
 int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream) {
   check_change(stream);
   check(adapter);
-  check_finite_as(rules_.dtype, adapter, stream);
+  check_finite_as(rules_.dtype, adapter, rules_.output_names, stream);
 
   // The commit leaves the old adapter's buffer in `staged`. Freeing that may wait for the device, so `staged` is
   // declared before the lock, and is destroyed after it is released.

@@ -4,8 +4,23 @@
 #include "adapters/pool.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
+#include "moiety/detail/names.hpp"
 
 namespace moiety::detail {
+
+Target target_named(const AdapterPool& pool, std::string_view name) {
+  const std::vector<std::string>& outputs = pool.impl().rules().output_names;
+  if (outputs.empty()) return parse_enum<Target>("an adapter's target", name);
+  const auto found = std::ranges::find(outputs, name);
+  if (found != outputs.end()) return static_cast<Target>(found - outputs.begin());
+  std::string known;
+  for (const std::string& output : outputs) known += (known.empty() ? "" : ", ") + output;
+  fail(ErrorCode::kInvalidArgument, "an adapter's target: expected one of the outputs {}, got '{}'", known, name);
+}
+
+void check_finite_for(const AdapterPool& pool, const Adapter& adapter, Stream stream) {
+  check_finite_as(DType::kF32, adapter, pool.impl().rules().output_names, stream);
+}
 
 std::shared_ptr<StagedAdapter> stage_adapter(AdapterPool& pool, const Adapter& adapter, Stream stream) {
   return std::make_shared<StagedAdapter>(

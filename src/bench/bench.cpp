@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "bench/linear.hpp"
 #include "bench/suites.hpp"
 #include "core/field_checks.hpp"
 #include "core/text.hpp"
@@ -57,8 +58,9 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
   }
   if (request.suite == "slabs") return {{"slabs", measure_slabs, {"dsv3-ep8", "dsv3-ep32"}, {16, 128}}};
   if (request.suite == "dispatch") return {{"packing", nullptr, {"dsv3"}, {tokens.back()}, measure_packing}};
-  fail(ErrorCode::kInvalidArgument, "suite: expected standard, costs, traffic, adapters, slabs or dispatch, got '{}'",
-       request.suite);
+  if (request.suite == "linear") return {{"linear", nullptr, {}, tokens}};  // its shapes are not those of experts
+  fail(ErrorCode::kInvalidArgument,
+       "suite: expected standard, costs, traffic, adapters, slabs, dispatch or linear, got '{}'", request.suite);
 }
 
 std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {
@@ -69,7 +71,7 @@ std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {
   }
   std::vector<Part> parts = suite_of(request, kind);
   for (Part& part : parts) {
-    if (!request.shapes.empty()) part.shapes = request.shapes;
+    if (!request.shapes.empty() && !part.shapes.empty()) part.shapes = request.shapes;
     if (!request.tokens.empty()) part.tokens = request.tokens;
   }
   return parts;
@@ -126,6 +128,8 @@ void measure_shape(const Machine& machine, const Shape& shape, const WeightKind&
 bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   const WeightKind kind = kind_of(request);
   const std::vector<Part> parts = parts_of(request, kind);
+  const std::vector<DenseShape> dense =
+      request.suite == "linear" ? dense_shapes(request.shapes) : std::vector<DenseShape>();
   check_backend_name(request.backend);
   if (request.every_tile && request.device.kind == DeviceKind::kCpu) {
     fail(ErrorCode::kInvalidArgument, "every-tile: only a GPU has tile shapes");
@@ -146,6 +150,7 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
   results.report.backend = request.backend;
   progress << heading_of(results.report) << std::endl;
   for (const std::string& name : shapes_of(parts)) measure_shape(*machine, Shape::parse(name), kind, parts, results);
+  for (const DenseShape& shape : dense) measure_linear(*machine, shape, kind, parts[0].tokens, results);
   (request.json ? print_json : print_table)(results.report, out);
   return results.report.complete();
 }

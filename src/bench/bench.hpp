@@ -12,8 +12,9 @@ namespace moiety::bench {
 
 struct Request {
   Device device;
-  std::string suite = "standard";  ///< or "costs", "traffic", "adapters", "slabs", "dispatch"
+  std::string suite = "standard";  ///< or "costs", "traffic", "adapters", "slabs", "dispatch", "linear"
   /// Names that Shape::parse knows, or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
+  /// Those of "linear" are as `dense_shapes` takes them.
   std::vector<std::string> shapes;
   std::vector<std::int64_t> tokens;  ///< empty for the suite's own
   std::string weights = "bf16";      ///< or any that WeightKind::called knows; "f32" on the CPU only

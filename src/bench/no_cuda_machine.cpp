@@ -1,4 +1,5 @@
-// Stands in for cuda_machine.cu in a build without nvcc.
+// Stands in for cuda_machine.cu and cublas_product.cpp in a build without nvcc.
+#include "bench/base_product.hpp"
 #include "bench/machine.hpp"
 #include "core/runtime.hpp"
 
@@ -6,6 +7,11 @@ namespace moiety::bench {
 
 std::unique_ptr<Machine> cuda_machine(int index, bool /*try_cublas*/) {
   cuda_runtime(index);  // throws, with the reason
+  return nullptr;
+}
+
+std::unique_ptr<BaseProduct> cublas_product(const Machine& machine) {
+  cuda_runtime(machine.device().index);
   return nullptr;
 }
 

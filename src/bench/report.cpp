@@ -34,6 +34,17 @@ std::map<int, Mean> geometric_means(const std::vector<Row>& rows) {
   return means;
 }
 
+// Of time over baseline, for each name. Only in the suite `linear` are the costs of one name alike enough for that.
+std::map<std::string, Mean> means_of_costs(const Report& report) {
+  std::map<std::string, Mean> means;
+  for (const Cost& cost : report.costs) {
+    if (report.suite != "linear" || !cost.error.empty()) continue;
+    ++means[cost.name].cases;
+    means[cost.name].log_sum += std::log(cost.time_us / cost.baseline_us);
+  }
+  return means;
+}
+
 std::string json_string(const std::string& value) {
   std::string result = "\"";
   for (const unsigned char c : value) {
@@ -104,10 +115,15 @@ void print_table(const Report& report, std::ostream& out) {
     out << '\n';
   }
   const bool has_traffic = std::ranges::any_of(report.rows, [](const Row& row) { return !row.traffic.empty(); });
-  out << text(kRowColumns, "shape", "tokens", "adapters") << "     time_us    floor_us  ratio"
-      << (has_traffic ? "   target_us         traffic\n" : "\n");
-  for (const Row& row : report.rows) out << line_of(row) << '\n';
-  out << '\n';
+  if (!report.rows.empty()) {
+    out << text(kRowColumns, "shape", "tokens", "adapters") << "     time_us    floor_us  ratio"
+        << (has_traffic ? "   target_us         traffic\n" : "\n");
+    for (const Row& row : report.rows) out << line_of(row) << '\n';
+    out << '\n';
+  }
+  for (const auto& [name, mean] : means_of_costs(report)) {
+    out << text("{}: {:.3f} times the base product (geometric mean of {})\n", name, mean.value(), mean.cases);
+  }
   for (const auto& [adapters, mean] : geometric_means(report.rows)) {
     out << text("{} adapters: {:.3f} times the floor (geometric mean of {})\n", adapters, mean.value(), mean.cases);
   }
@@ -141,6 +157,10 @@ void print_json(const Report& report, std::ostream& out) {
     return text(R"("adapters": {}, "cases": {}, "time_over_floor": {:.6g})", entry.first, entry.second.cases,
                 entry.second.value());
   });
+  const std::string cost_means = json_objects(means_of_costs(report), [](const auto& entry) {
+    return text(R"("name": {}, "cases": {}, "time_over_baseline": {:.6g})", json_string(entry.first),
+                entry.second.cases, entry.second.value());
+  });
   out << text(R"({{"suite": {}, "weights": {}, "backend": {},)", json_string(report.suite), json_string(report.weights),
               json_string(report.backend));
   out << text(R"( "device": {}, "read_gb_per_s": {:.6g}, "matrix_tflop_per_s": {:.6g}, "matrix_source": {},)",
@@ -150,8 +170,8 @@ void print_json(const Report& report, std::ostream& out) {
     out << text(R"( "fp8_tflop_per_s": {:.6g}, "fp8_source": {},)", report.rates.fp8_operations_per_us / 1e6,
                 json_string(report.rates.fp8_source));
   }
-  out << "\n \"rows\": " << rows << ",\n \"costs\": " << costs << ",\n \"geometric_means\": " << means << "}"
-      << std::endl;
+  out << "\n \"rows\": " << rows << ",\n \"costs\": " << costs
+      << ",\n \"geometric_means\": " << (report.rows.empty() ? cost_means : means) << "}" << std::endl;
 }
 
 }  // namespace moiety::bench

@@ -26,16 +26,20 @@ void pair_numbers(moiety_quantization& c, const Quantization& form) {
 
 // Each of these pairs the tensors of a C struct with the views of a C++ one, for both directions.
 
+void pair_projection(auto& c, auto& projection, const char* name, auto pair) {
+  check_reserved(c, name);
+  pair(c.weight, projection.weight, name);
+  pair(c.bias, projection.bias, name);
+  pair_numbers(c.quantization, projection.quantization);
+  pair(c.quantization.scales, projection.quantization.scales, name);
+  pair(c.quantization.zeros, projection.quantization.zeros, name);
+  pair(c.quantization.group_index, projection.quantization.group_index, name);
+  pair(c.quantization.global_scale, projection.quantization.global_scale, name);
+}
+
 void pair_weights(auto& c, auto& weights, auto pair) {
   const auto projection = [&](auto& c_side, auto& side, const char* name) {
-    check_reserved(c_side, name);
-    pair(c_side.weight, side.weight, name);
-    pair(c_side.bias, side.bias, name);
-    pair_numbers(c_side.quantization, side.quantization);
-    pair(c_side.quantization.scales, side.quantization.scales, name);
-    pair(c_side.quantization.zeros, side.quantization.zeros, name);
-    pair(c_side.quantization.group_index, side.quantization.group_index, name);
-    pair(c_side.quantization.global_scale, side.quantization.global_scale, name);
+    pair_projection(c_side, side, name, pair);
   };
   projection(c.routed.gate, weights.routed.gate, "routed.gate");
   projection(c.routed.up, weights.routed.up, "routed.up");
@@ -142,6 +146,12 @@ moiety_config to_c(const LayerConfig& config) {
           .group_score = static_cast<std::int32_t>(router.group_score),
           .soft_cap = router.soft_cap,
           .jitter = router.jitter};
+}
+
+Projection from_c(const moiety_projection& given, const char* name) {
+  Projection projection;
+  pair_projection(given, projection, name, read);
+  return projection;
 }
 
 LayerWeights from_c(const moiety_weights* given) {

@@ -23,6 +23,7 @@ std::optional<Enum> to_optional_enum(std::int32_t value, const char* name, Enum 
 
 Device from_c(moiety_device device);
 TensorView from_c(const moiety_tensor& tensor, const char* name);
+Projection from_c(const moiety_projection& given, const char* name);
 LayerConfig from_c(const moiety_config* given);
 LayerWeights from_c(const moiety_weights* given);
 Batch experts_batch_from_c(const moiety_batch* given);

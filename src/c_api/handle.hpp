@@ -5,26 +5,38 @@
 
 #include "c_api/status.hpp"
 #include "moiety/layer.hpp"
+#include "moiety/linear.hpp"
 
 struct moiety_layer {
-  std::variant<moiety::Layer, moiety::Experts> level;
+  std::variant<moiety::Layer, moiety::Experts, moiety::Linear> level;
   moiety::LayerConfig config;
   moiety::LayerWeights weights;
 };
 
 namespace moiety::c_api {
 
-/// Calls `action` on the Layer or on the Experts.
-decltype(auto) on_either(auto* layer, auto action) { return std::visit(action, required(layer, "layer")->level); }
+template <class Make>
+moiety_status make_handle(moiety_layer** layer, Make make) {
+  return guarded([&] {
+    *required(layer, "layer") = nullptr;
+    *layer = make();
+  });
+}
+
+/// Calls `action` on the Layer, the Experts or the Linear.
+decltype(auto) on_any(auto* layer, auto action) { return std::visit(action, required(layer, "layer")->level); }
 
 auto& whole_layer(auto* layer, const char* reason) {
   auto* whole = std::get_if<Layer>(&required(layer, "layer")->level);
+  if (std::holds_alternative<Linear>(layer->level)) {
+    fail(ErrorCode::kInvalidArgument, "layer: it is a Linear, and this function needs a whole layer");
+  }
   if (whole == nullptr) fail(ErrorCode::kInvalidArgument, "layer: it is the experts alone, {}", reason);
   return *whole;
 }
 
 inline AdapterPool& pool_of(moiety_layer* layer) {
-  return on_either(layer, [](auto& level) -> AdapterPool& { return level.adapters(); });
+  return on_any(layer, [](auto& level) -> AdapterPool& { return level.adapters(); });
 }
 
 }  // namespace moiety::c_api

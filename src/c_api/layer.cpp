@@ -29,18 +29,10 @@ moiety_layer* handle_of(Layer layer) {
   return new moiety_layer{std::move(layer), config, weights};
 }
 
-template <class Make>
-moiety_status make_handle(moiety_layer** layer, Make make) {
-  return guarded([&] {
-    *required(layer, "layer") = nullptr;
-    *layer = make();
-  });
-}
-
 moiety_info info_of(moiety_layer* layer) {
   const AdapterPool& pool = pool_of(layer);
   const Layer* whole = std::get_if<Layer>(&layer->level);
-  return on_either(layer, [&](const auto& level) {
+  return on_any(layer, [&](const auto& level) {
     return moiety_info{.backend = level.backend().c_str(),
                        .device = to_c(level.device()),
                        .bytes = whole != nullptr ? whole->bytes() : level.copied_bytes(),
@@ -99,7 +91,7 @@ moiety_status moiety_describe(moiety_layer* layer, moiety_info* info, moiety_con
 }
 
 moiety_status moiety_weights_changed(moiety_layer* layer, moiety_stream stream) {
-  return guarded([&] { on_either(layer, [&](auto& level) { level.weights_changed({stream}); }); });
+  return guarded([&] { on_any(layer, [&](auto& level) { level.weights_changed({stream}); }); });
 }
 
 moiety_status moiety_update_weights(moiety_layer* layer, const moiety_tensor* weights, const moiety_tensor* values,
@@ -120,7 +112,7 @@ moiety_status moiety_launch_graph(void* executable, moiety_stream stream) {
 
 moiety_status moiety_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes) {
   return guarded([&] {
-    *required(bytes, "bytes") = on_either(layer, [&](const auto& level) { return level.workspace_bytes(tokens); });
+    *required(bytes, "bytes") = on_any(layer, [&](const auto& level) { return level.workspace_bytes(tokens); });
   });
 }
 
@@ -137,6 +129,8 @@ moiety_status moiety_forward(moiety_layer* layer, const moiety_batch* batch, voi
   return guarded([&] {
     if (const auto* experts = std::get_if<Experts>(&required(layer, "layer")->level)) {
       experts->forward(experts_batch_from_c(batch), {workspace, workspace_bytes}, {stream});
+    } else if (std::holds_alternative<Linear>(layer->level)) {
+      fail(ErrorCode::kInvalidArgument, "layer: it is a Linear, which moiety_linear_forward runs");
     } else if (workspace == nullptr) {
       std::get<Layer>(layer->level).forward(layer_batch_from_c(batch), Stream{stream});
     } else {
@@ -159,6 +153,6 @@ moiety_status moiety_route(const moiety_layer* layer, const moiety_batch* batch,
 moiety_status moiety_take_faults(moiety_layer* layer, moiety_stream stream, uint32_t* faults) {
   return guarded([&] {
     required(faults, "faults");
-    *faults = on_either(layer, [&](auto& level) { return level.take_faults({stream}); });
+    *faults = on_any(layer, [&](auto& level) { return level.take_faults({stream}); });
   });
 }

@@ -153,13 +153,14 @@ struct BenchCommand {
     add_processor(command, device, request.threads);
     add_backend(command, request.backend);
     command
-        .add_option(
-            "--suite", request.suite,
-            "standard, costs (of features), traffic (uneven batches), adapters (by number and rank), slabs or dispatch")
+        .add_option("--suite", request.suite,
+                    "standard, costs (of features), traffic (uneven batches), adapters (by number and rank), slabs, "
+                    "dispatch or linear")
         ->type_name("NAME");
     command
         .add_option("--shape", request.shapes,
-                    "qwen3, mixtral, dsv3, gpt-oss, dsv3-ep8, dsv3-ep32, or sizes as ExKxHxI. Default: the suite's")
+                    "qwen3, mixtral, dsv3, gpt-oss, dsv3-ep8, dsv3-ep32, or sizes as ExKxHxI (for linear, INxOUT+OUT). "
+                    "Default: the suite's")
         ->type_name("NAME,...")
         ->delimiter(',');
     add_number(command, "--tokens", request.tokens, "Batch sizes. Default: the suite's")

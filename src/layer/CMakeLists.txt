@@ -1,6 +1,6 @@
 moiety_add_part(layer
-  experts.cpp layer.cpp loading.cpp own_workspace.cpp quantize.cpp weight_updates.cpp
-  checks/call_checks.cpp checks/setup_checks.cpp checks/weight_checks.cpp
+  experts.cpp layer.cpp linear.cpp loading.cpp own_workspace.cpp quantize.cpp weight_updates.cpp
+  checks/call_checks.cpp checks/linear_checks.cpp checks/setup_checks.cpp checks/weight_checks.cpp
   compute/adapted_linear.cpp compute/adapted_runner.cpp compute/backend_registry.cpp compute/chunks.cpp
   compute/expert_chain.cpp compute/fp8_input.cpp compute/layer_rules.cpp compute/layer_state.cpp compute/moe_block.cpp
   compute/sharded_runner.cpp

@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "bench/check.hpp"
+#include "bench/linear.hpp"
 #include "bench/report.hpp"
 #include "bench/suites.hpp"
 #include "bench/timing.hpp"
@@ -92,7 +93,8 @@ TEST(Report, GivesNoTimeForAFailedCase) {
 
 TEST(Request, IsRefusedWithTheReason) {
   const std::pair<Request, const char*> requests[] = {
-      {{.suite = "all"}, "suite: expected standard, costs, traffic, adapters, slabs or dispatch, got 'all'"},
+      {{.suite = "all"}, "suite: expected standard, costs, traffic, adapters, slabs, dispatch or linear, got 'all'"},
+      {{.suite = "linear", .shapes = {"64x32+"}}, "or sizes as INxOUT+OUT, got '64x32+'"},
       {{.shapes = {"llama"}}, "got 'llama'"},
       {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
       {{.shapes = {"2x4x64x32"}}, "at most E"},
@@ -223,6 +225,27 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   std::set<std::string> names;
   for (const auto& cost : json["costs"]) names.insert(cost["name"].get<std::string>());
   EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
+}
+
+TEST_P(OnDevice, TimesEachWayOfALinear) {
+  std::ostringstream progress;
+  Results results{{.suite = "linear"}, progress};
+  const DenseShape shape = dense_shapes({"128x64+32"})[0];
+  for (const char* weights : {"bf16", "int4"}) {
+    measure_linear(*machine_, shape, *WeightKind::called(weights), std::array{std::int64_t{20}}, results);
+  }
+  ASSERT_TRUE(results.report.complete()) << progress.str();
+  std::ostringstream out;
+  print_json(results.report, out);
+  const auto means = nlohmann::json::parse(out.str())["geometric_means"];
+  ASSERT_EQ(means.size(), device_.kind == DeviceKind::kCuda ? 3 : 2);
+  double product = 1;
+  for (const Cost& cost : results.report.costs) {
+    if (cost.name == "add_update") product *= cost.time_us / cost.baseline_us;
+  }
+  EXPECT_EQ(means[0]["name"], "add_update");
+  EXPECT_NEAR(means[0]["time_over_baseline"].get<double>() / std::sqrt(product), 1, 1e-4);
+  EXPECT_EQ(dense_shapes({"qwen3", "dsv3-o"}).size(), 3);
 }
 
 TEST_P(OnDevice, DrawsUnevenRoutes) {

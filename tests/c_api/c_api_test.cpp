@@ -3,6 +3,7 @@
 
 #include "c_api/fixture.hpp"
 #include "formats/io/safetensors.hpp"
+#include "moiety/linear.hpp"
 #include "support/quantized.hpp"
 
 namespace moiety::test {
@@ -367,6 +368,50 @@ TEST_P(CInterface, LoadsASlice) {
   EXPECT_TRUE(same_bits(c_api::from_c(own.routed.up.weight, "up"), part.weights().routed.up.weight));
   EXPECT_TRUE(same_bits(c_api::from_c(own.shared.up.weight, "up"), part.weights().shared.up.weight));
   EXPECT_TRUE(fails(make_experts(), "shard: it is for a whole layer"));
+}
+
+TEST_P(CInterface, RunsALinear) {
+  const std::vector<Projection> projections{weights.shared.gate, weights.shared.up};
+  const moiety_expert_weights shared = to_c(weights).shared;
+  const std::array c_projections{shared.gate, shared.up};
+  const Lora lora{tensors.random(DType::kF32, {1, 4, 64}), tensors.random(DType::kF32, {1, 48, 4}), 0.5F};
+  moiety_lora c_lora{1, lora.scale, to_c(lora.a), to_c(lora.b)};
+  Linear linear(projections, {.backend = backend()});
+  linear.adapters().load({{Lora(), lora}});
+  const TensorView ids = tensors.to(device(), tensors.ids({kTokens}, {0, -1, 0, 0, -1, 0}));
+  const TensorView expected = tensors.dirty(DType::kF32, {2, kTokens, 48}, device());
+  const TensorView actual = tensors.dirty(DType::kF32, {2, kTokens, 48}, device());
+  const LinearBatch call{input, {ids}, {expected.select(0, 0), expected.select(0, 1)}};
+  const std::array outputs{to_c(actual.select(0, 0)), to_c(actual.select(0, 1))};
+  batch.adapter_ids = to_c(ids);
+
+  moiety_layer* made = nullptr;
+  ASSERT_OK(moiety_linear_create(c_projections.data(), 2, &options, &made));
+  layer.reset(made);
+  ASSERT_OK(moiety_adapter_copy(made, MOIETY_DEFAULT, &c_lora, 1, nullptr, nullptr));
+  std::size_t bytes = 0;
+  ASSERT_OK(moiety_workspace_bytes(made, kTokens, &bytes));
+  const Workspace scratch = tensors.workspace(bytes, device());
+  linear.forward(call, scratch);
+  ASSERT_OK(moiety_linear_forward(made, &batch, outputs.data(), 2, scratch.data, bytes, nullptr));
+  EXPECT_TRUE(same_bits(actual, expected));
+
+  const std::array<std::int64_t, 2> outs{48, 48};
+  ASSERT_OK(moiety_linear_from_shape(64, outs.data(), 2, static_cast<std::int32_t>(linear.shape().dtype),
+                                     to_c(device()), &options, &made));
+  layer.reset(made);
+  ASSERT_OK(moiety_adapter_copy(made, MOIETY_DEFAULT, &c_lora, 1, nullptr, nullptr));
+  linear.add_update(call, scratch);
+  EXPECT_FALSE(same_bits(actual, expected));
+  ASSERT_OK(moiety_linear_add_update(made, &batch, outputs.data(), 2, nullptr, scratch.data, bytes, nullptr));
+  EXPECT_TRUE(same_bits(actual, expected));
+
+  c_lora.target = 2;
+  EXPECT_TRUE(fails(moiety_adapter_copy(made, 0, &c_lora, 1, nullptr, nullptr), "this Linear has only 2"));
+  EXPECT_TRUE(fails(moiety_linear_add_update(made, &batch, outputs.data(), 1, nullptr, scratch.data, bytes, nullptr),
+                    "outputs[1]"));
+  EXPECT_TRUE(fails(moiety_forward(made, &batch, nullptr, 0, nullptr), "it is a Linear"));
+  EXPECT_TRUE(fails(moiety_reserve(made, 1), "it is a Linear"));
 }
 
 TEST(CInspect, GivesJson) {

@@ -29,7 +29,8 @@ def test_example(example):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/quantisation.md", "docs/sharding.md", "docs/slabs.md"]
+    "page",
+    ["README.md", "docs/linear.md", "docs/python.md", "docs/quantisation.md", "docs/sharding.md", "docs/slabs.md"],
 )
 def test_python_in(page, in_a_checkout, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # the examples must run without it

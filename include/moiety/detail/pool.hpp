@@ -5,10 +5,16 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "moiety/adapter.hpp"
 
 namespace moiety::detail {
+
+/// One of a layer's targets, or of a `Linear`'s outputs.
+Target target_named(const AdapterPool& pool, std::string_view name);
+/// As `check_finite`, with this pool's names for the targets.
+void check_finite_for(const AdapterPool& pool, const Adapter& adapter, Stream stream);
 
 /// An adapter that is checked and lies on the layer's device, but that no call uses yet.
 struct StagedAdapter;

@@ -1,5 +1,5 @@
 moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp plan.cpp quantized_weights.cpp
-  router.cpp rows.cpp runner.cpp weights.cpp kernels/portable.cpp)
+  router.cpp rows.cpp runner.cpp updater.cpp weights.cpp kernels/portable.cpp)
 target_link_libraries(moiety_cpu PRIVATE OpenMP::OpenMP_CXX)
 # Whatever the build type: unoptimised, the kernels are a hundred times slower.
 target_compile_options(moiety_cpu PRIVATE -O3)

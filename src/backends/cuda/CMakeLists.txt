@@ -15,6 +15,7 @@ if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
 endif()
 
 add_subdirectory(experts)
+add_subdirectory(linear)
 add_subdirectory(route)
 add_subdirectory(dispatch)
 add_subdirectory(plan)

@@ -5,6 +5,7 @@
 #include "core/fork.hpp"
 #include "core/refresh.hpp"
 #include "core/runtime.hpp"
+#include "core/updater.hpp"
 #include "moiety/error.hpp"
 
 namespace moiety {
@@ -48,6 +49,8 @@ const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }
 
 void refresh_on_gpu(const Refresh& /*refresh*/, Device /*device*/, Stream /*stream*/) { refuse(); }
+
+std::unique_ptr<Updater> make_cuda_updater(const UpdateProblem& /*problem*/) { refuse(); }
 
 const ExchangeKernels& cuda_exchange_kernels() { refuse(); }
 

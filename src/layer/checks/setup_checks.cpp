@@ -10,8 +10,6 @@
 namespace moiety {
 namespace {
 
-constexpr std::int64_t kMaxSize = 1 << 24;  // of H and I, so that a row's offsets fit 32 bits
-
 bool given(const Projection& projection) { return projection.weight.defined() || projection.bias.defined(); }
 bool given(const ExpertWeights& weights) { return given(weights.gate) || given(weights.up) || given(weights.down); }
 
@@ -19,8 +17,8 @@ void check_weights(std::string_view owner, const ExpertWeights& weights, const P
                    std::int64_t hidden) {
   check_outline(owner, "down", weights.down, experts, hidden);
   check_range({owner, "down.weight's number of experts"}, weights.experts(), 1, kMaxExperts);
-  check_range({owner, "down.weight's hidden size"}, weights.hidden(), 1, kMaxSize);
-  check_range({owner, "down.weight's width"}, weights.width(), 1, kMaxSize);
+  check_range({owner, "down.weight's hidden size"}, weights.hidden(), 1, kMaxMatrixSize);
+  check_range({owner, "down.weight's width"}, weights.width(), 1, kMaxMatrixSize);
   check_projection(owner, "down", weights.down, model, weights.experts(), weights.hidden(), weights.width());
   check_projection(owner, "up", weights.up, model, weights.experts(), weights.width(), weights.hidden());
   if (given(weights.gate)) {
@@ -94,7 +92,7 @@ std::int64_t check_latent(const ExpertsConfig& config, const LayerWeights& weigh
   if (!given(weights.latent_in) && !given(weights.latent_out)) return latent;
   check_outline("latent_in", "", weights.latent_in, 1, latent);
   const std::int64_t hidden = weights.latent_in.in();
-  check_range("latent_in.weight's hidden size", hidden, 1, kMaxSize);
+  check_range("latent_in.weight's hidden size", hidden, 1, kMaxMatrixSize);
   check_projection("latent_in", "", weights.latent_in, weights.routed.down, 1, latent, hidden);
   check_projection("latent_out", "", weights.latent_out, weights.routed.down, 1, hidden, latent);
   if (config.no_combine) {

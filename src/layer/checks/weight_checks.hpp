@@ -8,6 +8,9 @@
 
 namespace moiety {
 
+/// Of a matrix's rows and columns, so that a row's offsets fit 32 bits.
+inline constexpr std::int64_t kMaxMatrixSize = 1 << 24;
+
 /// The shape of its weight, and a known format. Afterwards `dtype()` and the sizes can be read.
 void check_outline(std::string_view owner, std::string_view part, const Projection& projection, std::int64_t experts,
                    std::int64_t out);

@@ -5,7 +5,7 @@
 namespace moiety {
 
 /// One call of an `AdaptedLinear`. The tensors are of any float type, with any strides.
-struct LinearBatch {
+struct ProductBatch {
   TensorView input;  // [T, in]
   AdapterChoice adapters;
   TensorView output;  // [T, out]
@@ -22,7 +22,7 @@ class AdaptedLinear {
   AdaptedLinear(const LayerState& state, const Projection& matrix, Target target, const BuiltinBackend& backend);
 
   /// The batch is checked and not empty, and the workspace is aligned. The caller holds the layer's `SwapLock`.
-  void run(const LinearBatch& batch, Workspace workspace, Stream stream) const;
+  void run(const ProductBatch& batch, Workspace workspace, Stream stream) const;
 
   /// It sizes the workspace and keeps any copy of the weights, as for experts.
   AdaptedRunner& runner() { return runner_; }

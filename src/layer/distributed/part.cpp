@@ -89,7 +89,7 @@ HostAdapter part_of(const Adapter& whole, const formats::LayerSpec& spec, const 
   }
   const AdapterRules rules(matrices, pool.rules().dtype, pool.rules().device, pool.rules().max_rank);
   rules.check(whole);
-  check_finite_as(rules.dtype, whole, stream);  // so that every rank refuses it, or none
+  check_finite_as(rules.dtype, whole, {}, stream);  // so that every rank refuses it, or none
   formats::LoadedFactors part = formats::part_of(whole, spec, stream);
   part.adapter.origin =
       pool.holdings == nullptr ? pool.origin : pool.origin->with_whole(fingerprint_of(whole, pool.threads, stream));

@@ -1,0 +1,1 @@
+target_sources(moiety_cuda PRIVATE kernels.cu updater.cpp)
