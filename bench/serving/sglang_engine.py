@@ -115,9 +115,12 @@ class SglangEngine(Engine):
 
     def generate_with_logprobs(self, prompts: Prompts, adapters: Adapters, new_tokens: int) -> list[Reply]:
         replies = []
-        for output in self._generate(prompts, adapters, new_tokens, return_logprob=True, logprob_start_len=0):
+        outputs = self._generate(prompts, adapters, new_tokens, return_logprob=True, logprob_start_len=0)
+        for prompt, output in zip(prompts, outputs, strict=True):
             entries = output["meta_info"]["input_token_logprobs"] + output["meta_info"]["output_token_logprobs"]
-            replies.append(Reply([entry[1] for entry in entries], [entry[0] for entry in entries[1:]]))
+            # In a prompt's entries SGLang reports the vocabulary's last token as 0.
+            tokens = prompt + [entry[1] for entry in entries[len(prompt) :]]
+            replies.append(Reply(tokens, [entry[0] for entry in entries[1:]]))
         return replies
 
     def call_in_workers(self, function: Callable[[], None]) -> None:
