@@ -1,6 +1,7 @@
 """Quantised experts that are kept once, in an engine's parameters: packing, unpacking and updates."""
 
 import dataclasses
+import itertools
 
 import pytest
 import torch
@@ -162,6 +163,21 @@ def test_one_layer_is_unpacked_at_a_time(device):
     first.check(first.run())
     close_open_layer()
     second.check(second.run())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["act_order", "awq", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("byte", [0, 255])
+def test_an_update_in_buckets_after_the_engine_has_released_its_memory(byte, name, device):
+    engine = Engine(name, device).pack()
+    for parameter in engine.parameters():
+        if parameter.numel():
+            parameter.data.view(torch.uint8).fill_(byte)
+    for stack, expert in itertools.product(("w13", "w2"), range(EXPERTS)):
+        engine.update(stack, expert)
+        close_open_layer()
+        output = engine.run()  # a GPU checks the orders when it packs, and the CPU only here
+    engine.check(output)
 
 
 def test_a_refusal_leaves_the_layer_as_it_was():

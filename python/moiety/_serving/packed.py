@@ -120,9 +120,22 @@ class PackedLayer:
         torch.cuda.empty_cache()  # `Experts` first packs into memory that is not torch's
         return Experts(config, self._views(decoded), **options)
 
+    def _reset_lost_orders(self) -> None:
+        """Memory that an engine has released comes back with other contents, which `Experts` refuses as an act-order.
+
+        Those experts get the plain order until the update, which may come in several calls, has reached them.
+        """
+        for name in self.scheme.orders:
+            groups = getattr(self._layer, name).data
+            inputs = groups.shape[1]
+            size = self.scheme.group_size if self.scheme.group_size > 0 else inputs
+            plain = torch.arange(inputs, dtype=groups.dtype, device=groups.device) // size
+            groups[(groups.sort().values != plain).any(1)] = plain
+
     def _unpack(self) -> None:
         if self._is_whole():
             return
+        self._reset_lost_orders()
         decoded = dict(self._decoded)
         if not decoded:
             decoded = {name: self._zeros(each.shape, each.dtype) for name, each in self._decoded_outlines()}

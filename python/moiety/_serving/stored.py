@@ -56,6 +56,10 @@ class Scheme:
         return _packings(self.group_index, self.global_scale)
 
     @property
+    def orders(self) -> list[str]:
+        return list(_packings(self.group_index))
+
+    @property
     def emptied(self) -> list[str]:
         return [*self.packed, *_packings(*map(Field, self.unused))]
 
