@@ -1,5 +1,6 @@
 """The experts under `triton_v2`, and the choice of a LoRA back end."""
 
+import json
 from unittest import mock
 
 import pytest
@@ -8,7 +9,9 @@ from conftest import DEVICE
 from from_checkpoint import loaded_scene
 from scene import LENGTHS, REQUESTS, Scene
 from sglang.srt.layers.moe.utils import MoeRunnerBackend
-from sglang.srt.runtime_context import get_exec, get_flags, get_server_args
+from sglang.srt.lora.lora_registry import LoRARef
+from sglang.srt.model_loader import loader
+from sglang.srt.runtime_context import get_exec, get_flags, get_lora, get_server_args
 from test_layers import GPT_OSS, gpt_oss
 
 from moiety._sglang.lora_manager import choose_backend
@@ -83,3 +86,28 @@ def test_keeps_the_default_back_end_if_the_user_named_it(command, named, monkeyp
     scene.model.enable_lora(3, 16, "csgmv")
     assert any("chose the LoRA back end" in each for each in log()) != named
     assert scene.model.adapters.lora_backend.name == ("csgmv" if named or DEVICE == "cpu" else "triton_v2")
+
+
+class FusesItsSharedExpert:
+    """As GLM-4.5 and DeepSeek-V3 do on a GPU."""
+
+    shared_experts_fusion_disable_reason = staticmethod(lambda config, quant_config: None)
+    num_fusable_shared_experts = staticmethod(lambda config: 1)
+
+
+@pytest.mark.parametrize(
+    ("targets", "stays_apart"), [(["q_proj"], False), (["gate_proj", "down_proj"], True), ("all-linear", True)]
+)
+def test_a_shared_expert_stays_apart_from_experts_with_adapters(targets, stays_apart, tmp_path):
+    def layout(**arguments):
+        with get_lora().override(**arguments):
+            return loader.resolve_shared_experts_config(FusesItsSharedExpert, None, None)
+
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"target_modules": targets}))
+    paths, fused = [LoRARef("a", "a", str(tmp_path), False)], layout()
+    with get_exec().moe.override(disable_shared_experts_fusion=True):
+        apart = layout()
+    assert (fused.num_fused_shared_experts, apart.num_fused_shared_experts) == (1, 0)
+    assert layout(enable_lora=True, lora_paths=paths) == (apart if stays_apart else fused)
+    with get_exec().moe.override(enforce_shared_experts_fusion=True):
+        assert layout(enable_lora=True, lora_paths=paths) == fused

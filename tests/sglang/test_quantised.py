@@ -126,6 +126,14 @@ def test_experts_that_sglang_did_not_load_are_an_error():
         loaded_scene("ct_mxfp4", serves_fused_mxfp4=True)
 
 
+def test_a_rank_of_gpt_oss_may_have_only_padding():
+    def load_nothing(model):
+        model.layer.loaded_intermediate_size = 0
+
+    with mock.patch("from_checkpoint.FromCheckpoint.draw_weights", load_nothing):
+        assert not loaded_scene("gpt_oss", **GPT_OSS).run().any()
+
+
 def test_a_call_that_it_refuses_is_an_error():
     scene = loaded_scene("ct_int4")
     scene.model.layer.runner.set_overlap_args(object(), {})

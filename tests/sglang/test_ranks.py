@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from from_checkpoint import loaded_scene
 from scene import Scene
 from sglang.srt.layers.moe.utils import MoeA2ABackend, MoeRunnerBackend
 from sglang.srt.runtime_context import get_exec, get_flags
+from test_layers import GPT_OSS
 
 import moiety
 
@@ -48,6 +50,20 @@ def test_experts_may_not_move_from_under_their_adapters(option, value):
     scene = Scene()
     flag = "--" + option.replace("_", "-")
     with get_exec().moe.override(**{option: value}), pytest.raises(moiety.UnsupportedError, match=flag):
+        scene.with_adapters()
+
+
+@pytest.mark.parametrize("backend", ["csgmv", "triton_v2"])
+def test_fused_shared_experts_are_refused(backend):
+    with pytest.raises(moiety.UnsupportedError, match="shared experts that are fused"):
+        Scene(num_fused_shared_experts=1).with_adapters(backend=backend)
+
+
+def test_weights_and_adapters_must_be_split_alike():
+    """On 4 ranks, gpt-oss's weights have 736 features each, and its adapters 720."""
+    scene = loaded_scene("gpt_oss", **GPT_OSS)
+    scene.model.layer.intermediate_size_per_partition -= 16
+    with pytest.raises(moiety.UnsupportedError, match="--ep-size"):
         scene.with_adapters()
 
 

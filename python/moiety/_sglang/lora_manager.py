@@ -1,4 +1,4 @@
-"""What the plug-in decides for SGLang's LoRA manager: the back end where the user named none, and the pool's rank."""
+"""What the plug-in decides for SGLang's adapters: a back end, the pool's rank, and where shared experts run."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from sglang.srt.arg_groups.lora_hook import _targets_routed_experts
+from sglang.srt.configs.shared_experts import SharedExpertsConfig
 from sglang.srt.environ import envs
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
 from sglang.srt.plugins.hook_registry import HookType
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_lora, get_parallel
 
 from .._serving.pool import RANK_STEP
 from . import LOG
@@ -67,8 +69,19 @@ def _round_rank(result: None, manager: Any, *arguments: Any, **options: Any) -> 
         manager.max_lora_rank += -manager.max_lora_rank % RANK_STEP
 
 
+def _place_shared_experts(original: Original, *arguments: Any, **options: Any) -> Any:
+    """GLM and DeepSeek add their shared expert to the routed ones, where the LoRA pool has no place for it."""
+    layout, lora = original(*arguments, **options), get_lora()
+    insists = layout.use_waterfill or get_exec().moe.enforce_shared_experts_fusion
+    if not layout.num_fused_shared_experts or insists or not lora.enable_lora or not _targets_routed_experts(lora):
+        return layout
+    LOG.logger.info("moiety keeps the shared experts apart from the routed ones, which have adapters")
+    return SharedExpertsConfig(fusion_disabled=True, appended_by_layer=layout.appended_by_layer)
+
+
 _MANAGER = "sglang.srt.lora.lora_manager.LoRAManager"
 HOOKS: dict[str, tuple[Original, Any]] = {
     f"{_MANAGER}.__init__": (_make_manager, HookType.AROUND),
     f"{_MANAGER}.init_lora_shapes": (_round_rank, HookType.AFTER),
+    "sglang.srt.layers.moe.utils.resolve_shared_experts_config": (_place_shared_experts, HookType.AROUND),
 }

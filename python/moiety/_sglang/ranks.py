@@ -19,7 +19,9 @@ from . import LOG
 from .dispatch import RowAdapters
 from .handles import look_up
 from .row_check import check_probe, check_rows
+from .schemes import geometry_of
 from .step import Step
+from .takeover import Takeover
 from .weights import PoolTensors
 
 
@@ -76,6 +78,11 @@ def _has_adapted_neighbours(model: Any, name: str) -> bool:
     return any(isinstance(each, BaseLayerWithLoRA) and type(each) is not FusedMoEWithLoRA for each in block.modules())
 
 
+def _is_split_unevenly(layer: Any) -> bool:
+    is_packed = Takeover.of(layer.moe_runner_config).packed is not None
+    return is_packed and geometry_of(layer).width != layer.intermediate_size_per_partition
+
+
 def _obstacles(manager: Any, wrappers: dict[str, Any]) -> Iterator[str]:
     moe, parallel, backend = get_exec().moe, get_parallel(), get_moe_a2a_backend()
     stays = "SGLang's LoRA pool does not follow the experts to other places"
@@ -87,6 +94,13 @@ def _obstacles(manager: Any, wrappers: dict[str, Any]) -> Iterator[str]:
         yield f"--init-expert-location: {stays}"
     if moe.elastic_ep_backend is not None:
         yield f"--elastic-ep-backend: {stays}"
+    if any(each.moe_runner_config.num_fused_shared_experts for each in wrappers.values()):
+        yield "shared experts that are fused with the routed ones: SGLang's LoRA pool has no place for them"
+    if any(_is_split_unevenly(each.base_layer) for each in wrappers.values()):
+        yield (
+            f"MXFP4 experts split over {parallel.moe_tp_size} ranks: SGLang splits them into whole groups, and their "
+            "adapters into equal parts. Make --ep-size equal to --tp-size"
+        )
     if backend.is_none():
         return
     if not backend.is_deepep():
@@ -101,8 +115,6 @@ def _obstacles(manager: Any, wrappers: dict[str, Any]) -> Iterator[str]:
         yield "--disable-attn-tp-gather: the ranks would not send equal parts of a batch"
     if manager.speculative_algorithm == "UNO":
         yield "--speculative-algorithm UNO: it assigns adapters to tokens by itself"
-    if any(each.moe_runner_config.num_fused_shared_experts for each in wrappers.values()):
-        yield "shared experts that are fused with the routed ones: SGLang's LoRA pool has no place for them"
     if parallel.attn_tp_size > 1 and any(_has_adapted_neighbours(manager.base_model, name) for name in wrappers):
         yield (
             "adapters on a shared expert or a router, unless --attn-dp-size equals --tp-size: SGLang would apply the "

@@ -83,7 +83,8 @@ def _compressed_nvfp4(method: Any, layer: Any) -> Scheme:
 
 
 def _mxfp4(method: Any, layer: Any) -> Scheme:
-    if get_model().load_format != "dummy" and not layer.w2_weight.any():
+    only_padding = getattr(layer, "loaded_intermediate_size", None) == 0  # the last of gpt-oss's 16 ranks
+    if get_model().load_format != "dummy" and not only_padding and not layer.w2_weight.any():
         # No refusal, since SGLang would go on to serve these zeros.
         raise BadFileError("SGLang has loaded none of the MXFP4 experts: this model's code does not know their names")
     bias = "weight_bias" if method.with_bias else None
