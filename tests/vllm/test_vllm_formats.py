@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 import quant_formats as formats
 import torch
@@ -118,11 +119,10 @@ class Replay:
 @pytest.mark.parametrize(
     ("name", "adapters"),
     [(name, False) for name in ("fp8_tensor", "ct_int8_zeros", "wna16_awq", "ct_nvfp4", "gpt_oss")]
-    + [(name, True) for name in ("bf16", "gptq4", "awq", "ct_int4_zeros", "modelopt_nvfp4")]
+    + [(name, True) for name in ("bf16", "gptq4", "awq", "ct_int4_zeros", "modelopt_nvfp4", "gpt_oss")]
     + [(name, True) for name in FORMATS if "act_order" in name],
 )
 def test_a_graph_follows_each_kind_of_update(name, adapters, tmp_path):
-    """Once its LoRA wrappers are in place, vLLM's loader for gpt-oss no longer finds the experts' parameters."""
     checkpoints = [checkpoint_in(tmp_path, name, seed) for seed in range(2)]
     loaded = Loaded(checkpoints[0], **ADAPTERS if adapters else {})
     if adapters:
@@ -140,6 +140,15 @@ def test_a_graph_follows_each_kind_of_update(name, adapters, tmp_path):
         assert [each.data_ptr() for each in loaded.layer.parameters()] == addresses
 
 
+def test_an_update_of_gpt_oss_reaches_attention_behind_its_lora_wrappers(tmp_path):
+    checkpoint = checkpoint_in(tmp_path, "gpt_oss")
+    loaded = Loaded(checkpoint, **ADAPTERS)
+    load_directly(loaded, {key: torch.ones_like(each) for key, each in checkpoint.tensors.items() if "attn" in key})
+    attention = loaded.model.model.layers[0].attn
+    for wrapper in (attention.qkv_proj, attention.o_proj):
+        assert (wrapper.base_layer.weight == 1).all()
+
+
 def test_the_copy_of_fp8_scales_is_renewed_once_after_an_update(tmp_path):
     """Only a GPU has such a copy."""
     checkpoint = checkpoint_in(tmp_path, "fp8_block")
@@ -151,6 +160,22 @@ def test_the_copy_of_fp8_scales_is_renewed_once_after_an_update(tmp_path):
         load_directly(loaded, {key: each for key, each in checkpoint.tensors.items() if "scale" in key})
         replay(checkpoint, x), replay(checkpoint, x)
         assert renew.call_count == 1
+
+
+@pytest.mark.skipif(OLD, reason="its load balancer writes with torch, which counts the writes")
+def test_the_copy_of_fp8_scales_is_renewed_after_the_load_balancer_moves_an_expert(tmp_path):
+    from vllm.distributed.eplb.rebalance_execute import TransferMetadata, move_from_buffer
+
+    checkpoint = checkpoint_in(tmp_path, "fp8_block")
+    loaded, x = Loaded(checkpoint), inputs_for(checkpoint)
+    replay, weights = Replay(loaded, x), loaded.layer.get_expert_weights()
+    experts = np.arange(len(weights[0]))
+    moved = experts == 0
+    first_from_buffer = TransferMetadata(~moved, moved, np.zeros_like(moved), 0, experts, experts)
+    with mock.patch.object(replay.experts, "weights_changed") as renew:
+        move_from_buffer(weights, [each.clone() for each in weights], first_from_buffer, experts, 0)
+        replay(checkpoint, x)
+    assert renew.call_count == 1
 
 
 def test_weights_that_are_replaced_are_followed(tmp_path):

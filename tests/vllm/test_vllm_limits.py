@@ -23,6 +23,7 @@ LEFT = {
     "offloaded": ("offload_config.uva.cpu_offload_gb", 1, {}),
     "elastic": ("parallel_config.enable_elastic_ep", True, {}),
     "before their sum": ("model_config.hf_text_config.model_type", "ergo", {}),
+    "kernels of its own": ("model_config.hf_text_config.model_type", "flint", {}),
     "--moe-backend names marlin": ("kernel_config.moe_backend", "marlin", {}),
     "no activation swiglustep": ("kernel_config.moe_backend", "auto", {"activation": "swiglustep"}),
     "intermediate_pad is set": ("kernel_config.moe_backend", "auto", {"intermediate_pad": 8}),

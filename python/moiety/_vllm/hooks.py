@@ -17,7 +17,7 @@ from .._serving.packed import close_open_layer
 from .._serving.pool import RANK_STEP
 from .._serving.refusals import REFUSALS
 from . import LOG, SWITCH
-from .limits import check_layer
+from .limits import check_layer, model_type
 from .takeover import Takeover
 from .updates import finish_updates, note_update
 from .versions import installed
@@ -69,6 +69,8 @@ def _choose_method(choose: Any, layer: Any, *arguments: Any) -> Any:
             raise no_kernel from error
     else:
         _register_worker_hooks()
+        if model_type() == "gpt_oss":
+            _register_gpt_oss_hook()
         Takeover(method, layer, vllm_has_a_kernel=no_kernel is None)
     return method
 
@@ -93,6 +95,16 @@ def _load_wrapped_layer(wrapper: Any, weights: Iterable[tuple[str, Any]]) -> lis
     loader = layer if hasattr(layer, "load_weights") else AutoWeightsLoader(layer)
     loaded = loader.load_weights((name.replace("base_layer.", ""), tensor) for name, tensor in weights)
     return [f"base_layer.{name}" for name in loaded]
+
+
+def _load_by_unwrapped_names(load: Any, model: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+    """gpt-oss looks parameters up by their full names. Behind a LoRA wrapper it would skip some, and fail on others."""
+    parameters = [(name.replace(".base_layer.", "."), each) for name, each in model.named_parameters()]
+    model.named_parameters = lambda: iter(parameters)
+    try:
+        return load(model, weights)
+    finally:
+        del model.named_parameters
 
 
 def _refuse_direct_reload(refusal: Any, model: Any) -> Any:
@@ -122,6 +134,17 @@ def _register_worker_hooks() -> None:
         from vllm.model_executor.model_loader.reload import direct
 
         _wrap(direct, "_module_refusal", _refuse_direct_reload)
+    if installed().balances_by_kernel:
+        from vllm.distributed.eplb import rebalance_execute
+
+        _precede(rebalance_execute, "copy_rows", note_update)
+
+
+@functools.cache
+def _register_gpt_oss_hook() -> None:
+    from vllm.model_executor.models.gpt_oss import GptOssModel
+
+    _wrap(GptOssModel, "load_weights", _load_by_unwrapped_names)
 
 
 @functools.cache

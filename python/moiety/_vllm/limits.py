@@ -21,7 +21,15 @@ from .versions import installed
 # These change how the weights are loaded, or how tokens are routed, and nothing that the experts compute.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts", "DbrxExperts")
 _KERNEL_VARIABLES = ("VLLM_MOE_USE_DEEP_GEMM", "VLLM_USE_FLASHINFER_MOE_INT4", "VLLM_MARLIN_INPUT_DTYPE")
-_MODELS_WITH_EXPERT_HOOKS = ("ergo",)
+_MODELS_LEFT = {
+    "ergo": "the model works on each expert's output before their sum",
+    "flint": "the model has kernels of its own, which need the weights in vLLM's layout",
+}
+
+
+def model_type() -> str | None:
+    model = get_current_vllm_config().model_config
+    return model.hf_text_config.model_type if model else None
 
 
 def _refuse_if(condition: object, reason: str) -> None:
@@ -68,8 +76,8 @@ def check_layer(layer: Any, method: Any) -> None:
     _refuse_if(type(method).__name__ not in READERS, f"the plug-in does not read {type(method).__name__}'s weights")
     _refuse_if(type(layer).__name__ not in _LAYERS, f"the plug-in does not know {type(layer).__name__}")
     _refuse_if(layer.expert_map_manager.num_fused_shared_experts, "the shared experts are among the routed ones")
-    model_type = config.model_config and config.model_config.hf_text_config.model_type
-    _refuse_if(model_type in _MODELS_WITH_EXPERT_HOOKS, "the model works on each expert's output before their sum")
+    for name, reason in _MODELS_LEFT.items():
+        _refuse_if(model_type() == name, reason)
     _check_choices(moe, config)
     _check_ranks(moe.moe_parallel_config, config)
     if config.lora_config is not None:

@@ -27,6 +27,8 @@ class Version:
     """Whether the loader still finds a layer by its name once a LoRA wrapper is around it."""
     reloads_directly: bool
     """Whether a reload may write into the kernels' own tensors, and not into new ones."""
+    balances_by_kernel: bool
+    """Whether the load balancer moves experts with a kernel of its own, whose writes torch does not count."""
 
 
 VERSIONS = {
@@ -39,6 +41,7 @@ VERSIONS = {
         gathers_slots=False,
         loads_through_wrappers=False,
         reloads_directly=False,
+        balances_by_kernel=False,
     ),
     "0.36.0": Version(
         fp8_block=lambda method: method.scale_block_size,
@@ -51,6 +54,7 @@ VERSIONS = {
         gathers_slots=True,
         loads_through_wrappers=True,
         reloads_directly=True,
+        balances_by_kernel=True,
     ),
 }
 
