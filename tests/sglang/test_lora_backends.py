@@ -17,11 +17,12 @@ from test_layers import GPT_OSS, gpt_oss
 from moiety._sglang.lora_manager import choose_backend
 
 
-@pytest.mark.parametrize("format", ["plain", "fp8", "gptq4"])
-@pytest.mark.parametrize("shared_outer", [False, True])
-def test_v2(format, shared_outer, log):
+@pytest.mark.parametrize(
+    ("format", "shared_outer", "rank"), [("plain", False, 16), ("plain", True, 32), ("fp8", False, 32), ("gptq4", True, 16)]
+)
+def test_v2(format, shared_outer, rank, log):
     scene = loaded_scene(format) if format == "gptq4" else Scene(format, routed_scaling_factor=2.5)
-    scene.with_adapters(shared_outer, backend="triton_v2").model.finish_loading()
+    scene.with_adapters(shared_outer, rank=rank, backend="triton_v2").model.finish_loading()
     scene.check(scene.run())
     scene.add_adapter("c", rank=1, shared_outer=shared_outer)
     for names in (["c", "a", "b", "c"], [None] * 4, REQUESTS):

@@ -18,6 +18,8 @@ from .serve import serve
 
 Original = Callable[..., Any]
 
+_RANK_CHUNK = 16  # the ranks that a GPU multiplies at a time
+
 
 class _Runner:
     """Stands where a `MoeLoraRunner` would."""
@@ -36,10 +38,12 @@ class _Runner:
         return serve(self._runner, dispatch_output, quant_info_of(self._layer), None)
 
     def run(self, dispatch_output: Any, batch: Any) -> Any:
+        # The pool's spare ranks hold zeros, so looking the ranks up only pays where whole chunks can be skipped.
+        skips_ranks = batch.down_lora_a.shape[2] > _RANK_CHUNK
         lora = LoRAInfo(
             *(batch.gate_up_lora_a, batch.gate_up_lora_b, batch.down_lora_a, batch.down_lora_b),
             token_lora_mapping=batch.token_lora_mapping,
-            lora_ranks=self.backend.batch_info.lora_ranks,
+            lora_ranks=self.backend.batch_info.lora_ranks if skips_ranks else None,
             **dict.fromkeys(("seg_indptr", "req_to_lora", "adapter_enabled", "max_lora_rank", "num_experts")),
         )
         return serve(self._runner, dispatch_output, quant_info_of(self._layer), lora)
