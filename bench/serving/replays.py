@@ -12,11 +12,14 @@ import torch
 
 from .engine import Engine
 
-_events: list[tuple[Any, Any]] = []
+_events: list[tuple[Any, Any]] | None = None  # a list while replays are timed
 _replay = torch.cuda.CUDAGraph.replay
 
 
 def _timed_replay(graph: Any) -> None:
+    if _events is None:
+        _replay(graph)
+        return
     start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
     start.record()
     _replay(graph)
@@ -24,16 +27,21 @@ def _timed_replay(graph: Any) -> None:
     _events.append((start, stop))
 
 
+# For good, and before moiety wraps the method at its first capture, so that its checks run before every replay.
+torch.cuda.CUDAGraph.replay = _timed_replay  # type: ignore[assignment]
+
+
 def _start() -> None:
-    _events.clear()
-    torch.cuda.CUDAGraph.replay = _timed_replay  # type: ignore[assignment]
+    global _events
+    _events = []
 
 
 def _stop(path: Path) -> None:
-    torch.cuda.CUDAGraph.replay = _replay  # type: ignore[method-assign]
+    global _events
+    events, _events = _events or [], None
     torch.cuda.synchronize()
     if torch.distributed.get_rank() == 0:
-        path.write_text(json.dumps([start.elapsed_time(stop) for start, stop in _events]))
+        path.write_text(json.dumps([start.elapsed_time(stop) for start, stop in events]))
 
 
 def replay_times_ms(engine: Engine, work: Callable[[], object], scratch: Path) -> list[float]:

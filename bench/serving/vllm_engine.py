@@ -6,6 +6,7 @@ import importlib.machinery
 import importlib.metadata
 import importlib.util
 import json
+import operator
 import os
 import sys
 from collections.abc import Callable
@@ -122,8 +123,8 @@ class VllmEngine(Engine):
         for output in self._generate(prompts, adapters, new_tokens, logprobs=0, prompt_logprobs=0):
             tokens = [*output.prompt_token_ids, *output.outputs[0].token_ids]
             entries = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
-            if wrong := [(at, tokens[at], entry) for at, entry in enumerate(entries, 1) if tokens[at] not in entry]:
-                raise RuntimeError(f"in reply {len(replies)}, vLLM gave other tokens' log-probabilities: {wrong}")
+            if len(entries) != len(tokens) - 1 or not all(map(operator.contains, entries, tokens[1:])):
+                raise RuntimeError(f"reply {len(replies)} is {tokens}, but vLLM scored {[*map(list, entries)]}")
             logprobs = [entry[token].logprob for token, entry in zip(tokens[1:], entries, strict=True)]
             replies.append(Reply(tokens, logprobs))
         return replies

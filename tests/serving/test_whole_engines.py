@@ -47,12 +47,12 @@ def write_adapters(model, folder, engine):
     }
 
 
-def phases(update, with_adapters):
+def phases(update):
     draw = random.Random(0)
 
     def batch(adapters):
         prompts = [draw.choices(range(VOCABULARY), k=PROMPT_TOKENS) for _ in adapters]
-        return {"adapters": adapters if with_adapters else [None] * len(adapters), "prompts": prompts}
+        return {"adapters": adapters, "prompts": prompts}
 
     # 48 requests, so that the graph for 64 has rows of padding.
     found = {
@@ -69,8 +69,7 @@ def phases(update, with_adapters):
 def run_engine(engine, folder, setup, update):
     """Returns what it saw in each phase."""
     sizes = {"adapters": list(ADAPTERS)[:3], "decode_graphs": [1, 64], "prefill_graphs": [128], "kv_tokens": 8192}
-    setup = sizes | setup
-    plan = {"engine": engine, "setup": setup, "new_tokens": NEW_TOKENS, "phases": phases(update, setup["adapters"])}
+    plan = {"engine": engine, "setup": sizes | setup, "new_tokens": NEW_TOKENS, "phases": phases(update)}
     (folder / "plan.json").write_text(json.dumps(plan))
     command = [sys.executable, Path(__file__).with_name("engine_process.py"), folder]
     path = os.pathsep.join(filter(None, [str(Path(engines.__file__).parents[1]), os.environ.get("PYTHONPATH")]))
@@ -113,7 +112,7 @@ def check(engine, weights, folder, update=False, **setup):
     if update:
         new = write_checkpoint(CHECKPOINTS[weights], folder / "new", seed=1)
         models[True] = (new, write_adapters(new, folder / "same adapters", engine))
-    if engine == "vllm" and (weights not in COMPILED_IN_VLLM or setup):
+    if engine == "vllm" and (weights not in COMPILED_IN_VLLM or setup or update):
         setup["options"] = UNCOMPILED
     tolerance = FP8_TOLERANCE if weights == "fp8" else TOLERANCE
     faults = []
@@ -136,6 +135,4 @@ def test_two_ranks_share_the_experts(engine, split, weights, tmp_path):
 
 
 def test_captured_graphs_follow_an_update_of_quantised_weights(engine, tmp_path):
-    # With LoRA on, vLLM 0.26 itself cannot reload a checkpoint: it does not find the parameters that it has wrapped.
-    setup = {"adapters": []} if engine == "vllm" else {}
-    check(engine, "int4", tmp_path, update=True, **setup)
+    check(engine, "int4", tmp_path, update=True)

@@ -18,7 +18,8 @@ from moiety._sglang.lora_manager import choose_backend
 
 
 @pytest.mark.parametrize(
-    ("format", "shared_outer", "rank"), [("plain", False, 16), ("plain", True, 32), ("fp8", False, 32), ("gptq4", True, 16)]
+    ("format", "shared_outer", "rank"),
+    [("plain", False, 16), ("plain", True, 32), ("fp8", False, 32), ("gptq4", True, 16)],
 )
 def test_v2(format, shared_outer, rank, log):
     scene = loaded_scene(format) if format == "gptq4" else Scene(format, routed_scaling_factor=2.5)
