@@ -6,7 +6,7 @@ import pytest
 import quant_formats as formats
 import torch
 from conftest import DEVICE
-from from_checkpoint import CHECKPOINTS, PREFIX, loaded_scene
+from from_checkpoint import CHECKPOINTS, PREFIX, FromCheckpoint, loaded_scene
 from scene import SHAPE
 from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
 from sglang.srt.runtime_context import get_exec, get_model
@@ -124,6 +124,24 @@ def test_leaves_zero_points_that_sglang_would_misread(monkeypatch, repacks, log)
 def test_experts_that_sglang_did_not_load_are_an_error():
     with mock.patch("from_checkpoint.FromCheckpoint.draw_weights"), pytest.raises(moiety.Error, match="loaded none"):
         loaded_scene("ct_mxfp4", serves_fused_mxfp4=True)
+
+
+def test_released_memory_does_not_come_back_as_the_features_that_a_rank_lacks():
+    """On 4 ranks, gpt-oss's last has 672 features where the others have 736, and no update writes the rest."""
+    draw_weights = FromCheckpoint.draw_weights
+
+    def load_fewer(model):
+        model.layer.loaded_intermediate_size = width = 96
+        model.gate_up, model.down = model.gate_up[:, : 2 * width], model.down[..., :width]
+        draw_weights(model)
+
+    with mock.patch.object(FromCheckpoint, "draw_weights", load_fewer):
+        scene = loaded_scene("gpt_oss", **GPT_OSS)
+    for parameter in scene.model.parameters():
+        if parameter.numel():
+            parameter.data.view(torch.uint8).fill_(0x7B)
+    assert scene.model.update(scene.model.draw_weights)[0]
+    scene.check(scene.run(), activation=gpt_oss, interleaved=True)
 
 
 def test_a_rank_of_gpt_oss_may_have_only_padding():

@@ -26,17 +26,14 @@ def _split(both: Any, interleaved: bool) -> Any:
         raise UnsupportedError(f"a block of {block_rows} rows with one scale spans both gate and up")
     else:
         scales = halves(both.scales, interleaved)
-    parts = zip(halves(both.codes, interleaved), scales, halves(both.zeros, interleaved), strict=True)
-    return [
-        dataclasses.replace(both, codes=codes, scales=scales, zeros=zeros, block_rows=block_rows)
-        for codes, scales, zeros in parts
-    ]
+    parts = zip(halves(both.codes, interleaved), scales, strict=True)
+    return [dataclasses.replace(both, codes=codes, scales=scales, block_rows=block_rows) for codes, scales in parts]
 
 
 def expert_weights(
     first: Any, down: Any, first_bias: Any, down_bias: Any, gated: bool, interleaved: bool
 ) -> ExpertWeights:
-    """`first` has the rows of gate and up, or of up alone."""
+    """Plain or FP8. `first` has the rows of gate and up, or of up alone."""
     gate, up = _split(first, interleaved) if gated else (None, first)
     gate_bias, up_bias = halves(first_bias, interleaved) if gated else (None, first_bias)
     return ExpertWeights(gate=gate, up=up, down=down, gate_bias=gate_bias, up_bias=up_bias, down_bias=down_bias)

@@ -24,6 +24,12 @@ class Field(NamedTuple):
     packing: Packing = AS_IT_IS
 
 
+def integer_format(bits: int) -> WeightFormat:
+    if bits not in (4, 8):
+        raise UnsupportedError(f"moiety has no integers of {bits} bits")
+    return "int4" if bits == 4 else "int8"
+
+
 def _packings(*fields: Field | None) -> dict[str, Packing]:
     return {f"{stack}_{field.name}": field.packing for field in fields if field for stack in _STACKS}
 

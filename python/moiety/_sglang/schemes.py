@@ -7,26 +7,18 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_model
 
-from .._config import WeightFormat
 from .._errors import BadFileError, UnsupportedError
 from .._serving import packings
-from .._serving.stored import Field, Geometry, Scheme
+from .._serving.stored import Field, Geometry, Scheme, integer_format
 
-_INTEGERS: dict[int, WeightFormat] = {4: "int4", 8: "int8"}
 _SORT_INDICES = "g_idx_sort_indices"
-
-
-def _integers(bits: int) -> WeightFormat:
-    if bits not in _INTEGERS:
-        raise UnsupportedError(f"moiety has no integers of {bits} bits")
-    return _INTEGERS[bits]
 
 
 def _gptq(method: Any, layer: Any) -> Scheme:
     """SGLang makes this method only for symmetric checkpoints."""
     config = method.quant_config
     return Scheme(
-        format=_integers(config.weight_bits),
+        format=integer_format(config.weight_bits),
         group_size=config.group_size,
         codes=Field("qweight", packings.WORDS_OF_INPUTS),
         scales=Field("scales", packings.TRANSPOSED),
@@ -48,7 +40,7 @@ def _awq(method: Any, layer: Any) -> Scheme:
 def _wna16(method: Any, layer: Any) -> Scheme:
     config = method.quant_config
     return Scheme(
-        format=_integers(config.weight_bits),
+        format=integer_format(config.weight_bits),
         group_size=layer.group_size,
         codes=Field("qweight"),
         scales=Field("scales"),
@@ -62,7 +54,7 @@ def _compressed_integers(method: Any, layer: Any) -> Scheme:
         raise UnsupportedError("SGLang expects zero points in another layout than compressed-tensors writes")
     ordered = scheme.actorder == "group"
     return Scheme(
-        format=_integers(scheme.num_bits),
+        format=integer_format(scheme.num_bits),
         group_size=scheme.group_size,
         codes=Field("weight_packed", packings.WORDS_OF_INPUTS),
         scales=Field("weight_scale", packings.TRANSPOSED),
@@ -145,11 +137,13 @@ def scheme_of(layer: Any) -> Scheme:
 def geometry_of(layer: Any) -> Geometry:
     config, width = layer.moe_runner_config, layer.intermediate_size_per_partition
     is_mxfp4 = _kind_of(layer) == "Mxfp4MoEMethod"
+    if is_mxfp4:  # gpt-oss gives each rank whole groups, and the last rank what is left
+        width = getattr(layer, "loaded_intermediate_size", 0) or -(-width // 32) * 32
     # Marlin reads halves, and only this method first sorts alternate rows into them.
     may_alternate = is_mxfp4 or layer.runner_backend.is_triton()
     return Geometry(
         hidden=layer.hidden_size,
-        width=-(-width // 32) * 32 if is_mxfp4 else width,  # gpt-oss gives each rank whole groups
+        width=width,
         dtype=config.params_dtype,
         gated=config.is_gated,
         interleaved=may_alternate and config.gemm1_alpha is not None and config.gate_up_interleaved,

@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from .._config import WeightFormat
 from .._errors import UnsupportedError
 from .._serving import packings
-from .._serving.stored import Field, Scheme
+from .._serving.stored import Field, Scheme, integer_format
 from .in_place import InPlace
 from .versions import installed
 
@@ -18,12 +17,6 @@ Reader = Callable[[Any, Any], InPlace | Scheme]  # from a method and its layer
 # These calibrate activations, which moiety scales on the fly or leaves in 16 bits; or repeat what is known already.
 _IGNORED = {"input_scale", "input_global_scale", "weight_shape", "g_idx", "weight_g_idx", "g_idx_sort_indices"}
 _IGNORED |= {"qzeros", "bias"}  # made whether or not the checkpoint has them
-
-
-def _integers(bits: int) -> WeightFormat:
-    if bits not in (4, 8):
-        raise UnsupportedError(f"moiety has no integers of {bits} bits")
-    return "int4" if bits == 4 else "int8"
 
 
 def _group_index(layer: Any, name: str, act_order: bool) -> Field | None:
@@ -44,7 +37,7 @@ def _gptq(method: Any, layer: Any) -> Scheme:
     """This method takes symmetric checkpoints alone."""
     config = method.quant_config
     return Scheme(
-        format=_integers(config.quant_type.size_bits),
+        format=integer_format(config.quant_type.size_bits),
         group_size=config.group_size,
         codes=Field("qweight", packings.WORDS_OF_INPUTS),
         scales=Field("scales", packings.TRANSPOSED),
@@ -72,7 +65,7 @@ def _wna16(method: Any, layer: Any) -> Scheme:
     if config.full_config.get("desc_act"):
         raise UnsupportedError("the weights are in act-order, and vLLM has not loaded their order")
     return Scheme(
-        format=_integers(config.weight_bits),
+        format=integer_format(config.weight_bits),
         group_size=layer.group_size,
         codes=Field("qweight"),
         scales=Field("scales"),
@@ -84,7 +77,7 @@ def _compressed_integers(method: Any, layer: Any) -> Scheme:
     args, transposed = method.weight_quant, layer.w2_weight_packed.is_transposed
     zeros = packings.words_of_outputs(args.num_bits, transposed)
     return Scheme(
-        format=_integers(args.num_bits),
+        format=integer_format(args.num_bits),
         group_size=method.group_size,
         codes=Field("weight_packed", packings.WORDS_OF_INPUTS if transposed else packings.BYTES),
         scales=Field("weight_scale", packings.TRANSPOSED if transposed else packings.AS_IT_IS),
