@@ -14,6 +14,7 @@ from sglang.srt.model_loader import loader
 from sglang.srt.runtime_context import get_exec, get_flags, get_lora, get_server_args
 from test_layers import GPT_OSS, gpt_oss
 
+import moiety
 from moiety._sglang.lora_manager import choose_backend
 
 
@@ -57,6 +58,13 @@ def test_v2_leaves_a_layer_to_sglangs_runner(log):
     ):
         Scene(gemm1_beta=0.5).with_adapters(backend="triton_v2")
     assert "gemm1_beta is set" in log()[0]
+
+
+def test_v2_does_not_start_with_a_pool_that_moiety_refuses():
+    scene = Scene().with_adapters(backend="triton_v2")
+    scene.model.experts.down_lora_b_weights = scene.model.experts.down_lora_b_weights[:, :, :-8]
+    with pytest.raises(moiety.InvalidArgumentError, match=r"down\.b"):
+        scene.model.finish_loading()
 
 
 @pytest.fixture

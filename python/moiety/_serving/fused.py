@@ -1,9 +1,12 @@
-"""Views of the tensors in which engines keep gate's and up's rows together."""
+"""Views of the weights that moiety reads in place. Engines keep gate's and up's rows together."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from .._config import ExpertWeights, Quantized
 from .._errors import UnsupportedError
@@ -14,6 +17,22 @@ def halves(tensor: Any, interleaved: bool, axis: int = 1) -> Any:
     if tensor is None:
         return None, None
     return tensor.unflatten(axis, (-1, 2)).unbind(axis + 1) if interleaved else tensor.chunk(2, axis)
+
+
+def in_place(matrix: Any, scales: Any, block: Sequence[int] | None, dtype: Any) -> Any:
+    """A stack of plain or FP8 matrices. Without `block`, whole rows share a scale: all of them, each, or each half."""
+    if matrix.dtype in (torch.bfloat16, torch.float16, torch.float32):
+        return matrix
+    scale_type = getattr(scales, "dtype", None)
+    if (matrix.dtype, scale_type) != (torch.float8_e4m3fn, torch.float32):
+        raise UnsupportedError(f"moiety does not read weights of {matrix.dtype} with scales of {scale_type}")
+    experts, rows, inputs = matrix.shape
+    if not block:
+        if scales.numel() not in (experts, 2 * experts, rows * experts):
+            raise UnsupportedError(f"scales of shape {list(scales.shape)} are neither by matrix nor by row")
+        scales = scales.view(experts, -1, 1)
+    block_rows, group_size = block or (rows // scales.shape[1], inputs)
+    return Quantized("fp8", matrix, scales, group_size=group_size, block_rows=block_rows, dtype=dtype)
 
 
 def _split(both: Any, interleaved: bool) -> Any:

@@ -81,7 +81,8 @@ def prepare_model(model_runner: Any) -> None:
         try:
             experts = _prepare(layer, wrappers.get(layer), model_runner.device)
         except REFUSALS as error:
-            if not Takeover.of(layer.moe_runner_config).engine_has_weights:
+            takeover = Takeover.of(layer.moe_runner_config)
+            if takeover.replaces_v2_runner or not takeover.engine_has_weights:
                 raise
             LOG.fallback(str(error))
             refused += 1

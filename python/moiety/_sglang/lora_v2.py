@@ -15,6 +15,7 @@ from .._serving.refusals import REFUSALS
 from . import LOG
 from .load import quant_info_of, try_layer
 from .serve import serve
+from .takeover import Takeover
 
 Original = Callable[..., Any]
 
@@ -29,6 +30,7 @@ class _Runner:
     def __init__(self, layer: Any) -> None:
         self.backend: Any = None
         self._layer = layer
+        Takeover.of(layer.moe_runner_config).replaces_v2_runner = True
         self._runner = MoeRunner(MoeRunnerBackend.TRITON, layer.moe_runner_config, lora_enabled=True)
 
     def reserve_stage_slab(self, **sizes: Any) -> None:

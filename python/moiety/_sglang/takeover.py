@@ -51,6 +51,7 @@ class Takeover:
         self.description = ""
         self.freed = False
         self.packed: PackedInfo | None = None
+        self.replaces_v2_runner = False  # then SGLang has nothing of its own for adapters
         self._experts: Experts | None = None
         self._freeable: tuple[Any, ...] = ()
         self._tried = False

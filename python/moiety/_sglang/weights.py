@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._config import Quantized
 from .._errors import UnsupportedError
-from .._serving.fused import expert_weights, halves
+from .._serving.fused import expert_weights, halves, in_place
 from .._serving.packed import PackedLayer
 from .._serving.pool import Pool
 from .._serving.refusals import refuse_other_fields
@@ -53,39 +52,15 @@ class Weights:
     """Plain or FP8 weights, as views of SGLang's."""
 
     def __init__(self, info: Any, config: Any) -> None:
-        self._info, self._dtype = info, config.params_dtype
         self.matrices = (info.w13_weight, info.w2_weight)
-        self.is_fp8 = self._is_fp8()
-        field = vars(info).get
-        first = self._matrix(info.w13_weight, info.w13_scale, info.block_shape)
-        down = self._matrix(info.w2_weight, info.w2_scale, field("w2_block_shape") or info.block_shape)
+        self.is_fp8 = info.w13_weight.dtype == torch.float8_e4m3fn
+        field, dtype = vars(info).get, config.params_dtype
+        first = in_place(info.w13_weight, info.w13_scale, info.block_shape, dtype)
+        down = in_place(info.w2_weight, info.w2_scale, field("w2_block_shape") or info.block_shape, dtype)
         if field("b13") is not None and config.apply_router_weight_on_input:
             raise UnsupportedError("with apply_router_weight_on_input, SGLang weights the bias and moiety does not")
         alternate = field("fuse_swiglu_interleaved") or (config.gemm1_alpha is not None and config.gate_up_interleaved)
         self.views = expert_weights(first, down, field("b13"), field("b2"), config.is_gated, bool(alternate))
-
-    def _is_fp8(self) -> bool:
-        info, dtype = self._info, self._info.w13_weight.dtype
-        if dtype in (torch.bfloat16, torch.float16, torch.float32):
-            return False
-        if dtype == torch.float8_e4m3fn and info.w13_scale.dtype == info.w2_scale.dtype == torch.float32:
-            return True
-        raise UnsupportedError(
-            f"moiety does not read weights of {dtype} with scales of {getattr(info.w13_scale, 'dtype', None)}"
-        )
-
-    def _matrix(self, codes: Any, scales: Any, block: list[int] | None) -> Any:
-        if not self.is_fp8:
-            return codes
-        experts, rows, inputs = codes.shape
-        if block:
-            block_rows, group_size = max(block[0], 1), block[1] if block[1] > 0 else inputs
-        else:
-            block_rows, group_size = 1 if vars(self._info).get("per_channel_quant") else rows, inputs
-            if scales.numel() != experts * rows // block_rows:
-                raise UnsupportedError(f"scales of shape {list(scales.shape)} are neither by expert nor by row")
-            scales = scales.view(experts, -1, 1)
-        return Quantized("fp8", codes, scales, group_size=group_size, block_rows=block_rows, dtype=self._dtype)
 
 
 class PoolTensors(NamedTuple):

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from .._block import Options
-from .._config import ExpertsConfig, Quantized
+from .._config import ExpertsConfig
 from .._errors import UnsupportedError
 from .._experts import Experts
-from .._serving.fused import expert_weights
+from .._serving.fused import expert_weights, in_place
 from .._serving.stored import Geometry
 
 if TYPE_CHECKING:
@@ -59,14 +57,4 @@ class InPlaceLayer:
 
     def _matrix(self, stack: str) -> Any:
         matrix, scales = self._field(stack, "weight"), self._field(stack, self._scheme.scales)
-        if scales is None:
-            return matrix
-        if matrix.dtype != torch.float8_e4m3fn or scales.dtype != torch.float32:
-            raise UnsupportedError(f"moiety does not read weights of {matrix.dtype} with scales of {scales.dtype}")
-        experts, rows, inputs = matrix.shape
-        if self._scheme.block is None:
-            scales = scales.view(experts, -1, 1)
-        block_rows, group_size = self._scheme.block or (rows // scales.shape[1], inputs)
-        return Quantized(
-            "fp8", matrix, scales, group_size=group_size, block_rows=block_rows, dtype=self._geometry.dtype
-        )
+        return in_place(matrix, scales, self._scheme.block, self._geometry.dtype)
