@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-PROMPT_TOKENS = 32
+# More than a batch has requests. To score a prompt, vLLM runs the head's LoRA kernels with a row for each request, and
+# so writes past the end of a buffer that has a row for each of that prompt's tokens.
+PROMPT_TOKENS = 50
 STAGES = {"prefill": slice(PROMPT_TOKENS), "decode": slice(PROMPT_TOKENS, None)}  # prefill gives the first new token
 WEAK = 0.9
 STRENGTH_TOLERANCE = 0.03  # transformers in bf16 stays within 0.005
