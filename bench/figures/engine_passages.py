@@ -10,7 +10,6 @@ from text import caption, paragraphs, prose, span, table, versions
 
 BATCHES = (1, 16, 64)
 ENGINES = {"sglang": "SGLang", "vllm": "vLLM"}
-HEADLINE = "engines-sglang-48"
 
 _WITHOUT_ADAPTERS = {"base": "the engine", "moiety-base": "moiety"}
 _WITH_ADAPTERS = {"default": "default", "virtual": "virtual experts", OURS: "**moiety**"}
@@ -96,18 +95,19 @@ def engine_gains(run: SavedRun) -> str:
 
 
 def engine_headline(run: SavedRun) -> str:
-    rows = run.rows(HEADLINE, weights="bf16")
-    base, default, _ = (run.rows(HEADLINE, weights="bf16", path=path) for path in ("base", "default", OURS))
-    decode, prefill = (_SPEEDS[name] for name in ("Decode", "Prefill"))
+    """The whole model is not timed on every path, so the default's figure is from a quarter of its layers."""
+    whole, quarter = (run.rows(f"engines-sglang-{layers}", weights="bf16") for layers in (48, 12))
+    decode, step, prefill = _SPEEDS.values()
 
     def kept(speed: Speed) -> str:
-        return span((100 * ratio for ratio in _ours_over(rows, base, speed)), 0)
+        return span((100 * ratio for ratio in _ours_over(whole, where(whole, path="base"), speed)), 0)
 
-    fastest = _ours_over(rows, _own_with_adapters(rows), decode)
-    return prose(f"""A whole SGLang engine on an {run.card()}, with Qwen3-30B-A3B's shape in bf16 and 8 adapters mixed
-        in batches of {BATCHES[0]} to {BATCHES[-1]}, decodes **{span(_ours_over(rows, default, decode), 1)} times** as
-        fast with moiety as by default, and {span(fastest)} times as fast as on its own fastest path. It keeps
-        {kept(decode)}% of SGLang's rate with no adapter in decode, and {kept(prefill)}% in prefill.""")
+    fastest = span(_ours_over(whole, _own_with_adapters(whole), decode))
+    default = span(_ours_over(quarter, where(quarter, path="default"), step), 1)
+    return prose(f"""With moiety, a whole SGLang engine serves 8 mixed adapters at **{kept(decode)}%** of its rate with
+        none in decode, and {kept(prefill)}% in prefill. That is for Qwen3-30B-A3B's shape in bf16 on an {run.card()},
+        in batches of {BATCHES[0]} to {BATCHES[-1]}. It decodes {fastest} times as fast as SGLang's fastest path for
+        adapters, and with 12 layers a step is **{default} times** as fast as on SGLang's default one.""")
 
 
 PASSAGES = (engine_rates, engine_gains, engine_headline)

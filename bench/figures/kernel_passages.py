@@ -44,7 +44,7 @@ def headline(run: SavedRun) -> str:
     ours, peers = (run.rows(name, adapters=ADAPTERS) for name in ("bf16", "peers"))
     quantised = span(mean(run.rows(name, adapters=ADAPTERS)) for name in FORMATS)
     return prose(f"""On an {run.card()} in bf16, with 8 adapters mixed in the batch, over four model shapes from 1
-        to 4096 tokens, moiety takes **{mean(ours):.2f} times** the floor: the time that the
+        to 4096 tokens, one layer takes **{mean(ours):.2f} times** the floor: the time that the
         hardware needs just to read the weights or multiply by them. That is {mean(peers, over_ours("hooks")):.1f} times
         as fast as SGLang's default path, {mean(peers, fastest_over_ours):.2f} times its best tuned one, and
         {mean(peers, over_ours("peft")):.0f} times transformers with one PEFT adapter. With quantised weights it takes
@@ -98,19 +98,6 @@ def quantised(run: SavedRun) -> str:
     return paragraphs(_table_of_means(["weights"], lines), caption(report["device"], rate))
 
 
-def quantised_peers(run: SavedRun) -> str:
-    def line(peer: str, weights: str, adapters: int) -> list[str]:
-        def over_our_time(row: Row) -> float:
-            ours = run.row(weights, shape=row["shape"], tokens=row["tokens"], adapters=adapters)
-            return float(row["time_us"] / ours["time_us"])
-
-        return [peer, str(adapters or "none"), *_means(run.rows("quantised-peers", weights=weights), over_our_time)]
-
-    cases = (("Marlin, int4", "int4", ADAPTERS), ("", "int4", 0), ("SGLang's Triton kernel, FP8", "fp8", 0))
-    figures = _table_of_means(["peer", "moiety's adapters"], (line(*case) for case in cases))
-    return paragraphs(figures, _device(run, "int4"))
-
-
 def marlin(run: SavedRun) -> str:
     def line(adapters: int) -> list[str]:
         return [str(adapters or "none"), *_means(run.rows("marlin", adapters=adapters), over_ours("marlin"))]
@@ -128,6 +115,12 @@ def act_order(run: SavedRun) -> str:
     worst = max(cases, key=over_baseline)
     verdict = f"The worst case is {_case(worst)}, where it adds {over_baseline(worst) - 1:.0%}."
     return paragraphs(figures, _device(run, "costs-int4"), prose(verdict))
+
+
+def linear(run: SavedRun) -> str:
+    calls = ("forward", "add_update", "add_update beside")
+    lines = ([f"`{name}`", *_means(run.rows("linear", "costs", name=name), over_baseline)] for name in calls)
+    return paragraphs(_table_of_means(["time over cuBLAS's with no adapter"], lines), _device(run, "linear"))
 
 
 def portable(run: SavedRun) -> str:
@@ -220,9 +213,9 @@ PASSAGES = (
     bf16,
     peers,
     quantised,
-    quantised_peers,
     marlin,
     act_order,
+    linear,
     portable,
     features,
     traffic,

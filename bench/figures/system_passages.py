@@ -92,7 +92,7 @@ def sglang_plugin(run: SavedRun) -> str:
     report = run.report("sglang_plugin")
     kernels = {OURS: "moiety", "sglang": "SGLang", "virtual": "SGLang, virtual experts"}
     lines = []
-    for weights, label in {"plain": "bf16", "fp8": "fp8", "int4": "int4"}.items():
+    for weights, label in {"plain": "bf16", "fp8": "fp8"}.items():
         for adapters in (ADAPTERS, 0):
             rows = [run.row("sglang_plugin", weights=weights, adapters=adapters, tokens=tokens) for tokens in TOKENS]
             for name in rows[0]["time_us"]:
