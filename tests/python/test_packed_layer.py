@@ -137,11 +137,10 @@ def test_an_update_of_one_matrix_keeps_every_other_byte(name, device, dtype):
     engine.update("w2", 2)
     close_open_layer()
     engine.check(engine.run())
-    engine.packed.give_back()
-    assert dict(engine.named_parameters()).keys() == engine.tensors.keys()
-    for key, parameter in engine.named_parameters():
-        assert parameter.weight_loader is load_expert
-        assert parameter.cpu().view(torch.uint8).equal(engine.tensors[key].view(torch.uint8)), key
+    with engine.packed.opened():
+        for key, tensor in engine.tensors.items():
+            assert getattr(engine, key).cpu().view(torch.uint8).equal(tensor.view(torch.uint8)), key
+    close_open_layer()
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -91,15 +91,6 @@ class PackedLayer:
             if PackedLayer.open_layer is self:
                 PackedLayer.open_layer = None
 
-    def give_back(self) -> None:
-        """Leaves the layer as its loader filled it, for the engine's own kernels. This object is then of no use."""
-        with self.opened():
-            PackedLayer.open_layer = None
-            for index in range(len(self._parts)):
-                delattr(self._layer, _PART.format(index))
-            for attributes, name in self._loaders():
-                attributes[name] = attributes[name].__wrapped__
-
     def _is_whole(self) -> bool:
         return all(getattr(self._layer, name).numel() for name in self.scheme.packed)
 
