@@ -67,7 +67,7 @@ def with_a_failed_case(text):
         ("bench/runs/h100/adapters.json", lambda text: text[:100], "adapters.json is not a saved measurement"),
         ("bench/runs/h100/adapters.json", with_a_failed_case, "adapters.json: .* wrong result"),
         ("README.md", lambda text: text.replace("headline h100", "headline"), "README.md: .* must name a passage"),
-        ("README.md", lambda text: text.replace("headline h100", "headline a100"), "a100/bf16.json is not a saved"),
+        ("README.md", lambda text: text.replace(" headline h100", " headline a100"), "a100/bf16.json is not a saved"),
         ("docs/traffic.md", lambda text: text.replace("<!-- end -->", "", 1), "traffic.md: .* has no <!-- end -->"),
     ],
 )
