@@ -8,6 +8,8 @@ CMAKE_ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
+TEST_SGLANG := $(PYTHON_IN_VENV) -m pytest tests/sglang
+TEST_VLLM := PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTHON_IN_VENV) -m pytest tests/vllm
 PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(shell find python/native python/moiety -type f ! -name '*.pyc')
 
 # The CUDA kernels are most of the build, so the demo leaves them out where they could not run, unless they are built.
@@ -18,7 +20,7 @@ $(info No NVIDIA GPU is visible, so the demo builds moiety for the CPU alone.)
 endif
 endif
 
-.PHONY: all dependencies package demo test test-sglang test-vllm test-gpu sanitize-gpu lint clean always
+.PHONY: all dependencies package demo test test-plug-ins test-sglang test-vllm test-gpu sanitize-gpu lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
@@ -35,14 +37,18 @@ test: package .venv/.group-test
 	cmake --build build
 	ctest --test-dir build --output-on-failure --parallel 2
 	$(PYTHON_IN_VENV) -m pytest
-	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-sglang test-vllm; \
+	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-plug-ins; \
 	else echo "SGLang needs Python 3.11 or later, so the plug-ins are not tested."; fi
 
+# Each mostly uses one core, so they run side by side.
+test-plug-ins: package .venv/.vllm
+	$(TEST_VLLM) >build/vllm.log 2>&1 & $(TEST_SGLANG); sglang=$$?; wait $$!; vllm=$$?; cat build/vllm.log; exit $$((sglang || vllm))
+
 test-sglang: package .venv/.sglang
-	$(PYTHON_IN_VENV) -m pytest tests/sglang
+	$(TEST_SGLANG)
 
 test-vllm: package .venv/.vllm
-	PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTHON_IN_VENV) -m pytest tests/vllm
+	$(TEST_VLLM)
 
 test-gpu: package .venv/.sglang .venv/.vllm
 	cmake --build build
