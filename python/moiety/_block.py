@@ -175,6 +175,10 @@ class Block(Generic[NativeT]):
             return
         self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
 
+    def _attach_unwatched(self, id: int, adapter: Adapter, /) -> None:
+        """For finite arrays that the caller keeps alive and never moves, so that no call need look at them."""
+        self._loans.change(lambda: self._pool.attach(_targets_of(adapter), id, self._stream()))
+
     def _install(self, targets: Targets, id: int | None, followed: bool) -> int:
         self._borrows = True
         return (self._pool.follow if followed else self._pool.attach)(targets, id, self._stream())

@@ -185,7 +185,7 @@ def test_the_least_recently_used_adapter_leaves_and_comes_back(device):
         each.set_adapter("blue")
     assert torch.equal(model.model(prompts(model))[0], everything.model(prompts(model))[0])
     assert [len(layer.adapters) for layer in model._layers] == [2, 2]
-    assert len(model.model.layers[0].self_attn.q_proj.lora_A) == 2
+    assert len(model.model.layers[0].self_attn.q_proj.pool.updates.adapters) == 2
     with pytest.raises(moiety.InvalidArgumentError, match=r"adapter_names: .* the limit is 2 adapters"):
         model(prompts(model, 3), adapter_names=["red", "rose", "blue"])
 

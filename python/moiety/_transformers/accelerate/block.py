@@ -135,6 +135,8 @@ class AcceleratedBlock:
             names = [name for name in names for _ in range(len(x) // len(names))]
         if names is not None:
             keywords["adapter_names"] = names
+        if (entry := Entry.find(layer)) is not None and entry.pooled is not None:
+            return entry.pooled(x, *others, **keywords)
         return type(layer).forward(layer, x, *others, **keywords)
 
     def _forward_llama4(self, hidden_states: Any) -> tuple[Any, Any]:

@@ -26,7 +26,7 @@ from ..turns.entries import Entry
 from ..turns.turn import Turn, Use
 from . import weights
 from .slots import Choice, Slots
-from .wrappers import active_adapters, check_mixable, is_wrapper
+from .wrappers import active_adapters, check_mixable, factors_of, is_wrapper
 
 BY_INTERFACE = "_moiety_experts"
 
@@ -150,7 +150,9 @@ class ModuleExperts:
             x, expert_ids, expert_weights = x.to(device), expert_ids.to(device), expert_weights.to(device)
 
         if self._slots is None:
-            self._slots = Slots(experts, self.layout, self.wrappers)
+            layout = self.layout
+            factors = partial(factors_of, transposed=layout.transposed)
+            self._slots = Slots(experts, self.wrappers, factors, lambda it, b: layout.split(it.parameter_name, b))
         distinct, period = list(dict.fromkeys(choices)), turn.period()
         id_of = dict(zip(distinct, self._slots.ids(distinct, period), strict=True))
         if is_capturing():

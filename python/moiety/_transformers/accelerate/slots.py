@@ -1,4 +1,4 @@
-"""Keeps copies of PEFT's adapters in the pool of one `Experts`.
+"""Keeps copies of PEFT's adapters in the pool of one `Experts` or `Linear`.
 
 The kernels cannot read PEFT's factors in place: it interleaves the experts in B's columns, and mostly keeps float32.
 A copy could go stale, since a write through `.data`, NumPy or a collective leaves no trace. So nothing is watched, and
@@ -9,20 +9,18 @@ where its factors are, and `refresh` copies their values.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from ..._block import Block
 from ..._config import Lora
 from ..._errors import Error, InvalidArgumentError
-from ..._experts import Experts
 from ..._graphs import wait_for_gpu
-from ..common.experts_module import Layout
 from ..common.grad_mode import changing_weights
 from ..common.peft_layers import refuse_replay
-from .wrappers import factors_of
 
 Choice = tuple[tuple[str, ...], ...]
 """For each wrapper, the adapters whose sum it adds."""
@@ -62,9 +60,15 @@ class _Copy:
 
 
 class Slots:
-    def __init__(self, experts: Experts, layout: Layout, wrappers: Sequence[Any]) -> None:
-        self._experts = experts
-        self._layout = layout
+    def __init__(
+        self,
+        block: Block[Any],
+        wrappers: Sequence[Any],
+        factors_of: Callable[[Any, str], tuple[Any, Any, Any]],
+        split: Callable[[Any, Any], dict[str, Any]],
+    ) -> None:
+        """`factors_of` gives a wrapper's A, B and scale for a name, and `split` each target's part of its B."""
+        self._block, self._factors_of, self._split = block, factors_of, split
         self._wrappers = wrappers
         # Going through torch's attribute lookup would take longer than the experts do.
         self._tables = [(wrapper.lora_A._modules, wrapper.lora_B._modules, wrapper) for wrapper in wrappers]
@@ -73,7 +77,7 @@ class Slots:
 
     def ids(self, choices: Sequence[Choice], period: object) -> list[int]:
         """The id of each choice; -1 for one that adapts nothing here. Its values are right only after `refresh`."""
-        if len(held := self._experts.adapters) != len(self._copies):  # the pool drops one whose memory was freed
+        if len(held := self._block.adapters) != len(self._copies):  # the pool drops one whose memory was freed
             self._copies = OrderedDict(item for item in self._copies.items() if item[1].id in held)
         adapting = [choice for choice in choices if any(choice)]
         copies = {it: copy for it in adapting if (copy := self._copies.get(it)) and copy.period == period}
@@ -95,7 +99,7 @@ class Slots:
         for copy in copies:
             for stack in copy.stacks:
                 stack.fill()
-        self._experts._refresh_adapters([copy.id for copy in copies], expert_ids, adapter_ids)
+        self._block._refresh_adapters([copy.id for copy in copies], expert_ids, adapter_ids)
         for copy in copies:
             copy.period = period
 
@@ -144,38 +148,38 @@ class Slots:
         # factors' addresses, so with a stack the id must change, which makes its replays raise.
         id = old.id if old is not None and old.modules == modules and not (stacks or old.stacks) else None
         self._unload([], spare=id)
-        if id is None and len(self._copies) >= self._experts.max_adapters:
+        if id is None and len(self._copies) >= self._block.max_adapters:
             idle = [other for other in self._copies if other not in in_use]
             if not idle:
                 raise InvalidArgumentError(
-                    f"this call needs more than max_adapters={self._experts.max_adapters} adapters; raise that option"
+                    f"this call needs more than max_adapters={self._block.max_adapters} adapters; raise that option"
                 )
             self._unload(idle[:1])
         try:
-            return _Copy(self._experts._follow_adapter(targets, id=id), modules, places, stacks)
+            return _Copy(self._block._follow_adapter(targets, id=id), modules, places, stacks)
         except Error as error:
             raise type(error)(f"adapter {_name_of(choice)}: {error}") from None
 
     def _targets(self, choice: Choice) -> tuple[dict[str, Lora], list[_Stack]]:
-        device = torch.device(self._experts.device)
+        device = torch.device(self._block.device)
         targets: dict[str, Lora] = {}
         stacks = []
         for wrapper, names in zip(self._wrappers, choice, strict=True):
-            terms = [factors_of(wrapper, name, self._layout.transposed) for name in names if name in wrapper.lora_A]
+            terms = [self._factors_of(wrapper, name) for name in names if name in wrapper.lora_A]
             if not terms:
                 continue
             a, b, scale = terms[0]
             if len(terms) > 1 or torch.is_tensor(scale) or {a.device, b.device} != {device}:
                 stacks.append(_Stack(terms, device))
                 a, b, scale = stacks[-1].a, stacks[-1].b, 1.0
-            parts = self._layout.split(wrapper.parameter_name, b)
+            parts = self._split(wrapper, b)
             targets |= {target: Lora(a, part, scale) for target, part in parts.items()}
         return targets, stacks
 
     def _wait_for_calls(self) -> None:
         """The pool is about to let go of torch's memory, which a call on another stream may still be copying."""
-        if self._experts._gpu >= 0:
-            wait_for_gpu(self._experts._gpu)
+        if self._block._gpu >= 0:
+            wait_for_gpu(self._block._gpu)
 
     def _unload(self, choices: Sequence[Choice], spare: int | None = None) -> None:
         """Unloads these choices, and any id but `spare` that an error or Ctrl-C has left in the pool without a copy."""
@@ -183,5 +187,5 @@ class Slots:
             self._wait_for_calls()
         for choice in choices:
             del self._copies[choice]
-        for id in set(self._experts.adapters) - {spare, *(copy.id for copy in self._copies.values())}:
-            self._experts.unload_adapter(id)
+        for id in set(self._block.adapters) - {spare, *(copy.id for copy in self._copies.values())}:
+            self._block.unload_adapter(id)

@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..._block import Options, options_to_native
@@ -17,6 +18,7 @@ from ..turns.adoption import adopt, peft_models_around, turn_of
 from ..turns.entries import Entry
 from ..turns.turn import Turn, Use
 from .block import AcceleratedBlock
+from .dense import pool_layer
 from .experts import BY_INTERFACE
 from .wrappers import unwrap
 
@@ -108,6 +110,7 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
 
     def take_over() -> dict[str, list[_Found]]:
         try:
+            turn.pool_layer = partial(pool_layer, options.get("threads", 0))
             for outermost in peft_models_around(model) or [model]:
                 adopt(outermost, turn)
             with changing_weights():

@@ -45,3 +45,8 @@ def token_ids(ids: tuple[int, ...], tokens: int, device: Any) -> Any:
         # Another stream may have made it. torch must not reuse its memory while this one still reads it.
         result.record_stream(torch.cuda.current_stream(device))
     return result
+
+
+def shaped_ids(ids: tuple[int, ...], x: Any) -> Any:
+    """`token_ids` in the shape of the tokens `x`."""
+    return token_ids(ids, x.numel() // x.shape[-1], x.device).view(x.shape[:-1])

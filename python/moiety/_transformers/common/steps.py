@@ -6,7 +6,7 @@ step serves every mix of the adapters that it was captured with.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +26,19 @@ class Step:
     head: Collection[Any] = ()  # the modules that get only those
     requests: Any = None  # the same for the requests
     key_bounds: Any = None  # where each request's cached keys begin, and where the last one's end
+    is_of_rows: bool = False  # whether it stands for an ordinary batch, whose rows `tokens` then are
+    within: Step | None = None  # the mixed step of which this one runs one adapter
     _made: dict[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_rows(cls, names: Sequence[str], device: Any) -> Step:
+        """So that `run_mixed` also serves a batch with a name for each row."""
+        distinct = tuple(dict.fromkeys(names))
+        return cls(distinct, token_ids(tuple(map(distinct.index, names)), len(names), device), is_of_rows=True)
+
+    @property
+    def whole(self) -> Step:
+        return self if self.within is None else self.within.whole
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """All layers share the result. transformers runs a step and then captures it, which must make its own."""
@@ -45,8 +57,15 @@ class Step:
             (ids, device), lambda: token_ids(ids, len(ids), device).index_select(0, self.tokens.to(device))
         )
 
-    def mask(self, names: Collection[str], module: Any, x: Any) -> Any:
-        """True at the tokens of these names, in a shape that broadcasts to `x`, an input or output of the module."""
+    def ids_at(self, ids: tuple[int, ...], module: Any, x: Any) -> Any:
+        """As `ids`, in the shape of the tokens that any adapted module gets."""
+        choices, axis = self._choices_at(module, x)
+        key = (ids, x.device) if choices is self.tokens else (ids, x.device, module in self.head, len(choices))
+        own = self._once(key, lambda: token_ids(ids, len(ids), x.device).index_select(0, choices.to(x.device)))
+        return own.view(-1, *[1] * (x.ndim - 2 - axis)).expand(x.shape[:-1]).contiguous()
+
+    def _choices_at(self, module: Any, x: Any) -> tuple[Any, int]:
+        """Each token's position among the names, and the axis of `x` that they run along."""
         # Attention may have put an axis of heads first, and the tokens are then still outermost in memory.
         has_heads_first = x.ndim == 4 and (x.stride(2) > x.stride(1) or (x.shape[1] == 1 and len(self.tokens) > 1))
         axis = 0 if len(x) != 1 else 2 if has_heads_first else min(1, x.ndim - 1)
@@ -59,6 +78,11 @@ class Step:
                 f"adapter_name: an adapted {type(module).__name__} gets the shape {list(x.shape)} in a step of "
                 f"{len(choices)} tokens, so it cannot tell their requests apart"
             )
+        return choices, axis
+
+    def mask(self, names: Collection[str], module: Any, x: Any) -> Any:
+        """True at the tokens of these names, in a shape that broadcasts to `x`, an input or output of the module."""
+        choices, axis = self._choices_at(module, x)
         positions = tuple(position for position, name in enumerate(self.names) if name in names)
 
         def make() -> Any:
@@ -117,7 +141,7 @@ def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[A
     step = local.step
 
     def run_as(name: str, x: Any) -> Any:
-        local.step = Step((name,))
+        local.step = Step((name,), within=step)
         try:
             return run(x)
         finally:
@@ -126,6 +150,8 @@ def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[A
     adapting = [name for name in step.names if name != BASE and _holds(module, keys[name])]
     if not adapting:
         return run_as(BASE, x)
+    if len(step.names) == 1:
+        return run_as(adapting[0], x)
     if _is_plain_lora(module, [keys[name] for name in adapting]):  # then the base product is needed only once
         output = run_as(BASE, x)
         for name in adapting:

@@ -1,4 +1,6 @@
-"""For a model from `load_model`: the parts of adapters that lie outside moiety's layers. PEFT runs their LoRA.
+"""For a model from `load_model`: the parts of adapters that lie outside moiety's layers.
+
+Plain LoRA on a linear module runs on moiety (pooled_lora.py). PEFT runs any other, such as DoRA or an embedding's.
 
 A failed load must leave the old adapter whole. So PEFT never sees the user's name: each load gets a new key, which no
 call uses until the name is pointed at it, and keys without a name are freed afterwards.
@@ -17,21 +19,24 @@ from typing import Any
 import torch
 
 from ... import _native
-from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError, blamed_on
+from ..._errors import BadFileError, UnsupportedError, blamed_on
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
 from ..common.peft_layers import children_of
+from ..common.steps import Step
 from ..turns.adoption import adopt
-from ..turns.entries import FINDS_NAMES
+from ..turns.entries import FINDS_NAMES, Entry
 from .adapter_files import AdapterFiles
 from .dense_lora import DenseLora
 from .devices import copy_moves
 from .outline import Outline
-from .replacements import Replaceable, make_replaceable
-from .selection import Follower, Selection
+from .pooled_lora import Pool, can_pool, pool_of
+from .replacements import make_replaceable
+from .selection import Follower, Selection, check_unnamed
 
 # Their rows are images or clips, and nothing tells which sequence each belongs to.
 _TOWER = re.compile(r"\D*(audio|vision|visual)")
+_MOST_SLOTS = 1024
 
 
 class _FollowsSelection(Follower):
@@ -43,24 +48,18 @@ class _FollowsSelection(Follower):
         return [] if adapter is None or adapter.key is None else [adapter.key]
 
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
-        if keywords.get("adapter_names") is not None:
-            raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
+        check_unnamed(keywords)
         if self._in_mixed_step():
-            return self._run_mixed(x, *arguments, **keywords)
-        keys = self._keys_for(x)
-        if len(keys) > 1:
-            self._check_mixable(set(keys))
-            keywords["adapter_names"] = keys
-        return super().forward(x, *arguments, **keywords)
-
-    def _check_mixable(self, keys: set[str]) -> None:
-        if any(self.use_dora.get(key) for key in keys):
-            raise UnsupportedError("adapter_names: an adapter with DoRA cannot share a batch with another choice")
-        base = self.base_layer
-        if isinstance(base, Replaceable) and isinstance(base, torch.nn.Linear) and any(key in self.r for key in keys):
-            weights = [base.replacements.get(key, {}).get("weight") for key in keys]
-            if any(it is not None and len(it.values) > base.out_features for it in weights):
-                raise UnsupportedError("adapter_names: LoRA on the head cannot share a batch with a larger head")
+            return self._run_mixed(_FollowsSelection.forward, x, *arguments, **keywords)
+        if len(self._keys_for(x)) == 1:
+            return super().forward(x, *arguments, **keywords)
+        # PEFT's own way to mix refuses DoRA, and indexes by lists, which no CUDA graph can capture.
+        local = self._selection.turn.local
+        try:
+            local.step = Step.of_rows(self._names_for(x), x.device)
+            return self._run_mixed(_FollowsSelection.forward, x, *arguments, **keywords)
+        finally:
+            local.step = None
 
 
 @functools.cache
@@ -98,19 +97,24 @@ def _fill(layer: Any, key: str, lora: DenseLora, module: str) -> None:
         part.copy_(tensors[name])
 
 
+def _is_pooled(files: AdapterFiles, outline: Outline, path: str) -> bool:
+    return not (files.use_dora or files.lora_bias) and can_pool(outline.modules[path], files.loras[path])
+
+
 def peft_layers(files: AdapterFiles, outline: Outline, key: str) -> dict[str, Any]:
-    """A new layer of PEFT for each adapted module, with this adapter alone. The model does not hold them.
+    """A new layer of PEFT for each module that needs one, with this adapter alone. The model does not hold them.
 
     Within the model, PEFT would walk over all the adapters that are there, and take a target such as gate_proj to mean
     the experts.
     """
-    if not files.loras:
+    loras = {path: lora for path, lora in files.loras.items() if not _is_pooled(files, outline, path)}
+    if not loras:
         return {}
-    with blamed_on(UnsupportedError, f"{files.path}: it adapts modules outside the MoE blocks, which needs PEFT"):
+    with blamed_on(UnsupportedError, f"{files.path}: its LoRA on {next(iter(loras))} needs PEFT"):
         import peft
 
     alike = defaultdict(list)
-    for path, lora in files.loras.items():
+    for path, lora in loras.items():
         alike[lora.rank, lora.scale].append(path)
     layers: dict[str, Any] = {}
     with changing_weights():
@@ -136,12 +140,15 @@ def _move_adapter(key: str, source: Any, layer: Any) -> None:
 class DenseAdapters:
     """Its methods may be called only during a change, within the model's turn."""
 
-    def __init__(self, model: Any, outline: Outline, selection: Selection) -> None:
+    def __init__(self, model: Any, outline: Outline, selection: Selection, max_adapters: int, threads: int) -> None:
         self._model = model
         self._outline = outline
         self._selection = selection
         self._numbers = itertools.count()
         self._layers: dict[str, Any] = {}  # PEFT's
+        self._pools: dict[str, Pool] = {}
+        self._ids: dict[str, int] = {}  # of each key, in every pool that has a part of it
+        self._pool_options = min(max_adapters + 1, _MOST_SLOTS), threads  # a replacement is staged beside the old one
         self._replaceable: dict[str, Any] = {}
         self._listed: dict[str | None, dict[tuple[str, str, int], Any]] = {}  # `_tensors`, of keys that were replaced
 
@@ -172,6 +179,15 @@ class DenseAdapters:
             self._follow_selection(path, layer)
             copy_moves(modules[path], layer)
             modules[parent]._modules[name] = self._layers[path] = layer
+        # The lowest free id is mostly the one that the MoE layers give, and then all layers share one tensor of ids.
+        id = self._ids[key] = min(set(range(len(self._ids) + 1)) - set(self._ids.values()))
+        for path, lora in files.loras.items():
+            if _is_pooled(files, self._outline, path):
+                if path not in self._pools:
+                    self._pools[path] = pool_of(modules[path], self._members(path), *self._pool_options)
+                    Entry.of(modules[path], self._selection.turn)
+                with changing_weights():
+                    self._pools[path].add(key, id, lora)
         for path, replacements in files.replacements.items():
             module = modules[path]
             make_replaceable(module, self._members(path))
@@ -201,15 +217,20 @@ class DenseAdapters:
         tensors = {
             (path, name, 0): it for path, layer in self._layers.items() for name, it in _parts(layer, key).items()
         }
+        for path, pool in self._pools.items():
+            tensors |= {(path, name, 0): it for name, it in pool.factors.get(key or BASE, {}).items()}
         for path, module in self._replaceable.items():
             for name, replacement in module.replacements.get(key, {}).items():
                 tensors |= {(path, name, number): part for number, part in enumerate(replacement.parts)}
         return tensors
 
+    def _scales(self, key: str | None) -> dict[str, float]:
+        holders = [*self._layers.items(), *self._pools.items()]
+        return {path: it.scaling[key] for path, it in holders if key in it.scaling}
+
     def _form(self, key: str | None) -> object:
         """What a CUDA graph fixes of an adapter: its scales, shapes and dtypes."""
-        scales = [layer.scaling.get(key) for layer in self._layers.values()]
-        return scales, {name: (part.shape, part.dtype) for name, part in self._tensors(key).items()}
+        return self._scales(key), {name: (part.shape, part.dtype) for name, part in self._tensors(key).items()}
 
     def fits_over(self, new: str | None, old: str | None) -> bool:
         return self._form(new) == self._form(old)
@@ -230,7 +251,8 @@ class DenseAdapters:
             new |= {(path, name, at): it for name, own in replacements.items() for at, it in enumerate(own.parts)}
         if new.keys() != old.keys() or any(it.shape != old[name].shape for name, it in new.items()):
             return None
-        if not all(math.isclose(self._layers[path].scaling[key], lora.scale) for path, lora in files.loras.items()):
+        scales = self._scales(key)
+        if not all(math.isclose(scales[path], lora.scale) for path, lora in files.loras.items()):
             return None
 
         alike = defaultdict(list)  # torch copies a list in one launch only if its tensors are of one kind
@@ -257,11 +279,16 @@ class DenseAdapters:
                 layer.delete_adapter(key)
         for module in self._replaceable.values():
             module.replacements.pop(key, None)
+        for pool in self._pools.values():
+            pool.drop(key)
+        self._ids.pop(key or BASE, None)
 
     def drop_unused(self) -> None:
         """Frees what no name stands for."""
         self._listed.clear()
         used = {adapter.key for adapter in self._selection.adapters.values()}
+        for key in self._ids.keys() - used:
+            self.drop(key)
         for layer in self._layers.values():
             for key in layer.r.keys() - used:
                 layer.delete_adapter(key)

@@ -29,9 +29,9 @@ from .store import AdapterStore, Limits
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
-    def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], limits: Limits) -> None:
+    def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], limits: Limits, threads: int) -> None:
         self._selection, self._outline, self._layers = selection, outline, layers
-        self._dense_adapters = DenseAdapters(self, outline, selection)
+        self._dense_adapters = DenseAdapters(self, outline, selection, layers[0].max_adapters, threads)
         self._held_reader = HeldReader(outline, layers, self.dtype)
         self._store = AdapterStore(selection, layers, self._dense_adapters, limits, self.device.type == "cpu")
         selection.turn.is_loaded = True

@@ -77,5 +77,5 @@ def load(
             model.set_submodule(site.path, LoadedBlock(layer, selection, checkpoint.block.returns_pair))
     kind = checkpoint.model_class
     model.__class__ = subclass(LoadedModel, kind, forward=LoadedModel._forward_over(kind.forward))
-    model._adopt(selection, outline, list(layers.values()), limits)
+    model._adopt(selection, outline, list(layers.values()), limits, options.get("threads", 0))
     return model.eval()

@@ -51,7 +51,7 @@ class Replaceable(Follower):
 
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
         if self._in_mixed_step():
-            return self._run_mixed(x, *arguments, **keywords)
+            return self._run_mixed(Replaceable.forward, x, *arguments, **keywords)
         keys = [key if key in self.replacements else BASE for key in self._keys_for(x, by_shares=True)]
         distinct = list(dict.fromkeys(keys))
         if len(distinct) == 1:

@@ -73,6 +73,10 @@ class Selection:
         """The one adapter of the whole batch, or None if it is mixed."""
         if (step := self.turn.local.step) is not None:
             return step.names[0] if len(step.names) == 1 else None
+        return self.for_all_rows()
+
+    def for_all_rows(self) -> str | None:
+        """The same, outside continuous batching."""
         if not self.enabled:
             return BASE
         names = self.turn.local.names
@@ -109,6 +113,11 @@ class Selection:
             )
 
 
+def check_unnamed(keywords: dict[str, Any]) -> None:
+    if keywords.get("adapter_names") is not None:
+        raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
+
+
 class Follower(torch.nn.Module):
     """The base of mixins for modules outside moiety's layers, which hold a part of some adapters under their keys."""
 
@@ -120,17 +129,27 @@ class Follower(torch.nn.Module):
         step = self._selection.turn.local.step
         return step is not None and len(step.names) > 1
 
-    def _run_mixed(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
+    def _run_mixed(self, forward: Any, x: Any, *arguments: Any, **keywords: Any) -> Any:
+        """`forward` is the mixin's own function. The module's may be that of another mixin, which has run already."""
         selection = self._selection
         local: Any = selection.turn.local
         keys = {name: selection.find(name).key or BASE for name in local.step.names}
-        return run_mixed(local, self, keys, lambda x: type(self).forward(self, x, *arguments, **keywords), x)
+        return run_mixed(local, self, keys, lambda x: forward(self, x, *arguments, **keywords), x)
 
     def _keys_for(self, x: Any, *, by_shares: bool = False) -> list[str]:
+        """The keys of `_names_for`, or that of the one adapter that is running."""
+        selection = self._selection
+        name = selection.for_all()
+        names = self._names_for(x, by_shares=by_shares) if name is None else [name]
+        if not torch.compiler.is_dynamo_compiling() and is_capturing():
+            selection.guard_graph(names)
+        return [selection.find(name).key or BASE for name in names]
+
+    def _names_for(self, x: Any, *, by_shares: bool = False) -> Sequence[str]:
         """One for each row of `x`, or one for all. With `by_shares`, each may stand for an equal share of the rows."""
         selection = self._selection
         names: Sequence[str]
-        if (name := selection.for_all()) is not None:
+        if (name := selection.for_all_rows()) is not None:
             names = [name]
         elif self._in_tower:
             raise UnsupportedError("adapter_names: adapters on a vision or audio tower cannot be mixed in one batch")
@@ -142,6 +161,4 @@ class Follower(torch.nn.Module):
             names = selection.turn.local.names or ()  # as for linear attention's norm, which gets a row for each head
         else:
             names = selection.for_each(len(x))
-        if not torch.compiler.is_dynamo_compiling() and is_capturing():
-            selection.guard_graph(names)
-        return [selection.find(name).key or BASE for name in names]
+        return names

@@ -149,6 +149,8 @@ def _adopt(module: Any, turn: Turn, handlers: _Handlers) -> bool:
     if is_model or (module._modules and not is_container) or has_interface(module) or Entry.find(module):
         entry = Entry.of(module, turn)
         entry.takes_names |= takes_names
+        if turn.pool_layer is not None and "lora_A" in module._modules:
+            turn.pool_layer(entry)
         if is_model:
             _replace_methods(entry, handlers)
         if "prompt_encoder" in module._modules and "forward" not in vars(module):

@@ -22,7 +22,7 @@ from ..._errors import InvalidArgumentError
 from ..._graphs import is_capturing
 from ..common.names import BASE
 from ..common.peft_layers import CapturedLayer, is_peft, is_peft_layer
-from ..common.steps import run_mixed
+from ..common.steps import Step, run_mixed
 from .turn import Turn, Use, runs_around_compiled_code
 
 _ATTRIBUTE = "_moiety_entry"
@@ -66,6 +66,7 @@ class Entry:
         self.module, self.turn = module, turn
         self.takes_names = False
         self.max_adapters: float = math.inf  # in one call
+        self.pooled: Callable[..., Any] | None = None  # for a layer of PEFT, a `forward` that runs it on moiety
         self._is_adapted = is_peft_layer(module)
         self._mixes = is_peft(module, "LoraLayer", "AuxiliaryTrainingWrapper")
         self._parametrizes = is_peft(module, "ParamWrapper")
@@ -133,15 +134,41 @@ class Entry:
             return self.turn.run(use, partial(self.enter, method, *arguments, **keywords), named)
         if not self._is_adapted:
             return method(*arguments, **keywords)
-        if not getattr(self.module, FINDS_NAMES, False):
-            if local.step is not None:
-                return self._enter_step(method, *arguments, **keywords)
-            if self._mixes and local.name_count and not named:
-                x = arguments[0] if arguments else next(iter(keywords.values()))
-                keywords["adapter_names"] = local.names_of(x.shape[0])
-            if not traced and is_capturing():
-                self.guard_graph(keywords.get("adapter_names"))
-        if traced or not self._parametrizes:
+        if getattr(self.module, FINDS_NAMES, False):
+            return self._run_whole(method, *arguments, **keywords)
+        if self._mixes and local.name_count and not named and local.step is None:
+            x = arguments[0] if arguments else next(iter(keywords.values()))
+            keywords["adapter_names"] = local.names_of(x.shape[0])
+        if self.pooled is not None:
+            return method(*arguments, **keywords)
+        return self.run_in_torch(method, *arguments, **keywords)
+
+    @runs_around_compiled_code
+    def run_in_torch(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """For a layer of PEFT whose adapters run its own code."""
+        local, names = self.turn.local, keywords.get("adapter_names")
+        if local.step is not None:
+            return self._enter_step(method, *arguments, **keywords)
+        if not torch.compiler.is_dynamo_compiling() and is_capturing():
+            self.guard_graph(names)
+        if names is None or not arguments or not self._mixes_by_masks(names, arguments[0]):
+            return self._run_whole(method, *arguments, **keywords)
+        try:
+            local.step = Step.of_rows(keywords.pop("adapter_names"), arguments[0].device)
+            return self._enter_step(method, *arguments, **keywords)
+        finally:
+            local.step = None
+
+    def _mixes_by_masks(self, names: Sequence[str], x: Any) -> bool:
+        """Whether to run each adapter over the whole batch, and keep its own rows. PEFT refuses to mix DoRA."""
+        members = vars(self.module)
+        if self._parametrizes or len(names) != len(x) or members["_disable_adapters"] or members.get("merged_adapters"):
+            return False
+        return any(members.get("use_dora", {}).get(name) for name in names)
+
+    @runs_around_compiled_code
+    def _run_whole(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not self._parametrizes:
             return method(*arguments, **keywords)
         # PEFT parametrises the weights with the adapter for the length of this call, so a fork must wait for its end.
         with self.turn.unfinished:

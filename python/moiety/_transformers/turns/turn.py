@@ -82,6 +82,10 @@ class Local(threading.local):
         """The names last until the present use of the turn ends."""
         self.names, self.name_count, self.copies = list(names), len(names), copies
 
+    def packed_step(self) -> Step | None:
+        """The whole step of continuous batching, even while a module runs one adapter of it."""
+        return None if self.step is None or self.step.whole.is_of_rows else self.step.whole
+
     def copies_in(self, rows: int) -> int:
         """How many rows of a batch each name stands for. Beam search and sampling repeat each sequence."""
         copies = max(rows // self.name_count, 1) if self.copies is None else self.copies
@@ -124,16 +128,18 @@ class Turn:
         self.weight_changes = 0  # how many of those may have touched the base weights
         self.tape: Tape | None = None  # set by a holder of the turn, to record or replay the routing
         self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
+        self.pool_layer: Callable[[Any], None] | None = None  # it gets the entry of each layer of PEFT
         self._version = 0  # it differs after any change or switch
         self._count_switch()
         _turns.add(weakref.ref(self, _turns.discard))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model gets a turn of its own, with new locks."""
-        return self.choices.for_a_copy()
+        return self.choices.for_a_copy() | {"pool_layer": self.pool_layer}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Turn.__init__(self)
+        self.pool_layer = state.pop("pool_layer")
         self.choices.begin_as_copy(**state, end_block=self._enable_copy)
 
     def _enable_copy(self) -> None:

@@ -1,0 +1,146 @@
+"""Runs the plain LoRA of one of PEFT's linear layers on moiety. The base product stays the layer's own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..._graphs import is_capturing, wait_for_gpu
+from ..common.names import BASE, shaped_ids
+from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
+from ..turns.entries import Entry
+from .slots import Choice, Slots
+
+_MAX_ADAPTERS = 256
+
+
+def _is_plain(factor: Any) -> bool:
+    """Whether calling it would only multiply by its weight. Tensor parallelism, for one, adds hooks."""
+    parameters = factor._parameters
+    return (
+        type(factor) is torch.nn.Linear
+        and type(parameters.get("weight")) is torch.nn.Parameter
+        and parameters["bias"] is None
+        and not (parameters["weight"].is_meta or factor._forward_hooks or factor._forward_pre_hooks)
+    )
+
+
+def _factors_of(layer: Any, name: str) -> tuple[Any, Any, Any]:
+    return layer.lora_A[name].weight.detach()[None], layer.lora_B[name].weight.detach()[None], layer.scaling[name]
+
+
+def _forward(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    assert entry.pooled is not None
+    return entry.pooled(*arguments, **keywords)
+
+
+def pool_layer(threads: int, entry: Entry) -> None:
+    """Takes over the entry's module if it is a linear layer of PEFT's LoRA, and nobody has replaced its `forward`."""
+    layer = entry.module
+    is_linear = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
+    if is_linear and "forward" not in vars(layer) and isinstance(layer.base_layer, torch.nn.Linear):
+        entry.pooled = PooledLayer(entry, threads)
+        entry.replace("forward", _forward)
+
+
+class PooledLayer:
+    """The layer's `forward`. What is not plain LoRA, or needs gradients, runs PEFT's code."""
+
+    def __init__(self, entry: Entry, threads: int) -> None:
+        self._entry, self._layer, self._threads = entry, entry.module, threads
+        self._pool: tuple[Updates, Slots] | None = None  # made by the first call that has an adapter here
+        self._form: object = None  # of the base weight, when the pool was made
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pool": None, "_form": None}
+
+    def __call__(self, x: Any, *others: Any, **keywords: Any) -> Any:
+        if torch.compiler.is_compiling() or others or keywords.keys() - {"adapter_names"}:
+            return self._run_peft(x, *others, **keywords)
+        return self._entry.turn.run_layer(partial(self._run, x, keywords))
+
+    def _run_peft(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._entry.run_in_torch(partial(type(self._layer).forward, self._layer), *arguments, **keywords)
+
+    def _choices(self, names: Sequence[str] | None) -> list[Choice]:
+        """One for each name of the call or of the step, or one for all."""
+        layer, step = self._layer, self._entry.turn.local.step
+        if step is not None:
+            names = step.names
+        elif layer._disable_adapters:
+            return [((),)]
+        known = layer._modules["lora_A"]._modules
+        if names is None:
+            return [(tuple([name for name in layer.active_adapters if name in known]),)]
+        choice_of = {name: ((name,) if name != BASE and name in known else (),) for name in set(names)}
+        return list(map(choice_of.__getitem__, names))
+
+    def _can_run(self, x: Any, distinct: list[Choice]) -> bool:
+        layer, tables = self._layer, self._layer._modules
+        weight = tables["base_layer"]._parameters.get("weight")
+        if type(weight) is not torch.nn.Parameter or weight.ndim != 2 or not can_update(weight.device, weight.dtype):
+            return False
+        if layer.merged_adapters or x.device != weight.device or not x.numel() or len(distinct) > _MAX_ADAPTERS:
+            return False
+        read = [x, *tables["base_layer"]._parameters.values()]
+        for (names,) in distinct:
+            for name in names:
+                a, b, dropout = (tables[table]._modules[name] for table in ("lora_A", "lora_B", "lora_dropout"))
+                drops = dropout.training and type(dropout) is not torch.nn.Identity
+                if name in layer.lora_variant or drops or not (_is_plain(a) and _is_plain(b)):
+                    return False
+                read += a._parameters["weight"], b._parameters["weight"]
+            if sum(tables["lora_A"]._modules[name]._parameters["weight"].shape[0] for name in names) > MAX_RANK:
+                return False
+        return not (torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in read))
+
+    def _current(self) -> tuple[Updates, Slots]:
+        base = self._layer.base_layer
+        form = base.weight.shape, base.weight.dtype, base.weight.device
+        if self._pool is None or form != self._form:
+            if self._pool is not None and self._pool[0]._gpu >= 0:
+                wait_for_gpu(self._pool[0]._gpu)  # it may hold the last reference to factors that a stream reads
+            updates = Updates.of(base, _MAX_ADAPTERS, self._threads)
+            self._pool = updates, Slots(updates, [self._layer], _factors_of, lambda _, b: {OUTPUT: b})
+            self._form = form
+        return self._pool
+
+    def _run(self, x: Any, keywords: dict[str, Any]) -> Any:
+        turn, names = self._entry.turn, keywords.get("adapter_names")
+        choices, step = self._choices(names), turn.local.step
+        distinct = list(dict.fromkeys(choices))
+        is_miscounted = names is not None and len(names) != len(x)  # for which PEFT has a message
+        if is_miscounted or (step is not None and step.whole.is_of_rows) or not self._can_run(x, distinct):
+            return self._run_peft(x, **keywords)
+        base = self._layer.base_layer
+        output = base(x)
+        if (ids := self._ids(x, choices, distinct)) is not None:
+            updates = self._current()[0]
+            if base._forward_hooks:  # which may have kept it
+                output = output.clone()
+            with turn.raising_once():
+                updates.add(x, output, ids)
+        return output
+
+    def _ids(self, x: Any, choices: list[Choice], distinct: list[Choice]) -> Any:
+        """None if no token has an update. It also brings the pool's copies up to date."""
+        turn = self._entry.turn
+        if is_capturing():
+            self._entry.guard_graph([name for (names,) in distinct for name in names])
+        if distinct == [((),)]:
+            return None
+        updates, slots = self._current()
+        turn.uses_layer(updates, x.device)
+        period = turn.period()
+        id_of = dict(zip(distinct, slots.ids(distinct, period), strict=True))
+        if is_capturing():
+            used = {choice: id for choice, id in id_of.items() if id >= 0}
+            turn.guard((self, *used), partial(slots.check_captured, used))
+        slots.refresh(distinct, period, None, None)
+        ids = tuple(map(id_of.__getitem__, choices))
+        if len(distinct) == 1:
+            return ids[0]
+        return shaped_ids(ids, x) if turn.local.step is None else turn.local.step.ids_at(ids, self._layer, x)

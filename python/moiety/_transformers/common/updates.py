@@ -1,0 +1,31 @@
+"""Adds adapters' updates to the output of a model's dense product, through a `Linear` that has no weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..._linear import Linear
+
+OUTPUT = "output"
+MAX_RANK = 256
+
+
+def can_update(device: Any, dtype: Any) -> bool:
+    halves = (torch.bfloat16, torch.float16)
+    return (device.type == "cuda" and dtype in halves) or (device.type == "cpu" and dtype in (*halves, torch.float32))
+
+
+class Updates(Linear):
+    @classmethod
+    def of(cls, module: Any, max_adapters: int, threads: int) -> Updates:
+        """For a `torch.nn.Linear`."""
+        (outputs, inputs), dtype, device = module.weight.shape, module.weight.dtype, module.weight.device
+        options: Any = {"max_adapters": max_adapters, "max_rank": MAX_RANK, "threads": threads}
+        return cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options)
+
+    def add(self, x: Any, output: Any, ids: Any) -> None:
+        # With a workspace of its own, each of a model's hundreds of projections would keep one for the longest batch.
+        workspace = x.new_empty(self.workspace_bytes(x.numel() // x.shape[-1]), dtype=torch.uint8)
+        self.add_update(x.contiguous(), [output], ids, workspace=workspace)
