@@ -53,6 +53,7 @@ from ._transformers.api import (
     record_routing,
     replay_routing,
     restore,
+    why_not_captured,
 )
 
 __all__ = [
@@ -109,4 +110,5 @@ __all__ = [
     "register_fused_dispatch",
     "replay_routing",
     "restore",
+    "why_not_captured",
 ]

@@ -31,6 +31,7 @@ class _Ties:
     thread: int = field(default_factory=threading.get_ident)
     guards: dict[Hashable, Guard] = field(default_factory=dict)
     checks: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
+    skipped: bool = False
 
 
 _open_captures: dict[int, _Ties] = {}
@@ -64,6 +65,12 @@ def check_replays(capture: int, key: Hashable, check: Callable[[], None]) -> Non
     _ties_of(capture).checks.setdefault(key, check)
 
 
+def skip_checks(graph: Any, skipped: bool) -> None:
+    """For an owner that has replayed the graph, and has since kept everyone from changing what it reads."""
+    if (ties := vars(graph).get(_ATTRIBUTE)) is not None:
+        ties.skipped = skipped
+
+
 def _take_ties() -> _Ties | None:
     """Those of the capture that is about to end. One that has failed no longer has an id, and needs none."""
     capture = _current_capture()
@@ -90,6 +97,8 @@ def _wrap_methods(graph_class: Any) -> None:
         ties = vars(graph).get(_ATTRIBUTE)
         if ties is None:
             launch(graph)
+        elif ties.skipped:
+            _native.launch_graph(functools.partial(launch, graph))
         elif not ties.guards:  # an ExitStack would take longer than all the rest
             check_and_launch(graph, ties)
         else:

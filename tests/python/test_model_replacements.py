@@ -126,14 +126,16 @@ def test_nested_modules_to_save_are_refused(tmp_path):
         load("qwen3_moe", {"a": tmp_path})
 
 
-def test_what_peft_cannot_mix_is_refused(tmp_path):
-    trained("qwen3_moe", tmp_path / "dora", use_dora=True, target_parameters=None)
-    trained("qwen3_moe", tmp_path / "larger", 40, modules_to_save=["embed_tokens", "lm_head"])
-    trained("qwen3_moe", tmp_path / "head", target_modules=["lm_head"])
-    model = load("qwen3_moe", {it.name: it for it in tmp_path.iterdir()})
-    for names, cause in [(["dora", BASE], "with DoRA"), (["larger", "head"], "a larger head")]:
-        with pytest.raises(moiety.UnsupportedError, match=cause):
-            logits(model, adapter_names=names * 2)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("bias", [False, True])
+def test_lora_on_the_head_shares_a_batch_with_a_larger_head(tmp_path, order, bias):
+    larger = trained("qwen3_moe", tmp_path / "larger", 40, modules_to_save=["embed_tokens", "lm_head"])
+    head = trained("qwen3_moe", tmp_path / "head", target_modules=["lm_head"], target_parameters=None, lora_bias=bias)
+    model = load("qwen3_moe", {name: tmp_path / name for name in ("larger", "head")[::order]})
+    mixed, size = logits(model, adapter_names=["larger", "head"] * 2)[:, -1], model.config.vocab_size
+    assert_close(mixed[::2], logits(larger)[::2, -1])
+    assert_close(mixed[1::2, :size], logits(head)[1::2, -1])
+    assert mixed[1::2, size:].isneginf().all()
 
 
 def test_sinks_are_refused_also_when_another_adapter_has_all_of_attention(tmp_path):

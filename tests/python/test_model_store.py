@@ -192,7 +192,8 @@ def test_the_least_recently_used_adapter_leaves_and_comes_back(device):
 
 def test_a_limit_in_bytes():
     def size(model):
-        dense = sum(it.nbytes for name, it in model.named_parameters() if ".lora_" in name)
+        pools = [module.pool for module in model.modules() if hasattr(module, "pool")]
+        dense = sum(it.nbytes for pool in pools for pair in pool.factors.values() for it in pair.values())
         return dense + sum(layer.adapter_bytes() for layer in model._layers)
 
     limit = size(load(adapters={name: folders()[name] for name in ("red", "rose")}))

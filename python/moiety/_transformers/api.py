@@ -19,6 +19,8 @@ from .registration import register
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from .turns.turn import Turn
+
 ModelT = TypeVar("ModelT")
 
 register()
@@ -36,19 +38,19 @@ def _loaded_layers(model: Any) -> dict[str, str]:
 
 
 def accelerate(
-    model: ModelT, /, *, device: object = None, cpu_layers: bool | Iterable[int] = False, **options: Unpack[Options]
+    model: ModelT, /, *, device: object = None, cpu_layers: bool | Iterable[int] = False, cuda_graphs: bool = True, **options: Unpack[Options]
 ) -> ModelT:
     """Makes the experts of a transformers or PEFT model run on moiety, in place, and returns the model.
 
     A PEFT model then takes `adapter_names`, with a name or "__base__" for each sequence. `cpu_layers` puts the experts
     of those layers, or with True of all, on the CPU, and `device` moves everything else. A layer that moiety cannot run
-    is left with a warning, and if that is every layer it raises.
+    is left with a warning, and if that is every layer it raises. With `cuda_graphs`, `generate` replays its decode step.
     """
     from .accelerate import takeover
 
     if _loaded_layers(model):
         raise InvalidArgumentError("model: it is from moiety.load_model, and runs on moiety already")
-    takeover.accelerate(model, device, cpu_layers, options)
+    takeover.accelerate(model, device, cpu_layers, cuda_graphs, options)
     return model
 
 
@@ -69,17 +71,27 @@ def accelerated_layers(model: object, /) -> dict[str, str]:
     return _loaded_layers(model) | takeover.accelerated_layers(model)
 
 
-def exclusive(model: object, /) -> AbstractContextManager[None]:
-    """A context that makes several steps one: other threads' calls and changes of the model wait until it ends."""
+def _turn_of(model: object) -> Turn:
     import torch
 
     from .turns.adoption import turn_of
-    from .turns.turn import Use
 
     turn = turn_of(model) if isinstance(model, torch.nn.Module) else None
     if turn is None:
         raise InvalidArgumentError("model: expected a model from moiety.accelerate or moiety.load_model")
-    return turn.taken(Use.HOLD)
+    return turn
+
+
+def exclusive(model: object, /) -> AbstractContextManager[None]:
+    """A context that makes several steps one: other threads' calls and changes of the model wait until it ends."""
+    from .turns.turn import Use
+
+    return _turn_of(model).taken(Use.HOLD)
+
+
+def why_not_captured(model: object, /) -> str | None:
+    """Why this thread's last `generate` did not replay its decode steps from a CUDA graph, or None if it did."""
+    return _turn_of(model).decoding.reason
 
 
 @contextmanager
@@ -128,6 +140,7 @@ def load_model(
     progress: bool = True,
     max_resident_adapters: int | None = None,
     max_resident_bytes: int | None = None,
+    cuda_graphs: bool = True,
     **options: Unpack[Options],
 ) -> Any:
     """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
@@ -137,7 +150,8 @@ def load_model(
     `source` is an adapter, its base model is loaded, and it is active under the name "default". `cpu_layers` puts the
     experts of those layers, or with True of all, on the CPU. `device_map`, `max_memory` and `attn_implementation` are
     as in transformers, and the other arguments as in `Layer.from_pretrained`. Adapters beyond `max_resident_adapters`
-    or `max_resident_bytes` wait in host memory, and come in when a call needs them.
+    or `max_resident_bytes` wait in host memory, and come in when a call needs them. `cuda_graphs` is as for
+    `accelerate`.
     """
     from .load_model import checkpoint, devices, loading, store
 
@@ -155,6 +169,7 @@ def load_model(
     request = devices.Request(device, device_map, max_memory, cpu_layers)
     opened, hook = checkpoint.Checkpoint(*files), options.get("after_gate_up")
     model = loading.load(opened, request, dtype, attn_implementation, progress, layer_options, hook, limits)
+    model._selection.turn.cuda_graphs = cuda_graphs
     for name, adapter in (adapters or {}).items():
         model.load_adapter(adapter, name)
     if base is not None:

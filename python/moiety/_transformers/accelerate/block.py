@@ -126,17 +126,20 @@ class AcceleratedBlock:
 
     def _forward_neighbour(self, layer: Any, x: Any, *others: Any, **keywords: Any) -> Any:
         """An adapted router or shared expert. PEFT cannot mix adapters on parameters, or on flattened sequences."""
-        names = keywords.pop("adapter_names", None)
+        names, entry = keywords.pop("adapter_names", None), Entry.find(layer)
+        pooled = None if entry is None else entry.pooled
         if names is not None and (hasattr(layer, "parameter_name") or x.ndim == 2):
             self._check_names(len(names), x)
             if hasattr(layer, "parameter_name"):
                 wrappers, module = unwrap(layer)
                 return run_for_each_adapter(wrappers, names, partial(module, x, *others, **keywords))
+            if pooled is not None and not (others or keywords or torch.compiler.is_compiling()):
+                return pooled.run_flattened(x, names)
             names = [name for name in names for _ in range(len(x) // len(names))]
         if names is not None:
             keywords["adapter_names"] = names
-        if (entry := Entry.find(layer)) is not None and entry.pooled is not None:
-            return entry.pooled(x, *others, **keywords)
+        if pooled is not None:
+            return pooled(x, *others, **keywords)
         return type(layer).forward(layer, x, *others, **keywords)
 
     def _forward_llama4(self, hidden_states: Any) -> tuple[Any, Any]:

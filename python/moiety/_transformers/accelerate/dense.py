@@ -11,6 +11,7 @@ import torch
 from ..._graphs import is_capturing, wait_for_gpu
 from ..common.names import BASE, shaped_ids
 from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
+from ..common.usage import ids_from_row
 from ..turns.entries import Entry
 from .slots import Choice, Slots
 
@@ -33,7 +34,6 @@ def _factors_of(layer: Any, name: str) -> tuple[Any, Any, Any]:
 
 
 def _forward(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    assert entry.pooled is not None
     return entry.pooled(*arguments, **keywords)
 
 
@@ -58,9 +58,15 @@ class PooledLayer:
         return vars(self) | {"_pool": None, "_form": None}
 
     def __call__(self, x: Any, *others: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or others or keywords.keys() - {"adapter_names"}:
+        names = keywords.get("adapter_names")
+        is_unusual = others or len(keywords) > ("adapter_names" in keywords)
+        if torch.compiler.is_compiling() or is_unusual or (names is not None and len(names) != len(x)):
             return self._run_peft(x, *others, **keywords)
-        return self._entry.turn.run_layer(partial(self._run, x, keywords))
+        return self.run_flattened(x, names)
+
+    def run_flattened(self, x: Any, names: Sequence[str] | None) -> Any:
+        """Each name stands for an equal share of the rows."""
+        return self._entry.turn.run_layer(partial(self._run, x, names))
 
     def _run_peft(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._entry.run_in_torch(partial(type(self._layer).forward, self._layer), *arguments, **keywords)
@@ -108,13 +114,14 @@ class PooledLayer:
             self._form = form
         return self._pool
 
-    def _run(self, x: Any, keywords: dict[str, Any]) -> Any:
-        turn, names = self._entry.turn, keywords.get("adapter_names")
+    def _run(self, x: Any, names: Sequence[str] | None) -> Any:
+        turn = self._entry.turn
         choices, step = self._choices(names), turn.local.step
         distinct = list(dict.fromkeys(choices))
-        is_miscounted = names is not None and len(names) != len(x)  # for which PEFT has a message
-        if is_miscounted or (step is not None and step.whole.is_of_rows) or not self._can_run(x, distinct):
-            return self._run_peft(x, **keywords)
+        if (step is not None and step.whole.is_of_rows) or not self._can_run(x, distinct):
+            if names is None:
+                return self._run_peft(x)
+            return self._run_peft(x, adapter_names=[name for name in names for _ in range(len(x) // len(names))])
         base = self._layer.base_layer
         output = base(x)
         if (ids := self._ids(x, choices, distinct)) is not None:
@@ -128,6 +135,8 @@ class PooledLayer:
     def _ids(self, x: Any, choices: list[Choice], distinct: list[Choice]) -> Any:
         """None if no token has an update. It also brings the pool's copies up to date."""
         turn = self._entry.turn
+        if turn.local.id_rows is not None:
+            return None if self._pool is None else ids_from_row(turn.local.id_rows.get(self._pool[0]), x)
         if is_capturing():
             self._entry.guard_graph([name for (names,) in distinct for name in names])
         if distinct == [((),)]:
@@ -141,6 +150,7 @@ class PooledLayer:
             turn.guard((self, *used), partial(slots.check_captured, used))
         slots.refresh(distinct, period, None, None)
         ids = tuple(map(id_of.__getitem__, choices))
+        turn.local.note_ids(updates, ids)
         if len(distinct) == 1:
             return ids[0]
         return shaped_ids(ids, x) if turn.local.step is None else turn.local.step.ids_at(ids, self._layer, x)

@@ -21,6 +21,7 @@ from ..common.experts_module import Layout, config_of
 from ..common.interface import NAME
 from ..common.names import token_ids
 from ..common.peft_layers import refuse_replay
+from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from ..turns.entries import Entry
 from ..turns.turn import Turn, Use
@@ -63,6 +64,7 @@ class ModuleExperts:
     def _drop_experts(self) -> None:
         if self._experts is not None and self._experts._gpu >= 0:
             wait_for_gpu(self._experts._gpu)  # they may hold the last reference to weights that a stream reads
+            self.turn.graphs = None  # which would keep them alive
         self._forget_experts()
 
     def moved(self, *arguments: Any, **keywords: Any) -> Any:
@@ -149,6 +151,8 @@ class ModuleExperts:
         if source != device:
             x, expert_ids, expert_weights = x.to(device), expert_ids.to(device), expert_weights.to(device)
 
+        if turn.local.id_rows is not None:  # the prompt's call has brought all copies up to date
+            return experts(x, Routing(expert_ids, expert_weights), ids_from_row(turn.local.id_rows[experts], x))
         if self._slots is None:
             layout = self.layout
             factors = partial(factors_of, transposed=layout.transposed)
@@ -158,6 +162,7 @@ class ModuleExperts:
         if is_capturing():
             self._guard_graph(self._slots, {choice: id for choice, id in id_of.items() if id >= 0})
         ids = tuple(map(id_of.__getitem__, choices))
+        turn.local.note_ids(experts, ids or (-1,))
         step, mixed = turn.local.step, None
         if len(distinct) > 1:
             mixed = token_ids(ids, x.numel() // x.shape[-1], device) if step is None else step.ids(ids, x, device)

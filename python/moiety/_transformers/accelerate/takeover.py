@@ -98,7 +98,7 @@ def _leave_if_idle(turn: Turn) -> None:
             Entry.of(module).remove()
 
 
-def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], options: Options) -> None:
+def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], cuda_graphs: bool, options: Options) -> None:
     options_to_native(options)
     everything = list(_find_experts(model))
     if not everything:
@@ -111,6 +111,7 @@ def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], opt
     def take_over() -> dict[str, list[_Found]]:
         try:
             turn.pool_layer = partial(pool_layer, options.get("threads", 0))
+            turn.cuda_graphs = cuda_graphs
             for outermost in peft_models_around(model) or [model]:
                 adopt(outermost, turn)
             with changing_weights():

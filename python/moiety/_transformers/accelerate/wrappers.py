@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidArgumentError
+from ..common.names import token_ids
 
 
 def is_wrapper(module: Any) -> bool:
@@ -59,7 +60,7 @@ def run_for_each_adapter(wrappers: Sequence[Any], names: Sequence[str], run: Cal
                 adapted.enter_context(wrapper._activate_lora([] if wrapper.disable_adapters else [name]))
             result = run()
         parts = result if isinstance(result, tuple) else (result,)
-        chosen = torch.tensor([other == name for other in names], device=parts[0].device)
+        chosen = token_ids(tuple(int(other == name) for other in names), len(names), parts[0].device).bool()
         rows = chosen.repeat_interleave(len(parts[0]) // len(names))
         merged = [
             torch.where(rows.view(-1, *[1] * (part.ndim - 1)), part, earlier)

@@ -114,7 +114,7 @@ def merged(mask_for: Callable[[Any], Any], own: Any, others: Any) -> Any:
     return torch.where(mask_for(own), own, others)
 
 
-def _holds(module: Any, key: str) -> bool:
+def holds(module: Any, key: str) -> bool:
     """Whether the module, or one within it, has a part of that adapter."""
     for inner in modules_under(module):
         tables = [it for it in inner._modules.values() if isinstance(it, torch.nn.ModuleDict | torch.nn.ParameterDict)]
@@ -128,7 +128,7 @@ def _is_plain_lora(layer: Any, keys: Collection[str]) -> bool:
         is_peft(layer, "LoraLayer")
         and is_peft(layer, "Linear")
         and all(
-            key in layer.lora_A and key not in layer.lora_variant and not _holds(layer.base_layer, key) for key in keys
+            key in layer.lora_A and key not in layer.lora_variant and not holds(layer.base_layer, key) for key in keys
         )
     )
 
@@ -147,7 +147,7 @@ def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[A
         finally:
             local.step = step
 
-    adapting = [name for name in step.names if name != BASE and _holds(module, keys[name])]
+    adapting = [name for name in step.names if name != BASE and holds(module, keys[name])]
     if not adapting:
         return run_as(BASE, x)
     if len(step.names) == 1:

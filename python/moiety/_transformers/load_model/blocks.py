@@ -13,6 +13,7 @@ from ..._config import Routing
 from ..._errors import UnsupportedError
 from ..._graphs import is_capturing
 from ..common.names import BASE, token_ids
+from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from ..turns.entries import Entry
 from .selection import Selection
@@ -49,11 +50,14 @@ class LoadedModule(torch.nn.Module):
         return self._selection.for_each(len(x))
 
     def _run(self, x: Any, routing: tuple[Any, ...], adapted: bool) -> Any:
+        if (rows := self.turn.local.id_rows) is not None:
+            return self._run_layer(x, routing, ids_from_row(rows[self.layer], x))
         selection = self._selection
         name = selection.for_all() if adapted else BASE
         step = self.turn.local.step
         names = [name] if name is not None else self._names(x) if step is None else step.names
         ids = tuple([selection.find(name).id for name in names])
+        self.turn.local.note_ids(self.layer, ids)
         if is_capturing():
             selection.guard_graph(names)
         if name is not None:

@@ -13,6 +13,7 @@ from ..._config import Lora
 from ..._graphs import is_capturing
 from ..common.names import BASE, shaped_ids
 from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
+from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from .dense_lora import DenseLora
 from .selection import Follower, check_unnamed
@@ -82,6 +83,8 @@ class Pool:
 
     def _ids(self, x: Any) -> Any:
         """None if no token has an update. A module around this one may be running one adapter over all tokens."""
+        if (rows := self.turn.local.id_rows) is not None:
+            return ids_from_row(rows.get(self.updates), x)
         selection, step = self._module._selection, self.turn.local.packed_step()
         names = self._module._names_for(x) if step is None else step.names
         if is_capturing():
@@ -90,6 +93,7 @@ class Pool:
         ids = tuple(map(id_of.__getitem__, names))
         if max(ids) < 0:
             return None
+        self.turn.local.note_ids(self.updates, ids)
         if len(id_of) == 1:
             return ids[0]
         return shaped_ids(ids, x) if step is None else step.ids_at(ids, self._module, x)

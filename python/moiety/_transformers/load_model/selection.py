@@ -14,7 +14,7 @@ from ..._errors import InvalidArgumentError, UnsupportedError
 from ..._graphs import is_capturing
 from ..common.names import BASE, check_count, check_whole_batch
 from ..common.peft_layers import refuse_replay
-from ..common.steps import run_mixed
+from ..common.steps import holds, run_mixed
 from ..turns.turn import Turn
 
 
@@ -143,7 +143,10 @@ class Follower(torch.nn.Module):
         names = self._names_for(x, by_shares=by_shares) if name is None else [name]
         if not torch.compiler.is_dynamo_compiling() and is_capturing():
             selection.guard_graph(names)
-        return [selection.find(name).key or BASE for name in names]
+        keys = [selection.find(name).key or BASE for name in names]
+        if (usage := selection.turn.local.usage) is not None and any(holds(self, key) for key in set(keys)):
+            usage.in_torch.append((id(self), tuple(keys)))
+        return keys
 
     def _names_for(self, x: Any, *, by_shares: bool = False) -> Sequence[str]:
         """One for each row of `x`, or one for all. With `by_shares`, each may stand for an equal share of the rows."""

@@ -66,7 +66,7 @@ class Entry:
         self.module, self.turn = module, turn
         self.takes_names = False
         self.max_adapters: float = math.inf  # in one call
-        self.pooled: Callable[..., Any] | None = None  # for a layer of PEFT, a `forward` that runs it on moiety
+        self.pooled: Any = None  # for a layer of PEFT, a `forward` that runs it on moiety
         self._is_adapted = is_peft_layer(module)
         self._mixes = is_peft(module, "LoraLayer", "AuxiliaryTrainingWrapper")
         self._parametrizes = is_peft(module, "ParamWrapper")
@@ -151,6 +151,10 @@ class Entry:
             return self._enter_step(method, *arguments, **keywords)
         if not torch.compiler.is_dynamo_compiling() and is_capturing():
             self.guard_graph(names)
+        if local.usage is not None:
+            layer, chosen = self.module, tuple(self.module.active_adapters if names is None else names)
+            merged = tuple(vars(layer).get("merged_adapters", ()))
+            local.usage.in_torch.append((id(layer), chosen, layer._disable_adapters, merged, self.turn.changes))
         if names is None or not arguments or not self._mixes_by_masks(names, arguments[0]):
             return self._run_whole(method, *arguments, **keywords)
         try:
@@ -160,11 +164,14 @@ class Entry:
             local.step = None
 
     def _mixes_by_masks(self, names: Sequence[str], x: Any) -> bool:
-        """Whether to run each adapter over the whole batch, and keep its own rows. PEFT refuses to mix DoRA."""
+        """Whether to run each adapter over the whole batch, and keep its own rows.
+
+        PEFT's own way to mix refuses DoRA, and indexes by lists, which no CUDA graph can capture.
+        """
         members = vars(self.module)
         if self._parametrizes or len(names) != len(x) or members["_disable_adapters"] or members.get("merged_adapters"):
             return False
-        return any(members.get("use_dora", {}).get(name) for name in names)
+        return self.turn.local.id_rows is not None or any(members.get("use_dora", {}).get(name) for name in names)
 
     @runs_around_compiled_code
     def _run_whole(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from transformers import GenerationMixin
+
 from ..._errors import UnsupportedError
+from .decoding.loop import with_graphs
 from .entries import Entry
 from .turn import Use, runs_around_compiled_code
 
@@ -28,6 +31,8 @@ def generate(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> 
         if turn.tape is not None:
             _refuse_beams(entry.module, keywords)
         turn.local.generation = turn.local.generation or object()
-        return method(*arguments, **keywords)
+        if not isinstance(entry.module, GenerationMixin):  # PEFT's models pass the call on
+            return method(*arguments, **keywords)
+        return method(*arguments, **with_graphs(entry, arguments, keywords))
 
     return turn.run(Use.CALL, run, entry.is_named(keywords))

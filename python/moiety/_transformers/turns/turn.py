@@ -23,7 +23,7 @@ import enum
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -35,6 +35,7 @@ from ..._errors import InvalidArgumentError
 from ..._graphs import guard_replays, is_capturing, wait_for_gpu
 from ..common.routing import Tape
 from ..common.steps import Step
+from ..common.usage import Usage
 from .choices import Choices
 from .scopes import scope_of, settings
 from .switches import PeftSwitches
@@ -77,10 +78,16 @@ class Local(threading.local):
         self.copies: int | None = 1  # the rows that `generate` may make of each sequence; None for any number
         self.step: Step | None = None  # in continuous batching, in place of the names
         self.in_use: frozenset[str] = frozenset()  # the adapters that must stay resident
+        self.usage: Usage | None = None  # where layers note their ids, in a `generate` that replays graphs
+        self.id_rows: Mapping[Any, Any] | None = None  # in its step, each layer's ids on the device (see usage.py)
 
     def set_names(self, names: Sequence[str], copies: int | None) -> None:
         """The names last until the present use of the turn ends."""
         self.names, self.name_count, self.copies = list(names), len(names), copies
+
+    def note_ids(self, layer: Any, ids: tuple[int, ...]) -> None:
+        if self.usage is not None:
+            self.usage.ids[layer] = ids
 
     def packed_step(self) -> Step | None:
         """The whole step of continuous batching, even while a module runs one adapter of it."""
@@ -94,6 +101,10 @@ class Local(threading.local):
     def names_of(self, rows: int) -> list[str]:
         copies = self.copies_in(rows)
         return [name for name in self.names or () for _ in range(copies)]
+
+
+class _Decoding(threading.local):
+    reason: str | None = "this thread has not called generate"  # why its last call replayed no graph
 
 
 @torch.compiler.disable
@@ -129,17 +140,20 @@ class Turn:
         self.tape: Tape | None = None  # set by a holder of the turn, to record or replay the routing
         self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
         self.pool_layer: Callable[[Any], None] | None = None  # it gets the entry of each layer of PEFT
+        self.cuda_graphs = False  # whether `generate` replays its decode step by default
+        self.graphs: Any = None  # the `Graphs` that it has captured
+        self.decoding = _Decoding()
         self._version = 0  # it differs after any change or switch
         self._count_switch()
         _turns.add(weakref.ref(self, _turns.discard))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model gets a turn of its own, with new locks."""
-        return self.choices.for_a_copy() | {"pool_layer": self.pool_layer}
+        return self.choices.for_a_copy() | {"pool_layer": self.pool_layer, "cuda_graphs": self.cuda_graphs}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Turn.__init__(self)
-        self.pool_layer = state.pop("pool_layer")
+        self.pool_layer, self.cuda_graphs = state.pop("pool_layer"), state.pop("cuda_graphs")
         self.choices.begin_as_copy(**state, end_block=self._enable_copy)
 
     def _enable_copy(self) -> None:
@@ -367,8 +381,9 @@ class Turn:
 
     def _after_fork_in_child(self) -> None:
         """The child cannot use its parent's GPU state. It keeps the lock only if the forking thread holds it."""
-        # torch aborts a child that destroys its parent's CUDA events, so they are never freed, not even at exit.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._last_work))
+        # torch aborts a child that destroys its parent's CUDA events or graphs, so they are never freed, even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._last_work, self.graphs)))
+        self.graphs = None
         self._queue, self._last_work, self._layers = threading.Lock(), {}, weakref.WeakSet()
         if self.local.held is None:
             self._lock = threading.RLock()

@@ -1,0 +1,216 @@
+"""`generate` with its decode step replayed, against the same model with transformers' own loop."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from helpers import NEEDS_GPU
+from models import BASE, NAMES, assert_close, assert_differ, batch, plain
+from replays import stand_in_for_graphs
+from tenants import decoder_of, elsewhere, folders, serving
+
+import moiety
+from moiety._transformers.turns.adoption import turn_of
+from moiety._transformers.turns.decoding import cache, graphs
+
+pytestmark = pytest.mark.filterwarnings("ignore::moiety.AssumptionWarning", "ignore:Adapter .* was active")
+KINDS = pytest.mark.parametrize("kind", ["accelerate", "load_model"])
+OPTIONS = {"max_new_tokens": 8, "pad_token_id": 0, "eos_token_id": None, "output_logits": True}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def captures(monkeypatch, device):
+    return stand_in_for_graphs(monkeypatch, device)
+
+
+def generate(model, rows=4, **options):
+    torch.manual_seed(0)
+    inputs = {name: tensor[:rows] for name, tensor in batch(model.device).items()}
+    return model.generate(**{**inputs, **OPTIONS, "return_dict_in_generate": True, **options})
+
+
+def forcing(sequences):
+    """A logits processor that leaves only these tokens."""
+    return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, sequences[:, ids.shape[1], None], 0)
+
+
+def assert_same(first, second):
+    assert torch.equal(first.sequences, second.sequences)
+    assert_close(torch.stack(first.logits), torch.stack(second.logits), 0.05 if first.sequences.is_cuda else 2e-4)
+
+
+def assert_replays(model, **options):
+    expected = generate(model, **options, cuda_graphs=False)
+    if model.device.type == "cuda":  # in bf16, another length of the cache may tip a close choice
+        options["logits_processor"] = [forcing(expected.sequences)]
+    result = generate(model, **options)
+    assert moiety.why_not_captured(model) is None
+    assert_same(result, expected)
+    return torch.stack(result.logits)
+
+
+@KINDS
+def test_one_graph_serves_any_names_and_follows_swaps(kind, device, captures):
+    model = serving(kind, device)
+    first = assert_replays(model, adapter_names=NAMES)
+    assert_differ(assert_replays(model, adapter_names=NAMES[::-1]), first)
+    assert_replays(model)
+    model.load_adapter(folders()["rose"], "red")
+    assert_differ(assert_replays(model, adapter_names=NAMES), first)
+    model.load_adapter(folders()["green"], "green")
+    model.delete_adapter("blue")
+    with torch.inference_mode():
+        assert_replays(model, adapter_names=["green", "red", BASE, "green"])
+    assert len(captures) == 1
+    with model.disable_adapter():
+        assert_replays(model)
+
+
+def test_any_write_to_an_accelerated_model_is_followed(device, captures):
+    model = serving("accelerate", device)
+    before = assert_replays(model)
+    attention = decoder_of(model).layers[0].self_attn
+    for write, count in [
+        (lambda: attention.o_proj.lora_B["red"].weight.data.neg_(), 1),
+        (lambda: attention.o_proj.scaling.update(red=-9), 1),
+        (lambda: setattr(attention.v_proj.weight, "data", -attention.v_proj.weight), 2),
+        (lambda: setattr(attention, "scaling", 5.0), 3),
+    ]:
+        write()
+        assert_differ(after := assert_replays(model), before)
+        assert len(captures) == count
+        before = after
+
+
+class Streamer(list):
+    def __init__(self, after=lambda count: None):
+        self._after = after
+
+    def put(self, tokens):
+        self.append(tokens.tolist())
+        self._after(len(self))
+
+    def end(self):
+        self.append("end")
+
+
+@KINDS
+def test_sampling_ends_streams_and_leaves_its_cache_as_transformers_does(kind, monkeypatch):
+    stand_in_for_graphs(monkeypatch)
+    model, results = serving(kind), []
+    options = {"do_sample": True, "top_p": 0.9, "temperature": 2.0, "repetition_penalty": 1.2, "max_new_tokens": 60}
+    options |= {"adapter_names": NAMES, "output_scores": True}
+    ends = generate(model, **options).sequences[range(4), [7, 9, 12, 8]].tolist()
+    for replays in (False, True):
+        streamer = Streamer()
+        result = generate(model, **options, eos_token_id=ends, streamer=streamer, cuda_graphs=replays)
+        layer = next(it for it in result.values() if isinstance(it, transformers.Cache)).layers[1]
+        results.append((result, layer.values[:, :, 2:], (streamer, len(result.scores), torch.rand(1).item())))
+    assert moiety.why_not_captured(model) is None
+    assert 6 < result.sequences.shape[1] <= 13
+    for same, first, second in zip((assert_same, assert_close), *results, strict=False):
+        same(first, second)
+    assert results[0][2] == results[1][2]
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+def test_a_long_answer_moves_to_longer_caches(case, device, captures, monkeypatch):
+    monkeypatch.setattr(cache, "_SHORTEST", 8)
+    monkeypatch.setattr(cache, "_HEADROOM", 2)
+    window = {"sliding_window": 4} if case == "gpt_oss" else {}
+    model = moiety.accelerate(plain(case, torch.float32 if device == "cpu" else torch.bfloat16, **window).to(device))
+    for _ in range(2):
+        assert_replays(model, max_new_tokens=16)
+        assert len(captures) == 4  # of 8, 12, 16 and 24 tokens
+
+
+def test_a_conversation_goes_on_from_the_users_cache(monkeypatch):
+    stand_in_for_graphs(monkeypatch)
+    model, results = moiety.accelerate(plain("gpt_oss", sliding_window=4)), []
+    for replays in (False, True):
+        options = {"past_key_values": transformers.DynamicCache(config=model.config), "cuda_graphs": replays}
+        ids = generate(model, 1, **options, return_dict_in_generate=False, output_logits=False)
+        results.append(generate(model, input_ids=ids, attention_mask=torch.ones_like(ids), **options))
+    assert moiety.why_not_captured(model) is None
+    assert_same(*results)
+
+
+def test_nan_does_not_stay_in_the_cache(device, captures):
+    model = serving("accelerate", device)
+    decoder_of(model).layers[0].self_attn.q_proj.lora_B["blue"].weight.data.fill_(torch.nan)
+    decoder_of(model).layers[0].self_attn.o_proj.lora_B["blue"].weight.data.fill_(torch.nan)
+    assert generate(model, adapter_names=["blue"] * 4).logits[-1].isnan().all()
+    assert_replays(model)
+    assert len(captures) == 1
+
+
+@KINDS
+@pytest.mark.parametrize("callback", ["swap", "generate"])
+def test_a_callback_may_change_or_call_the_model(kind, callback, monkeypatch):
+    stand_in_for_graphs(monkeypatch)
+    results = []
+    for replays in (False, True):
+        model = serving(kind, cuda_graphs=replays)
+
+        def after(count, model=model):
+            if count == 4:
+                model.load_adapter(folders()["rose"], "red") if callback == "swap" else generate(model)
+
+        results.append(generate(model, streamer=Streamer(after)))
+    assert "a callback" in moiety.why_not_captured(model)
+    assert_same(*results)
+
+
+def test_few_graphs_are_kept_and_only_small_ones(monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    captures, model = stand_in_for_graphs(monkeypatch), serving("load_model")
+    for rows, count in [(1, 1), (2, 2), (1, 2), (3, 3), (1, 3), (2, 4)]:
+        generate(model, rows)
+        assert len(captures) == count
+    one_row = min(step.cache.bytes for step in turn_of(model).graphs._steps.values())
+    captures = stand_in_for_graphs(monkeypatch, memory=2 * one_row * graphs.SHARE_OF_MEMORY)
+    model = serving("load_model")
+    for rows, count in [(2, 1), (3, 2), (3, 3), (2, 3), (1, 4), (2, 5)]:
+        generate(model, rows)
+        assert len(captures) == count
+
+
+def test_the_user_can_ask_why(device, captures):
+    model = serving("accelerate", device)
+    for options, reason in [
+        ({"num_beams": 2}, "beam_search"),
+        ({"max_new_tokens": 3}, "fewer than 8"),
+        ({"use_cache": False}, "without a cache"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"cuda_graphs": False}, "is off"),
+    ]:
+        generate(model, **options)
+        assert reason in moiety.why_not_captured(model)
+    assert "has not called" in elsewhere(moiety.why_not_captured, model)
+    with moiety.record_routing(model):
+        generate(model)
+    assert "routing" in moiety.why_not_captured(model)
+    calls = []
+    with decoder_of(model).norm.register_forward_hook(lambda *_: calls.append(None)):
+        generate(model)
+    assert (len(calls), moiety.why_not_captured(model)) == (8, "its Qwen3MoeRMSNorm has a hook")
+    assert not captures
+    assert_replays(model)
+    assert_replays(copy.deepcopy(model))
+
+
+def test_a_step_that_waits_for_the_device_runs_as_before(device, captures):
+    model = serving("accelerate", device)
+    norm = decoder_of(model).norm
+    norm.__class__ = type("Waiting", (type(norm),), {"forward": lambda self, x: x * (x.abs().sum().item() > 0)})
+    expected = generate(model, cuda_graphs=False)
+    for _ in range(2):
+        assert_same(generate(model), expected)
+        assert "the host takes part in it" in moiety.why_not_captured(model)
+    assert not captures
