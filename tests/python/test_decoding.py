@@ -17,6 +17,7 @@ from moiety._transformers.turns.decoding import cache, graphs
 pytestmark = pytest.mark.filterwarnings("ignore::moiety.AssumptionWarning", "ignore:Adapter .* was active")
 KINDS = pytest.mark.parametrize("kind", ["accelerate", "load_model"])
 OPTIONS = {"max_new_tokens": 8, "pad_token_id": 0, "eos_token_id": None, "output_logits": True}
+WINDOWS = {"gpt_oss": {"sliding_window": 4}}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -119,23 +120,25 @@ def test_sampling_ends_streams_and_leaves_its_cache_as_transformers_does(kind, m
     assert results[0][2] == results[1][2]
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("case", ["lfm2_moe", "gpt_oss"])
 def test_a_long_answer_moves_to_longer_caches(case, device, captures, monkeypatch):
     monkeypatch.setattr(cache, "_SHORTEST", 8)
     monkeypatch.setattr(cache, "_HEADROOM", 2)
-    window = {"sliding_window": 4} if case == "gpt_oss" else {}
-    model = moiety.accelerate(plain(case, torch.float32 if device == "cpu" else torch.bfloat16, **window).to(device))
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    model = moiety.accelerate(plain(case, dtype, **WINDOWS.get(case, {})).to(device))
     for _ in range(2):
         assert_replays(model, max_new_tokens=16)
         assert len(captures) == 4  # of 8, 12, 16 and 24 tokens
 
 
-def test_a_conversation_goes_on_from_the_users_cache(monkeypatch):
+@pytest.mark.parametrize("case", ["lfm2_moe", "gpt_oss"])
+def test_a_conversation_goes_on_from_the_users_cache(case, monkeypatch):
     stand_in_for_graphs(monkeypatch)
-    model, results = moiety.accelerate(plain("gpt_oss", sliding_window=4)), []
+    model, results = moiety.accelerate(plain(case, **WINDOWS.get(case, {}))), []
+    end = generate(model, 1).sequences[0, 9].item()  # so that a step may have been launched ahead
     for replays in (False, True):
         options = {"past_key_values": transformers.DynamicCache(config=model.config), "cuda_graphs": replays}
-        ids = generate(model, 1, **options, return_dict_in_generate=False, output_logits=False)
+        ids = generate(model, 1, **options, eos_token_id=end, return_dict_in_generate=False, output_logits=False)
         results.append(generate(model, input_ids=ids, attention_mask=torch.ones_like(ids), **options))
     assert moiety.why_not_captured(model) is None
     assert_same(*results)

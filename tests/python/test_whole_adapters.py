@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from helpers import CASES
+from huggingface_hub.errors import StrictDataclassError
 from models import BASE, NAMES, assert_close, assert_differ, batch, expert_parameters, logits, one_at_a_time, plain
 from replays import stand_in_for_graphs
 from tenants import answer, folders, serving, whose
@@ -23,6 +24,7 @@ FAMILIES = [
     *("olmoe", "phimoe", "qwen2_moe", "qwen3_5_moe_text", "qwen3_moe", "qwen3_next_sharded", "qwen3_vl_moe"),
     "qwen4_moe",
 ]
+REPLAYED = ("deepseek_v3", "gemma4", "gpt_oss", "llama4", "nemotron_h", "qwen2_moe", "qwen3_vl_moe")
 TOKENS = {"max_new_tokens": 8, "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
 
 
@@ -75,8 +77,8 @@ def updates(monkeypatch):
 def test_every_family(case, tmp_path, monkeypatch, updates):
     try:
         transformers.AutoConfig.from_pretrained(CASES / case / "model", trust_remote_code=False)
-    except ValueError:
-        pytest.skip(f"this transformers has no {case}")
+    except (ValueError, StrictDataclassError):
+        pytest.skip(f"this transformers cannot read {case}")
     reference = adapted(case, tmp_path, red={"r": 2}, blue={"r": 5})
     expected = one_at_a_time(reference, logits)
     with reference.disable_adapter():
@@ -91,10 +93,10 @@ def test_every_family(case, tmp_path, monkeypatch, updates):
         assert updates
         assert_close(mixed, expected)
         assert_close((mixed - base)[[0, 2, 3], -1], (expected - base)[[0, 2, 3], -1], 2e-3)
-        replayed, reason = steps(model, adapter_names=NAMES), moiety.why_not_captured(model)
-        print("REASON", case, kind, reason)
-        if reason is None or 1:
-            assert_close(replayed, steps(model, adapter_names=NAMES, cuda_graphs=False))
+    if case in REPLAYED:
+        replayed = steps(model, adapter_names=NAMES)
+        assert moiety.why_not_captured(model) is None
+        assert_close(replayed, steps(model, adapter_names=NAMES, cuda_graphs=False))
 
 
 @KINDS
@@ -128,6 +130,11 @@ def test_dora_biases_and_embeddings_share_a_batch(kind, tmp_path, monkeypatch):
     for mix, own in zip(mixes, expected, strict=True):
         assert_close(steps(model, adapter_names=mix), own)
         assert moiety.why_not_captured(model) is None
+    if kind == "accelerate":  # torch's operators read this factor, so the graph must be captured again
+        factor = model.get_base_model().model.layers[0].self_attn.q_proj.lora_B["dora"].weight
+        factor.data = -3 * factor.data
+        assert_differ(moved := steps(model, adapter_names=names), expected[0])
+        assert_close(moved, steps(model, adapter_names=names, cuda_graphs=False))
 
 
 def test_plain_lora_loads_without_peft(monkeypatch):

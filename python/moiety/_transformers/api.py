@@ -38,7 +38,13 @@ def _loaded_layers(model: Any) -> dict[str, str]:
 
 
 def accelerate(
-    model: ModelT, /, *, device: object = None, cpu_layers: bool | Iterable[int] = False, cuda_graphs: bool = True, **options: Unpack[Options]
+    model: ModelT,
+    /,
+    *,
+    device: object = None,
+    cpu_layers: bool | Iterable[int] = False,
+    cuda_graphs: bool = True,
+    **options: Unpack[Options],
 ) -> ModelT:
     """Makes the experts of a transformers or PEFT model run on moiety, in place, and returns the model.
 

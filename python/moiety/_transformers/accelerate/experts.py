@@ -21,6 +21,7 @@ from ..common.experts_module import Layout, config_of
 from ..common.interface import NAME
 from ..common.names import token_ids
 from ..common.peft_layers import refuse_replay
+from ..common.updates import workspace_for
 from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from ..turns.entries import Entry
@@ -152,7 +153,8 @@ class ModuleExperts:
             x, expert_ids, expert_weights = x.to(device), expert_ids.to(device), expert_weights.to(device)
 
         if turn.local.id_rows is not None:  # the prompt's call has brought all copies up to date
-            return experts(x, Routing(expert_ids, expert_weights), ids_from_row(turn.local.id_rows[experts], x))
+            of_tokens = ids_from_row(turn.local.id_rows[experts], x)
+            return experts(x, Routing(expert_ids, expert_weights), of_tokens, workspace=workspace_for(experts, x))
         if self._slots is None:
             layout = self.layout
             factors = partial(factors_of, transposed=layout.transposed)

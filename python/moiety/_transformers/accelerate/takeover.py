@@ -98,7 +98,9 @@ def _leave_if_idle(turn: Turn) -> None:
             Entry.of(module).remove()
 
 
-def accelerate(model: Any, device: object, cpu_layers: bool | Iterable[int], cuda_graphs: bool, options: Options) -> None:
+def accelerate(
+    model: Any, device: object, cpu_layers: bool | Iterable[int], cuda_graphs: bool, options: Options
+) -> None:
     options_to_native(options)
     everything = list(_find_experts(model))
     if not everything:

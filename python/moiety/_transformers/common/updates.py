@@ -17,6 +17,11 @@ def can_update(device: Any, dtype: Any) -> bool:
     return (device.type == "cuda" and dtype in halves) or (device.type == "cpu" and dtype in (*halves, torch.float32))
 
 
+def workspace_for(layer: Any, x: Any) -> Any:
+    """From torch's allocator, so that all layers share it. A layer's own is kept, and one more for each graph."""
+    return x.new_empty(layer.workspace_bytes(x.numel() // x.shape[-1]), dtype=torch.uint8)
+
+
 class Updates(Linear):
     @classmethod
     def of(cls, module: Any, max_adapters: int, threads: int) -> Updates:
@@ -26,6 +31,4 @@ class Updates(Linear):
         return cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options)
 
     def add(self, x: Any, output: Any, ids: Any) -> None:
-        # With a workspace of its own, each of a model's hundreds of projections would keep one for the longest batch.
-        workspace = x.new_empty(self.workspace_bytes(x.numel() // x.shape[-1]), dtype=torch.uint8)
-        self.add_update(x.contiguous(), [output], ids, workspace=workspace)
+        self.add_update(x.contiguous(), [output], ids, workspace=workspace_for(self, x))

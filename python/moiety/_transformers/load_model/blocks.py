@@ -13,6 +13,7 @@ from ..._config import Routing
 from ..._errors import UnsupportedError
 from ..._graphs import is_capturing
 from ..common.names import BASE, token_ids
+from ..common.updates import workspace_for
 from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from ..turns.entries import Entry
@@ -51,7 +52,7 @@ class LoadedModule(torch.nn.Module):
 
     def _run(self, x: Any, routing: tuple[Any, ...], adapted: bool) -> Any:
         if (rows := self.turn.local.id_rows) is not None:
-            return self._run_layer(x, routing, ids_from_row(rows[self.layer], x))
+            return self._run_layer(x, routing, ids_from_row(rows[self.layer], x), workspace_for(self.layer, x))
         selection = self._selection
         name = selection.for_all() if adapted else BASE
         step = self.turn.local.step
@@ -71,7 +72,7 @@ class LoadedModule(torch.nn.Module):
                 return self._run_layer(x, routing, adapter_ids)
             return self._run_layer(x.to(self._device), routing, adapter_ids).to(x.device)
 
-    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any, workspace: Any = None) -> Any:
         raise NotImplementedError
 
 
@@ -86,9 +87,9 @@ class LoadedBlock(LoadedModule):
         output = self._call(hidden_states)
         return (output, None) if self._returns_pair else output
 
-    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any, workspace: Any = None) -> Any:
         if self.turn.tape is None:
-            return self.layer(x, adapter_ids)
+            return self.layer(x, adapter_ids, workspace=workspace)
         # A tape has the weights as transformers' routers give them, which is with the scaling factor.
         (ids, weights), scale = self.layer.route(x, adapter_ids), self.layer.config.experts.routed_scaling_factor
         scaled = weights * scale
@@ -103,10 +104,10 @@ class LoadedExperts(LoadedModule):
         self._selection.check_flattened(hidden_states)
         return self._call(hidden_states, top_k_index, top_k_weights)
 
-    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any) -> Any:
+    def _run_layer(self, x: Any, routing: tuple[Any, ...], adapter_ids: Any, workspace: Any = None) -> Any:
         if self.turn.tape is not None:
             routing = self.turn.tape(self, *routing)
-        return self.layer(x, Routing(*(part.to(self._device) for part in routing)), adapter_ids)
+        return self.layer(x, Routing(*(part.to(self._device) for part in routing)), adapter_ids, workspace=workspace)
 
     def _names(self, x: Any) -> Sequence[str]:
         return self.turn.local.names or ()

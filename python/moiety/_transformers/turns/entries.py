@@ -139,7 +139,7 @@ class Entry:
         if self._mixes and local.name_count and not named and local.step is None:
             x = arguments[0] if arguments else next(iter(keywords.values()))
             keywords["adapter_names"] = local.names_of(x.shape[0])
-        if self.pooled is not None:
+        if self.pooled is not None and "forward" in vars(self.module):
             return method(*arguments, **keywords)
         return self.run_in_torch(method, *arguments, **keywords)
 

@@ -40,14 +40,13 @@ class HostTraffic(TorchDispatchMode):
 
     def _is_traffic(self, operator: Any, arguments: Any, result: Any) -> bool:
         tensors = [it for it in tree_leaves((arguments, result)) if isinstance(it, torch.Tensor)]
-        elsewhere = [it for it in tensors if it.device != self._device]
-        if len(elsewhere) == len(tensors):
+        devices, kind = {it.device for it in tensors}, operator.overloadpacket
+        if self._device not in devices:
             return False
-        kind = operator.overloadpacket
-        if kind is _aten.lift_fresh or any(it.ndim or kind in (_aten._to_copy, _aten.copy_) for it in elsewhere):
+        if kind is _aten.lift_fresh or (kind in (_aten._to_copy, _aten.copy_) and len(devices) > 1):
             return True
         if kind in _INDEXING:
-            return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+            return any(it is not None and (it.dtype == torch.bool or it.device != self._device) for it in arguments[1])
         return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
 
 
@@ -67,7 +66,7 @@ def _side_stream(device: Any) -> Any:
 
 
 class CudaGraph:
-    """The seam to CUDA. Tests on a CPU put another class in its place, whose replay is a plain call."""
+    """The seam to CUDA. Tests on a CPU put another class in its place."""
 
     @staticmethod
     def serves(device: Any) -> bool:
@@ -94,6 +93,8 @@ class CudaGraph:
         self._graph = torch.cuda.CUDAGraph()
         pool, collects = None if sharing is None else sharing._graph.pool(), gc.isenabled()
         torch.cuda.current_stream().synchronize()
+        if sharing is None:  # frees the pools of earlier graphs, which torch cannot do during a capture
+            torch.cuda.empty_cache()
         gc.disable()  # a destructor that frees GPU memory would end the capture
         try:
             self._graph.capture_begin(pool=pool, capture_error_mode="thread_local")

@@ -31,6 +31,7 @@ class Decoder:
         self._keywords = keywords  # the model's, as transformers keeps them from step to step
         self._cache_name = cache_name_in(keywords)
         self.cache = keywords[self._cache_name]
+        self._keeps_cache = config.return_dict_in_generate or getattr(self.cache, "_is_user_defined", False)
         self._usage = Usage()
         self._step: FixedStep | None = None
         self._key: Hashable = None
@@ -56,10 +57,12 @@ class Decoder:
         """Whether a callback has called or changed the model. Its pools may then hold other adapters."""
         return self._turn.stamp is not self._stamp or bool(self._turn.local.usage and self._turn.local.usage.ids)
 
-    def can_run_ahead(self) -> bool:
-        """Whether the next step is a mere replay, which can be undone."""
+    def can_run_ahead(self, is_watched: bool) -> bool:
+        """Whether the next step is a mere replay. If anyone could tell that it has run, it must be possible to undo."""
         step = self._step
-        return step is not None and self._filled + self._replayed < step.cache.length and not self.is_disturbed()
+        if step is None or self.is_disturbed() or self._filled + self._replayed == step.cache.length:
+            return False
+        return step.cache.can_step_back or not (is_watched or self._keeps_cache)
 
     def step(self, input_ids: Any) -> Any:
         """The logits after the last of these tokens."""
@@ -80,9 +83,9 @@ class Decoder:
         """For a replay that was launched ahead. Only `finish` may follow, or a step that finds the model disturbed."""
         self._replayed -= 1
 
-    def finish(self, keeps_cache: bool) -> None:
+    def finish(self) -> None:
         if self._step is not None:
-            if keeps_cache:
+            if self._keeps_cache:
                 caches.refill(self.cache, self._step.cache.states(self._filled + self._replayed))
             if self._step.tokens.is_cuda:  # whoever drops the graph need not know on which stream it ran
                 torch.cuda.current_stream(self._step.tokens.device).synchronize()
@@ -100,17 +103,17 @@ class Decoder:
         if self._turn.graphs is None or self._turn.graphs.survey != self._found:
             self._turn.graphs = Graphs(self._found, self._model.device)
         self._graphs: Graphs = self._turn.graphs
-        states = caches.states_of(self.cache)
         self._form = (
             tuple((name, it.shape if torch.is_tensor(it) else it) for name, it in inputs.items()),
-            tuple((it.shape[1], it.shape[3], it.dtype) for pair in states for it in pair),
+            caches.form_of(self.cache),
             tuple(self._usage.in_torch),
             any(max(ids) >= 0 for ids in self._usage.ids.values()),
         )
         if (refusal := self._graphs.refusals.get(self._form)) is not None:
             self._turn.decoding.reason = refusal
             return
-        caches.empty(self.cache)
+        states = caches.states_of(self.cache)
+        caches.drop_tokens(self.cache)
         self._enter(states)
 
     def _obstacle(self) -> str | None:
@@ -127,7 +130,7 @@ class Decoder:
             return "one of its adapted modules does not get equally many rows from each sequence"
         if any(torch.device(layer.device) != device for layer in self._usage.ids):
             return f"some of its experts are not on {device}"
-        if not all(it.is_initialized and it.get_seq_length() == self._filled for it in self.cache.layers):
+        if not caches.is_even(self.cache):
             return "not all layers of its cache have an entry for each token"
         return caches.why_not_fixed(self.cache)
 
@@ -141,8 +144,7 @@ class Decoder:
             if step is None or not self._usage.ids.keys() <= set(step.layers):
                 # It keeps the layers of earlier calls, so that adapters with other targets can take turns.
                 layers = dict.fromkeys([*(step.layers if step else ()), *self._usage.ids])
-                sliding = [layer.is_sliding for layer in self.cache.layers]
-                cache = step.cache if step else caches.FixedCache(length, sliding, self._model.device)
+                cache = step.cache if step else caches.FixedCache(length, self.cache, self._model.device)
                 step = FixedStep(cache, self._inputs, layers, adapted=self._form[-1])
             step.cache.fill(states, filled)
             step.choose(self._usage, self._mask)

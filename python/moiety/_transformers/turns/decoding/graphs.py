@@ -65,13 +65,12 @@ class FixedStep:
         return logits
 
     def capture(self, model: Any, local: Any, cache_name: str, sharing: capture.CudaGraph | None) -> None:
-        """It raises if the step cannot be captured. It writes the cache at its position, and moves on from there."""
+        """It raises if the step cannot be captured. `seek` must follow."""
         run, device = partial(self._run, model, local, cache_name), self.tokens.device
         with capture.CudaGraph.recording(device):
             for _ in range(2):  # the first run may make small tensors that later ones find
-                with capture.HostTraffic(device) as traffic:
+                with self.cache.trial(), capture.HostTraffic(device) as traffic:
                     run()
-                self.cache.position.sub_(1)
                 if traffic.found is None:
                     self.graph = capture.CudaGraph(run, sharing)
                     return

@@ -33,7 +33,7 @@ def _obstacle_in_call(entry: Entry, arguments: tuple[Any, ...], keywords: dict[s
         return "its routing is being recorded or replayed"
     if turn.local.usage is not None or is_capturing():
         return "the call is within another one, or within a capture"
-    kinds = [it for it in type(model).__mro__ if it is not GenerationMixin and "_adopt" not in vars(it)]
+    kinds = [it for it in type(model).__mro__ if it is not GenerationMixin and not it.__module__.startswith("moiety.")]
     is_own = any(name in vars(kind) for kind in kinds for name in _STEPS_OF_GENERATE)
     if is_own or model.config.is_encoder_decoder or "prepare_inputs_for_generation" in vars(model):
         return "it generates in a way of its own"
@@ -110,7 +110,7 @@ class _Loop:
         try:
             result = _decode(decoder, input_ids, processors, criteria, config, streamer)
         finally:
-            decoder.finish(config.return_dict_in_generate or getattr(decoder.cache, "_is_user_defined", False))
+            decoder.finish()
         if streamer is not None:
             streamer.end()
         if not config.return_dict_in_generate:
@@ -142,7 +142,7 @@ def _decode(decoder: Decoder, sequences: Any, processors: Any, criteria: Any, co
         readback = _Readback(ended, *([] if streamer is None else [tokens]))
 
         is_last = sequences.shape[1] >= config.max_length
-        is_ahead = not is_last and decoder.can_run_ahead()
+        is_ahead = not is_last and decoder.can_run_ahead(is_watched=streamer is not None)
         if is_ahead:
             output = decoder.step(sequences)
         ended_on_host, *tokens_on_host = readback.wait()
