@@ -189,9 +189,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     versions = ", ".join(f"{module.__name__} {module.__version__}" for module in (torch, transformers, peft))
-    print(
-        f"{'CPU' if arguments.table == 'cpu' else torch.cuda.get_device_name()}, {versions}, {arguments.layers} layers\n"
-    )
+    device = "CPU" if arguments.table == "cpu" else torch.cuda.get_device_name()
+    print(f"{device}, {versions}, {arguments.layers} layers\n")
     rows = []
     for row in TABLES[arguments.table](arguments):
         figures = [f"{label} {value:,.1f}" for label, value in row["tokens_per_s"].items()]

@@ -50,7 +50,7 @@ def accelerate(
 
     A PEFT model then takes `adapter_names`, with a name or "__base__" for each sequence. `cpu_layers` puts the experts
     of those layers, or with True of all, on the CPU, and `device` moves everything else. A layer that moiety cannot run
-    is left with a warning, and if that is every layer it raises. With `cuda_graphs`, `generate` replays its decode step.
+    is left with a warning, and if that is every layer it raises. With `cuda_graphs`, `generate` replays its steps.
     """
     from .accelerate import takeover
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -28,7 +28,7 @@ class Updates(Linear):
         """For a `torch.nn.Linear`."""
         (outputs, inputs), dtype, device = module.weight.shape, module.weight.dtype, module.weight.device
         options: Any = {"max_adapters": max_adapters, "max_rank": MAX_RANK, "threads": threads}
-        return cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options)
+        return cast(Updates, cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options))
 
     def add(self, x: Any, output: Any, ids: Any) -> None:
         self.add_update(x.contiguous(), [output], ids, workspace=workspace_for(self, x))

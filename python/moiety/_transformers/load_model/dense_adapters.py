@@ -226,7 +226,7 @@ class DenseAdapters:
 
     def _scales(self, key: str | None) -> dict[str, float]:
         holders = [*self._layers.items(), *self._pools.items()]
-        return {path: it.scaling[key] for path, it in holders if key in it.scaling}
+        return {path: it.scaling[key or BASE] for path, it in holders if key in it.scaling}
 
     def _form(self, key: str | None) -> object:
         """What a CUDA graph fixes of an adapter: its scales, shapes and dtypes."""

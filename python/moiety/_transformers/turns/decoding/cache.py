@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,7 +60,7 @@ def states_of(cache: Any) -> States:
     return [[it.keys, it.values] if type(it) in _ATTENDING else _recurrent_states(it) for it in cache.layers]
 
 
-def form_of(cache: Any) -> Hashable:
+def form_of(cache: Any) -> tuple[object, ...]:
     """All that a fixed cache takes over from it, but for the number of tokens."""
     return tuple(
         (type(layer), it.dtype, (*it.shape[:2], it.shape[3]) if type(layer) in _ATTENDING else it.shape)
