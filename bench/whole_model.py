@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import argparse
 import copy
+import itertools
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import peft
@@ -153,24 +155,37 @@ def against_a_captured_step(arguments: argparse.Namespace) -> Iterator[dict[str,
             }
 
 
+def step_in_generate(model: Any, prompts: Any, **names: Any) -> float:
+    times: list[float] = []
+    streamer = SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+    model.generate(input_ids=prompts, max_new_tokens=4, do_sample=False, streamer=streamer, **names)
+    return statistics.median(after - before for before, after in itertools.pairwise(times[1:]))
+
+
 @torch.no_grad()
+def step_as_a_call(model: Any, prompts: Any, **names: Any) -> float:
+    """`accelerate` then copies the factors that the step reads, which `generate` does only once."""
+    cache = transformers.DynamicCache(config=model.config)
+    model(input_ids=prompts, past_key_values=cache, logits_to_keep=1, **names)
+    return seconds(partial(model, input_ids=prompts[:, -1:], past_key_values=cache, **names))
+
+
 def on_the_cpu(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     names = [f"adapter{number}" for number in range(16)]
-    prompts = torch.randint(1000, 100_000, (len(names), PROMPT_TOKENS))
+    prompts = torch.randint(1000, 100_000, (len(names), 2))
     for kind, base, model in kinds(arguments.layers, names, "cpu"):
-        steps = {}
-        for label, call in {"none": base, "16 mixed": partial(model, adapter_names=names)}.items():
-            cache = transformers.DynamicCache(config=base.config)
-            call(input_ids=prompts, past_key_values=cache, logits_to_keep=1)
-            steps[label] = partial(call, input_ids=prompts[:, -1:], past_key_values=cache)
-        rounds = [{label: seconds(step) for label, step in steps.items()} for _ in range(arguments.repeats + 1)]
-        rate = {label: len(names) / statistics.median(times[label] for times in rounds[1:]) for label in steps}
-        yield {
-            "kind": kind,
-            "batch": len(names),
-            "tokens_per_s": rate,
-            "mixed_over_none": rate["16 mixed"] / rate["none"],
-        }
+        for way, step in {"in generate": step_in_generate, "as a call": step_as_a_call}.items():
+            rounds = [
+                (step(base, prompts), step(model, prompts, adapter_names=names)) for _ in range(arguments.repeats + 1)
+            ]
+            none, mixed = (len(names) / statistics.median(times) for times in zip(*rounds[1:], strict=True))
+            rate = {"none": none, "16 mixed": mixed}
+            yield {
+                "kind": f"{kind}, {way},",
+                "batch": len(names),
+                "tokens_per_s": rate,
+                "mixed_over_none": mixed / none,
+            }
 
 
 TABLES = {"peft": against_peft, "replay": against_a_captured_step, "cpu": on_the_cpu}
