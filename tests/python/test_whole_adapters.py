@@ -49,6 +49,8 @@ def adapted(case, folder, **configs):
         for name, parameter in model.named_parameters():
             if "lora_B" in name or "lora_embedding_A" in name:
                 parameter.normal_(std=0.1)
+            elif "modules_to_save" in name or "trainable_tokens_delta" in name:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
     model.save_pretrained(folder, save_embedding_layers=False)
     return model.eval()
 
@@ -135,6 +137,22 @@ def test_dora_biases_and_embeddings_share_a_batch(kind, tmp_path, monkeypatch):
         factor.data = -3 * factor.data
         assert_differ(moved := steps(model, adapter_names=names), expected[0])
         assert_close(moved, steps(model, adapter_names=names, cuda_graphs=False))
+
+
+@KINDS
+def test_routers_and_saved_modules_are_replayed(kind, tmp_path, monkeypatch):
+    router = {"target_modules": ["q_proj"], "target_parameters": ["mlp.gate.weight"]}
+    saved = {"modules_to_save": ["lm_head"]}
+    if kind == "load_model":  # PEFT's own code sends their indices to the device in every step
+        saved["trainable_token_indices"] = [5, 6]
+    reference = adapted("qwen3_moe", tmp_path, red={"r": 2, **router, **saved}, blue={"r": 3, **router, **saved})
+    mixes = [NAMES, ["blue", "red", BASE, "blue"]]
+    expected = [one_at_a_time(reference, steps, mix) for mix in mixes]
+    model = on_moiety(kind, "qwen3_moe", reference, tmp_path)
+    stand_in_for_graphs(monkeypatch)
+    for mix, own in zip(mixes, expected, strict=True):
+        assert_close(steps(model, adapter_names=mix), own)
+        assert moiety.why_not_captured(model) is None
 
 
 def test_plain_lora_loads_without_peft(monkeypatch):
