@@ -105,9 +105,9 @@ def test_every_family(case, tmp_path, monkeypatch, updates):
 def test_layers_share_one_tensor_of_ids(kind, updates, monkeypatch):
     for block in (moiety.Layer, moiety.Experts):
 
-        def note(*arguments, call=block.__call__):
+        def note(*arguments, call=block.__call__, **keywords):
             updates.append(arguments[-1])
-            return call(*arguments)
+            return call(*arguments, **keywords)
 
         monkeypatch.setattr(block, "__call__", note)
     logits(serving(kind), adapter_names=NAMES)
