@@ -8,44 +8,25 @@ from typing import Any
 from sglang.srt.runtime_context import get_model
 
 from .._errors import BadFileError, UnsupportedError
-from .._serving import packings
+from .._serving import packings, schemes
 from .._serving.stored import Field, Geometry, Scheme, integer_format
 
 _SORT_INDICES = "g_idx_sort_indices"
 
 
 def _gptq(method: Any, layer: Any) -> Scheme:
-    """SGLang makes this method only for symmetric checkpoints."""
     config = method.quant_config
-    return Scheme(
-        format=integer_format(config.weight_bits),
-        group_size=config.group_size,
-        codes=Field("qweight", packings.WORDS_OF_INPUTS),
-        scales=Field("scales", packings.TRANSPOSED),
-        group_index=Field("g_idx") if config.desc_act else None,
-        unused=("qzeros", _SORT_INDICES, *(() if config.desc_act else ("g_idx",))),
-    )
+    if config.desc_act:
+        return schemes.gptq(config.weight_bits, config.group_size, Field("g_idx"), unused=(_SORT_INDICES,))
+    return schemes.gptq(config.weight_bits, config.group_size, None, unused=(_SORT_INDICES, "g_idx"))
 
 
 def _awq(method: Any, layer: Any) -> Scheme:
-    return Scheme(
-        format="int4",
-        group_size=method.quant_config.group_size,
-        codes=Field("qweight", packings.AWQ_CODES),
-        scales=Field("scales", packings.TRANSPOSED),
-        zeros=Field("qzeros", packings.AWQ_ZEROS),
-    )
+    return schemes.awq(method.quant_config.group_size)
 
 
 def _wna16(method: Any, layer: Any) -> Scheme:
-    config = method.quant_config
-    return Scheme(
-        format=integer_format(config.weight_bits),
-        group_size=layer.group_size,
-        codes=Field("qweight"),
-        scales=Field("scales"),
-        zeros=Field("qzeros", packings.PAIRS_OF_OUTPUTS) if config.has_zp else None,
-    )
+    return schemes.wna16(method.quant_config.weight_bits, layer.group_size, method.quant_config.has_zp)
 
 
 def _compressed_integers(method: Any, layer: Any) -> Scheme:
@@ -64,14 +45,11 @@ def _compressed_integers(method: Any, layer: Any) -> Scheme:
 
 
 def _compressed_mxfp4(method: Any, layer: Any) -> Scheme:
-    return Scheme(format="fp4", group_size=32, codes=Field("weight_packed"), scales=Field("weight_scale"))
+    return schemes.mxfp4("weight_packed")
 
 
 def _compressed_nvfp4(method: Any, layer: Any) -> Scheme:
-    divisor = Field("weight_global_scale", packings.RECIPROCAL)
-    return Scheme(
-        format="fp4", group_size=16, codes=Field("weight_packed"), scales=Field("weight_scale"), global_scale=divisor
-    )
+    return schemes.nvfp4(16, "weight_packed", schemes.COMPRESSED_GLOBAL_SCALE)
 
 
 def _mxfp4(method: Any, layer: Any) -> Scheme:
@@ -79,20 +57,13 @@ def _mxfp4(method: Any, layer: Any) -> Scheme:
     if get_model().load_format != "dummy" and not only_padding and not layer.w2_weight.any():
         # No refusal, since SGLang would go on to serve these zeros.
         raise BadFileError("SGLang has loaded none of the MXFP4 experts: this model's code does not know their names")
-    bias = "weight_bias" if method.with_bias else None
-    return Scheme(format="fp4", group_size=32, codes=Field("weight"), scales=Field("weight_scale"), bias=bias)
+    return schemes.mxfp4("weight", bias="weight_bias" if method.with_bias else None)
 
 
 def _modelopt_nvfp4(method: Any, layer: Any) -> Scheme:
     if not method.quant_config.is_checkpoint_nvfp4_serialized:
         raise UnsupportedError("SGLang quantises these weights as it loads them")
-    return Scheme(
-        format="fp4",
-        group_size=method.quant_config.group_size,
-        codes=Field("weight"),
-        scales=Field("weight_scale"),
-        global_scale=Field("weight_scale_2"),
-    )
+    return schemes.nvfp4(method.quant_config.group_size, "weight", schemes.MODELOPT_GLOBAL_SCALE)
 
 
 _QUANTIZATION = "sglang.srt.layers.quantization"

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._errors import UnsupportedError
-from .._serving import packings
+from .._serving import packings, schemes
 from .._serving.stored import Field, Scheme, integer_format
 from .in_place import InPlace
 from .versions import installed
@@ -34,43 +34,21 @@ def _fp8(method: Any, layer: Any) -> InPlace:
 
 
 def _gptq(method: Any, layer: Any) -> Scheme:
-    """This method takes symmetric checkpoints alone."""
     config = method.quant_config
-    return Scheme(
-        format=integer_format(config.quant_type.size_bits),
-        group_size=config.group_size,
-        codes=Field("qweight", packings.WORDS_OF_INPUTS),
-        scales=Field("scales", packings.TRANSPOSED),
-        group_index=_group_index(layer, "g_idx", config.desc_act),
-        unused=("qzeros",),
-    )
+    return schemes.gptq(config.quant_type.size_bits, config.group_size, _group_index(layer, "g_idx", config.desc_act))
 
 
 def _awq(method: Any, layer: Any) -> Scheme:
     if not method.quant_config.zero_point:
         raise UnsupportedError("the AWQ checkpoint has no zero points")
-    return Scheme(
-        format="int4",
-        group_size=method.quant_config.group_size,
-        codes=Field("qweight", packings.AWQ_CODES),
-        scales=Field("scales", packings.TRANSPOSED),
-        zeros=Field("qzeros", packings.AWQ_ZEROS),
-    )
+    return schemes.awq(method.quant_config.group_size)
 
 
 def _wna16(method: Any, layer: Any) -> Scheme:
-    """GPTQ and AWQ where Marlin cannot run them, or with `--quantization moe_wna16`."""
     config = method.quant_config
-    zeros = Field("qzeros", packings.PAIRS_OF_OUTPUTS if config.weight_bits == 4 else packings.AS_IT_IS)
     if config.full_config.get("desc_act"):
         raise UnsupportedError("the weights are in act-order, and vLLM has not loaded their order")
-    return Scheme(
-        format=integer_format(config.weight_bits),
-        group_size=layer.group_size,
-        codes=Field("qweight"),
-        scales=Field("scales"),
-        zeros=zeros if config.has_zp else None,
-    )
+    return schemes.wna16(config.weight_bits, layer.group_size, config.has_zp)
 
 
 def _compressed_integers(method: Any, layer: Any) -> Scheme:
@@ -87,26 +65,24 @@ def _compressed_integers(method: Any, layer: Any) -> Scheme:
 
 
 def _mxfp4(codes: str) -> Reader:
-    return lambda method, layer: Scheme(format="fp4", group_size=32, codes=Field(codes), scales=Field("weight_scale"))
+    return lambda method, layer: schemes.mxfp4(codes)
 
 
 def _nvfp4(layer: Any, group_size: int, codes: str, global_scale: Field) -> Scheme:
     """Gate and up keep a global scale each, where vLLM's kernels use gate's for both."""
     if layer.activation.value == "swigluoai":
         raise UnsupportedError("vLLM loads no global scale for up where its rows alternate with gate's")
-    return Scheme(
-        format="fp4", group_size=group_size, codes=Field(codes), scales=Field("weight_scale"), global_scale=global_scale
-    )
+    return schemes.nvfp4(group_size, codes, global_scale)
 
 
 def _modelopt_nvfp4(method: Any, layer: Any) -> Scheme:
     if vars(method).get("csf_scales"):
         raise UnsupportedError("the scales are kept compressed")
-    return _nvfp4(layer, method.quant_config.group_size, "weight", Field("weight_scale_2"))
+    return _nvfp4(layer, method.quant_config.group_size, "weight", schemes.MODELOPT_GLOBAL_SCALE)
 
 
 def _compressed_nvfp4(method: Any, layer: Any) -> Scheme:
-    return _nvfp4(layer, method.group_size, "weight_packed", Field("weight_global_scale", packings.RECIPROCAL))
+    return _nvfp4(layer, method.group_size, "weight_packed", schemes.COMPRESSED_GLOBAL_SCALE)
 
 
 GPT_OSS = "GptOssMxfp4MoEMethod"
