@@ -37,14 +37,46 @@ nb::tuple to_python(const detail::RawTensor& raw) {
                              nb::capsule(new Tensor(raw.memory), release)});
 }
 
-nb::dict read_dense(detail::Checkpoint& checkpoint, const std::string& dtype, int threads) {
-  const auto weights = [&] {
+// The plain tensors, and the packed matrices.
+nb::tuple read_dense(detail::Checkpoint& checkpoint, const std::string& dtype, int threads) {
+  auto weights = [&] {
     const Unlocked unlocked;
     return checkpoint.read_dense(detail::parse_enum<DType>("dtype", dtype), threads);
   }();
-  nb::dict tensors;
-  for (const auto& [name, raw] : weights) tensors[decode(name)] = to_python(raw);
-  return tensors;
+  nb::dict plain;
+  nb::dict packed;
+  for (const auto& [name, raw] : weights.plain) plain[decode(name)] = to_python(raw);
+  for (auto& [name, matrix] : weights.packed) packed[decode(name)] = nb::cast(std::move(matrix));
+  return nb::make_tuple(plain, packed);
+}
+
+// Under the names of the fields of Python's `Quantized`.
+nb::dict arrays_of(nb::handle self) {
+  const Projection& projection = nb::cast<const detail::PackedMatrix&>(self).projection;
+  const Quantization& quantization = projection.quantization;
+  nb::dict arrays;
+  for (const auto& [name, view] : {std::pair{"codes", projection.weight},
+                                   {"scales", quantization.scales},
+                                   {"zeros", quantization.zeros},
+                                   {"group_index", quantization.group_index},
+                                   {"global_scale", quantization.global_scale}}) {
+    if (view.defined()) arrays[name] = View{view, nb::borrow(self)};
+  }
+  return arrays;
+}
+
+void bind_packed_matrix(nb::module_& module) {
+  using detail::PackedMatrix;
+  nb::class_<PackedMatrix>(module, "PackedMatrix")
+      .def_prop_ro("arrays", arrays_of)
+      .def_prop_ro("numbers", [](const PackedMatrix& self) { return to_dict(self.projection.quantization); })
+      .def("dequantized", [](const PackedMatrix& self, int threads) {
+        const detail::RawTensor values = [&] {
+          const Unlocked unlocked;
+          return self.dequantized(threads);
+        }();
+        return to_python(values);
+      });
 }
 
 void describe(detail::Checkpoint& checkpoint, const nb::dict& values) {
@@ -127,6 +159,7 @@ void bind_adapter_files(nb::module_& module) {
       .def("turn_to", &AdapterFiles::turn_to, unlocking)
       .def("notes", &AdapterFiles::notes, unlocking)
       .def("read_dense", &AdapterFiles::read_dense, unlocking)
+      .def("exceeds_lora_beside_experts", &AdapterFiles::exceeds_lora_beside_experts)
       .def("targets", &AdapterFiles::targets)
       .def("flag", &AdapterFiles::flag)
       .def("setting", &AdapterFiles::setting);
@@ -141,6 +174,7 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
+  bind_packed_matrix(module);
   bind_checkpoint(module);
   bind_adapter_files(module);
   bind_inspect(module);

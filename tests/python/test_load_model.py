@@ -1,6 +1,5 @@
 """`moiety.load_model`: whole models whose MoE blocks are moiety's layers."""
 
-import importlib
 import json
 import shutil
 
@@ -79,32 +78,6 @@ def test_blocks_give_what_peft_gave_on_the_dequantised_weights(name):
     assert token_error(outputs[0][:, 0], case.output) < TOLERANCE
     assert block.layer.bytes == moiety.Layer.from_pretrained(case.model, case.layer).bytes
     assert not list(block.parameters())
-
-
-FORMATS = {
-    "quant_awq4_g64": lambda formats: formats.Awq(64, []),
-    "quant_gptq4_act_order_asym": lambda formats: formats.Gptq(4, 32, sym=False, desc_act=True),
-    "quant_gptq8_v2_channel": lambda formats: formats.Gptq(8, -1, sym=False, checkpoint_format="gptq_v2"),
-    "quant_fp8_block": lambda formats: formats.BlockFp8(),
-    "quant_ct_int4_asym_act_order": lambda formats: formats.CtInt(4, 32, [], symmetric=False, actorder="group"),
-    "quant_ct_fp8_channel": lambda formats: formats.CtFp8("channel", []),
-    "quant_ct_nvfp4": lambda formats: formats.CtNvfp4([]),
-    "quant_nvfp4_modelopt": lambda formats: formats.ModelOptNvfp4([]),
-}
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_quantised_attention_is_dequantised(name, tmp_path, monkeypatch):
-    """Published checkpoints quantise it too. The cases' writer does that here, and says what its codes stand for."""
-    monkeypatch.syspath_prepend(CASES)
-    folder = shutil.copytree(CASES / name / "model", tmp_path / "model", copy_function=shutil.copyfile)
-    tensors = load_file(folder / "model.safetensors")
-    module = "model.layers.0.self_attn." + ("q_a_proj" if name == "quant_fp8_block" else "q_proj")
-    shape = tensors.pop(f"{module}.weight").shape
-    form = FORMATS[name](importlib.import_module("quant_formats"))
-    stored, expected = form.pack(name, f"{module}.weight", torch.randn(shape))
-    save_file(tensors | {key: value.contiguous() for key, value in stored.items()}, folder / "model.safetensors")
-    torch.testing.assert_close(load(folder).get_submodule(module).weight, expected)
 
 
 @pytest.fixture(scope="module")

@@ -41,6 +41,8 @@ class AdapterFiles {
   std::vector<std::string> notes();
   /// Multi-token prediction is left out. Throws if the config does not target one of the modules.
   std::vector<DenseAdapterTensor> read_dense();
+  /// Whether it has more than plain LoRA for a router or a shared expert, such as DoRA, which no `Layer` takes.
+  bool exceeds_lora_beside_experts() const;
   /// Whether the config names the module at `path` as a target.
   bool targets(const std::string& path);
   /// A key of the config that is true or false.

@@ -58,10 +58,9 @@ class Checkpoint {
   Layer load_layer(int index, const LoadOptions& options);
   /// Of a family that was described. They own their weights.
   Experts load_experts(int index, const ExpertsConfig& config, const LoadOptions& options);
-  /// The weights outside the blocks, by their names in the checkpoint. Multi-token prediction is left out. Plain ones
-  /// are as they are stored. A quantised module, in any format that experts can have, gives "<module>.weight" as
-  /// `dtype`. Throws if a weight would overflow that.
-  std::map<std::string, RawTensor> read_dense(DType dtype, int threads);
+  /// The weights outside the blocks, without multi-token prediction. Plain ones are as they are stored. Quantised ones,
+  /// in any format that experts can have, are for activations of `dtype`. Throws if a weight would overflow that.
+  DenseWeights read_dense(DType dtype, int threads);
 
  private:
   std::shared_ptr<formats::StoredModel> stored_;

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
 from .._block import Options, options_to_native
 from .._config import Routing
 from .._errors import InvalidArgumentError
-from .._files import Source, base_of_adapter, whole_model_files
+from .._files import Source, adapter_folder, base_of_adapter, layout_to_native, whole_model_files
 from .._layer import loading_to_native
 from .._quantize import RoundedFormat
 from .registration import register
@@ -140,6 +142,8 @@ def load_model(
     dtype: object = None,
     quantize: RoundedFormat | None = None,
     group_size: int | None = None,
+    dequantize_dense: bool = False,
+    whole_blocks: bool = True,
     revision: str | None = None,
     subfolder: str = "",
     attn_implementation: str | None = None,
@@ -151,13 +155,14 @@ def load_model(
 ) -> Any:
     """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
 
-    It takes every family that `accelerate` takes. Quantised experts stay packed, and every layout of adapter that a
-    `Layer` reads works. `adapters` gives each a name for `adapter_names` and `set_adapter`; none is active at first. If
-    `source` is an adapter, its base model is loaded, and it is active under the name "default". `cpu_layers` puts the
-    experts of those layers, or with True of all, on the CPU. `device_map`, `max_memory` and `attn_implementation` are
-    as in transformers, and the other arguments as in `Layer.from_pretrained`. Adapters beyond `max_resident_adapters`
-    or `max_resident_bytes` wait in host memory, and come in when a call needs them. `cuda_graphs` is as for
-    `accelerate`.
+    It takes every family that `accelerate` takes. Quantised weights stay packed, or with `dequantize_dense` only those
+    of moiety's layers. Every layout of adapter that a `Layer` reads works. `adapters` gives each a name for
+    `adapter_names` and `set_adapter`; none is active at first. If `source` is an adapter, its base model is loaded, and
+    it is active under the name "default". `cpu_layers` puts the experts of those layers, or with True of all, on the
+    CPU. `device_map`, `max_memory` and `attn_implementation` are as in transformers, and the other arguments as in
+    `Layer.from_pretrained`. Adapters beyond `max_resident_adapters` or `max_resident_bytes` wait in host memory, and
+    come in when a call needs them. `cuda_graphs` is as for `accelerate`. Without `whole_blocks`, routers and shared
+    experts stay transformers' modules, so that later adapters may have DoRA, biases or saved modules there.
     """
     from .load_model import checkpoint, devices, loading, store
 
@@ -173,12 +178,21 @@ def load_model(
         raise InvalidArgumentError("adapters: 'default' is the name of the adapter that is the source")
     files = whole_model_files(source, revision, subfolder) if base is None else whole_model_files(base, None, "")
     request = devices.Request(device, device_map, max_memory, cpu_layers)
-    opened, hook = checkpoint.Checkpoint(*files), options.get("after_gate_up")
-    model = loading.load(opened, request, dtype, attn_implementation, progress, layer_options, hook, limits)
+    opened, hook = checkpoint.Checkpoint(*files, whole_blocks), options.get("after_gate_up")
+    sources = {
+        name: adapter_folder(it, None, "") if isinstance(it, str | os.PathLike) else it
+        for name, it in (adapters or {}).items()
+    }
+    if base is not None:
+        sources["default"] = adapter_folder(source, revision, subfolder)
+    folders = [it for it in sources.values() if isinstance(it, Path)]
+    opened = opened.for_adapters(folders, layout_to_native(None, None, None, None))
+    model = loading.load(
+        opened, request, dtype, attn_implementation, progress, layer_options, hook, limits, dequantize_dense
+    )
     model._selection.turn.cuda_graphs = cuda_graphs
-    for name, adapter in (adapters or {}).items():
+    for name, adapter in sources.items():
         model.load_adapter(adapter, name)
     if base is not None:
-        model.load_adapter(source, "default", revision=revision, subfolder=subfolder)
         model.set_adapter("default")
     return model

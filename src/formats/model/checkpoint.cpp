@@ -52,9 +52,7 @@ std::map<int, std::int64_t> Checkpoint::block_bytes() {
   return sizes;
 }
 
-std::map<std::string, RawTensor> Checkpoint::read_dense(DType dtype, int threads) {
-  return read_dense_weights(*stored_, dtype, threads);
-}
+DenseWeights Checkpoint::read_dense(DType dtype, int threads) { return read_dense_weights(*stored_, dtype, threads); }
 
 bool is_in_other_tower(const std::string& path) { return in_other_tower(path); }
 

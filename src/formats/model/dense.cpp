@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/io/in_parallel.hpp"
 #include "formats/model/quantized/unpack.hpp"
 #include "formats/model/stored_layer.hpp"
 
@@ -36,8 +37,7 @@ MatrixShape shape_of(TensorFolder& folder, const ModelSpec& model, std::string_v
 
 }  // namespace
 
-std::map<std::string, detail::RawTensor> read_dense_weights(StoredModel& stored, DType dtype, int threads) {
-  using detail::RawTensor;
+detail::DenseWeights read_dense_weights(StoredModel& stored, DType dtype, int threads) {
   if (!is_float(dtype)) fail(ErrorCode::kInvalidArgument, "dtype: expected f32, f16 or bf16, got {}", name_of(dtype));
   const ModelSpec& model = stored.spec();
   TensorFolder& tensors = stored.tensors();
@@ -55,26 +55,39 @@ std::map<std::string, detail::RawTensor> read_dense_weights(StoredModel& stored,
     bad_file(*tensor->file, "tensor {} is not in the index", in_quotes(tensor->name));
   }
 
-  std::map<std::string, RawTensor> weights;
+  detail::DenseWeights weights;
+  std::vector<std::pair<StoredMatrix, detail::PackedMatrix*>> matrices;
   for (auto& [prefix, leaves] : modules) {
     std::erase_if(leaves, [&](const auto& leaf) { return is_calibration(model.quantization, leaf.first); });
     const bool quantized = is_quantized(model, leaves);
     for (const auto& [leaf, name] : leaves) {
-      if (!quantized || leaf == "bias") weights.emplace(name, tensors.at(name).read_raw(dtype));
+      if (!quantized || leaf == "bias") weights.plain.emplace(name, tensors.at(name).read_raw(dtype));
     }
     if (!quantized) continue;
     leaves.erase("bias");
     model.quantization.check_readable(leaves.begin()->second);
     const std::string_view module = prefix.substr(0, prefix.size() - 1);
     const MatrixShape shape = shape_of(tensors, model, module, leaves);
-    const Tensor values(dtype, {}, {shape.out, shape.in});
-    const StoredMatrix matrix = find_dense_matrix(tensors, model, module, leaves, shape);
-    matrix.codes.replaced_by(dequantize(matrix, threads)).copy_to(values);
-    weights.emplace(text("{}weight", prefix),
-                    RawTensor{std::string(spelling_of(dtype)), {shape.out, shape.in}, values});
+    matrices.emplace_back(find_dense_matrix(tensors, model, module, leaves, shape),
+                          &weights.packed[text("{}weight", prefix)]);
   }
+  in_parallel(std::ssize(matrices), threads, [&](std::int64_t index) {
+    const auto& [matrix, packed] = matrices[index];
+    packed->projection = unpack_whole(matrix, dtype, packed->storage);
+  });
   stored.folder().check_unchanged();
   return weights;
 }
 
 }  // namespace moiety::formats
+
+namespace moiety::detail {
+
+RawTensor PackedMatrix::dequantized(int threads) const {
+  const Tensor values(projection.dtype(), {}, {projection.out(), projection.in()});
+  const Tensor exact = formats::dequantize(projection, threads);
+  formats::StoredView(exact.view()).copy_to(values);
+  return {std::string(formats::spelling_of(projection.dtype())), {projection.out(), projection.in()}, values};
+}
+
+}  // namespace moiety::detail

@@ -1,5 +1,6 @@
 #include "formats/peft/dense_adapter.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "formats/formats.hpp"
@@ -86,6 +87,16 @@ std::vector<DenseAdapterTensor> AdapterFiles::read_dense() {
   }
   stored_->folder().check_unchanged();
   return tensors;
+}
+
+bool AdapterFiles::exceeds_lora_beside_experts() const {
+  const auto exceeds = [](const AdapterTensor* tensor) {
+    const std::string_view key = tensor->key;
+    return !contains(key, ".experts.") &&
+           (contains(key, "lora_magnitude_vector") || contains(key, "lora_B.bias") || !contains(key, "lora_"));
+  };
+  return std::ranges::any_of(stored_->blocks(),
+                             [&](const auto& block) { return std::ranges::any_of(block.second, exceeds); });
 }
 
 std::string AdapterFiles::setting(const std::string& key) { return json_text(stored_->config().settings()[key]); }

@@ -16,6 +16,7 @@ from ..._block import Adapter
 from ..._errors import BadFileError, UnsupportedError
 from .dense_lora import DenseLora, merged
 from .outline import Outline
+from .packed_linear import PackedWeight
 from .raw_tensors import to_torch
 from .replacements import Replacement
 from .row_slices import RowSlices
@@ -164,8 +165,9 @@ class DenseReader:
         if tensor.shape != (len(set(rows)), *base.shape[1:]) or len(rows) != len(tensor):
             raise BadFileError(f"{where} has shape {list(tensor.shape)}, for {len(set(rows))} tokens")
         tokens = Replacement(tensor, torch.tensor(rows, dtype=torch.long, device="cpu"))
-        if whole is not None:
-            tokens = Replacement(tokens.like(whole.values).over(whole.values))
+        if whole is not None or isinstance(base, PackedWeight):
+            under = base if whole is None else whole.values
+            tokens = Replacement(tokens.like(under).over(under).to(tensor.device))
         self._replace(f"{path}.weight", tokens, where)
 
     def _finish_lora(self, path: str) -> None:
@@ -208,7 +210,11 @@ def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: 
     for number, (native, count) in enumerate(outline.sets):
         if number > 0:
             files.turn_to(native)
-        parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
+        try:
+            parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
+        except UnsupportedError as error:
+            advice = outline.advice_on_blocks if files.exceeds_lora_beside_experts() else ""
+            raise UnsupportedError(f"{error}{advice}") from None
         notes += files.notes()
     result = AdapterFiles(folder, files.flag("use_dora"), files.flag("lora_bias"), parts)
     DenseReader(files, outline, result).read()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from ... import _native
-from ..._config import config_to_native, dtype_name, dtype_to_native
+from ..._config import config_to_native, dtype_name
 from ..._errors import BadFileError, InvalidArgumentError, UnsupportedError, blamed_on
 from ..._experts import Experts
 from ..._extending import Hook, hook_to_native
@@ -21,7 +21,6 @@ from ..common.experts_module import Layout
 from .computation import computation_of
 from .config import model_class_of, read_config, read_generation_config
 from .description import Site, describe, find_experts, sites_in
-from .raw_tensors import to_torch
 
 _FAULTS = {"missing_keys": "is missing", "unexpected_keys": "has no use", "mismatched_keys": "has the wrong shape"}
 
@@ -29,10 +28,6 @@ _FAULTS = {"missing_keys": "is missing", "unexpected_keys": "has no use", "misma
 def subclass(*bases: Any, **members: object) -> Any:
     """A subclass of a model's class, the last base. It keeps its name and module, which transformers looks up."""
     return type(bases[-1].__name__, bases, {"__module__": bases[-1].__module__, **members})
-
-
-def _end_of(name: str) -> str:
-    return ".".join(name.split(".")[-3:])
 
 
 @dataclass(frozen=True)
@@ -45,16 +40,22 @@ class Stacks:
     shapes: Mapping[str, tuple[int, int]]  # of each parameter, as an expert's outputs and inputs
 
 
+def can_take_blocks_apart(stacks: Iterable[Stacks]) -> bool:
+    """Llama 4's own block gives its experts no routing."""
+    return not any(it.layout.llama4 for it in stacks)
+
+
 class Checkpoint:
     """moiety replaces each whole MoE block where the family's row allows that, and otherwise the routed experts."""
 
-    def __init__(self, folder: Path, fetch_weights: Callable[[], None] | None) -> None:
+    def __init__(self, folder: Path, fetch_weights: Callable[[], None] | None, whole_blocks: bool = True) -> None:
         """`fetch_weights` is called only once the config has shown that the model can be run.
 
         Without it the weights are not looked at, and the checkpoint serves only to judge adapters.
         """
         self.folder, self.files = folder, _native.Checkpoint(folder)
-        self.block = self.files.block_module()
+        self.block = self.files.block_module() if whole_blocks else None
+        self._has_weights = fetch_weights is not None
         self._config = read_config(self.files, folder)
         self.model_class = model_class_of(self._config, folder)
         with blamed_on(BadFileError, f"{folder}: transformers cannot build its model"), torch.device("meta"):
@@ -76,6 +77,15 @@ class Checkpoint:
         self.models = {pattern: self._files_of(pattern).model() for pattern in patterns}
         self.stacks = {site.path: self._stacks_at(site.path) for site in self.sites}
         self._remove_sites(self.skeleton)
+
+    def for_adapters(self, folders: Iterable[Path], layout: _native.Layout) -> Checkpoint:
+        """Itself, or the same files without whole blocks if one of these adapters needs transformers' modules there."""
+        if self.block is None or not can_take_blocks_apart(self.stacks.values()):
+            return self
+        model = next(iter(self.models.values()))
+        if not any(_native.AdapterFiles(model, it, layout).exceeds_lora_beside_experts() for it in folders):
+            return self
+        return Checkpoint(self.folder, (lambda: None) if self._has_weights else None, whole_blocks=False)
 
     def _stacks_at(self, site: str) -> Stacks:
         path = site if self.block is None else f"{site}.experts"
@@ -132,7 +142,7 @@ class Checkpoint:
             files.load_experts(site.index, config_to_native(config), options), config, dtype, options
         )
 
-    def load_the_rest(self, dtype: str, attention: str | None) -> Any:
+    def load_the_rest(self, tensors: dict[str, Any], dtype: str, attention: str | None) -> Any:
         """transformers' model on the CPU, with nothing at the sites."""
 
         def without_sites(model: Any, *arguments: Any, **keywords: Any) -> None:
@@ -140,7 +150,6 @@ class Checkpoint:
             self._remove_sites(model)
 
         generation = read_generation_config(self.files, self.folder, self.model_class)
-        tensors = self._dense_tensors(dtype)
         with blamed_on(BadFileError, f"{self.folder}: transformers cannot load it"):
             model, outcome = subclass(self.model_class, __init__=without_sites).from_pretrained(
                 None,
@@ -166,22 +175,3 @@ class Checkpoint:
     def _default_generation_config(self) -> Any:
         kind = getattr(self.model_class, "generation_config_class", transformers.GenerationConfig)
         return kind.from_model_config(self._config) if kind is transformers.GenerationConfig else kind()
-
-    def _dense_tensors(self, dtype: str) -> dict[str, Any]:
-        stored = self.files.read_dense(dtype_to_native(dtype), torch.get_num_threads())
-        tensors = {name: to_torch(raw, name, self.folder) for name, raw in stored.items()}
-        for name, tensor in tensors.items():
-            if tensor.is_floating_point() and tensor.element_size() == 1:
-                raise BadFileError(f"{self.folder}: tensor '{name}' is {tensor.dtype}, and has no scales")
-        # AutoGPTQ writes a bias of zeros for a module that has none. Prefixes differ, so the names' ends are compared.
-        known = {_end_of(name) for name, _ in self.skeleton.named_parameters(remove_duplicate=False)}
-        return {
-            name: tensor
-            for name, tensor in tensors.items()
-            if not (
-                name.endswith(".bias")
-                and _end_of(name.removesuffix("bias") + "weight") in known
-                and _end_of(name) not in known
-                and not tensor.any()
-            )
-        }

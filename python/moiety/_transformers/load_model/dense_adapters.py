@@ -30,6 +30,7 @@ from .adapter_files import AdapterFiles
 from .dense_lora import DenseLora
 from .devices import copy_moves
 from .outline import Outline
+from .packed_linear import PackedLinear
 from .pooled_lora import Pool, can_pool, pool_of
 from .replacements import make_replaceable
 from .selection import Follower, Selection, check_unnamed
@@ -97,6 +98,33 @@ def _fill(layer: Any, key: str, lora: DenseLora, module: str) -> None:
         part.copy_(tensors[name])
 
 
+def _shown_to_peft(module: Any) -> Any:
+    """PEFT reads a module's weight as it makes a layer, for first values that `_fill` overwrites."""
+    if not isinstance(module, PackedLinear):
+        return module
+    stand_in, weight = torch.nn.Linear(module.in_features, module.out_features, device="meta"), module.weight
+    zeros = torch.zeros((), dtype=weight.dtype, device=weight.device).expand(weight.shape)
+    stand_in._parameters.update(weight=torch.nn.Parameter(zeros, False), bias=module.bias)
+    return stand_in
+
+
+class _PackedDora(torch.nn.Module):
+    """In place of PEFT's module, which would dequantise the weight in each call, for norms that cannot change."""
+
+    def __init__(self, layer: Any, key: str) -> None:
+        super().__init__()
+        a, b = layer.lora_A[key].weight, layer.lora_B[key].weight.float() * layer.scaling[key]
+        gain = layer.lora_magnitude_vector[key].weight / layer.base_layer.norms_with(a, b)
+        self.gain = torch.nn.Parameter(gain, False)
+        self.eval()
+
+    def forward(
+        self, x: Any, *, lora_A: Any, lora_B: Any, scaling: float, base_layer: Any, base_result: Any, **_: Any
+    ) -> Any:
+        product = base_result if base_layer.bias is None else base_result - base_layer.bias
+        return (self.gain - 1) * product + self.gain * scaling * lora_B(lora_A(x))
+
+
 def _is_pooled(files: AdapterFiles, outline: Outline, path: str) -> bool:
     return not (files.use_dora or files.lora_bias) and can_pool(outline.modules[path], files.loras[path])
 
@@ -119,7 +147,7 @@ def peft_layers(files: AdapterFiles, outline: Outline, key: str) -> dict[str, An
     layers: dict[str, Any] = {}
     with changing_weights():
         for (rank, scale), paths in alike.items():
-            holder = torch.nn.ModuleList(outline.modules[path] for path in paths)
+            holder = torch.nn.ModuleList(_shown_to_peft(outline.modules[path]) for path in paths)
             options = {"use_dora": files.use_dora, "lora_bias": files.lora_bias, "inference_mode": True}
             with blamed_on(BadFileError, f"{files.path}: PEFT cannot load it"):
                 config = peft.LoraConfig(target_modules=r"\d+", r=rank, lora_alpha=rank * scale, **options)
@@ -127,6 +155,9 @@ def peft_layers(files: AdapterFiles, outline: Outline, key: str) -> dict[str, An
             layers |= dict(zip(paths, holder.requires_grad_(False).eval(), strict=True))
         for path, layer in layers.items():
             _fill(layer, key, files.loras[path], f"{files.path}: tensor '{path}")
+            layer.base_layer = module = outline.modules[path]
+            if files.use_dora and isinstance(module, PackedLinear):
+                layer.lora_magnitude_vector[key] = _PackedDora(layer, key)
     return layers
 
 

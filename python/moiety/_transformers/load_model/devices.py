@@ -6,7 +6,7 @@ to a GPU for each call, which for experts costs far more than running them in pl
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,12 +63,14 @@ def _device(name: Any, argument: str) -> Any:
 
 
 def fitting_map(
-    strategy: str, max_memory: Any, skeleton: Any, site_bytes: Mapping[str, int], dtype: str
+    strategy: str, max_memory: Any, skeleton: Any, packed_bytes: Mapping[str, int], dtype: str
 ) -> dict[str, Any]:
-    """Fills the GPUs and then the CPU with whole layers. Each site gets a stand-in of its size in `skeleton`."""
+    """Fills the GPUs and then the CPU with whole layers. Packed modules get stand-ins of their size in `skeleton`."""
     utils = _accelerate()
-    for path, size in site_bytes.items():
-        skeleton.get_submodule(path).register_buffer("stand_in", torch.empty(size, dtype=torch.uint8, device="meta"))
+    for path, size in packed_bytes.items():
+        module = skeleton.get_submodule(path)
+        module._parameters.pop("weight", None)
+        module.register_buffer("stand_in", torch.empty(size, dtype=torch.uint8, device="meta"))
     options = {"no_split_module_classes": list(skeleton._no_split_modules or ()), "dtype": getattr(torch, dtype)}
     with blamed_on(InvalidArgumentError, "max_memory"):
         if strategy != "sequential":
@@ -79,7 +81,14 @@ def fitting_map(
     return found
 
 
-def plan(request: Request, skeleton: Any, site_bytes: Mapping[Site, int], dtype: str) -> Devices:
+def plan(
+    request: Request,
+    skeleton: Any,
+    site_bytes: Mapping[Site, int],
+    dense_bytes: Callable[[], dict[str, int]],
+    dtype: str,
+) -> Devices:
+    """`dense_bytes` gives the sizes of the linear modules that stay packed."""
     on_cpu, device_map = layers_on_cpu(request.cpu_layers, {site.index for site in site_bytes}), request.device_map
     is_strategy = isinstance(device_map, str) and device_map in _STRATEGIES
     if request.device is not None and device_map is not None:
@@ -91,7 +100,7 @@ def plan(request: Request, skeleton: Any, site_bytes: Mapping[Site, int], dtype:
     if is_strategy:
         sizes = {site.path: 0 if site.index in on_cpu else size for site, size in site_bytes.items()}
         device_map = fitting_map(
-            str(device_map), request.max_memory and dict(request.max_memory), skeleton, sizes, dtype
+            str(device_map), request.max_memory and dict(request.max_memory), skeleton, sizes | dense_bytes(), dtype
         )
     if device_map is None:
         device = _native.best_device() if request.device is None else request.device

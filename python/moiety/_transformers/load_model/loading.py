@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from ..._config import dtype_name
 from ..._extending import Hook
 from .blocks import LoadedBlock, LoadedExperts
 from .checkpoint import Checkpoint, subclass
+from .dense_weights import DenseWeights
 from .description import Site
 from .devices import Request, place, plan
 from .loaded import LoadedModel
@@ -54,17 +56,24 @@ def load(
     options: Mapping[str, Any],
     hook: Hook | None,
     limits: Limits,
+    dequantize_dense: bool,
 ) -> Any:
     """`options` are the native ones for each layer, but for the device. `hook` is the user's `after_gate_up`."""
     dtype, sites = dtype_name(checkpoint.stored_dtype if dtype is None else dtype), checkpoint.sites
     checkpoint.check_attention(attention)
-    devices = plan(request, checkpoint.skeleton, _site_bytes(checkpoint, dtype, options), dtype)
+    skeleton, threads = checkpoint.skeleton, options.get("threads", 0)
+    # They are read at the first use, so that bad arguments are refused before that.
+    dense = functools.cache(
+        lambda: DenseWeights(checkpoint.files, checkpoint.folder, skeleton, dtype, dequantize_dense)
+    )
+    devices = plan(request, skeleton, _site_bytes(checkpoint, dtype, options), lambda: dense().packed_bytes(), dtype)
     layers = {
         site: checkpoint.load_site(site, dtype, {**options, "device": str(devices.of_site(site))}, hook)
         for site in tqdm(sites, desc="Loading MoE layers", unit="layer", disable=not progress)
     }
     with _progress_of_transformers(progress):
-        model = checkpoint.load_the_rest(dtype, attention).requires_grad_(False)
+        model = checkpoint.load_the_rest(dense().take_state_dict(), dtype, attention).requires_grad_(False)
+    dense().install(model, devices.of, threads)
     place(model, devices)
 
     selection, outline = Selection(), Outline.of(checkpoint, model)
@@ -77,5 +86,5 @@ def load(
             model.set_submodule(site.path, LoadedBlock(layer, selection, checkpoint.block.returns_pair))
     kind = checkpoint.model_class
     model.__class__ = subclass(LoadedModel, kind, forward=LoadedModel._forward_over(kind.forward))
-    model._adopt(selection, outline, list(layers.values()), limits, options.get("threads", 0))
+    model._adopt(selection, outline, list(layers.values()), limits, threads)
     return model.eval()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,13 +12,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ... import _native
-from .checkpoint import Checkpoint, Stacks
-
-
-@functools.cache
-def _source_of(module_class: Any) -> str:
-    own = [kind for kind in module_class.__mro__ if kind.__module__.startswith("transformers.models.")]
-    return "".join(map(inspect.getsource, own))
+from .checkpoint import Checkpoint, Stacks, can_take_blocks_apart
+from .direct_reads import reads_directly
+from .packed_linear import PackedLinear
 
 
 @dataclass(frozen=True)
@@ -58,18 +52,18 @@ class Outline:
         return {module: path for path, module in self.modules.items()}
 
     def tensor(self, name: str) -> Any:
-        """A parameter or a buffer, or None."""
+        """A parameter, a buffer or a packed weight; or None."""
         path, _, leaf = name.rpartition(".")
         module = self.modules.get(path)
+        if isinstance(module, PackedLinear) and leaf == "weight":
+            return module.weight
         return None if module is None else module._parameters.get(leaf, module._buffers.get(leaf))
 
     def is_read_by_parent(self, name: str) -> bool:
-        """Whether transformers' code uses this tensor without calling its module, as Jamba does with `dt_proj`."""
         *above, child, leaf = name.split(".")
         # Models index their embeddings only to find ids again, or for a placeholder that they overwrite.
-        indexed = r"|\[" if self.modules[name.rpartition(".")[0]] is self.embeddings else ""
-        read = re.compile(rf"self\.{re.escape(child)}\.{re.escape(leaf)}\b(?!\.(dtype|device|shape){indexed})")
-        return read.search(_source_of(self.modules[".".join(above)].__class__)) is not None
+        may_index = self.modules[name.rpartition(".")[0]] is self.embeddings
+        return reads_directly(self.modules[".".join(above)], child, leaf, may_index=may_index)
 
     def present_name(self, name: str) -> str:
         """An adapter from an earlier transformers, or from a model's own code, has the checkpoint's names."""
@@ -81,6 +75,13 @@ class Outline:
         if self.tensor(renamed) is None:
             return name
         return renamed.removesuffix(".weight") + marker + rest if marker else renamed
+
+    @property
+    def advice_on_blocks(self) -> str:
+        """It ends the refusal of an adapter that has more than plain LoRA for a router or a shared expert."""
+        if self.blocks or not can_take_blocks_apart(self.stacks.values()):
+            return ""
+        return "; give the adapter's folder to load_model, or load the model with whole_blocks=False"
 
     def is_in_block(self, path: str) -> bool:
         while path and path not in self.blocks:

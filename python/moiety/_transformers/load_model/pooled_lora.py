@@ -16,6 +16,7 @@ from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
 from ..common.usage import ids_from_row
 from ..turns.compiling import module_forward
 from .dense_lora import DenseLora
+from .packed_linear import PackedLinear
 from .selection import Follower, check_unnamed
 
 A, B = "lora_A.weight", "lora_B.weight"
@@ -24,7 +25,10 @@ _ALIGNED = 8  # elements; a GPU reads factors in place only if their rows start 
 
 def can_pool(module: Any, lora: DenseLora) -> bool:
     own = next(kind for kind in type(module).__mro__ if not issubclass(kind, Follower))
-    if getattr(own, "forward", None) is not torch.nn.Linear.forward or not 0 < lora.rank <= MAX_RANK:
+    if (
+        getattr(own, "forward", None) not in (torch.nn.Linear.forward, PackedLinear.forward)
+        or not 0 < lora.rank <= MAX_RANK
+    ):
         return False
     outputs, inputs = module.weight.shape
     shapes = {name: it.shape for name, it in lora.tensors.items()}
@@ -34,7 +38,9 @@ def can_pool(module: Any, lora: DenseLora) -> bool:
 
 def _aligned_copy(factor: Any, like: Any) -> Any:
     rows, columns = factor.shape
-    return like.new_zeros(rows, -(-columns // _ALIGNED) * _ALIGNED)[:, :columns].copy_(factor)
+    return torch.zeros(rows, -(-columns // _ALIGNED) * _ALIGNED, dtype=like.dtype, device=like.device)[
+        :, :columns
+    ].copy_(factor)
 
 
 class Pool:

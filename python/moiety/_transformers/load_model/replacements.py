@@ -17,6 +17,7 @@ import torch
 
 from ..common.names import BASE, token_ids
 from ..common.steps import merged
+from .packed_linear import PackedLinear
 from .selection import Follower
 
 
@@ -84,6 +85,9 @@ def make_replaceable(module: Any, members: Mapping[str, object]) -> None:
     plain = copy.copy(module)
     vars(plain).pop("_call_impl", None)
     vars(plain).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    if isinstance(module, PackedLinear) and "weight" in vars(plain):  # it prefers a parameter, so make room for one
+        del vars(plain)["weight"]
+        plain._parameters["weight"] = None
     vars(plain).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
     vars(module).update(members, replacements={}, _plain=plain)
     kind: Any = type(module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from ... import _native
@@ -15,6 +16,8 @@ from .outline import Outline
 
 def inspect_as_loaded(folder: Path, model: Path, layout: _native.Layout) -> _native.Report:
     checkpoint = Checkpoint(model, None)
+    with suppress(Error):  # reading the adapter raises it again
+        checkpoint = checkpoint.for_adapters([folder], layout)
     outline = Outline.of(checkpoint, checkpoint.skeleton)
     try:
         files = read_adapter(outline, [], folder, layout)

@@ -279,17 +279,26 @@ ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts) {
   return std::ranges::all_of(orders, std::ranges::is_sorted) ? ChannelOrders() : orders;
 }
 
-Tensor dequantize(const StoredMatrix& matrix, int threads) {
-  std::vector<Tensor> storage;
+Projection unpack_whole(const StoredMatrix& matrix, DType dtype, std::vector<Tensor>& storage) {
   const Window all{Selection::all(matrix.form.out), Selection::all(matrix.form.in)};
-  const WeightReader reader(unpack({&matrix, 1}, {&all, 1}, {.dtype = DType::kF32, .threads = 1, .storage = storage}));
-  Tensor values(DType::kF32, {}, {matrix.form.out, matrix.form.in});
+  return unpack({&matrix, 1}, {&all, 1}, {.dtype = dtype, .threads = 1, .storage = storage});
+}
+
+Tensor dequantize(const Projection& matrix, int threads) {
+  const WeightReader reader(matrix);
+  const std::int64_t out = matrix.out();
+  const std::int64_t in = matrix.in();
+  Tensor values(DType::kF32, {}, {out, in});
   auto* to = static_cast<float*>(values.view().data);
-  const std::int64_t in = matrix.form.in;
-  in_parallel(matrix.form.out, matrix.form.out * in > 1 << 20 ? threads : 1, [&](std::int64_t row) {
+  in_parallel(out, out * in > 1 << 20 ? threads : 1, [&](std::int64_t row) {
     for (std::int64_t column = 0; column < in; ++column) to[row * in + column] = reader.value(0, row, column);
   });
   return values;
+}
+
+Tensor dequantize(const StoredMatrix& matrix) {
+  std::vector<Tensor> storage;
+  return dequantize(unpack_whole(matrix, DType::kF32, storage), 1);
 }
 
 }  // namespace moiety::formats

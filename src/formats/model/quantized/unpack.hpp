@@ -19,7 +19,11 @@ Projection unpack(std::span<const StoredMatrix> experts, std::span<const Window>
 /// Each expert's inputs sorted by group, or nothing if they are all sorted already.
 ChannelOrders sorted_inputs(std::span<const StoredMatrix> experts);
 
-/// Its values, as [out, in] f32 on the host: for a router or a dense module, which are never kept quantised.
-Tensor dequantize(const StoredMatrix& matrix, int threads = 1);
+/// One matrix, on the host, for activations of `dtype`.
+Projection unpack_whole(const StoredMatrix& matrix, DType dtype, std::vector<Tensor>& storage);
+
+/// The values of one matrix, as [out, in] f32 on the host: for one that is not kept quantised, such as a router.
+Tensor dequantize(const Projection& matrix, int threads);
+Tensor dequantize(const StoredMatrix& matrix);
 
 }  // namespace moiety::formats
