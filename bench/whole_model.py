@@ -106,9 +106,9 @@ def against_peft(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def kinds(layers: int, names: list[str], device: str) -> Iterator[tuple[str, Any, Any]]:
     """Each way to run a model, without adapters and with them."""
-    with torch.device(device):
-        base = random_model(layers)
-        trained = adapted(twin(base), names, ATTENTION)
+    with torch.device(moiety.best_device()):  # a CPU draws random numbers slowly
+        base = random_model(layers).to(device)
+        trained = adapted(twin(base), names, ATTENTION).to(device)
     yield "accelerate", moiety.accelerate(twin(base)), moiety.accelerate(trained)
     with tempfile.TemporaryDirectory() as folder:
         base.save_pretrained(folder)

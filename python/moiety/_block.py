@@ -54,6 +54,10 @@ def options_to_native(options: Options, **more: object) -> dict[str, object]:
     }
 
 
+def has_hooks(options: Options) -> bool:
+    return options.get("after_gate_up") is not None or options.get("after_down") is not None
+
+
 def wait_for(weights: Mapping[str, Any]) -> None:
     """Making a layer may read its weights outside torch's stream, where they may still be being written."""
     if torch := torch_using_gpu():

@@ -69,6 +69,11 @@ def tokens(model, **options):
     return model.generate(**batch(model.device), **GREEDY, **options)
 
 
+def forcing(sequences):
+    """A logits processor that leaves only these tokens."""
+    return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, sequences[:, ids.shape[1], None], 0)
+
+
 def one_at_a_time(model, run, names=NAMES, **options):
     results = {}
     for name in set(names):

@@ -37,7 +37,8 @@ class _Recorder(TorchDispatchMode):
 
 class _Recorded:
     serves = staticmethod(lambda device: True)
-    recording = staticmethod(lambda device: contextlib.nullcontext())
+    streams_for = staticmethod(lambda owner, device: None)
+    recording = staticmethod(lambda streams: contextlib.nullcontext())
 
     def __init__(self, step, sharing):
         recorder, self._ties, forward = _Recorder(), _graphs._Ties(), _block.Block._forward

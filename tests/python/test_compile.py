@@ -4,12 +4,25 @@ import copy
 
 import pytest
 import torch
-from helpers import HAS_GPU, Case, Problem, Rig
-from models import NAMES, assert_close, assert_differ, logits, one_at_a_time, plain, randomize, with_adapters
+from helpers import HAS_GPU, NEEDS_GPU, Case, Problem, Rig
+from models import (
+    GREEDY,
+    NAMES,
+    assert_close,
+    assert_differ,
+    batch,
+    forcing,
+    logits,
+    one_at_a_time,
+    plain,
+    randomize,
+    with_adapters,
+)
 from tenants import answer, decoder_of, folders, serving, whose
 
 import moiety
 from moiety import _torch
+from moiety._transformers.turns import compiling
 
 BACKEND = "cuda" if HAS_GPU else "cpu"
 
@@ -48,6 +61,7 @@ def test_opcheck(scene):
         None,
     )
     torch.library.opcheck(torch.ops.moiety.module_forward, arguments)
+    torch.library.opcheck(torch.ops.moiety.module_replay, arguments[:-1])
 
 
 def test_layer(scene):
@@ -166,3 +180,65 @@ def test_compiled_attention_follows_names_and_switches(kind):
 def test_a_whole_compiled_model_takes_names(kind):
     fast = compiled(serving(kind), fullgraph=kind == "load_model", backend="eager")
     assert [whose(answer(fast, name)) for name in ("blue", None)] == ["blue", "red"]
+
+
+@pytest.mark.parametrize("kind", ["accelerate", "load_model"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@torch.no_grad()
+def test_the_compilers_own_graphs_cover_the_layers(kind, device, monkeypatch):
+    """On a CPU this runs only what the compiler does to warm up."""
+    model, reference = serving(kind, device), serving(kind, device)
+    x = torch.randn(2, 3, 64, device=device, dtype=model.dtype)
+    if device == "cpu":
+        monkeypatch.setattr(compiling, "_is_for_compilers_graph", lambda: True)
+    options = {"backend": "eager"} if device == "cpu" else {"mode": "reduce-overhead"}
+
+    def layers_of(model):
+        layer = decoder_of(model).layers[0]
+        return lambda x: layer.self_attn.q_proj(layer.mlp(x))
+
+    runs, prepare = [], compiling._ReplayedIds.__init__
+    monkeypatch.setattr(compiling._ReplayedIds, "__init__", lambda *arguments: runs.append(prepare(*arguments)))
+    fast, results = torch.compile(layers_of(model), fullgraph=True, **options), []
+    changes = [
+        lambda model: None,
+        lambda model: model.load_adapter(folders()["rose"], "red"),
+        lambda model: model.set_adapter("blue"),
+        lambda model: [setattr(it, "data", -it.data) for it in model.parameters() if it.ndim == 3],
+    ]
+    for change in changes if kind == "accelerate" else changes[:-1]:
+        for each in (model, reference):
+            change(each)
+        for _ in range(3):
+            runs.clear()
+            with moiety.exclusive(model):
+                torch.compiler.cudagraph_mark_step_begin()
+                result = fast(x).clone()
+            assert_close(result, layers_of(reference)(x), 0.05)
+        assert bool(runs) == (device == "cpu")  # a replay runs no operator
+        if results:
+            assert_differ(result, results[-1])
+        results.append(result)
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("kind", ["accelerate", "load_model"])
+def test_cuda_generate_with_a_static_cache_replays_the_layers_for_any_names(kind, monkeypatch):
+    """In f16, since the compiler rounds otherwise than torch, which in bf16 moves these logits by several percent."""
+    runs, forward = [], moiety._block.Block._forward
+    options = {**batch("cuda"), **GREEDY, "max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
+    if kind == "accelerate":  # PEFT's layers would compile for each list of names
+        model = moiety.accelerate(with_adapters(plain("qwen3_moe", torch.float16)).cuda())
+    else:
+        adapters = {name: folders()[name] for name in ("red", "blue")}
+        model = moiety.load_model(Case().model, adapters, device="cuda", dtype="float16", progress=False)
+    monkeypatch.setattr(moiety._block.Block, "_forward", lambda *arguments: runs.append(forward(*arguments)))
+    for names in (NAMES, NAMES[::-1], ["blue"] * 4):
+        runs.clear()
+        expected = model.generate(**options, adapter_names=names)
+        of_a_step = len(runs) // 5
+        runs.clear()
+        forced = [forcing(expected.sequences)]
+        result = model.generate(**options, adapter_names=names, cache_implementation="static", logits_processor=forced)
+        assert_close(torch.stack(result.logits), torch.stack(expected.logits), 0.05)
+        assert names is NAMES or len(runs) <= 3 * of_a_step  # the prompt, and for a new cache a warm-up and a capture

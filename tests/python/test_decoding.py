@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 from helpers import NEEDS_GPU
-from models import BASE, NAMES, assert_close, assert_differ, batch, plain
+from models import BASE, NAMES, assert_close, assert_differ, batch, forcing, plain
 from replays import stand_in_for_graphs
-from tenants import decoder_of, elsewhere, folders, serving
+from tenants import PATIENCE, decoder_of, elsewhere, folders, serving, start
 
 import moiety
 from moiety._transformers.turns.adoption import turn_of
@@ -34,11 +34,6 @@ def generate(model, rows=4, **options):
     torch.manual_seed(0)
     inputs = {name: tensor[:rows] for name, tensor in batch(model.device).items()}
     return model.generate(**{**inputs, **OPTIONS, "return_dict_in_generate": True, **options})
-
-
-def forcing(sequences):
-    """A logits processor that leaves only these tokens."""
-    return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, sequences[:, ids.shape[1], None], 0)
 
 
 def assert_same(first, second):
@@ -203,6 +198,8 @@ def test_the_user_can_ask_why(device, captures):
     with decoder_of(model).norm.register_forward_hook(lambda *_: calls.append(None)):
         generate(model)
     assert (len(calls), moiety.why_not_captured(model)) == (8, "its Qwen3MoeRMSNorm has a hook")
+    generate(hooked := serving("load_model", device, after_down=lambda *_: None))
+    assert moiety.why_not_captured(hooked) == "its layers have a hook"
     assert not captures
     assert_replays(model)
     assert_replays(copy.deepcopy(model))
@@ -217,3 +214,46 @@ def test_a_step_that_waits_for_the_device_runs_as_before(device, captures):
         assert_same(generate(model), expected)
         assert "the host takes part in it" in moiety.why_not_captured(model)
     assert not captures
+
+
+@NEEDS_GPU
+@KINDS
+def test_cuda_greedy_tokens_are_those_of_plain_steps(kind):
+    model = serving(kind, "cuda")
+    plain_steps, replayed = (generate(model, adapter_names=NAMES, cuda_graphs=it).sequences for it in (False, True))
+    assert moiety.why_not_captured(model) is None
+    assert torch.equal(replayed, plain_steps)
+
+
+@NEEDS_GPU
+def test_cuda_graphs_outlive_torchs_cublas_workspaces():
+    """`torch.compile` frees them as here. The products must be long, so that cuBLAS splits them."""
+    sizes = {"hidden_size": 4096, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 64}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, num_experts=8, moe_intermediate_size=64, **sizes)
+    with torch.device("cuda"):
+        model = moiety.accelerate(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval())
+    before = assert_replays(model)
+
+    def memory_of_second_stream():
+        stream = turn_of(model).graphs.streams.second.cuda_stream
+        return {it["address"] for it in torch.cuda.memory_snapshot() if it["stream"] == stream}
+
+    torch.cuda.empty_cache()
+    held = memory_of_second_stream()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert memory_of_second_stream() == held
+    assert torch.equal(assert_replays(model), before)
+
+
+@NEEDS_GPU
+def test_cuda_models_on_several_threads_capture_and_sample_at_once():
+    def serve(model):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for rows in (1, 2, 3, 4):
+                model.generate(**{name: it[:rows] for name, it in batch("cuda").items()}, **OPTIONS, do_sample=True)
+                assert moiety.why_not_captured(model) is None
+
+    models = [serving(kind, "cuda") for kind in ("accelerate", "load_model", "load_model")]
+    for call in [start(serve, model) for model in models]:
+        call.result(PATIENCE)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _native
-from .._block import Options, options_to_native
+from .._block import Options, has_hooks, options_to_native
 from .._config import Routing
 from .._errors import InvalidArgumentError
 from .._files import Source, adapter_folder, base_of_adapter, layout_to_native, whole_model_files
@@ -190,7 +190,7 @@ def load_model(
     model = loading.load(
         opened, request, dtype, attn_implementation, progress, layer_options, hook, limits, dequantize_dense
     )
-    model._selection.turn.cuda_graphs = cuda_graphs
+    model._selection.turn.cuda_graphs, model._selection.turn.has_hooks = cuda_graphs, has_hooks(options)
     for name, adapter in sources.items():
         model.load_adapter(adapter, name)
     if base is not None:

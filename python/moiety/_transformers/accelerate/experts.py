@@ -66,14 +66,20 @@ class ModuleExperts:
         if self._experts is not None and self._experts._gpu >= 0:
             wait_for_gpu(self._experts._gpu)  # they may hold the last reference to weights that a stream reads
             self.turn.graphs = None  # which would keep them alive
+        if self in self.turn.replayed:  # a new handle is new code, with new graphs
+            self.turn.replayed.discard(self)
+            self._handle = _handles.handle_for(self)
         self._forget_experts()
+
+    def drop_if_moved(self) -> None:
+        if self._places is not None and self._places[1:] != self._find_places(0)[1:]:
+            self._drop_experts()
 
     def moved(self, *arguments: Any, **keywords: Any) -> Any:
         """Replaces the module's `_apply`, so that `.to()` frees the old weights at once."""
         with self.turn.taken(Use.CHANGE):
             result = type(self.module)._apply(self.module, *arguments, **keywords)
-            if self._places is not None and self._places[1:] != self._find_places(0)[1:]:
-                self._drop_experts()
+            self.drop_if_moved()
         return result
 
     @property
@@ -134,7 +140,8 @@ class ModuleExperts:
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool = True) -> Any:
         if torch.compiler.is_compiling():
-            return module_forward(self.turn, self._handle, x, [expert_ids, expert_weights], adapted)
+            device = self.module._parameters["down_proj"].device
+            return module_forward(self.turn, self._handle, x, [expert_ids, expert_weights], adapted, device)
         return self.run_untraced(x, expert_ids, expert_weights, adapted=adapted)
 
     @torch.compiler.disable
@@ -155,28 +162,43 @@ class ModuleExperts:
         if turn.local.id_rows is not None:  # the prompt's call has brought all copies up to date
             of_tokens = ids_from_row(turn.local.id_rows[experts], x)
             return experts(x, Routing(expert_ids, expert_weights), of_tokens, workspace=workspace_for(experts, x))
+        ids, step, mixed = self._ids(experts, choices), turn.local.step, None
+        turn.local.note_ids(experts, ids)
+        if len(set(choices)) > 1:
+            mixed = token_ids(ids, x.numel() // x.shape[-1], device) if step is None else step.ids(ids, x, device)
+        with turn.raising_once():
+            self._refresh(experts, choices, as_ids(expert_ids, "expert_ids").reshape(-1, top_k), mixed)
+            adapter_ids = mixed if mixed is not None else ids[0] if ids[0] >= 0 else None
+            output = experts(x, Routing(expert_ids, expert_weights), adapter_ids)
+        return output if source == device else output.to(source)
+
+    def prepare_replay(self, x: Any, expert_ids: Any, expert_weights: Any, *, adapted: bool) -> tuple[int, ...]:
+        """For the compiler's graphs; see compiling.py. The routing is not known yet, so it copies whole adapters."""
+        choices = self._choices() if adapted else []
+        experts = self._current(expert_ids.shape[-1])
+        self.turn.replayed.add(self)
+        ids = self._ids(experts, choices)
+        self._refresh(experts, choices, None, None)
+        return ids
+
+    def _ids(self, experts: Experts, choices: list[Choice]) -> tuple[int, ...]:
         if self._slots is None:
             layout = self.layout
             factors = partial(factors_of, transposed=layout.transposed)
             self._slots = Slots(experts, self.wrappers, factors, lambda it, b: layout.split(it.parameter_name, b))
-        distinct, period = list(dict.fromkeys(choices)), turn.period()
-        id_of = dict(zip(distinct, self._slots.ids(distinct, period), strict=True))
+        distinct = list(dict.fromkeys(choices))
+        id_of = dict(zip(distinct, self._slots.ids(distinct, self.turn.period()), strict=True))
         if is_capturing():
             self._guard_graph(self._slots, {choice: id for choice, id in id_of.items() if id >= 0})
-        ids = tuple(map(id_of.__getitem__, choices))
-        turn.local.note_ids(experts, ids or (-1,))
-        step, mixed = turn.local.step, None
-        if len(distinct) > 1:
-            mixed = token_ids(ids, x.numel() // x.shape[-1], device) if step is None else step.ids(ids, x, device)
+        return tuple(map(id_of.__getitem__, choices)) or (-1,)
 
-        with turn.raising_once():
-            if experts.copied_bytes and (period is None or period != self._period):
-                experts.weights_changed()
-                self._period = period
-            self._slots.refresh(distinct, period, as_ids(expert_ids, "expert_ids").reshape(-1, top_k), mixed)
-            adapter_ids = mixed if mixed is not None else ids[0] if ids and ids[0] >= 0 else None
-            output = experts(x, Routing(expert_ids, expert_weights), adapter_ids)
-        return output if source == device else output.to(source)
+    def _refresh(self, experts: Experts, choices: list[Choice], expert_ids: Any, adapter_ids: Any) -> None:
+        period = self.turn.period()
+        if experts.copied_bytes and (period is None or period != self._period):
+            experts.weights_changed()
+            self._period = period
+        assert self._slots is not None
+        self._slots.refresh(list(dict.fromkeys(choices)), period, expert_ids, adapter_ids)
 
     def _choices(self) -> list[Choice]:
         """One for each of the call's names, or one for all."""

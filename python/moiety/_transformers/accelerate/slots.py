@@ -19,6 +19,7 @@ from ..._block import Block
 from ..._config import Lora
 from ..._errors import Error, InvalidArgumentError
 from ..._graphs import wait_for_gpu
+from ..common.allocation import lasting_empty
 from ..common.grad_mode import changing_weights
 from ..common.peft_layers import refuse_replay
 
@@ -39,8 +40,8 @@ class _Stack:
     def __init__(self, terms: Sequence[tuple[Any, Any, Any]], device: Any) -> None:
         (experts, outputs, _), inputs = terms[0][1].shape, terms[0][0].shape[2]
         ranks = [a.shape[1] for a, _, _ in terms]
-        self.a = torch.zeros(experts, sum(ranks), inputs, dtype=torch.float32, device=device)
-        self.b = torch.zeros(experts, outputs, sum(ranks), dtype=torch.float32, device=device)
+        self.a = lasting_empty((experts, sum(ranks), inputs), torch.float32, device).zero_()
+        self.b = lasting_empty((experts, outputs, sum(ranks)), torch.float32, device).zero_()
         self._terms = list(zip(terms, self.a.split(ranks, 1), self.b.split(ranks, 2), strict=True))
 
     @torch.no_grad()

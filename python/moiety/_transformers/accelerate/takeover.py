@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..._block import Options, options_to_native
+from ..._block import Options, has_hooks, options_to_native
 from ..._errors import InvalidArgumentError, UnsupportedError
 from ..common.grad_mode import changing_weights
 from ..common.interface import has_interface
@@ -114,6 +114,8 @@ def accelerate(
         try:
             turn.pool_layer = partial(pool_layer, options.get("threads", 0))
             turn.cuda_graphs = cuda_graphs
+            if options:
+                turn.has_hooks = has_hooks(options)
             for outermost in peft_models_around(model) or [model]:
                 adopt(outermost, turn)
             with changing_weights():

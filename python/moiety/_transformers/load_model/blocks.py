@@ -39,7 +39,7 @@ class LoadedModule(torch.nn.Module):
                 "a model from moiety.load_model has no backward pass; to train, use transformers and moiety.accelerate"
             )
         if torch.compiler.is_compiling():
-            return module_forward(self.turn, self._handle, x, list(routing), True)
+            return module_forward(self.turn, self._handle, x, list(routing), True, self._device)
         return self.run_untraced(x, *routing)
 
     @torch.compiler.disable
@@ -49,6 +49,11 @@ class LoadedModule(torch.nn.Module):
     def _names(self, x: Any) -> Sequence[str]:
         """Each stands for an equal share of the tokens."""
         return self._selection.for_each(len(x))
+
+    def prepare_replay(self, x: Any, *routing: Any, adapted: bool) -> tuple[int, ...]:
+        """For the compiler's graphs; see compiling.py."""
+        name = self._selection.for_all()
+        return tuple([self._selection.find(it).id for it in (self._names(x) if name is None else [name])])
 
     def _run(self, x: Any, routing: tuple[Any, ...], adapted: bool) -> Any:
         if (rows := self.turn.local.id_rows) is not None:

@@ -69,12 +69,16 @@ class Pool:
 
     def __call__(self, x: Any, output: Any) -> Any:
         if torch.compiler.is_compiling():
-            return module_forward(self.turn, self._handle, output, [x], True)
+            return module_forward(self.turn, self._handle, output, [x], True, x.device)
         return self._in_turn(x, output)
 
     def run_untraced(self, output: Any, x: Any, *, adapted: bool) -> Any:
         """For the operator, which may not write to its inputs."""
         return self._in_turn(x, output.clone())
+
+    def prepare_replay(self, output: Any, x: Any, *, adapted: bool) -> tuple[int, ...]:
+        """For the compiler's graphs; see compiling.py."""
+        return tuple([self.ids.get(self._module._selection.find(it).key, -1) for it in self._module._names_for(x)])
 
     @torch.compiler.disable
     def _in_turn(self, x: Any, output: Any) -> Any:

@@ -41,6 +41,7 @@ from .scopes import scope_of, settings
 from .switches import PeftSwitches
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+_SETTINGS = ("pool_layer", "cuda_graphs", "has_hooks")  # what a copy of the model keeps of its turn
 
 
 def runs_around_compiled_code(function: FunctionT) -> FunctionT:
@@ -141,6 +142,8 @@ class Turn:
         self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
         self.pool_layer: Callable[[Any], None] | None = None  # it gets the entry of each layer of PEFT
         self.cuda_graphs = False  # whether `generate` replays its decode step by default
+        self.has_hooks = False  # whether its layers call the user's Python, which a replay would skip
+        self.replayed: weakref.WeakSet[Any] = weakref.WeakSet()  # the compiler's graphs fix their weights' addresses
         self.graphs: Any = None  # the `Graphs` that it has captured
         self.decoding = _Decoding()
         self._version = 0  # it differs after any change or switch
@@ -149,11 +152,11 @@ class Turn:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model gets a turn of its own, with new locks."""
-        return self.choices.for_a_copy() | {"pool_layer": self.pool_layer, "cuda_graphs": self.cuda_graphs}
+        return self.choices.for_a_copy() | {name: vars(self)[name] for name in _SETTINGS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Turn.__init__(self)
-        self.pool_layer, self.cuda_graphs = state.pop("pool_layer"), state.pop("cuda_graphs")
+        vars(self).update({name: state.pop(name) for name in _SETTINGS})
         self.choices.begin_as_copy(**state, end_block=self._enable_copy)
 
     def _enable_copy(self) -> None:
@@ -305,6 +308,9 @@ class Turn:
 
     def _begin(self, use: Use, checks: bool, trains: bool) -> Iterator[None]:
         local = self.local
+        if self.replayed and not local.calling:
+            for layer in list(self.replayed):
+                layer.drop_if_moved()  # before compiled code checks whether it is still right
         if use in (Use.CALL, Use.FORWARD):
             local.calling = True
             if checks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
@@ -15,10 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...._graphs import skip_checks
+from .streams import Streams, lend_streams
 
 _aten = torch.ops.aten
 _INDEXING = (_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_)
-_one_at_a_time = threading.Lock()  # torch allows a process one capture
+# torch allows a process one capture, during which no thread may draw random numbers on that GPU.
+not_capturing = threading.RLock()
 
 
 class HostTraffic(TorchDispatchMode):
@@ -59,12 +60,6 @@ class NumbersOnDevice(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@functools.cache
-def _side_stream(device: Any) -> Any:
-    """The default stream cannot be captured. cuBLAS keeps a workspace for each stream, so there is only one."""
-    return torch.cuda.Stream(device)
-
-
 class CudaGraph:
     """The seam to CUDA. Tests on a CPU put another class in its place."""
 
@@ -76,12 +71,15 @@ class CudaGraph:
     def memory_of(device: Any) -> int:
         return int(torch.cuda.get_device_properties(device).total_memory)
 
+    streams_for = staticmethod(lend_streams)
+
     @staticmethod
     @contextmanager
-    def recording(device: Any) -> Iterator[None]:
+    def recording(streams: Streams) -> Iterator[None]:
         """Goes around the trial run and the capture, so that libraries have set up the stream before it is captured."""
-        stream, own = _side_stream(device), torch.cuda.current_stream(device)
-        with _one_at_a_time, torch.cuda.device(device), torch.cuda.stream(stream):
+        stream, own = streams.main, torch.cuda.current_stream(streams.main.device)
+        with not_capturing, torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            streams.make_workspaces()
             stream.wait_stream(own)
             try:
                 yield

@@ -101,6 +101,7 @@ class Decoder:
             self._turn.decoding.reason = obstacle
             return
         if self._turn.graphs is None or self._turn.graphs.survey != self._found:
+            self._turn.graphs = None  # first, so that the new ones get its streams
             self._turn.graphs = Graphs(self._found, self._model.device)
         self._graphs: Graphs = self._turn.graphs
         self._form = (
@@ -192,7 +193,7 @@ class Decoder:
             self._give_up("it keeps state in its modules, outside the cache")
             return False
         try:
-            step.capture(self._model, self._turn.local, self._cache_name, self._graphs.any_graph())
+            step.capture(self._model, self._turn.local, self._cache_name, self._graphs)
         except torch.OutOfMemoryError:
             reason = "there was no memory for a graph"
         except Exception as error:  # a model's code can fail in any way over a cache that it was not written for

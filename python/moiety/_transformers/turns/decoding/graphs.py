@@ -14,6 +14,7 @@ from ...._errors import UnsupportedError
 from ...common.grad_mode import changing_weights
 from ...common.usage import Usage
 from . import capture
+from .branches import side_by_side
 from .cache import FixedCache
 from .survey import Survey
 
@@ -50,11 +51,16 @@ class FixedStep:
         if position_ids is not None:
             self._inputs["position_ids"].copy_(position_ids)
 
-    def _run(self, model: Any, local: Any, cache_name: str) -> Any:
-        outer = local.usage
+    def _run(self, model: Any, local: Any, cache_name: str, streams: Any) -> Any:
+        outer, device = local.usage, self.tokens.device
         try:
             local.usage, local.id_rows = None, self._rows
-            with changing_weights(), capture.NumbersOnDevice(), _without_cached_casts(self.tokens.device):
+            with (
+                changing_weights(),
+                capture.NumbersOnDevice(),
+                _without_cached_casts(device),
+                side_by_side(model, streams),
+            ):
                 cache = {cache_name: self.cache.for_a_step()}
                 logits = model(**self._inputs, **cache, attention_mask=self._mask, return_dict=True).logits
         finally:
@@ -64,15 +70,15 @@ class FixedStep:
             position_ids.add_(1)
         return logits
 
-    def capture(self, model: Any, local: Any, cache_name: str, sharing: capture.CudaGraph | None) -> None:
+    def capture(self, model: Any, local: Any, cache_name: str, graphs: Graphs) -> None:
         """It raises if the step cannot be captured. `seek` must follow."""
-        run, device = partial(self._run, model, local, cache_name), self.tokens.device
-        with capture.CudaGraph.recording(device):
+        run, device = partial(self._run, model, local, cache_name, graphs.streams), self.tokens.device
+        with capture.CudaGraph.recording(graphs.streams):
             for _ in range(2):  # the first run may make small tensors that later ones find
                 with self.cache.trial(), capture.HostTraffic(device) as traffic:
                     run()
                 if traffic.found is None:
-                    self.graph = capture.CudaGraph(run, sharing)
+                    self.graph = capture.CudaGraph(run, graphs.any_graph())
                     return
         raise UnsupportedError(f"the host takes part in it, through {traffic.found}")
 
@@ -88,6 +94,7 @@ class Graphs:
 
     def __init__(self, survey: Survey, device: Any) -> None:
         self.survey = survey
+        self.streams = capture.CudaGraph.streams_for(self, device)
         self.refusals: OrderedDict[Hashable, str] = OrderedDict()  # why steps could not be captured
         self._budget = capture.CudaGraph.memory_of(device) // SHARE_OF_MEMORY
         self._steps: OrderedDict[Hashable, FixedStep] = OrderedDict()  # the one that was used longest ago comes first

@@ -31,6 +31,8 @@ def _obstacle_in_call(entry: Entry, arguments: tuple[Any, ...], keywords: dict[s
         return f"it is on {model.device}"
     if turn.tape is not None:
         return "its routing is being recorded or replayed"
+    if turn.has_hooks:
+        return "its layers have a hook"
     if turn.local.usage is not None or is_capturing():
         return "the call is within another one, or within a capture"
     kinds = [it for it in type(model).__mro__ if it is not GenerationMixin and not it.__module__.startswith("moiety.")]
@@ -119,6 +121,11 @@ class _Loop:
         return GenerateDecoderOnlyOutput(**result, **cache)
 
 
+def _sample(scores: Any) -> Any:
+    with capture.not_capturing:  # as another model may be, on another thread
+        return torch.multinomial(scores.softmax(-1), 1)[:, 0]
+
+
 def _decode(decoder: Decoder, sequences: Any, processors: Any, criteria: Any, config: Any, streamer: Any) -> Any:
     kept: dict[str, Any] = {
         name: () if config.return_dict_in_generate and getattr(config, f"output_{name}") else None
@@ -134,7 +141,7 @@ def _decode(decoder: Decoder, sequences: Any, processors: Any, criteria: Any, co
         for name, values in (("scores", scores), ("logits", logits)):
             if kept[name] is not None:
                 kept[name] += (values,)
-        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if config.do_sample else scores.argmax(-1)
+        tokens = _sample(scores) if config.do_sample else scores.argmax(-1)
         if padding is not None:
             tokens = torch.where(ended, padding, tokens)
         sequences = torch.cat([sequences, tokens[:, None]], dim=-1)

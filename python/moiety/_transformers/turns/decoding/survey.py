@@ -21,7 +21,7 @@ class Survey:
     tensors: list[object] = field(default_factory=list)
 
 
-def _comes_from(function: Any, *packages: str) -> bool:
+def comes_from(function: Any, *packages: str) -> bool:
     return str(getattr(getattr(function, "func", function), "__module__", "")).partition(".")[0] in packages
 
 
@@ -31,10 +31,10 @@ def _obstacle_in(module: Any, members: dict[str, Any]) -> str | None:
         return "is in training mode"
     if members.get("_compiled_call_impl") is not None:
         return "is compiled"
-    if "forward" in members and not _comes_from(members["forward"], "moiety"):
+    if "forward" in members and not comes_from(members["forward"], "moiety"):
         return "has a replaced or compiled forward"
     for hook in (*members["_forward_pre_hooks"].values(), *members["_forward_hooks"].values()):
-        if not _comes_from(hook, "moiety", "transformers"):  # whose hooks idle unless outputs are asked for
+        if not comes_from(hook, "moiety", "transformers"):  # whose hooks idle unless outputs are asked for
             return "has a hook"
     return None
 
