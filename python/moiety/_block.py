@@ -179,6 +179,13 @@ class Block(Generic[NativeT]):
             return
         self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
 
+    def _stage_over(self, id: int, adapter: Adapter, /) -> _native.StagedAdapter:
+        """As `_stage_adapter`, to replace `id` by arrays that are known to be finite and last until the commit."""
+        return self._pool.stage_over(adapter_to_native(adapter), id, self._stream())
+
+    def _copy_to_host(self, id: int, /) -> _native.HostAdapter:
+        return self._pool.copy_to_host(id, self._stream())
+
     def _attach_unwatched(self, id: int, adapter: Adapter, /) -> None:
         """For finite arrays that the caller keeps alive and never moves, so that no call need look at them."""
         self._loans.change(lambda: self._pool.attach(_targets_of(adapter), id, self._stream()))

@@ -35,6 +35,11 @@ int load(AdapterPool& pool, nb::handle targets, std::optional<int> id, std::uint
   });
 }
 
+HostAdapter copy_to_host(const AdapterPool& pool, int id, std::uintptr_t stream) {
+  const detail::AdapterCopy copy = detail::copy_to_host(pool, id, to_stream(stream));
+  return {copy.adapter, {copy.storage}, {}};
+}
+
 int attach(AdapterPool& pool, nb::handle targets, int id, std::uintptr_t stream) {
   with_adapter(pool, targets, [&](const Adapter& adapter) { pool.attach(id, adapter, to_stream(stream)); });
   return id;
@@ -57,6 +62,11 @@ void refresh(AdapterPool& pool, const std::vector<int>& ids, nb::handle expert_i
 Staged stage(AdapterPool& pool, nb::handle targets, std::uintptr_t stream) {
   return {with_adapter(
       pool, targets, [&](const Adapter& adapter) { return detail::stage_adapter(pool, adapter, to_stream(stream)); })};
+}
+
+Staged stage_over(AdapterPool& pool, nb::handle targets, int id, std::uintptr_t stream) {
+  return {with_adapter(
+      pool, targets, [&](const Adapter& adapter) { return detail::stage_over(pool, id, adapter, to_stream(stream)); })};
 }
 
 int commit(const std::vector<std::tuple<AdapterPool*, Staged*, std::uintptr_t>>& entries, std::optional<int> id) {
@@ -99,10 +109,12 @@ void bind_pool(nb::module_& module) {
            })
       .def("check_finite", check_values)
       .def("load", load)
+      .def("copy_to_host", copy_to_host, unlocking)
       .def("attach", attach)
       .def("follow", follow)
       .def("refresh", refresh, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("stage", stage)
+      .def("stage_over", stage_over)
       .def(
           "unload", [](AdapterPool& pool, int id, std::uintptr_t stream) { pool.unload(id, to_stream(stream)); },
           unlocking);

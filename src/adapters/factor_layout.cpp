@@ -174,6 +174,25 @@ SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules) 
   return entries;
 }
 
+Adapter adapter_in_copy(const SlotEntries& entries, const AdapterRules& rules, const void* buffer, void* copy) {
+  const auto view = [&](const void* factor, std::array<std::int64_t, 3> shape, std::int64_t expert_stride, int row) {
+    const std::ptrdiff_t offset = static_cast<const std::byte*>(factor) - static_cast<const std::byte*>(buffer);
+    TensorView result = TensorView::contiguous(static_cast<std::byte*>(copy) + offset, rules.dtype, {}, shape);
+    result.strides = {expert_stride, row, 1};
+    return result;
+  };
+  Adapter adapter;
+  for (int target = 0; target < kTargets; ++target) {
+    const Factors& entry = entries[target];
+    if (entry.rank == 0) continue;
+    const auto [experts, out, in] = rules.targets[target];
+    adapter.targets[target] = {view(entry.a, {experts, entry.rank, in}, entry.a_expert_stride, entry.a_row_stride),
+                               view(entry.b, {experts, out, entry.rank}, entry.b_expert_stride, entry.b_row_stride),
+                               entry.scale};
+  }
+  return adapter;
+}
+
 HalfMaker::HalfMaker(const AdapterRules& rules) : sharding_(rules.sharding), max_rank_(rules.max_rank) {
   if (!sharding_.divides()) return;
   const std::int64_t rows = 2 * std::int64_t{max_rank_};

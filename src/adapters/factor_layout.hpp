@@ -69,6 +69,9 @@ class PackedAdapter {
 /// The entries that read a checked adapter where it lies. Throws if kernels cannot.
 SlotEntries entries_in_place(const Adapter& adapter, const AdapterRules& rules);
 
+/// The adapter that `entries` describe within `buffer`, as it lies in a copy of that buffer on the host.
+Adapter adapter_in_copy(const SlotEntries& entries, const AdapterRules& rules, const void* buffer, void* copy);
+
 /// The two halves of a fully sharded LoRA update: the shrink, A x, before the all-reduce, and the expand by B after it.
 template <class T>
 struct Halves {

@@ -88,6 +88,34 @@ Staged AdapterPool::Impl::stage(const Adapter& adapter, Stream stream) const {
   return staged;
 }
 
+// An adapter of the same size overwrites the old one, which saves an allocation. A copy between devices may fail
+// half-way, for lack of staging memory, so it goes to a new buffer and a failure leaves the old adapter whole.
+bool AdapterPool::Impl::fits_over(const PackedAdapter& adapter, const Tensor& buffer) const {
+  const auto is_local = [&](const Transfer& transfer) { return transfer.from.device == rules_.device; };
+  return adapter.bytes() == buffer.bytes() && std::ranges::all_of(adapter.transfers(), is_local);
+}
+
+const Staged& AdapterPool::Impl::held_as(int id) const {
+  const std::optional<int> slot = ids_.slot_of(id);
+  if (!slot) fail(ErrorCode::kInvalidArgument, "adapter id: no adapter is loaded with id {}", id);
+  return slots_[*slot];
+}
+
+Staged AdapterPool::Impl::stage_over(int id, const Adapter& adapter, Stream stream) {
+  check_change(stream);
+  check(adapter);
+  const std::lock_guard change(*change_mutex_);
+  const Tensor& buffer = held_as(id).buffer;
+  const auto layout = std::make_shared<const PackedAdapter>(adapter, rules_, buffer.view().data);
+  if (!fits_over(*layout, buffer)) return stage(adapter, stream);
+  return {.pool = this,
+          .entries = layout->entries(),
+          .buffer = buffer,
+          .transfers = layout->transfers(),
+          .layout = layout,
+          .claim = describe(adapter, false, stream)};
+}
+
 int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stream stream) {
   check_change(stream);
   check(adapter);
@@ -101,10 +129,7 @@ int AdapterPool::Impl::store(std::optional<int> id, const Adapter& adapter, Stre
   const int slot = ids_.slot_for(id ? *id : ids_.fresh());  // a full pool is refused before anything is copied
   const Tensor& old_buffer = slots_[slot].buffer;
   const PackedAdapter over_old(adapter, rules_, old_buffer.view().data);
-  const auto is_local = [&](const Transfer& transfer) { return transfer.from.device == rules_.device; };
-  // An adapter of the same size overwrites the old one, which saves an allocation. A copy between devices may fail
-  // half-way, for lack of staging memory, so it goes to a new buffer and a failure leaves the old adapter whole.
-  if (over_old.bytes() == old_buffer.bytes() && std::ranges::all_of(over_old.transfers(), is_local)) {
+  if (fits_over(over_old, old_buffer)) {
     staged = {.pool = this, .entries = over_old.entries(), .buffer = old_buffer, .transfers = over_old.transfers()};
   } else {
     staged = pack(adapter, stream);
@@ -137,6 +162,19 @@ void AdapterPool::Impl::attach(int id, const Adapter& adapter, Stream stream) {
 void AdapterPool::Impl::unload(int id, Stream stream) {
   Staged nothing;
   commit_one(nothing, id, stream);
+}
+
+detail::AdapterCopy AdapterPool::Impl::copy_to_host(int id, Stream stream) {
+  check_change(stream);
+  const std::lock_guard change(*change_mutex_);
+  const Staged& held = held_as(id);
+  if (held.unchecked || rules_.sharding.divides()) {
+    fail(ErrorCode::kUnsupported, "adapter {} is sharded, or is read from its owner's memory", id);
+  }
+  if (held.buffer.bytes() == 0) return {};
+  const Tensor storage(DType::kU8, {}, {static_cast<std::int64_t>(held.buffer.bytes())});
+  copy(storage, held.buffer, stream);
+  return {adapter_in_copy(held.entries, rules_, held.buffer.view().data, storage.view().data), storage};
 }
 
 int AdapterPool::Impl::commit_one(Staged& adapter, std::optional<int> id, Stream stream) {
@@ -219,6 +257,7 @@ void AdapterPool::Impl::install(int id, int slot, bool is_fresh, Staged& adapter
   const std::lock_guard lock(slots_mutex_);
   is_loaded(adapter) ? ids_.add(id, slot, is_fresh) : ids_.remove(id);
   adapter.transfers = {};
+  adapter.layout = nullptr;
   std::swap(slots_[slot], adapter);
   int ranks = 0;
   for (const Staged& each : slots_) {

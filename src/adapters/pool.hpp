@@ -24,7 +24,8 @@ struct detail::StagedAdapter {
   bool unchecked = false;  // its values come from the caller's memory, where they may turn to NaN at any time
   /// For a replacement that reuses the old adapter's `buffer`: the copies that the commit must still make into it.
   std::span<const Transfer> transfers;
-  Claim claim;  // for the processes of a distributed layer to compare
+  std::shared_ptr<const PackedAdapter> layout;  // which holds them, unless the caller does
+  Claim claim;                                  // for the processes of a distributed layer to compare
 };
 
 /// The slots' buffers, and the tables on the device through which kernels find them.
@@ -43,9 +44,11 @@ class AdapterPool::Impl {
   int follow(std::optional<int> id, const Adapter& adapter, Stream stream);
   void attach(int id, const Adapter& adapter, Stream stream);
   void unload(int id, Stream stream);
+  detail::AdapterCopy copy_to_host(int id, Stream stream);
 
   /// A copy of the adapter, for `commit` to install.
   Staged stage(const Adapter& adapter, Stream stream) const;
+  Staged stage_over(int id, const Adapter& adapter, Stream stream);
   /// See detail::commit_adapters. Each staged adapter is left with what its slot held before.
   static int commit(std::span<const detail::Commit> commits, std::optional<int> id);
 
@@ -108,6 +111,9 @@ class AdapterPool::Impl {
   Claim describe(const Adapter& adapter, bool in_place, Stream stream) const;
   /// Into a new buffer.
   Staged pack(const Adapter& adapter, Stream stream) const;
+  bool fits_over(const PackedAdapter& adapter, const Tensor& buffer) const;
+  /// The caller holds `change_mutex_`.
+  const Staged& held_as(int id) const;
   int commit_one(Staged& adapter, std::optional<int> id, Stream stream);
   /// The caller holds each pool's `change_mutex_`.
   static int commit_locked(std::span<const detail::Commit> commits, std::optional<int> id);

@@ -27,6 +27,11 @@ std::shared_ptr<StagedAdapter> stage_adapter(AdapterPool& pool, const Adapter& a
       pool.impl().together(stream, [&] { return pool.impl().stage(adapter, stream); }));
 }
 
+std::shared_ptr<StagedAdapter> stage_over(AdapterPool& pool, int id, const Adapter& adapter, Stream stream) {
+  return std::make_shared<StagedAdapter>(
+      pool.impl().together(stream, [&] { return pool.impl().stage_over(id, adapter, stream); }));
+}
+
 int commit_adapters(std::span<const Commit> commits, std::optional<int> id) {
   for (const Commit& commit : commits) {
     if (commit.adapter->pool == &commit.pool->impl()) continue;
@@ -37,6 +42,10 @@ int commit_adapters(std::span<const Commit> commits, std::optional<int> id) {
       commits.empty() ? commit_all() : commits[0].pool->impl().together(commits[0].stream, commit_all);
   for (const Commit& commit : commits) *commit.adapter = {};  // frees what they replaced
   return committed;
+}
+
+AdapterCopy copy_to_host(const AdapterPool& pool, int id, Stream stream) {
+  return pool.impl().copy_to_host(id, stream);
 }
 
 int follow_adapter(AdapterPool& pool, const Adapter& adapter, std::optional<int> id, Stream stream) {

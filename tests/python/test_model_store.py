@@ -12,6 +12,7 @@ from tenants import PATIENCE, RANKS, answer, folders, meanwhile, paused_halfway,
 from test_model_replacements import trained
 
 import moiety
+from moiety._transformers.load_model import store
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 
@@ -81,11 +82,14 @@ def test_from_memory_and_then_over_itself(case, router, as_state_dict, device, m
     ],
     ids=str,
 )
-def test_a_model_gives_every_part_of_its_adapter(vocabulary, config, tmp_path):
-    model = load()
+def test_a_model_gives_every_part_of_its_adapter_and_host_memory_keeps_it(vocabulary, config, tmp_path):
+    model = load(max_adapters=1)
     for seed in range(2):
         trainer = trained("qwen3_moe", tmp_path, vocabulary, seed, **config)
         model.load_adapter(trainer, "policy")
+        assert_has(model, "policy", trainer)
+        model.load_adapter(folders()["red"], "red")
+        assert model.resident_adapters == ["red"]
         assert_has(model, "policy", trainer)
 
 
@@ -150,7 +154,7 @@ def test_an_interrupted_replacement_in_place_is_finished(monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(model._layers[1], "replace_adapter", interrupt)
+    monkeypatch.setattr(store, "commit_adapters", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.load_adapter(state, "red", config=config)
     assert whose(answer(model, "red")) == "red"
@@ -188,6 +192,32 @@ def test_the_least_recently_used_adapter_leaves_and_comes_back(device):
     assert len(model.model.layers[0].self_attn.q_proj.pool.updates.adapters) == 2
     with pytest.raises(moiety.InvalidArgumentError, match=r"adapter_names: .* the limit is 2 adapters"):
         model(prompts(model, 3), adapter_names=["red", "rose", "blue"])
+
+
+def test_without_a_limit_idle_adapters_leave_as_memory_runs_short(monkeypatch):
+    monkeypatch.setattr(store, "_free_bytes", lambda devices: 1)
+    model = load(adapters=folders())
+    assert model.resident_adapters == ["green"]
+    names = ["red", "rose", "blue"]
+    assert [whose(row[None]) for row in model(prompts(model, 3), adapter_names=names).logits] == names
+    assert model.resident_adapters == names
+
+    monkeypatch.setattr(store, "_free_bytes", lambda devices: 2**40)
+    model = load()
+    layer, stage = model._layers[1], model._layers[1]._stage_adapter
+
+    def stage_up_to(count, part):
+        if len(layer.adapters) >= count:
+            raise moiety.OutOfMemoryError("the GPU is full")
+        return stage(part)
+
+    monkeypatch.setattr(layer, "_stage_adapter", lambda part: stage_up_to(2, part))
+    for name, folder in folders().items():
+        model.load_adapter(folder, name)
+    assert [whose(answer(model, name)) for name in RANKS] == list(RANKS)
+    with pytest.raises(moiety.OutOfMemoryError):
+        model(prompts(model, 3), adapter_names=names)
+    assert [whose(answer(model, name)) for name in RANKS] == list(RANKS)
 
 
 def test_a_limit_in_bytes():

@@ -19,6 +19,9 @@ void check_finite_for(const AdapterPool& pool, const Adapter& adapter, Stream st
 /// An adapter that is checked and lies on the layer's device, but that no call uses yet.
 struct StagedAdapter;
 std::shared_ptr<StagedAdapter> stage_adapter(AdapterPool& pool, const Adapter& adapter, Stream stream);
+/// As `stage_adapter`, to replace `id` by values that the caller has found finite in the layer's dtype. If they have
+/// the size and the device of the old ones, only the commit reads them, and writes them in their place.
+std::shared_ptr<StagedAdapter> stage_over(AdapterPool& pool, int id, const Adapter& adapter, Stream stream);
 
 struct Commit {
   AdapterPool* pool;
@@ -27,6 +30,13 @@ struct Commit {
 };
 /// Installs all of them under one id, or none of them. Without `id`, it is one that no pool among them has used.
 int commit_adapters(std::span<const Commit> commits, std::optional<int> id);
+
+struct AdapterCopy {
+  Adapter adapter;
+  Tensor storage;
+};
+/// A loaded adapter as the pool keeps it, in host memory. Loading that again gives the same bits.
+AdapterCopy copy_to_host(const AdapterPool& pool, int id, Stream stream);
 
 /// As `load` or `replace`, from tensors on the layer's device, which the caller keeps alive. They may hold NaN.
 int follow_adapter(AdapterPool& pool, const Adapter& adapter, std::optional<int> id, Stream stream);

@@ -9,7 +9,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -45,16 +45,6 @@ class HeldAdapter:
     def tensors(self) -> Iterator[tuple[str, str, Any]]:
         yield from ((lora.path, name, tensor) for lora in self.loras for name, tensor in lora.tensors.items())
         yield from ((*key.rpartition(".")[::2], tensor) for key, tensor in self.others.items())
-
-    def on_host(self) -> HeldAdapter:
-        """A copy, which later writes to the source do not reach."""
-
-        def copied(tensors: Mapping[str, Any]) -> dict[str, Any]:
-            return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
-
-        return HeldAdapter(
-            self.settings, [replace(it, tensors=copied(it.tensors)) for it in self.loras], copied(self.others)
-        )
 
     def scale_of(self, lora: HeldLora, target: str, rank: int) -> float:
         """`target` is the module or the parameter, which is what PEFT matches its patterns against."""

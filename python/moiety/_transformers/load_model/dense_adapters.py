@@ -14,6 +14,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ from .dense_lora import DenseLora
 from .devices import copy_moves
 from .outline import Outline
 from .packed_linear import PackedLinear
-from .pooled_lora import Pool, can_pool, pool_of
+from .pooled_lora import A, Pool, can_pool, pool_of
 from .replacements import make_replaceable
 from .selection import Follower, Selection, check_unnamed
 
@@ -78,6 +79,10 @@ def _parts(layer: Any, key: str | None) -> dict[str, Any]:
     return parts
 
 
+def _copied_to_host(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
 def _unified(name: str) -> str:
     """DoRA's magnitude has another name in a file than in a layer."""
     return name.replace("vector.weight", "vector")
@@ -114,7 +119,8 @@ class _PackedDora(torch.nn.Module):
     def __init__(self, layer: Any, key: str) -> None:
         super().__init__()
         a, b = layer.lora_A[key].weight, layer.lora_B[key].weight.float() * layer.scaling[key]
-        gain = layer.lora_magnitude_vector[key].weight / layer.base_layer.norms_with(a, b)
+        self.magnitude = layer.lora_magnitude_vector[key].weight.detach()
+        gain = self.magnitude / layer.base_layer.norms_with(a, b)
         self.gain = torch.nn.Parameter(gain, False)
         self.eval()
 
@@ -296,6 +302,27 @@ class DenseAdapters:
                     torch._foreach_copy_([old[name] for name in names], [new[name] for name in names])
 
         return write
+
+    def on_host(self, key: str | None, parts: list[Any]) -> AdapterFiles:
+        """What `stage` would make that key of. `parts` are the rest of the adapter."""
+        files = AdapterFiles(Path("host memory"), False, False, parts)
+        for path, layer in self._layers.items():
+            if key in layer.r:
+                tensors = _parts(layer, key)
+                if tensors.pop("lora_magnitude_vector.gain", None) is not None:
+                    tensors["lora_magnitude_vector"] = layer.lora_magnitude_vector[key].magnitude
+                files.loras[path] = DenseLora(layer.r[key], layer.scaling[key], _copied_to_host(tensors))
+                files.use_dora |= layer.use_dora[key]
+                files.lora_bias |= layer.lora_bias[key]
+        for path, pool in self._pools.items():
+            if key in pool.factors:
+                factors = _copied_to_host(pool.factors[key])
+                files.loras[path] = DenseLora(len(factors[A]), pool.scaling[key], factors)
+        for path, module in self._replaceable.items():
+            if key in module.replacements:
+                own = module.replacements[key].items()
+                files.replacements[path] = {name: it.like(it.values.new_empty(0, device="cpu")) for name, it in own}
+        return files
 
     def bytes_for(self, files: AdapterFiles) -> int:
         """What staging them takes."""

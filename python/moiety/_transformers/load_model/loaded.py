@@ -133,7 +133,7 @@ class LoadedModel(torch.nn.Module):
             embeddings = self._outline.embeddings
             held = from_model(source, name, None if embeddings is None else len(embeddings.weight))
         try:
-            self._store.load(name, self._held_reader.read(held.on_host() if self._store.is_limited else held))
+            self._store.load(name, self._held_reader.read(held))
         except BadFileError as error:  # from the checks that files pass too
             raise InvalidArgumentError(*error.args) from None
 

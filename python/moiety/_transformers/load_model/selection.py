@@ -35,7 +35,7 @@ class Selection:
 
     turn: Turn = field(default_factory=Turn)
     adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})  # resident
-    hosted: Collection[str] = ()  # those that are in host memory, resident or not
+    hosted: Collection[str] = ()  # all, resident or in host memory
     active: str = BASE
     enabled: bool = True
     block_input: Sequence[int] = ()  # its shape, in a call with names, for a block that is transformers' own

@@ -1,14 +1,13 @@
-"""Installs and frees the adapters of a model from `load_model`, and keeps those beyond a limit in host memory.
+"""Installs and frees the adapters of a model from `load_model`, and keeps those that do not fit in host memory.
 
-An adapter that is installed, in moiety's layers and in the modules outside them, is called resident. With a limit,
-every adapter also keeps its source in host memory. So one can leave without a copy, and come back by a load.
+An adapter that is installed, in moiety's layers and in the modules outside them, is called resident. The first time
+that one has to leave, it is copied to the host. That copy stays until the adapter is replaced.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +16,14 @@ from typing import Any
 import torch
 
 from ..._block import commit_adapters
-from ..._errors import Error, InvalidArgumentError
+from ..._errors import Error, InvalidArgumentError, OutOfMemoryError
 from ..common.names import BASE
 from ..turns.turn import Use
 from .adapter_files import AdapterFiles
 from .dense_adapters import DenseAdapters
 from .selection import LoadedAdapter, Selection
+
+_SHARE_OF_MEMORY = 0.75  # of what the model has left free on its GPUs; the rest is for its calls
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,19 @@ class Limits:
                 raise InvalidArgumentError(f"{name}: expected a whole number from 1 up, got {limit!r}")
 
 
-@dataclass(frozen=True)
-class _Hosted:
-    files: AdapterFiles
-    size: int  # in bytes, while it is resident
+@dataclass
+class _Known:
+    size: int = 0  # in bytes, while it is resident
+    last_use: int = 0
+    on_host: AdapterFiles | None = None
+    copied: LoadedAdapter | None = None  # while it is resident, `on_host` is up to date only if it is this one
+
+
+def _free_bytes(devices: Collection[Any]) -> float:
+    gpus, cuda = {it for it in devices if it.type == "cuda"}, torch.cuda
+    return (
+        sum(cuda.mem_get_info(it)[0] + cuda.memory_reserved(it) - cuda.memory_allocated(it) for it in gpus) or math.inf
+    )
 
 
 class AdapterStore:
@@ -49,18 +59,17 @@ class AdapterStore:
         self, selection: Selection, layers: Sequence[Any], dense: DenseAdapters, limits: Limits, on_cpu: bool
     ) -> None:
         self._selection, self._turn, self._layers, self._dense = selection, selection.turn, layers, dense
-        self.is_limited, self._on_cpu = limits != Limits(None, None), on_cpu
+        self._sized = [on_cpu or layer.device != "cpu" for layer in layers]  # not those that `cpu_layers` has placed
         self._slots = min(layers[0].max_adapters, limits.max_resident_adapters or math.inf)
-        self._bytes = limits.max_resident_bytes or math.inf
-        self._hosted: dict[str, _Hosted] = {}
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # of the resident, with the least recently used first
+        self._most_bytes = limits.max_resident_bytes or math.inf
+        # Idle adapters leave above this. It is only a guess unless the user has set it, so one call may use more.
+        free = _free_bytes([torch.device(layer.device) for layer in layers])
+        self._bytes = limits.max_resident_bytes or _SHARE_OF_MEMORY * free
+        self._known: dict[str, _Known] = {}
         self._versions: dict[str, int] = {}
-        self._forms: dict[str, object] = {}
-        self._devices = [torch.device(layer.device) for layer in layers]
-        self._loads = itertools.count()
-        selection.hosted = self._hosted.keys()
-        if self.is_limited:
-            self._turn.before_call = self._bring_in_active
+        self._clock = itertools.count()
+        selection.hosted = self._known.keys()
+        self._turn.before_call = self._bring_in_active
 
     def change(self, change: Callable[[], object]) -> None:
         """Runs a change within the turn. If it fails, whatever no name stands for is freed."""
@@ -69,82 +78,59 @@ class AdapterStore:
             try:
                 change()
             except BaseException:
-                self._dense.take_new_layers()
                 self._free_unused()
                 raise
 
         self._turn.run(Use.LOAD, change_or_tidy)
 
     def load(self, name: str, files: AdapterFiles) -> None:
-        hosted = _Hosted(files, self._size_of(files)) if self.is_limited else None
-        self.change(partial(self._load, name, files, hosted))
+        self.change(partial(self._load, name, files, self._size_of(files)))
 
     def _size_of(self, files: AdapterFiles) -> int:
-        """Without its part in layers that `cpu_layers` keeps off the GPU."""
-        parts = zip(self._layers, files.parts, strict=True)
-        in_layers = sum(layer.adapter_bytes(part) for layer, part in parts if self._on_cpu or layer.device != "cpu")
-        return int(in_layers) + self._dense.bytes_for(files)
+        parts = itertools.compress(zip(self._layers, files.parts, strict=True), self._sized)
+        return int(sum(layer.adapter_bytes(part) for layer, part in parts)) + self._dense.bytes_for(files)
 
-    def _load(self, name: str, files: AdapterFiles, hosted: _Hosted | None) -> None:
-        self._versions[name] = next(self._loads)
-        if hosted is None:
-            if name not in self._selection.adapters and len(self._selection.adapters) > self._slots:
-                raise InvalidArgumentError(
-                    f"all {self._slots} adapter slots are full: delete an adapter, raise max_adapters, or let adapters "
-                    "wait in host memory with max_resident_adapters"
-                )
-            self._install(name, files)
-            return
-        self._make_room({name: hosted.size}, f"adapter {name!r}")
-        try:
-            self._install(name, files)  # even if no call is to use it soon, since the layers check it
-            self._hosted[name], self._sizes[name] = hosted, hosted.size
-            self._sizes.move_to_end(name)
-        except Error:
-            raise
-        except BaseException:  # after Ctrl-C it may differ from the one in host memory, which is whole
-            self._evict(name)
-            raise
+    def _load(self, name: str, files: AdapterFiles, size: int) -> None:
+        """It becomes resident even if no call is to use it soon, since the layers check it."""
+        self._versions[name] = next(self._clock)
+        self._make_room({name: size}, f"adapter {name!r}")
+        if name in self._selection.adapters:
+            self._known[name].on_host = None
+        self._install(name, files, [name])
+        self._known[name] = _Known(size, next(self._clock))
 
-    def _install(self, name: str, files: AdapterFiles) -> None:
-        old, form = self._selection.adapters.get(name), self._form_of(files)
-        if old is not None and form is not None and form == self._forms.get(name) and self._write_over(old, files):
-            return
-        self._forms.pop(name, None)
-        self._stage_and_switch(name, files)
-        self._forms[name] = form
-
-    def _form_of(self, files: AdapterFiles) -> object:
-        """What sets its size in the layers. None unless their parts of it are checked tensors on their own devices."""
-        form = []
-        for device, part in zip(self._devices, files.parts, strict=True):
-            if not isinstance(part, dict) or any(
-                it.a.device != device or it.b.device != device for it in part.values()
-            ):
-                return None
-            form.append(
-                {
-                    target: (lora.a.shape, lora.b.shape, 0 in (*lora.a.stride(), *lora.b.stride()))
-                    for target, lora in part.items()
-                }
-            )
-        return form
+    def _install(self, name: str, files: AdapterFiles, wanted: Collection[str]) -> None:
+        """Other programs share the GPU, so it may be full before any limit is reached."""
+        while True:
+            try:
+                old = self._selection.adapters.get(name)
+                if old is None or not self._write_over(old, files):
+                    self._stage_and_switch(name, files)
+                return
+            except (OutOfMemoryError, torch.OutOfMemoryError):
+                if math.isinf(self._bytes) or not (idle := self._idle(wanted)):
+                    raise
+            self._free_unused()  # outside the handler, whose traceback holds what was staged
+            self._evict(idle[0])
 
     def _write_over(self, old: LoadedAdapter, files: AdapterFiles) -> bool:
-        """A replacement of the same form needs no new memory and cannot fail, so it is written without staging."""
-        write_dense = self._dense.writer_over(old.key, files)
-        if write_dense is None:
+        """For an adapter from memory, whose values are checked. If it has the old one's form it needs no new memory."""
+        is_from_memory = all(isinstance(part, dict) for part in files.parts)
+        if not is_from_memory or (write_dense := self._dense.writer_over(old.key, files)) is None:
             return False
 
-        def write() -> None:
-            write_dense()
-            for layer, part in zip(self._layers, files.parts, strict=True):
-                layer.replace_adapter(old.id, part)
+        def stage() -> list[tuple[Any, Any]]:
+            return [(it, it._stage_over(old.id, part)) for it, part in zip(self._layers, files.parts, strict=True)]
 
+        def write(staged: list[tuple[Any, Any]]) -> None:
+            write_dense()
+            commit_adapters(staged, old.id)
+
+        staged = stage()
         try:
-            write()
+            write(staged)
         except BaseException:  # after Ctrl-C, only finishing leaves a whole adapter
-            write()
+            write(stage())
             raise
         return True
 
@@ -185,47 +171,58 @@ class AdapterStore:
             selection.turn.choices.lose(name)
             if selection.active == name:
                 selection.active = BASE
-            self._evict(name)
-            self._hosted.pop(name, None)
+            self._known.pop(name)
             self._versions.pop(name, None)
+            self._unload(name)
 
         self.change(delete)
 
     def _evict(self, name: str) -> None:
+        adapter, known = self._selection.adapters[name], self._known[name]
+        if known.on_host is None or known.copied is not adapter:
+            parts = [layer._copy_to_host(adapter.id) for layer in self._layers]
+            known.on_host = self._dense.on_host(adapter.key, parts)
+        self._unload(name)
+
+    def _unload(self, name: str) -> None:
         adapter = self._selection.adapters.pop(name, None)
-        self._sizes.pop(name, None)
-        self._forms.pop(name, None)
         if adapter is not None:
             self._dense.drop(adapter.key)
             for layer in self._layers:
                 layer.unload_adapter(adapter.id)
 
     def _free_unused(self) -> None:
+        self._dense.take_new_layers()
         adapters = self._selection.adapters
-        self._sizes = OrderedDict(item for item in self._sizes.items() if item[0] in adapters)
-        if self.is_limited:
-            for name in adapters.keys() - self._sizes.keys() - {BASE}:
-                del adapters[name]
+        for name in adapters.keys() - self._known.keys() - {BASE}:
+            del adapters[name]
         self._dense.drop_unused()
         used = {adapter.id for adapter in adapters.values()}
         for layer in self._layers:
             for id in set(layer.adapters) - used:
                 layer.unload_adapter(id)
 
-    def _have_room_for(self, sizes: Collection[int]) -> bool:
-        return len(sizes) <= self._slots and sum(sizes) <= self._bytes
+    def _sizes(self, names: Collection[str]) -> dict[str, int]:
+        return {name: self._known[name].size for name in names if name in self._known}
+
+    def _have_room_for(self, sizes: dict[str, int]) -> bool:
+        return len(sizes) <= self._slots and sum(sizes.values()) <= self._bytes
+
+    def _idle(self, wanted: Collection[str]) -> list[str]:
+        """The least recently used comes first. Only this thread's call can use any, since others wait for the turn."""
+        idle = self._selection.adapters.keys() - {BASE, *wanted, *self._turn.local.in_use}
+        return sorted(idle, key=lambda name: self._known[name].last_use)
 
     def _make_room(self, wanted: dict[str, int], subject: str) -> None:
-        """Evicts the least recently used, but none that the thread's call uses. Other threads wait for the turn."""
-        kept = {name: self._sizes[name] for name in self._turn.local.in_use if name in self._sizes} | wanted
-        if not self._have_room_for(kept.values()):
-            limit = f"{self._slots} adapters" if len(kept) > self._slots else f"{self._bytes} bytes"
+        kept = self._sizes(self._turn.local.in_use) | wanted
+        if len(kept) > self._slots or sum(kept.values()) > self._most_bytes:
+            limit = f"{self._slots} adapters" if len(kept) > self._slots else f"{self._most_bytes} bytes"
             raise InvalidArgumentError(
                 f"{subject}: {list(kept)} would be resident at once, with {sum(kept.values())} bytes, and the limit is "
-                f"{limit}; raise max_resident_adapters or max_resident_bytes"
+                f"{limit}; raise max_adapters, max_resident_adapters or max_resident_bytes"
             )
-        while not self._have_room_for((self._sizes | kept).values()):
-            self._evict(next(name for name in self._sizes if name not in kept))
+        while not self._have_room_for(self._sizes(self._selection.adapters) | kept) and (idle := self._idle(kept)):
+            self._evict(idle[0])
 
     def _bring_in_active(self) -> None:
         if self._selection.enabled:
@@ -235,18 +232,20 @@ class AdapterStore:
 
     def bring_in(self, names: Collection[str]) -> None:
         """They stay until the present use of the turn ends."""
-        wanted = {name: self._hosted[name].size for name in names if name in self._hosted}
+        wanted, adapters = self._sizes(names), self._selection.adapters
 
         def install() -> None:
             self._make_room(wanted, "adapter_names")
-            for name in wanted.keys() - self._sizes.keys():
-                self._install(name, self._hosted[name].files)
-                self._sizes[name] = wanted[name]
+            for name in wanted.keys() - adapters.keys():
+                known = self._known[name]
+                assert known.on_host is not None
+                self._install(name, known.on_host, wanted)
+                known.copied = adapters[name]
 
-        if not wanted.keys() <= self._sizes.keys():
+        if not wanted.keys() <= adapters.keys():
             self.change(install)
         for name in wanted:
-            self._sizes.move_to_end(name)
+            self._known[name].last_use = next(self._clock)
         self._turn.local.in_use |= wanted.keys()
 
     def check(self, name: str) -> None:
@@ -256,7 +255,7 @@ class AdapterStore:
         """Nothing is ever merged."""
 
     def fit(self, names: Collection[str]) -> bool:
-        return self._have_room_for([self._hosted[name].size for name in names if name in self._hosted])
+        return self._have_room_for(self._sizes(names))
 
     def version(self, name: str) -> Hashable:
         return self._turn.weight_changes, self._versions.get(name)
