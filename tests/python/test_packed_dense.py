@@ -180,8 +180,10 @@ def test_every_kind_of_adapter_mixes_over_packed_weights(quantised, device, tmp_
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
         trainers[name].save_pretrained(tmp_path / name, save_embedding_layers=False)
-    model = load(quantised[1], {name: tmp_path / name for name in configs}, device)
+    model = load(quantised[1], {name: tmp_path / name for name in configs}, device, max_adapters=4)
     model.load_adapter(trainers["dora"], "dora")
+    for number in range(4):  # so that all come back from host memory
+        model.load_adapter(trainers["red"], f"other{number}")
     assert packed_paths(model) == attention_and_head(quantised[0])
     monkeypatch.setattr(PackedWeight, "columns", None)  # no call may dequantise
 
