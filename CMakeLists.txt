@@ -11,6 +11,7 @@ endif()
 include(GNUInstallDirs)
 include(Dependencies)
 include(Jobs)
+include(Unity)
 include(Parts)
 
 add_subdirectory(src/core)

@@ -10,6 +10,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CMAKE_CXX_STANDARD 20)
   set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
   find_package(moiety REQUIRED)
+  include(../cmake/Unity.cmake)
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -19,6 +20,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/call.cpp native/callbacks.cpp native/files.cpp
   native/module.cpp native/parallel.cpp native/pool.cpp native/views.cpp)
+moiety_unite_folders(_native)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE moiety::moiety)
 set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)

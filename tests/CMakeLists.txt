@@ -1,14 +1,19 @@
 find_package(GTest REQUIRED)
 
-# One program for each folder of tests.
+# One program for each folder of tests. Optimising GoogleTest's macros takes far longer than running them.
 function(moiety_add_tests name)
   add_executable(test_${name} ${ARGN})
-  target_include_directories(test_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(test_${name} PRIVATE moiety moiety_internal GTest::gmock GTest::gtest_main)
-  # Optimising GoogleTest's macros takes far longer than running them. The helpers, which compute, are optimised.
-  list(FILTER ARGN INCLUDE REGEX "_test\\.cpp$")
-  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O0)
+  moiety_unite_folders(test_${name})
+  target_compile_options(test_${name} PRIVATE -O0)
+  target_link_libraries(test_${name} PRIVATE moiety_test_support GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND test_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+# A library of the tests' helpers. They compute, so they are optimised.
+function(moiety_add_test_helpers name)
+  add_library(moiety_test_${name} STATIC ${ARGN})
+  moiety_unite_folders(moiety_test_${name})
+  target_link_libraries(moiety_test_${name} PUBLIC moiety_test_support GTest::gtest)
 endfunction()
 
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)

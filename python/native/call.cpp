@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kMostBytesKept = std::size_t{256} << 20;
 
-thread_local PythonCall* current_call = nullptr;
+thread_local PythonCall* innermost_call = nullptr;
 thread_local std::vector<Tensor> spare_buffers;
 
 bool on_host(Device device) { return device.kind == DeviceKind::kCpu; }
@@ -25,19 +25,19 @@ PythonCall::PythonCall(const Callee& callee, nb::dict arrays, Stream stream)
       input_object_(arrays_["input"]),
       input_(input_object_, "input"),
       buffers_(std::exchange(spare_buffers, {})),
-      outer_(std::exchange(current_call, this)) {}
+      outer_(std::exchange(innermost_call, this)) {}
 
 PythonCall::~PythonCall() {
-  current_call = outer_;
+  innermost_call = outer_;
   std::size_t bytes = 0;
   for (const Tensor& buffer : buffers_) bytes += buffer.bytes();
   if (bytes <= kMostBytesKept) spare_buffers = std::move(buffers_);
 }
 
-void PythonCall::suspend() const { current_call = outer_; }
-void PythonCall::resume() { outer_ = std::exchange(current_call, this); }
+void PythonCall::suspend() const { innermost_call = outer_; }
+void PythonCall::resume() { outer_ = std::exchange(innermost_call, this); }
 
-PythonCall* PythonCall::current() { return current_call; }
+PythonCall* PythonCall::current() { return innermost_call; }
 
 TensorView PythonCall::take(nb::handle object, std::string_view name, Role role) {
   if (role.ids == Role::kAdapterIds && nb::isinstance<nb::int_>(object)) return one_adapter(object);

@@ -10,7 +10,7 @@
 namespace moiety::bench {
 namespace {
 
-constexpr int kRounds = 20;
+constexpr int kCostRounds = 20;
 constexpr std::uint64_t kRouterSeed = 2000;
 
 /// The feature's, then the baseline's.
@@ -20,7 +20,7 @@ void compare(const Model& model, const Aim& aim, std::int64_t tokens, Results& r
              const std::function<Timers()>& prepare) {
   Cost cost{.name = aim.name, .shape = model.shape().name, .tokens = tokens};
   cost.error = error_of([&] {
-    const std::vector<double> times = interleaved_medians(prepare(), kRounds);
+    const std::vector<double> times = interleaved_medians(prepare(), kCostRounds);
     cost.time_us = times[0];
     cost.baseline_us = times[1];
     cost.target_us = aim.target_us(cost.baseline_us);

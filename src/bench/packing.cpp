@@ -12,7 +12,7 @@
 namespace moiety::bench {
 namespace {
 
-constexpr int kRounds = 20;
+constexpr int kPackingRounds = 20;
 constexpr int kGatheringRanks = 8;
 
 struct Way {
@@ -127,7 +127,7 @@ class RankBatch {
     const Tensor to(DType::kU8, on_.device, {moved / 2});
     const auto plain = [&] { machine_.plain_copy(to.view().data, from.view().data, to.bytes()); };
     const Timer timers[] = {machine_.record(work), machine_.record(plain)};
-    const std::vector<double> times = interleaved_medians(timers, kRounds);
+    const std::vector<double> times = interleaved_medians(timers, kPackingRounds);
     cost.time_us = times[0];
     cost.baseline_us = times[1];
     cost.target_us = 2 * times[1];

@@ -1,4 +1,5 @@
 add_executable(moiety_cli main.cpp output.cpp run.cpp)
+moiety_unite_folders(moiety_cli)
 add_executable(moiety::cli ALIAS moiety_cli)
 target_link_libraries(moiety_cli PRIVATE moiety_bench moiety moiety_internal CLI11::CLI11)
 # One search path serves the build folder, an install and the Python package.

@@ -1,5 +1,5 @@
 moiety_add_tests(cpu backend_test.cpp kernels_test.cpp)
-target_link_libraries(test_cpu PRIVATE moiety_test_support OpenMP::OpenMP_CXX)
+target_link_libraries(test_cpu PRIVATE OpenMP::OpenMP_CXX)
 
 get_target_property(sources moiety_cpu SOURCES)
 if(sources MATCHES "avx")

@@ -14,7 +14,7 @@ constexpr std::int64_t kTokens = 6;
 constexpr std::int64_t kExperts = 3;
 
 // On the host.
-struct Case {
+struct LoraCase {
   TensorView input;
   TensorView start;  // [T, k, 2 * out], of which the second half is updated
   Batch batch;
@@ -24,19 +24,19 @@ struct Case {
 
 class LoraTest : public BackendTest {
  protected:
-  Case random_case(DType input, DType factors, std::int64_t in, std::int64_t out) {
-    Case test{.input = tensors.random(input, {kTokens, 2, in}),
-              .start = tensors.random(DType::kF32, {kTokens, 2, 2 * out}),
-              .batch = {.routing = random_routing(tensors, kTokens, 2, kExperts),
-                        .adapters = {.ids = tensors.ids({kTokens}, {0, 1, 2, 3, -1, 3})}},
-              .dtype = factors};
+  LoraCase random_case(DType input, DType factors, std::int64_t in, std::int64_t out) {
+    LoraCase test{.input = tensors.random(input, {kTokens, 2, in}),
+                  .start = tensors.random(DType::kF32, {kTokens, 2, 2 * out}),
+                  .batch = {.routing = random_routing(tensors, kTokens, 2, kExperts),
+                            .adapters = {.ids = tensors.ids({kTokens}, {0, 1, 2, 3, -1, 3})}},
+                  .dtype = factors};
     for (const std::int64_t rank : {16, 0, 1, 43}) {
       test.slots.push_back(padded_lora(tensors, factors, rank == 1 ? 1 : kExperts, out, rank, in));
     }
     return test;
   }
 
-  TensorView run(const Case& test, Device on) {
+  TensorView run(const LoraCase& test, Device on) {
     const TensorView values = tensors.clone(test.start, DType::kF32, on);
     const std::int64_t out = values.shape[2] / 2;
     const Batch batch{.routing = tensors.to(on, test.batch.routing),
@@ -54,7 +54,7 @@ class LoraTest : public BackendTest {
     return values;
   }
 
-  double error(const Case& test) {
+  double error(const LoraCase& test) {
     const TensorView expected = run(test, {});
     return effect_error(run(test, device()), test.start, expected, test.start);
   }
@@ -74,7 +74,7 @@ TEST_P(LoraTest, AddsEachPairsTerm) {
 }
 
 TEST_P(LoraTest, FollowsTheMapTheRanksAndARepeatedInput) {
-  Case test = random_case(DType::kBF16, DType::kBF16, 64, 24);
+  LoraCase test = random_case(DType::kBF16, DType::kBF16, 64, 24);
   test.input = test.input.select(1, 0).repeat(1, 2);
   test.batch.expert_map = tensors.ids({kExperts}, {2, -1, 0});
   test.batch.adapters.ranks = tensors.ids({4}, {3, 0, 0, 9});
@@ -85,10 +85,10 @@ TEST_P(LoraTest, FollowsTheMapTheRanksAndARepeatedInput) {
 }
 
 TEST_P(LoraTest, SpoilsAndFlagsPairsWithWildIds) {
-  Case test = random_case(DType::kBF16, DType::kBF16, 64, 24);
+  LoraCase test = random_case(DType::kBF16, DType::kBF16, 64, 24);
   test.batch.routing.ids = tensors.ids({kTokens, 2}, {0, -1, 1, 2, -1, 1, 2, -1, 0, 1, -1, 2});
   const TensorView expected = run(test, device());
-  Case wild = test;
+  LoraCase wild = test;
   wild.batch.routing.ids = tensors.ids({kTokens, 2}, {0, 3, 1, 2, -7, 1, 2, 1 << 30, 0, 1, -1, 2});
   EXPECT_TRUE(spoils_only(run(wild, device()), expected, {0, 2, 3}));
   EXPECT_EQ(faults->take(), kBadExpertId);

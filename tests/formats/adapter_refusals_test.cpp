@@ -6,8 +6,6 @@
 namespace moiety::test {
 namespace {
 
-const std::string kTensors = "adapter_model.safetensors";
-const std::string kConfig = "adapter_config.json";
 const std::string kUp = kAdapterBlock + "experts.3.up_proj";
 
 // For the qwen3_moe case: E = 8, H = 64, I = 24.
@@ -16,10 +14,6 @@ Draft fused() { return Draft(adapter_of("qwen3_moe", "fused_r4")); }
 
 Draft& put_pair(Draft&& draft, const std::string& path, const Shape& a, const Shape& b) {
   return draft.put(path + ".lora_A.weight", a).put(path + ".lora_B.weight", b);
-}
-
-testing::AssertionResult is_bad(Draft& draft, const std::vector<std::string>& parts) {
-  return refused(parts, [&] { load_factors(draft.save()); });
 }
 
 testing::AssertionResult is_unsupported(Draft& draft, const std::vector<std::string>& parts) {

@@ -10,9 +10,6 @@ namespace {
 
 using Columns = AdapterLayout::Columns;
 
-const std::string kLayouts = "qwen3_moe_layouts";  // E = 4, H = I = 32
-const std::string kExperts = kAdapterBlock + "experts.";
-
 std::vector<float> counting(std::size_t count) {
   std::vector<float> values(count);
   std::iota(values.begin(), values.end(), 0);

@@ -184,4 +184,8 @@ testing::AssertionResult refused(const std::vector<std::string>& parts, const st
   return testing::AssertionFailure() << "it did not throw";
 }
 
+testing::AssertionResult is_bad(Draft& draft, const std::vector<std::string>& parts) {
+  return refused(parts, [&] { load_factors(draft.save()); });
+}
+
 }  // namespace moiety::test

@@ -26,6 +26,12 @@ using formats::LoadedLayer;
 /// Before a name in the block of layer 1.
 inline const std::string kBlock = "model.layers.1.mlp.";
 inline const std::string kAdapterBlock = "base_model.model." + kBlock;
+inline const std::string kExperts = kAdapterBlock + "experts.";
+
+inline const std::string kLayouts = "qwen3_moe_layouts";  // a case with E = 4, H = I = 32
+/// An adapter's files.
+inline const std::string kTensors = "adapter_model.safetensors";
+inline const std::string kConfig = "adapter_config.json";
 
 fs::path model_of(const std::string& name);
 fs::path adapter_of(const std::string& name, const std::string& adapter);
@@ -102,5 +108,7 @@ testing::AssertionResult holds(const std::string& whole, const std::vector<std::
 /// Whether `action` throws an Error whose message holds all of `parts`.
 testing::AssertionResult refused(const std::vector<std::string>& parts, const std::function<void()>& action,
                                  ErrorCode code = ErrorCode::kBadFile);
+/// Whether the adapter is refused in that way, as a bad file.
+testing::AssertionResult is_bad(Draft& draft, const std::vector<std::string>& parts);
 
 }  // namespace moiety::test

@@ -11,9 +11,6 @@
 namespace moiety::test {
 namespace {
 
-const std::string kTensors = "adapter_model.safetensors";
-const std::string kConfig = "adapter_config.json";
-
 void save_by_rename(const fs::path& file, const std::string& bytes) {
   std::ofstream(file.parent_path() / "draft", std::ios::binary) << bytes;
   fs::rename(file.parent_path() / "draft", file);

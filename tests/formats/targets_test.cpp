@@ -8,10 +8,6 @@ namespace {
 const fs::path kPerExpert = adapter_of("qwen3_moe", "per_expert_r5");
 const fs::path kFused = adapter_of("qwen3_moe", "fused_r4");
 
-testing::AssertionResult is_bad(Draft& draft, const std::vector<std::string>& parts) {
-  return refused(parts, [&] { load_factors(draft.save()); });
-}
-
 std::string notes_on(Draft& draft) { return notes_of(load_factors(draft.save())); }
 
 TEST(TargetsTest, ATensorThatTheConfigLeavesOutIsRefused) {

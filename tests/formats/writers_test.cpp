@@ -10,9 +10,6 @@ using Columns = AdapterLayout::Columns;
 using GateUp = AdapterLayout::GateUp;
 using PairOrder = AdapterLayout::PairOrder;
 
-const std::string kLayouts = "qwen3_moe_layouts";  // E = 4, H = I = 32
-const std::string kExperts = kAdapterBlock + "experts.";
-
 testing::AssertionResult asks_for(const std::string& option, Draft& draft, const std::string& model,
                                   const AdapterLayout& layout = {}) {
   return refused({"adapter_config.json", "do not tell", "option " + option},

@@ -1,4 +1,5 @@
-moiety_add_tests(properties accuracy.cpp directed.cpp invariance.cpp layouts.cpp linear_test.cpp properties_test.cpp
-  sample.cpp scenario.cpp subject.cpp verdict.cpp)
-target_link_libraries(test_properties PRIVATE moiety_test_support)
+moiety_add_test_helpers(scenarios
+  accuracy.cpp directed.cpp invariance.cpp layouts.cpp sample.cpp scenario.cpp subject.cpp verdict.cpp)
+moiety_add_tests(properties linear_test.cpp properties_test.cpp)
+target_link_libraries(test_properties PRIVATE moiety_test_scenarios)
 set_tests_properties(properties PROPERTIES COST 100)  # the longest, so it starts first

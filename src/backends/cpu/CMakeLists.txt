@@ -1,6 +1,8 @@
 moiety_add_part(cpu backend.cpp experts.cpp isa.cpp lora.cpp plan.cpp quantized_weights.cpp
   router.cpp rows.cpp runner.cpp updater.cpp weights.cpp kernels/portable.cpp)
 target_link_libraries(moiety_cpu PRIVATE OpenMP::OpenMP_CXX)
+# What GCC inlines into these loops must not depend on the size of the other files.
+set_target_properties(moiety_cpu PROPERTIES UNITY_BUILD OFF)
 # Whatever the build type: unoptimised, the kernels are a hundred times slower.
 target_compile_options(moiety_cpu PRIVATE -O3)
 # GCC would put off a step's multiplies until the next step's, and spill what they need.
