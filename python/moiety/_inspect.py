@@ -49,12 +49,23 @@ class _Headers(Repository):
             list(pool.map(self.download, files))
 
 
+def _needs_blocks_apart(checkpoint: _native.Checkpoint, folder: Path, layout: _native.Layout) -> bool:
+    """Whether `load_model` would leave the routers and shared experts to transformers, and so may take the adapter."""
+    try:
+        return _native.AdapterFiles(checkpoint.model(), folder, layout).exceeds_lora_beside_experts()
+    except Error:  # which the report gives already
+        return False
+
+
 def _against(folder: Path, model: Path, layout: _native.Layout) -> _native.Report:
     """transformers is slow to import, so it is asked only about what the library cannot judge by itself."""
     checkpoint = _native.Checkpoint(model)
     if checkpoint.block_module() is not None:
         report = _native.inspect(folder, model, layout)
-        if (facts := json.loads(report.json))["refused"] or not facts["outside"]:
+        if (facts := json.loads(report.json))["refused"]:
+            if not _needs_blocks_apart(checkpoint, folder, layout):
+                return report
+        elif not facts["outside"]:
             return report
     doubt = "transformers is not installed"
     if all(map(importlib.util.find_spec, ("torch", "transformers"))):

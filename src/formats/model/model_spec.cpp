@@ -244,7 +244,10 @@ bool ModelSpec::is_moe(int layer) const { return std::ranges::binary_search(moe_
 
 bool ModelSpec::holds(const LayerName& name) const {
   if (!is_moe(name.layer)) return false;
-  return description ? name.rest.starts_with("experts.") : is_block(name.block);
+  if (!description) return is_block(name.block);
+  // Granite's stacks were modules of the block itself before transformers 5.
+  const bool is_granites = name.rest.starts_with("input_linear.") || name.rest.starts_with("output_linear.");
+  return name.rest.starts_with("experts.") || (is_granites && name.block == family->block);
 }
 
 std::optional<std::string> ModelSpec::usual_name(std::string_view name) const {

@@ -44,10 +44,12 @@ void StoredModel::describe(detail::ExpertsDescription description) {
   described_ = std::exchange(description.tensors, {});
   const auto described = std::make_shared<Described>(Described{description});
   const std::string_view in_layer = std::string_view(described->description.path).substr(description.path.find('*'));
+  // A family whose blocks could be loaded whole must read an adapter alike in both ways.
+  const Family* whole = row() != nullptr && row()->stands_for != StandsFor::kNothing ? row() : nullptr;
   described->family = {.name = described->description.family,
                        .block = in_layer == "*.experts" ? "" : in_layer.substr(2, in_layer.find('.', 2) - 2),
                        .modules = ExpertModules::kAlwaysStacked,
-                       .fused = fused_of(description),
+                       .fused = whole != nullptr ? whole->fused : fused_of(description),
                        .gated = description.gated,
                        .biases = description.biases};
   model.family = &described->family;

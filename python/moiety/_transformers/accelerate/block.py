@@ -15,7 +15,9 @@ import torch
 
 from ..._block import Options
 from ..._errors import UnsupportedError
+from ..common.experts_module import forward_llama4
 from ..common.names import check_count, check_whole_batch
+from ..common.peft_layers import is_peft
 from ..turns.entries import FINDS_NAMES, Entry
 from ..turns.turn import Turn, Use
 from .experts import BY_INTERFACE, ModuleExperts
@@ -51,7 +53,7 @@ class AcceleratedBlock:
         self._patches.add(module, "forward", self.experts.forward)
         self._patches.add(module, "_apply", self.experts.moved)
         if self.experts.layout.llama4:
-            self._patches.add(block, "forward", self._forward_llama4)
+            self._patches.add(block, "forward", partial(forward_llama4, block))
         try:
             self.prepare()
         except BaseException:
@@ -89,6 +91,8 @@ class AcceleratedBlock:
             if "lora_A" in child._modules:
                 forward = self._forward_experts if child is outermost else self._forward_neighbour
                 self._wrapper_patches.add(child, "forward", partial(forward, child))
+            elif is_peft(child, "ModulesToSaveWrapper"):
+                self._wrapper_patches.add(child, "forward", partial(self._forward_saved, child))
         if wrappers:
             self._wrapper_patches.add(outermost, FINDS_NAMES, True)
         self._places = places
@@ -117,7 +121,9 @@ class AcceleratedBlock:
         if not self.experts.needs_gradient(x, *routing):
             return self.experts(x, *routing)
         if names := turn.local.names:
-            return run_for_each_adapter(self.experts.wrappers, names, partial(self.experts.original, x, *routing))
+            return run_for_each_adapter(
+                turn.local, self.experts.wrappers, names, partial(self.experts.original, x, *routing)
+            )
         return type(wrapper).forward(wrapper, x, *routing)
 
     def _forward_named(self, wrapper: Any, names: Sequence[str], *inputs: Any) -> Any:
@@ -132,7 +138,9 @@ class AcceleratedBlock:
             self._check_names(len(names), x)
             if hasattr(layer, "parameter_name"):
                 wrappers, module = unwrap(layer)
-                return run_for_each_adapter(wrappers, names, partial(module, x, *others, **keywords))
+                return run_for_each_adapter(
+                    self.experts.turn.local, wrappers, names, partial(module, x, *others, **keywords)
+                )
             if pooled is not None and not (others or keywords or torch.compiler.is_compiling()):
                 return pooled.run_flattened(x, names)
             names = [name for name in names for _ in range(len(x) // len(names))]
@@ -142,10 +150,11 @@ class AcceleratedBlock:
             return pooled(x, *others, **keywords)
         return type(layer).forward(layer, x, *others, **keywords)
 
-    def _forward_llama4(self, hidden_states: Any) -> tuple[Any, Any]:
-        """Llama 4's own block sends every token to every expert. This one gives them a routing, as others do."""
-        block = self._block
-        x = hidden_states.reshape(-1, hidden_states.shape[-1])
-        scores, logits = block.router(x)
-        weights, ids = torch.topk(scores, block.top_k)
-        return block.shared_expert(x) + block.experts(x, ids, weights), logits
+    def _forward_saved(self, layer: Any, x: Any, *others: Any, **keywords: Any) -> Any:
+        """A saved router or shared expert, which may get flattened sequences."""
+        names, forward = keywords.get("adapter_names"), partial(type(layer).forward, layer)
+        if names is None or x.ndim != 2 or len(names) == len(x):
+            return forward(x, *others, **keywords)
+        self._check_names(len(names), x)
+        keywords["adapter_names"] = [name for name in names for _ in range(len(x) // len(names))]
+        return Entry.of(layer).run_in_torch(forward, x, *others, **keywords)

@@ -14,6 +14,7 @@ from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
 from ..common.usage import ids_from_row
 from ..turns.entries import Entry
 from .slots import Choice, Slots
+from .tokens import forward_tokens
 
 _MAX_ADAPTERS = 256
 
@@ -38,8 +39,10 @@ def _forward(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> 
 
 
 def pool_layer(threads: int, entry: Entry) -> None:
-    """Takes over the entry's module if it is a linear layer of PEFT's LoRA, and nobody has replaced its `forward`."""
+    """Takes over the entry's module if it has trainable tokens, or is LoRA's linear layer with its own `forward`."""
     layer = entry.module
+    if type(layer).__name__ == "TrainableTokensLayer":
+        entry.replace("forward_adapters", forward_tokens)
     is_linear = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
     if is_linear and "forward" not in vars(layer) and isinstance(layer.base_layer, torch.nn.Linear):
         entry.pooled = PooledLayer(entry, threads)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..._errors import InvalidArgumentError
-from ..common.names import token_ids
+from ..common.usage import distinct_names, for_rows, positions_of
 
 
 def is_wrapper(module: Any) -> bool:
@@ -50,18 +50,17 @@ def factors_of(wrapper: Any, name: str, transposed: bool) -> tuple[Any, Any, Any
     return a, b, wrapper.scaling[name]
 
 
-def run_for_each_adapter(wrappers: Sequence[Any], names: Sequence[str], run: Callable[[], Any]) -> Any:
+def run_for_each_adapter(local: Any, wrappers: Sequence[Any], names: Sequence[str], run: Callable[[], Any]) -> Any:
     """A mixed batch by PEFT's own code. `run` gives a tensor or a tuple of them, with rows in the order of `names`."""
     check_mixable(wrappers)
     merged: list[Any] = []
-    for name in dict.fromkeys(names):
+    for position, name in enumerate(distinct_names(names)):
         with ExitStack() as adapted:
             for wrapper in wrappers:
                 adapted.enter_context(wrapper._activate_lora([] if wrapper.disable_adapters else [name]))
             result = run()
         parts = result if isinstance(result, tuple) else (result,)
-        chosen = token_ids(tuple(int(other == name) for other in names), len(names), parts[0].device).bool()
-        rows = chosen.repeat_interleave(len(parts[0]) // len(names))
+        rows = for_rows(positions_of(local, names, parts[0].device) == position, len(parts[0]))
         merged = [
             torch.where(rows.view(-1, *[1] * (part.ndim - 1)), part, earlier)
             for part, earlier in zip(parts, merged or parts, strict=True)

@@ -11,6 +11,18 @@ from .activation import activation_of
 from .interface import has_interface
 
 
+def is_llama4(module: Any) -> bool:
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def forward_llama4(block: Any, hidden_states: Any) -> tuple[Any, Any]:
+    """Llama 4's own block sends every token to every expert. This one gives them a routing, as others do."""
+    x = hidden_states.reshape(-1, hidden_states.shape[-1])
+    scores, logits = block.router(x)
+    weights, ids = scores.topk(block.top_k)
+    return block.shared_expert(x) + block.experts(x, ids, weights), logits
+
+
 @dataclass(frozen=True)
 class Layout:
     gated: bool
@@ -21,7 +33,7 @@ class Layout:
 
     @classmethod
     def of(cls, module: Any) -> Layout:
-        if type(module).__name__ == "Llama4TextExperts":
+        if is_llama4(module):
             return cls(gated=True, interleaved=False, transposed=True, biased=False, llama4=True)
         if not has_interface(module):
             raise UnsupportedError(f"{type(module).__name__} does not use transformers' experts interface")

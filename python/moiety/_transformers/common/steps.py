@@ -16,6 +16,7 @@ from ..._errors import UnsupportedError
 from ..._graphs import is_capturing
 from .names import BASE, token_ids
 from .peft_layers import is_peft, modules_under
+from .usage import distinct_names, for_rows, positions_of
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,9 @@ class Step:
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
-    def of_rows(cls, names: Sequence[str], device: Any) -> Step:
+    def of_rows(cls, local: Any, names: Sequence[str], device: Any) -> Step:
         """So that `run_mixed` also serves a batch with a name for each row."""
-        distinct = tuple(dict.fromkeys(names))
-        return cls(distinct, token_ids(tuple(map(distinct.index, names)), len(names), device), is_of_rows=True)
+        return cls(distinct_names(names), positions_of(local, names, device), is_of_rows=True)
 
     @property
     def whole(self) -> Step:
@@ -66,6 +66,8 @@ class Step:
 
     def _choices_at(self, module: Any, x: Any) -> tuple[Any, int]:
         """Each token's position among the names, and the axis of `x` that they run along."""
+        if self.is_of_rows and len(x) % len(self.tokens) == 0:  # a router gives a row for each token
+            return for_rows(self.tokens, len(x)), 0
         # Attention may have put an axis of heads first, and the tokens are then still outermost in memory.
         has_heads_first = x.ndim == 4 and (x.stride(2) > x.stride(1) or (x.shape[1] == 1 and len(self.tokens) > 1))
         axis = 0 if len(x) != 1 else 2 if has_heads_first else min(1, x.ndim - 1)

@@ -23,6 +23,8 @@ from .row_slices import RowSlices
 
 _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _MLX_EMBEDDINGS = ("embed_tokens.lora_a", "embed_tokens.lora_b")
+# It ends the refusal of an adapter that has more than plain LoRA for the router or the shared expert of a `Layer`.
+ADVICE_ON_BLOCKS = "; give the adapter's folder to load_model, or load the model with whole_blocks=False"
 _TOKENS = "trainable_tokens_delta"
 # What PEFT's wrappers put between a module and its tensor.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
@@ -213,7 +215,7 @@ def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: 
         try:
             parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
         except UnsupportedError as error:
-            advice = outline.advice_on_blocks if files.exceeds_lora_beside_experts() else ""
+            advice = ADVICE_ON_BLOCKS if files.exceeds_lora_beside_experts() else ""
             raise UnsupportedError(f"{error}{advice}") from None
         notes += files.notes()
     result = AdapterFiles(folder, files.flag("use_dora"), files.flag("lora_bias"), parts)

@@ -40,11 +40,6 @@ class Stacks:
     shapes: Mapping[str, tuple[int, int]]  # of each parameter, as an expert's outputs and inputs
 
 
-def can_take_blocks_apart(stacks: Iterable[Stacks]) -> bool:
-    """Llama 4's own block gives its experts no routing."""
-    return not any(it.layout.llama4 for it in stacks)
-
-
 class Checkpoint:
     """moiety replaces each whole MoE block where the family's row allows that, and otherwise the routed experts."""
 
@@ -80,7 +75,7 @@ class Checkpoint:
 
     def for_adapters(self, folders: Iterable[Path], layout: _native.Layout) -> Checkpoint:
         """Itself, or the same files without whole blocks if one of these adapters needs transformers' modules there."""
-        if self.block is None or not can_take_blocks_apart(self.stacks.values()):
+        if self.block is None:
             return self
         model = next(iter(self.models.values()))
         if not any(_native.AdapterFiles(model, it, layout).exceeds_lora_beside_experts() for it in folders):

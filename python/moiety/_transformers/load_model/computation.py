@@ -40,7 +40,7 @@ class Computation:
 def computation_of(model: Any, path: str) -> Computation:
     module, block = model.get_submodule(path), model.get_submodule(path.rpartition(".")[0])
     stated = [getattr(neighbour, "top_k", None) for neighbour in (block, *block.children())]
-    stated += [getattr(module.config, key, None) for key in ("num_experts_per_tok", "top_k_experts")]
+    stated += [getattr(vars(module).get("config"), key, None) for key in ("num_experts_per_tok", "top_k_experts")]
     top_k, layout = next((value for value in stated if type(value) is int), None), Layout.of(module)
     if top_k is None:
         raise UnsupportedError(f"neither the block of {path} nor its config says how many experts a token gets")

@@ -24,7 +24,7 @@ from ..._errors import BadFileError, UnsupportedError, blamed_on
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
 from ..common.peft_layers import children_of
-from ..common.steps import Step
+from ..common.steps import Step, holds
 from ..turns.adoption import adopt
 from ..turns.entries import FINDS_NAMES, Entry
 from .adapter_files import AdapterFiles
@@ -53,13 +53,15 @@ class _FollowsSelection(Follower):
         check_unnamed(keywords)
         if self._in_mixed_step():
             return self._run_mixed(_FollowsSelection.forward, x, *arguments, **keywords)
-        if len(self._keys_for(x)) == 1:
+        names = self._running_names(x)
+        if len(names) == 1:
             return super().forward(x, *arguments, **keywords)
         # PEFT's own way to mix refuses DoRA, and indexes by lists, which no CUDA graph can capture.
         local = self._selection.turn.local
         try:
-            local.step = Step.of_rows(self._names_for(x), x.device)
-            return self._run_mixed(_FollowsSelection.forward, x, *arguments, **keywords)
+            is_adapted = any(holds(self, key) for key in self._keys_of(names))
+            local.step = Step.of_rows(local, names, x.device) if is_adapted else Step((BASE,), is_of_rows=True)
+            return _FollowsSelection.forward(self, x, *arguments, **keywords)
         finally:
             local.step = None
 

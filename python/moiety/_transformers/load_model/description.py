@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from ... import _native
 from ..._errors import UnsupportedError
-from ..common.experts_module import Layout
+from ..common.experts_module import Layout, is_llama4
 from ..common.interface import has_interface
 
 
@@ -46,7 +46,7 @@ def sites_in(paths: Iterable[str]) -> list[Site]:
 
 
 def find_experts(model: Any) -> list[Site]:
-    sites = sites_in(path for path, module in model.named_modules() if has_interface(module))
+    sites = sites_in(path for path, module in model.named_modules() if has_interface(module) or is_llama4(module))
     if not sites:
         raise UnsupportedError(f"{type(model).__name__} has no experts that use transformers' experts interface")
     return sites
@@ -149,7 +149,7 @@ def describe(model: Any, all_sites: Sequence[Site], pattern: str, names: Iterabl
     if len(roles.transposed) > 1:
         raise UnsupportedError("its experts' matrices are stored in different orientations, which is not supported")
     return {
-        "family": modules[0].config.model_type,
+        "family": getattr(modules[0], "config", model.config).model_type,
         "path": pattern,
         "other_paths": sorted({site.pattern for site in all_sites} - {pattern}),
         "layers": len(model.get_submodule(sites[0].layers)),

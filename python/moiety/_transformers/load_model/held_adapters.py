@@ -14,7 +14,7 @@ import torch
 from ... import _native
 from ..._config import Lora
 from ..._errors import InvalidArgumentError, UnsupportedError
-from .adapter_files import AdapterFiles, DenseReader
+from .adapter_files import ADVICE_ON_BLOCKS, AdapterFiles, DenseReader
 from .adapter_tensors import HeldAdapter, HeldLora, check_finite
 from .checkpoint import Stacks
 from .dense_lora import DenseLora
@@ -106,7 +106,7 @@ class HeldReader:
             if number is not None:
                 raise UnsupportedError(
                     f"source: tensor '{key}' would replace one of an MoE block; only LoRA can adapt that"
-                    + ("" if ".experts." in name else self._outline.advice_on_blocks)
+                    + ("" if ".experts." in name else ADVICE_ON_BLOCKS)
                 )
             dense.append(_Dense(key, name, tensor))
         check_finite(adapter, self._dtype)
@@ -125,12 +125,13 @@ class HeldReader:
         rank = a.shape[0]
         return DenseLora(rank, adapter.scale_of(lora, _as_matched(adapter, lora), rank), lora.tensors)
 
-    def _targets(self, adapter: HeldAdapter, lora: HeldLora, path: str, stacks: Stacks) -> dict[str, Lora]:
+    @staticmethod
+    def _targets(adapter: HeldAdapter, lora: HeldLora, path: str, stacks: Stacks) -> dict[str, Lora]:
         a, b = lora.tensors.get("lora_A.weight"), lora.tensors.get("lora_B.weight")
         if len(lora.tensors) > 2:
             raise UnsupportedError(
                 f"source: {lora.path} has {sorted(lora.tensors)}; an MoE block takes plain LoRA"
-                + self._outline.advice_on_blocks
+                + ("" if path == stacks.path else ADVICE_ON_BLOCKS)
             )
         if a is None or b is None or a.ndim != 2 or b.ndim != 2 or a.shape[0] != b.shape[1]:
             shapes = {name: list(tensor.shape) for name, tensor in lora.tensors.items()}

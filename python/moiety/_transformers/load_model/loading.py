@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 from ..._config import dtype_name
 from ..._extending import Hook
+from ..common.experts_module import forward_llama4
 from .blocks import LoadedBlock, LoadedExperts
 from .checkpoint import Checkpoint, subclass
 from .dense_weights import DenseWeights
@@ -82,6 +83,8 @@ def load(
             model.set_submodule(site.path, LoadedExperts(layer, selection, checkpoint.stacks[site.path].experts))
             block = model.get_submodule(site.path.rpartition(".")[0])
             block.register_forward_pre_hook(selection.before_block, with_kwargs=True)
+            if checkpoint.stacks[site.path].layout.llama4:
+                block.forward = functools.partial(forward_llama4, block)
         else:
             model.set_submodule(site.path, LoadedBlock(layer, selection, checkpoint.block.returns_pair))
     kind = checkpoint.model_class

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from ... import _native
-from .checkpoint import Checkpoint, Stacks, can_take_blocks_apart
+from .checkpoint import Checkpoint, Stacks
 from .direct_reads import reads_directly
 from .packed_linear import PackedLinear
 
@@ -75,13 +75,6 @@ class Outline:
         if self.tensor(renamed) is None:
             return name
         return renamed.removesuffix(".weight") + marker + rest if marker else renamed
-
-    @property
-    def advice_on_blocks(self) -> str:
-        """It ends the refusal of an adapter that has more than plain LoRA for a router or a shared expert."""
-        if self.blocks or not can_take_blocks_apart(self.stacks.values()):
-            return ""
-        return "; give the adapter's folder to load_model, or load the model with whole_blocks=False"
 
     def is_in_block(self, path: str) -> bool:
         while path and path not in self.blocks:

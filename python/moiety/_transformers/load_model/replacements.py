@@ -15,9 +15,12 @@ from typing import Any
 
 import torch
 
-from ..common.names import BASE, token_ids
+from ..common.names import BASE
 from ..common.steps import merged
+from ..common.token_rows import with_own_tokens
+from ..common.usage import for_rows, positions_of
 from .packed_linear import PackedLinear
+from .pooled_lora import Pooled
 from .selection import Follower
 
 
@@ -41,7 +44,7 @@ class Replacement:
 
 def _for_rows(mask: Any, like: Any) -> Any:
     """A router gives a row for each token of the sequences that it gets."""
-    return mask.repeat_interleave(len(like) // len(mask)).view(-1, *[1] * (like.ndim - 1))
+    return for_rows(mask, len(like)).view(-1, *[1] * (like.ndim - 1))
 
 
 class Replaceable(Follower):
@@ -53,14 +56,14 @@ class Replaceable(Follower):
     def forward(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
         if self._in_mixed_step():
             return self._run_mixed(Replaceable.forward, x, *arguments, **keywords)
-        keys = [key if key in self.replacements else BASE for key in self._keys_for(x, by_shares=True)]
-        distinct = list(dict.fromkeys(keys))
-        if len(distinct) == 1:
+        names = self._running_names(x, by_shares=True)
+        keys = [key if key in self.replacements else BASE for key in self._keys_of(names)]
+        if len(set(keys)) == 1:
             return self._run(keys[0], x, arguments, keywords)
-        choices = token_ids(tuple(map(distinct.index, keys)), len(keys), x.device)
+        positions = positions_of(self._selection.turn.local, names, x.device)
         output = None
-        for choice, key in enumerate(distinct):
-            mask = choices == choice
+        for key in dict.fromkeys(keys):
+            mask = functools.reduce(torch.logical_or, [positions == at for at, it in enumerate(keys) if it == key])
             # Another adapter's token ids may lie beyond this one's embeddings.
             own = self._run(key, x if x.is_floating_point() else x * _for_rows(mask, x), arguments, keywords)
             output = own if output is None else merged(functools.partial(_for_rows, mask), own, output)
@@ -69,7 +72,16 @@ class Replaceable(Follower):
     def _run(self, key: str, x: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         if key == BASE:
             return super().forward(x, *arguments, **keywords)
-        tensors = {name: it.over(getattr(self, name)) for name, it in self.replacements[key].items()}
+        own, tokens = self.replacements[key], self.replacements[key].get("weight")
+        if len(own) == 1 and tokens is not None and tokens.rows is not None and not (arguments or keywords):
+            rows, values = tokens.rows, tokens.values
+            if isinstance(self, torch.nn.Embedding):
+                embed_own = functools.partial(torch.func.functional_call, self._plain, {"weight": values})
+                return with_own_tokens(super().forward(x), x, rows, len(self.weight), embed_own)
+            if type(self._plain).forward in (torch.nn.Linear.forward, Pooled.forward):
+                output = super().forward(x)  # which may have an update in it
+                return output.index_add_(-1, rows, torch.nn.functional.linear(x, values - self.weight[rows]))
+        tensors = {name: it.over(getattr(self, name)) for name, it in own.items()}
         return torch.func.functional_call(self._plain, tensors, (x, *arguments), keywords)
 
 
@@ -88,6 +100,8 @@ def make_replaceable(module: Any, members: Mapping[str, object]) -> None:
     if isinstance(module, PackedLinear) and "weight" in vars(plain):  # it prefers a parameter, so make room for one
         del vars(plain)["weight"]
         plain._parameters["weight"] = None
+    if isinstance(module, torch.nn.Embedding):  # it only spares a gradient, and may lie beyond an adapter's rows
+        plain.padding_idx = None
     vars(plain).update(_forward_hooks=OrderedDict(), _forward_pre_hooks=OrderedDict())
     vars(module).update(members, replacements={}, _plain=plain)
     kind: Any = type(module)

@@ -15,6 +15,7 @@ from ..._graphs import is_capturing
 from ..common.names import BASE, check_count, check_whole_batch
 from ..common.peft_layers import refuse_replay
 from ..common.steps import holds, run_mixed
+from ..common.usage import distinct_names, note_in_torch
 from ..turns.turn import Turn
 
 
@@ -136,20 +137,25 @@ class Follower(torch.nn.Module):
         keys = {name: selection.find(name).key or BASE for name in local.step.names}
         return run_mixed(local, self, keys, lambda x: forward(self, x, *arguments, **keywords), x)
 
-    def _keys_for(self, x: Any, *, by_shares: bool = False) -> list[str]:
-        """The keys of `_names_for`, or that of the one adapter that is running."""
+    def _running_names(self, x: Any, *, by_shares: bool = False) -> Sequence[str]:
+        """As `_names_for`, or the one adapter that a module around this one is running."""
         selection = self._selection
         name = selection.for_all()
         names = self._names_for(x, by_shares=by_shares) if name is None else [name]
         if not torch.compiler.is_dynamo_compiling() and is_capturing():
             selection.guard_graph(names)
-        keys = [selection.find(name).key or BASE for name in names]
-        if (usage := selection.turn.local.usage) is not None and any(holds(self, key) for key in set(keys)):
-            usage.in_torch.append((id(self), tuple(keys)))
-        return keys
+        if selection.turn.local.usage is not None:
+            keys = self._keys_of(names)
+            if any(holds(self, key) for key in keys):
+                note_in_torch(selection.turn.local, (id(self), keys), x.device)
+        return names
+
+    def _keys_of(self, names: Sequence[str]) -> tuple[str, ...]:
+        """One for each distinct name."""
+        return tuple([self._selection.find(name).key or BASE for name in distinct_names(names)])
 
     def _names_for(self, x: Any, *, by_shares: bool = False) -> Sequence[str]:
-        """One for each row of `x`, or one for all. With `by_shares`, each may stand for an equal share of the rows."""
+        """One for each row of `x`, or one for all. In a block, or with `by_shares`, each may stand for several rows."""
         selection = self._selection
         names: Sequence[str]
         if (name := selection.for_all_rows()) is not None:
@@ -158,8 +164,7 @@ class Follower(torch.nn.Module):
             raise UnsupportedError("adapter_names: adapters on a vision or audio tower cannot be mixed in one batch")
         elif self._in_block and x.ndim == 2:
             selection.check_flattened(x)
-            each = selection.turn.local.names or ()
-            names = [name for name in each for _ in range(len(x) // len(each))]
+            names = selection.turn.local.names or ()
         elif by_shares and x.ndim == 2 and len(x) % selection.turn.local.name_count == 0:
             names = selection.turn.local.names or ()  # as for linear attention's norm, which gets a row for each head
         else:

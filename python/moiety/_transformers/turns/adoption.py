@@ -149,7 +149,7 @@ def _adopt(module: Any, turn: Turn, handlers: _Handlers) -> bool:
     if is_model or (module._modules and not is_container) or has_interface(module) or Entry.find(module):
         entry = Entry.of(module, turn)
         entry.takes_names |= takes_names
-        if turn.pool_layer is not None and "lora_A" in module._modules:
+        if turn.pool_layer is not None and is_peft_layer(module):
             turn.pool_layer(entry)
         if is_model:
             _replace_methods(entry, handlers)

@@ -22,7 +22,8 @@ from ..._errors import InvalidArgumentError
 from ..._graphs import is_capturing
 from ..common.names import BASE
 from ..common.peft_layers import CapturedLayer, is_peft, is_peft_layer
-from ..common.steps import Step, run_mixed
+from ..common.steps import Step, holds, run_mixed
+from ..common.usage import distinct_names, note_in_torch
 from .turn import Turn, Use, runs_around_compiled_code
 
 _ATTRIBUTE = "_moiety_entry"
@@ -152,26 +153,41 @@ class Entry:
         if not torch.compiler.is_dynamo_compiling() and is_capturing():
             self.guard_graph(names)
         if local.usage is not None:
-            layer, chosen = self.module, tuple(self.module.active_adapters if names is None else names)
-            merged = tuple(vars(layer).get("merged_adapters", ()))
-            local.usage.in_torch.append((id(layer), chosen, layer._disable_adapters, merged, self.turn.changes))
-        if names is None or not arguments or not self._mixes_by_masks(names, arguments[0]):
+            self._note_usage(names, next(it for it in (*arguments, *keywords.values()) if torch.is_tensor(it)).device)
+        if names is None or not arguments or not self._mixes_by_masks(names, arguments, keywords):
             return self._run_whole(method, *arguments, **keywords)
         try:
-            local.step = Step.of_rows(keywords.pop("adapter_names"), arguments[0].device)
+            local.step = Step.of_rows(local, keywords.pop("adapter_names"), arguments[0].device)
             return self._enter_step(method, *arguments, **keywords)
         finally:
             local.step = None
 
-    def _mixes_by_masks(self, names: Sequence[str], x: Any) -> bool:
+    def _note_usage(self, names: Sequence[str] | None, device: Any) -> None:
+        layer = self.module
+        chosen = tuple(layer.active_adapters) if names is None else distinct_names(names)
+        if names is not None and not any(holds(layer, name) for name in chosen):
+            chosen = ()
+        state = layer._disable_adapters, tuple(vars(layer).get("merged_adapters", ())), self.turn.changes
+        note_in_torch(self.turn.local, (id(layer), names is None, chosen, state), device)
+
+    def _mixes_by_masks(self, names: Sequence[str], arguments: Sequence[Any], keywords: dict[str, Any]) -> bool:
         """Whether to run each adapter over the whole batch, and keep its own rows.
 
-        PEFT's own way to mix refuses DoRA, and indexes by lists, which no CUDA graph can capture.
+        PEFT's own way to mix indexes by lists, which no CUDA graph can capture. It refuses DoRA and most kinds of saved
+        module, and takes one only if all of the adapters have saved it.
         """
-        members = vars(self.module)
+        layer, members, x = self.module, vars(self.module), arguments[0]
         if self._parametrizes or len(names) != len(x) or members["_disable_adapters"] or members.get("merged_adapters"):
             return False
-        return self.turn.local.id_rows is not None or any(members.get("use_dora", {}).get(name) for name in names)
+        if self.turn.local.id_rows is not None:
+            return True
+        if not is_peft(layer, "AuxiliaryTrainingWrapper"):
+            return any(members.get("use_dora", {}).get(name) for name in names)
+        if type(layer.original_module) in (torch.nn.Linear, torch.nn.Embedding):
+            active = layer.active_adapters
+            return not active or any(it != BASE and it not in layer._adapters for it in (*active, *names))
+        # A module that holds others and gets more than the tokens, as attention does, may write to a cache.
+        return not layer.original_module._modules or len(arguments) + len(keywords) == 2
 
     @runs_around_compiled_code
     def _run_whole(self, method: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
