@@ -82,6 +82,12 @@ def test_a_larger_vocabulary_beside_the_base_models(config, tmp_path):
     assert_close(mixed[:1], reference(input_ids=ids[:1]).logits)
     assert_close(mixed[1:, :, :32], plain("qwen3_moe")(ids[1:]).logits)
     assert mixed[1, :, 32:].isneginf().all()
+    loss = model(ids[:1], labels=ids[:1], adapter_names=["red"]).loss
+    torch.testing.assert_close(loss, reference(input_ids=ids[:1], labels=ids[:1]).loss)
+    beams = tokens(model, adapter_names=["red", BASE] * 2, num_beams=3)
+    assert torch.equal(beams[::2], tokens(reference, num_beams=3)[::2])
+    assert torch.equal(beams[1::2], tokens(plain("qwen3_moe"), num_beams=3)[1::2])
+    assert model.config.vocab_size == 32
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

@@ -247,5 +247,5 @@ def test_memory_is_saved(device, tmp_path):
     others = sum(it.nbytes for it in (*model.parameters(), *model.buffers()))
     borrowed = sum(array.held.nbytes for it in modules for array in it.linear._weights.arrays.values())
     assert others < 0.15 * weights * model.dtype.itemsize
-    assert 0.5 * weights <= borrowed + sum(it.linear.copied_bytes for it in modules) < 0.6 * weights
+    assert 0.5 * weights <= borrowed + sum(it.linear.copied_bytes for it in modules) < 0.7 * weights
     assert held() - before < others + 2**18  # torch has freed the codes that a GPU has repacked

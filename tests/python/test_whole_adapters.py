@@ -190,10 +190,22 @@ def test_dora_biases_and_embeddings_share_a_batch(kind, tmp_path, monkeypatch):
     for mix, own in zip(mixes, expected, strict=True):
         assert_close(steps(model, adapter_names=mix), own)
         assert moiety.why_not_captured(model) is None
+    norms, of_peft = [], peft.tuners.lora.dora.DoraLinearLayer.get_weight_norm
+    monkeypatch.setattr(
+        peft.tuners.lora.dora.DoraLinearLayer,
+        "get_weight_norm",
+        lambda *all, **more: norms.append(type(all[0]).__name__) or of_peft(*all, **more),
+    )
+    model.get_decoder().layers[0].self_attn.v_proj.base_layer.weight.data[::2] *= -3  # the kept norms must follow
+    assert_differ(written := steps(model, adapter_names=names), expected[0])
+    assert norms.count("DoraLinearLayer") == 2 * len(model.get_decoder().layers)
+    with torch.no_grad():
+        sequences = torch.cat([batch()["input_ids"], written.argmax(-1)[:, :-1]], 1)[:1]
+        assert_close(written[:1], model(input_ids=sequences, adapter_names=["dora"]).logits[:, 4:])
     if kind == "accelerate":  # torch's operators read this factor, so the graph must be captured again
         factor = model.get_base_model().model.layers[0].self_attn.q_proj.lora_B["dora"].weight
         factor.data = -3 * factor.data
-        assert_differ(moved := steps(model, adapter_names=names), expected[0])
+        assert_differ(moved := steps(model, adapter_names=names), written)
         assert_close(moved, steps(model, adapter_names=names, cuda_graphs=False))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..._graphs import is_capturing, wait_for_gpu
+from ..common.dora import KeptGain, dora_modules
 from ..common.names import BASE, shaped_ids
 from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
 from ..common.usage import ids_from_row
@@ -39,10 +40,12 @@ def _forward(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> 
 
 
 def pool_layer(threads: int, entry: Entry) -> None:
-    """Takes over the entry's module if it has trainable tokens, or is LoRA's linear layer with its own `forward`."""
+    """Takes over what it can of a layer of PEFT: trainable tokens, DoRA's gains, and the `forward` of linear LoRA."""
     layer = entry.module
     if type(layer).__name__ == "TrainableTokensLayer":
         entry.replace("forward_adapters", forward_tokens)
+    for dora in dora_modules(layer):
+        Entry.of(dora, entry.turn).replace("forward", KeptGain())
     is_linear = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
     if is_linear and "forward" not in vars(layer) and isinstance(layer.base_layer, torch.nn.Linear):
         entry.pooled = PooledLayer(entry, threads)

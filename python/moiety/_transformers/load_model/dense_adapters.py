@@ -21,6 +21,7 @@ import torch
 
 from ... import _native
 from ..._errors import BadFileError, UnsupportedError, blamed_on
+from ..common.dora import KeptGain, added_by_dora, dora_modules
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
 from ..common.peft_layers import children_of
@@ -126,11 +127,8 @@ class _PackedDora(torch.nn.Module):
         self.gain = torch.nn.Parameter(gain, False)
         self.eval()
 
-    def forward(
-        self, x: Any, *, lora_A: Any, lora_B: Any, scaling: float, base_layer: Any, base_result: Any, **_: Any
-    ) -> Any:
-        product = base_result if base_layer.bias is None else base_result - base_layer.bias
-        return (self.gain - 1) * product + self.gain * scaling * lora_B(lora_A(x))
+    def forward(self, x: Any, **keywords: Any) -> Any:
+        return added_by_dora(self.gain, x, **keywords)
 
 
 def _is_pooled(files: AdapterFiles, outline: Outline, path: str) -> bool:
@@ -177,7 +175,7 @@ def _move_adapter(key: str, source: Any, layer: Any) -> None:
 
 
 class DenseAdapters:
-    """Its methods may be called only during a change, within the model's turn."""
+    """Its methods may be called only within the model's turn, and those that alter it only during a change."""
 
     def __init__(self, model: Any, outline: Outline, selection: Selection, max_adapters: int, threads: int) -> None:
         self._model = model
@@ -211,6 +209,8 @@ class DenseAdapters:
             return None
         key, modules, known = f"moiety{next(self._numbers)}", self._outline.modules, len(self._layers)
         for path, layer in peft_layers(files, self._outline, key).items():
+            for dora in dora_modules(layer):
+                Entry.of(dora, self._selection.turn).replace("forward", KeptGain())
             if path in self._layers:
                 _move_adapter(key, layer, self._layers[path])
                 continue
@@ -325,6 +325,12 @@ class DenseAdapters:
                 own = module.replacements[key].items()
                 files.replacements[path] = {name: it.like(it.values.new_empty(0, device="cpu")) for name, it in own}
         return files
+
+    def head_size(self, key: str | None) -> int:
+        """The number of tokens that the head has with this adapter."""
+        head = self._outline.head
+        own = vars(head).get("replacements", {}).get(key, {}).get("weight")
+        return len(head.weight if own is None or own.rows is not None else own.values)
 
     def bytes_for(self, files: AdapterFiles) -> int:
         """What staging them takes."""

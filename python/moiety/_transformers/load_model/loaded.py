@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ..._config import Columns, GateUp, Orientation, PairOrder
 from ..._errors import AssumptionWarning, BadFileError, InvalidArgumentError, UnsupportedError
@@ -26,6 +27,11 @@ from .selection import Selection
 from .store import AdapterStore, Limits
 
 
+def _loss_of_any_head(logits: Any, labels: Any, vocab_size: int, *others: Any, **keywords: Any) -> Any:
+    """An adapter's own head may have another size than the config's."""
+    return ForCausalLMLoss(logits, labels, logits.shape[-1], *others, **keywords)
+
+
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
@@ -34,6 +40,8 @@ class LoadedModel(torch.nn.Module):
         self._dense_adapters = DenseAdapters(self, outline, selection, layers[0].max_adapters, threads)
         self._held_reader = HeldReader(outline, layers, self.dtype)
         self._store = AdapterStore(selection, layers, self._dense_adapters, limits, self.device.type == "cpu")
+        if LOSS_MAPPING.get(self.loss_type) is ForCausalLMLoss:
+            self.loss_function = _loss_of_any_head
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True
@@ -82,6 +90,19 @@ class LoadedModel(torch.nn.Module):
         if adapter_names is None:
             return super().generate(*arguments, **keywords)
         return self._run_with(adapter_names, True, super().generate, *arguments, **keywords)
+
+    def _beam_search(self, *arguments: Any, **keywords: Any) -> Any:
+        """transformers takes the size of the logits from the config, and an adapter's own head may have another."""
+        selection, dense, config = self._selection, self._dense_adapters, self.config.get_text_config()
+        if self._outline.head is None:
+            return super()._beam_search(*arguments, **keywords)
+        names = selection.turn.local.names or () if (name := selection.for_all_rows()) is None else [name]
+        size, usual = max(dense.head_size(selection.find(it).key) for it in names), config.vocab_size
+        try:
+            config.vocab_size = usual if size == dense.head_size(None) else size
+            return super()._beam_search(*arguments, **keywords)
+        finally:
+            config.vocab_size = usual
 
     @property
     def adapters(self) -> list[str]:
