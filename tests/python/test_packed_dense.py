@@ -181,6 +181,8 @@ def test_every_kind_of_adapter_mixes_over_packed_weights(quantised, device, tmp_
                 parameter.data += 0.05 * torch.randn_like(parameter)
         trainers[name].save_pretrained(tmp_path / name, save_embedding_layers=False)
     model = load(quantised[1], {name: tmp_path / name for name in configs}, device, max_adapters=4)
+    for name, parameter in trainers["dora"].named_parameters():
+        parameter.data *= 1.2 if "magnitude" in name else 1
     model.load_adapter(trainers["dora"], "dora")
     for number in range(4):  # so that all come back from host memory
         model.load_adapter(trainers["red"], f"other{number}")

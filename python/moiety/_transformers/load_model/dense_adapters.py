@@ -122,9 +122,8 @@ class _PackedDora(torch.nn.Module):
     def __init__(self, layer: Any, key: str) -> None:
         super().__init__()
         a, b = layer.lora_A[key].weight, layer.lora_B[key].weight.float() * layer.scaling[key]
-        self.magnitude = layer.lora_magnitude_vector[key].weight.detach()
-        gain = self.magnitude / layer.base_layer.norms_with(a, b)
-        self.gain = torch.nn.Parameter(gain, False)
+        self.weight = layer.lora_magnitude_vector[key].weight  # as a parameter, so that a replacement writes it too
+        self.gain = torch.nn.Parameter(self.weight / layer.base_layer.norms_with(a, b), False)
         self.eval()
 
     def forward(self, x: Any, **keywords: Any) -> Any:
@@ -311,8 +310,7 @@ class DenseAdapters:
         for path, layer in self._layers.items():
             if key in layer.r:
                 tensors = _parts(layer, key)
-                if tensors.pop("lora_magnitude_vector.gain", None) is not None:
-                    tensors["lora_magnitude_vector"] = layer.lora_magnitude_vector[key].magnitude
+                tensors.pop("lora_magnitude_vector.gain", None)  # which `_PackedDora` works out again
                 files.loras[path] = DenseLora(layer.r[key], layer.scaling[key], _copied_to_host(tensors))
                 files.use_dora |= layer.use_dora[key]
                 files.lora_bias |= layer.lora_bias[key]
