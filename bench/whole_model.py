@@ -1,6 +1,6 @@
 """Tokens a second of `generate`, for a model shaped as Qwen3-30B-A3B with fewer layers and random weights.
 
-peft: on a GPU, against transformers and PEFT, with adapters on the experts.
+peft: on a GPU, against transformers and PEFT, with adapters on the experts and without graphs.
 replay: on a GPU, with adapters on attention too, against no adapters and against one captured step of the base model.
 cpu: one decode step of 16 sequences with 16 such adapters, against one with none.
 """
@@ -97,8 +97,8 @@ def against_peft(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
         models = {
             "transformers": base,
             "PEFT, 1 adapter": adapted(twin(base), ADAPTERS[:1]),
-            "moiety": moiety.accelerate(twin(base)),
-            "moiety, 8 mixed": moiety.accelerate(adapted(twin(base), ADAPTERS)),
+            "moiety": moiety.accelerate(twin(base), cuda_graphs=False),
+            "moiety, 8 mixed": moiety.accelerate(adapted(twin(base), ADAPTERS), cuda_graphs=False),
         }
     for batch in arguments.batches:
         yield {"batch": batch, "tokens_per_s": rates(models, batch, arguments.new_tokens, arguments.repeats)}
@@ -181,7 +181,7 @@ def on_the_cpu(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
             none, mixed = (len(names) / statistics.median(times) for times in zip(*rounds[1:], strict=True))
             rate = {"none": none, "16 mixed": mixed}
             yield {
-                "kind": f"{kind}, {way},",
+                "kind": f"{kind}, {way}",
                 "batch": len(names),
                 "tokens_per_s": rate,
                 "mixed_over_none": mixed / none,
@@ -214,6 +214,7 @@ def main() -> None:
         print(f"{row.get('kind', '')} batch {row['batch']}:".lstrip(), "; ".join(figures), flush=True)
         rows.append(row)
     settings = {"layers": arguments.layers, "new_tokens": arguments.new_tokens, "repeats": arguments.repeats}
+    settings["threads"] = torch.get_num_threads()
     save_report(arguments.json, rows, prompt_tokens=PROMPT_TOKENS, **settings)
 
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 from saved_run import ADAPTERS, OURS, TOKENS, Row, SavedRun, mean, over_baseline, over_ours, where
 from text import caption, paragraphs, table, versions
+
+_MODEL_PACKAGES = ("torch", "transformers", "peft")
 
 
 def _gpu_and_host(report: Row, *packages: str) -> str:
@@ -65,6 +69,16 @@ def python_overhead(run: SavedRun) -> str:
     return paragraphs(figures, _gpu_and_host(run.report("python_overhead"), "torch"))
 
 
+def _of_generate(report: Row) -> str:
+    settings = f"""{report["layers"]} layers; {report["new_tokens"]} new tokens after a prompt of
+        {report["prompt_tokens"]}; the median of {report["repeats"]} runs"""
+    return caption(settings, report["gpu"], report["processor"], *versions(report, *_MODEL_PACKAGES))
+
+
+def _kind(row: Row) -> str:
+    return re.sub(r"^\w+", r"`\g<0>`", row["kind"])
+
+
 def whole_model(run: SavedRun) -> str:
     report = run.report("whole_model")
     peft, mixed = "PEFT, 1 adapter", "moiety, 8 mixed"
@@ -80,11 +94,43 @@ def whole_model(run: SavedRun) -> str:
         ratios = f"{rates[mixed] / rates[peft]:.2f}", f"{rates[mixed] / rates[OURS]:.0%}"
         return [str(row["batch"]), *(f"{rates[model]:,.0f}" for model in models.values()), *ratios]
 
-    settings = f"""{report["layers"]} layers; {report["new_tokens"]} new tokens after a prompt of
-        {report["prompt_tokens"]}; the median of {report["repeats"]} runs"""
     return paragraphs(
         table(["Batch"], [*models, "Mixed over PEFT", "Mixed over none"], map(line, run.rows("whole_model"))),
-        caption(settings, report["gpu"], report["processor"], *versions(report, "torch", "transformers", "peft")),
+        _of_generate(report),
+    )
+
+
+def whole_model_replay(run: SavedRun) -> str:
+    def line(row: Row) -> list[str]:
+        rates = (f"{row['tokens_per_s'][label]:,.0f}" for label in ("captured step", "none", "8 mixed"))
+        ratios = (f"{row[ratio]:.0%}" for ratio in ("mixed_over_captured_step", "mixed_over_none"))
+        return [_kind(row), str(row["batch"]), *rates, *ratios]
+
+    columns = ["Batch", "A captured step", "No adapter", "8 mixed", "Mixed over the step", "Mixed over none"]
+    lines = map(line, run.rows("whole_model-replay"))
+    return paragraphs(table(["Model"], columns, lines), _of_generate(run.report("whole_model-replay")))
+
+
+def whole_model_cpu(run: SavedRun) -> str:
+    def line(row: Row) -> list[str]:
+        return [_kind(row), *(f"{it:,.0f}" for it in row["tokens_per_s"].values()), f"{row['mixed_over_none']:.0%}"]
+
+    report = run.report("whole_model-cpu")
+    settings = f"{report['layers']} layers; the median of {report['repeats']} runs; {report['threads']} threads"
+    return paragraphs(
+        table(["Model"], ["No adapter", "16 mixed", "Mixed over none"], map(line, report["rows"])),
+        caption(settings, report["processor"], *versions(report, *_MODEL_PACKAGES)),
+    )
+
+
+def adapter_swaps(run: SavedRun) -> str:
+    report = run.report("adapter_swaps")
+    lines = ([row["step"].replace("a", "A", 1), f"{row['time_ms']:.1f}"] for row in report["rows"])
+    settings = f"""{report["layers"]} layers; replacements have {report["bytes"] / 1e6:.0f} MB; {report["adapters"]} new
+        adapters of rank 1; the median of {report["repeats"]}"""
+    return paragraphs(
+        table(["Step"], ["Milliseconds"], lines),
+        caption(settings, report["gpu"], report["processor"], *versions(report, *_MODEL_PACKAGES)),
     )
 
 
@@ -107,4 +153,13 @@ def sglang_plugin(run: SavedRun) -> str:
     )
 
 
-PASSAGES = (dispatch_kernels, dispatch_overhead, python_overhead, whole_model, sglang_plugin)
+PASSAGES = (
+    dispatch_kernels,
+    dispatch_overhead,
+    python_overhead,
+    whole_model,
+    whole_model_replay,
+    whole_model_cpu,
+    adapter_swaps,
+    sglang_plugin,
+)

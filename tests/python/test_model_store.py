@@ -56,7 +56,7 @@ def test_from_memory_and_then_over_itself(case, router, as_state_dict, device, m
     )
     bare = torch.nn.Module()  # given a model's config, PEFT would take a shared expert's up_proj for the routed ones'
     bare._modules = base._modules
-    trainer, model = peft.get_peft_model(bare, config).eval().to(device), load(case, device)
+    trainer, model = peft.get_peft_model(bare, config).eval().to(device), load(case, device, max_adapters=1)
     randomize(trainer, "default")
     give(model, trainer, "policy", as_state_dict)
     first = logits(base)
@@ -67,6 +67,12 @@ def test_from_memory_and_then_over_itself(case, router, as_state_dict, device, m
     give(model, trainer, "policy", as_state_dict)
     assert_has(model, "policy", base)
     assert_differ(logits(base), first)
+
+    monkeypatch.undo()
+    before = logits(model, adapter_names=["policy"] * 4)
+    give(model, trainer, "other", as_state_dict)
+    assert model.resident_adapters == ["other"]
+    assert torch.equal(logits(model, adapter_names=["policy"] * 4), before)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -59,9 +59,10 @@ class PooledLayer:
         self._entry, self._layer, self._threads = entry, entry.module, threads
         self._pool: tuple[Updates, Slots] | None = None  # made by the first call that has an adapter here
         self._form: object = None  # of the base weight, when the pool was made
+        self._last: tuple[object, tuple[int, ...]] = None, ()  # the last call within a `Turn.period`, and its ids
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pool": None, "_form": None}
+        return vars(self) | {"_pool": None, "_form": None, "_last": (None, ())}
 
     def __call__(self, x: Any, *others: Any, **keywords: Any) -> Any:
         names = keywords.get("adapter_names")
@@ -90,7 +91,7 @@ class PooledLayer:
         choice_of = {name: ((name,) if name != BASE and name in known else (),) for name in set(names)}
         return list(map(choice_of.__getitem__, names))
 
-    def _can_run(self, x: Any, distinct: list[Choice]) -> bool:
+    def _can_run(self, x: Any, distinct: set[Choice]) -> bool:
         layer, tables = self._layer, self._layer._modules
         weight = tables["base_layer"]._parameters.get("weight")
         if type(weight) is not torch.nn.Parameter or weight.ndim != 2 or not can_update(weight.device, weight.dtype):
@@ -98,14 +99,17 @@ class PooledLayer:
         if layer.merged_adapters or x.device != weight.device or not x.numel() or len(distinct) > _MAX_ADAPTERS:
             return False
         read = [x, *tables["base_layer"]._parameters.values()]
+        lora_a, lora_b, dropouts = (tables[table]._modules for table in ("lora_A", "lora_B", "lora_dropout"))
         for (names,) in distinct:
+            rank = 0
             for name in names:
-                a, b, dropout = (tables[table]._modules[name] for table in ("lora_A", "lora_B", "lora_dropout"))
+                a, b, dropout = lora_a[name], lora_b[name], dropouts[name]
                 drops = dropout.training and type(dropout) is not torch.nn.Identity
                 if name in layer.lora_variant or drops or not (_is_plain(a) and _is_plain(b)):
                     return False
                 read += a._parameters["weight"], b._parameters["weight"]
-            if sum(tables["lora_A"]._modules[name]._parameters["weight"].shape[0] for name in names) > MAX_RANK:
+                rank += a._parameters["weight"].shape[0]
+            if rank > MAX_RANK:
                 return False
         return not (torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in read))
 
@@ -122,41 +126,51 @@ class PooledLayer:
 
     def _run(self, x: Any, names: Sequence[str] | None) -> Any:
         turn = self._entry.turn
-        choices, step = self._choices(names), turn.local.step
-        distinct = list(dict.fromkeys(choices))
-        if (step is not None and step.whole.is_of_rows) or not self._can_run(x, distinct):
+        choices, step, period = self._choices(names), turn.local.step, turn.period()
+        # The steps of `generate` repeat one call, and looking over its adapters takes longer than their update does.
+        call = period, choices, x.device, not x.numel()
+        is_known = call == self._last[0] and not torch.is_grad_enabled()
+        if (step is not None and step.whole.is_of_rows) or not (is_known or self._can_run(x, set(choices))):
             if names is None:
                 return self._run_peft(x)
             return self._run_peft(x, adapter_names=[name for name in names for _ in range(len(x) // len(names))])
-        base = self._layer.base_layer
+        base = self._layer._modules["base_layer"]
         output = base(x)
-        if (ids := self._ids(x, choices, distinct)) is not None:
-            updates = self._current()[0]
+        if turn.local.id_rows is not None:
+            of_tokens = None if self._pool is None else ids_from_row(turn.local.id_rows.get(self._pool[0]), x)
+        else:
+            if not is_known:
+                self._last = None, ()
+                self._last = period and call, self._prepare(x, choices, period)
+            of_tokens = self._ids_of_tokens(x, self._last[1])
+        if of_tokens is not None and self._pool is not None:
             if base._forward_hooks:  # which may have kept it
                 output = output.clone()
             with turn.raising_once():
-                updates.add(x, output, ids)
+                self._pool[0].add(x, output, of_tokens)
         return output
 
-    def _ids(self, x: Any, choices: list[Choice], distinct: list[Choice]) -> Any:
-        """None if no token has an update. It also brings the pool's copies up to date."""
-        turn = self._entry.turn
-        if turn.local.id_rows is not None:
-            return None if self._pool is None else ids_from_row(turn.local.id_rows.get(self._pool[0]), x)
+    def _prepare(self, x: Any, choices: list[Choice], period: object) -> tuple[int, ...]:
+        """Brings the pool's copies up to date, and gives each choice's id. It is empty if none has an update."""
+        turn, distinct = self._entry.turn, list(dict.fromkeys(choices))
         if is_capturing():
             self._entry.guard_graph([name for (names,) in distinct for name in names])
         if distinct == [((),)]:
-            return None
+            return ()
         updates, slots = self._current()
         turn.uses_layer(updates, x.device)
-        period = turn.period()
         id_of = dict(zip(distinct, slots.ids(distinct, period), strict=True))
         if is_capturing():
             used = {choice: id for choice, id in id_of.items() if id >= 0}
             turn.guard((self, *used), partial(slots.check_captured, used))
         slots.refresh(distinct, period, None, None)
-        ids = tuple(map(id_of.__getitem__, choices))
-        turn.local.note_ids(updates, ids)
-        if len(distinct) == 1:
+        return tuple(map(id_of.__getitem__, choices))
+
+    def _ids_of_tokens(self, x: Any, ids: tuple[int, ...]) -> Any:
+        if not ids or self._pool is None:
+            return None
+        local = self._entry.turn.local
+        local.note_ids(self._pool[0], ids)
+        if len(set(ids)) == 1:
             return ids[0]
-        return shaped_ids(ids, x) if turn.local.step is None else turn.local.step.ids_at(ids, self._layer, x)
+        return shaped_ids(ids, x) if local.step is None else local.step.ids_at(ids, self._layer, x)

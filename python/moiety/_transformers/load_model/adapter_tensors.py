@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -166,17 +166,25 @@ def _checked(adapter: HeldAdapter) -> HeldAdapter:
     return adapter
 
 
-def check_finite(adapter: HeldAdapter, dtype: Any) -> None:
-    """It waits once for each GPU, and not for each tensor."""
+def begin_finite_check(adapter: HeldAdapter, dtype: Any) -> Callable[[], None]:
+    """The result ends the check. It waits once for each GPU, which has meanwhile read the values."""
     groups: dict[Any, list[tuple[str, str, Any]]] = {}
     for entry in adapter.tensors():
         groups.setdefault((entry[2].device, entry[2].dtype), []).append(entry)
+    bounds = []
     for (device, _), entries in groups.items():
         tensors = [tensor for _, _, tensor in entries]
         if device.type == "cuda":
-            greatest = torch.stack(torch._foreach_norm(tensors, math.inf))
+            bounds.append(torch.stack(torch._foreach_norm(tensors, math.inf)))
         else:  # where a norm is many times slower
-            greatest = torch.stack([bound for it in tensors for bound in it.aminmax()]).view(-1, 2).abs().amax(1)
-        for (path, name, _), is_finite in zip(entries, greatest.to(dtype).isfinite().tolist(), strict=True):
-            if not is_finite:
-                raise InvalidArgumentError(f"source: tensor '{path}.{name}' has values that are not finite in {dtype}")
+            bounds.append(torch.stack([bound for it in tensors for bound in it.aminmax()]).view(-1, 2).abs().amax(1))
+
+    def end() -> None:
+        for entries, greatest in zip(groups.values(), bounds, strict=True):
+            for (path, name, _), bound in zip(entries, greatest.to(dtype).tolist(), strict=True):
+                if not math.isfinite(bound):
+                    raise InvalidArgumentError(
+                        f"source: tensor '{path}.{name}' has values that are not finite in {dtype}"
+                    )
+
+    return end

@@ -15,7 +15,7 @@ from ... import _native
 from ..._config import Lora
 from ..._errors import InvalidArgumentError, UnsupportedError
 from .adapter_files import ADVICE_ON_BLOCKS, AdapterFiles, DenseReader
-from .adapter_tensors import HeldAdapter, HeldLora, check_finite
+from .adapter_tensors import HeldAdapter, HeldLora, begin_finite_check
 from .checkpoint import Stacks
 from .dense_lora import DenseLora
 from .outline import Outline
@@ -82,6 +82,7 @@ class HeldReader:
 
     def read(self, adapter: HeldAdapter) -> AdapterFiles:
         """Afterwards no layer can refuse its values."""
+        end_finite_check = begin_finite_check(adapter, self._dtype)
         parts: list[dict[str, Lora]] = [{} for _ in self._layers]
         places = {lora.path: self._place(lora.path) for lora in adapter.loras}
         use_dora, lora_bias = (bool(adapter.settings.get(key)) for key in ("use_dora", "lora_bias"))
@@ -109,7 +110,7 @@ class HeldReader:
                     + ("" if ".experts." in name else ADVICE_ON_BLOCKS)
                 )
             dense.append(_Dense(key, name, tensor))
-        check_finite(adapter, self._dtype)
+        end_finite_check()
         if dense:
             DenseReader(_DenseSource(adapter, dense), self._outline, result, are_finite=True).read()
         self._places |= places

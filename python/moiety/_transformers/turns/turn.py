@@ -101,7 +101,7 @@ class Local(threading.local):
 
     def names_of(self, rows: int) -> list[str]:
         copies = self.copies_in(rows)
-        return [name for name in self.names or () for _ in range(copies)]
+        return list(self.names or ()) if copies == 1 else [name for name in self.names or () for _ in range(copies)]
 
 
 class _Decoding(threading.local):

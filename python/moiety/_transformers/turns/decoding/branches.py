@@ -13,18 +13,19 @@ from typing import Any
 
 import torch
 
-from ...common.peft_layers import children_of, is_peft
+from ...common.peft_layers import children_of, is_peft, is_peft_layer
 from .streams import Streams
 from .survey import comes_from
 
 
 def _linear_modules(module: Any) -> Iterator[Any]:
     """Those that are known to read nothing but their input and their own weights."""
-    if not (isinstance(module, torch.nn.Linear) or is_peft(module, "Linear")):
+    if isinstance(module, torch.nn.Linear) or is_peft(module, "Linear"):
+        if comes_from(type(module).forward, "torch", "peft", "moiety"):
+            yield module
+    elif not is_peft_layer(module):  # which may compute its module's weight just before it calls it
         for child in children_of(module):
             yield from _linear_modules(child)
-    elif comes_from(type(module).forward, "torch", "peft", "moiety"):
-        yield module
 
 
 class _Branches:
