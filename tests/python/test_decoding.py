@@ -84,6 +84,18 @@ def test_any_write_to_an_accelerated_model_is_followed(device, captures):
         before = after
 
 
+def test_a_tensor_that_is_a_plain_attribute_counts_if_the_step_reads_it(device, captures):
+    """Vision models get new `rope_deltas` in each call."""
+    model = serving("accelerate", device)
+    norm, earlier = decoder_of(model).norm, []
+    norm.__class__ = type("Scaling", (type(norm),), {"forward": lambda self, x: x * self.gain})
+    for name, value, count in [("gain", 1, 1), ("unread", 1, 1), ("unread", 2, 1), ("gain", -1, 2)]:
+        earlier.append(torch.full((64,), value, dtype=model.dtype, device=device))
+        setattr(norm, name, earlier[-1])
+        assert_replays(model)
+        assert len(captures) == count
+
+
 class Streamer(list):
     def __init__(self, after=lambda count: None):
         self._after = after

@@ -32,9 +32,12 @@ class HostTraffic(TorchDispatchMode):
         super().__init__()
         self._device = device
         self.found: str | None = None
+        self.storages: set[int] = set()  # the addresses of those that any operator has read
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
+        read = (it for it in tree_leaves((args, kwargs)) if type(it) is torch.Tensor)
+        self.storages.update(it.untyped_storage().data_ptr() for it in read)
         if self.found is None and self._is_traffic(operator, args, result):
             self.found = "torch.tensor" if operator.overloadpacket is _aten.lift_fresh else str(operator)
         return result

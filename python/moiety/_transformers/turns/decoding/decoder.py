@@ -141,6 +141,8 @@ class Decoder:
         length = caches.rounded_length(filled, self._most)
         self._key = length, self._form
         step = self._graphs.take(self._key)
+        if step is not None and not step.attributes.items() <= self._found.attributes.items():
+            step.graph = None
         with changing_weights():
             if step is None or not self._usage.ids.keys() <= set(step.layers):
                 # It keeps the layers of earlier calls, so that adapters with other targets can take turns.
@@ -189,11 +191,12 @@ class Decoder:
         return logits
 
     def _capture(self, step: FixedStep) -> bool:
-        if survey(self._model).tensors != self._found.tensors:
+        present = survey(self._model)
+        if (present.tensors, present.attributes) != (self._found.tensors, self._found.attributes):
             self._give_up("it keeps state in its modules, outside the cache")
             return False
         try:
-            step.capture(self._model, self._turn.local, self._cache_name, self._graphs)
+            step.capture(self._model, self._turn.local, self._cache_name, self._graphs, present)
         except torch.OutOfMemoryError:
             reason = "there was no memory for a graph"
         except Exception as error:  # a model's code can fail in any way over a cache that it was not written for

@@ -29,6 +29,7 @@ class FixedStep:
         """`inputs` are the model's for one step, without the cache and the mask. `layers` are moiety's."""
         self.cache, self.layers = cache, list(layers)
         self.graph: capture.CudaGraph | None = None
+        self.attributes: dict[Any, Any] = {}  # those of a `Survey` that the graph reads
         self._inputs = {name: it.clone() if torch.is_tensor(it) else it for name, it in inputs.items()}
         self.tokens = self._inputs["input_ids"]
         self._mask = self.tokens.new_ones(len(self.tokens), cache.length, dtype=torch.bool)
@@ -70,7 +71,7 @@ class FixedStep:
             position_ids.add_(1)
         return logits
 
-    def capture(self, model: Any, local: Any, cache_name: str, graphs: Graphs) -> None:
+    def capture(self, model: Any, local: Any, cache_name: str, graphs: Graphs, found: Survey) -> None:
         """It raises if the step cannot be captured. `seek` must follow."""
         run, device = partial(self._run, model, local, cache_name, graphs.streams), self.tokens.device
         with capture.CudaGraph.recording(graphs.streams):
@@ -78,6 +79,7 @@ class FixedStep:
                 with self.cache.trial(), capture.HostTraffic(device) as traffic:
                     run()
                 if traffic.found is None:
+                    self.attributes = {key: it for key, it in found.attributes.items() if it[0] in traffic.storages}
                     self.graph = capture.CudaGraph(run, graphs.any_graph())
                     return
         raise UnsupportedError(f"the host takes part in it, through {traffic.found}")

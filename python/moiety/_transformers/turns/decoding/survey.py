@@ -19,6 +19,8 @@ class Survey:
     # Users write to a model in many ways that leave no trace, so a graph is reused only while these are equal.
     settings: list[object] = field(default_factory=list)
     tensors: list[object] = field(default_factory=list)
+    # The storage and address of tensors that are plain attributes. Some are new in each call, and a step reads few.
+    attributes: dict[tuple[int, str], tuple[int, int]] = field(default_factory=dict, compare=False)
 
 
 def comes_from(function: Any, *packages: str) -> bool:
@@ -57,7 +59,9 @@ def survey(model: Any) -> Survey:
         if is_peft_layer(module):  # its adapters are told by the `Usage`
             continue
         settings += [it for it in members.values() if type(it) in _PLAIN]
-        tensors += [it.data_ptr() for it in members.values() if type(it) is torch.Tensor]
+        for name in [name for name, it in members.items() if type(it) is torch.Tensor]:
+            settings.append(name)
+            result.attributes[id(module), name] = members[name].untyped_storage().data_ptr(), members[name].data_ptr()
         for tensor in (*members["_parameters"].values(), *members["_buffers"].values()):
             if tensor is None:
                 continue
