@@ -86,14 +86,13 @@ void copy_interleaved(const FollowedFactor& factor, DType dtype, const ExpertSet
   });
 }
 
-void copy_used(const FollowedFactor& factor, DType dtype, const ExpertSet& used, int threads) {
-  if (factor.experts > 1 && factor.source_strides[0] == 1) return copy_interleaved(factor, dtype, used, threads);
+void add_used(const FollowedFactor& factor, DType dtype, const ExpertSet& used, std::vector<Transfer>& transfers) {
   const Transfer all = transfer_of(factor, dtype);
-  cpu::parallel_for(threads, factor.experts, [&](std::int64_t expert) {
-    if (factor.experts > 1 && !used[expert]) return;
-    const Transfer one{all.to.slice(0, expert, 1), all.from.slice(0, expert, 1)};
-    host_runtime().copy({&one, 1}, {});
-  });
+  for (int expert = 0; expert < factor.experts; ++expert) {
+    if (factor.experts == 1 || used[expert]) {
+      transfers.push_back({all.to.slice(0, expert, 1), all.from.slice(0, expert, 1)});
+    }
+  }
 }
 
 }  // namespace
@@ -128,14 +127,22 @@ Tensor upload_followed(std::span<const Transfer> transfers, Device device, Strea
 }
 
 void refresh_on_host(const Refresh& refresh, int threads) {
+  std::vector<Transfer> matrices;  // of all adapters, since one adapter may have too few to share out
   for (const int id : std::span(refresh.ids).first(refresh.count)) {
     const FollowedFactors* followed = refresh.find(id);
     if (followed == nullptr) continue;
     const ExpertSet used = used_experts(refresh, id);
     for (const FollowedFactor& factor : std::span(followed->factors).first(followed->count)) {
-      copy_used(factor, refresh.dtype, used, threads);
+      if (factor.experts > 1 && factor.source_strides[0] == 1) {
+        copy_interleaved(factor, refresh.dtype, used, threads);
+      } else {
+        add_used(factor, refresh.dtype, used, matrices);
+      }
     }
   }
+  cpu::parallel_for(threads, std::ssize(matrices), [&](std::int64_t index) {
+    host_runtime().copy({&matrices[index], 1}, {});
+  });
 }
 
 }  // namespace moiety
