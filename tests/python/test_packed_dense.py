@@ -116,13 +116,23 @@ def test_code_that_reads_the_weight_gets_its_values_and_cannot_write(quantised, 
     before, weight, file = logits(model), model.lm_head.weight, io.BytesIO()
     assert_close(before, logits(reference))
     torch.save(weight, file)
-    for values in (weight.T.T, weight.data.clone(), weight.double().float(), torch.load(io.BytesIO(file.getvalue()))):
+    for values in (
+        torch.eye(48) @ weight.T.T,
+        torch.tensor(weight[:].tolist()),
+        weight.data.clone(),
+        weight.double().float(),
+        torch.load(io.BytesIO(file.getvalue())),
+    ):
         torch.testing.assert_close(values, expected)
     assert "format=int4" in repr(model)
     assert "lm_head.weight" not in model.state_dict()
     model.load_state_dict(model.to("cpu").state_dict())
+    with torch.inference_mode():
+        assert torch.equal(weight.double().neg_().float()[1:], -weight.detach()[1:])
     for write in (
         weight.zero_,
+        lambda: weight.__setitem__(0, 1),
+        lambda: weight.chunk(2)[1].T.zero_(),
         lambda: weight.data.mul_(2),
         lambda: torch.mul(expected, 2, out=weight),
         lambda: model.load_state_dict({"lm_head.weight": expected}, strict=False),

@@ -230,9 +230,9 @@ PARTS = {
         BESIDE_EXPERTS | {"use_dora": True},
         BESIDE_EXPERTS | {"lora_bias": True},
     ),
-    "a saved router that is a linear module": (
+    "a saved linear router, and tokens whose weight the model reads": (
         "llama4",
-        {"target_modules": ["shared_expert.up_proj"], "modules_to_save": ["router"]},
+        {"target_modules": ["shared_expert.up_proj"], "modules_to_save": ["router"], "trainable_token_indices": [5]},
         {"target_modules": ["shared_expert.down_proj"]},
     ),
 }
@@ -275,7 +275,7 @@ def test_a_whole_block_says_how_to_load_what_it_refuses(tmp_path):
     assert not moiety.inspect(tmp_path / "red", model=folder)["refused"]
 
 
-@pytest.mark.parametrize("case", ["llama4", "gpt_oss_layouts", "granitemoe", "qwen3_moe_h_eq_i", "quant_fp8_block"])
+@pytest.mark.parametrize("case", ["llama4", "gpt_oss", "granitemoe", "qwen3_moe_h_eq_i", "quant_fp8_block"])
 def test_adapters_are_read_alike_without_whole_blocks(case):
     adapters = {path.name: path for path in (CASES / case / "adapters").iterdir()}
     options = {"device": "cpu", "dtype": "float32", "progress": False}

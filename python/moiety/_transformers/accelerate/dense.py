@@ -15,7 +15,7 @@ from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
 from ..common.usage import ids_from_row
 from ..turns.entries import Entry
 from .slots import Choice, Slots
-from .tokens import forward_tokens
+from .tokens import forward_tokens, merged_weights
 
 _MAX_ADAPTERS = 256
 
@@ -44,6 +44,7 @@ def pool_layer(threads: int, entry: Entry) -> None:
     layer = entry.module
     if type(layer).__name__ == "TrainableTokensLayer":
         entry.replace("forward_adapters", forward_tokens)
+        entry.replace("get_merged_weights", merged_weights)
     for dora in dora_modules(layer):
         Entry.of(dora, entry.turn).replace("forward", KeptGain())
     is_linear = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")

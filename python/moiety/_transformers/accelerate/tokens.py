@@ -31,3 +31,15 @@ def forward_tokens(entry: Entry, method: Any, /, x: Any, names: Sequence[str], *
     result = with_own_tokens(embedding(x, weight), x, rows, len(weight), lambda at: embedding(at, values))
     scale = layer._get_embed_scale()
     return result if scale is None else result * scale.to(result.dtype)
+
+
+def merged_weights(entry: Entry, method: Any, /, names: Sequence[str]) -> Any:
+    """Replaces its `get_merged_weights`, which runs whenever a model reads the weight, if only for its device."""
+    layer, weight = entry.module, entry.module.base_layer.weight
+    if entry.turn.local.usage is None and entry.turn.local.id_rows is None:  # no graph is at stake
+        return method(names)
+    for name in names:
+        if name in layer.trainable_tokens_delta and (indices := tuple(layer.token_indices[name])):
+            rows = token_ids(indices, len(indices), weight.device).long()
+            weight = weight.index_copy(0, rows, layer.trainable_tokens_delta[name].to(weight))
+    return weight

@@ -30,26 +30,65 @@ def _written_by(operator: Any, arguments: Any, keywords: Mapping[str, Any]) -> l
     return list(tree_leaves([given.get(it.name) for it in declared if it.alias_info and it.alias_info.is_write]))
 
 
-class PackedWeight(torch.Tensor):
-    """Stands for the weight in others' code. It has no memory: an operator that reads it gets a dequantised copy."""
+class _ReadOnly(torch.Tensor):
+    """An operator that reads it gets `dequantize()`, and one that would write to it, or to a view of it, raises."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(isinstance(it, _ReadOnly) for it in _written_by(operator, args, kwargs or {})):
+            raise UnsupportedError(_READ_ONLY)
+        first = args[0]
+        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default) and type(first) is PackedWeight:
+            with torch.inference_mode(first.is_inference()):  # torch requires a view to be of its base's kind
+                return PackedWeight(first.linear, first.dtype)
+        args, kwargs = tree_map_only(_ReadOnly, lambda it: it.dequantize(), (args, kwargs or {}))
+        result = operator(*args, **kwargs)
+        if not operator.is_view:
+            return result
+        memory = args[0].untyped_storage()
+        with torch.inference_mode(first.is_inference()):
+            return tree_map_only(torch.Tensor, lambda it: _View(it) if it.untyped_storage() is memory else it, result)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().__reduce_ex__(protocol)
+
+
+class _View(_ReadOnly):
+    """Of a dequantised copy, to which a write would be lost."""
+
+    copied: Any
+
+    def __new__(cls, values: Any) -> Any:
+        layout = {"strides": values.stride(), "dtype": values.dtype, "device": values.device}
+        self = torch.Tensor._make_wrapper_subclass(cls, values.shape, **layout)
+        self.copied = values
+        return self
+
+    def dequantize(self) -> Any:
+        return self.copied
+
+    def __repr__(self, **options: object) -> str:
+        return repr(self.copied)
+
+
+class PackedWeight(_ReadOnly):
+    """Stands for the weight in others' code. It has no memory of its own."""
 
     linear: Linear
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, linear: Linear, dtype: Any) -> Any:
         shape = linear.outputs[OUTPUT], linear.inputs
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device(linear.device))
         self.linear = linear
         return self
-
-    @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0].linear, args[0].dtype)
-        if any(isinstance(it, cls) for it in _written_by(operator, args, kwargs or {})):
-            raise UnsupportedError(_READ_ONLY)
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs or {}))
-        return operator(*args, **kwargs)
 
     def columns(self, dtype: Any) -> Iterator[Any]:
         """A few at a time, as [inputs, out]. Only kernels know the codes' order, so this multiplies unit vectors."""
@@ -62,9 +101,6 @@ class PackedWeight(torch.Tensor):
 
     def dequantize(self) -> Any:
         return torch.cat([part.T for part in self.columns(self.dtype)], 1).contiguous()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.dequantize().__reduce_ex__(protocol)
 
     def __repr__(self, **options: object) -> str:
         return f"PackedWeight(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
