@@ -1,8 +1,19 @@
 """What every folder of Python tests shares."""
 
+import atexit
+import gc
 import os
 
 import pytest
+
+# torch, transformers and the engines make millions of objects that live as long as the process. By default the garbage
+# collector would spend over a tenth of the tests' time on walking them.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # or extension modules report their objects as leaked
 
 
 def pytest_sessionstart():
