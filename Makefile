@@ -8,8 +8,9 @@ CMAKE_ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PYTHON_IN_VENV := .venv/bin/python
 INSTALL := $(PYTHON_IN_VENV) -m pip install --quiet --no-compile
-TEST_SGLANG := $(PYTHON_IN_VENV) -m pytest tests/sglang
-TEST_VLLM := PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTHON_IN_VENV) -m pytest tests/vllm
+PYTEST := $(PYTHON_IN_VENV) -m pytest
+TEST_SGLANG := $(PYTEST) tests/sglang
+TEST_VLLM := PYTHONPATH=$(CURDIR)/.venv/vllm $(PYTEST) tests/vllm
 PACKAGE_SOURCES := pyproject.toml python/CMakeLists.txt $(shell find python/native python/moiety -type f ! -name '*.pyc')
 
 # The CUDA kernels are most of the build, so the demo leaves them out where they could not run, unless they are built.
@@ -20,7 +21,8 @@ $(info No NVIDIA GPU is visible, so the demo builds moiety for the CPU alone.)
 endif
 endif
 
-.PHONY: all dependencies package demo test test-plug-ins test-sglang test-vllm test-gpu sanitize-gpu lint clean always
+.PHONY: all dependencies package demo test test-python-and-plug-ins test-sglang test-vllm
+.PHONY: test-gpu sanitize-gpu lint clean always
 .NOTPARALLEL: # Ninja runs the jobs
 .PRECIOUS: .venv/.group-%
 
@@ -33,16 +35,18 @@ package: .venv/.package
 demo: package .venv/.group-demo
 	$(PYTHON_IN_VENV) examples/demo.py
 
+# Tests run side by side, so an OpenMP thread that spun while it waited would take the core from another test.
+test: export OMP_WAIT_POLICY := passive
 test: package .venv/.group-test
 	cmake --build build
 	ctest --test-dir build --output-on-failure --parallel 2
-	$(PYTHON_IN_VENV) -m pytest
-	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-plug-ins; \
-	else echo "SGLang needs Python 3.11 or later, so the plug-ins are not tested."; fi
+	@if $(PYTHON_IN_VENV) -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then $(MAKE) test-python-and-plug-ins; \
+	else echo "SGLang needs Python 3.11 or later, so the plug-ins are not tested."; $(PYTEST); fi
 
-# Each mostly uses one core, so they run side by side.
-test-plug-ins: package .venv/.vllm
-	$(TEST_VLLM) >build/vllm.log 2>&1 & $(TEST_SGLANG); sglang=$$?; wait $$!; vllm=$$?; cat build/vllm.log; exit $$((sglang || vllm))
+# pytest mostly uses one core, so the plug-ins take another.
+test-python-and-plug-ins: package .venv/.vllm
+	{ $(TEST_SGLANG); sglang=$$?; $(TEST_VLLM) && exit $$sglang; } >build/plug-ins.log 2>&1 & \
+	$(PYTEST); package=$$?; wait $$!; plug_ins=$$?; cat build/plug-ins.log; exit $$((package || plug_ins))
 
 test-sglang: package .venv/.sglang
 	$(TEST_SGLANG)
