@@ -88,7 +88,8 @@ WeightKind kind_of(const Request& request) {
 
 std::unique_ptr<Machine> machine_of(const Request& request) {
   check_fields(Options{.threads = request.threads});
-  return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads) : cuda_machine(request.device.index);
+  return request.device.kind == DeviceKind::kCpu ? host_machine(request.threads, request.most_host_bytes)
+                                                 : cuda_machine(request.device.index);
 }
 
 // In the order of their first use.

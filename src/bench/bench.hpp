@@ -1,6 +1,7 @@
 // The benchmark behind `moiety bench`. docs/performance.md describes its method.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <iosfwd>
 #include <string>
@@ -22,6 +23,8 @@ struct Request {
   bool json = false;
   bool every_tile = false;  ///< on a GPU, also time each tile shape
   std::string backend = "auto";
+  /// On the CPU, the most memory to count as free. With too little to flush the caches, times come out too short.
+  std::size_t most_host_bytes = SIZE_MAX;
 };
 
 /// Writes a table, or JSON, to `out`, and a line for each step to `progress`. A bad request throws `Error` before

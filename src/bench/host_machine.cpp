@@ -24,7 +24,8 @@ std::string system_field(const char* path, std::string_view key) {
 
 class HostMachine final : public Machine {
  public:
-  explicit HostMachine(int threads) : threads_(threads > 0 ? threads : cpu::usable_threads()) {}
+  HostMachine(int threads, std::size_t most_bytes)
+      : threads_(threads > 0 ? threads : cpu::usable_threads()), most_bytes_(most_bytes) {}
 
   Device device() const override { return {}; }
   std::string name() const override {
@@ -40,7 +41,7 @@ class HostMachine final : public Machine {
     for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
       if (std::size_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
     }
-    return bytes;
+    return std::min(bytes, most_bytes_);
   }
 
   Rates measure_rates(DType dtype) const override { return measure_host_rates(dtype, threads_, free_bytes() / 2); }
@@ -83,11 +84,14 @@ class HostMachine final : public Machine {
 
  private:
   int threads_;
+  std::size_t most_bytes_;
   mutable std::function<void()> flush_;
 };
 
 }  // namespace
 
-std::unique_ptr<Machine> host_machine(int threads) { return std::make_unique<HostMachine>(threads); }
+std::unique_ptr<Machine> host_machine(int threads, std::size_t most_bytes) {
+  return std::make_unique<HostMachine>(threads, most_bytes);
+}
 
 }  // namespace moiety::bench

@@ -53,7 +53,8 @@ class Machine {
   std::string backend = "auto";  ///< for `Options::backend`
 };
 
-std::unique_ptr<Machine> host_machine(int threads);
+/// It counts at most `most_bytes` of its memory as free.
+std::unique_ptr<Machine> host_machine(int threads, std::size_t most_bytes);
 /// Without cuBLAS, a kernel of our own gives the matrix rate.
 std::unique_ptr<Machine> cuda_machine(int index, bool try_cublas = true);
 

@@ -25,6 +25,8 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 const char* const kTiny = "8x2x64x32";
+// No test depends on the times, and flushing a server's caches before each would take most of a minute.
+constexpr std::size_t kHostBytes = 32 << 20;
 
 TEST(Floor, CountsWhatIsHitOnceAndWorkForEachPair) {
   const Shape shape = Shape::parse("4x2x100x10");  // an expert has 3000 values, and its factors 5280
@@ -119,7 +121,17 @@ class OnDevice : public testing::TestWithParam<const char*> {
       device_ = Device::best();
     }
     // Without cuBLAS, so that its stand-in is tested too.
-    machine_ = device_.kind == DeviceKind::kCpu ? host_machine(1) : cuda_machine(device_.index, false);
+    machine_ = device_.kind == DeviceKind::kCpu ? host_machine(1, kHostBytes) : cuda_machine(device_.index, false);
+  }
+
+  Request costs_of(const char* shape, const std::vector<std::int64_t>& tokens, const char* weights) const {
+    return {.device = device_,
+            .suite = "costs",
+            .shapes = {shape},
+            .tokens = tokens,
+            .weights = weights,
+            .threads = 1,
+            .most_host_bytes = kHostBytes};
   }
 
   // Checks the experts, given a batch that `spoil` has changed.
@@ -196,7 +208,7 @@ TEST_P(OnDevice, ActOrderDiffersByExpertAndIsSharedByGateAndUp) {
 
 TEST_P(OnDevice, TimesActOrderForInt4) {
   std::ostringstream out;
-  ASSERT_TRUE(run({device_, "costs", {"2x1x256x256"}, {1}, "int4", 1}, out, out)) << out.str();
+  ASSERT_TRUE(run(costs_of("2x1x256x256", {1}, "int4"), out, out)) << out.str();
   EXPECT_THAT(out.str(), HasSubstr("act-order, with adapters"));
 }
 
@@ -211,7 +223,9 @@ TEST_P(OnDevice, MeasuresRates) {
 TEST_P(OnDevice, RunsEveryMeasurement) {
   std::ostringstream out;
   std::ostringstream progress;
-  ASSERT_TRUE(run({device_, "costs", {kTiny}, {1, 5}, "fp16", 1, true}, out, progress)) << progress.str();
+  Request request = costs_of(kTiny, {1, 5}, "fp16");
+  request.json = true;
+  ASSERT_TRUE(run(request, out, progress)) << progress.str();
   const auto json = nlohmann::json::parse(out.str());
   EXPECT_EQ(json["suite"], "costs");
   ASSERT_EQ(json["rows"].size(), 4);
@@ -298,7 +312,6 @@ TEST_P(OnDevice, SweepsTheAdaptersNumberAndRank) {
 }
 
 TEST_P(OnDevice, ChecksAndTimesPacking) {
-  if (device_.kind == DeviceKind::kCpu) GTEST_SKIP() << "flushing the caches for each time takes too long";
   std::ostringstream progress;
   Results results{{.rates = {1, 1}}, progress};
   measure_packing(*machine_, Shape::parse("40x4x200x8"), DType::kBF16, std::array<std::int64_t, 1>{5}, results);
