@@ -160,9 +160,9 @@ def load_model(
     `adapter_names` and `set_adapter`; none is active at first. If `source` is an adapter, its base model is loaded, and
     it is active under the name "default". `cpu_layers` puts the experts of those layers, or with True of all, on the
     CPU. `device_map`, `max_memory` and `attn_implementation` are as in transformers, and the other arguments as in
-    `Layer.from_pretrained`. Adapters beyond `max_resident_adapters` or `max_resident_bytes` wait in host memory, and
-    come in when a call needs them. `cuda_graphs` is as for `accelerate`. Without `whole_blocks`, routers and shared
-    experts stay transformers' modules, so that later adapters may have DoRA, biases or saved modules there.
+    `Layer.from_pretrained`. Adapters that do not fit, or exceed `max_resident_adapters` or `max_resident_bytes`, wait
+    in host memory until a call needs them. `cuda_graphs` is as for `accelerate`. Without `whole_blocks`, routers and
+    shared experts stay transformers' modules, so that later adapters may have DoRA, biases or saved modules there.
     """
     from .load_model import checkpoint, devices, loading, store
 
