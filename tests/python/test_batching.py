@@ -15,6 +15,8 @@ from models import BASE, expert_parameters, plain, with_adapters
 from tenants import PATIENCE, decoder_of, elsewhere, folders, serving
 
 import moiety
+from moiety._transformers.turns.adoption import turn_of
+from moiety._transformers.turns.batching.catalog import PeftCatalog
 
 KINDS = pytest.mark.parametrize("kind", ["accelerate", "load_model"])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
@@ -239,6 +241,17 @@ def test_a_prefix_is_shared_within_one_version_of_one_adapter(kind, device):
         for name, values in reds.items():
             model.get_parameter(name).data.copy_(values)  # which leaves no trace
         assert [shares("red", "red"), shares("red", "red")] == [False, True]
+
+
+def test_writes_that_keep_the_sum_of_an_adapters_bits_are_new_versions():
+    model = serving("accelerate")
+    catalog, factor = PeftCatalog(model, turn_of(model)), decoder_of(model).layers[0].self_attn.o_proj.lora_B["red"]
+    factor.weight.data = torch.randn(64, 8)  # doubling 512 floats adds 2**32 to their bits
+    versions = [catalog.version("red")]
+    for write in (torch.neg, lambda it: 2 * it, lambda it: it.flip(0), lambda it: it.flip(1)):
+        factor.weight.data.copy_(write(factor.weight.data))
+        versions.append(catalog.version("red"))
+    assert len(set(versions)) == len(versions)
 
 
 @KINDS

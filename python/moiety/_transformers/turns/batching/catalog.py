@@ -31,6 +31,14 @@ class Catalog(Protocol):
         """It differs once the adapter has other values."""
 
 
+def _checksum(tensor: Any) -> Any:
+    """Of its bits. A plain sum would miss a permutation, and in 32 bits also a doubling or a change of all signs."""
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+    matrix = torch.atleast_2d(bits).flatten(1)
+    sums = torch.cat([matrix.sum(axis, dtype=torch.int64) for axis in (0, 1)])
+    return (sums * torch.arange(1, len(sums) + 1, device=sums.device).square()).sum()
+
+
 class PeftCatalog:
     """For a model from `accelerate`."""
 
@@ -65,15 +73,14 @@ class PeftCatalog:
         """Each layer copies what it needs."""
 
     def version(self, name: str) -> Hashable:
-        """A write through `.data`, NumPy or a collective leaves no trace, so this sums the bits of each parameter."""
+        """A write through `.data`, NumPy or a collective leaves no trace, so this reads each parameter."""
         self._look_again()
-        sums, scales = [], []
+        sums: list[Any] = []
+        scales = []
         for layer in self._layers:
             scales.append(float(vars(layer).get("scaling", {}).get(name, 0)))
             for table in layer._modules.values():
                 if isinstance(table, torch.nn.ModuleDict | torch.nn.ParameterDict) and name in table:
-                    for tensor in [table[name]] if torch.is_tensor(table[name]) else table[name].parameters():
-                        bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
-                        sums.append(bits.sum(dtype=bits.dtype if bits.element_size() > 2 else torch.int32))
+                    sums += map(_checksum, [table[name]] if torch.is_tensor(table[name]) else table[name].parameters())
         device = self._model.device
         return self._turn.changes, *scales, *(torch.stack([it.to(device) for it in sums]).tolist() if sums else ())
