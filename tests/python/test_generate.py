@@ -6,12 +6,13 @@ import re
 import shutil
 import sys
 
+import peft
 import pytest
 import tokenizers
 import torch
 import transformers
 from helpers import NEEDS_GPU, ROOT, Case, python
-from models import BASE
+from models import BASE, plain
 from tenants import folders, serving
 
 from moiety._generate import generate
@@ -98,6 +99,20 @@ def test_an_adapters_own_tokenizer_gives_its_template_and_its_end(run, by_peft, 
     save_tokenizer(blue, template="w8 w7 w9 {{ messages[0].content }}", eos=WORDS.index(end))
     _, out, _ = run("--json", "--adapter", blue, "--no-base", "--", "w5", red=folders()["red"])
     assert texts(out) == {"red": by_peft("red", "w1 w5"), str(blue): " ".join(start)}
+
+
+@torch.no_grad()
+def test_an_adapter_may_replace_a_router(run, tmp_path):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["mlp.gate"])
+    trained = peft.get_peft_model(plain("qwen3_moe"), config)
+    for name, parameter in trained.named_parameters():
+        if "modules_to_save" in name:
+            parameter.normal_()
+    trained.save_pretrained(tmp_path / "router")
+    tokens = trained.generate(input_ids=torch.tensor([[1, 5, 6]]), max_new_tokens=5, eos_token_id=2)[0, 3:]
+    answers = texts(run("--json", "w5 w6", router=tmp_path / "router")[1])
+    assert answers["router"] == " ".join(WORDS[token] for token in tokens if token != 2) != answers[BASE]
 
 
 def test_sampling_follows_the_seed(run, by_peft):

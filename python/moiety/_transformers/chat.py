@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import transformers
 
+from .. import _native
 from .._errors import BadFileError, InvalidArgumentError, blamed_on
 from .._files import Repository, adapter_folder, base_of_adapter, local_folder, whole_model_files
 from .api import load_model
 from .common.names import BASE
+from .load_model.checkpoint import Checkpoint
 
 Listener = Callable[[int, str, str], None]
 """It gets an answer's row and name, and more of its text. The rows come in order."""
@@ -47,6 +49,11 @@ def _tokenizer(source: str, folder: Path, config: str) -> Any:
         return None
     with blamed_on(BadFileError, f"{source}: transformers cannot load its tokenizer"):
         return transformers.AutoTokenizer.from_pretrained(**place, trust_remote_code=False)
+
+
+def _suit_whole_blocks(adapters: Iterable[Path], model: Path, layout: Mapping[str, Any]) -> bool:
+    """`load_model` would tell this from its `adapters`, but it takes no layout for them."""
+    return Checkpoint(model, None).for_adapters(adapters, _native.Layout.of(dict(layout))).block is not None
 
 
 class _Conversation:
@@ -136,7 +143,8 @@ class Chat:
         self._conversations = [
             _Conversation(name, shared if it is None else it, system, raw) for name, it in own.items()
         ]
-        self._model = load_model(source, **loading)
+        whole_blocks = not folders or _suit_whole_blocks(folders.values(), model_folder, layout)
+        self._model = load_model(source, whole_blocks=whole_blocks, **loading)
         for name, folder in folders.items():
             self._model.load_adapter(folder, name, **layout)
 
