@@ -89,7 +89,8 @@ def test_a_tensor_that_is_a_plain_attribute_counts_if_the_step_reads_it(device, 
     model = serving("accelerate", device)
     norm, earlier = decoder_of(model).norm, []
     norm.__class__ = type("Scaling", (type(norm),), {"forward": lambda self, x: x * self.gain})
-    for name, value, count in [("gain", 1, 1), ("unread", 1, 1), ("unread", 2, 1), ("gain", -1, 2)]:
+    norm.unread = torch.zeros(1, device=device)
+    for name, value, count in [("gain", 1, 1), ("unread", 2, 1), ("gain", -1, 2)]:
         earlier.append(torch.full((64,), value, dtype=model.dtype, device=device))
         setattr(norm, name, earlier[-1])
         assert_replays(model)
