@@ -147,6 +147,7 @@ bool run(const Request& request, std::ostream& out, std::ostream& progress) {
 
   progress << "measuring the rates of " << machine->name() << std::endl;
   Results results{{machine->name(), request.weights, measure_rates(*machine, kind)}, progress, request.every_tile};
+  results.rate_timers = machine->rate_timers(kind.dtype);
   results.report.suite = request.suite;
   results.report.backend = request.backend;
   progress << heading_of(results.report) << std::endl;

@@ -63,9 +63,7 @@ void Contenders::measure(const Model& model, std::int64_t tokens, std::span<cons
   row.error = error_of([&] {
     const Batches batches(model, tokens, slots, traffic);
     std::vector<Timer> timers{checked_timer(model, batches, experts_)};
-    row.floor_us = batches.floor_us(model, results_.report.rates);
     row.workspace_bytes = batches.workspace_bytes(experts_);
-    if (aim) row.target_us = aim->target_us(row.floor_us);
 
     // A tile shape that is far slower than the best is timed only once. The replay that checked its output serves for
     // that, if it ran long enough for its start-up not to matter.
@@ -81,7 +79,12 @@ void Contenders::measure(const Model& model, std::int64_t tokens, std::span<cons
       close.push_back(row.tiles.size() - 1);
       timers.push_back(timer);
     }
+    const RateTimers* in_turn = results_.rate_timers;
+    if (in_turn != nullptr) timers.insert(timers.end(), {in_turn->byte, in_turn->operation});
     const std::vector<double> times = interleaved_medians(timers, kRounds);
+    const Rates rates = in_turn != nullptr ? in_turn->rates(times.end()[-2], times.back()) : results_.report.rates;
+    row.floor_us = batches.floor_us(model, rates);
+    if (aim) row.target_us = aim->target_us(row.floor_us);
     row.time_us = times[0];
     for (std::size_t i = 0; i < close.size(); ++i) row.tiles[close[i]].second = times[i + 1];
   });

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <fstream>
 #include <limits>
+#include <map>
 
 #include "bench/host_rates.hpp"
 #include "bench/machine.hpp"
@@ -44,7 +46,15 @@ class HostMachine final : public Machine {
     return std::min(bytes, most_bytes_);
   }
 
-  Rates measure_rates(DType dtype) const override { return measure_host_rates(dtype, threads_, free_bytes() / 2); }
+  Rates measure_rates(DType dtype) const override {
+    const RateTimers& timers = *rate_timers(dtype);
+    const std::vector<double> times = interleaved_medians(std::array{timers.byte, timers.operation}, 5);
+    return timers.rates(times[0], times[1]);
+  }
+  const RateTimers* rate_timers(DType dtype) const override {
+    if (!rate_timers_.contains(dtype)) rate_timers_[dtype] = host_rate_timers(dtype, threads_, free_bytes() / 2);
+    return &rate_timers_.at(dtype);
+  }
 
   Tensor random(DType dtype, std::initializer_list<std::int64_t> shape, float deviation,
                 std::uint64_t seed) const override {
@@ -86,6 +96,7 @@ class HostMachine final : public Machine {
   int threads_;
   std::size_t most_bytes_;
   mutable std::function<void()> flush_;
+  mutable std::map<DType, RateTimers> rate_timers_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <limits>
 #include <memory>
 #include <vector>
 
@@ -29,7 +30,7 @@ constexpr int kChains = 12;  // enough independent sums to hide an instruction's
 // Other programs only ever slow a peak down, so the best of a few runs is the measure.
 double least_time(const std::function<void()>& work) {
   const Timer timer = wall_timer(work);
-  return std::min({timer(), timer(), timer(), timer(), timer()});
+  return std::min({timer(), timer(), timer()});
 }
 
 template <class T>
@@ -91,11 +92,19 @@ class Sweep {
   Tensor buffer_;
 };
 
-double read_bandwidth(int threads, std::size_t most_bytes) {
-  const Sweep sweep(threads, std::min<std::int64_t>(std::max<std::int64_t>(512 << 20, 8 * cache_bytes()), most_bytes));
-  double rate = 0;
-  for (const ReadLines way : kWaysToRead) rate = std::max(rate, sweep.bytes() / least_time([&] { sweep.read(way); }));
-  return rate;
+// The ways take turns, so that a busy moment does not choose among them.
+ReadLines fastest_way(const Sweep& sweep) {
+  constexpr int kRounds = 5;
+  ReadLines fastest = nullptr;
+  double least_us = std::numeric_limits<double>::infinity();
+  for (int round = 0; round < kRounds; ++round) {
+    for (const ReadLines way : kWaysToRead) {
+      const double time_us = wall_timer([&] { sweep.read(way); })();
+      if (time_us < least_us) fastest = way;
+      least_us = std::min(least_us, time_us);
+    }
+  }
+  return fastest;
 }
 
 // A macro, because a template cannot take its target instruction set from its arguments.
@@ -161,6 +170,21 @@ std::vector<Instruction> usable_instructions([[maybe_unused]] DType dtype) {
   return usable;
 }
 
+// Each thread times itself: a run is shorter than the wait for a thread that another program has displaced.
+double operations_per_us(const Instruction& instruction, int threads) {
+  double rate = 0;
+#pragma omp parallel num_threads(std::min(threads, omp_get_num_procs())) reduction(+ : rate)
+  rate += 2.0 * instruction.multiply_adds * kChains * kSteps / least_time(instruction.steps);
+  return rate;
+}
+
+Instruction fastest_instruction(DType dtype, int threads) {
+  const std::vector<Instruction> usable = usable_instructions(dtype);
+  std::vector<double> rates(usable.size());
+  std::ranges::transform(usable, rates.begin(), [&](const auto& each) { return operations_per_us(each, threads); });
+  return usable[std::ranges::max_element(rates) - rates.begin()];
+}
+
 }  // namespace
 
 std::function<void()> cache_flush(int threads, std::size_t most_bytes) {
@@ -168,19 +192,14 @@ std::function<void()> cache_flush(int threads, std::size_t most_bytes) {
   return [sweep = std::make_shared<Sweep>(threads, bytes)] { sweep->read(kWaysToRead[0]); };
 }
 
-Rates measure_host_rates(DType dtype, int threads, std::size_t most_bytes) {
-  Rates rates{.bytes_per_us = read_bandwidth(threads, most_bytes)};
-  for (const Instruction& instruction : usable_instructions(dtype)) {
-    // Each thread times itself: a run is shorter than the wait for a thread that another program has displaced.
-    double rate = 0;
-#pragma omp parallel num_threads(std::min(threads, omp_get_num_procs())) reduction(+ : rate)
-    rate += 2.0 * instruction.multiply_adds * kChains * kSteps / least_time(instruction.steps);
-    if (rate > rates.operations_per_us) {
-      rates.operations_per_us = rate;
-      rates.matrix_source = instruction.name;
-    }
-  }
-  return rates;
+RateTimers host_rate_timers(DType dtype, int threads, std::size_t most_bytes) {
+  const std::int64_t bytes = std::min<std::int64_t>(std::max<std::int64_t>(512 << 20, 8 * cache_bytes()), most_bytes);
+  const auto sweep = std::make_shared<Sweep>(threads, bytes);
+  const Timer read = wall_timer([sweep, way = fastest_way(*sweep)] { sweep->read(way); });
+  const Instruction instruction = fastest_instruction(dtype, threads);
+  return {.byte = [read, sweep] { return read() / static_cast<double>(sweep->bytes()); },
+          .operation = [instruction, threads] { return 1 / operations_per_us(instruction, threads); },
+          .matrix_source = instruction.name};
 }
 
 }  // namespace moiety::bench

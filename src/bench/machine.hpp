@@ -18,6 +18,15 @@ namespace moiety::bench {
 /// Does some work once, waits for it, and returns its time in µs.
 using Timer = std::function<double()>;
 
+/// They measure the rates of the floor once more at each call.
+struct RateTimers {
+  Timer byte;       ///< gives the µs that reading a byte takes
+  Timer operation;  ///< the same for an operation of a matrix product
+  std::string matrix_source;
+
+  Rates rates(double byte_us, double operation_us) const { return {1 / byte_us, 1 / operation_us, matrix_source}; }
+};
+
 class Machine {
  public:
   virtual ~Machine() = default;
@@ -34,6 +43,8 @@ class Machine {
   /// Calls `settle` if a gigabyte has been freed since something was last timed.
   virtual void settle_if_freed() const {}
   virtual Rates measure_rates(DType dtype) const = 0;
+  /// Null unless other programs change the rates from moment to moment. Then they are measured in turns with each case.
+  virtual const RateTimers* rate_timers(DType /*dtype*/) const { return nullptr; }
   /// Operations per µs of FP8 products, if a library can show it.
   virtual std::optional<double> measure_fp8_rate() const { return std::nullopt; }
 

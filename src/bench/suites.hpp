@@ -15,7 +15,8 @@ namespace moiety::bench {
 struct Results {
   Report report;
   std::ostream& progress;
-  bool every_tile = false;  ///< rows also time each tile shape that can be forced
+  bool every_tile = false;                  ///< rows also time each tile shape that can be forced
+  const RateTimers* rate_timers = nullptr;  ///< if given, they take turns with each row's case, and set its floor
 
   void add(const Row& row) { progress << line_of(report.rows.emplace_back(row)) << std::endl; }
   void add(const Cost& cost) { progress << line_of(report.costs.emplace_back(cost)) << std::endl; }

@@ -220,6 +220,21 @@ TEST_P(OnDevice, MeasuresRates) {
   RecordProperty("operations_per_us", std::to_string(rates.operations_per_us));
 }
 
+TEST_P(OnDevice, AFloorFollowsTheRatesDuringItsCase) {
+  EXPECT_EQ(machine_->rate_timers(DType::kBF16) != nullptr, device_.kind == DeviceKind::kCpu);
+  const Model model(*machine_, Shape::parse("2x2x16x8"), {});
+  double byte_us = 0;
+  const RateTimers timers{[&] { return byte_us; }, [] { return 1e-9; }};
+  std::ostringstream progress;
+  Results results{.report = {.rates = {1, 1}}, .progress = progress, .rate_timers = &timers};
+  for (const double each : {2.0, 5.0}) {
+    byte_us = each;
+    results.report.rows.clear();
+    measure_floors(model, std::array<std::int64_t, 1>{1}, results);
+    EXPECT_DOUBLE_EQ(results.report.rows.at(0).floor_us, 2 * model.shape().expert_bytes({}) * each);
+  }
+}
+
 TEST_P(OnDevice, RunsEveryMeasurement) {
   std::ostringstream out;
   std::ostringstream progress;
@@ -235,7 +250,7 @@ TEST_P(OnDevice, RunsEveryMeasurement) {
   EXPECT_EQ(row["tokens"], 5);
   EXPECT_EQ(row["adapters"], 8);
   EXPECT_GT(row["time_us"], 0);
-  EXPECT_GT(row["floor_us"], json["rows"][2]["floor_us"]);
+  EXPECT_GT(row["floor_us"], 0);
   std::set<std::string> names;
   for (const auto& cost : json["costs"]) names.insert(cost["name"].get<std::string>());
   EXPECT_THAT(names, ElementsAre("256 slots", "idle pool", "replace", "routing", "routing, with adapters"));
