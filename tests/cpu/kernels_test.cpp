@@ -9,6 +9,7 @@
 #include <list>
 #include <numbers>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
@@ -58,13 +59,16 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
                              const TensorView& inputs) {
     const int tokens = static_cast<int>(inputs.shape[0]);
     Arena counter;
-    Operands(counter, multiplier, tokens, inputs.shape[1]);
+    const bool fixed_point = needs_fixed_point(multiplier, format);
+    Operands(counter, multiplier, tokens, inputs.shape[1], fixed_point);
     memory_.resize(counter.used() / sizeof(Sums));
+    std::memset(memory_.data(), 0xFF, counter.used());  // a workspace may hold anything
     Arena arena(memory_.data());
-    const Operands operands(arena, multiplier, tokens, inputs.shape[1]);
+    const Operands operands(arena, multiplier, tokens, inputs.shape[1], fixed_point);
     std::vector<const std::byte*> pointers;
     for (int token = 0; token < tokens; ++token) {
       operands.set(token, {inputs, token});
+      if (fixed_point) operands.append_fixed_point(token, inputs.shape[1]);
       pointers.push_back(operands[token]);
     }
     Inputs given{pointers.data(), tokens};
@@ -147,6 +151,25 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
     for (int row = 0; row < projection.out(); ++row) ASSERT_EQ(sums.values[row], together.back().values[row]);
   }
 
+  // A panel of 4-bit weights that are exact in bf16, and zero for each input that `is_zero` names.
+  template <class IsZero>
+  Projection four_bit_panel(const std::string& coding, std::int64_t depth, const IsZero& is_zero) {
+    Projection projection{tensors.dirty(DType::kBF16, {1, kPanelWidth, depth})};
+    test::encode_randomly(tensors, projection, test::coding_called(coding));
+    Quantization& form = projection.quantization;
+    const std::int64_t groups = form.scales.shape[2];
+    form.scales = tensors.filled(DType::kF32, {1, kPanelWidth, groups}, 0.125F);
+    form.global_scale = {};
+    if (form.zeros.defined()) std::memset(form.zeros.data, 3, form.zeros.elements());
+    const int zero = form.zeros.defined() ? 3 : default_zero(form.format);
+    auto* codes = static_cast<std::uint8_t*>(projection.weight.data);
+    for (std::int64_t i = 0; i < kPanelWidth * depth; ++i) {
+      const int shift = i % 2 == 0 ? 0 : 4;
+      if (is_zero(i % depth)) codes[i / 2] = (codes[i / 2] & ~(15 << shift)) | zero << shift;
+    }
+    return projection;
+  }
+
   static float activate(const Activation& activation, float value) {
     Sums sums{{value}};
     kernels().activate(activation, nullptr, &sums, 1);
@@ -169,6 +192,7 @@ TEST_P(CpuKernels, MultiplyEveryShapeAndReadNothingPastTheWeights) {
     for (int tokens = 1; tokens <= 50; ++tokens) {
       expect_exact_product(*multiplier, dtype, tokens % 3 == 0 ? 16 : 32, tokens % 4 < 2 ? 16 : 100, tokens);
     }
+    for (const int rank : {8, 24, 32, 64}) expect_exact_product(*multiplier, dtype, 24, rank, 3);
     for (const int depth : {1024, 1025, 2048, 2049, 4099}) {
       for (const int tokens : {1, 13}) expect_exact_product(*multiplier, dtype, 9, depth, tokens);
     }
@@ -207,6 +231,66 @@ TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
       }
       expect_dequantized(kernels().f32, projection, coding.name);
       if (!needs_f32_operands(projection)) expect_dequantized(kernels().fastest_bf16, projection, coding.name);
+    }
+  }
+}
+
+constexpr const char* kFourBitCodings[] = {"int4", "int4_zeros", "mxfp4", "nvfp4"};
+
+// The outliers meet weights of zero, so they cannot hide what they cost their neighbours.
+TEST_P(CpuKernels, OutliersCostOtherInputsNoBits) {
+  constexpr std::int64_t kDepth = 2200;
+  const Multiplier& multiplier = kernels().fastest_bf16;
+  // Against the norm of the terms. Rounding the inputs to bf16 costs about 0.0017.
+  const double bound = multiplier.operand_size == 2 ? 3e-3 : 1e-3;
+  for (const char* coding : kFourBitCodings) {
+    for (const auto& [period, run] : {std::pair{2199, 1}, {301, 13}, {16, 1}, {3, 1}}) {
+      const auto is_outlier = [period = period, run = run](std::int64_t input) { return input % period < run; };
+      const Projection projection = four_bit_panel(coding, kDepth, is_outlier);
+      const std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
+      const QuantizedWeights quantized(projection, 1);
+      for (const auto& [usual, outlier] :
+           {std::pair{1.F, 1.F}, {1.F, 30.F}, {1.F, 1e3F}, {1.F, 1e5F}, {1e-10F, 1e30F}, {1e-34F, 1e-34F}}) {
+        const TensorView inputs = tensors.random(DType::kF32, {1, kDepth});
+        auto* values = static_cast<float*>(inputs.data);
+        for (std::int64_t i = 0; i < kDepth; ++i) values[i] *= is_outlier(i) ? outlier : usual;
+        const Sums sums = multiply(multiplier, quantized.panel(0, 0), inputs)[0];
+        double errors = 0;
+        double terms = 0;
+        for (int row = 0; row < kPanelWidth; ++row) {
+          double error = sums.values[row];
+          for (std::int64_t i = 0; i < kDepth; ++i) {
+            const double term = double{values[i]} * weights[row * kDepth + i];
+            error -= term;
+            terms += term * term;
+          }
+          errors += error * error;
+        }
+        EXPECT_LT(std::sqrt(errors / terms), bound) << coding << ": " << outlier << " every " << period;
+      }
+    }
+  }
+}
+
+TEST_P(CpuKernels, NaNAndInfinityReachTheirOwnTokenAlone) {
+  constexpr std::int64_t kDepth = 2200;
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  for (const char* coding : kFourBitCodings) {
+    const Projection projection = four_bit_panel(coding, kDepth, [](std::int64_t) { return false; });
+    const std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
+    const QuantizedWeights quantized(projection, 1);
+    const TensorView inputs = tensors.random(DType::kF32, {3, kDepth});
+    const std::vector<Sums> clean = multiply(kernels().fastest_bf16, quantized.panel(0, 0), inputs);
+    for (const auto& [input, value] : {std::pair{0, std::nanf("")}, {77, kInfinity}, {2199, -kInfinity}}) {
+      float& place = static_cast<float*>(inputs.data)[kDepth + input];
+      const float before = std::exchange(place, value);
+      const std::vector<Sums> sums = multiply(kernels().fastest_bf16, quantized.panel(0, 0), inputs);
+      place = before;
+      for (int row = 0; row < kPanelWidth; ++row) {
+        const float expected = value * weights[row * kDepth + input];
+        ASSERT_TRUE(std::isnan(expected) ? std::isnan(sums[1].values[row]) : sums[1].values[row] == expected) << coding;
+        for (const int token : {0, 2}) ASSERT_EQ(sums[token].values[row], clean[token].values[row]) << coding;
+      }
     }
   }
 }

@@ -17,6 +17,14 @@ double roundoff_of_sums(const Scenario& scenario) {
   return 4 * unit_roundoff(DType::kF32) * std::sqrt(static_cast<double>(longest + 16));
 }
 
+// In fixed point, a block's greatest value has 15 bits.
+double roundoff_of_operands(const Engine& engine, const Scenario& scenario) {
+  const DType weights = scenario.sizes.dtype;
+  if (engine.rounds_to(weights)) return unit_roundoff(weights);
+  const auto in_fixed_point = [&](const Coding& coding) { return engine.uses_fixed_point(weights, coding.format); };
+  return std::ranges::any_of(scenario.codings, in_fixed_point) ? 0x1p-15 : 0;
+}
+
 template <class Number>
 double root_mean_square(const std::vector<Number>& values) {
   double sum = 0;
@@ -38,8 +46,7 @@ class Tolerance {
   Tolerance(const Trial& trial, const Results& expected) : typical_(root_mean_square(expected)) {
     constexpr double kDeviations = 5;
     const Scenario& scenario = trial.sample.scenario;
-    const DType weights = scenario.sizes.dtype;
-    const double unit = roundoff_of_sums(scenario) + (trial.engine.rounds_to(weights) ? unit_roundoff(weights) : 0);
+    const double unit = roundoff_of_sums(scenario) + roundoff_of_operands(trial.engine, scenario);
     of_row_ = kDeviations * 2 * 0.43 * std::sqrt(scenario.sizes.latent > 0 ? 10 : 6) * unit;
     of_value_ = unit_roundoff(scenario.in_place ? scenario.input_dtype : scenario.output_dtype);
   }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cpu/isa.hpp"
+#include "backends/cpu/quantized_weights.hpp"
 #include "support/rig.hpp"
 #include "support/variable.hpp"
 
@@ -26,6 +27,10 @@ struct Engine {
   bool rounds_to(DType weights) const {
     if (isa == nullptr) return true;
     return weights == DType::kBF16 && isa->kernels->fastest_bf16.operand_size == size_of(weights);
+  }
+  /// Whether it multiplies weights of this format by 16-bit integers.
+  bool uses_fixed_point(DType weights, WeightFormat format) const {
+    return isa != nullptr && cpu::needs_fixed_point(cpu::fastest_multiplier(*isa->kernels, weights), format);
   }
 };
 

@@ -89,12 +89,14 @@ ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
     : set_(set), tokens_(tokens), plan_(arena, tokens.count * set.top_k) {
   const std::int64_t pairs = tokens.count * set.top_k;
   const std::int64_t width = set.source.width();
-  inputs_ = {arena, set.multiplier, tokens.count, set.up.defined() ? set.source.hidden() : 0};
-  activations_ = {arena, set.multiplier, pairs, width};
+  const bool fixed_point = set.in_fixed_point(set.gate) || set.in_fixed_point(set.up) || set.in_fixed_point(set.down);
+  inputs_ = {arena, set.multiplier, tokens.count, set.up.defined() ? set.source.hidden() : 0, fixed_point};
+  activations_ = {arena, set.multiplier, pairs, width, fixed_point};
   shrunk_gate_ = {arena, set.multiplier, pairs, set.gate.defined() ? set.max_rank : 0};
   shrunk_ = {arena, set.multiplier, pairs, set.max_rank};
-  reordered_gate_ = {arena, set.multiplier, pairs, reordered_depth(set.gate)};
-  reordered_ = {arena, set.multiplier, pairs, std::max(reordered_depth(set.up), reordered_depth(set.down))};
+  reordered_gate_ = {arena, set.multiplier, pairs, reordered_depth(set.gate), fixed_point};
+  reordered_ = {arena, set.multiplier, pairs, std::max(reordered_depth(set.up), reordered_depth(set.down)),
+                fixed_point};
   if (set.multiplier.interleave != nullptr && pairs > kFewPairs) {
     const std::int64_t bytes = Plan::most_places(pairs, set.source.experts()) * set.multiplier.operand_size;
     interleaved_gate_ = interleaved_ =
@@ -116,10 +118,18 @@ void ExpertPass::run(const Call& call) {
   plan_.build(tokens_, set_.top_k, experts, call.fused.slots);
 
   const bool linear = !set_.up.defined();
+  const auto reads_as_they_come = [&](const Weights& weights) {
+    return set_.in_fixed_point(weights) && !weights.reorders();
+  };
+  const bool fixed_point = reads_as_they_come(set_.gate) || reads_as_they_come(set_.up);
   parallel_for(set_.threads, tokens_.count, [&](std::int64_t token) {
     if (call.fused.masked && experts.expert_of(tokens_.first + token, 0) < 0) return;
-    if (call.batch.input_scales.defined()) return widen_fp8(call.batch, tokens_.first + token, inputs_, token);
-    (linear ? activations_ : inputs_).set(token, {call.batch.input, tokens_.first + token});
+    if (call.batch.input_scales.defined()) {
+      widen_fp8(call.batch, tokens_.first + token, inputs_, token);
+    } else {
+      (linear ? activations_ : inputs_).set(token, {call.batch.input, tokens_.first + token});
+    }
+    if (fixed_point) inputs_.append_fixed_point(token, set_.source.hidden());
   });
   if (!linear) run_gate_up(call, factors);
   run_down(call, factors);
@@ -177,6 +187,7 @@ void ExpertPass::run_down(const Call& call, const ExpertFactors& factors) {
   const SlotLookup& slots = call.fused.slots;
   const Product down{set_.down, factors.down, activations_, 1, shrunk_, reordered_, interleaved_, {}};
   reorder(down);
+  if (!set_.down.reorders()) append_fixed_point(set_.down, activations_);
   parallel_for(set_.threads, std::ssize(plan_.segments()),
                [&](std::int64_t index) { shrink(down, slots, plan_.segments()[index]); });
   interleave(down);
@@ -200,6 +211,15 @@ void ExpertPass::reorder(const Product& product) const {
                                                                   order, product.reordered[pair.index] + column * size);
     }
   });
+  append_fixed_point(product.weights, product.reordered);
+}
+
+// To the operand of each pair.
+void ExpertPass::append_fixed_point(const Weights& weights, const Operands& operands) const {
+  if (!set_.in_fixed_point(weights)) return;
+  const std::span<const Pair> pairs = plan_.pairs();
+  parallel_for(set_.threads, std::ssize(pairs),
+               [&](std::int64_t index) { operands.append_fixed_point(pairs[index].index, weights.inputs()); });
 }
 
 // What the weights are multiplied by. `operands` has room for a tile's.

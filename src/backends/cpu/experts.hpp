@@ -24,6 +24,9 @@ struct ExpertSet {
   void detach_quantized() {
     for (Weights* weights : {&gate, &up, &down}) weights->detach_quantized(multiplier, threads);
   }
+  bool in_fixed_point(const Weights& weights) const {
+    return weights.defined() && needs_fixed_point(multiplier, weights.format());
+  }
 
   const Kernels& kernels;
   const Multiplier& multiplier;
@@ -71,6 +74,7 @@ class ExpertPass {
   void run_gate_up(const Call& call, const ExpertFactors& factors);
   void run_down(const Call& call, const ExpertFactors& factors);
   void reorder(const Product& product) const;
+  void append_fixed_point(const Weights& weights, const Operands& operands) const;
   Inputs inputs_of(const Product& product, const Tile& tile, const std::byte** operands) const;
   void interleave(const Product& product) const;
   void shrink(const Product& product, const SlotLookup& slots, Segment segment) const;

@@ -35,14 +35,13 @@ void Plan::build(Tokens tokens, int top_k, const ExpertLookup& experts, const Sl
   const std::span next = std::span(places).first(std::max(experts.local_experts, 1));
   std::ranges::fill(next, 0);
   for_each_pair([&](const Pair& pair) { ++next[pair.expert]; });
-  std::size_t count = 0;
-  for (std::size_t& place : next) count += std::exchange(place, count);
+  for (std::size_t& place : next) pair_count_ += std::exchange(place, pair_count_);
   for_each_pair([&](const Pair& pair) { pairs_[next[pair.expert]++] = pair; });
   if (slots.any()) {
     std::size_t begin = 0;
     for (const std::size_t end : next) std::sort(pairs_ + std::exchange(begin, end), pairs_ + end);
   }
-  for_each_run({pairs_, count}, &Pair::expert, kTilePairs, [&](std::span<const Pair> pairs) { add_tile(pairs); });
+  for_each_run(pairs(), &Pair::expert, kTilePairs, [&](std::span<const Pair> pairs) { add_tile(pairs); });
 }
 
 void Plan::add_tile(std::span<const Pair> pairs) {

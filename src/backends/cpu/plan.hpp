@@ -54,6 +54,7 @@ class Plan {
   /// Without ids, every pair has expert 0. Skipped pairs are left out.
   void build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots);
 
+  std::span<const Pair> pairs() const { return {pairs_, pair_count_}; }
   std::span<const Segment> segments() const { return {segments_, segment_count_}; }
 
   int widest_tile() const { return widest_tile_; }
@@ -95,6 +96,7 @@ class Plan {
   Pair* pairs_;
   Segment* segments_;
   Tile* tiles_;
+  std::size_t pair_count_ = 0;
   std::size_t segment_count_ = 0;
   std::size_t tile_count_ = 0;
   std::int64_t cost_ = 0;

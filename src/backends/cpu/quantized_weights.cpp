@@ -50,6 +50,10 @@ bool needs_f32_operands(const Projection& projection) {
   return group_size % kPanelWidth != 0 && !nvfp4;
 }
 
+bool needs_fixed_point(const Multiplier& multiplier, WeightFormat format) {
+  return multiplier.append_fixed_point != nullptr && is_four_bit(format);
+}
+
 void QuantizedWeights::Part::allocate() {
   copy = Tensor(source.dtype, source.device, std::span(source.shape).first(source.ndim));
 }

@@ -10,6 +10,9 @@ namespace moiety::cpu {
 /// Whether its groups are of a size that only the kernels for f32 operands take.
 bool needs_f32_operands(const Projection& projection);
 
+/// Whether weights of this format need `Multiplier::append_fixed_point` on their operands.
+bool needs_fixed_point(const Multiplier& multiplier, WeightFormat format);
+
 /// A quantised projection as the kernels read it. Each of its tensors is read in place if it can be. Act-order weights
 /// are copied with their inputs sorted by group, and their operands must then be put in that order too.
 class QuantizedWeights {

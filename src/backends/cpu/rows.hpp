@@ -62,10 +62,13 @@ inline void add(Sums& sums, const Sums& term, float factor = 1) {
 class Operands {
  public:
   Operands() = default;
-  Operands(Arena& arena, const Multiplier& multiplier, std::int64_t count, std::int64_t depth)
+  /// With `fixed_point`, each has room for `append_fixed_point`.
+  Operands(Arena& arena, const Multiplier& multiplier, std::int64_t count, std::int64_t depth, bool fixed_point = false)
       : multiplier_(&multiplier),
         // An odd number of cache lines apart, they do not crowd into the same sets.
-        stride_(round_up(depth, kPanelWidth) * multiplier.operand_size | 64),
+        stride_((round_up(depth, kPanelWidth) * multiplier.operand_size +
+                 (fixed_point ? round_up(multiplier.fixed_point_bytes(depth), kCacheLine) : 0)) |
+                kCacheLine),
         data_(arena.take<std::byte>(depth == 0 ? 0 : count * stride_)) {}
 
   std::byte* operator[](std::int64_t index) const { return data_ + index * stride_; }
@@ -76,6 +79,9 @@ class Operands {
     multiplier_->pack(sums, data_ + index * stride_ + column * multiplier_->operand_size);
   }
   void set(std::int64_t index, const Row& row) const;
+  void append_fixed_point(std::int64_t index, std::int64_t depth) const {
+    multiplier_->append_fixed_point((*this)[index], depth);
+  }
 
  private:
   const Multiplier* multiplier_ = nullptr;

@@ -1,85 +1,84 @@
-// AVX2 with FMA and F16C.
-#include <immintrin.h>
+#include "backends/cpu/kernels/avx2.hpp"
 
 #include "backends/cpu/kernels/activate.hpp"
-#include "backends/cpu/kernels/dequantize.hpp"
+#include "backends/cpu/kernels/avx2_fixed_point.hpp"
 
 namespace moiety::cpu {
 namespace {
 
-struct Avx2 {
-  using Floats = float __attribute__((vector_size(32)));
-  using Ints = std::uint32_t __attribute__((vector_size(32)));
-  static constexpr int kTileTokens = 3;
-
-  // A tile needs all 16 registers. Given intrinsics, compilers move sums between them and spill some.
-  static Floats fma(Floats a, Floats b, Floats c) {
-    asm("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
-    return c;
+// The sums across eight vectors, each in the same order.
+[[gnu::always_inline]] inline Floats totals_of(const Floats (&rows)[8]) {
+  Floats quads[2];
+#pragma GCC unroll 2
+  for (int i = 0; i < 2; ++i) {
+    const Floats* four = rows + 4 * i;
+    const Floats ab = _mm256_shuffle_ps(four[0], four[1], 0x44) + _mm256_shuffle_ps(four[0], four[1], 0xEE);
+    const Floats cd = _mm256_shuffle_ps(four[2], four[3], 0x44) + _mm256_shuffle_ps(four[2], four[3], 0xEE);
+    quads[i] = _mm256_shuffle_ps(ab, cd, 0x88) + _mm256_shuffle_ps(ab, cd, 0xDD);
   }
+  return _mm256_blend_ps(quads[0], quads[1], 0xF0) + _mm256_permute2f128_ps(quads[0], quads[1], 0x21);
+}
 
-  static Quad totals(Floats a, Floats b, Floats c, Floats d) {
-    const __m256 ab = _mm256_unpacklo_ps(a, b) + _mm256_unpackhi_ps(a, b);
-    const __m256 cd = _mm256_unpacklo_ps(c, d) + _mm256_unpackhi_ps(c, d);
-    const __m256 halves = _mm256_shuffle_ps(ab, cd, 0x44) + _mm256_shuffle_ps(ab, cd, 0xEE);
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+// Rows as short as a rank would spend their time in setting up tiles. Here one load takes 16 weights of a row, whose
+// even ones are widened by a shift and odd ones by a mask.
+void expand_bf16(const Panel& panel, const Inputs& inputs, Sums* sums) {
+  constexpr int kRows = 8;
+  constexpr int kStep = 16;
+  if (panel.depth % (kStep / 2) != 0 || panel.rows % kRows != 0) return multiply<Bf16Weights>(panel, inputs, sums);
+  const std::int64_t prefetch_pitch = panel.row_bytes > 2 * panel.depth + kCacheLine ? panel.row_bytes : kCacheLine;
+  for (int first = 0; first < panel.rows; first += kRows) {
+    const std::byte* weights = panel.data + first * panel.row_bytes;
+    for (std::int64_t offset = 0; offset < kRows * panel.row_bytes; offset += prefetch_pitch) {
+      prefetching_next(panel, weights + offset);
+    }
+    for (int token = 0; token < inputs.tokens; ++token) {
+      const auto* values = reinterpret_cast<const float*>(inputs.operands[token]);
+      Floats rows[kRows] = {};
+      std::int64_t input = 0;
+      for (; input + kStep <= panel.depth; input += kStep) {
+        const Floats low = _mm256_loadu2_m128(values + input + 8, values + input);
+        const Floats high = _mm256_loadu2_m128(values + input + 12, values + input + 4);
+        const Floats even = _mm256_shuffle_ps(low, high, 0x88);
+        const Floats odd = _mm256_shuffle_ps(low, high, 0xDD);
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) {
+          const auto pairs = load_vector<Avx2::Ints>(weights + row * panel.row_bytes + 2 * input);
+          rows[row] = Avx2::fma(Floats(pairs << 16), even, rows[row]);
+          rows[row] = Avx2::fma(Floats(pairs & 0xFFFF0000), odd, rows[row]);
+        }
+      }
+      if (input < panel.depth) {
+#pragma GCC unroll 8
+        for (int row = 0; row < kRows; ++row) {
+          rows[row] = Avx2::fma(Bf16Weights::load(weights + row * panel.row_bytes + 2 * input),
+                                load_vector<Floats>(values + input), rows[row]);
+        }
+      }
+      float* to = sums[token].values + first;
+      _mm256_store_ps(to, _mm256_load_ps(to) + totals_of(rows));
+    }
   }
+}
 
-  // Masks select whole words only, so an odd 16-bit value is put in by hand.
-  static void copy_padded(void* to, const std::byte* from, int bytes) {
-    const __m256i ends = _mm256_setr_epi32(2, 6, 10, 14, 18, 22, 26, 30);
-    const __m256i size = _mm256_set1_epi32(bytes);
-    const __m256i words = _mm256_maskload_epi32(reinterpret_cast<const int*>(from), _mm256_cmpgt_epi32(size, ends));
-    const __m256i last = _mm256_set1_epi32(load_vector<std::uint16_t>(from + bytes - 2));
-    _mm256_storeu_si256(static_cast<__m256i*>(to), words | (last & _mm256_cmpeq_epi32(size, ends)));
-  }
-};
-
-struct Bf16Weights : Widened<Avx2, 2> {
-  // The broadcast is part of the load, so widening takes one operation, and not on a port that multiplies.
-  static Register load(const std::byte* weights) {
-    alignas(32) static constexpr std::int16_t kToHighHalves[] = {-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
-                                                                 -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E};
-    const __m256i twice = _mm256_broadcastsi128_si256(load_vector<__m128i>(weights));
-    Register widened;  // the pattern stays in memory, as no register is free
-    asm("vpshufb %2, %1, %0" : "=x"(widened) : "x"(twice), "m"(kToHighHalves));
-    return widened;
-  }
-};
-
-struct F16Weights : Widened<Avx2, 2> {
-  static Register load(const std::byte* weights) { return _mm256_cvtph_ps(load_vector<__m128i>(weights)); }
-};
-
-struct Unpack {
-  using Isa = Avx2;
-  using F16 = F16Weights;
-  using Bf16 = Bf16Weights;
-  using Codes = std::int32_t __attribute__((vector_size(32)));
-  using Halves = std::int16_t __attribute__((vector_size(16)));
-
-  static Codes bytes(const std::byte* from) { return Codes(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
-  static Halves signed_bytes(const std::byte* from) { return Halves(_mm_cvtepi8_epi16(_mm_loadu_si64(from))); }
-  static Codes nibbles(const std::byte* from) { return spread(from) & 15; }
-  static Isa::Floats e2m1(const std::byte* from) {
-    // The table looks at three bits. It undoes what the shift that brings the sign puts beside it.
-    const Isa::Floats magnitudes{0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-    const auto table = __m256(Isa::Ints(magnitudes) ^ Isa::Ints{0, 1, 2, 3, 4, 5, 6, 7} << 28);
-    const Codes codes = spread(from);
-    return Isa::Floats(Isa::Ints(_mm256_permutevar8x32_ps(table, __m256i(codes))) ^ Isa::Ints(codes) << 28);
-  }
-
- private:
-  // Each lane's code in its low four bits, below later ones.
-  static Codes spread(const std::byte* from) {
-    return Codes(_mm256_set1_epi32(load_vector<std::int32_t>(from))) >> Codes{0, 4, 8, 12, 16, 20, 24, 28};
-  }
-};
+void multiply_rounded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  const auto multiply = panel.format == WeightFormat::kInt4  ? multiply_fixed<FixedInt4>
+                        : panel.format == WeightFormat::kFp4 ? multiply_fixed<FixedFp4>
+                                                             : multiply_quantized<Unpack>;
+  multiply(panel, inputs, sums);
+}
 
 }  // namespace
 
-constinit const Kernels kAvx2Kernels{kMultiplier<F32Weights<Avx2>, Unpack>, kMultiplier<F16Weights, Unpack>,
-                                     kMultiplier<Bf16Weights, Unpack>, kMultiplier<Bf16Weights, Unpack>,
-                                     Activator<Avx2>::activate};
+constinit const Kernels kAvx2Kernels{.f32 = kMultiplier<F32Weights<Avx2>, Unpack>,
+                                     .f16 = kMultiplier<F16Weights, Unpack>,
+                                     .bf16 = kMultiplier<Bf16Weights, Unpack>,
+                                     .fastest_bf16 = {.operand_size = Bf16Weights::kOperandSize,
+                                                      .pack = Bf16Weights::pack,
+                                                      .multiply = multiply<Bf16Weights>,
+                                                      .expand = expand_bf16,
+                                                      .multiply_quantized = multiply_rounded,
+                                                      .fixed_point_bytes = FixedOperand::bytes,
+                                                      .append_fixed_point = append_fixed_point},
+                                     .activate = Activator<Avx2>::activate};
 
 }  // namespace moiety::cpu

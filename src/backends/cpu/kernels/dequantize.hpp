@@ -15,6 +15,7 @@
 //   Unpack, Format          the Format is that of the weights which it gives
 //   kBits
 //   kFactor                 what its scales must be multiplied by
+//   kScalesOffsets          whether an offset is -zero * scale, or only -zero
 //   kGroups                 how many groups one step may span
 //   group(scale, offset)    a Group: what `load` needs of those entries of a Span
 //   load(from, group)
@@ -32,6 +33,7 @@ struct CodeBase {
   using Floats = typename Format::Register;
   static constexpr int kBits = kCodeBits;
   static constexpr float kFactor = 1;
+  static constexpr bool kScalesOffsets = true;
   static constexpr int kGroups = 1;
 
   struct Group {
@@ -82,7 +84,7 @@ struct Fp4Code : CodeBase<Unpack, 4> {
 constexpr int kQuantizedBlockDepth = kBlockBytes / sizeof(float);
 
 // Widens scales, and the offsets that stand for the zero points, a vector at a time.
-template <class Unpack>
+template <class Unpack, bool kScalesOffsets>
 class GroupReader {
  public:
   using Floats = typename Unpack::Isa::Floats;
@@ -106,7 +108,7 @@ class GroupReader {
         const Floats scale = widen(dtype, own_scales.at(entry, padded)) * factor;
         const Floats zero = has_zeros ? __builtin_convertvector(Unpack::bytes(own_zeros.at(entry, padded)), Floats)
                                       : default_zero - Floats{};
-        const Floats offset = -zero * scale;
+        const Floats offset = kScalesOffsets ? -zero * scale : -zero;
         __builtin_memcpy(scales + row * pitch + entry, &scale, sizeof(scale));
         __builtin_memcpy(offsets + row * pitch + entry, &offset, sizeof(offset));
       }
@@ -182,7 +184,8 @@ class Span {
   }
   // Of one of the runs of steps that share their groups. The next row's is `pitch` further.
   const float* entry(int row, int run_index) const { return table_ + row * pitch + run_index * Code::kGroups; }
-  [[gnu::always_inline]] static auto group(const float* entry) { return Code::group(entry, entry + kEntries); }
+  static const float* offset_of(const float* entry) { return entry + kEntries; }
+  [[gnu::always_inline]] static auto group(const float* entry) { return Code::group(entry, offset_of(entry)); }
   [[gnu::always_inline]] auto group(int row, int run_index) const { return group(entry(row, run_index)); }
 
   // Calls visit(step, load) for each step of a block, where load(i) gives the weights of row first_row + i * spacing.
@@ -225,7 +228,7 @@ class Span {
   int pitch = 0;
 
  private:
-  using Reader = GroupReader<typename Code::Unpack>;
+  using Reader = GroupReader<typename Code::Unpack, Code::kScalesOffsets>;
   static constexpr int kEntries = kPanelWidth * kGroups + Reader::kStep;
 
   TilePrefetch prefetch_of_next_panel(int spacing) const {

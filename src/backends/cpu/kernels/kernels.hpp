@@ -87,13 +87,17 @@ struct Multiplier {
   void (*interleave)(WeightFormat format, const Inputs& inputs, std::int64_t begin, std::int64_t end,
                      std::int64_t depth);
   bool reads_packed;  ///< whether multiply_quantized takes packed panels
+  /// Null unless four-bit weights are multiplied by integers. Their operands then need so many bytes after their padded
+  /// values, which `append_fixed_point` fills once all the values are set.
+  std::int64_t (*fixed_point_bytes)(std::int64_t depth);
+  void (*append_fixed_point)(std::byte* operand, std::int64_t depth);
 };
 
 struct Kernels {
   Multiplier f32;
   Multiplier f16;
   Multiplier bf16;          ///< its operands are f32, like those of the two above
-  Multiplier fastest_bf16;  ///< may round its operands, and dequantised weights, to bf16
+  Multiplier fastest_bf16;  ///< may round its operands, and dequantised weights, as coarsely as bf16
   /// Replaces `up` by the activation. `gate` may be null.
   void (*activate)(const Activation& activation, const Sums* gate, Sums* up, int tokens);
 };
