@@ -79,7 +79,7 @@ const Isa& chosen_isa(std::span<const Isa> (&with_amx)()) {
 
 bool prefers_one_run() {
 #ifdef MOIETY_X86_KERNELS
-  return __builtin_cpu_is("amd");
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
 #else
   return false;
 #endif

@@ -22,7 +22,8 @@ std::span<const Isa> instruction_sets();
 /// variable allows AMX.
 const Isa& chosen_isa(std::span<const Isa> (&with_amx)() = instruction_sets);
 
-/// Zen reads memory fastest in one long run, prefetched into its first cache. A Xeon does so in four, into its second.
+/// Zen 5 reads memory fastest in one long run, prefetched into its first cache. A Xeon and Zen 3 do so in four, into
+/// their second.
 bool prefers_one_run();
 
 /// Its operands are f32.
