@@ -89,5 +89,11 @@ def assert_close(actual, expected, tolerance=EXACT):
     assert token_error(actual, expected) < tolerance
 
 
+def median_error(actual, expected):
+    """In 16 bits a few tokens get other experts."""
+    actual, expected = actual.float().cpu(), expected.float().cpu()
+    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median(dim=1).values.max()
+
+
 def assert_differ(first, second):
     assert token_error(first, second) > 0.05

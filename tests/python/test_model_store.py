@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from helpers import CASES, NEEDS_GPU
-from models import BASE, assert_close, assert_differ, logits, plain, randomize, with_adapters
+from models import BASE, assert_close, assert_differ, logits, median_error, plain, randomize, with_adapters
 from safetensors.torch import load_file
 from tenants import PATIENCE, RANKS, answer, folders, meanwhile, paused_halfway, prompts, serving, whose
 from test_model_replacements import trained
@@ -33,9 +33,16 @@ def give(model, trainer, name, as_state_dict, own="default"):
         model.load_adapter(trainer, name)
 
 
+def assert_gives(model, name, expected):
+    actual = logits(model, adapter_names=[name] * 4)
+    if actual.is_cuda:
+        assert median_error(actual.flatten(0, 1)[None], expected.flatten(0, 1)[None]) < 0.02
+    else:
+        assert_close(actual, expected)
+
+
 def assert_has(model, name, trainer):
-    tolerance = 2e-4 if model.device.type == "cpu" else 0.05
-    assert_close(logits(model, adapter_names=[name] * 4), logits(trainer), tolerance)
+    assert_gives(model, name, logits(trainer))
 
 
 @pytest.mark.filterwarnings("ignore:The following .*_pattern")
@@ -61,7 +68,7 @@ def test_from_memory_and_then_over_itself(case, router, as_state_dict, device, m
     give(model, trainer, "policy", as_state_dict)
     first = logits(base)
     randomize(trainer, "default")
-    assert_close(logits(model, adapter_names=["policy"] * 4), first, 2e-4 if device == "cpu" else 0.05)
+    assert_gives(model, "policy", first)
 
     monkeypatch.setattr(model._dense_adapters, "stage", None)  # it must be written in place
     give(model, trainer, "policy", as_state_dict)

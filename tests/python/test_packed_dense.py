@@ -12,7 +12,7 @@ import transformers
 from accelerate.utils import compute_module_sizes
 from families import tiny
 from helpers import CASES, NEEDS_GPU, ROOT, token_error
-from models import assert_close, batch, logits
+from models import assert_close, batch, logits, median_error
 from replays import stand_in_for_graphs
 from safetensors.torch import load_file, save_file
 
@@ -77,12 +77,6 @@ def quantised(tmp_path_factory):
     reference, folder = tiny("qwen2_moe"), tmp_path_factory.mktemp("quantised")
     save_quantised(reference, folder, INT4, attention_and_head(reference))
     return reference, folder
-
-
-def median_error(actual, expected):
-    """In 16 bits a few tokens get other experts."""
-    actual, expected = actual.float().cpu(), expected.float().cpu()
-    return ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median(dim=1).values.max()
 
 
 @DEVICES

@@ -242,6 +242,10 @@ PARTS = {
 @pytest.mark.parametrize("parts", PARTS)
 def test_what_torch_runs_is_mixed_and_one_graph_serves_any_order(parts, device, tmp_path, monkeypatch):
     case, red, blue = PARTS[parts]
+    if peft.__version__.startswith("0.21.") and ("trainable_token_indices" in red) > (
+        "trainable_token_indices" in blue
+    ):
+        pytest.skip("this PEFT cannot save an adapter without trainable tokens beside one that has them")
     reference, other = (
         adapted(case, tmp_path, red={"r": 2, **red}, blue={"r": 3, **blue}),
         ["blue", "red", BASE, "blue"],
