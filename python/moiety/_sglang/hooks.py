@@ -13,7 +13,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .._errors import InvalidArgumentError, UnsupportedError
 from .._serving.packed import close_open_layer
 from .._serving.refusals import REFUSALS
-from . import LOG, dispatch, lora_manager, lora_v2, packing, ranks
+from . import LOG, dispatch, lora_manager, lora_v2, packing, peft_adapters, ranks
 from .load import prepare_model
 from .serve import serve
 from .takeover import Takeover
@@ -88,6 +88,7 @@ _HOOKS: dict[str, tuple[Original, Any]] = {
     **packing.HOOKS,
     **lora_v2.HOOKS,
     **lora_manager.HOOKS,
+    **peft_adapters.HOOKS,
     **ranks.HOOKS,
 }
 

@@ -52,12 +52,15 @@ class HeldAdapter:
             raise InvalidArgumentError(f"source: the scale of {target} is {lora.scale}")
         if lora.scale is not None:
             return lora.scale
-        own_rank, alpha = (self._setting_for(target, *keys) for keys in (("rank", "r"), ("alpha", "lora_alpha")))
+        own_rank, alpha = self.rank_of(target), self._setting_for(target, "alpha", "lora_alpha")
         if own_rank != rank:
             raise InvalidArgumentError(f"config: it gives {target} the rank {own_rank}, but its factors have {rank}")
         if not isinstance(alpha, int | float) or not math.isfinite(alpha):
             raise InvalidArgumentError(f"config: expected a finite number as the lora_alpha of {target}, got {alpha!r}")
         return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def rank_of(self, target: str) -> Any:
+        return self._setting_for(target, "rank", "r")
 
     def _setting_for(self, target: str, kind: str, key: str) -> Any:
         patterns = self.settings.get(f"{kind}_pattern") or {}
