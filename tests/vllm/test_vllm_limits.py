@@ -1,8 +1,10 @@
 """What the plug-in cannot run stays vLLM's, with one message."""
 
+import copy
 import operator
 from unittest import mock
 
+import peft
 import pytest
 import quant_formats as formats
 import torch
@@ -81,3 +83,12 @@ def test_it_stays_off_in_another_version(monkeypatch, log):
     monkeypatch.setattr(hooks, "register_hooks", pytest.fail)
     _vllm.register()
     assert log == ["moiety leaves experts to vLLM: the plug-in knows vLLM 0.26.0 and 0.36.0, and this is 9.0.0"]
+
+
+@torch.no_grad()
+def test_lora_on_a_router_is_not_skipped(tmp_path):
+    checkpoint = Checkpoint(tmp_path, Plain(torch.float16))
+    config = peft.LoraConfig(target_modules=[], target_parameters=["mlp.gate.weight"], init_lora_weights=False)
+    peft.get_peft_model(copy.deepcopy(checkpoint.dense), config).save_pretrained(tmp_path / "a")
+    with pytest.raises(UnsupportedError, match="cannot apply LoRA to this router"):
+        Loaded(checkpoint, **ADAPTERS).use(["a"])

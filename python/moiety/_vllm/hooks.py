@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.utils.math_utils import round_up
 
 from .. import __version__
+from .._errors import UnsupportedError
 from .._serving.packed import close_open_layer
 from .._serving.pool import RANK_STEP
 from .._serving.refusals import REFUSALS
@@ -85,6 +86,16 @@ def _make_pool(make: Any, wrapper: Any, max_loras: int, lora_config: Any, model_
     make(wrapper, max_loras, lora_config, model_config)
 
 
+def _add_adapter(add: Any, manager: Any, adapter: Any) -> Any:
+    """PEFT's "all-linear" adapts the routers. vLLM takes that, but its MoE runner calls the router without its LoRA."""
+    layers = {name: getattr(wrapper, "base_layer", wrapper) for name, wrapper in manager.modules.items()}
+    bypassed = {getattr(layer, "gate", None) for layer in layers.values()}
+    for name, layer in layers.items():
+        if layer in bypassed and manager._get_lora_layer_weights(adapter, name) is not None:
+            raise UnsupportedError(f"{name}: vLLM cannot apply LoRA to this router; train with other targets")
+    return add(manager, adapter)
+
+
 def _load_wrapped_layer(wrapper: Any, weights: Iterable[tuple[str, Any]]) -> list[str]:
     """Takes the checkpoint's names, or those with the wrapper's `base_layer` in them."""
     from vllm.model_executor.models.utils import AutoWeightsLoader
@@ -119,10 +130,12 @@ def _register_worker_hooks() -> None:
     """Only a process that holds a model imports these."""
     from vllm.lora.layers.base import BaseLayerWithLoRA
     from vllm.lora.layers.fused_moe import FusedMoE3DWithLoRA, FusedMoEWithLoRA
+    from vllm.lora.model_manager import LoRAModelManager
     from vllm.v1.worker.gpu_worker import Worker
 
     for wrapper in (FusedMoEWithLoRA, FusedMoE3DWithLoRA):
         _wrap(wrapper, "create_lora_weights", _make_pool)
+    _wrap(LoRAModelManager, "_add_adapter", _add_adapter)
     for name in ("execute_model", "execute_dummy_batch"):
         _precede(Worker, name, finish_updates)
     for name in ("reload_weights", "start_weight_update", "save_sharded_state", "sleep"):
