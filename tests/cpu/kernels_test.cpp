@@ -199,6 +199,21 @@ TEST_P(CpuKernels, MultiplyEveryShapeAndReadNothingPastTheWeights) {
   }
 }
 
+TEST_P(CpuKernels, GiveATokenTheSameBitsInEveryTile) {
+  for (const std::int64_t depth : {96, 1000, 2080}) {
+    const TensorView weights = tensors.random(DType::kBF16, {kPanelWidth, depth});
+    const Panel panel{static_cast<const std::byte*>(weights.data), 2 * depth, depth, kPanelWidth};
+    const TensorView inputs = tensors.random(DType::kF32, {14, depth});
+    const std::vector<Sums> together = multiply(kernels().fastest_bf16, panel, inputs);
+    for (int count = 1; count < 14; ++count) {
+      const std::vector<Sums> fewer = multiply(kernels().fastest_bf16, panel, inputs.slice(0, 0, count));
+      for (int i = 0; i < count * kPanelWidth; ++i) {
+        ASSERT_EQ(fewer[i / kPanelWidth].values[i % kPanelWidth], together[i / kPanelWidth].values[i % kPanelWidth]);
+      }
+    }
+  }
+}
+
 TEST_P(CpuKernels, WidenEvery16BitWeightExactly) {
   const TensorView one = tensors.filled(DType::kF32, {1, 1}, 1);
   for (const DType dtype : {DType::kF16, DType::kBF16}) {

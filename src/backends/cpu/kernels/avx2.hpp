@@ -36,11 +36,23 @@ struct Avx2 {
   }
 };
 
+using Floats = Avx2::Floats;
+
+// Sums across the vector of each row. Rows come in fours.
+inline void add_totals(const Floats* by_row, int rows, Sums& sums) {
+  for (int row = 0; row < rows; row += 4) {
+    const Quad totals = load_vector<Quad>(sums.values + row) +
+                        Avx2::totals(by_row[row], by_row[row + 1], by_row[row + 2], by_row[row + 3]);
+    __builtin_memcpy(sums.values + row, &totals, sizeof(totals));
+  }
+}
+
 struct Bf16Weights : Widened<Avx2, 2> {
+  alignas(32) static constexpr std::int16_t kToHighHalves[] = {-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
+                                                               -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E};
+
   // The broadcast is part of the load, so widening takes one operation, and not on a port that multiplies.
   static Register load(const std::byte* weights) {
-    alignas(32) static constexpr std::int16_t kToHighHalves[] = {-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
-                                                                 -1, 0x0908, -1, 0x0B0A, -1, 0x0D0C, -1, 0x0F0E};
     const __m256i twice = _mm256_broadcastsi128_si256(load_vector<__m128i>(weights));
     Register widened;  // the pattern stays in memory, as no register is free
     asm("vpshufb %2, %1, %0" : "=x"(widened) : "x"(twice), "m"(kToHighHalves));

@@ -13,7 +13,6 @@
 namespace moiety::cpu {
 namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
 
-using Floats = Avx2::Floats;
 using Lanes = Unpack::Codes;
 
 constexpr int kFixedBlock = kGroupMultiple;
@@ -308,11 +307,7 @@ class FixedProduct {
       add_in_f32(operand, std::int64_t{*block} * kFixedBlock, by_row);
     }
     for (int row = panel_.rows; row % 4 != 0; ++row) by_row[row] = Floats{};
-    for (int row = 0; row < panel_.rows; row += 4) {
-      const Quad totals = load_vector<Quad>(sums.values + row) +
-                          Avx2::totals(by_row[row], by_row[row + 1], by_row[row + 2], by_row[row + 3]);
-      __builtin_memcpy(sums.values + row, &totals, sizeof(totals));
-    }
+    add_totals(by_row, panel_.rows, sums);
   }
 
   void add_in_f32(const std::byte* operand, std::int64_t first, Floats (&by_row)[kPanelWidth]) const {
