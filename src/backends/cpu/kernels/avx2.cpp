@@ -8,7 +8,8 @@ namespace moiety::cpu {
 namespace {
 
 void multiply_rounded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  const auto multiply = panel.format == WeightFormat::kInt4  ? multiply_fixed<FixedInt4>
+  const auto int4 = panel.zeros.data != nullptr ? multiply_fixed<FixedInt4<true>> : multiply_fixed<FixedInt4<false>>;
+  const auto multiply = panel.format == WeightFormat::kInt4  ? int4
                         : panel.format == WeightFormat::kFp4 ? multiply_fixed<FixedFp4>
                                                              : multiply_quantized<Unpack>;
   multiply(panel, inputs, sums);

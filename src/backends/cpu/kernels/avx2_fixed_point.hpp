@@ -132,22 +132,33 @@ inline void append_fixed_point(std::byte* operand, std::int64_t depth) {
 // These two are `Code`s with two more members:
 //   word(codes, i)     as an integer from 0 to 24, code i of the four in each 16-bit lane
 //   zero(group)        the integer that stands for a weight of zero, negated
+template <bool kHasZeros>
 struct FixedInt4 : CodeBase<Unpack, 4> {
-  static constexpr bool kScalesOffsets = false;
+  static constexpr Offsets kOffsets = kHasZeros ? Offsets::kUnscaled : Offsets::kUnread;
 
   [[gnu::always_inline]] static __m256i word(__m256i codes, int i) {
     const __m256i shifted = i == 0 ? codes : _mm256_srli_epi16(codes, 4 * i);
     return i == 3 ? shifted : shifted & _mm256_set1_epi16(15);
   }
-  [[gnu::always_inline]] static Floats zero(const Group& group) { return group.offset; }
+  [[gnu::always_inline]] static Floats zero(const Group& group) { return kHasZeros ? group.offset : -8 - Floats{}; }
+  // For a lone token it is cheaper to shift the sums than the codes. They are the same integers.
+  [[gnu::always_inline]] static Lanes products(const __m256i (&halves)[2], const Chunk& chunk) {
+    const auto term = [&](int half, int i) {
+      const __m256i weights = i == 3 ? word(halves[half], i) : halves[half] & _mm256_set1_epi16(15 << 4 * i);
+      return Lanes(_mm256_madd_epi16(weights, chunk.pairs[4 * half + i]));
+    };
+    const auto terms = [&](int i) { return term(0, i) + term(1, i); };
+    return (((terms(2) >> 4) + terms(1)) >> 4) + (terms(0) + terms(3));
+  }
   [[gnu::always_inline]] static Floats load(const std::byte* from, const Group& group) {
-    return (__builtin_convertvector(Unpack::nibbles(from), Floats) + group.offset) * group.scale;
+    return (__builtin_convertvector(Unpack::nibbles(from), Floats) + zero(group)) * group.scale;
   }
 };
 
 // Twice an E2M1 value is an integer.
 struct FixedFp4 : CodeBase<Unpack, 4> {
   static constexpr float kFactor = 0.5F;
+  static constexpr Offsets kOffsets = Offsets::kUnread;
 
   [[gnu::always_inline]] static __m256i word(__m256i codes, int i) {
     const __m128i table = _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
@@ -270,13 +281,17 @@ class FixedProduct {
     const __m256i halves[] = {__m256i(_mm256_shuffle_ps(first, second, 0x88)),
                               __m256i(_mm256_shuffle_ps(first, second, 0xDD))};
     Lanes products[kTokens] = {};
+    if constexpr (kTokens == 1 && requires { Code::products(halves, chunks[0][chunk]); }) {
+      products[0] = Code::products(halves, chunks[0][chunk]);
+    } else {
 #pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) {
-      const __m256i weights = Code::word(halves[i / 4], i % 4);
+      for (int i = 0; i < 8; ++i) {
+        const __m256i weights = Code::word(halves[i / 4], i % 4);
 #pragma GCC unroll 8
-      for (int token = 0; token < kTokens; ++token) {
-        products[token] += Lanes(_mm256_madd_epi16(weights, chunks[token][chunk].pairs[i]));
-        asm("" : "+x"(products[token]));  // or the compiler reorders the sum, and spills its terms
+        for (int token = 0; token < kTokens; ++token) {
+          products[token] += Lanes(_mm256_madd_epi16(weights, chunks[token][chunk].pairs[i]));
+          asm("" : "+x"(products[token]));  // or the compiler reorders the sum, and spills its terms
+        }
       }
     }
     const Group group = group_of(entries + first_group_[chunk], chunk);

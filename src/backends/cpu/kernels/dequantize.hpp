@@ -15,7 +15,7 @@
 //   Unpack, Format          the Format is that of the weights which it gives
 //   kBits
 //   kFactor                 what its scales must be multiplied by
-//   kScalesOffsets          whether an offset is -zero * scale, or only -zero
+//   kOffsets                what it wants its offsets to be
 //   kGroups                 how many groups one step may span
 //   group(scale, offset)    a Group: what `load` needs of those entries of a Span
 //   load(from, group)
@@ -26,6 +26,12 @@
 namespace moiety::cpu {
 namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
 
+enum class Offsets {
+  kScaled,    // -zero * scale
+  kUnscaled,  // -zero
+  kUnread,    // anything
+};
+
 template <class Unpacker, int kCodeBits>
 struct CodeBase {
   using Unpack = Unpacker;
@@ -33,7 +39,7 @@ struct CodeBase {
   using Floats = typename Format::Register;
   static constexpr int kBits = kCodeBits;
   static constexpr float kFactor = 1;
-  static constexpr bool kScalesOffsets = true;
+  static constexpr Offsets kOffsets = Offsets::kScaled;
   static constexpr int kGroups = 1;
 
   struct Group {
@@ -84,7 +90,7 @@ struct Fp4Code : CodeBase<Unpack, 4> {
 constexpr int kQuantizedBlockDepth = kBlockBytes / sizeof(float);
 
 // Widens scales, and the offsets that stand for the zero points, a vector at a time.
-template <class Unpack, bool kScalesOffsets>
+template <class Unpack, Offsets kOffsets>
 class GroupReader {
  public:
   using Floats = typename Unpack::Isa::Floats;
@@ -102,13 +108,17 @@ class GroupReader {
       const std::int64_t own_row = panel.first_row + row;
       const Entries own_scales(panel.scales, panel.block_rows > 1 ? own_row / panel.block_rows : own_row, first_group);
       const Entries own_zeros = has_zeros ? Entries(panel.zeros, own_row, first_group) : own_scales;
-      for (int entry = 0; entry < count; entry += kStep) {
+      int entry = 0;
+      if constexpr (kOffsets == Offsets::kUnread) {
+        entry = read_scales(dtype, own_scales, count, factor, next_panel, scales + row * pitch);
+      }
+      for (; entry < count; entry += kStep) {
         Floats padded;
         prefetch(own_scales.first + entry * own_scales.size, next_panel);
         const Floats scale = widen(dtype, own_scales.at(entry, padded)) * factor;
         const Floats zero = has_zeros ? __builtin_convertvector(Unpack::bytes(own_zeros.at(entry, padded)), Floats)
                                       : default_zero - Floats{};
-        const Floats offset = kScalesOffsets ? -zero * scale : -zero;
+        const Floats offset = kOffsets == Offsets::kScaled ? -zero * scale : -zero;
         __builtin_memcpy(scales + row * pitch + entry, &scale, sizeof(scale));
         __builtin_memcpy(offsets + row * pitch + entry, &offset, sizeof(offset));
       }
@@ -134,6 +144,29 @@ class GroupReader {
     const std::byte* end;
     std::int64_t size;
   };
+
+  // With small groups the loop above would take a sixth of one token's time. This one tests nothing, and leaves the
+  // last few entries to it. It returns how many it has done.
+  static int read_scales(DType dtype, const Entries& entries, int count, float factor, std::int64_t ahead, float* to) {
+    constexpr int kRun = 4 * kStep;
+    const int whole = count / kRun * kRun;
+    const auto read_as = [&](DType known) __attribute__((always_inline)) {
+      for (int first = 0; first < whole; first += kRun) {
+        const std::byte* from = entries.first + first * entries.size;
+        prefetch(from, ahead);
+#pragma GCC unroll 4
+        for (int entry = 0; entry < kRun; entry += kStep) {
+          const Floats scale = widen(known, from + entry * entries.size) * factor;
+          __builtin_memcpy(to + first + entry, &scale, sizeof(scale));
+        }
+      }
+      return whole;
+    };
+    if (dtype == DType::kBF16) return read_as(DType::kBF16);
+    if (dtype == DType::kF16) return read_as(DType::kF16);
+    if (dtype == DType::kF8E4M3) return read_as(DType::kF8E4M3);
+    return dtype == DType::kF8E8M0 ? read_as(DType::kF8E8M0) : 0;
+  }
 
   static Floats widen(DType dtype, const std::byte* from) {
     if (dtype == DType::kBF16) return Unpack::Bf16::load(from);
@@ -228,7 +261,7 @@ class Span {
   int pitch = 0;
 
  private:
-  using Reader = GroupReader<typename Code::Unpack, Code::kScalesOffsets>;
+  using Reader = GroupReader<typename Code::Unpack, Code::kOffsets>;
   static constexpr int kEntries = kPanelWidth * kGroups + Reader::kStep;
 
   TilePrefetch prefetch_of_next_panel(int spacing) const {
