@@ -122,6 +122,8 @@ void add_options(Scenarios& all) {
                                      {"repeats", Routes::kRepeats}}) {
     // The mean is low, but one expert may have many tiles.
     all.push_back({.name = text("routes_{}", name), .tokens = 300, .sizes = {48, 64, 32}, .routes = routes});
+    // Too many to stay in the plan's registers, and for a crowded expert too many for its list.
+    all.push_back({.name = text("long_routes_{}", name), .tokens = 1100, .sizes = {48, 32, 16}, .routes = routes});
   }
   all.push_back({.name = "expert_map", .sizes = kSmall, .expert_map = true});
 

@@ -26,6 +26,7 @@ struct alignas(4) SlotRankChunks {
 
 struct Totals {
   int rows_before;
+  int listed_pairs;
   int bins_in_use;  // bin 0 is for tokens without an adapter, and bin s + 1 for slot s
   int shrinks[kPhases];
   int rows[kMaxBlockExperts];
@@ -129,7 +130,7 @@ class Planner {
 #pragma unroll 1
     for (int bin = threadIdx.x; bin < share_.experts * bins_per_expert_; bin += blockDim.x) bins_[bin] = 0;
     if (threadIdx.x == 0) {
-      totals_.rows_before = totals_.shrinks[kUpPhase] = totals_.shrinks[kDownPhase] = 0;
+      totals_.rows_before = totals_.listed_pairs = totals_.shrinks[kUpPhase] = totals_.shrinks[kDownPhase] = 0;
       totals_.bins_in_use = 1;
     }
   }
@@ -280,13 +281,14 @@ class Planner {
 
 template <class Source>
 __global__ void __launch_bounds__(kMaxPlanThreads)
-    long_plan_kernel(const __grid_constant__ ExpertsParams params, int* live_rows) {
+    long_plan_kernel(const __grid_constant__ ExpertsParams params, int* live_rows, int list_capacity) {
   __shared__ Totals totals;
-  extern __shared__ int bins[];
+  extern __shared__ PairList::Entry entries[];  // and after them the bins
   let_next_kernel_start();
   prefetch_parameter(params);
   Share share = share_of_block(params);
-  Planner<Source>(share, totals, bins, live_rows).run();
+  share.list = {entries, list_capacity, &totals.listed_pairs};
+  Planner<Source>(share, totals, reinterpret_cast<int*>(entries + list_capacity), live_rows).run();
 }
 
 int room_for_bins(int shared_bytes) { return shared_bytes - round_up(static_cast<int>(sizeof(Totals)), 1024); }
@@ -308,14 +310,21 @@ void launch_long_plan(const ExpertsParams& params, int* live_rows, Stream stream
   const ExpertSet& routed = params.sets[kRouted];
   const int experts = std::max(routed.experts_per_block, 1);
   const std::size_t bins = static_cast<std::size_t>(experts) * (params.slots.any() ? params.slots.pool.slots + 1 : 1);
-  const auto start = [&](auto kernel, int threads) {
+  const auto start = [&](auto kernel, int threads, int list_capacity = 0) {
     // A warp for each expert, so that they are described at once.
     threads = std::min(round_up(std::max(threads, experts * kWarpSize), 4 * kWarpSize), kMaxPlanThreads);
-    launch(kernel, {dim3(params.plan.blocks), threads, bins * sizeof(int)}, stream, params, live_rows);
+    launch(kernel, {dim3(params.plan.blocks), threads, bins * sizeof(int) + list_capacity * sizeof(PairList::Entry)},
+           stream, params, live_rows, list_capacity);
   };
   if (routed.lookup.slab_counts) return start(long_plan_kernel<SlabRows>, 4 * kWarpSize * experts);
   const int holding = HeldPairs::threads_for(params);
-  start(holding <= kMaxPlanThreads ? long_plan_kernel<HeldPairs> : long_plan_kernel<SiftedPairs>, holding);
+  if (holding <= kMaxPlanThreads) return start(long_plan_kernel<HeldPairs>, holding);
+  // A block's experts may get several times their share of the pairs. Every GPU has this much room.
+  constexpr int kUnevenness = 3;
+  const int room = room_for_bins(kLeastSharedBytes) - static_cast<int>(bins * sizeof(int));
+  const std::int64_t wanted = std::int64_t{kUnevenness} * std::max(routed.rows, params.tokens) / params.plan.blocks;
+  start(long_plan_kernel<SiftedPairs>, holding,
+        static_cast<int>(std::min<std::int64_t>(wanted, std::max(room, 0) / sizeof(PairList::Entry))));
 }
 
 }  // namespace moiety::cuda

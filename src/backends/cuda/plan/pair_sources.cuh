@@ -15,6 +15,19 @@ namespace moiety::cuda {
 inline constexpr int kMaxPlanThreads = 1024;
 inline constexpr int kMaxBlockExperts = ceil_div(kMaxExperts, kMaxPlanBlocks - 1);
 
+/// Room in shared memory for a block's own pairs.
+struct PairList {
+  struct alignas(8) Entry {
+    unsigned pair;
+    std::int16_t expert;
+    std::int16_t slot;
+  };
+
+  Entry* entries;
+  int capacity;
+  int* count;  // zero at first. It may pass the capacity
+};
+
 /// A block's range of experts.
 struct Share {
   const ExpertsParams& params;
@@ -22,6 +35,7 @@ struct Share {
   int first_expert;
   int experts;
   bool segments_valid;  // known once the previous kernel has finished
+  PairList list;
 
   __device__ bool owns(int expert) const { return static_cast<unsigned>(expert - first_expert) < experts; }
   __device__ bool follows(int expert) const { return static_cast<unsigned>(expert) < first_expert; }
@@ -131,30 +145,73 @@ class HeldPairs {
   unsigned own_experts_ = 0;  // a byte for each choice
 };
 
-/// For prefill: any number of pairs, which it reads twice.
+/// For prefill: any number of pairs. It lists the block's own, so that all threads then look their adapters up at once,
+/// and a rescan need not read the batch again. If they outgrow the list, it does without.
 class SiftedPairs {
  public:
-  __device__ explicit SiftedPairs(const Share& share) : share_(share), set_(share.set) {}
+  __device__ explicit SiftedPairs(const Share& share) : share_(share), set_(share.set), list_(share.list) {}
 
   template <class Own, class Skipped>
   __device__ int scan(Own own, Skipped skipped) const {
-    const ExpertsParams& params = share_.params;
-    for (int token = threadIdx.x; token < min(params.tokens, 4 * blockDim.x); token += blockDim.x)
-      prefetch_token(params, token);
-    return visit(share_.first_expert == 0, own, skipped);
+    const int earlier = visit(share_.first_expert == 0, [&](unsigned pair) {
+      const int index = atomicAdd(list_.count, 1);
+      if (index < list_.capacity) {
+        list_.entries[index].pair = pair;
+      } else {
+        look_up(pair, own, skipped);
+      }
+    });
+    __syncthreads();
+    for_each_entry([&](PairList::Entry& entry) {
+      entry.expert = kNone;
+      look_up(
+          entry.pair,
+          [&](const OwnPair& found) {
+            entry = {found.pair, static_cast<std::int16_t>(found.expert), static_cast<std::int16_t>(found.slot)};
+            own(found);
+          },
+          skipped);
+    });
+    return earlier;
   }
 
   template <class Own>
   __device__ void rescan(Own own) const {
-    visit(false, own, [](unsigned /*pair*/, int /*expert*/) {});
+    if (*list_.count > list_.capacity) {
+      visit(false, [&](unsigned pair) { look_up(pair, own, [](unsigned /*pair*/, int /*expert*/) {}); });
+      return;
+    }
+    for_each_entry([&](const PairList::Entry& entry) {
+      if (entry.expert >= 0) own({entry.pair, static_cast<int>(entry.pair / set_.top_k), entry.expert, entry.slot});
+    });
   }
 
  private:
+  template <class Visit>
+  __device__ void for_each_entry(Visit visit) const {
+    const int listed = min(*list_.count, list_.capacity);
+#pragma unroll 1
+    for (int index = threadIdx.x; index < listed; index += blockDim.x) visit(list_.entries[index]);
+  }
+
   template <class Own, class Skipped>
-  __device__ int visit(bool with_skipped, Own own, Skipped skipped) const {
+  __device__ void look_up(unsigned pair, Own own, Skipped skipped) const {
+    const int token = pair / set_.top_k;
+    prefetch_token(share_.params, token);
+    const int expert = set_.lookup.ids ? set_.lookup.local(set_.lookup.ids.index(token, pair - token * set_.top_k)) : 0;
+    if (expert >= 0) {
+      own({pair, token, expert - share_.first_expert, share_.slot_of(token)});
+    } else {
+      skipped(pair, expert);
+    }
+  }
+
+  /// Calls take(pair) for the block's own, and if asked for those without an expert.
+  template <class Take>
+  __device__ int visit(bool with_skipped, Take take) const {
     const ExpertLookup& lookup = set_.lookup;
     const Strided& ids = lookup.ids;
-    const auto with = [&](auto read) { return sift(read, with_skipped, own, skipped); };
+    const auto with = [&](auto read) { return sift(read, with_skipped, take); };
     const bool dense = ids && !lookup.map && ids.column_stride == 1 && ids.row_stride == set_.top_k;
     if (dense && ids.dtype == DType::kI32) {
       return with(
@@ -168,8 +225,8 @@ class SiftedPairs {
   }
 
   // Most pairs belong to other blocks. Sifting sixteen at a time keeps many loads in flight and the warp converged.
-  template <class Read, class Own, class Skipped>
-  __device__ int sift(Read read, bool with_skipped, Own own, Skipped skipped) const {
+  template <class Read, class Take>
+  __device__ int sift(Read read, bool with_skipped, Take take) const {
     constexpr int kBatch = 16;
     int earlier = 0;
     for (unsigned first = threadIdx.x; first < set_.rows; first += kBatch * blockDim.x) {
@@ -188,22 +245,14 @@ class SiftedPairs {
 #pragma unroll 4
         for (int i = 0; first + i * blockDim.x < set_.rows; ++i) look_at(i, read(first + i * blockDim.x));
       }
-      for_each_bit(chosen, [&](int i) {
-        const unsigned pair = first + i * blockDim.x;
-        const int expert = read(pair);
-        if (expert >= 0) {
-          const int token = pair / set_.top_k;
-          own({pair, token, expert - share_.first_expert, share_.slot_of(token)});
-        } else {
-          skipped(pair, expert);
-        }
-      });
+      for_each_bit(chosen, [&](int i) { take(first + i * blockDim.x); });
     }
     return earlier;
   }
 
   const Share& share_;
   const ExpertSet& set_;
+  const PairList& list_;
 };
 
 /// The rows of slabs that are in use, each a pair. It never touches a masked one, so none counts as skipped.
