@@ -25,12 +25,13 @@ constexpr cuda::Gpu kHopper{cuda::Engine::kHopper, 132, 227 << 10};
 constexpr cuda::Gpu kPortable{cuda::Engine::kPortable, 132, 227 << 10};
 
 /// For 1, 16, 64, 256 and 4,096 tokens. As in the benchmark, FP8 weights go with FP8 activations.
-std::vector<std::string_view> tiles_of(const Model& model, const cuda::Gpu& gpu, WeightFormat format) {
+std::vector<std::string_view> tiles_of(const Model& model, const cuda::Gpu& gpu, WeightFormat format,
+                                       std::int64_t block_rows = 128) {
   // The choice reads only the sizes, so one value stands for every tensor.
   std::uint16_t value = 0;
   const auto projection = [&](std::int64_t out, std::int64_t in) {
     return Projection{.weight = TensorView::contiguous(&value, DType::kBF16, {}, {model.experts, out, in}),
-                      .quantization = {.format = format, .in = in}};
+                      .quantization = {.format = format, .in = in, .block_rows = block_rows}};
   };
   const Projection up = projection(model.width, model.hidden);
   const Problem problem{.config = {.top_k = model.top_k},
@@ -56,8 +57,9 @@ TEST(TileChoice, WithManyExperts) {
   for (const Model& model : {kQwen3, kDeepSeekV3}) {
     EXPECT_THAT(tiles_of(model, kHopper, WeightFormat::kInt4),
                 ElementsAre("q32x256", "q32x256", "q32x256", "q32x256", "q144x256"));
-    EXPECT_THAT(tiles_of(model, kHopper, WeightFormat::kFp8),
-                ElementsAre("f32x128", "f32x128", "f32x128", "f32x128", "f144x128"));
+    EXPECT_THAT(
+        tiles_of(model, kHopper, WeightFormat::kFp8),
+        ElementsAre("f32x128", "f32x128", "f32x128", "f32x128", model.experts == 128 ? "f128x256" : "f144x128"));
     EXPECT_THAT(tiles_of(model, kPortable, WeightFormat::kPlain),
                 ElementsAre("p32x128", "p32x128", "p32x128", "p32x128", "p128x256"));
     EXPECT_THAT(tiles_of(model, kPortable, WeightFormat::kInt4),
@@ -70,7 +72,8 @@ TEST(TileChoice, WithFewExperts) {
     EXPECT_THAT(tiles_of(model, kHopper, WeightFormat::kInt4),
                 ElementsAre("q32x256", "q32x256", "q32x256", "q96x256", "q144x256"));
     EXPECT_THAT(tiles_of(model, kHopper, WeightFormat::kFp8),
-                ElementsAre("f32x128", "f32x128", "f32x128", "f144x128", "f144x128"));
+                ElementsAre("f32x128", "f32x128", "f32x128", "f144x128", "f128x256"));
+    EXPECT_EQ(tiles_of(model, kHopper, WeightFormat::kFp8, 1).back(), "f144x128") << "with a scale for each row";
     EXPECT_THAT(tiles_of(model, kPortable, WeightFormat::kPlain),
                 ElementsAre("p32x128", "p32x128", "p32x128", "p96x128", "p128x256"));
     EXPECT_THAT(tiles_of(model, kPortable, WeightFormat::kInt4),

@@ -141,6 +141,29 @@ TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBits) {
   }
 }
 
+TEST_P(QuantizedOnGpu, EveryTileShapeGivesTheSameBitsWithFp8Activations) {
+  options.fp8_activations = true;
+  for (const auto& [coding, tiles] : {std::pair{"fp8_block", 3U}, {"fp8_tensor", 3U}, {"fp8_row", 2U}}) {
+    // Ten k-tiles, so that the scales are loaded several times, and more rows than any tile has.
+    use(coding, {.experts = 3, .hidden = 1160, .width = 328, .biased = true, .shared_width = 72}, 301);
+    const Adapter adapter = make_adapter(24);
+    const Batch call = using_adapters({0, -1});
+    const auto output_with = [&](const std::string& tile) {
+      const ScopedVariable forced("MOIETY_CUDA_TILE", tile);
+      ExpertsRig rig = make_rig();
+      rig.experts.adapters().load(adapter);
+      return tensors.clone(rig.run(call), DType::kF32);
+    };
+    const std::vector<std::string> names = cuda_tile_names(
+        "cuda", {.device = device(), .routed = weights.routed, .shared = weights.shared, .fp8_activations = true});
+    EXPECT_EQ(names.size(), tiles) << coding;
+    const TensorView expected = output_with("");
+    EXPECT_LE(token_error(expected, reference_output(adapter, call)), kFp8Tolerance) << coding;
+    for (const std::string& tile : names)
+      EXPECT_TRUE(same_bits(output_with(tile), expected)) << coding << " in " << tile;
+  }
+}
+
 TEST_P(QuantizedOnGpu, RepackedWeightsAreLittleLargerThanACheckpoints) {
   // Bits for each weight on disk, with its share of the scales and zero points.
   for (const auto& [coding, bits] : {std::pair{"int4", 4 + 16. / 128},

@@ -34,11 +34,11 @@ struct CopySm90 {
     const bool fp8 = Shape::kFp8Tokens && work.quantized;
     const int tile_k = fp8 ? kFp8TileK : kTileK;
     if (fp8 && warp == 1) prefetch_scales<Shape>(gemm, work);
-    const std::uint64_t policy = arch::cache_policy(work.streams);
+    const bool once = work.streams;
     return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
       arch::expect_bytes(pipeline.full(), k_tiles * k_tile_bytes);
       for_each_k_tile(k_tiles, [&](int k_tile) {
-        arch::tma_load(pipeline.weights() + k_tile * k_tile_bytes, *map, pipeline.full(), policy,
+        arch::tma_load(pipeline.weights() + k_tile * k_tile_bytes, *map, pipeline.full(), once,
                        (first + k_tile) * tile_k, row, 0, sixteen, expert);
       });
     });
@@ -46,11 +46,11 @@ struct CopySm90 {
 
   __device__ __forceinline__ auto of_packed_tiles(const PackedTileSource<Shape>& source, const Work& work,
                                                   int warp) const {
-    const std::uint64_t policy = arch::cache_policy(work.streams);
+    const bool once = work.streams;
     return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
       source.for_each_piece(first, k_tiles, [&](int offset, const std::uint8_t* from, int bytes) {
         arch::expect_bytes(pipeline.full(), bytes);
-        arch::bulk_load(pipeline.weights() + offset, from, bytes, pipeline.full(), policy);
+        arch::bulk_load(pipeline.weights() + offset, from, bytes, pipeline.full(), once);
       });
     });
   }

@@ -24,6 +24,8 @@ class Pipeline {
   __device__ __forceinline__ Pipeline(const StageSizes& sizes, RingBarriers<kMaxStages>& barriers, std::uint8_t* memory)
       : sizes_(sizes), barriers_(barriers), memory_(memory) {}
 
+  /// In bytes, from the first stage.
+  __device__ __forceinline__ std::uint32_t offset() const { return index_ * sizes_.bytes; }
   __device__ __forceinline__ std::uint8_t* data() const { return memory_ + index_ * sizes_.bytes; }
   __device__ __forceinline__ std::uint32_t weights() const { return arch::shared_address(data()); }
   __device__ __forceinline__ std::uint32_t tokens(int k_tile, int pitch) const {

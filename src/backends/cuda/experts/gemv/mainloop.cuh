@@ -53,23 +53,8 @@ __device__ __forceinline__ float2 multiply_plain(KRange range, int weight_pitch,
 /// Without the token's scale. See run_fp8_mainloop.
 __device__ __forceinline__ float2 multiply_fp8(const GemmParams& gemm, const Work& work, std::uint32_t vector,
                                                GemvPipeline& pipeline) {
-  const float* scales[2];
-  int last_column[2];
-  float lane_scales[2];  // of the lane's k-tile, among the next four
-  const auto load_scales = [&](int first_k_tile) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      lane_scales[half] = __ldg(scales[half] + min(first_k_tile + lane_index() % 4, last_column[half]));
-    }
-  };
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    scales[half] = first_scale<GemvShape>(gemm, work, warp_index() % 4, half);
-    last_column[half] = gemm.scales[gemm.paired ? half : 0].columns - 1;
-  }
-  load_scales(0);
+  WeightScales<GemvShape> weight_scales(gemm, work, warp_index() % 4);
   float totals[2] = {};
-  float these[2];
   float partial[4] = {};
   int k_tile = 0;
   pipeline.consume(
@@ -87,16 +72,11 @@ __device__ __forceinline__ float2 multiply_fp8(const GemmParams& gemm, const Wor
                 arch::Wgmma<8>::run_e4m3(partial, weights + offset, token + offset, mma_k > 0);
               }
               arch::wgmma_commit();
-              if (k_tile % 4 == 0) {
-                these[0] = lane_scales[0], these[1] = lane_scales[1];
-                load_scales(k_tile + 4);
-              }
-              const float first = __shfl_sync(kAllLanes, these[0], k_tile % 4, 4);
-              const float second = __shfl_sync(kAllLanes, these[1], k_tile % 4, 4);
+              const float2 scales = weight_scales.of(k_tile);
               arch::wgmma_wait<0>();
               arch::pin<4>(partial);
-              totals[0] = fmaf(partial[0], first, totals[0]);
-              totals[1] = fmaf(partial[2], second, totals[1]);
+              totals[0] = fmaf(partial[0], scales.x, totals[0]);
+              totals[1] = fmaf(partial[2], scales.y, totals[1]);
               ++k_tile;
             });
       });

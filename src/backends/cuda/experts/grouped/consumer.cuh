@@ -12,16 +12,21 @@ namespace moiety::cuda {
 template <class Shape, DType Type, class Mainloop>
 class Consumer {
  public:
-  __device__ Consumer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline,
-                      EpilogueBuffers<Shape>& buffers, int warp)
-      : params_(params), queues_(queues), pipeline_(pipeline), epilogue_(params, buffers, warp), warp_(warp) {}
+  __device__ Consumer(const ExpertsParams& params, Queues& queues, const TokenScales<Shape>& token_scales,
+                      Pipeline<Shape> pipeline, EpilogueBuffers<Shape>& buffers, int warp)
+      : params_(params),
+        queues_(queues),
+        token_scales_(token_scales),
+        pipeline_(pipeline),
+        epilogue_(params, buffers, warp),
+        warp_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) __attribute__((always_inline)) {
       if (work.kind == WorkKind::kShrink) {
         run_shrink(work);
       } else {
-        run_gemm(work);
+        run_gemm(work, at.index);
       }
       queues_.stored[at.index].arrive_as_warp();
     });
@@ -51,7 +56,7 @@ class Consumer {
     epilogue_.finish_shrink(acc_, work, first_row, rows);
   }
 
-  __device__ __forceinline__ void run_gemm(const Work& work) {
+  __device__ __forceinline__ void run_gemm(const Work& work, int entry) {
     const int warpgroups = first_lane(work.warpgroups);
     if (warp_ / 4 >= warpgroups) {
       pass_over(work.base);
@@ -61,7 +66,7 @@ class Consumer {
     const int rows = first_lane(work.rows);
     const bool quantized = Shape::kTakesQuantized && first_lane(work.quantized) != 0;
     if constexpr (Shape::kTakesQuantized) {
-      if (quantized) multiply_quantized(work, rows);
+      if (quantized) multiply_quantized(work, entry, rows);
     }
     // Plain weights are padded with zeros to whole stages, so the base GEMM and the expand run as one mainloop. An
     // expand that NanGuard must check runs after it, a stage at a time.
@@ -105,11 +110,11 @@ class Consumer {
     pipeline_.consume(uniform(range), [](int /*k_tiles*/) {});
   }
 
-  __device__ __forceinline__ void multiply_quantized(const Work& work, int rows) {
+  __device__ __forceinline__ void multiply_quantized(const Work& work, int entry, int rows) {
     const GemmParams& gemm = params_.sets[first_lane(work.set)].gemms[first_lane(work.phase)];
     const QuantizedMainloopArgs args{uniform(work.base), first_lane(work.token_pitch), rows, warp_};
     if constexpr (Shape::kFp8Tokens) {
-      Mainloop::run_fp8(gemm, work, args, pipeline_, acc_);
+      Mainloop::run_fp8(gemm, work, token_scales_.of(entry, work), args, pipeline_, acc_);
     } else {
       run_dequant_mainloop<Shape, Type, Mainloop>(gemm.packed, work.expert, args, pipeline_, acc_);
     }
@@ -117,6 +122,7 @@ class Consumer {
 
   const ExpertsParams& params_;
   Queues& queues_;
+  const TokenScales<Shape>& token_scales_;
   Pipeline<Shape> pipeline_;
   Epilogue<Shape, Type> epilogue_;
   const int warp_;

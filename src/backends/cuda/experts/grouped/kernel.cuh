@@ -15,6 +15,7 @@
 //   buffers[warpgroup][2]      16 tokens of results, which the epilogue transposes
 //   queues.works[6]            The ring of `Work`
 //   queues.rank_chunks[3][32]  The ring of lists of rank chunks to expand
+//   token_scales[6]            With FP8 tokens, those of each work's rows
 //   mbarriers                  The rest of `queues`, and `stage_barriers`
 //   stages[up to 12]           Each is [weights 0, weights 1, ... unused ... tokens 1, tokens 0], in k-tiles
 //
@@ -40,7 +41,6 @@
 //   0       all      __syncthreads, once: the mbarriers are initialised
 //   1 + g   128      All of g arrive and wait: between writing and reading an epilogue buffer (RowWriter), and
 //                    between NanGuard's writes to a stage and the wgmma that reads it
-//   3 + g   256      Only with FP8 tokens: g waits for its turn, and the other warpgroup arrives (PingPong)
 //
 // Counters in global memory, which the plan zeroes. Publishers add to the last two with release, and token producers
 // poll them with acquire.
@@ -88,6 +88,7 @@ template <class Shape>
 struct alignas(1024) SharedStorage {
   EpilogueBuffers<Shape> buffers[Shape::kWarpgroups];
   Queues queues;
+  TokenScales<Shape> token_scales;
   RingBarriers<kMaxStages> stage_barriers;
 };
 
@@ -119,7 +120,9 @@ class ThreadBlock {
   /// The role of a consumer warp.
   template <class Mainloop>
   __device__ __forceinline__ void consume() {
-    Consumer<Shape, Type, Mainloop>(params_, memory().queues, pipeline(), memory().buffers[warp_ / 4], warp_).run();
+    Consumer<Shape, Type, Mainloop>(params_, memory().queues, memory().token_scales, pipeline(),
+                                    memory().buffers[warp_ / 4], warp_)
+        .run();
   }
 
   /// The roles of all other warps. `copies` brings the base weights.
@@ -133,7 +136,7 @@ class ThreadBlock {
     } else if (warp_ == Shape::kPublisherWarp) {
       publish_results(params_, queues);
     } else {
-      TokenProducer<Shape>(params_, queues, pipeline(), warp_ - Shape::kPublisherWarp - 1).run();
+      TokenProducer<Shape>(params_, queues, memory().token_scales, pipeline(), warp_ - Shape::kPublisherWarp - 1).run();
     }
     arch::wait_for_copies();
   }

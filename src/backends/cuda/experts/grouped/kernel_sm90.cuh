@@ -14,8 +14,9 @@ template <class Shape, DType Type>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     grouped_gemm_sm90(const __grid_constant__ ExpertsParams params, const __grid_constant__ WeightMaps maps) {
   // With large tiles or four warpgroups, consumers need more than an even share of the registers.
-  constexpr bool kMovesRegisters = Shape::kWarpgroups == 4 || Shape::kTileRows > 128;
-  constexpr int kProducerRegisters = Shape::kWarpgroups * Shape::kMTiles == 4 && Shape::kTakesQuantized ? 48 : 56;
+  constexpr bool kMovesRegisters = Shape::kWarpgroups == 4 || Shape::kTileRows * Shape::kMTiles > 128;
+  constexpr bool kFourQuantizedMTiles = Shape::kWarpgroups * Shape::kMTiles == 4 && Shape::kTakesQuantized;
+  constexpr int kProducerRegisters = !kFourQuantizedMTiles ? 56 : Shape::kFp8Tokens ? 40 : 48;
   constexpr int kConsumerRegisters = Shape::kWarpgroups == 4 ? 96 : 256 - kProducerRegisters;
 
   const CopySm90<Shape> copies{maps};

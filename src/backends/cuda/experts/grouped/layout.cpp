@@ -21,7 +21,7 @@ void take_transformed_input(Arena& arena, const Problem& problem, const Projecti
   } else if (problem.fp8_activations && other.quantization.format == WeightFormat::kFp8) {
     transformed.pitch = round_up(other.in(), 16);
     transformed.rows = arena.take<std::uint8_t>(std::int64_t{input_rows} * transformed.pitch);
-    transformed.scale_of_row = arena.take<float>(set.rows + kMaxTileRows);  // a tile reads past its last row
+    transformed.scale_of_row = arena.take<float>(set.rows + kMaxTileRows + 4);  // a tile reads past its last row
   }
 }
 

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "backends/cuda/gemm/accumulators.cuh"
+#include "backends/cuda/gemm/non_finite.cuh"
 #include "backends/cuda/gemm/pipeline.cuh"
 
 namespace moiety::cuda {
@@ -27,7 +28,7 @@ class NanGuard {
     std::uint32_t marks = 0;
     for_each_k_tile(k_tiles, [&](int k_tile) {
 #pragma unroll
-      for (int i = 0; i < kChunksPerLane; ++i) marks = mark(chunk(k_tile, i), marks);
+      for (int i = 0; i < kChunksPerLane; ++i) marks = mark_non_finite<Type>(chunk(k_tile, i), marks);
     });
     return !__any_sync(kAllLanes, is_marked(marks));
   }
@@ -40,7 +41,7 @@ class NanGuard {
     for (int at = 0; at < k_tiles * kChunksPerLane; ++at) {
       const int k_tile = at / kChunksPerLane;
       const int i = at % kChunksPerLane;
-      if (!is_marked(mark(chunk(k_tile, i), 0))) continue;
+      if (!is_marked(mark_non_finite<Type>(chunk(k_tile, i), 0))) continue;
       chunk(k_tile, i) = {};
       // The swizzle permutes a row's eight 16-byte chunks by the row's number. A rank chunk is two of them.
       const int row = i * 4 + lane_index() / 8;
@@ -67,15 +68,6 @@ class NanGuard {
     return chunks_[k_tile * k_tile_pitch_ + i / kChunksPerMTile * (4 * kWarpBytes / 16) +
                    i % kChunksPerMTile * kWarpSize];
   }
-
-  /// 0 * x + marks, which stays zero for as long as every x is finite.
-  __device__ __forceinline__ static std::uint32_t mark(const uint4& values, std::uint32_t marks) {
-    for (const std::uint32_t pair : {values.x, values.y, values.z, values.w}) {
-      marks = arch::fma_pairs<Type>(pair, 0, marks);
-    }
-    return marks;
-  }
-  __device__ __forceinline__ static bool is_marked(std::uint32_t marks) { return (marks & 0x7FFF7FFF) != 0; }
 
   uint4* const chunks_;
   const int k_tile_pitch_;  // in 16-byte chunks

@@ -51,4 +51,17 @@ struct Queues {
   }
 };
 
+/// With FP8 tokens, the scales of each work's rows. The token producers copy them with its first stage, in runs of 16
+/// bytes from the aligned place at or before the first.
+template <class Shape>
+struct TokenScales {
+  static constexpr int kRuns = Shape::kFp8Tokens ? Shape::kTileRows / 4 + 1 : 1;
+
+  float4 runs[Queues::kWorks][kRuns];
+
+  __device__ __forceinline__ const float* of(int entry, const Work& work) const {
+    return &runs[entry][0].x + work.first_row % 4;
+  }
+};
+
 }  // namespace moiety::cuda

@@ -187,9 +187,11 @@ class Scheduler {
   }
   // A power of two, so that no stage of an expand straddles two lists of rank chunks.
   __device__ int plain_stage_k_tiles(const WorkCut& cut, int token_pitch) const {
+    if (Shape::kMTiles == 2) return 1;  // which Hopper's mainloops for two m-tiles take for granted
     return 1 << (31 - __clz(k_tiles_that_fit(cut.warpgroups * Shape::kWarpgroupTileBytes + token_pitch)));
   }
   __device__ int quantized_stage_k_tiles(const GemmParams& gemm, const WorkCut& cut, int token_pitch) const {
+    if (Shape::kFp8Tokens && Shape::kMTiles == 2) return 1;
     const int warpgroup_bytes = Shape::kFp8Tokens ? Shape::kWarpgroupTileBytes : Shape::kMTiles * gemm.packed.bytes;
     return k_tiles_that_fit(cut.warpgroups * warpgroup_bytes + token_pitch) & -Shape::kKTilesAtOnce;
   }

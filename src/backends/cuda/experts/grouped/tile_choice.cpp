@@ -7,9 +7,26 @@
 #include "core/text.hpp"
 
 namespace moiety::cuda {
+namespace {
+
+// With two m-tiles, the FP8 mainloop has registers for only one set of scales.
+bool shares_scales(const TileShape& shape, const Problem& problem) {
+  const auto shares = [&](const Projection* matrix) {
+    const std::int64_t rows = matrix->quantization.block_rows;
+    return !matrix->quantized() || rows % shape.warpgroup_rows() == 0 || rows >= matrix->out();
+  };
+  const ExpertWeights& routed = problem.routed;
+  const ExpertWeights& shared = problem.shared;
+  return std::ranges::all_of(std::array{&routed.gate, &routed.up, &routed.down, &shared.gate, &shared.up, &shared.down},
+                             shares);
+}
+
+}  // namespace
 
 bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
   const Quantized needed = problem.fp8_activations ? Quantized::kTimesFp8Tokens : Quantized::kDequantized;
+  if (shape.quantized == Quantized::kTimesFp8Tokens && shape.m_tiles > 1 && !shares_scales(shape, problem))
+    return false;
   const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedBytes;
   return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
 }
@@ -42,7 +59,13 @@ int choose_tile_shape(const Problem& problem, std::int64_t tokens, std::int64_t 
     if (holds(kP32x128)) return kP32x128;
     return holds(kP96x128) || !can_run(kTileShapes[kP128x256], problem, gpu) ? kP96x128 : kP128x256;
   }
-  if (problem.quantized() && problem.fp8_activations) return holds(kF32x128) ? kF32x128 : kF144x128;
+  if (problem.quantized() && problem.fp8_activations) {
+    if (holds(kF32x128)) return kF32x128;
+    // The larger tile loads less for each product, but needs several tiles for each expert to be full.
+    constexpr int kLongRows = 192;
+    return pairs >= weights.experts() * kLongRows && can_run(kTileShapes[kF128x256], problem, gpu) ? kF128x256
+                                                                                                   : kF144x128;
+  }
   if (problem.quantized()) return holds(kQ32x256) ? kQ32x256 : holds(kQ96x256) ? kQ96x256 : kQ144x256;
   if (tokens <= kTileShapes[k16x128].tile_rows) return k16x128;
   return holds(k128x128) ? k128x128 : k144x256;

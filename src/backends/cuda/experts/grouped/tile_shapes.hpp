@@ -39,6 +39,7 @@ enum TileShapeIndex {
   kQ144x256,
   kF32x128,
   kF144x128,
+  kF128x256,
   kP32x128,
   kP96x128,
   kP128x256
@@ -53,6 +54,7 @@ inline constexpr std::array kTileShapes{
     TileShape{"q144x256", Engine::kHopper, Quantized::kDequantized, 144, 2, 2, 50},
     TileShape{"f32x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 32, 2, 1, 41},
     TileShape{"f144x128", Engine::kHopper, Quantized::kTimesFp8Tokens, 144, 2, 1, 50},
+    TileShape{"f128x256", Engine::kHopper, Quantized::kTimesFp8Tokens, 128, 2, 2, 48},
     TileShape{"p32x128", Engine::kPortable, Quantized::kDequantized, 32, 2, 1, 34},
     TileShape{"p96x128", Engine::kPortable, Quantized::kDequantized, 96, 2, 1, 34},
     TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},

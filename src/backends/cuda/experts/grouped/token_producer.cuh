@@ -11,12 +11,13 @@ namespace moiety::cuda {
 template <class Shape>
 class TokenProducer {
  public:
-  __device__ TokenProducer(const ExpertsParams& params, Queues& queues, Pipeline<Shape> pipeline, int warp)
-      : params_(params), queues_(queues), pipeline_(pipeline), lanes_(warp) {}
+  __device__ TokenProducer(const ExpertsParams& params, Queues& queues, TokenScales<Shape>& token_scales,
+                           Pipeline<Shape> pipeline, int warp)
+      : params_(params), queues_(queues), token_scales_(token_scales), pipeline_(pipeline), lanes_(warp) {}
 
   __device__ __forceinline__ void run() {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
-      gather_inputs(work);
+      gather_inputs(work, at.index);
       gather_shrunk(work);
       queues_.work_ring.empty[at.index].arrive_as_warp();
     });
@@ -44,7 +45,7 @@ class TokenProducer {
     }
   }
 
-  __device__ __forceinline__ void gather_inputs(const Work& work) {
+  __device__ __forceinline__ void gather_inputs(const Work& work, int entry) {
     const GemmParams& gemm = work.gemm(params_);
     const int rows = work.rows;
     const TransformedInput& transformed = gemm.transformed;
@@ -61,6 +62,11 @@ class TokenProducer {
     // The previous kernel writes the transformed rows, and the block has not yet waited for it.
     if (replaced && params_.follows_transform) wait_for_previous_kernel();
     if (asks) queues_.claim_next.arrive();
+    if (const int run = lanes_.first_row * 8 + lanes_.chunk;
+        Shape::kFp8Tokens && replaced && run < TokenScales<Shape>::kRuns) {
+      arch::copy16(arch::shared_address(&token_scales_.runs[entry][run]),
+                   transformed.scale_of_row + (work.first_row / 4 + run) * 4);
+    }
     const std::uint32_t pitch = replaced ? transformed.pitch : gemm.input_pitch;
     const char* input = static_cast<const char*>(replaced ? transformed.rows : gemm.input) + lanes_.chunk * 16;
     const int k = replaced ? transformed.k : gemm.k;
@@ -113,6 +119,7 @@ class TokenProducer {
 
   const ExpertsParams& params_;
   Queues& queues_;
+  TokenScales<Shape>& token_scales_;
   Pipeline<Shape> pipeline_;
   const Lanes lanes_;
   bool shrunk_is_ready_ = false;

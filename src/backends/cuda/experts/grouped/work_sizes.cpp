@@ -128,7 +128,8 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
     const std::int64_t rows = &set == &routed ? pairs : set.rows;
     for (const Spread spread : {kEven, kCrowded}) {
       const std::int64_t tiles = expected_tiles(shape, set, rows, spread);
-      const std::int64_t shrinks = params.slots.any() ? tiles * (gemm.paired ? 2 : 1) : 0;
+      // Beside a part of packed weights a shrink is soon over, and making room for it costs more than it gains.
+      const std::int64_t shrinks = params.slots.any() && !gemm.is_packed() ? tiles * (gemm.paired ? 2 : 1) : 0;
       gemm.cuts[spread] = cut_of(shape, gemm, {tiles, rows / tiles, shrinks}, sms);
     }
     rank_chunks =
@@ -143,11 +144,15 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
   // About the time that the scheduler needs to have the next work ready.
   params.claim_lead_stages = shape.tile_rows <= kNarrowRows ? 1 : 3;
   // A slab's rows serve one expert, so shrinking them just ahead of its GEMM saves reading them from DRAM twice.
-  // Elsewhere that gains less than the GEMMs lose by waiting for the shrinks.
+  // Shrinks are bound by DRAM and a long batch's GEMMs are not, so there the two are mixed. In a shorter batch the
+  // GEMMs would lose more by waiting for the shrinks.
+  constexpr int kMixingLead = 4;
   const GemmParams& up = routed.gemms[kUpPhase];
-  const bool rereads = routed.lookup.slab_counts && up.transformed.rows == nullptr && pairs * up.k * 2 > kRoomInL2;
-  params.shrink_lead[kUpPhase] = rereads ? 1 : kMaxPlanBlocks;
-  params.shrink_lead[kDownPhase] = kMaxPlanBlocks;
+  const bool untransformed = up.transformed.rows == nullptr;
+  const bool rereads = routed.lookup.slab_counts && untransformed && pairs * up.k * 2 > kRoomInL2;
+  const bool is_long = untransformed && expected_tiles(shape, routed, pairs, kEven) > sms && shape.m_tiles > 1;
+  params.shrink_lead[kDownPhase] = is_long ? kMixingLead : kMaxPlanBlocks;
+  params.shrink_lead[kUpPhase] = rereads ? 1 : params.shrink_lead[kDownPhase];
 }
 
 }  // namespace moiety::cuda
