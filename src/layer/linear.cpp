@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "backends/backends.hpp"
+#include "core/linear_runner.hpp"
 #include "core/text.hpp"
-#include "core/updater.hpp"
 #include "layer/checks/call_checks.hpp"
 #include "layer/checks/linear_checks.hpp"
 #include "layer/compute/adapted_linear.hpp"
@@ -38,10 +38,44 @@ BackendChoice builtin_backend_for(const LinearShape& shape, const Options& optio
   return choose_backend(name, {.device = shape.device, .shared = {.down = outline}});
 }
 
-std::unique_ptr<Updater> make_updater(const BackendChoice& choice, const UpdateProblem& problem) {
+std::unique_ptr<LinearRunner> make_updater(const BackendChoice& choice, const LinearProblem& problem) {
   if (choice.builtin == &reference_backend()) return make_reference_updater(problem);
   return choice.builtin == &cpu_backend() ? make_cpu_updater(problem) : make_cuda_updater(problem);
 }
+
+// A runner, and the longest piece of a batch that its workspace may serve.
+class ChunkedRunner {
+ public:
+  ChunkedRunner() = default;
+  ChunkedRunner(std::unique_ptr<LinearRunner> runner, std::size_t cap) : runner_(std::move(runner)) {
+    if (runner_ == nullptr) return;
+    const auto bytes_for = [&](std::int64_t tokens) { return with_room_to_align(runner_->workspace_bytes(tokens)); };
+    if (cap > 0 && bytes_for(1) > cap) {
+      fail(ErrorCode::kInvalidArgument, "max_workspace_bytes: it is {}, and one token needs {}", cap, bytes_for(1));
+    }
+    chunk_ = runner_->most_tokens();
+    while (cap > 0 && bytes_for(chunk_) > cap) chunk_ /= 2;
+  }
+
+  explicit operator bool() const { return runner_ != nullptr; }
+  const LinearRunner* operator->() const { return runner_.get(); }
+
+  std::size_t workspace_bytes(std::int64_t tokens) const {
+    check_tokens(tokens, 0);
+    return tokens == 0 ? 0 : runner_->workspace_bytes(std::min(tokens, chunk_));
+  }
+
+  void run(const LinearBatch& batch, const SlotLookup& slots, Workspace workspace, Stream stream) const {
+    const std::int64_t tokens = batch.input.shape[0];
+    for (std::int64_t first = 0; first < tokens; first += chunk_) {
+      runner_->run({batch, slots, first, std::min(chunk_, tokens - first), workspace.data, stream});
+    }
+  }
+
+ private:
+  std::unique_ptr<LinearRunner> runner_;
+  std::int64_t chunk_ = 0;
+};
 
 }  // namespace
 
@@ -54,33 +88,21 @@ struct Linear::Impl {
         problem{.shape = shape,
                 .max_rank = options.max_adapters > 0 ? options.max_rank : 0,
                 .threads = state.threads,
+                .max_sms = state.max_sms,
                 .faults = state.faults()} {
     for (int i = 0; i < problem.outputs(); ++i) problem.tables[i] = state.pool.table(target_of(i));
-    updater = make_updater(choice, problem);
-    update_chunk = longest_update_chunk();
-    for (std::size_t i = 0; i < weights.size(); ++i) {
+    updater = {make_updater(choice, problem), state.max_workspace_bytes};
+    if (!weights.empty() && choice.builtin == &cuda_backend()) {
+      fused = {make_cuda_product(problem, weights), state.max_workspace_bytes};
+    }
+    for (std::size_t i = 0; i < weights.size() && !fused; ++i) {
       runners.push_back(&products.emplace_back(state, weights[i], target_of(i), *choice.builtin).runner());
     }
     forward_bytes(1);  // refuses a cap that no batch fits
   }
 
-  std::int64_t longest_update_chunk() const {
-    const std::size_t cap = state.max_workspace_bytes;
-    const auto bytes_for = [&](std::int64_t tokens) { return with_room_to_align(updater->workspace_bytes(tokens)); };
-    if (cap > 0 && bytes_for(1) > cap) {
-      fail(ErrorCode::kInvalidArgument, "max_workspace_bytes: it is {}, and one token needs {}", cap, bytes_for(1));
-    }
-    std::int64_t tokens = updater->most_tokens();
-    while (cap > 0 && bytes_for(tokens) > cap) tokens /= 2;
-    return tokens;
-  }
-
-  std::size_t update_bytes(std::int64_t tokens) const {
-    check_tokens(tokens, 0);
-    return tokens == 0 ? 0 : updater->workspace_bytes(std::min(tokens, update_chunk));
-  }
-
   std::size_t forward_bytes(std::int64_t tokens) const {
+    if (fused) return fused.workspace_bytes(tokens);
     check_tokens(tokens, 0);
     if (tokens == 0) return 0;
     std::size_t bytes = 0;
@@ -101,11 +123,13 @@ struct Linear::Impl {
   }
 
   const BackendChoice choice;
-  std::deque<AdaptedLinear> products;  // before `state`, whose destructor waits for the kernels that read their copies
+  // `forward` uses one of these two. They come before `state`, whose destructor waits for the kernels that read their
+  // copies of the weights.
+  ChunkedRunner fused;
+  std::deque<AdaptedLinear> products;
   LayerState state;
-  UpdateProblem problem;
-  std::unique_ptr<Updater> updater;
-  std::int64_t update_chunk = 0;  // tokens
+  LinearProblem problem;
+  ChunkedRunner updater;
   std::vector<AdaptedRunner*> runners;
 };
 
@@ -130,7 +154,7 @@ Linear& Linear::operator=(Linear&&) noexcept = default;
 Linear::~Linear() = default;
 
 void Linear::forward(const LinearBatch& batch, Workspace workspace, Stream stream) const {
-  if (impl_->products.empty()) {
+  if (!impl_->fused && impl_->products.empty()) {
     fail(ErrorCode::kInvalidArgument, "this Linear was made without weights, so it has only add_update");
   }
   if (batch.outputs_ready != nullptr) fail(ErrorCode::kInvalidArgument, "outputs_ready: it is for add_update");
@@ -140,7 +164,8 @@ void Linear::forward(const LinearBatch& batch, Workspace workspace, Stream strea
   workspace = align_workspace(workspace, impl_->forward_bytes(tokens), tokens);
 
   const SwapLock::Reading no_swaps(impl_->state.forwards, stream);
-  impl_->checked_slots(batch);
+  const SlotLookup slots = impl_->checked_slots(batch);
+  if (impl_->fused) return impl_->fused.run(batch, slots, workspace, stream);
   for (std::size_t i = 0; i < impl_->products.size(); ++i) {
     impl_->products[i].run({batch.input, batch.adapters, batch.outputs[i]}, workspace, stream);
   }
@@ -149,25 +174,27 @@ void Linear::forward(const LinearBatch& batch, Workspace workspace, Stream strea
 void Linear::add_update(const LinearBatch& batch, Workspace workspace, Stream stream) const {
   impl_->check(batch);
   const std::int64_t tokens = batch.input.shape[0];
-  workspace = align_workspace(workspace, impl_->update_bytes(tokens), tokens, "update_workspace_bytes");
+  workspace = align_workspace(workspace, impl_->updater.workspace_bytes(tokens), tokens, "update_workspace_bytes");
 
   const SwapLock::Reading no_swaps(impl_->state.forwards, stream);
   const SlotLookup slots = impl_->checked_slots(batch);
   if (tokens == 0 || !slots.any()) return impl_->updater->wait_for_outputs(batch, stream);
-  for (std::int64_t first = 0; first < tokens; first += impl_->update_chunk) {
-    impl_->updater->run({batch, slots, first, std::min(impl_->update_chunk, tokens - first), workspace.data, stream});
-  }
+  impl_->updater.run(batch, slots, workspace, stream);
 }
 
 std::size_t Linear::workspace_bytes(std::int64_t tokens) const {
-  return with_room_to_align(std::max(impl_->forward_bytes(tokens), impl_->update_bytes(tokens)));
+  return with_room_to_align(std::max(impl_->forward_bytes(tokens), impl_->updater.workspace_bytes(tokens)));
 }
 
 std::size_t Linear::update_workspace_bytes(std::int64_t tokens) const {
-  return with_room_to_align(impl_->update_bytes(tokens));
+  return with_room_to_align(impl_->updater.workspace_bytes(tokens));
 }
 
-void Linear::weights_changed(Stream stream) { change_weights(impl_->state, impl_->runners, {}, false, stream); }
+void Linear::weights_changed(Stream stream) {
+  if (!impl_->fused) return change_weights(impl_->state, impl_->runners, {}, false, stream);
+  const SwapLock::Changing between_forwards(impl_->state.forwards, stream);
+  impl_->fused->weights_changed(stream);
+}
 
 bool Linear::release_quantized_weights(int output) {
   check_range("output", output, 0, impl_->problem.outputs() - 1);
@@ -177,7 +204,7 @@ bool Linear::release_quantized_weights(int output) {
 }
 
 std::size_t Linear::copied_bytes() const {
-  std::size_t bytes = 0;
+  std::size_t bytes = impl_->fused ? impl_->fused->copied_bytes() : 0;
   for (const AdaptedRunner* runner : impl_->runners) bytes += runner->copied_bytes();
   return bytes;
 }

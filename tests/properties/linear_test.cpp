@@ -30,6 +30,7 @@ struct LinearScenario {
 std::vector<LinearScenario> linear_scenarios() {
   std::vector<LinearScenario> scenarios{
       {"qkv", 128, {576, 64, 64}, 70, {16, 16, 8}},
+      {"several_tiles", 448, {328, 72}, 150, {16, 40, 8}},
       {"one_token", 1096, {72}, 1, {16}},
       {"odd_sizes", 77, {1, 35, 515}, 19, {1, 3, 21, 6}, DType::kF16},
       {"many_pieces", 9300, {24}, 9, {4, 17}},
@@ -248,6 +249,20 @@ class LinearProperties : public testing::TestWithParam<LinearCase> {
     EXPECT_TRUE(same_bits(run(capped, requests), pick(whole, by_adapter))) << "by request, in chunks, on two threads";
   }
 
+  // With two SMs, each block of the fused product takes several tiles.
+  void check_tiles(const TensorView& whole) {
+    if (GetParam().engine.backend != "cuda" || GetParam().adds || !scenario.codings.empty()) return;
+    for (const char* tile : {"8x8", "24x40", "64x128", "104x80", "128x192", "128x256"}) {
+      SCOPED_TRACE(tile);
+      const ScopedVariable forced("MOIETY_CUDA_LINEAR_TILE", tile);
+      Linear linear = make({.max_sms = 2});
+      EXPECT_TRUE(same_bits(run(linear, rows), whole));
+      EXPECT_TRUE(same_bits(pick(run(linear, {rows.input, rows.base}), tokens_with(-1)), pick(whole, tokens_with(-1))))
+          << "without ids";
+      check_isolation(linear, whole);
+    }
+  }
+
   void check_layouts(const Linear& linear, const TensorView& whole) {
     for (const Layout& layout :
          {Layout{DType::kF32}, Layout{.transposed = true}, Layout{.margin = 1}, Layout{.margin = 8}}) {
@@ -300,6 +315,7 @@ TEST_P(LinearProperties, Hold) {
   const TensorView whole = run(linear, rows);
   check_accuracy(linear);
   check_batches(linear, whole);
+  check_tiles(whole);
   check_layouts(linear, whole);
   check_isolation(linear, whole);
 }

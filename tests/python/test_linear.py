@@ -119,6 +119,42 @@ def test_packed_weights_and_letting_go_of_them():
     assert all(map(same, linear(x, IDS), before))
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_follows_weights_that_change_in_place(transposed):
+    weight = on_device(WEIGHTS["q"])
+    weight = weight.T.contiguous().T if transposed else weight  # which a GPU must copy
+    linear, x = moiety.Linear({"q": weight}), on_device(X).float()
+    weight.neg_()
+    linear.weights_changed()
+    assert token_error(linear(x)[0], -X @ WEIGHTS["q"].T) < TOLERANCE
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("tokens", [1, 40, 300])
+def test_calls_in_a_row_see_one_anothers_output(tokens):
+    """Each kernel may start before the last has ended, so this finds one that reads or writes before it has waited."""
+    linear = moiety.Linear({"y": on_device(random(1024, 1024))})
+    linear.load_adapter({"y": moiety.Lora(random(16, 1024), random(1024, 16), 0.3)})
+    first, ids = on_device(32 * random(tokens, 1024)), torch.zeros(tokens, dtype=torch.int32, device="cuda")
+    rows = [torch.empty_like(first) for _ in range(2)]
+    workspace = torch.empty(linear.workspace_bytes(tokens), dtype=torch.uint8, device="cuda")
+
+    def chain(between):
+        rows[0].copy_(first)
+        for call in range(12):
+            linear(rows[call % 2], ids if call % 3 else None, out=[rows[1 - call % 2]], workspace=workspace)
+            between()
+
+    chain(torch.cuda.synchronize)
+    expected = rows[0].clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(rows[0], expected)
+
+
 def test_adapters_are_attached_followed_and_staged_by_name():
     linear, other, x = whole_linear(), whole_linear(), on_device(X).float()
     bases = linear(x)

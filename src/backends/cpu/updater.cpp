@@ -1,10 +1,9 @@
 // Adds adapters' updates to a dense product. Tokens are sorted by adapter, so that a segment reads its factors once.
-#include "core/updater.hpp"
-
 #include <vector>
 
 #include "backends/cpu/lora.hpp"
 #include "backends/cpu/plan.hpp"
+#include "core/linear_runner.hpp"
 
 namespace moiety {
 namespace cpu {
@@ -14,9 +13,9 @@ constexpr std::int64_t kMostTokens = 512;
 // The columns of one task of the expand: few enough that one token's update is shared among the threads.
 constexpr std::int64_t kRunColumns = 16 * kPanelWidth;
 
-class CpuUpdater final : public Updater {
+class CpuUpdater final : public LinearRunner {
  public:
-  explicit CpuUpdater(const UpdateProblem& problem)
+  explicit CpuUpdater(const LinearProblem& problem)
       : problem_(problem), multiplier_(fastest_multiplier(*chosen_isa().kernels, problem.shape.dtype)) {
     for (int output = 0; output < problem.outputs(); ++output) {
       for (std::int64_t column = 0; column < problem.shape.outs[output]; column += kRunColumns) {
@@ -33,7 +32,7 @@ class CpuUpdater final : public Updater {
     return arena.used();
   }
 
-  void run(const UpdateCall& call) const override {
+  void run(const LinearCall& call) const override {
     Arena arena(call.workspace);
     Scratch scratch = take_scratch(arena, call.tokens);
     scratch.plan.build({call.first, call.tokens}, 1, {}, call.slots);
@@ -63,13 +62,13 @@ class CpuUpdater final : public Updater {
             {arena, multiplier_, tokens * problem_.outputs(), problem_.max_rank}};
   }
 
-  LowRank update_of(const UpdateCall& call, Segment segment, int output) const {
+  LowRank update_of(const LinearCall& call, Segment segment, int output) const {
     return {problem_.tables[output], problem_.shape.dtype, call.slots, segment.front().slot, 0};
   }
   std::int64_t place_of(const Pair& pair, int output) const { return pair.index * problem_.outputs() + output; }
 
   // shrunk = scale * A input, for every output
-  void shrink(const UpdateCall& call, const Scratch& scratch, Segment segment) const {
+  void shrink(const LinearCall& call, const Scratch& scratch, Segment segment) const {
     const int size = static_cast<int>(segment.size());
     const std::byte* operands[kSegmentPairs];
     for (int i = 0; i < size; ++i) {
@@ -91,7 +90,7 @@ class CpuUpdater final : public Updater {
   }
 
   // output += B shrunk
-  void expand(const UpdateCall& call, const Scratch& scratch, Segment segment, Run run) const {
+  void expand(const LinearCall& call, const Scratch& scratch, Segment segment, Run run) const {
     const LowRank update = update_of(call, segment, run.output);
     if (update.rank() == 0) return;
     const int size = static_cast<int>(segment.size());
@@ -108,7 +107,7 @@ class CpuUpdater final : public Updater {
     }
   }
 
-  const UpdateProblem& problem_;
+  const LinearProblem& problem_;
   const Multiplier& multiplier_;
   std::vector<Run> runs_;
 };
@@ -116,7 +115,7 @@ class CpuUpdater final : public Updater {
 }  // namespace
 }  // namespace cpu
 
-std::unique_ptr<Updater> make_cpu_updater(const UpdateProblem& problem) {
+std::unique_ptr<LinearRunner> make_cpu_updater(const LinearProblem& problem) {
   return std::make_unique<cpu::CpuUpdater>(problem);
 }
 

@@ -3,9 +3,9 @@
 #include "core/agreement.hpp"
 #include "core/exchange.hpp"
 #include "core/fork.hpp"
+#include "core/linear_runner.hpp"
 #include "core/refresh.hpp"
 #include "core/runtime.hpp"
-#include "core/updater.hpp"
 #include "moiety/error.hpp"
 
 namespace moiety {
@@ -50,7 +50,12 @@ void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }
 
 void refresh_on_gpu(const Refresh& /*refresh*/, Device /*device*/, Stream /*stream*/) { refuse(); }
 
-std::unique_ptr<Updater> make_cuda_updater(const UpdateProblem& /*problem*/) { refuse(); }
+std::unique_ptr<LinearRunner> make_cuda_updater(const LinearProblem& /*problem*/) { refuse(); }
+
+std::unique_ptr<LinearRunner> make_cuda_product(const LinearProblem& /*problem*/,
+                                                std::span<const Projection> /*weights*/) {
+  refuse();
+}
 
 const ExchangeKernels& cuda_exchange_kernels() { refuse(); }
 

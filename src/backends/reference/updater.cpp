@@ -1,28 +1,27 @@
-#include "core/updater.hpp"
-
 #include <limits>
 
 #include "backends/reference/linear.hpp"
+#include "core/linear_runner.hpp"
 
 namespace moiety {
 namespace reference {
 namespace {
 
-class ReferenceUpdater final : public Updater {
+class ReferenceUpdater final : public LinearRunner {
  public:
-  explicit ReferenceUpdater(const UpdateProblem& problem) : problem_(problem) {}
+  explicit ReferenceUpdater(const LinearProblem& problem) : problem_(problem) {}
 
   std::int64_t most_tokens() const override { return std::numeric_limits<std::int32_t>::max(); }
   std::size_t workspace_bytes(std::int64_t /*tokens*/) const override { return 0; }
 
-  void run(const UpdateCall& call) const override {
+  void run(const LinearCall& call) const override {
     for_each_index(call.tokens, problem_.threads, [&](std::int64_t index) {
       for (int output = 0; output < problem_.outputs(); ++output) update(call, call.first + index, output);
     });
   }
 
  private:
-  void update(const UpdateCall& call, std::int64_t token, int output) const {
+  void update(const LinearCall& call, std::int64_t token, int output) const {
     const Factors* table = problem_.tables[output];
     const int slot = call.slots.slot_of(token);
     if (slot < 0 || call.slots.rank_of(slot, table[slot].rank) == 0) return;
@@ -34,13 +33,13 @@ class ReferenceUpdater final : public Updater {
     }
   }
 
-  const UpdateProblem& problem_;
+  const LinearProblem& problem_;
 };
 
 }  // namespace
 }  // namespace reference
 
-std::unique_ptr<Updater> make_reference_updater(const UpdateProblem& problem) {
+std::unique_ptr<LinearRunner> make_reference_updater(const LinearProblem& problem) {
   return std::make_unique<reference::ReferenceUpdater>(problem);
 }
 

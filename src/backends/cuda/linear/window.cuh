@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "backends/cuda/linear/kernels.hpp"
+#include "backends/cuda/linear/update.hpp"
 #include "backends/cuda/params/checked_slots.cuh"
 
 namespace moiety::cuda {
@@ -39,7 +39,8 @@ struct Window {
   }
 
   /// The whole block calls it. Adapters are ordered by their first tokens, and tokens that have none are left out.
-  __device__ __forceinline__ Share sort(const UpdateParams& params) {
+  /// Returns the number of tiles.
+  __device__ __forceinline__ int sort(const UpdateParams& params) {
     static_assert(kWindowWarps == sizeof(counts[0]));
     const SlotLookup& slots = params.slots;
     const int token = static_cast<int>(blockIdx.z * kWindowTokens + threadIdx.x);
@@ -84,9 +85,11 @@ struct Window {
       }
     }
     __syncthreads();
+    return total >> kHalf;
+  }
 
-    // Consecutive tiles mostly have one adapter, whose factors then stay in L1.
-    const unsigned tile_count = total >> kHalf;
+  /// This block's tiles. Consecutive ones mostly have one adapter, whose factors then stay in L1.
+  static __device__ __forceinline__ Share share_of(unsigned tile_count) {
     return {static_cast<int>(ceil_div(tile_count * blockIdx.y, gridDim.y)),
             static_cast<int>(ceil_div(tile_count * (blockIdx.y + 1), gridDim.y))};
   }

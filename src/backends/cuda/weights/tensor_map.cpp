@@ -16,6 +16,25 @@ decltype(&cuTensorMapEncodeTiled) map_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+template <std::size_t kAxes>
+CUtensorMap encode(const TensorView& tensor, const std::array<cuuint64_t, kAxes>& sizes,
+                   const std::array<cuuint64_t, kAxes - 1>& strides, const std::array<cuuint32_t, kAxes>& box) {
+  static const auto encoder = map_encoder();
+  const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
+  // Rows that straddle lines would fetch their neighbours too.
+  const auto promotion = strides[0] % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
+  CUtensorMap result;
+  const CUresult status =
+      encoder(&result, size_of(tensor.dtype) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+              kAxes, tensor.data, sizes.data(), strides.data(), box.data(), every_element.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail(ErrorCode::kDevice, "the CUDA driver refused a tensor map of {} with error {}", shape_text(tensor),
+         static_cast<int>(status));
+  }
+  return result;
+}
+
 }  // namespace
 
 CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
@@ -39,19 +58,16 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
                8 * stride(1), stride(0)};
     box = {k, 8, 2, static_cast<cuuint32_t>(rows / 16), 1};
   }
-  const std::array<cuuint32_t, 5> every_element{1, 1, 1, 1, 1};
-  // Rows that straddle lines would fetch their neighbours too.
-  const auto promotion = stride(1) % 128 == 0 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_NONE;
-  CUtensorMap result;
-  const CUresult status = map_encoder()(&result, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                                        sizes.size(), first.data, sizes.data(), strides.data(), box.data(),
-                                        every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                        promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    fail(ErrorCode::kDevice, "the CUDA driver refused a tensor map of weights {} with error {}", shape_text(first),
-         static_cast<int>(status));
-  }
-  return result;
+  return encode(first, sizes, strides, box);
+}
+
+CUtensorMap matrix_map(const TensorView& matrix, int rows, int k_tiles) {
+  const auto height = static_cast<cuuint64_t>(matrix.shape[0]);
+  const auto width = static_cast<cuuint64_t>(matrix.shape[1]);
+  const cuuint64_t pitch = height > 1 ? matrix.strides[0] * size_of(matrix.dtype) : kSmemRowBytes;
+  const cuuint64_t run = k_tiles > 1 ? kTileK : width;
+  return encode<3>(matrix, {run, height, width / run}, {pitch, kSmemRowBytes},
+                   {kTileK, static_cast<cuuint32_t>(rows), static_cast<cuuint32_t>(k_tiles)});
 }
 
 }  // namespace moiety::cuda

@@ -10,4 +10,9 @@ namespace moiety::cuda {
 /// eights.
 CUtensorMap tensor_map(const PlainWeights& weights, int rows);
 
+/// That of a 16-bit matrix whose rows start on 16 bytes. Its box is `k_tiles` of `rows`, and its coordinates are
+/// (column, row, 0). With several k-tiles the matrix must have a whole number of them, and the coordinates are (0, row,
+/// k-tile).
+CUtensorMap matrix_map(const TensorView& matrix, int rows, int k_tiles);
+
 }  // namespace moiety::cuda

@@ -1,163 +1,7 @@
-// Both kernels multiply with mma.sync, straight from global memory. A tile's tokens are the M side, so lane 4 g + q
-// holds rows g and g + 8. The MMA's K and N are permuted, on both of its operands alike, so that a lane's values are
-// adjacent.
-#include "backends/cuda/arch/cached_loads.cuh"
-#include "backends/cuda/arch/mma.cuh"
-#include "backends/cuda/arch/sm80.cuh"
-#include "backends/cuda/linear/window.cuh"
-#include "backends/cuda/lora/low_rank.cuh"
-#include "backends/cuda/runtime/launch.cuh"
+#include "backends/cuda/linear/fragments.cuh"
 
 namespace moiety::cuda {
 namespace {
-
-constexpr int kThreads = kWindowTokens;
-constexpr int kChunkValues = kUpdateTileTokens * kUpdateChunkRanks;
-static_assert(kChunkValues == kThreads);  // a thread adds up one rank of one token
-constexpr int kStep = 32;                 // inputs or columns: an octet for each of a row's four lanes
-
-__device__ __forceinline__ int lane_row() { return lane_index() / 4; }
-__device__ __forceinline__ int lane_in_row() { return lane_index() % 4; }
-
-// Of a word's two values. What lies past a factor's end may be NaN, so it is cleared and never multiplied by zero.
-__device__ __forceinline__ unsigned keep_first(int count, unsigned word) {
-  return count >= 2 ? word : count == 1 ? word & 0xFFFF : 0;
-}
-
-__device__ __forceinline__ const std::uint16_t* row_at(const void* matrix, std::int64_t row, std::int64_t stride) {
-  return static_cast<const std::uint16_t*>(matrix) + row * stride;
-}
-
-template <DType kType>
-__device__ __forceinline__ uint4 narrowed(const Octet& octet) {
-  const float* values = octet.values;
-  return {arch::pack<kType>(values[0], values[1]), arch::pack<kType>(values[2], values[3]),
-          arch::pack<kType>(values[4], values[5]), arch::pack<kType>(values[6], values[7])};
-}
-
-// Those of the first input piece. Each further piece follows kUpdateChunkRanks later.
-__device__ __forceinline__ float* partial_sum_of(const UpdateParams& params, int output, int token, int rank) {
-  const std::int64_t row =
-      std::int64_t{rank / kUpdateChunkRanks * params.output_count + output} * params.tokens + token;
-  return params.partial_sums + row * params.input_pieces * kUpdateChunkRanks + rank % kUpdateChunkRanks;
-}
-
-// An id leads to its factors through two tables. This fetches their first entries while the ids are still awaited.
-__device__ __forceinline__ void prefetch_tables(const SlotDirectory& pool, const Factors* table) {
-  if (warp_index() > 0 || lane_index() >= pool.slots) return;
-  prefetch_to_l2(pool.entries + lane_index());
-  prefetch_to_l2(table + lane_index());
-}
-
-// ---- The shrink ----
-
-constexpr int kShrinkSteps = kPieceInputs / kWindowWarps / kStep;
-
-// Zeros past the row's end. It is not inlined, since unusual layouts need not be fast.
-template <DType kType>
-__device__ __noinline__ uint4 gather_input(const Row row, int first, int inputs) {
-  return narrowed<kType>(load_octet(row, first, inputs));
-}
-
-template <DType kType, bool kPacked>
-__device__ __forceinline__ uint4 load_input(const UpdateParams& params, int token, int first) {
-  if (token == kNone || first >= params.inputs) return {};
-  const std::int64_t row = params.first_token + token;
-  if constexpr (!kPacked) return gather_input<kType>({params.input, row}, first, params.inputs);
-  return __ldcg(reinterpret_cast<const uint4*>(row_at(params.input.data, row, params.input.row_stride) + first));
-}
-
-template <bool kWholeOctets>
-__device__ __forceinline__ uint4 load_a(const Factors& factors, int row, int rank, int first, int inputs) {
-  if (first >= inputs) return {};
-  // In place of a row past the end it reads the last. The expand does not use those sums.
-  const std::uint16_t* values = row_at(factors.a, min(row, rank - 1), factors.a_row_stride);
-  const uint4 bits = arch::load16_cached(values + first);
-  if constexpr (kWholeOctets) return bits;
-  const int left = inputs - first;
-  return {keep_first(left, bits.x), keep_first(left - 2, bits.y), keep_first(left - 4, bits.z),
-          keep_first(left - 6, bits.w)};
-}
-
-// The grid's x is the output and the input piece. The warps divide the piece, and their sums are added in order.
-template <DType kType, bool kPacked>
-__global__ void __launch_bounds__(kThreads, 2) shrink_kernel(const __grid_constant__ UpdateParams params) {
-  __shared__ Window window;
-  // There are two buffers, so a chunk's one barrier also says that the chunk before it has been read.
-  __shared__ alignas(8) float warp_sums[2][kWindowWarps][kChunkValues];
-  const int output = static_cast<int>(blockIdx.x) % params.output_count;
-  const int piece = static_cast<int>(blockIdx.x) / params.output_count;
-  const Factors* table = params.outputs[output].table;
-  const int first_input = piece * kPieceInputs + warp_index() * kShrinkSteps * kStep + lane_in_row() * 8;
-
-  prefetch_parameter(params);
-  prefetch_tables(params.slots.pool, table);
-  window.clear(params.slots.pool);
-  wait_for_previous_kernel();
-  let_next_kernel_start();  // only now, since the expand reads the ids before its own wait
-  const Window::Share share = window.sort(params);
-
-  int buffer = 0;
-#pragma unroll 1
-  for (int index = share.begin; index < share.end; ++index) {
-    const TokenTile tile = window.tiles[index];
-    if (tile.slot == kInvalid) continue;
-    const Factors factors = table[tile.slot];
-    uint4 x[kShrinkSteps][2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int token = window.token_of(tile, lane_row() + 8 * half);
-#pragma unroll
-      for (int step = 0; step < kShrinkSteps; ++step) {
-        x[step][half] = load_input<kType, kPacked>(params, token, first_input + step * kStep);
-      }
-    }
-    const int rank = params.slots.rank_of(tile.slot, factors.rank);
-
-#pragma unroll 1
-    for (int first_rank = 0; first_rank < rank; first_rank += kUpdateChunkRanks, buffer ^= 1) {
-      uint4 a[kShrinkSteps][2];
-#pragma unroll
-      for (int step = 0; step < kShrinkSteps; ++step) {
-#pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          a[step][n] = load_a<kPacked>(factors, first_rank + 8 * n + lane_row(), rank, first_input + step * kStep,
-                                       params.inputs);
-        }
-      }
-      float sums[2][4] = {};
-#pragma unroll
-      for (int step = 0; step < kShrinkSteps; ++step) {
-        const uint4 low = x[step][0];
-        const uint4 high = x[step][1];
-#pragma unroll
-        for (int n = 0; n < 2; ++n) {
-          arch::mma<kType>(sums[n], {low.x, high.x, low.y, high.y}, {a[step][n].x, a[step][n].y});
-          arch::mma<kType>(sums[n], {low.z, high.z, low.w, high.w}, {a[step][n].z, a[step][n].w});
-        }
-      }
-#pragma unroll
-      for (int n = 0; n < 2; ++n) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const int at = (lane_row() + 8 * half) * kUpdateChunkRanks + 8 * n + 2 * lane_in_row();
-          *reinterpret_cast<float2*>(&warp_sums[buffer][warp_index()][at]) = {sums[n][2 * half], sums[n][2 * half + 1]};
-        }
-      }
-      __syncthreads();
-
-      const int token = window.token_of(tile, static_cast<int>(threadIdx.x) / kUpdateChunkRanks);
-      if (token == kNone) continue;
-      float sum = 0;
-#pragma unroll
-      for (int warp = 0; warp < kWindowWarps; ++warp) sum += warp_sums[buffer][warp][threadIdx.x];
-      const int own_rank = first_rank + static_cast<int>(threadIdx.x) % kUpdateChunkRanks;
-      partial_sum_of(params, output, token, own_rank)[piece * kUpdateChunkRanks] = sum;
-    }
-  }
-}
-
-// ---- The expand ----
 
 constexpr int kExpandSteps = kPieceColumns / kWindowWarps / kStep;
 constexpr int kStepMmas = kStep / 8;
@@ -328,7 +172,7 @@ __global__ void __launch_bounds__(kThreads, kPacked ? 3 : 2)
   // The ids were complete when the shrink let this kernel start. The fence drops any older copy of them from L1.
   __threadfence();
   window.clear(params.slots.pool);
-  const Window::Share share = window.sort(params);
+  const Window::Share share = Window::share_of(window.sort(params));
 
   int buffer = 0;
 #pragma unroll 1
@@ -372,47 +216,19 @@ __global__ void __launch_bounds__(kThreads, kPacked ? 3 : 2)
   wait_for_previous_kernel();  // for a block that had no work
 }
 
-using Kernel = void (*)(UpdateParams);
-
-struct Kernels {
-  Kernel shrink;
-  Kernel expand;
-};
-
-template <DType kType>
-Kernels kernels_of(bool packed) {
-  if (packed) return {shrink_kernel<kType, true>, expand_kernel<kType, true>};
-  return {shrink_kernel<kType, false>, expand_kernel<kType, false>};
-}
-
-Kernels kernels_for(DType dtype, bool packed) {
-  return dtype == DType::kF16 ? kernels_of<DType::kF16>(packed) : kernels_of<DType::kBF16>(packed);
-}
-
-void launch_over_windows(Kernel kernel, const UpdateParams& params, const UpdateLaunch& how) {
-  const dim3 grid(how.pieces, how.shares, ceil_div(params.tokens, kWindowTokens));
-  launch(kernel, {grid, kThreads}, how.stream, params);
+UpdateKernel kernel_for(DType dtype, bool packed) {
+  if (dtype == DType::kF16) return packed ? expand_kernel<DType::kF16, true> : expand_kernel<DType::kF16, false>;
+  return packed ? expand_kernel<DType::kBF16, true> : expand_kernel<DType::kBF16, false>;
 }
 
 }  // namespace
 
-void prepare_update_kernels(DType dtype, int shared_percent) {
-  for (const bool packed : {false, true}) {
-    const auto [shrink, expand] = kernels_for(dtype, packed);
-    for (const Kernel kernel : {shrink, expand}) {
-      check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kernel), cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 shared_percent),
-            "choose a kernel's share of L1");
-    }
-  }
-}
-
-void launch_shrink(const UpdateParams& params, const UpdateLaunch& how) {
-  launch_over_windows(kernels_for(how.dtype, how.packed).shrink, params, how);
+void prepare_expand(DType dtype) {
+  for (const bool packed : {false, true}) prefer_shared_memory(kernel_for(dtype, packed), kSharedPercent);
 }
 
 void launch_expand(const UpdateParams& params, const UpdateLaunch& how) {
-  launch_over_windows(kernels_for(how.dtype, how.packed).expand, params, how);
+  launch_over_windows(kernel_for(how.dtype, how.packed), params, how);
 }
 
 }  // namespace moiety::cuda
