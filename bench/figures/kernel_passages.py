@@ -98,6 +98,18 @@ def quantised(run: SavedRun) -> str:
     return paragraphs(_table_of_means(["weights"], lines), caption(report["device"], rate))
 
 
+def longest(run: SavedRun) -> str:
+    def line(weights: str, adapters: int) -> list[str]:
+        rows = run.rows(f"long-{weights}", adapters=adapters)
+        times = (f"{run.row(f'long-{weights}', shape=shape, tokens=16384, adapters=adapters)['time_us']:.0f}" for shape in SHAPES)
+        ratios = (f"{mean(where(rows, tokens=tokens)):.2f}" for tokens in (16384, 4096))
+        return [f"`{weights}`", str(adapters or "none"), *times, *ratios]
+
+    lines = (line(weights, adapters) for weights in ("bf16", "fp8") for adapters in (0, ADAPTERS))
+    columns = [*(f"`{shape}`" for shape in SHAPES), "time over floor", "the same at 4096"]
+    return paragraphs(table(["weights", "adapters"], columns, lines), _device(run, "long-bf16"))
+
+
 def marlin(run: SavedRun) -> str:
     def line(adapters: int) -> list[str]:
         return [str(adapters or "none"), *_means(run.rows("marlin", adapters=adapters), over_ours("marlin"))]
@@ -213,6 +225,7 @@ PASSAGES = (
     bf16,
     peers,
     quantised,
+    longest,
     marlin,
     act_order,
     linear,

@@ -111,6 +111,18 @@ def whole_model_replay(run: SavedRun) -> str:
     return paragraphs(table(["Model"], columns, lines), _of_generate(run.report("whole_model-replay")))
 
 
+def whole_model_cpu(run: SavedRun) -> str:
+    def line(row: Row) -> list[str]:
+        rates = (f"{row['tokens_per_s'][label]:,.0f}" for label in ("none", "16 mixed"))
+        return [_kind(row), *rates, f"{row['mixed_over_none']:.0%}"]
+
+    report = run.report("whole_model-cpu")
+    return paragraphs(
+        table(["Model"], ["No adapter", "16 mixed", "Mixed over none"], map(line, report["rows"])),
+        caption(f"{report['layers']} layers", report["processor"], *versions(report, *_MODEL_PACKAGES)),
+    )
+
+
 def adapter_swaps(run: SavedRun) -> str:
     report = run.report("adapter_swaps")
     lines = ([row["step"].replace("a", "A", 1), f"{row['time_ms']:.1f}"] for row in report["rows"])
@@ -147,6 +159,7 @@ PASSAGES = (
     python_overhead,
     whole_model,
     whole_model_replay,
+    whole_model_cpu,
     adapter_swaps,
     sglang_plugin,
 )
