@@ -101,7 +101,10 @@ def quantised(run: SavedRun) -> str:
 def longest(run: SavedRun) -> str:
     def line(weights: str, adapters: int) -> list[str]:
         rows = run.rows(f"long-{weights}", adapters=adapters)
-        times = (f"{run.row(f'long-{weights}', shape=shape, tokens=16384, adapters=adapters)['time_us']:.0f}" for shape in SHAPES)
+        times = (
+            f"{run.row(f'long-{weights}', shape=shape, tokens=16384, adapters=adapters)['time_us']:.0f}"
+            for shape in SHAPES
+        )
         ratios = (f"{mean(where(rows, tokens=tokens)):.2f}" for tokens in (16384, 4096))
         return [f"`{weights}`", str(adapters or "none"), *times, *ratios]
 

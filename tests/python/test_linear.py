@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -153,6 +154,16 @@ def test_calls_in_a_row_see_one_anothers_output(tokens):
     for _ in range(20):
         graph.replay()
         assert torch.equal(rows[0], expected)
+
+
+def test_runs_in_a_new_thread():
+    linear, x = whole_linear(), on_device(X)
+    ids = torch.tensor(IDS, device=DEVICE)
+    expected = linear(x, ids)
+    out = [torch.zeros_like(output) for output in expected]  # so that the thread's first use of the GPU is this call
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(linear, x, ids, out=out).result()
+    assert all(map(same, out, expected))
 
 
 def test_adapters_are_attached_followed_and_staged_by_name():

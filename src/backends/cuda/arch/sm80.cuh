@@ -110,10 +110,21 @@ __device__ __forceinline__ void wait_for_copy_groups() {
 }
 
 /// first + row * pitch, in one instruction. Left to itself the compiler keeps each offset in two registers, and adds it
-/// with two instructions.
+/// with two instructions. But this one takes about eight cycles from the tensor cores, so a loop that runs beside a
+/// busy mainloop should use `next_row`.
 __device__ __forceinline__ const void* row_address(const void* first, std::uint32_t row, std::uint32_t pitch) {
   asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(first) : "r"(row), "r"(pitch));
   return first;
+}
+
+/// row + pitch, as an addition that the compiler cannot turn back into a multiplication.
+__device__ __forceinline__ const void* next_row(const void* row, std::uint32_t pitch) {
+  asm volatile(
+      "{ .reg .b32 low, high; mov.b64 {low, high}, %0; add.cc.u32 low, low, %1; addc.u32 high, high, 0; mov.b64 %0, "
+      "{low, high}; }"
+      : "+l"(row)
+      : "r"(pitch));
+  return row;
 }
 
 /// A thread that reads a value left by `increment_release` also sees all that was written before the increment. The

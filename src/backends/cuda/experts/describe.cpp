@@ -99,7 +99,7 @@ bool can_gather(const TensorView& input, DType dtype) {
   const std::int64_t pitch = input.shape[0] > 1 ? input.strides[0] * size_of(dtype) : 0;
   return input.dtype == dtype && input.strides[1] == 1 && input.shape[1] % 8 == 0 &&
          reinterpret_cast<std::uintptr_t>(input.data) % 16 == 0 && pitch % 16 == 0 && pitch >= 0 &&
-         pitch <= std::numeric_limits<std::uint32_t>::max();
+         pitch <= std::numeric_limits<std::uint32_t>::max() && pitch * input.shape[0] <= kMostGatheredBytes;
 }
 
 Combine describe_combine(const Problem& problem, const Call& call, const ExpertsParams& params, const LiveRows& live) {

@@ -81,10 +81,14 @@ class WeightRowCopier {
 #pragma unroll 1
         for (int first = 0; first < sixteens_; first += kWarpgroupSixteens) {
           const void* warpgroup = arch::row_address(from, first, sixteen_pitch_);
+          const void* row = warpgroup;
 #pragma unroll
           for (int i = 0; i < kWarpgroupSixteens; ++i) {
-            arch::copy16(to + (first + i) * kSixteenBytes, arch::row_address(warpgroup, i, sixteen_pitch_),
-                         i < present - first);
+            // Narrow tiles are bound by this warp's instructions, and wide ones by the tensor cores.
+            if (i > 0)
+              row = Shape::kMTiles == 1 ? arch::row_address(warpgroup, i, sixteen_pitch_)
+                                        : arch::next_row(row, sixteen_pitch_);
+            arch::copy16(to + (first + i) * kSixteenBytes, row, i < present - first);
           }
         }
       } else {

@@ -38,6 +38,8 @@ inline constexpr int kMaxTileRows = 144;
 inline constexpr int kMaxScatteredRows = 32;  // the widest tile shape that supports `Scatter`
 inline constexpr int kMaxStageKTiles = 8;     // a longer stage would delay the first MMA
 inline constexpr int kMaxStages = 12;
+/// The token producers number the runs of 16 bytes of a GEMM's input in 32 bits.
+inline constexpr std::int64_t kMostGatheredBytes = std::int64_t{16} << 32;
 inline constexpr int kMaxPlanBlocks = 32;  // the scheduler warp has a lane for each
 
 /// Sixteen LoRA ranks of one adapter, for rows [low, high) of a tile. An adapter of any rank is a list of these.

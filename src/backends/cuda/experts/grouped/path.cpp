@@ -11,6 +11,7 @@
 #include "backends/cuda/experts/grouped/launcher.hpp"
 #include "backends/cuda/experts/grouped/layout.hpp"
 #include "backends/cuda/plan/plan.hpp"
+#include "core/text.hpp"
 
 namespace moiety::cuda {
 namespace {
@@ -64,6 +65,19 @@ bool transform_inputs_of(Phase phase, const ExpertsParams& params, const LiveRow
   return launched;
 }
 
+void check_gathered_bytes(const ExpertsParams& params) {
+  for (const ExpertSet& set : params.sets) {
+    for (const GemmParams& gemm : set.gemms) {
+      const std::int64_t rows = gemm.input_of_row == set.token_of_row ? params.tokens : set.rows;
+      const TransformedInput& transformed = gemm.transformed;
+      const std::int64_t transformed_rows = transformed.of_row == nullptr ? set.rows : rows;
+      if (std::max(rows * gemm.input_pitch, transformed_rows * transformed.pitch) <= kMostGatheredBytes) continue;
+      fail(ErrorCode::kUnsupported, "the rows of {} tokens take more than {} GiB: set max_workspace_bytes below that",
+           params.tokens, kMostGatheredBytes >> 30);
+    }
+  }
+}
+
 class GroupedPath final : public Path {
  public:
   explicit GroupedPath(const PathContext& context) : problem_(context.problem), launcher_(context) {
@@ -85,6 +99,7 @@ class GroupedPath final : public Path {
     const Load load = expected_load(problem_, call.batch);
     const TileShape& shape = launcher_.shape_for(load);
     describe_buffers(shape, layout, params);
+    check_gathered_bytes(params);
     params.first_phase = kUpPhase;
     params.last_phase = kDownPhase;
     launcher_.fit_params(shape, load.pairs, params);

@@ -51,11 +51,13 @@ class TokenProducer {
     const TransformedInput& transformed = gemm.transformed;
     const bool replaced = Shape::kTakesQuantized && work.quantized && transformed.rows != nullptr;
     const int* of_row = replaced ? transformed.of_row : gemm.input_of_row;
+    // Each row's place, in runs of 16 bytes. A wide multiplication for each copy would hold the tensor cores up.
+    const std::uint32_t pitch = (replaced ? transformed.pitch : gemm.input_pitch) / 16;
     std::uint32_t sources[kRounds];
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const int row = work.first_row + min(lanes_.first_row + i * Lanes::kRowsAtOnce, rows - 1);
-      sources[i] = of_row != nullptr ? of_row[row] : row;
+      sources[i] = (of_row != nullptr ? of_row[row] : row) * pitch;
     }
     const bool asks = work.claim_k_tile >= 0 && lanes_.first_row == 0 && lanes_.chunk == 0;
     if (!work.same_tile) shrunk_is_ready_ = gemm.follows_up && wait_for(work, true);
@@ -67,7 +69,6 @@ class TokenProducer {
       arch::copy16(arch::shared_address(&token_scales_.runs[entry][run]),
                    transformed.scale_of_row + (work.first_row / 4 + run) * 4);
     }
-    const std::uint32_t pitch = replaced ? transformed.pitch : gemm.input_pitch;
     const char* input = static_cast<const char*>(replaced ? transformed.rows : gemm.input) + lanes_.chunk * 16;
     const int k = replaced ? transformed.k : gemm.k;
     const int token_pitch = work.token_pitch;
@@ -76,7 +77,7 @@ class TokenProducer {
       lanes_.copy_k_tiles(k_tiles, k - first * kTileK, [&](int k_tile, auto copy) {
         const char* from = input + (first + k_tile) * kSmemRowBytes;
         for_each_row(rows, pipeline_.tokens(k_tile, token_pitch), [&](int round, int /*row*/, std::uint32_t to) {
-          copy(to, arch::row_address(from, sources[round], pitch), true);
+          copy(to, reinterpret_cast<const uint4*>(from) + sources[round], true);
         });
       });
       pipeline_.full().arrive_after_copies();

@@ -123,19 +123,20 @@ class ProductProducer {
                                          std::uint32_t k_tile) const {
     const int ranks = key.is_bad_id() ? 0 : min(max(key.rank() - first_rank, 0), 8);
     const int pitch = ranks > 0 ? adapters_.b_pitch[key.token()] : 0;
+    const int columns = params_.outputs[tile.output].columns - tile.first_column;
     // A cp.async of no bytes still needs a valid address.
     const void* from = arch::row_address(ranks > 0 ? adapters_.b[key.token()] + first_rank : params_.shrunk.values,
-                                         tile.first_column, pitch);
-    // Columns past the output's end are not stored, so they may have the last one's factors.
-    const int last = params_.outputs[tile.output].columns - 1 - tile.first_column;
+                                         tile.first_column + min(lanes_.first_row, columns - 1), pitch);
+    const auto copy_rows = [&](auto copy) {
+      for_each_row(k_tile, [&](int row, std::uint32_t to) {
+        copy(to, ranks > 0 && row < columns);
+        if (row + kRowsAtOnce < columns) from = arch::next_row(from, kRowsAtOnce * pitch);
+      });
+    };
     if (ranks % 8 == 0) {
-      for_each_row(k_tile, [&](int row, std::uint32_t to) {
-        arch::copy16(to, arch::row_address(from, min(row, last), pitch), ranks > 0);
-      });
+      copy_rows([&](std::uint32_t to, bool wanted) { arch::copy16(to, from, wanted); });
     } else {
-      for_each_row(k_tile, [&](int row, std::uint32_t to) {
-        arch::copy_first(to, arch::row_address(from, min(row, last), pitch), 2 * ranks);
-      });
+      copy_rows([&](std::uint32_t to, bool wanted) { arch::copy_first(to, from, wanted ? 2 * ranks : 0); });
     }
   }
 
@@ -162,7 +163,8 @@ class ProductProducer {
   __device__ __forceinline__ void copy_shrunk(const OutputTile& tile, AdapterKey key, int first_rank, bool spoiled,
                                               const AdapterKey (&own_rows)[kRounds], std::uint32_t k_tile) const {
     const int pitch = 2 * params_.shrunk.pitch;
-    const void* from = params_.shrunk.row(tile.output, tile.first_token) + first_rank;
+    const void* from =
+        arch::row_address(params_.shrunk.row(tile.output, tile.first_token) + first_rank, lanes_.first_row, pitch);
     const int rows = min(params_.tiling.tile.tokens, params_.tokens - tile.first_token);
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -173,8 +175,9 @@ class ProductProducer {
       if (own && spoiled) {
         shared_at(to) = {~0U, ~0U, ~0U, ~0U};
       } else {
-        arch::copy16(to, arch::row_address(from, row, pitch), own);
+        arch::copy16(to, from, own);
       }
+      from = arch::next_row(from, kRowsAtOnce * pitch);
     }
   }
 

@@ -43,6 +43,8 @@ class FusedProduct final : public LinearRunner {
 
   void run(const LinearCall& call) const override {
     const DeviceGuard guard(shape_.device.index);
+    // The driver encodes a tensor map only in a thread that has a context, which a new thread has not.
+    check(cudaSetDevice(shape_.device.index), "use the GPU");
     const Scratch scratch = lay_out(call.tokens, call.workspace);
     TensorView input = call.batch.input.slice(0, call.first, call.tokens);
     if (!is_packed(input, shape_.dtype)) {
