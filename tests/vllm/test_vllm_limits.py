@@ -12,6 +12,7 @@ import vllm
 from checkpoints import IGNORE, Checkpoint, Plain
 from loaded import ADAPTERS, Loaded, make_config, make_layer
 from vllm import envs
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
 from moiety import UnsupportedError, _vllm
@@ -92,3 +93,8 @@ def test_lora_on_a_router_is_not_skipped(tmp_path):
     peft.get_peft_model(copy.deepcopy(checkpoint.dense), config).save_pretrained(tmp_path / "a")
     with pytest.raises(UnsupportedError, match="cannot apply LoRA to this router"):
         Loaded(checkpoint, **ADAPTERS).use(["a"])
+
+
+def test_the_adapters_with_which_vllm_warms_up_may_cover_the_router(tmp_path):
+    manager = Loaded(Checkpoint(tmp_path, Plain(torch.float16)), **ADAPTERS).manager
+    assert manager.add_dummy_lora(LoRARequest("warm-up", 1, "/nowhere"), rank=8)

@@ -91,7 +91,8 @@ def _add_adapter(add: Any, manager: Any, adapter: Any) -> Any:
     layers = {name: getattr(wrapper, "base_layer", wrapper) for name, wrapper in manager.modules.items()}
     bypassed = {getattr(layer, "gate", None) for layer in layers.values()}
     for name, layer in layers.items():
-        if layer in bypassed and manager._get_lora_layer_weights(adapter, name) is not None:
+        weights = manager._get_lora_layer_weights(adapter, name) if layer in bypassed else None
+        if weights is not None and weights.lora_b.any():  # vLLM warms up with adapters of zeros on every module
             raise UnsupportedError(f"{name}: vLLM cannot apply LoRA to this router; train with other targets")
     return add(manager, adapter)
 
