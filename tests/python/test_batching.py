@@ -21,6 +21,8 @@ from moiety._transformers.turns.batching.catalog import PeftCatalog
 KINDS = pytest.mark.parametrize("kind", ["accelerate", "load_model"])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 BLOCK = "page_size" if "page_size" in transformers.ContinuousBatchingConfig.__dataclass_fields__ else "block_size"
+# Beside a GPU, transformers takes padding as a wish for CUDA graphs, even of a model on the CPU.
+PADDING = {"q_padding_interval_size": 8, "use_cuda_graph": False}
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -134,7 +136,7 @@ def test_latent_attention_expands_each_requests_cache_with_its_own_adapter(kind,
         reference.save_pretrained(tmp_path)
         adapters = {name: tmp_path / name for name in ("red", "blue")}
         model = moiety.load_model(CASES / "deepseek_v3/model", adapters, device="cpu", dtype="float32", progress=False)
-    names, settings = ["red", BASE, "blue"], options(q_padding_interval_size=8, kv_padding_interval_size=32)
+    names, settings = ["red", BASE, "blue"], options(**PADDING, kv_padding_interval_size=32)
     model = moiety.accelerate(model) if kind == "accelerate" else model
     with model.continuous_batching_context_manager(**settings) as manager:
         manager.batch_processor.model_runner.pad_inputs = padded
@@ -167,7 +169,7 @@ def test_padded_steps_keep_their_adapters_in_one_tensor(kind):
     """As on a GPU with graphs."""
     model, steps = serving(kind), []
     turn = decoder_of(model)._moiety_entry.turn
-    with model.continuous_batching_context_manager(**options(q_padding_interval_size=8), warmup=False) as manager:
+    with model.continuous_batching_context_manager(**options(**PADDING), warmup=False) as manager:
         served(manager, [1])
         manager.batch_processor.model_runner.pad_inputs = True
         decoder_of(model).norm.register_forward_hook(lambda *_: steps.append(turn.local.step))

@@ -73,6 +73,7 @@ CUDA_FOLDERS = [
     ".",
     "experts/*",
     "experts",
+    "linear/fused",
     "linear",
     "route",
     "dispatch",
