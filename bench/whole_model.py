@@ -172,7 +172,8 @@ def step_as_a_call(model: Any, prompts: Any, **names: Any) -> float:
 
 def on_the_cpu(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
     names = [f"adapter{number}" for number in range(16)]
-    prompts = torch.randint(1000, 100_000, (len(names), 2))
+    # After a longer prompt, torch would copy the frozen head once for each sequence.
+    prompts = torch.randint(1000, 100_000, (len(names), 1))
     for kind, base, model in kinds(arguments.layers, names, "cpu"):
         for way, step in {"in generate": step_in_generate, "as a call": step_as_a_call}.items():
             rounds = [
