@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "core/adapter_table.hpp"
+#include "core/backward.hpp"
 #include "core/expanded_ids.hpp"
 #include "moiety/backend.hpp"
 
@@ -21,6 +22,10 @@ struct Fused {
   TensorView addend;             // optional, [T, H], any float type: added to the output, last
   FaultFlags* faults = nullptr;  // where a GPU back end reports bad ids
   bool masked = false;  // the batch is slabs, perhaps expanded: a token whose first choice is skipped is not written
+  // Optional, from `take_preactivations`. A forward writes them, which changes no bit of its output, and a backward
+  // reads them. The rows of skipped pairs hold anything.
+  TensorView routed_preactivations;
+  TensorView shared_preactivations;
 };
 
 struct RouterProblem {
@@ -37,6 +42,7 @@ struct RouterProblem {
 struct RouterCall {
   TensorView input;           // [T, H]
   TensorView logits;          // optional, [T, E]: stands for W x and its adapter; the cap and the bias still apply
+  TensorView kept_logits;     // optional, [T, E] f32, contiguous, to fill: W x and its adapter, before cap and bias
   Routing routing;            // to fill; not given when only the shared gate is wanted
   TensorView shared_weights;  // [T] f32, to fill; given when the weights have a shared gate and it is wanted
   SlotLookup slots;
@@ -74,6 +80,9 @@ class BuiltinBackend : public Backend {
  public:
   virtual std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const = 0;
   virtual void add_lora(const LoraUpdate& update) const = 0;
+  virtual std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& /*problem*/) const {
+    return nullptr;
+  }
   /// By default on the host, where the batch is already checked.
   virtual void expand_ids(const ExpandedIds& expanded, Device /*device*/, FaultFlags* /*faults*/,
                           Stream /*stream*/) const {
