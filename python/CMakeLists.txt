@@ -18,8 +18,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/call.cpp native/callbacks.cpp native/files.cpp
-  native/module.cpp native/parallel.cpp native/pool.cpp native/views.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/backward.cpp native/call.cpp native/callbacks.cpp
+  native/files.cpp native/module.cpp native/parallel.cpp native/pool.cpp native/views.cpp)
 moiety_unite_folders(_native)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(_native PRIVATE moiety::moiety)

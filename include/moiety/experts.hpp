@@ -3,11 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "moiety/adapter.hpp"
 #include "moiety/batch.hpp"
 #include "moiety/config.hpp"
+#include "moiety/gradients.hpp"
 
 namespace moiety {
 
@@ -58,6 +60,19 @@ class Experts {
   /// experts own alive. Threads may call it at once, each with its own workspace. On a GPU it throws, without running,
   /// if an earlier call has been found to have bad ids.
   void forward(const Batch& batch, Workspace workspace, Stream stream = {}) const;
+
+  /// Why the four calls below throw: hooks, an `adapter_group` or a registered back end. Nothing if they do not.
+  std::optional<std::string> why_not_differentiable() const;
+  std::size_t saved_bytes(std::int64_t tokens) const;
+  /// As `forward`, to the bit, and keeps what a backward needs in `saved_memory`, which has `saved_bytes`. It takes no
+  /// slabs and no FP8 input, and the output must not be the input.
+  Saved forward_for_backward(const Batch& batch, Workspace saved_memory, Workspace workspace, Stream stream = {}) const;
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const;
+  /// `batch` is the forward's, with the same values; its output is not read. It keeps the contracts of `forward`, gives
+  /// the same bits each time, and may be repeated. It throws if the weights have changed since the forward, or an
+  /// adapter that was then loaded. It cannot see a write to an attached adapter's tensors.
+  void backward(const Saved& saved, const Batch& batch, const Gradients& gradients, Workspace workspace,
+                Stream stream = {}) const;
 
   AdapterPool& adapters();
   /// Call after writing to the weights, so that any copy of them follows. Captured graphs stay valid.

@@ -130,6 +130,17 @@ class Layer {
   /// The router alone: fills `batch.record`, and ignores `batch.output`.
   void route(const LayerBatch& batch, Workspace workspace, Stream stream = {}) const;
 
+  /// These five are as those of `Experts`. A layer with groups is not differentiable either.
+  std::optional<std::string> why_not_differentiable() const;
+  std::size_t saved_bytes(std::int64_t tokens) const;
+  Saved forward_for_backward(const LayerBatch& batch, Workspace saved_memory, Workspace workspace,
+                             Stream stream = {}) const;
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const;
+  void backward(const Saved& saved, const LayerBatch& batch, const LayerGradients& gradients, Workspace workspace,
+                Stream stream = {}) const;
+  /// Fills `logits`, [T, E] of any float type, with the router's in that forward, after the cap and the bias.
+  void logits(const Saved& saved, const TensorView& logits, Stream stream = {}) const;
+
   const LayerConfig& config() const;
   /// Write to these to update the layer in place, then call `weights_changed`. Quantised tensors that the back end has
   /// repacked are gone from a loaded layer: their views have shapes, and no address.

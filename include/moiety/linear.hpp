@@ -59,6 +59,17 @@ class Linear {
   /// Enough for `add_update`, which needs less.
   std::size_t update_workspace_bytes(std::int64_t tokens) const;
 
+  /// Call it before the `forward` or `add_update` that a backward will follow. It needs no memory.
+  Saved save() const;
+  /// As `Experts::backward`. The batch's outputs are not read.
+  void backward(const Saved& saved, const LinearBatch& batch, const LinearGradients& gradients, Workspace workspace,
+                Stream stream = {}) const;
+  /// The same for `add_update`. The input's gradient is the update's term alone.
+  void backward_of_update(const Saved& saved, const LinearBatch& batch, const LinearGradients& gradients,
+                          Workspace workspace, Stream stream = {}) const;
+  /// Enough for either.
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const;
+
   AdapterPool& adapters();
   /// Call after writing to the weights, so that any copy of them follows. Captured graphs stay valid.
   void weights_changed(Stream stream = {});

@@ -42,7 +42,8 @@ PythonCall* PythonCall::current() { return innermost_call; }
 TensorView PythonCall::take(nb::handle object, std::string_view name, Role role) {
   if (role.ids == Role::kAdapterIds && nb::isinstance<nb::int_>(object)) return one_adapter(object);
   const Array array = object.is(input_object_) && !role.written ? input_ : Array(object, name, role.written);
-  const int trailing = role.trailing + (name == "output" && callee_.no_combine ? 1 : 0);
+  const bool has_terms = callee_.no_combine && (name == "output" || name == "output_gradient");
+  const int trailing = role.trailing + (has_terms ? 1 : 0);
   const bool keeps_axes = role.trailing < 0 || (name == "input_scales" && has_slabs());
   const TensorView view = keeps_axes ? array.view() : array.by_token(input_.sizes().first(input_.ndim - 1), trailing);
 
@@ -114,9 +115,14 @@ void* PythonCall::allocate(std::size_t bytes) {
 Workspace PythonCall::workspace(std::size_t bytes) {
   static const nb::handle key = nb::str("workspace").release();
   if (!arrays_.contains(key)) return {allocate(bytes), bytes};
-  const TensorView given = Array(arrays_[key], "workspace", true).view();
+  return given_memory("workspace");
+}
+
+Workspace PythonCall::given_memory(const char* name) const {
+  if (!arrays_.contains(name)) refuse(name, "this call needs it");
+  const TensorView given = Array(arrays_[name], name, true).view();
   if (given.device != callee_.device || !given.is_contiguous()) {
-    refuse("workspace", "it must be contiguous and on " + callee_.device.name());
+    refuse(name, "it must be contiguous and on " + callee_.device.name());
   }
   return {given.data, static_cast<std::size_t>(given.elements() * size_of(given.dtype))};
 }

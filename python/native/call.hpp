@@ -18,7 +18,8 @@ struct Callee {
 
 class PythonCall {
  public:
-  /// `arrays` has the names of `for_each_field`, and perhaps "workspace", "expected_pairs" and "outputs_ready".
+  /// `arrays` has the names of `for_each_field`, and perhaps "workspace", "saved", "expected_pairs" and
+  /// "outputs_ready".
   PythonCall(const Callee& callee, nb::dict arrays, Stream stream);
   PythonCall(const PythonCall&) = delete;
   PythonCall& operator=(const PythonCall&) = delete;
@@ -35,8 +36,8 @@ class PythonCall {
         view = take(array, name, role);
         known = true;
       });
-      if (known || wanted == "workspace") continue;
-      if constexpr (std::is_same_v<AnyBatch, Batch>) {
+      if (known || wanted == "workspace" || wanted == "saved") continue;
+      if constexpr (std::is_base_of_v<Batch, AnyBatch>) {
         if (wanted == "expected_pairs") {
           if (!nb::try_cast(value, result.expected_pairs)) refuse(wanted, "expected an integer");
           continue;
@@ -53,6 +54,8 @@ class PythonCall {
     return result;
   }
   Workspace workspace(std::size_t bytes);
+  /// Where a forward keeps what its backward needs.
+  Workspace saved_memory() const { return given_memory("saved"); }
   /// Brings outputs back to the host. Call it without the GIL.
   void finish() const;
 
@@ -72,6 +75,7 @@ class PythonCall {
     TensorView device;
   };
 
+  Workspace given_memory(const char* name) const;
   TensorView take(nb::handle object, std::string_view name, Role role);
   TensorView one_adapter(nb::handle id) const;
   std::int64_t tokens() const;

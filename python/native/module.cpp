@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backward.hpp"
 #include "bound.hpp"
 #include "callbacks.hpp"
 #include "files.hpp"
@@ -79,7 +80,7 @@ nb::class_<Bound<Level>> bind_level(nb::module_& module, const char* name) {
 }
 
 void bind_experts(nb::module_& module) {
-  bind_level<Experts>(module, "Experts")
+  with_backward(bind_level<Experts>(module, "Experts"))
       .def_static("create",
                   [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
                     const auto config = from_dict<ExpertsConfig>(config_values);
@@ -153,7 +154,7 @@ void run_linear(const Bound<Linear>& self, nb::dict arrays, std::uintptr_t strea
 void bind_linear(nb::module_& module) {
   using Self = Bound<Linear>;
   using Names = std::vector<std::string>;
-  bind_level<Linear>(module, "Linear")
+  with_backward(bind_level<Linear>(module, "Linear"))
       .def_static("create",
                   [](const Names& names, const std::vector<nb::dict>& arrays, const nb::dict& option_values) {
                     std::vector<Projection> weights(names.size());
@@ -234,7 +235,7 @@ void bind_graphs(nb::module_& module) {
 
 nb::class_<Bound<Layer>> bind_layer(nb::module_& module) {
   using Self = Bound<Layer>;
-  return bind_level<Layer>(module, "Layer")
+  return with_backward(bind_level<Layer>(module, "Layer"))
       .def_static("create",
                   [](const nb::dict& config_values, const nb::dict& arrays, const nb::dict& option_values) {
                     const auto config = from_dict<LayerConfig>(config_values);
@@ -285,6 +286,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = moiety_version();
   module.def("best_device", [] { return moiety::Device::best().name(); });
   module.def("quantize", quantize_array);
+  const nb::class_<moiety::Saved> saved(module, "Saved");
   bind_pool(module);
   bind_graphs(module);
   bind_views(module);

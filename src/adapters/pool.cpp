@@ -258,12 +258,14 @@ void AdapterPool::Impl::install(int id, int slot, bool is_fresh, Staged& adapter
   is_loaded(adapter) ? ids_.add(id, slot, is_fresh) : ids_.remove(id);
   adapter.transfers = {};
   adapter.layout = nullptr;
+  adapter.since = ++now_.changes;
   std::swap(slots_[slot], adapter);
+  now_.adapters = std::ranges::count_if(slots_, is_loaded);
   int ranks = 0;
   for (const Staged& each : slots_) {
     ranks += std::ranges::max(std::span(each.entries).first(kRoutedTargets), {}, &Factors::rank).rank;
   }
-  mean_rank_ = ranks / std::max(static_cast<int>(std::ranges::count_if(slots_, is_loaded)), 1);
+  mean_rank_ = ranks / std::max(static_cast<int>(now_.adapters), 1);
 }
 
 std::vector<int> AdapterPool::Impl::ids() const {
@@ -271,9 +273,20 @@ std::vector<int> AdapterPool::Impl::ids() const {
   return ids_.in_use();
 }
 
-bool AdapterPool::Impl::holds(std::int64_t id) const {
+std::optional<int> AdapterPool::Impl::slot_of(std::int64_t id) const {
   const std::lock_guard lock(slots_mutex_);
-  return ids_.slot_of(id).has_value();
+  return ids_.slot_of(id);
+}
+
+AdapterPool::Impl::Mark AdapterPool::Impl::mark() const {
+  const std::lock_guard lock(slots_mutex_);
+  return now_;
+}
+
+bool AdapterPool::Impl::still_holds(Mark then) const {
+  const std::lock_guard lock(slots_mutex_);
+  const auto is_as_old = [&](const Staged& slot) { return is_loaded(slot) && slot.since <= then.changes; };
+  return then.changes == now_.changes || std::ranges::count_if(slots_, is_as_old) == then.adapters;
 }
 
 std::optional<std::int64_t> AdapterPool::Impl::find_unloaded(const Strided& ids) const {

@@ -25,6 +25,7 @@ struct detail::StagedAdapter {
   /// For a replacement that reuses the old adapter's `buffer`: the copies that the commit must still make into it.
   std::span<const Transfer> transfers;
   std::shared_ptr<const PackedAdapter> layout;  // which holds them, unless the caller does
+  std::uint64_t since = 0;                      // the change of the pool that installed it
   Claim claim;                                  // for the processes of a distributed layer to compare
 };
 
@@ -54,7 +55,18 @@ class AdapterPool::Impl {
 
   int capacity() const { return static_cast<int>(slots_.size()); }
   std::vector<int> ids() const;
-  bool holds(std::int64_t id) const;
+  bool holds(std::int64_t id) const { return slot_of(id).has_value(); }
+  std::optional<int> slot_of(std::int64_t id) const;
+  /// The caller holds the `SwapLock`.
+  const SlotEntries& entries(int slot) const { return slots_[slot].entries; }
+  /// A moment in the pool's life.
+  struct Mark {
+    std::uint64_t changes = 0;
+    std::int64_t adapters = 0;
+  };
+  Mark mark() const;
+  /// Whether no adapter of that moment has been replaced or unloaded since.
+  bool still_holds(Mark then) const;
   /// The position of the first of `ids`, which lie in host memory, that is neither loaded nor -1.
   std::optional<std::int64_t> find_unloaded(const Strided& ids) const;
   std::size_t bytes() const;
@@ -132,11 +144,12 @@ class AdapterPool::Impl {
   const FollowedFactors** followed_ = nullptr;
 
   RenewedInChild<std::mutex> change_mutex_;  // one change at a time
-  // Guards `ids_` and `slots_` against readers. It is separate so that a hook may ask what is loaded while a change,
-  // which holds `change_mutex_`, waits for that hook's forward to end.
+  // Guards `ids_`, `slots_` and `now_` against readers. It is separate so that a hook may ask what is loaded while a
+  // change, which holds `change_mutex_`, waits for that hook's forward to end.
   mutable BriefMutex slots_mutex_;
   AdapterIds ids_;
   std::vector<Staged> slots_;
+  Mark now_;
   std::atomic<int> mean_rank_ = 0;
 };
 

@@ -9,6 +9,7 @@
 #include "layer/checks/call_checks.hpp"
 #include "layer/checks/setup_checks.hpp"
 #include "layer/compute/adapted_runner.hpp"
+#include "layer/compute/backward_pass.hpp"
 #include "layer/compute/fp8_input.hpp"
 #include "layer/compute/layer_rules.hpp"
 #include "layer/compute/sharded_runner.hpp"
@@ -24,7 +25,8 @@ struct Experts::Impl {
       : state(adapter_rules_of({.routed = routed, .shared = shared}, options), options),
         runner(state, config, routed, shared, options) {}
 
-  void check(const Batch& batch) const {
+  // All but the output.
+  CallChecks check(const Batch& batch) const {
     const Problem& problem = runner.problem();
     const CallChecks checks(batch.input, problem.device, problem.routed.hidden(), problem.config,
                             batch.input.dtype == DType::kF8E4M3 ? Holds::kE4M3 : Holds::kFloats);
@@ -42,7 +44,6 @@ struct Experts::Impl {
     if (batch.input_scales.defined() && !state.on_host() && runner.choice().registered()) {
       fail(ErrorCode::kUnsupported, "input: on a GPU, the back end '{}' does not take f8_e4m3", runner.choice().name);
     }
-    checks.output(batch.output);
     checks.adapters(batch.adapters);
     check_optional("expert_map", batch.expert_map, Holds::kIds, problem.device, {kAnySize});
     if (batch.expert_map.defined() && batch.expert_map.shape[0] == 0) {
@@ -52,6 +53,20 @@ struct Experts::Impl {
     if (batch.shared_weights.defined() && !problem.shared.defined()) {
       fail(ErrorCode::kInvalidArgument, "shared_weights: there is no shared expert to scale");
     }
+    return checks;
+  }
+
+  CallChecks check_for_backward(const Batch& batch) const {
+    require_backward(runner.why_not_differentiable());
+    if (batch.slab_counts.defined()) fail(ErrorCode::kUnsupported, "slab_counts: slabs have no backward pass");
+    if (batch.input.dtype == DType::kF8E4M3) fail(ErrorCode::kUnsupported, "input: f8_e4m3 has no backward pass");
+    return check(batch);
+  }
+
+  void check_ids(const Batch& batch) const {
+    const ExpertLookup experts(batch, runner.problem().routed.experts());
+    check_expert_ids("routing", experts, runner.problem().config.top_k);
+    check_adapter_ids(state.pool.lookup(batch), batch.input.shape[0], experts);
   }
 
   std::size_t needed_bytes(std::int64_t tokens, bool slabs) const {
@@ -59,8 +74,8 @@ struct Experts::Impl {
     return tokens == 0 ? 0 : runner.capped_workspace_bytes(tokens, {.slabs = slabs, .fp8_input = true});
   }
 
-  void forward(const Batch& batch, Workspace workspace, Stream stream) const {
-    check(batch);
+  // The batch is checked.
+  void forward(const Batch& batch, Workspace workspace, Stream stream, const Preactivations& kept = {}) const {
     const std::int64_t tokens = batch.input.shape[0];
     if (tokens == 0) return;
     const bool slabs = batch.slab_counts.defined();
@@ -69,12 +84,31 @@ struct Experts::Impl {
 
     const SwapLock::Reading no_swaps(state.forwards, stream);
     state.throw_faults();
-    if (state.on_host()) {
-      const ExpertLookup experts(batch, runner.problem().routed.experts());
-      check_expert_ids("routing", experts, runner.problem().config.top_k);
-      check_adapter_ids(state.pool.lookup(batch), tokens, experts);
-    }
-    runner.run(batch, workspace, stream);
+    if (state.on_host()) check_ids(batch);
+    runner.run(batch, workspace, stream, {}, kept);
+  }
+
+  Preactivations take_kept(Arena& arena, std::int64_t tokens) const {
+    const Problem& problem = runner.problem();
+    return Preactivations::take(arena, problem.routed, problem.shared, problem.device, tokens, problem.config.top_k);
+  }
+
+  std::size_t saved_bytes(std::int64_t tokens) const {
+    check_tokens(tokens, runner.problem().config.top_k);
+    Arena arena;
+    take_kept(arena, tokens);
+    return arena.used();
+  }
+
+  Preactivations kept_in(const Saved& saved) const {
+    check_saved_memory(saved.memory, saved_bytes(saved.stamp.tokens), saved.stamp.tokens);
+    Arena arena(saved.memory.data);
+    return take_kept(arena, saved.stamp.tokens);
+  }
+
+  auto backward_pass() const {
+    return BackwardPass(state, *runner.choice().builtin, runner.problem().config.top_k,
+                        [this](std::int64_t tokens) { return runner.backward_bytes(tokens); });
   }
 
   // Of experts that were loaded from a checkpoint.
@@ -154,7 +188,53 @@ std::size_t Experts::slab_workspace_bytes(std::int64_t rows) const {
 }
 
 void Experts::forward(const Batch& batch, Workspace workspace, Stream stream) const {
-  with_adapter_group(impl_->state, stream, [&] { impl_->forward(batch, workspace, stream); });
+  with_adapter_group(impl_->state, stream, [&] {
+    impl_->check(batch).output(batch.output);
+    impl_->forward(batch, workspace, stream);
+  });
+}
+
+std::optional<std::string> Experts::why_not_differentiable() const { return impl_->runner.why_not_differentiable(); }
+
+std::size_t Experts::saved_bytes(std::int64_t tokens) const {
+  require_backward(why_not_differentiable());
+  return impl_->saved_bytes(tokens);
+}
+
+Saved Experts::forward_for_backward(const Batch& batch, Workspace saved_memory, Workspace workspace,
+                                    Stream stream) const {
+  impl_->check_for_backward(batch).output(batch.output);
+  check_input_survives(batch.input, batch.output);
+  const Saved saved{saved_memory, stamp_of(impl_->state, batch.input.shape[0])};
+  impl_->forward(batch, workspace, stream, impl_->kept_in(saved));
+  return saved;
+}
+
+std::size_t Experts::backward_workspace_bytes(std::int64_t tokens) const {
+  require_backward(why_not_differentiable());
+  return impl_->backward_pass().workspace_bytes(tokens);
+}
+
+void Experts::backward(const Saved& saved, const Batch& batch, const Gradients& gradients, Workspace workspace,
+                       Stream stream) const {
+  impl_->check_for_backward(batch).output_gradient(gradients.output);
+  check_results(batch, gradients);
+  check_stamp(impl_->state, saved.stamp, batch.input.shape[0], 0);
+  const Preactivations kept = impl_->kept_in(saved);
+  Batch inputs = batch;
+  inputs.output = {};
+  const auto run = [&](Chunk chunk, const Batch& piece, const BackwardContext& context) {
+    impl_->runner.backward({.batch = piece,
+                            .kept = kept.of(chunk),
+                            .output_gradient = chunk.of(gradients.output),
+                            .input_gradient = chunk.of(gradients.input),
+                            .routing_gradient = chunk.of(gradients.routing_weights),
+                            .shared_weights_gradient = chunk.of(gradients.shared_weights)},
+                           context);
+  };
+  const auto check_ids = [&] { impl_->check_ids(batch); };
+  const BackwardContext context{.adapters = gradients.adapters, .workspace = workspace, .stream = stream};
+  impl_->backward_pass().run(saved, inputs, context, check_ids, run);
 }
 
 void Experts::weights_changed(Stream stream) {

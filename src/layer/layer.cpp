@@ -7,6 +7,7 @@
 #include "formats/formats.hpp"
 #include "formats/model/layer_spec.hpp"
 #include "layer/checks/setup_checks.hpp"
+#include "layer/compute/block_backward.hpp"
 #include "layer/compute/sharded_runner.hpp"
 #include "layer/distributed/parallel_call.hpp"
 #include "layer/distributed/parallel_checkpoint.hpp"
@@ -101,6 +102,16 @@ struct Layer::Impl {
         [&] { change_weights(block.state, block.chain.runners(), transfers, counted, stream); });
   }
 
+  std::optional<std::string> why_not_differentiable() const {
+    if (parallel) return "it spans several ranks";
+    return block.chain.routed().why_not_differentiable();
+  }
+
+  const BlockBackward& differentiable() const {
+    require_backward(why_not_differentiable());
+    return backward;
+  }
+
   std::unique_lock<std::mutex> lock_workspace() {
     block.state.forwards.refuse_reentry();
     return std::unique_lock(*workspace_mutex);
@@ -109,6 +120,7 @@ struct Layer::Impl {
   std::vector<Tensor> storage;
   std::shared_ptr<const formats::LayerSpec> spec;  // null over the caller's weights
   MoeBlock block;
+  BlockBackward backward{block};
   std::optional<ParallelBlock> parallel;
   RenewedInChild<std::mutex> workspace_mutex;
   OwnWorkspace workspace{block.state.device()};
@@ -243,6 +255,28 @@ void Layer::reserve(std::int64_t tokens) {
 
 void Layer::route(const LayerBatch& batch, Workspace workspace, Stream stream) const {
   impl_->block.route(batch, workspace, stream);
+}
+
+std::optional<std::string> Layer::why_not_differentiable() const { return impl_->why_not_differentiable(); }
+
+std::size_t Layer::saved_bytes(std::int64_t tokens) const { return impl_->differentiable().saved_bytes(tokens); }
+
+Saved Layer::forward_for_backward(const LayerBatch& batch, Workspace saved_memory, Workspace workspace,
+                                  Stream stream) const {
+  return impl_->differentiable().forward(batch, saved_memory, workspace, stream);
+}
+
+std::size_t Layer::backward_workspace_bytes(std::int64_t tokens) const {
+  return impl_->differentiable().workspace_bytes(tokens);
+}
+
+void Layer::backward(const Saved& saved, const LayerBatch& batch, const LayerGradients& gradients, Workspace workspace,
+                     Stream stream) const {
+  impl_->differentiable().backward(saved, batch, gradients, workspace, stream);
+}
+
+void Layer::logits(const Saved& saved, const TensorView& logits, Stream stream) const {
+  impl_->differentiable().logits(saved, logits, stream);
 }
 
 std::size_t Layer::bytes() const {

@@ -10,6 +10,7 @@
 #include "layer/checks/call_checks.hpp"
 #include "layer/checks/linear_checks.hpp"
 #include "layer/compute/adapted_linear.hpp"
+#include "layer/compute/backward_pass.hpp"
 #include "layer/compute/chunked_runner.hpp"
 #include "layer/weight_updates.hpp"
 
@@ -65,6 +66,10 @@ struct Linear::Impl {
     for (std::size_t i = 0; i < weights.size() && !fused; ++i) {
       runners.push_back(&products.emplace_back(state, weights[i], target_of(i), *choice.builtin).runner());
     }
+    for (int i = 0; i < problem.outputs(); ++i) {
+      updates_backward.emplace_back(state, *choice.builtin, target_of(i), TensorView());
+      if (fused) fused_backward.emplace_back(state, *choice.builtin, target_of(i), weights[i].weight.select(0, 0));
+    }
     forward_bytes(1);  // refuses a cap that no batch fits
   }
 
@@ -89,6 +94,45 @@ struct Linear::Impl {
     return slots;
   }
 
+  auto backward_pass() const {
+    return BackwardPass(state, *choice.builtin, 0, [this](std::int64_t tokens) {
+      std::size_t bytes = 0;
+      for (const DenseBackward& step : updates_backward) bytes = std::max(bytes, step.workspace_bytes(tokens));
+      for (const DenseBackward& step : fused_backward) bytes = std::max(bytes, step.workspace_bytes(tokens));
+      for (const AdaptedRunner* runner : runners) bytes = std::max(bytes, runner->backward_bytes(tokens));
+      return bytes;
+    });
+  }
+
+  // Each output has a step of its own, step(output, what to do, context), which adds to the input's gradient.
+  template <class Step>
+  void backward(const Saved& saved, const LinearBatch& batch, const LinearGradients& gradients, Workspace workspace,
+                Stream stream, Step step) const {
+    check_linear_gradients(batch, gradients, problem.shape, state.pool.rules().output_names);
+    check_stamp(state, saved.stamp, 0, 0);
+    const auto run = [&](Chunk chunk, const Batch& piece, const BackwardContext& context) {
+      BackwardStep next{.batch = piece, .input_gradient = chunk.of(gradients.input)};
+      for (int i = 0; i < problem.outputs(); ++i) {
+        next.output_gradient = chunk.of(gradients.outputs[i]);
+        if (!next.output_gradient.defined()) {
+          clear_unreached(context, target_of(i));
+          continue;
+        }
+        step(i, next, context);
+        next.addend = next.input_gradient;
+      }
+      if (!next.addend.defined()) clear(next.input_gradient, stream);
+    };
+    const auto check_ids = [&] { check_adapter_ids(state.pool.lookup(batch), batch.input.shape[0]); };
+    const BackwardContext context{.adapters = gradients.adapters, .workspace = workspace, .stream = stream};
+    backward_pass().run(saved, {.input = batch.input, .adapters = batch.adapters}, context, check_ids, run);
+  }
+
+  void require_weights(const char* instead) const {
+    if (fused || !products.empty()) return;
+    fail(ErrorCode::kInvalidArgument, "this Linear was made without weights, so it has only {}", instead);
+  }
+
   const BackendChoice choice;
   // `forward` uses one of these two. They come before `state`, whose destructor waits for the kernels that read their
   // copies of the weights.
@@ -98,6 +142,8 @@ struct Linear::Impl {
   LinearProblem problem;
   ChunkedRunner updater;
   std::vector<AdaptedRunner*> runners;
+  std::deque<DenseBackward> fused_backward;  // these two for each output
+  std::deque<DenseBackward> updates_backward;
 };
 
 Linear::Linear(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) { impl_->state.forwards.owner = impl_; }
@@ -121,9 +167,7 @@ Linear& Linear::operator=(Linear&&) noexcept = default;
 Linear::~Linear() = default;
 
 void Linear::forward(const LinearBatch& batch, Workspace workspace, Stream stream) const {
-  if (!impl_->fused && impl_->products.empty()) {
-    fail(ErrorCode::kInvalidArgument, "this Linear was made without weights, so it has only add_update");
-  }
+  impl_->require_weights("add_update");
   if (batch.outputs_ready != nullptr) fail(ErrorCode::kInvalidArgument, "outputs_ready: it is for add_update");
   impl_->check(batch);
   const std::int64_t tokens = batch.input.shape[0];
@@ -157,9 +201,33 @@ std::size_t Linear::update_workspace_bytes(std::int64_t tokens) const {
   return with_room_to_align(impl_->updater.workspace_bytes(tokens));
 }
 
+Saved Linear::save() const { return {.stamp = stamp_of(impl_->state, 0)}; }
+
+void Linear::backward(const Saved& saved, const LinearBatch& batch, const LinearGradients& gradients,
+                      Workspace workspace, Stream stream) const {
+  impl_->require_weights("backward_of_update");
+  const auto run = [&](int output, const BackwardStep& step, const BackwardContext& context) {
+    impl_->fused ? impl_->fused_backward[output].run(step, context) : impl_->runners[output]->backward(step, context);
+  };
+  impl_->backward(saved, batch, gradients, workspace, stream, run);
+}
+
+void Linear::backward_of_update(const Saved& saved, const LinearBatch& batch, const LinearGradients& gradients,
+                                Workspace workspace, Stream stream) const {
+  const auto run = [&](int output, const BackwardStep& step, const BackwardContext& context) {
+    impl_->updates_backward[output].run(step, context);
+  };
+  impl_->backward(saved, batch, gradients, workspace, stream, run);
+}
+
+std::size_t Linear::backward_workspace_bytes(std::int64_t tokens) const {
+  return impl_->backward_pass().workspace_bytes(tokens);
+}
+
 void Linear::weights_changed(Stream stream) {
   if (!impl_->fused) return change_weights(impl_->state, impl_->runners, {}, false, stream);
   const SwapLock::Changing between_forwards(impl_->state.forwards, stream);
+  ++impl_->state.weight_changes;
   impl_->fused->weights_changed(stream);
 }
 

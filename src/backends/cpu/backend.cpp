@@ -3,6 +3,7 @@
 #include "backends/cpu/lora.hpp"
 #include "backends/cpu/router.hpp"
 #include "backends/cpu/runner.hpp"
+#include "backends/reference/reference.hpp"
 #include "core/fork.hpp"
 #include "core/text.hpp"
 
@@ -26,6 +27,10 @@ class CpuBackend final : public BuiltinBackend {
 
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {
     return cpu::make_router(problem, *cpu::chosen_isa().kernels);
+  }
+
+  std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& problem) const override {
+    return reference::make_backward(problem);
   }
 
   // An update carries nothing of its layer, so here the choice is made at each call.

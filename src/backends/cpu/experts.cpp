@@ -158,6 +158,7 @@ void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
   interleave(up);
   if (gate.interleaved != up.interleaved) interleave(gate);
 
+  const TensorView& kept = set_.shared ? call.fused.shared_preactivations : call.fused.routed_preactivations;
   // A hook sees whole rows, so it splits the product from the activation.
   const bool staged = static_cast<bool>(call.hooks.after_gate_up);
   const TensorView staged_gate = staged ? hook_gate_up_.slice(2, 0, width) : TensorView();
@@ -167,6 +168,8 @@ void ExpertPass::run_gate_up(const Call& call, const ExpertFactors& factors) {
     Sums ups[kTilePairs];
     if (gated) project(gate, slots, tile, column, gates, &up);
     project(up, slots, tile, column, ups);
+    if (kept.defined() && gated) keep(kept.select(2, 0), tile, column, gates);
+    if (kept.defined()) keep(kept.select(2, gated ? 1 : 0), tile, column, ups);
     if (!staged) return activate(tile, column, gates, ups);
     if (gated) store(staged_gate, tile, column, gates);
     store(staged_up, tile, column, ups);
@@ -292,6 +295,13 @@ void ExpertPass::project(const Product& product, const SlotLookup& slots, const 
   if (product.weights.bias().defined()) {
     const Sums bias = Row(product.weights.bias(), tile.expert()).read(column);
     for (int i = 0; i < tile.size(); ++i) add(sums[i], bias);
+  }
+}
+
+// `kept` is [T, k, I].
+void ExpertPass::keep(const TensorView& kept, const Tile& tile, std::int64_t column, const Sums* sums) const {
+  for (const Pair& pair : tile.pairs) {
+    Row(kept, tokens_.first + pair.index / set_.top_k, pair.index % set_.top_k).write(column, *sums++);
   }
 }
 

@@ -80,6 +80,7 @@ class ExpertPass {
   void shrink(const Product& product, const SlotLookup& slots, Segment segment) const;
   void project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column, Sums* sums,
                const Product* shrunk_with = nullptr) const;
+  void keep(const TensorView& kept, const Tile& tile, std::int64_t column, const Sums* sums) const;
   void activate(const Tile& tile, std::int64_t column, const Sums* gate, Sums* up) const;
 
   const ExpertSet& set_;

@@ -108,7 +108,7 @@ class CpuRouter final : public Router {
       if (routes) {
         const Strided logits = needs_logits ? adapt(chunk.experts, call.router_factors) : Strided(call.logits);
         const auto logit = [&](int expert) { return logits.value(needs_logits ? row : token, expert); };
-        reference::select_experts(problem_, logit, call.routing, token);
+        reference::select_experts(problem_, logit, call, token);
       }
       if (gates) {
         const float logit = adapt(chunk.shared_gate, call.shared_gate_factors).value(row);

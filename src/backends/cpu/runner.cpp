@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backends/cpu/experts.hpp"
+#include "backends/reference/reference.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -19,10 +20,13 @@ std::int64_t chunk_tokens(const Problem& problem) {
   return std::max(kShortest, problem.routed.experts() * (kTilePairs * 3 / 4) / problem.config.top_k);
 }
 
-class CpuRunner final : public Runner {
+class CpuRunner final : public Runner, public Differentiable {
  public:
   CpuRunner(const Problem& problem, const Kernels& kernels)
-      : config_(problem.config), threads_(problem.threads), chunk_tokens_(chunk_tokens(problem)) {
+      : config_(problem.config),
+        threads_(problem.threads),
+        chunk_tokens_(chunk_tokens(problem)),
+        backward_(reference::make_backward(problem)) {
     if (problem.routed.defined()) routed_.emplace(problem, kernels, false);
     if (problem.shared.defined()) shared_.emplace(problem, kernels, true);
   }
@@ -48,6 +52,11 @@ class CpuRunner final : public Runner {
       first += tokens.count;
     }
   }
+
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const override {
+    return backward_->backward_workspace_bytes(tokens);
+  }
+  void backward(const BackwardCall& call) const override { backward_->backward(call); }
 
   std::size_t copied_bytes() const override {
     return (routed_ ? routed_->copied_bytes() : 0) + (shared_ ? shared_->copied_bytes() : 0);
@@ -111,6 +120,7 @@ class CpuRunner final : public Runner {
   ExpertsConfig config_;
   int threads_;
   std::int64_t chunk_tokens_;
+  std::unique_ptr<Differentiable> backward_;
   std::optional<ExpertSet> routed_;
   std::optional<ExpertSet> shared_;
 };

@@ -6,6 +6,7 @@
 #include "core/linear_runner.hpp"
 #include "core/refresh.hpp"
 #include "core/runtime.hpp"
+#include "core/score_gradient.hpp"
 #include "moiety/error.hpp"
 
 namespace moiety {
@@ -49,6 +50,8 @@ const Runtime& cuda_runtime(int /*index*/) { refuse(); }
 void launch_cuda_graph(void* /*executable*/, Stream /*stream*/) { refuse(); }
 
 void refresh_on_gpu(const Refresh& /*refresh*/, Device /*device*/, Stream /*stream*/) { refuse(); }
+
+void run_on_gpu(const ScoreGradient& /*work*/, Device /*device*/, Stream /*stream*/) { refuse(); }
 
 std::unique_ptr<LinearRunner> make_cuda_updater(const LinearProblem& /*problem*/) { refuse(); }
 

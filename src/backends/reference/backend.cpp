@@ -21,6 +21,9 @@ class ReferenceBackend final : public BuiltinBackend {
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override { return make_runner(problem); }
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override { return make_router(problem); }
+  std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& problem) const override {
+    return make_backward(problem);
+  }
 
   void add_lora(const LoraUpdate& update) const override {
     const TensorView& values = update.values;

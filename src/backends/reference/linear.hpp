@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/builtin.hpp"
+#include "core/weight_reader.hpp"
 
 namespace moiety::reference {
 
@@ -54,12 +55,28 @@ class LoraTerm {
     return dot(b, shrunk_, factors_.rank);
   }
 
+  /// With the rank that the batch reads.
+  const Factors& factors() const { return factors_; }
+  /// scale * A x
+  const double* shrunk() const { return shrunk_.data(); }
+
  private:
   Factors factors_;
   DType dtype_;
   int expert_;
   std::array<double, kMaxRank> shrunk_;
 };
+
+/// y = W x + bias + scale * B A x
+inline void multiply(const Projection& projection, int expert, const LoraTerm& term, const double* x, double* y) {
+  const WeightReader weights(projection);
+  for (std::int64_t row = 0; row < projection.out(); ++row) {
+    const double bias = projection.bias.defined() ? row_of(projection.bias, expert)[row] : 0;
+    double product = 0;
+    for (std::int64_t i = 0; i < projection.in(); ++i) product += weights.value(expert, row, i) * x[i];
+    y[row] = product + bias + term[row];
+  }
+}
 
 /// Calls body(0) to body(count - 1). One thread stays clear of OpenMP, which would allocate a team for it.
 template <class Body>

@@ -8,6 +8,8 @@
 namespace moiety::reference {
 
 std::unique_ptr<Runner> make_runner(const Problem& problem);
+std::unique_ptr<Differentiable> make_backward(const Problem& problem);
+std::unique_ptr<Differentiable> make_backward(const DenseProblem& problem);
 std::unique_ptr<Router> make_router(const RouterProblem& problem);
 
 }  // namespace moiety::reference

@@ -30,9 +30,9 @@ class ReferenceRouter final : public Router {
   void choose_experts(const RouterCall& call, std::int64_t token) const {
     if (call.logits.defined()) {
       const auto given = [&](int expert) { return row_of(call.logits, token)[expert]; };
-      select_experts(problem_, given, call.routing, token);
+      select_experts(problem_, given, call, token);
     } else {
-      select_experts(problem_, product(problem_.weights.weight, call.router_factors, call, token), call.routing, token);
+      select_experts(problem_, product(problem_.weights.weight, call.router_factors, call, token), call, token);
     }
   }
 

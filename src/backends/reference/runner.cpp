@@ -1,35 +1,12 @@
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
+#include "backends/reference/activation.hpp"
 #include "backends/reference/linear.hpp"
 #include "backends/reference/reference.hpp"
-#include "backends/reference/select_experts.hpp"
 #include "core/arena.hpp"
-#include "core/weight_reader.hpp"
 
 namespace moiety::reference {
 namespace {
-
-double activate(const Activation& activation, double value) {
-  const double v = std::min<double>(value, activation.limit);
-  switch (activation.kind) {
-    case ActivationKind::kSilu:
-      return v * sigmoid(activation.alpha * v);
-    case ActivationKind::kGelu:
-      return v / 2 * (1 + std::erf(v / std::numbers::sqrt2));
-    case ActivationKind::kGeluTanh:
-      return v / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (v + 0.044715 * v * v * v)));
-    case ActivationKind::kRelu2:
-      break;
-  }
-  return v < 0 ? 0 : v * v;
-}
-
-double activate(const Activation& activation, double gate, double up) {
-  return activate(activation, gate) *
-         (std::clamp<double>(up, -activation.limit, activation.limit) + activation.up_offset);
-}
 
 // One row for each pair of a token and one of its experts.
 struct Rows {
@@ -86,6 +63,8 @@ class Pass {
         project(weights_.up, factors.up, pair, input_[pair.row], weights_.gated() ? gate + width : gate);
       });
       if (call.hooks.after_gate_up) call_hook(call.hooks.after_gate_up, call.batch.input, gate_up_);
+      const TensorView& kept = shared_ ? call.fused.shared_preactivations : call.fused.routed_preactivations;
+      if (kept.defined()) keep_preactivations(kept);
       for_each_pair([&](const Pair& pair) {
         const Activation& activation = problem_.config.activation;
         const double* values = gate_up_[pair.row];
@@ -141,18 +120,19 @@ class Pass {
     });
   }
 
-  // y = W x + bias + scale * B A x
   void project(const Projection& projection, const Factors* factors, const Pair& pair, const double* x,
                double* y) const {
-    const std::int64_t size = projection.in();
-    const WeightReader weights(projection);
-    const LoraTerm term(factors, weights_.dtype(), call_->fused.slots, pair.token, pair.expert, x, size);
-    for (std::int64_t row = 0; row < projection.out(); ++row) {
-      const double bias = projection.bias.defined() ? row_of(projection.bias, pair.expert)[row] : 0;
-      double product = 0;
-      for (std::int64_t i = 0; i < size; ++i) product += weights.value(pair.expert, row, i) * x[i];
-      y[row] = product + bias + term[row];
-    }
+    const LoraTerm term(factors, weights_.dtype(), call_->fused.slots, pair.token, pair.expert, x, projection.in());
+    multiply(projection, pair.expert, term, x, y);
+  }
+
+  void keep_preactivations(const TensorView& kept) const {
+    for_each_pair([&](const Pair& pair) {
+      const Strided matrices(kept.select(0, pair.token).select(0, pair.choice));
+      for (std::int64_t i = 0; i < gate_up_.size; ++i) {
+        matrices.set_value(i / weights_.width(), i % weights_.width(), static_cast<float>(gate_up_[pair.row][i]));
+      }
+    });
   }
 
   TensorView as_f32(const Rows& rows) const {
@@ -180,9 +160,9 @@ class Pass {
   std::int64_t tokens_ = 0;
 };
 
-class ReferenceRunner final : public Runner {
+class ReferenceRunner final : public Runner, public Differentiable {
  public:
-  explicit ReferenceRunner(const Problem& problem) : problem_(problem) {}
+  explicit ReferenceRunner(const Problem& problem) : problem_(problem), backward_(make_backward(problem)) {}
 
   std::size_t workspace_bytes(std::int64_t tokens) const override {
     Arena arena;
@@ -203,6 +183,11 @@ class ReferenceRunner final : public Runner {
       for_each_index(count, problem_.threads, [&](std::int64_t i) { write_output(call, routed, shared, first + i); });
     }
   }
+
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const override {
+    return backward_->backward_workspace_bytes(tokens);
+  }
+  void backward(const BackwardCall& call) const override { backward_->backward(call); }
 
  private:
   // Hooks see the whole batch. Without them, short runs of tokens keep the workspace small.
@@ -230,6 +215,7 @@ class ReferenceRunner final : public Runner {
   }
 
   Problem problem_;
+  std::unique_ptr<Differentiable> backward_;
 };
 
 }  // namespace

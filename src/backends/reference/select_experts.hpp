@@ -85,9 +85,12 @@ inline void renormalize(std::span<double> weights) {
 
 }  // namespace selection
 
-/// Fills row `token` of `routing`. `product(expert)` is that expert's entry of W x, before the cap and the bias.
+/// Fills row `token` of the call's `routing` and `kept_logits`. `product(expert)` is that expert's entry of W x, before
+/// the cap and the bias.
 template <class Product>
-void select_experts(const RouterProblem& problem, Product product, const Routing& routing, std::int64_t token) {
+void select_experts(const RouterProblem& problem, Product product, const RouterCall& call, std::int64_t token) {
+  const Routing& routing = call.routing;
+  const Strided kept_logits(call.kept_logits);
   const RouterConfig& config = problem.config;
   const int experts = static_cast<int>(problem.weights.weight.shape[0]);
   const Strided bias(problem.weights.bias);
@@ -100,6 +103,7 @@ void select_experts(const RouterProblem& problem, Product product, const Routing
 
   for (int expert = 0; expert < experts; ++expert) {
     double logit = product(expert);
+    if (kept_logits) kept_logits.set_value(token, expert, static_cast<float>(logit));
     if (config.soft_cap > 0) logit = config.soft_cap * std::tanh(logit / config.soft_cap);
     if (bias) logit += bias.value(expert);
     logits[expert] = logit;

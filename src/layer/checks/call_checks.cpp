@@ -76,6 +76,15 @@ void CallChecks::output(const TensorView& output) const {
   }
 }
 
+void CallChecks::output_gradient(const TensorView& gradient) const {
+  const std::int64_t hidden = input_.shape[1];
+  if (config_.no_combine) {
+    check_tensor("output_gradient", gradient, Holds::kFloats, input_.device, {tokens(), config_.top_k, hidden});
+  } else {
+    check_tensor("output_gradient", gradient, Holds::kFloats, input_.device, {tokens(), hidden});
+  }
+}
+
 void CallChecks::routing(const char* name, const Routing& routing) const {
   check_tensor({name, "ids"}, routing.ids, Holds::kIds, input_.device, {tokens(), config_.top_k});
   check_tensor({name, "weights"}, routing.weights, Holds::kFloats, input_.device, {tokens(), config_.top_k});

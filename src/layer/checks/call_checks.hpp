@@ -18,6 +18,7 @@ class CallChecks {
 
   std::int64_t tokens() const { return input_.shape[0]; }
   void output(const TensorView& output) const;
+  void output_gradient(const TensorView& gradient) const;
   void routing(const char* name, const Routing& routing) const;
   /// Either tensor may be left out.
   void record(const Routing& record) const;

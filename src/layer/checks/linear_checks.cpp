@@ -5,6 +5,7 @@
 #include "core/field_checks.hpp"
 #include "core/tensor_checks.hpp"
 #include "core/text.hpp"
+#include "layer/checks/backward_checks.hpp"
 #include "layer/checks/call_checks.hpp"
 #include "layer/checks/weight_checks.hpp"
 
@@ -76,6 +77,21 @@ void check_linear_batch(const LinearBatch& batch, const LinearShape& shape, std:
   }
   if (std::ranges::any_of(std::span(batch.outputs).subspan(names.size()), &TensorView::defined)) {
     fail(ErrorCode::kInvalidArgument, "outputs: there are more than the {} of this Linear", names.size());
+  }
+}
+
+void check_linear_gradients(const LinearBatch& batch, const LinearGradients& gradients, const LinearShape& shape,
+                            std::span<const std::string> names) {
+  const ExpertsConfig no_experts;
+  const CallChecks checks(batch.input, shape.device, shape.in, no_experts);
+  checks.adapters(batch.adapters);
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const TensorView& given = gradients.outputs[i];
+    check_optional({names[i], "gradient"}, given, Holds::kFloats, shape.device, {checks.tokens(), shape.outs[i]});
+    check_result("input_gradient", gradients.input, shape.device, {checks.tokens(), shape.in}, {&batch.input, &given});
+  }
+  if (std::ranges::any_of(std::span(gradients.outputs).subspan(names.size()), &TensorView::defined)) {
+    fail(ErrorCode::kInvalidArgument, "gradients: there are more than the {} outputs of this Linear", names.size());
   }
 }
 

@@ -18,5 +18,8 @@ void check_linear_shape(const LinearShape& shape, std::span<const std::string> n
 LinearShape check_linear_weights(std::span<const Projection> weights, std::span<const std::string> names);
 /// It allocates only to throw.
 void check_linear_batch(const LinearBatch& batch, const LinearShape& shape, std::span<const std::string> names);
+/// All but the adapters' gradients. The batch's outputs are not read.
+void check_linear_gradients(const LinearBatch& batch, const LinearGradients& gradients, const LinearShape& shape,
+                            std::span<const std::string> names);
 
 }  // namespace moiety

@@ -24,8 +24,9 @@ class AdaptedLinear {
   /// The batch is checked and not empty, and the workspace is aligned. The caller holds the layer's `SwapLock`.
   void run(const ProductBatch& batch, Workspace workspace, Stream stream) const;
 
-  /// It sizes the workspace and keeps any copy of the weights, as for experts.
+  /// It sizes the workspace, keeps any copy of the weights and runs the backward, as for experts.
   AdaptedRunner& runner() { return runner_; }
+  const AdaptedRunner& runner() const { return runner_; }
 
  private:
   AdaptedRunner runner_;

@@ -35,10 +35,6 @@ bool uses_fp8_activations(const ExpertWeights& routed, const ExpertWeights& shar
   fail(ErrorCode::kInvalidArgument, "fp8_activations: they need FP8 weights, and these experts have none");
 }
 
-Workspace after(Workspace workspace, std::size_t bytes) {
-  return {static_cast<std::byte*>(workspace.data) + bytes, workspace.bytes - bytes};
-}
-
 }  // namespace
 
 std::vector<TensorView*> quantized_views(Projection& projection) {
@@ -61,8 +57,7 @@ AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& confi
                .fp8_activations = uses_fp8_activations(routed, shared, options),
                .max_sms = state.max_sms},
       choice_(choose_backend(options.backend, options.adapters_as_hooks ? with_adapters_as_hooks(problem_) : problem_)),
-      routed_factors_(tables_of(state, routed, {Target::kGate, Target::kUp, Target::kDown})),
-      shared_factors_(tables_of(state, shared, shared_targets)),
+      tables_{tables_of(state, routed, kRoutedExpertTargets), tables_of(state, shared, shared_targets), shared_targets},
       hooks_(options.hooks) {
   if ((options.adapters_as_hooks || choice_.registered()) && state.pool.capacity() > 0) hook_adapters_in();
   runner_ = choice_.backend->prepare(problem_);
@@ -71,13 +66,23 @@ AdaptedRunner::AdaptedRunner(const LayerState& state, const ExpertsConfig& confi
     runner_ =
         with_sharded_adapters(std::move(runner_), problem_, state, std::bind_front(&AdaptedRunner::add_lora, this));
   }
+  differentiable_ = dynamic_cast<const Differentiable*>(runner_.get());
+}
+
+std::optional<std::string> AdaptedRunner::why_not_differentiable() const {
+  if (state_.adapter_group != nullptr) return "its adapters are sharded over several ranks";
+  if (choice_.registered()) return text("it runs on the registered back end '{}'", choice_.name);
+  if (!fuses_adapters_) return "it applies its adapters as hooks";
+  if (hooks_.any()) return "it has hooks";
+  if (differentiable_ == nullptr) return text("the back end '{}' has none", choice_.name);
+  return std::nullopt;
 }
 
 void AdaptedRunner::hook_adapters_in() {
   problem_ = with_adapters_as_hooks(problem_);
   fuses_adapters_ = false;
   hooks_.after_gate_up = [this, next = std::move(hooks_.after_gate_up)](const HookCall& call) {
-    const ExpertFactors& factors = call.shared ? shared_factors_ : routed_factors_;
+    const ExpertFactors& factors = call.shared ? tables_.shared : tables_.routed;
     const TensorView input = call.input.repeat(1, call.values.shape[1]);
     const std::int64_t width = (call.shared ? problem_.shared : problem_.routed).width();
     const bool weighted = !call.shared && problem_.config.weight_on_input;
@@ -86,7 +91,7 @@ void AdaptedRunner::hook_adapters_in() {
     if (next) next(call);
   };
   hooks_.after_down = [this, next = std::move(hooks_.after_down)](const HookCall& call) {
-    add_lora(call, (call.shared ? shared_factors_ : routed_factors_).down, call.input, call.values, false);
+    add_lora(call, (call.shared ? tables_.shared : tables_.routed).down, call.input, call.values, false);
     if (next) next(call);
   };
 }
@@ -160,19 +165,20 @@ std::size_t AdaptedRunner::capped_workspace_bytes(std::int64_t tokens, BatchForm
   return cap - besides - Arena::kAlignment;
 }
 
-void AdaptedRunner::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend) const {
+void AdaptedRunner::run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend,
+                        const Preactivations& kept) const {
   const std::int64_t tokens = batch.input.shape[0];
   const BatchForm form{.slabs = batch.slab_counts.defined(), .fp8_input = batch.input_scales.defined()};
   const bool readable = !form.slabs || (!widens(form) && runner_->slab_workspace_bytes(1).has_value());
   if (readable && workspace_bytes(tokens, form) <= workspace.bytes) {
-    run_whole(batch, form, workspace, stream, addend);
+    run_whole(batch, form, workspace, stream, addend, kept);
   } else {
-    run_in_chunks(batch, form, workspace, stream, addend);
+    run_in_chunks(batch, form, workspace, stream, addend, kept);
   }
 }
 
 void AdaptedRunner::run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                                  const TensorView& addend) const {
+                                  const TensorView& addend, const Preactivations& kept) const {
   const std::int64_t tokens = batch.input.shape[0];
   const auto bytes_for = [&](std::int64_t length) { return chunk_bytes(length, form); };
   const std::int64_t length = chunk_length(tokens, workspace.bytes, bytes_for);
@@ -188,22 +194,26 @@ void AdaptedRunner::run_in_chunks(const Batch& batch, BatchForm form, Workspace 
     if (form.slabs || expanded.adapter_ids != nullptr) {
       choice_.builtin->expand_ids(expanded, problem_.device, state_.faults(), stream);
     }
-    run_whole(piece, form, after(workspace, arena.used()), stream, chunk.of(addend));
+    run_whole(piece, form, after(workspace, arena.used()), stream, chunk.of(addend), kept.of(chunk));
   }
 }
 
 void AdaptedRunner::run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                              const TensorView& addend) const {
+                              const TensorView& addend, const Preactivations& kept) const {
   if (widens(form)) {
     const std::size_t bytes = widened_input_bytes(batch.input.shape[0], input_width());
     return run_whole(with_widened_input(batch, workspace.data), {.slabs = form.slabs}, after(workspace, bytes), stream,
-                     addend);
+                     addend, kept);
   }
-  Fused fused{.addend = addend, .faults = state_.faults(), .masked = form.slabs};
+  Fused fused{.addend = addend,
+              .faults = state_.faults(),
+              .masked = form.slabs,
+              .routed_preactivations = kept.routed,
+              .shared_preactivations = kept.shared};
   if (fuses_adapters_) {
     fused.slots = state_.pool.lookup(batch);
-    fused.routed = routed_factors_;
-    fused.shared = shared_factors_;
+    fused.routed = tables_.routed;
+    fused.shared = tables_.shared;
     fused.mean_rank = state_.pool.mean_rank();
   }
   runner_->run({.batch = batch, .hooks = hooks_, .workspace = workspace, .stream = stream, .fused = fused});

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/packed_store.hpp"
 #include "layer/compute/backend_registry.hpp"
+#include "layer/compute/backward_step.hpp"
 #include "layer/compute/chunks.hpp"
 #include "layer/compute/layer_state.hpp"
 
@@ -19,14 +21,6 @@ struct BatchForm {
   bool slabs = false;
   bool fp8_input = false;
 };
-
-/// Under which targets the pool keeps the adapters of an expert's three matrices.
-struct ExpertTargets {
-  Target gate;
-  Target up;
-  Target down;
-};
-inline constexpr ExpertTargets kSharedTargets{Target::kSharedGate, Target::kSharedUp, Target::kSharedDown};
 
 /// A back end's runner, joined to the layer's adapters and hooks. It makes up for what the back end lacks: it applies
 /// adapters through the hooks, expands slabs, widens an FP8 input, and cuts a batch to fit the workspace.
@@ -49,7 +43,16 @@ class AdaptedRunner {
   std::size_t capped_workspace_bytes(std::int64_t tokens, BatchForm form = {}, std::size_t besides = 0) const;
 
   /// The batch is checked and not empty, and the workspace aligned. If that is too small, the batch runs in chunks.
-  void run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend = {}) const;
+  void run(const Batch& batch, Workspace workspace, Stream stream, const TensorView& addend = {},
+           const Preactivations& kept = {}) const;
+
+  std::optional<std::string> why_not_differentiable() const;
+  /// These two are for a runner that is differentiable. They do not cut the batch.
+  std::size_t backward_bytes(std::int64_t tokens) const { return differentiable_->backward_workspace_bytes(tokens); }
+  void backward(const BackwardStep& step, const BackwardContext& context) const {
+    run_backward(*differentiable_, state_, tables_, step, context);
+  }
+
   void weights_changed(Stream stream) const;
   /// See Runner::release_quantized_weights. Adds the addresses of the tensors that may now be freed.
   void release_quantized_weights(std::vector<const void*>& released);
@@ -60,10 +63,10 @@ class AdaptedRunner {
   bool widens(BatchForm form) const;
   std::int64_t input_width() const;
   std::size_t chunk_bytes(std::int64_t tokens, BatchForm form) const;
-  void run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                     const TensorView& addend) const;
-  void run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream,
-                 const TensorView& addend) const;
+  void run_in_chunks(const Batch& batch, BatchForm form, Workspace workspace, Stream stream, const TensorView& addend,
+                     const Preactivations& kept) const;
+  void run_whole(const Batch& batch, BatchForm form, Workspace workspace, Stream stream, const TensorView& addend,
+                 const Preactivations& kept) const;
 
   void hook_adapters_in();
   void add_lora(const HookCall& call, const Factors* factors, const TensorView& input, const TensorView& values,
@@ -72,11 +75,11 @@ class AdaptedRunner {
   const LayerState& state_;
   Problem problem_;
   BackendChoice choice_;
-  ExpertFactors routed_factors_;
-  ExpertFactors shared_factors_;
+  AdapterTables tables_;
   bool fuses_adapters_ = true;
   Hooks hooks_;
   std::unique_ptr<Runner> runner_;
+  const Differentiable* differentiable_ = nullptr;  // `runner_`, if it is that
 };
 
 }  // namespace moiety

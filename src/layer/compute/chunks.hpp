@@ -18,6 +18,17 @@ struct Chunk {
   TensorView of(const TensorView& view) const { return view.defined() ? view.slice(0, first, tokens) : view; }
 };
 
+inline Workspace after(Workspace workspace, std::size_t bytes) {
+  return {static_cast<std::byte*>(workspace.data) + bytes, workspace.bytes - bytes};
+}
+
+/// A contiguous tensor in the arena.
+inline TensorView take_view(Arena& arena, DType dtype, Device device, std::initializer_list<std::int64_t> shape) {
+  TensorView view = TensorView::contiguous(nullptr, dtype, device, shape);
+  view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
+  return view;
+}
+
 /// Cuts the tokens into the fewest chunks of about equal length for which `bytes_for(length)` fits in `room`, and
 /// returns that length. `bytes_for` must not fall as the length grows.
 template <class BytesFor>

@@ -36,13 +36,15 @@ ExpertChain::ExpertChain(const LayerState& state, const ExpertsConfig& config, c
   }
 }
 
+TensorView ExpertChain::take_latent(Arena& arena, std::int64_t tokens) const {
+  if (!is_latent()) return {};
+  return take_view(arena, DType::kF32, state_.device(), {tokens, routed_.problem().routed.hidden()});
+}
+
 ExpertChain::Scratch ExpertChain::take_scratch(Arena& arena, std::int64_t tokens) const {
-  const auto take_rows = [&](std::int64_t columns) {
-    return TensorView::contiguous(arena.take<float>(tokens * columns), DType::kF32, state_.device(), {tokens, columns});
-  };
   Scratch scratch;
-  if (is_latent()) scratch.latent = take_rows(routed_.problem().routed.hidden());
-  if (shared_) scratch.partial = take_rows(hidden_);
+  scratch.latent = take_latent(arena, tokens);
+  if (shared_) scratch.partial = take_view(arena, DType::kF32, state_.device(), {tokens, hidden_});
   return scratch;
 }
 
@@ -55,12 +57,67 @@ std::size_t ExpertChain::runner_bytes(std::int64_t tokens, std::int64_t routed_r
   return bytes;
 }
 
-void ExpertChain::run(const Batch& batch, const Scratch& scratch, Stream stream) const {
-  if (!is_latent()) return routed_.run(batch, scratch.runner, stream);
+void ExpertChain::run(const Batch& batch, const Scratch& scratch, Stream stream, const Kept& kept) const {
+  if (!is_latent()) return routed_.run(batch, scratch.runner, stream, {}, kept.preactivations);
   const Chunk tokens{0, batch.input.shape[0]};
-  const Scratch fitted{tokens.of(scratch.latent), tokens.of(scratch.partial), scratch.runner};
-  routed_.run(project_in(batch, fitted, stream), fitted.runner, stream);
-  finish(batch, fitted, false, stream);
+  const bool keeps = kept.latent_input.defined();
+  Scratch fitted{keeps ? kept.latent_input : tokens.of(scratch.latent), tokens.of(scratch.partial), scratch.runner};
+  Batch routed = project_in(batch, fitted, stream);
+  if (keeps) routed.output = fitted.latent = kept.latent_output;
+  routed_.run(routed, fitted.runner, stream, {}, {.routed = kept.preactivations.routed});
+  finish(batch, fitted, false, stream, kept.preactivations.shared);
+}
+
+ExpertChain::Kept ExpertChain::take_kept(Arena& arena, std::int64_t tokens) const {
+  const Problem& problem = routed_.problem();
+  const ExpertWeights& shared = shared_ ? shared_->problem().shared : problem.shared;
+  return {Preactivations::take(arena, problem.routed, shared, state_.device(), tokens, problem.config.top_k),
+          take_latent(arena, tokens), take_latent(arena, tokens)};
+}
+
+ExpertChain::LatentGradients ExpertChain::take_latent_gradients(Arena& arena, std::int64_t tokens) const {
+  return {take_latent(arena, tokens), take_latent(arena, tokens)};
+}
+
+std::size_t ExpertChain::backward_bytes(std::int64_t tokens) const {
+  std::size_t bytes = 0;
+  for (const AdaptedRunner* runner : runners_) bytes = std::max(bytes, runner->backward_bytes(tokens));
+  return bytes;
+}
+
+void ExpertChain::backward(BackwardStep step, const Kept& kept, const LatentGradients& latent,
+                           const BackwardContext& context) const {
+  if (!is_latent()) {
+    step.kept = kept.preactivations;
+    return routed_.backward(step, context);
+  }
+  const Batch& batch = step.batch;
+  latent_out_->runner().backward({.batch = {.input = kept.latent_output, .adapters = batch.adapters},
+                                  .output_gradient = step.output_gradient,
+                                  .input_gradient = latent.output},
+                                 context);
+  routed_.backward({.batch = {.input = kept.latent_input,
+                              .routing = batch.routing,
+                              .adapters = batch.adapters,
+                              .expert_map = batch.expert_map},
+                    .kept = {.routed = kept.preactivations.routed},
+                    .output_gradient = latent.output,
+                    .input_gradient = latent.input,
+                    .routing_gradient = step.routing_gradient},
+                   context);
+  latent_in_->runner().backward({.batch = {.input = batch.input, .adapters = batch.adapters},
+                                 .output_gradient = latent.input,
+                                 .input_gradient = step.input_gradient},
+                                context);
+  if (!shared_) return;
+  shared_->backward(
+      {.batch = {.input = batch.input, .adapters = batch.adapters, .shared_weights = batch.shared_weights},
+       .kept = {.shared = kept.preactivations.shared},
+       .output_gradient = step.output_gradient,
+       .input_gradient = step.input_gradient,
+       .addend = step.input_gradient,
+       .shared_weights_gradient = step.shared_weights_gradient},
+      context);
 }
 
 Batch ExpertChain::project_in(const Batch& batch, const Scratch& scratch, Stream stream) const {
@@ -76,11 +133,12 @@ void ExpertChain::run_shared_early(const Batch& batch, const Scratch& scratch, S
   if (shared_ && !is_empty(batch)) run_shared(batch, scratch.partial, {}, scratch.runner, stream);
 }
 
-void ExpertChain::finish(const Batch& batch, const Scratch& scratch, bool ran_early, Stream stream) const {
+void ExpertChain::finish(const Batch& batch, const Scratch& scratch, bool ran_early, Stream stream,
+                         const TensorView& kept_of_shared) const {
   if (is_empty(batch)) return;
   if (shared_ && !ran_early) {
     latent_out_->run({scratch.latent, batch.adapters, scratch.partial}, scratch.runner, stream);
-    run_shared(batch, batch.output, scratch.partial, scratch.runner, stream);
+    run_shared(batch, batch.output, scratch.partial, scratch.runner, stream, kept_of_shared);
   } else if (is_latent()) {
     latent_out_->run({scratch.latent, batch.adapters, batch.output, scratch.partial}, scratch.runner, stream);
   } else if (shared_) {
@@ -95,10 +153,10 @@ void ExpertChain::finish(const Batch& batch, const Scratch& scratch, bool ran_ea
 }
 
 void ExpertChain::run_shared(const Batch& batch, const TensorView& output, const TensorView& addend,
-                             Workspace workspace, Stream stream) const {
+                             Workspace workspace, Stream stream, const TensorView& kept) const {
   shared_->run(
       {.input = batch.input, .adapters = batch.adapters, .output = output, .shared_weights = batch.shared_weights},
-      workspace, stream, addend);
+      workspace, stream, addend, {.shared = kept});
 }
 
 std::size_t ExpertChain::copied_bytes() const {

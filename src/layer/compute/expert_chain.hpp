@@ -23,6 +23,20 @@ namespace moiety {
 /// 4. `finish`.
 class ExpertChain {
  public:
+  /// What `run` keeps for a backward.
+  struct Kept {
+    Preactivations preactivations;
+    TensorView latent_input;  // these two [T, D], f32: of the routed experts
+    TensorView latent_output;
+
+    Kept of(Chunk chunk) const { return {preactivations.of(chunk), chunk.of(latent_input), chunk.of(latent_output)}; }
+  };
+  /// Those of the two latent tensors of `Kept`.
+  struct LatentGradients {
+    TensorView input;
+    TensorView output;
+  };
+
   struct Scratch {
     TensorView latent;   // [T, D], f32: the routed experts' input, and then their output
     TensorView partial;  // [T, H], f32: whichever of the output's two terms is ready first
@@ -41,7 +55,14 @@ class ExpertChain {
                            std::size_t besides) const;
 
   /// The whole chain, in this process. The batch is not empty, and may be shorter than `scratch`.
-  void run(const Batch& batch, const Scratch& scratch, Stream stream) const;
+  void run(const Batch& batch, const Scratch& scratch, Stream stream, const Kept& kept = {}) const;
+
+  Kept take_kept(Arena& arena, std::int64_t tokens) const;
+  LatentGradients take_latent_gradients(Arena& arena, std::int64_t tokens) const;
+  std::size_t backward_bytes(std::int64_t tokens) const;
+  /// Of `run`. The step's `kept` and `addend` are not given.
+  void backward(BackwardStep step, const Kept& kept, const LatentGradients& latent,
+                const BackwardContext& context) const;
 
   // The steps all take the same batch, which may be empty.
 
@@ -51,7 +72,8 @@ class ExpertChain {
   void run_shared_early(const Batch& batch, const Scratch& scratch, Stream stream) const;
   const AdaptedRunner& routed() const { return routed_; }
   /// Runs latent_out and, unless it `ran_early`, the shared expert. The later of the two adds the other's output.
-  void finish(const Batch& batch, const Scratch& scratch, bool ran_early, Stream stream) const;
+  void finish(const Batch& batch, const Scratch& scratch, bool ran_early, Stream stream,
+              const TensorView& kept_of_shared = {}) const;
 
   /// If not, the routed experts write the layer's output, and `finish` only adds `scratch.partial` to it.
   bool is_latent() const { return latent_in_.has_value(); }
@@ -61,8 +83,10 @@ class ExpertChain {
   std::size_t copied_bytes() const;
 
  private:
+  /// [T, D] in f32, or nothing for a layer that is not latent.
+  TensorView take_latent(Arena& arena, std::int64_t tokens) const;
   void run_shared(const Batch& batch, const TensorView& output, const TensorView& addend, Workspace workspace,
-                  Stream stream) const;
+                  Stream stream, const TensorView& kept = {}) const;
 
   const LayerState& state_;
   const std::int64_t hidden_;

@@ -5,9 +5,15 @@
 #include "moiety/communicator.hpp"
 
 namespace moiety {
+namespace {
+
+std::atomic<std::uint64_t> layers_made = 0;
+
+}  // namespace
 
 LayerState::LayerState(const AdapterRules& rules, const Options& options)
-    : threads(options.threads > 0 ? options.threads : cpu::usable_threads()),
+    : identity(++layers_made),
+      threads(options.threads > 0 ? options.threads : cpu::usable_threads()),
       max_sms(options.max_sms),
       max_workspace_bytes(options.max_workspace_bytes),
       forwards(rules.device),
@@ -42,6 +48,15 @@ std::uint32_t LayerState::take_faults(Stream stream) {
     if (!spoiled.empty()) fail(ErrorCode::kInvalidArgument, "{}", spoiled);
   }
   return faults_->take();
+}
+
+void LayerState::check_unchanged_since(const detail::ForwardStamp& stamp) const {
+  if (stamp.weight_changes != weight_changes) {
+    fail(ErrorCode::kInvalidArgument, "the weights have changed since the forward; run it again");
+  }
+  if (!pool.still_holds({stamp.pool_changes, stamp.adapters})) {
+    fail(ErrorCode::kInvalidArgument, "an adapter has been replaced or unloaded since the forward; run it again");
+  }
 }
 
 void LayerState::throw_faults() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 
@@ -27,8 +28,13 @@ class LayerState {
   /// Takes the same report as a message, or that of an earlier call in which the ranks differed. It is empty if there
   /// is none.
   std::string take_earlier_fault() const;
+  /// Throws if the weights, or an adapter that was loaded then, have changed since that forward.
+  void check_unchanged_since(const detail::ForwardStamp& stamp) const;
   std::size_t bytes() const { return pool.table_bytes() + (pool.holdings ? pool.holdings->bytes() : 0); }
 
+  /// No other layer of this process has had it.
+  const std::uint64_t identity;
+  mutable std::atomic<std::uint64_t> weight_changes = 0;
   const int threads;
   const int max_sms;
   const std::size_t max_workspace_bytes;

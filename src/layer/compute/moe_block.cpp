@@ -46,17 +46,24 @@ MoeBlock::MoeBlock(const LayerConfig& config, const LayerWeights& weights, const
   });
 }
 
-MoeBlock::Scratch MoeBlock::take_scratch(Arena& arena, std::int64_t tokens) const {
-  const auto take = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
-    TensorView view = TensorView::contiguous(nullptr, dtype, state.device(), shape);
-    view.data = arena.take<std::byte>(view.elements() * size_of(dtype));
-    return view;
-  };
+Routing MoeBlock::take_routing(Arena& arena, std::int64_t tokens) const {
+  return {take_view(arena, DType::kI32, state.device(), {tokens, config.experts.top_k}),
+          take_view(arena, DType::kF32, state.device(), {tokens, config.experts.top_k})};
+}
 
+TensorView MoeBlock::take_shared_weights(Arena& arena, std::int64_t tokens) const {
+  return weights.router.shared_gate.defined() ? take_view(arena, DType::kF32, state.device(), {tokens}) : TensorView();
+}
+
+MoeBlock::Kept MoeBlock::take_kept(Arena& arena, std::int64_t tokens) const {
+  return {take_routing(arena, tokens), take_view(arena, DType::kF32, state.device(), {tokens, experts()}),
+          take_shared_weights(arena, tokens), chain.take_kept(arena, tokens)};
+}
+
+MoeBlock::Scratch MoeBlock::take_scratch(Arena& arena, std::int64_t tokens) const {
   Scratch scratch;
-  scratch.routing.ids = take(DType::kI32, {tokens, config.experts.top_k});
-  scratch.routing.weights = take(DType::kF32, {tokens, config.experts.top_k});
-  if (weights.router.shared_gate.defined()) scratch.shared_weights = take(DType::kF32, {tokens});
+  scratch.routing = take_routing(arena, tokens);
+  scratch.shared_weights = take_shared_weights(arena, tokens);
   scratch.chain = chain.take_scratch(arena, tokens);
   if (tokens > 0) scratch.router = take_bytes(arena, router_->workspace_bytes(tokens));
   return scratch;
@@ -90,7 +97,7 @@ void MoeBlock::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stre
   void* memory = align_workspace(workspace, lay_out(nullptr, length, length < tokens, reach).bytes, tokens).data;
   const SwapLock::Reading no_swaps(state.forwards, stream);
   state.throw_faults();
-  if (length == tokens) return run(batch, lay_out(memory, tokens, false, reach));
+  if (length == tokens) return run(Chunk{0, tokens}, batch, lay_out(memory, tokens, false, reach));
 
   check_ids(batch);  // before anything is written
   const Batch whole{.input = batch.input, .routing = batch.replay, .adapters = batch.adapters, .output = batch.output};
@@ -101,7 +108,8 @@ void MoeBlock::for_each_chunk(const LayerBatch& batch, Workspace workspace, Stre
     if (scratch.expanded.adapter_ids != nullptr) {
       chain.backend().builtin->expand_ids(scratch.expanded, state.device(), state.faults(), stream);
     }
-    run({.input = piece.input,
+    run(chunk,
+        {.input = piece.input,
          .adapters = piece.adapters,
          .output = piece.output,
          .router_logits = chunk.of(batch.router_logits),
@@ -145,18 +153,21 @@ void MoeBlock::check_ids(const LayerBatch& batch) const {
 }
 
 Routing MoeBlock::find_routing(const LayerBatch& batch, const Scratch& scratch, const TensorView& shared_weights,
-                               Stream stream) const {
+                               Stream stream, const Kept& kept) const {
   const Routing& record = batch.record;
   const bool replayed = given(batch.replay);
   Routing routing = replayed ? batch.replay : scratch.routing;
   // The router writes straight into the record, unless that would round the weights and so change the output.
   if (!replayed && record.ids.defined()) routing.ids = record.ids;
   if (!replayed && record.weights.defined() && record.weights.dtype == DType::kF32) routing.weights = record.weights;
+  if (!replayed && kept.defined()) routing = kept.routing;
+  const bool has_products = !replayed && !batch.router_logits.defined();
 
   if (!replayed || shared_weights.defined()) {
     router_->route({
         .input = batch.input,
         .logits = batch.router_logits,
+        .kept_logits = has_products ? kept.products : TensorView(),
         .routing = replayed ? Routing() : routing,
         .shared_weights = shared_weights,
         .slots = state.pool.lookup(batch),
@@ -167,6 +178,7 @@ Routing MoeBlock::find_routing(const LayerBatch& batch, const Scratch& scratch, 
         .stream = stream,
     });
   }
+  if (batch.router_logits.defined()) copy_if_elsewhere(kept.products, batch.router_logits, stream);
   copy_if_elsewhere(record.ids, routing.ids, stream);
   copy_if_elsewhere(record.weights, routing.weights, stream);
   return routing;
@@ -177,28 +189,32 @@ void MoeBlock::route(const LayerBatch& batch, Workspace workspace, Stream stream
   check_routing(batch, checks);
   if (!given(batch.record)) fail(ErrorCode::kInvalidArgument, "record: route needs its ids or its weights to fill");
   if (checks.tokens() == 0) return;
-  for_each_chunk(batch, workspace, stream, Reach::kRouter, [&](const LayerBatch& chunk, const Scratch& scratch) {
-    check_ids(chunk);
-    find_routing(chunk, scratch, {}, stream);
-  });
+  for_each_chunk(batch, workspace, stream, Reach::kRouter,
+                 [&](Chunk /*chunk*/, const LayerBatch& piece, const Scratch& scratch) {
+                   check_ids(piece);
+                   find_routing(piece, scratch, {}, stream);
+                 });
 }
 
-void MoeBlock::forward(const LayerBatch& batch, Workspace workspace, Stream stream) const {
+void MoeBlock::forward(const LayerBatch& batch, Workspace workspace, Stream stream, const Kept& kept) const {
   if (batch.input.shape[0] == 0) return;
-  for_each_chunk(batch, workspace, stream, Reach::kExperts, [&](const LayerBatch& chunk, const Scratch& scratch) {
-    chain.run(routed_batch(chunk, scratch, stream), scratch.chain, stream);
-  });
+  for_each_chunk(batch, workspace, stream, Reach::kExperts,
+                 [&](Chunk chunk, const LayerBatch& piece, const Scratch& scratch) {
+                   const Kept its_part = kept.of(chunk);
+                   chain.run(routed_batch(piece, scratch, stream, its_part), scratch.chain, stream, its_part.chain);
+                 });
 }
 
-Batch MoeBlock::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream) const {
+Batch MoeBlock::routed_batch(const LayerBatch& batch, const Scratch& scratch, Stream stream, const Kept& kept) const {
   check_ids(batch);
+  const TensorView& shared_weights = kept.defined() ? kept.shared_weights : scratch.shared_weights;
   const bool empty = batch.input.shape[0] == 0;
   return {.input = batch.input,
-          .routing = empty ? scratch.routing : find_routing(batch, scratch, scratch.shared_weights, stream),
+          .routing = empty ? scratch.routing : find_routing(batch, scratch, shared_weights, stream, kept),
           .adapters = batch.adapters,
           .output = batch.output,
           .expert_map = expert_map_,
-          .shared_weights = scratch.shared_weights};
+          .shared_weights = shared_weights};
 }
 
 }  // namespace moiety

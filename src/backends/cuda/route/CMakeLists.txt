@@ -1,1 +1,1 @@
-target_sources(moiety_cuda PRIVATE logits.cu router.cpp select.cu)
+target_sources(moiety_cuda PRIVATE logits.cu router.cpp score_gradient.cu select.cu)
