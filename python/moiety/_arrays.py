@@ -30,9 +30,19 @@ KindName = Literal["numpy", "torch"]
 _LACKING = {"bf16": "bfloat16", "f8_e4m3": "float8_e4m3fn", "f8_e8m0": "float8_e8m0fnu"}
 
 
+def no_gradient(name: str, what: str) -> str:
+    return (
+        f"{name}: a gradient is required, and there is none for {what}; "
+        "call it under torch.no_grad(), or detach the tensors that require one"
+    )
+
+
 class NumPy:
     def is_tracing(self) -> bool:
         """Whether a compiler is following the call, with arrays that have no memory."""
+        return False
+
+    def is_grad_enabled(self) -> bool:
         return False
 
     def floats(self, array: Any, name: str) -> Any:
@@ -54,6 +64,8 @@ class NumPy:
         if not array.flags.writeable:
             raise InvalidArgumentError(f"{name}: it is read-only")
         return array
+
+    updated = written
 
     def spread(self, array: Any, shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(array, shape).copy()
@@ -87,19 +99,11 @@ class Torch:
 
         self.torch = torch
         self.is_tracing = torch.compiler.is_compiling
+        self.is_grad_enabled = torch.is_grad_enabled
         self.empty_like = torch.empty_like
         self.id_types = (torch.int32, torch.int64)
 
-    def _refuse_gradient(self, name: str) -> None:
-        if self.torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name}: it requires a gradient, and moiety has no backward pass; "
-                "call it under torch.no_grad(), or detach the tensor"
-            )
-
     def floats(self, tensor: Any, name: str) -> Any:
-        if tensor.requires_grad:
-            self._refuse_gradient(name)
         return tensor if tensor.ndim < 3 else tensor.contiguous()
 
     def ids(self, tensor: Any, name: str) -> Any:
@@ -113,8 +117,12 @@ class Torch:
         return tensor.long()
 
     def written(self, tensor: Any, name: str) -> Any:
-        if tensor.requires_grad:
-            self._refuse_gradient(name)
+        if tensor.requires_grad and self.is_grad_enabled():
+            raise UnsupportedError(no_gradient(name, "a tensor that a call overwrites"))
+        return self.updated(tensor, name)
+
+    def updated(self, tensor: Any, name: str) -> Any:
+        """A tensor that a call adds to."""
         if not self.is_tracing():
             self.torch.autograd.graph.increment_version(tensor)  # so that autograd notices, had it saved the old values
         return tensor
@@ -163,8 +171,12 @@ def kind_named(name: KindName) -> Kind:
         raise UnsupportedError(f"kind: torch cannot be imported ({error}); install it, or pass 'numpy'") from error
 
 
-def as_floats(value: object, name: str) -> Any:
-    return kind_of(value, name).floats(value, name)
+def as_floats(value: Any, name: str, x: object = None) -> Any:
+    """It may require a gradient only if the call's input `x` is a torch tensor, since only then can the output."""
+    kind = kind_of(value, name)
+    if kind is not NUMPY and value.requires_grad and not hasattr(x, "requires_grad") and kind.is_grad_enabled():
+        raise UnsupportedError(no_gradient(name, "this call" if x is None else "a call on a NumPy array"))
+    return kind.floats(value, name)
 
 
 def as_ids(values: object, name: str) -> Any:

@@ -4,19 +4,33 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Generic, TypedDict, TypeVar
 
 from . import _graphs, _native
-from ._arrays import Array, Ids, Kind, as_array, as_floats, as_ids, as_written, current_stream, kind_of, torch_using_gpu
+from ._arrays import (
+    Array,
+    Ids,
+    Kind,
+    as_array,
+    as_floats,
+    as_ids,
+    as_written,
+    current_stream,
+    kind_of,
+    no_gradient,
+    torch_using_gpu,
+)
 from ._borrowed import AdapterLoans, Targets, WeightLoans, Writes
 from ._config import ExpertsConfig, Fault, Lora, Requests, Routing
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._extending import Hook, hook_to_native
+from ._gradients import Chosen, Factors, Term
 from ._handles import handle_for
 
 Adapter = Mapping[str, Lora] | _native.HostAdapter
 _BUILT_IN = ("cpu", "cuda", "cuda-sm80", "reference")  # any other back end may keep a copy that it does not report
+OUT_HAS_NO_GRADIENT = no_gradient("out", "a call with that argument")
 NativeT = TypeVar("NativeT", bound="_native.Block")
 
 
@@ -104,6 +118,8 @@ def commit_adapters(commits: Sequence[tuple[Block[Any], _native.StagedAdapter]],
 
 
 class Block(Generic[NativeT]):
+    _has_gate_and_up = True
+
     def __init__(self, native: NativeT, config: ExpertsConfig, weights: Mapping[str, Any], options: object) -> None:
         """`native` uses the arrays among `weights`, and the hooks and groups among `options`, without owning them."""
         # Attributes are released in the order of their assignment. These two come first, because the native layer's
@@ -116,6 +132,7 @@ class Block(Generic[NativeT]):
         self._handle = handle_for(self)
         self._weights = WeightLoans(weights)
         self._weight_writes = Writes()
+        self._weight_changes = 0  # how often the caller has told of a write
         self._keeps_copies = native.copied_bytes > 0 or native.backend not in _BUILT_IN
         if self._keeps_copies:
             self._weight_writes.watch(array.held for array in self._weights.arrays.values())
@@ -179,6 +196,13 @@ class Block(Generic[NativeT]):
             return
         self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
 
+    def follow_adapter(self, adapter: Mapping[str, Lora], /, *, id: int | None = None) -> int:
+        """As `load_adapter`, but every call copies these arrays again, so that it follows later writes to them.
+
+        They are on the layer's device, of any float type and strides. So an optimiser can keep them in float32.
+        """
+        return self._loans.lend(_targets_of(adapter), id, True, self._install, refreshed=True)
+
     def _stage_over(self, id: int, adapter: Adapter, /) -> _native.StagedAdapter:
         """As `_stage_adapter`, to replace `id` by arrays that are known to be finite and last until the commit."""
         return self._pool.stage_over(adapter_to_native(adapter), id, self._stream())
@@ -217,6 +241,11 @@ class Block(Generic[NativeT]):
 
     def weights_changed(self) -> None:
         """Makes any copy of the weights follow a write that torch does not count. Captured graphs stay valid."""
+        self._weight_changes += 1
+        self._copy_weights()
+
+    def _copy_weights(self) -> None:
+        """For a caller who does not know of a write, and so must not make an outstanding backward raise."""
         stream = self._stream()
         captured = self._tie_to_graph(stream)
         self._weights.check(after_write=not captured)
@@ -240,6 +269,15 @@ class Block(Generic[NativeT]):
             self._follow_moves()  # writes are followed before each replay
         elif self._borrows:
             self._follow_arrays()
+        if self._loans.refreshed:
+            self._pool.refresh(self._loans.refreshed, None, None, stream)
+        return stream
+
+    def _begin_backward(self) -> int:
+        """As `_begin_call`, but the copies keep the values that the forward read."""
+        stream = self._stream()
+        self._tie_to_graph(stream)
+        self._follow_moves()
         return stream
 
     def _tie_to_graph(self, stream: int) -> bool:
@@ -275,6 +313,41 @@ class Block(Generic[NativeT]):
         else:
             self._native.forward(arrays, self._begin_call())
 
+    def _weight_arrays(self) -> list[Any]:
+        """Those in which torch would count a write to the weights."""
+        return [array.held for array in self._weights.arrays.values()]
+
+    def _factors(self, id: int, targets: Mapping[str, Sequence[Term]]) -> Factors:
+        return Factors(id, targets, self.device, self._has_gate_and_up)
+
+    def _factors_of(self, ids: Container[int] | None) -> list[Factors]:
+        """Of those of these adapters, or of all, that read the caller's arrays."""
+        return self._loans.factors(ids, self._factors)
+
+    def _may_need_gradient(self, kind: Kind, arrays: dict[str, Any], adapter_ids: object) -> bool:
+        """For a call in autograd's mode. It does not look at which of the lent adapters the call uses."""
+        lent = () if adapter_ids is None else self._loans.parameters if kind.is_tracing() else self._loans.roots
+        for array in (*arrays.values(), *lent):
+            if not isinstance(array, int) and getattr(array, "requires_grad", False):
+                return True
+        return type(adapter_ids) is Chosen and not kind.is_tracing()
+
+    def _differentiate(
+        self, kind: Kind, arrays: dict[str, Any], adapter_ids: object, refusal: str | None = None
+    ) -> list[Any]:
+        """As `_forward`, but it returns the outputs with their grad_fn. `refusal` says why they can have none."""
+        if kind.is_tracing():
+            from ._compiled_autograd import trace
+
+            return trace(self, arrays, refusal)
+        from ._autograd import differentiate
+
+        return differentiate(self, arrays, adapter_ids, refusal)
+
+    def _refuse_gradients(self, kind: Kind, arrays: dict[str, Any], adapter_ids: object, what: str) -> None:
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            raise UnsupportedError(no_gradient("x", what))
+
     def _output(self, kind: Kind, x: Any, out: Array | None, dtype: str | None = None) -> Any:
         if out is not None:
             return as_written(out, "out")
@@ -285,13 +358,15 @@ class Block(Generic[NativeT]):
     @staticmethod
     def _arrays(
         x: Any,
-        adapter_ids: Ids | int | Requests | None,
+        adapter_ids: Any,
         adapter_enabled: Ids | None,
         adapter_ranks: Ids | None,
         routing: Routing | None,
         workspace: Array | None,
     ) -> dict[str, Any]:
         arrays = {"input": x}
+        if type(adapter_ids) is Chosen:
+            adapter_ids = adapter_ids.ids
         if isinstance(adapter_ids, Requests):
             arrays["seg_indptr"] = as_ids(adapter_ids.seg_indptr, "seg_indptr")
             arrays["req_to_lora"] = as_ids(adapter_ids.req_to_lora, "req_to_lora")
@@ -304,7 +379,7 @@ class Block(Generic[NativeT]):
         if routing is not None:
             ids, weights = routing
             arrays["expert_ids"] = as_ids(ids, "expert_ids")
-            arrays["expert_weights"] = as_floats(weights, "expert_weights")
+            arrays["expert_weights"] = as_floats(weights, "expert_weights", x)
         if workspace is not None:
             arrays["workspace"] = workspace
         return arrays

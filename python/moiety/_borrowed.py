@@ -10,7 +10,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._errors import Error, InvalidArgumentError
+from ._gradients import Factors, Term
 
 _address_of = operator.methodcaller("data_ptr")
 _strides_of = operator.methodcaller("stride")
@@ -34,11 +35,13 @@ class Borrowed:
             self.held = array.view()
             return
         self.held = array.detach()  # which keeps the present memory, whatever is assigned to the tensor
-        self.root = array if array._base is None else array._base
+        # A view that requires a gradient where its base does not is a leaf of autograd, and so stands for itself.
+        is_own = array._base is None or (array.requires_grad and not array._base.requires_grad)
+        self.root = array if is_own else array._base
         self.held_address, self.root_address = array.data_ptr(), self.root.data_ptr()
         self._is_root = array is self.root
         self._root_layout = self.root.shape, self.root.stride(), self.root.dtype == array.dtype
-        self._offset = array.storage_offset() - self.root.storage_offset()
+        self.offset = array.storage_offset() - self.root.storage_offset()
 
     def has_moved(self) -> bool:
         return self.root is not None and self.root.data_ptr() != self.root_address
@@ -55,7 +58,7 @@ class Borrowed:
             return self.root
         if (self.root.shape, self.root.stride(), True) != self._root_layout:
             raise RuntimeError("the tensor that it is a view of has another layout")
-        return self.root.as_strided(self.held.shape, self.held.stride(), self.root.storage_offset() + self._offset)
+        return self.root.as_strided(self.held.shape, self.held.stride(), self.root.storage_offset() + self.offset)
 
     def is_true_copy(self) -> bool:
         """Whether the memory that is held is still there, and has the values that the tensor has now."""
@@ -167,8 +170,10 @@ Unload = Callable[[int], None]
 class _Loan:
     factors: dict[str, tuple[Borrowed, Borrowed, float]]
     followed: bool
+    refreshed: bool  # whether every call copies it again
     id: int | None = None  # None until the pool has taken it
     away: bool = False  # its tensors cannot be read at present, so the pool has unloaded it
+    for_gradients: Factors | None = None  # made by its first call with gradients
 
     def arrays(self) -> list[Borrowed]:
         return [array for a, b, _ in self.factors.values() for array in (a, b)]
@@ -186,6 +191,11 @@ class AdapterLoans:
         self._lock = threading.RLock()
         self._loans: list[_Loan] = []
         self.places = Places(())
+        self.refreshed: list[int] = []  # the ids that every call copies again
+        self.roots: list[Any] = []  # the torch tensors that were lent
+        # Those that were parameters, or required a gradient. Compiled code reads no others, since it would be compiled
+        # again for each adapter that is attached.
+        self.parameters: list[Any] = []
         self._every.add(self)
 
     def change(self, step: Callable[[], int]) -> int:
@@ -195,8 +205,9 @@ class AdapterLoans:
             self._keep([loan for loan in self._loans if loan.id != id])
         return id
 
-    def lend(self, targets: Targets, id: int | None, followed: bool, install: Install) -> int:
-        loan = _Loan({name: (Borrowed(a), Borrowed(b), scale) for name, (a, b, scale) in targets.items()}, followed)
+    def lend(self, targets: Targets, id: int | None, followed: bool, install: Install, refreshed: bool = False) -> int:
+        factors = {name: (Borrowed(a), Borrowed(b), scale) for name, (a, b, scale) in targets.items()}
+        loan = _Loan(factors, followed, refreshed)
         with self._lock:
             # The loan is recorded before the pool gets its addresses, so that a KeyboardInterrupt between the two
             # cannot leave the pool reading memory that nothing keeps alive.
@@ -206,7 +217,22 @@ class AdapterLoans:
             except Error:
                 self._loans.remove(loan)
                 raise
+            self._list_refreshed()
         return loan.id
+
+    def factors(
+        self, ids: Container[int] | None, make: Callable[[int, dict[str, list[Term]]], Factors]
+    ) -> list[Factors]:
+        """Of those of these adapters, or of all, that were lent."""
+        found = []
+        for loan in self._loans:
+            if loan.id is not None and not loan.away and (ids is None or loan.id in ids):
+                if loan.for_gradients is None:
+                    loan.for_gradients = make(
+                        loan.id, {name: [(a, b, None)] for name, (a, b, _) in loan.factors.items()}
+                    )
+                found.append(loan.for_gradients)
+        return found
 
     def unload(self, id: int, unload: Unload) -> None:
         def step() -> int:
@@ -226,7 +252,7 @@ class AdapterLoans:
                 if loan.id is None or not any(array.has_moved() for array in loan.arrays()):
                     continue
                 try:
-                    self.lend(loan.relocated(), loan.id, loan.followed, install)
+                    self.lend(loan.relocated(), loan.id, loan.followed, install, loan.refreshed)
                 except (RuntimeError, Error):
                     if not loan.away:
                         unload(loan.id)
@@ -238,6 +264,13 @@ class AdapterLoans:
     def _keep(self, loans: list[_Loan]) -> None:
         self._loans = loans
         self.places = Places(array for loan in loans for array in loan.arrays())
+        roots = {id(array.root): array.root for loan in loans for array in loan.arrays() if array.root is not None}
+        self.roots = list(roots.values())
+        self.parameters = [root for root in self.roots if root.requires_grad or type(root).__name__ == "Parameter"]
+        self._list_refreshed()
+
+    def _list_refreshed(self) -> None:
+        self.refreshed = [loan.id for loan in self._loans if loan.refreshed and loan.id is not None and not loan.away]
 
     @classmethod
     def _renew_locks(cls) -> None:

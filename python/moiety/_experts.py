@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._arrays import Array, ArrayT, Ids, as_array, as_floats, as_ids, kind_of
-from ._block import Block, Options, options_to_native, wait_for
+from ._block import OUT_HAS_NO_GRADIENT, Block, Options, options_to_native, wait_for
 from ._borrowed import WeightLoans, Writes
 from ._config import (
     ExpertsConfig,
@@ -110,7 +110,7 @@ class Experts(Block[_native.Experts]):
         if expert_map is not None:
             arrays["expert_map"] = as_ids(expert_map, "expert_map")
         if shared_weights is not None:
-            arrays["shared_weights"] = as_floats(shared_weights, "shared_weights")
+            arrays["shared_weights"] = as_floats(shared_weights, "shared_weights", x)
         if input_scales is not None:
             arrays["input_scales"] = as_floats(input_scales, "input_scales")
         if slab_counts is not None:
@@ -122,12 +122,17 @@ class Experts(Block[_native.Experts]):
         if expected_pairs:
             arrays["expected_pairs"] = expected_pairs
         dtype = None if input_scales is None else self._dtype
+        if slab_counts is not None or input_scales is not None:
+            self._refuse_gradients(kind, arrays, adapter_ids, "masked slabs or an FP8 input")
         if slab_counts is not None and out is None:
             # Not every row is written, and new memory may still hold another call's output.
             out = kind.zeros(x, x.shape, dtype)
         output: ArrayT = self._output(kind, x, out, dtype)
         arrays["output"] = output
-        self._forward(kind, arrays)
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            [output] = self._differentiate(kind, arrays, adapter_ids, None if out is None else OUT_HAS_NO_GRADIENT)
+        else:
+            self._forward(kind, arrays)
         return output
 
     def __repr__(self) -> str:

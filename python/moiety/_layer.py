@@ -23,12 +23,13 @@ from ._arrays import (
     kind_named,
     kind_of,
 )
-from ._block import Adapter, Block, adapter_to_native, wait_for
+from ._block import OUT_HAS_NO_GRADIENT, Adapter, Block, adapter_to_native, wait_for
 from ._config import (
     Columns,
     GateUp,
     LayerConfig,
     LayerWeights,
+    Lora,
     Orientation,
     PairOrder,
     Requests,
@@ -38,7 +39,7 @@ from ._config import (
     layer_config_from_native,
     weights_to_native,
 )
-from ._errors import AssumptionWarning, InvalidArgumentError
+from ._errors import AssumptionWarning, InvalidArgumentError, UnsupportedError
 from ._files import Source, adapter_folder, layout_to_native, model_folder
 from ._parallel import LayerOptions, PendingCall, Ranks, reason_of
 from ._quantize import RoundedFormat, rounding_to_native
@@ -128,6 +129,7 @@ class Layer(Block[_native.Layer]):
         self._config = layer_config_from_native(native.config)
         super().__init__(native, self._config.experts, weights, options)
         self._torch_weights: dict[str, Any] = {}
+        self._num_experts = native.shape[0]
 
     @classmethod
     def from_pretrained(
@@ -190,7 +192,7 @@ class Layer(Block[_native.Layer]):
     @property
     def num_experts(self) -> int:
         """Those that the router chooses among, local or not."""
-        return self._native.shape[0]
+        return self._num_experts
 
     @property
     def hidden_size(self) -> int:
@@ -234,6 +236,11 @@ class Layer(Block[_native.Layer]):
     def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
         with self._ranks.together(self._stream()):
             super().attach_adapter(id, adapter, check_finite=check_finite)
+
+    def follow_adapter(self, adapter: Mapping[str, Lora], /, *, id: int | None = None) -> int:
+        if self._ranks.groups:
+            raise UnsupportedError("follow_adapter: a layer over several ranks does not take it; use attach_adapter")
+        return super().follow_adapter(adapter, id=id)
 
     def unload_adapter(self, id: int, /) -> None:
         with self._ranks.together(self._stream()):
@@ -306,11 +313,40 @@ class Layer(Block[_native.Layer]):
         x = kind.floats(x, "x")
         arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, replay, workspace)
         if router_logits is not None or record is not None:
-            arrays |= self._router_arrays(router_logits, record)
+            arrays |= self._router_arrays(x, router_logits, record)
         output: ArrayT = self._output(kind, x, out)
         arrays["output"] = output
-        self._forward(kind, arrays)
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            [output] = self._differentiate(kind, arrays, adapter_ids, None if out is None else OUT_HAS_NO_GRADIENT)
+        else:
+            self._forward(kind, arrays)
         return output
+
+    def with_logits(
+        self,
+        x: ArrayT,
+        adapter_ids: Ids | int | Requests | None = None,
+        *,
+        adapter_enabled: Ids | None = None,
+        adapter_ranks: Ids | None = None,
+        router_logits: Array | None = None,
+        record: Routing | None = None,
+        workspace: Array | None = None,
+    ) -> tuple[ArrayT, ArrayT]:
+        """As a call, but it also returns the router's logits, [..., E] in float32, as an auxiliary loss needs them."""
+        if self._ranks.groups:
+            raise UnsupportedError("with_logits: a layer over several ranks does not give its router's logits")
+        kind = kind_of(x, "x")
+        x = kind.floats(x, "x")
+        arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, None, workspace)
+        arrays |= self._router_arrays(x, router_logits, record)
+        output, logits = self._output(kind, x, None), kind.empty(x, (*x.shape[:-1], self._num_experts), "float32")
+        arrays |= {"output": output, "logits": logits}
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            output, logits = self._differentiate(kind, arrays, adapter_ids)
+        else:
+            self._forward(kind, arrays)
+        return output, logits
 
     def dispatch(
         self,
@@ -348,7 +384,9 @@ class Layer(Block[_native.Layer]):
             kind = kind_of(x, "x")
             x = kind.floats(x, "x")
             arrays = self._arrays(x, *batch)
-            arrays |= self._router_arrays(router_logits, record)
+            arrays |= self._router_arrays(x, router_logits, record)
+            what = "a layer over several ranks" if self._ranks.groups else "a call in steps"
+            self._refuse_gradients(kind, arrays, batch[0], what)
             counts = self._ranks.token_counts(token_counts, math.prod(x.shape[:-1]))
             if self._ranks.scatters and out is None:
                 out = kind.empty(x, (counts[self._ranks.rank], x.shape[-1]))
@@ -380,10 +418,10 @@ class Layer(Block[_native.Layer]):
         adapter_ranks: Ids | None = None,
         router_logits: Array | None = None,
     ) -> Routing:
-        """The router alone. The weights are without `routed_scaling_factor`."""
+        """The router alone. The weights are without `routed_scaling_factor`, and have no gradient."""
         arrays = self._arrays(as_floats(x, "x"), adapter_ids, adapter_enabled, adapter_ranks, None, None)
         routing = self.empty_routing(x)
-        self._native.route(arrays | self._router_arrays(router_logits, routing), self._begin_call())
+        self._native.route(arrays | self._router_arrays(None, router_logits, routing), self._begin_call())
         return routing
 
     def empty_routing(self, x: Array) -> Routing:
@@ -392,10 +430,10 @@ class Layer(Block[_native.Layer]):
         return Routing(kind.zeros(x, shape, "int32"), kind.zeros(x, shape, "float32"))
 
     @staticmethod
-    def _router_arrays(router_logits: Array | None, record: Routing | None) -> dict[str, Any]:
+    def _router_arrays(x: object, router_logits: Array | None, record: Routing | None) -> dict[str, Any]:
         arrays = {}
         if router_logits is not None:
-            arrays["router_logits"] = as_floats(router_logits, "router_logits")
+            arrays["router_logits"] = as_floats(router_logits, "router_logits", x)
         if record is not None:
             for name, array in zip(("record.ids", "record.weights"), record, strict=True):
                 arrays[name] = as_written(array, name)
@@ -409,6 +447,9 @@ class Layer(Block[_native.Layer]):
         # before the memory that it borrows is freed.
         views = self._native.weights((self._weights, self._loans, self._options, self._native))
         return _TorchWeights(views, self) if kind == "torch" else Tensors(views, kind_named(kind))
+
+    def _weight_arrays(self) -> list[Any]:
+        return [*super()._weight_arrays(), *self._torch_weights.values()]
 
     def update_weights(self, weights: Mapping[str, Array]) -> None:
         """Copies arrays, of any float type and device, over the `weights` of those names, all between two calls.

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._arrays import Array, ArrayT, Ids, as_written, device_name, kind_of
-from ._block import Block, Options, options_to_native, wait_for
+from ._arrays import NUMPY, Array, ArrayT, Ids, as_written, device_name, kind_of
+from ._block import OUT_HAS_NO_GRADIENT, Block, Options, options_to_native, wait_for
 from ._borrowed import WeightLoans, Writes
 from ._config import ExpertsConfig, Quantized, Requests, dtype_to_native, projection_to_native
 from ._errors import InvalidArgumentError
@@ -30,6 +30,8 @@ class Linear(Block[_native.Linear]):
     `weights` has an [out, in] under the name of each output. They are read in place, on their own device. An adapter
     is a mapping from some of those names to `Lora`, with `a` [r, in] and `b` [out, r].
     """
+
+    _has_gate_and_up = False
 
     def __init__(
         self,
@@ -97,11 +99,15 @@ class Linear(Block[_native.Linear]):
         kind = kind_of(x, "x")
         x = kind.floats(x, "x")
         arrays = self._arrays(x, adapter_ids, adapter_enabled, adapter_ranks, None, workspace)
+        refusal = None if out is None else OUT_HAS_NO_GRADIENT
         if out is None:
             out = [kind.empty(x, (*x.shape[:-1], size)) for size in self._sizes]
             arrays.update(zip(self._output_keys, out, strict=True))
         else:
-            self._add_written(arrays, self._output_keys, out, "out")
+            self._check_outputs(out, "out")
+            arrays.update(zip(self._output_keys, map(as_written, out, self._names), strict=True))
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            return tuple(self._differentiate(kind, arrays, adapter_ids, refusal))
         self._forward(kind, arrays)
         return tuple(out)
 
@@ -123,18 +129,36 @@ class Linear(Block[_native.Linear]):
         """
         kind = kind_of(x, "x")
         arrays = self._arrays(kind.floats(x, "x"), adapter_ids, adapter_enabled, adapter_ranks, None, workspace)
-        self._add_written(arrays, self._updated_keys, outputs, "outputs")
+        self._check_outputs(outputs, "outputs")
+        for key, name, output in zip(self._updated_keys, self._names, outputs, strict=True):
+            arrays[key] = as_written(output, name) if kind is NUMPY else kind_of(output, name).updated(output, name)
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            if outputs_ready is not None:
+                outputs_ready.wait()
+            # Autograd lets a function change a view in place only if that is its one result, so this updates copies.
+            copies = {key: arrays[key].clone() for key in self._updated_keys}
+            for key, result in zip(copies, self._differentiate(kind, arrays | copies, adapter_ids), strict=True):
+                arrays[key].copy_(result)
+            return
         if outputs_ready is not None:
             arrays["outputs_ready"] = outputs_ready.cuda_event
         self._forward(kind, arrays)
 
-    def _add_written(self, arrays: dict[str, Any], keys: list[str], outputs: Sequence[Array], argument: str) -> None:
-        if not isinstance(outputs, (list, tuple)) or len(outputs) != len(keys):
+    def _with_update(self, x: Any, output: Any, adapter_ids: object, workspace: Any) -> Any:
+        """`add_update` for one output that nothing else uses. With gradients, the result is a new tensor over it."""
+        kind = kind_of(x, "x")
+        arrays = self._arrays(x, adapter_ids, None, None, None, workspace)
+        arrays["updated.0"] = kind.updated(output, "output")
+        if kind.is_grad_enabled() and self._may_need_gradient(kind, arrays, adapter_ids):
+            return self._differentiate(kind, arrays, adapter_ids)[0]
+        self._forward(kind, arrays)
+        return output
+
+    def _check_outputs(self, outputs: object, argument: str) -> None:
+        if not isinstance(outputs, (list, tuple)) or len(outputs) != len(self._names):
             raise InvalidArgumentError(
                 f"{argument}: expected a list or a tuple with an array for each of {', '.join(self._names)}"
             )
-        for key, name, output in zip(keys, self._names, outputs, strict=True):
-            arrays[key] = as_written(output, name)
 
     def _release_packed(self) -> None:
         """Lets go of the quantised tensors that the back end has repacked. Call it before any other thread's call."""

@@ -8,7 +8,7 @@ import torch
 
 from . import _handles
 
-_WRITTEN = ("output", "updated.", "record.", "workspace")  # how their names start
+WRITTEN = ("output", "updated.", "logits", "record.", "workspace")  # how their names start
 
 
 def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], numbers: list[int]) -> None:
@@ -30,7 +30,7 @@ torch.library.register_fake("moiety::forward", _run_fake)
 
 def operands(handle: int, arrays: dict[str, Any]) -> tuple[Any, ...]:
     """The operator's arguments for a call with these arrays."""
-    written = [name for name in arrays if name.startswith(_WRITTEN)]
+    written = [name for name in arrays if name.startswith(WRITTEN)]
     numbers = [name for name in arrays if isinstance(arrays[name], (int, torch.SymInt))]
     read = [name for name in arrays if name not in written + numbers]
     lists = [[arrays[name] for name in names] for names in (read, written, numbers)]

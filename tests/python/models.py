@@ -25,6 +25,8 @@ def plain(case, dtype=torch.float32, **options):
     config = transformers.AutoConfig.from_pretrained(folder)
     text_only = config.get_text_config() is config
     auto = transformers.AutoModelForCausalLM if text_only else transformers.AutoModelForImageTextToText
+    if config.model_type == "mistral4":  # which neither of those knows
+        auto = transformers.Mistral4ForCausalLM
     return auto.from_pretrained(folder, dtype=dtype, **{"experts_implementation": "eager", **options}).eval()
 
 

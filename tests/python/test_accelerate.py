@@ -14,7 +14,6 @@ from models import (
     NAMES,
     assert_close,
     assert_differ,
-    batch,
     logits,
     one_at_a_time,
     plain,
@@ -331,7 +330,7 @@ def test_merging(family, safe_merge, calls):
 def test_weights_that_the_back_end_copies_are_copied_for_each_call_or_generate(pair, monkeypatch):
     refreshed = []
     monkeypatch.setattr(moiety.Experts, "copied_bytes", 1)
-    monkeypatch.setattr(moiety.Experts, "weights_changed", lambda self: refreshed.append(self))
+    monkeypatch.setattr(moiety.Experts, "_copy_weights", lambda self: refreshed.append(self))
     for count, run in enumerate([logits, logits, tokens, tokens], 1):
         run(pair[1])
         assert len(refreshed) == 2 * count
@@ -377,28 +376,6 @@ def test_adapters_that_transformers_loaded(other_adapter):
         logits(model, adapter_names=[BASE] * 4)
     assert not [name for module in moiety.restore(model).modules() for name in vars(module) if "moiety" in name]
     assert b"moiety" not in pickle.dumps(model.model.layers)
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])
-def test_gradients_are_transformers_own(family, calls):
-    reference = with_adapters(plain(family), ["q_proj"])
-    model = moiety.accelerate(copy.deepcopy(reference))
-    before = logits(model)
-    calls.clear()
-    for each in (reference, model):
-        each.train()(**batch(), labels=batch()["input_ids"]).loss.backward()
-        torch.optim.SGD(each.parameters(), lr=1).step()
-        each.eval()
-    assert not calls
-    for expected, actual in zip(reference.parameters(), model.parameters(), strict=True):
-        assert type(actual) is torch.nn.Parameter
-        torch.testing.assert_close(actual.grad, expected.grad, rtol=1e-3, atol=1e-5)
-    assert_differ(logits(model), before)
-    assert_close(logits(model), logits(reference))
-
-    mixed = model(**batch(), adapter_names=NAMES).logits
-    assert mixed.requires_grad
-    assert_close(mixed[:, -1], one_at_a_time(reference, logits)[:, -1])
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4"])

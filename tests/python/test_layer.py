@@ -253,12 +253,8 @@ def test_threads_call_while_adapters_change(rig):
         assert all(pool.map(work, range(len(x))))
 
 
-def test_gradients_are_not_dropped():
+def test_autograd_sees_a_write_to_out():
     layer, x = case.load("cpu"), torch.tensor(case.x, requires_grad=True)
-    with pytest.raises(moiety.UnsupportedError, match="x: it requires a gradient"):
-        layer(x)
-    with pytest.raises(moiety.UnsupportedError, match="router_logits: it requires a gradient"):
-        layer(x.detach(), router_logits=x[:, :8])
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             assert same(layer(x, out=torch.empty_like(x)), layer(case.x))

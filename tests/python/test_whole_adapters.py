@@ -121,8 +121,8 @@ def steps(model, **options):
 @pytest.fixture
 def updates(monkeypatch):
     """The ids of each call of a `Linear`."""
-    seen, add = [], moiety.Linear.add_update
-    monkeypatch.setattr(moiety.Linear, "add_update", lambda *all, **more: seen.append(all[3]) or add(*all, **more))
+    seen, add = [], moiety.Linear._with_update
+    monkeypatch.setattr(moiety.Linear, "_with_update", lambda *all: seen.append(all[3]) or add(*all))
     return seen
 
 
@@ -299,14 +299,16 @@ def test_plain_lora_loads_without_peft(monkeypatch):
     assert whose(answer(model)) == "green"
 
 
-def test_gradients_dropout_and_large_ranks_stay_with_peft(tmp_path, updates):
+def test_dropout_and_large_ranks_stay_with_peft(tmp_path, updates):
     dense = {"target_modules": ["q_proj"], "target_parameters": None}
     reference = adapted("qwen3_moe", tmp_path, red={"r": 2, "lora_dropout": 0.5, **dense}, blue={"r": 300, **dense})
     model = moiety.accelerate(copy.deepcopy(reference))
     assert_close(logits(model, adapter_names=NAMES), one_at_a_time(reference, logits))
-    model(**batch()).logits.sum().backward()
+    with pytest.warns(UserWarning, match="lora_dropout") as told:
+        model.train()(**batch()).logits.sum().backward()
+    assert len(told) == 1
     assert all(it.grad.any() for name, it in model.named_parameters() if "lora_B.red" in name)
-    assert_differ(logits(model.train()), logits(reference))
+    assert_differ(logits(model), logits(reference))
     assert not updates
     assert_close(logits(model.eval()), logits(reference))
     assert updates

@@ -23,7 +23,7 @@ from ..turns.turn import Turn, Use
 from .experts import BY_INTERFACE, ModuleExperts
 from .patches import Patches, has_own_forward
 from .weights import check_supported
-from .wrappers import run_for_each_adapter, unwrap
+from .wrappers import call_for_each_adapter, run_for_each_adapter, unwrap
 
 _ATTRIBUTE = "_moiety_block"
 
@@ -118,12 +118,10 @@ class AcceleratedBlock:
             return turn.run(Use.CALL, partial(self._forward_named, wrapper, adapter_names, x, *routing), named=True)
         if turn.local.name_count:
             self._check_names(turn.local.name_count, x)
-        if not self.experts.needs_gradient(x, *routing):
+        if not self.experts.needs_original(x, *routing):
             return self.experts(x, *routing)
         if names := turn.local.names:
-            return run_for_each_adapter(
-                turn.local, self.experts.wrappers, names, partial(self.experts.original, x, *routing)
-            )
+            return run_for_each_adapter(turn.local, self.experts.wrappers, names, self.experts.original, x, *routing)
         return type(wrapper).forward(wrapper, x, *routing)
 
     def _forward_named(self, wrapper: Any, names: Sequence[str], *inputs: Any) -> Any:
@@ -137,10 +135,7 @@ class AcceleratedBlock:
         if names is not None and (hasattr(layer, "parameter_name") or x.ndim == 2):
             self._check_names(len(names), x)
             if hasattr(layer, "parameter_name"):
-                wrappers, module = unwrap(layer)
-                return run_for_each_adapter(
-                    self.experts.turn.local, wrappers, names, partial(module, x, *others, **keywords)
-                )
+                return call_for_each_adapter(self.experts.turn.local, layer, names, x, *others, **keywords)
             if pooled is not None and not (others or keywords or torch.compiler.is_compiling()):
                 return pooled.run_flattened(x, names)
             names = [name for name in names for _ in range(len(x) // len(names))]

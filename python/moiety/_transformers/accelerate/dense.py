@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from ..._gradients import Chosen
 from ..._graphs import is_capturing, wait_for_gpu
 from ..common.dora import KeptGain, dora_modules
 from ..common.names import BASE, shaped_ids
 from ..common.updates import MAX_RANK, OUTPUT, Updates, can_update
 from ..common.usage import ids_from_row
 from ..turns.entries import Entry
+from .limits import tell_of_original, why_not_trained
 from .slots import Choice, Slots
 from .tokens import forward_tokens, merged_weights
 
@@ -32,7 +34,7 @@ def _is_plain(factor: Any) -> bool:
 
 
 def _factors_of(layer: Any, name: str) -> tuple[Any, Any, Any]:
-    return layer.lora_A[name].weight.detach()[None], layer.lora_B[name].weight.detach()[None], layer.scaling[name]
+    return layer.lora_A[name].weight[None], layer.lora_B[name].weight[None], layer.scaling[name]
 
 
 def _forward(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -54,7 +56,7 @@ def pool_layer(threads: int, entry: Entry) -> None:
 
 
 class PooledLayer:
-    """The layer's `forward`. What is not plain LoRA, or needs gradients, runs PEFT's code."""
+    """The layer's `forward`. What is not plain LoRA runs PEFT's code."""
 
     def __init__(self, entry: Entry, threads: int) -> None:
         self._entry, self._layer, self._threads = entry, entry.module, threads
@@ -99,20 +101,22 @@ class PooledLayer:
             return False
         if layer.merged_adapters or x.device != weight.device or not x.numel() or len(distinct) > _MAX_ADAPTERS:
             return False
-        read = [x, *tables["base_layer"]._parameters.values()]
+        reason = why_not_trained(tables["base_layer"], weight, [layer]) if torch.is_grad_enabled() else None
         lora_a, lora_b, dropouts = (tables[table]._modules for table in ("lora_A", "lora_B", "lora_dropout"))
         for (names,) in distinct:
             rank = 0
             for name in names:
                 a, b, dropout = lora_a[name], lora_b[name], dropouts[name]
-                drops = dropout.training and type(dropout) is not torch.nn.Identity
-                if name in layer.lora_variant or drops or not (_is_plain(a) and _is_plain(b)):
+                if name in layer.lora_variant or not (_is_plain(a) and _is_plain(b)):
                     return False
-                read += a._parameters["weight"], b._parameters["weight"]
+                if dropout.training and type(dropout) is not torch.nn.Identity and getattr(dropout, "p", 1):
+                    reason = "lora_dropout is above 0"
                 rank += a._parameters["weight"].shape[0]
             if rank > MAX_RANK:
                 return False
-        return not (torch.is_grad_enabled() and any(it is not None and it.requires_grad for it in read))
+        if reason is not None and torch.is_grad_enabled():
+            tell_of_original(self._entry.turn, "the adapters on linear modules", reason)
+        return reason is None
 
     def _current(self) -> tuple[Updates, Slots]:
         base = self._layer.base_layer
@@ -147,8 +151,10 @@ class PooledLayer:
         if of_tokens is not None and self._pool is not None:
             if base._forward_hooks:  # which may have kept it
                 output = output.clone()
+            if torch.is_grad_enabled():
+                of_tokens = Chosen(of_tokens, self._pool[1].factors(choices))
             with turn.raising_once():
-                self._pool[0].add(x, output, of_tokens)
+                output = self._pool[0].add(x, output, of_tokens)
         return output
 
     def _prepare(self, x: Any, choices: list[Choice], period: object) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,8 +13,9 @@ from ... import _handles
 from ..._arrays import as_ids
 from ..._block import Options
 from ..._config import Routing
-from ..._errors import UnsupportedError
+from ..._errors import InvalidArgumentError, UnsupportedError
 from ..._experts import Experts
+from ..._gradients import Chosen
 from ..._graphs import is_capturing, wait_for_gpu
 from ..common.experts_module import Layout, config_of
 from ..common.interface import NAME
@@ -27,6 +27,7 @@ from ..turns.compiling import module_forward
 from ..turns.entries import Entry
 from ..turns.turn import Turn, Use
 from . import weights
+from .limits import tell_of_original, why_not_trained
 from .slots import Choice, Slots
 from .wrappers import active_adapters, check_mixable, factors_of, is_wrapper
 
@@ -59,6 +60,7 @@ class ModuleExperts:
     def _forget_experts(self) -> None:
         self._experts: Experts | None = None
         self._slots: Slots | None = None
+        self._why_no_backward: str | None = None
         self._places: list[object] | None = None
         self._period: object = None  # when the back end last copied the weights that it cannot read in place
 
@@ -104,9 +106,10 @@ class ModuleExperts:
             self._slots.clear()
         self.wrappers, self._slots = wrappers, None
 
-    def _adapter_parameters(self) -> list[Any]:
+    def _trained_parameters(self) -> list[Any]:
+        """Those that require a gradient."""
         tables = [table for wrapper in self.wrappers for table in (wrapper.lora_A, wrapper.lora_B)]
-        return [factor.weight for table in tables for factor in table.values()]
+        return [factor.weight for table in tables for factor in table.values() if factor.weight.requires_grad]
 
     def prepare(self) -> Experts:
         """Raises if moiety cannot run the module as it is now."""
@@ -131,17 +134,28 @@ class ModuleExperts:
             config = config_of(self.module, self.layout, top_k)
             self._experts = Experts(config, weights.weights_in_place(self.module, self.layout), **self.options)
             self._places, self._entry.max_adapters = self._find_places(top_k), self._experts.max_adapters
+            self._why_no_backward = self._experts._native.why_not_differentiable()
         return self._experts
 
-    def needs_gradient(self, *inputs: Any) -> bool:
+    def needs_original(self, *inputs: Any) -> bool:
+        """Whether a call needs gradients that moiety cannot give."""
         if not torch.is_grad_enabled():
             return False
-        return any(it.requires_grad for it in (*inputs, *self.module.parameters(), *self._adapter_parameters()))
+        own = list(self.module.parameters())
+        if any(parameter.requires_grad for parameter in own):
+            reason: str | None = "their own weights require a gradient; freeze them, or call under torch.no_grad()"
+        else:
+            reason = self._why_no_backward or why_not_trained(self.module, own[0], self.wrappers)
+        if reason is None or not (self._trained_parameters() or any(it.requires_grad for it in (*inputs, *own))):
+            return False
+        tell_of_original(self.turn, "the experts", reason)
+        return True
 
     def __call__(self, x: Any, expert_ids: Any, expert_weights: Any, adapted: bool = True) -> Any:
         if torch.compiler.is_compiling():
             device = self.module._parameters["down_proj"].device
-            return module_forward(self.turn, self._handle, x, [expert_ids, expert_weights], adapted, device)
+            trained = self._trained_parameters() if adapted and torch.is_grad_enabled() else ()
+            return module_forward(self.turn, self._handle, x, [expert_ids, expert_weights], adapted, device, trained)
         return self.run_untraced(x, expert_ids, expert_weights, adapted=adapted)
 
     @torch.compiler.disable
@@ -168,7 +182,11 @@ class ModuleExperts:
             mixed = token_ids(ids, x.numel() // x.shape[-1], device) if step is None else step.ids(ids, x, device)
         with turn.raising_once():
             self._refresh(experts, choices, as_ids(expert_ids, "expert_ids").reshape(-1, top_k), mixed)
-            adapter_ids = mixed if mixed is not None else ids[0] if ids[0] >= 0 else None
+            adapter_ids: Any = mixed if mixed is not None else ids[0] if ids[0] >= 0 else None
+            if torch.is_grad_enabled():
+                assert self._slots is not None
+                check = partial(self._check_merged, self._merged())
+                adapter_ids = Chosen(adapter_ids, self._slots.factors(choices), check)
             output = experts(x, Routing(expert_ids, expert_weights), adapter_ids)
         return output if source == device else output.to(source)
 
@@ -195,7 +213,7 @@ class ModuleExperts:
     def _refresh(self, experts: Experts, choices: list[Choice], expert_ids: Any, adapter_ids: Any) -> None:
         period = self.turn.period()
         if experts.copied_bytes and (period is None or period != self._period):
-            experts.weights_changed()
+            experts._copy_weights()
             self._period = period
         assert self._slots is not None
         self._slots.refresh(list(dict.fromkeys(choices)), period, expert_ids, adapter_ids)
@@ -214,6 +232,11 @@ class ModuleExperts:
 
     def _merged(self) -> list[tuple[str, ...]]:
         return [tuple(wrapper.merged_adapters) for wrapper in self.wrappers if wrapper.merged_adapters]
+
+    def _check_merged(self, at_forward: list[tuple[str, ...]]) -> None:
+        """PEFT merges through `.data`, which torch does not count as a write."""
+        if self._merged() != at_forward:
+            raise InvalidArgumentError("backward: an adapter has been merged or unmerged since the forward")
 
     def _guard_graph(self, slots: Slots, ids: dict[Choice, int]) -> None:
         """Makes the CUDA graph that is being captured refuse a replay once the weights or adapters are others."""
@@ -247,7 +270,7 @@ class ModuleExperts:
 
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         """Replaces the module's `forward`. While PEFT has parametrised the weights, only the original sees that."""
-        if "parametrizations" in self.module._modules or self.needs_gradient(hidden_states, top_k_weights):
+        if "parametrizations" in self.module._modules or self.needs_original(hidden_states, top_k_weights):
             return self.original(hidden_states, top_k_index, top_k_weights)
         return self(hidden_states, top_k_index, top_k_weights, adapted=False)
 
@@ -261,10 +284,10 @@ def forward_by_interface(module: Any, *inputs: Any, **keywords: Any) -> Any:
     """What `experts_implementation="moiety"` calls."""
     if not hasattr(module, BY_INTERFACE):
         _take_over(module)
-    if "parametrizations" in module._modules and not torch.is_grad_enabled():
-        warnings.warn(
+    experts = getattr(module, BY_INTERFACE)
+    if "parametrizations" in module._modules:
+        experts.turn.tell_once(
             "PEFT adds its adapters to the experts' weights in every call, so they do not run on moiety; "
-            "call moiety.accelerate(model)",
-            stacklevel=1,
+            "call moiety.accelerate(model)"
         )
-    return getattr(module, BY_INTERFACE).forward(*inputs, **keywords)
+    return experts.forward(*inputs, **keywords)

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from ..._block import Block
+from ..._borrowed import Borrowed
 from ..._config import Lora
 from ..._errors import Error, InvalidArgumentError
+from ..._gradients import Factors, Term
 from ..._graphs import wait_for_gpu
 from ..common.allocation import lasting_empty
 from ..common.grad_mode import changing_weights
@@ -58,6 +60,8 @@ class _Copy:
     places: list[object]
     stacks: list[_Stack]
     period: object = field(default=None, init=False)  # the period in which it was last copied whole
+    factors: Factors | None = field(default=None, init=False)  # made by its first call with gradients
+    parameters: list[int] = field(default_factory=list, init=False)  # the identities of those that it was made for
 
 
 class Slots:
@@ -103,6 +107,17 @@ class Slots:
         self._block._refresh_adapters([copy.id for copy in copies], expert_ids, adapter_ids)
         for copy in copies:
             copy.period = period
+
+    def factors(self, choices: Sequence[Choice]) -> list[Factors]:
+        """For a call with gradients, after `ids`."""
+        found = []
+        for choice in dict.fromkeys(choices):
+            if (copy := self._copies.get(choice)) is not None:
+                parameters = [id(module._parameters["weight"]) for module in copy.modules]
+                if copy.factors is None or parameters != copy.parameters:
+                    copy.factors, copy.parameters = self._block._factors(copy.id, self._terms(choice)), parameters
+                found.append(copy.factors)
+        return found
 
     def check_captured(self, ids: Mapping[Choice, int]) -> None:
         """Raises unless a graph's ids still stand for its choices. Factors that have only moved are followed."""
@@ -161,16 +176,35 @@ class Slots:
         except Error as error:
             raise type(error)(f"adapter {_name_of(choice)}: {error}") from None
 
+    def _terms_of(self, wrapper: Any, names: Sequence[str]) -> list[tuple[Any, Any, Any]]:
+        return [self._factors_of(wrapper, name) for name in names if name in wrapper.lora_A]
+
+    def _needs_stack(self, terms: Sequence[tuple[Any, Any, Any]]) -> bool:
+        a, b, scale = terms[0]
+        return len(terms) > 1 or torch.is_tensor(scale) or {str(a.device), str(b.device)} != {self._block.device}
+
+    def _terms(self, choice: Choice) -> dict[str, list[Term]]:
+        """As `_targets`, but PEFT's own parameters, in place of any stack."""
+        targets: dict[str, list[Term]] = {}
+        for wrapper, names in zip(self._wrappers, choice, strict=True):
+            terms = self._terms_of(wrapper, names)
+            for a, b, scale in terms:
+                applied = scale if self._needs_stack(terms) else None
+                for target, part in self._split(wrapper, b).items():
+                    targets.setdefault(target, []).append((Borrowed(a), Borrowed(part), applied))
+        return targets
+
     def _targets(self, choice: Choice) -> tuple[dict[str, Lora], list[_Stack]]:
         device = torch.device(self._block.device)
         targets: dict[str, Lora] = {}
         stacks = []
         for wrapper, names in zip(self._wrappers, choice, strict=True):
-            terms = [self._factors_of(wrapper, name) for name in names if name in wrapper.lora_A]
+            # Detached, or the pool would itself follow each parameter that moves, which `_id` does in its own way.
+            terms = [(a.detach(), b.detach(), scale) for a, b, scale in self._terms_of(wrapper, names)]
             if not terms:
                 continue
             a, b, scale = terms[0]
-            if len(terms) > 1 or torch.is_tensor(scale) or {a.device, b.device} != {device}:
+            if self._needs_stack(terms):
                 stacks.append(_Stack(terms, device))
                 a, b, scale = stacks[-1].a, stacks[-1].b, 1.0
             parts = self._split(wrapper, b)

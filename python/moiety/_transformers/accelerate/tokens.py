@@ -19,7 +19,7 @@ def forward_tokens(entry: Entry, method: Any, /, x: Any, names: Sequence[str], *
     own = [name for name in names if name in layer.trainable_tokens_delta]
     is_plain = type(base) is torch.nn.Linear or (isinstance(base, torch.nn.Embedding) and base.max_norm is None)
     is_usual = len(own) == 1 and not (layer.disable_adapters or layer.merged or others or keywords)
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or not (is_plain and is_usual):
+    if torch.compiler.is_compiling() or not (is_plain and is_usual):
         return method(x, names, *others, **keywords)
     indices, weight = tuple(layer.token_indices[own[0]]), base.weight
     if not indices or type(weight) is not torch.nn.Parameter or weight.device != x.device:

@@ -5,6 +5,7 @@ So the many short calls of `generate` and one call over the whole sequences agre
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -50,7 +51,11 @@ class Tape:
         return Routing(chosen.ids.reshape(ids.shape), chosen.weights.reshape(weights.shape))
 
     def _choose(self, number: int, own: Routing) -> Routing:
-        raise NotImplementedError
+        return own
+
+    def for_backward(self) -> Tape:
+        """What the layers of the present call are to find, if gradient checkpointing repeats them."""
+        return copy.copy(self)
 
 
 class Recording(Tape):
@@ -69,9 +74,14 @@ class Recording(Tape):
         end = pieces[-1][0] + pieces[-1][1].ids.shape[1] if pieces else 0
         if end != self._start or (pieces and len(pieces[0][1].ids) != len(own.ids)):
             raise InvalidArgumentError("record_routing: this call continues a cache whose tokens were not recorded")
-        copy = Routing(own.ids.to(torch.int32, copy=True), own.weights.detach().to(torch.float32, copy=True))
-        pieces.append((self._start, copy))
+        kept = Routing(own.ids.to(torch.int32, copy=True), own.weights.detach().to(torch.float32, copy=True))
+        pieces.append((self._start, kept))
         return own
+
+    def for_backward(self) -> Tape:
+        tape = Tape(self._numbers)  # which records nothing
+        tape._shape = self._shape
+        return tape
 
     def result(self) -> dict[int, Routing]:
         return {

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,6 +117,16 @@ def merged(mask_for: Callable[[Any], Any], own: Any, others: Any) -> Any:
     return torch.where(mask_for(own), own, others)
 
 
+def only_own(mask_for: Callable[[Any], Any], x: Any) -> Any:
+    """The input for a run of one adapter over all rows, of which the mask has its own.
+
+    With gradients the others become zeros. Their gradient is 0, but 0 times NaN would carry one adapter's NaN into the
+    others' gradients.
+    """
+    is_float = torch.is_tensor(x) and x.is_floating_point()
+    return torch.where(mask_for(x), x, 0) if is_float and torch.is_grad_enabled() else x
+
+
 def holds(module: Any, key: str) -> bool:
     """Whether the module, or one within it, has a part of that adapter."""
     for inner in modules_under(module):
@@ -158,7 +169,8 @@ def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[A
         output = run_as(BASE, x)
         for name in adapting:
             a, b, scale = (table[keys[name]] for table in (module.lora_A, module.lora_B, module.scaling))
-            adapted = (output + b(a(x.to(a.weight))).to(output.device) * scale).to(output.dtype)
+            own = only_own(partial(step.mask, [name], module), x)
+            adapted = (output + b(a(own.to(a.weight))).to(output.device) * scale).to(output.dtype)
             output = torch.where(step.mask([name], module, output), adapted, output)
         return output
 
@@ -171,6 +183,6 @@ def run_mixed(local: Any, module: Any, keys: Mapping[str, str], run: Callable[[A
             return step.mask(names, module, x if like.shape[:-1] == x.shape[:-1] and x.is_floating_point() else like)
 
         # Another adapter's token ids may lie beyond this one's embeddings.
-        own = run_as(name, x if x.is_floating_point() else x * step.mask(names, module, x))
+        own = run_as(name, only_own(mask_for, x) if x.is_floating_point() else x * step.mask(names, module, x))
         output = own if output is None else merged(mask_for, own, output)
     return output

@@ -30,5 +30,6 @@ class Updates(Linear):
         options: Any = {"max_adapters": max_adapters, "max_rank": MAX_RANK, "threads": threads}
         return cast(Updates, cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options))
 
-    def add(self, x: Any, output: Any, ids: Any) -> None:
-        self.add_update(x.contiguous(), [output], ids, workspace=workspace_for(self, x))
+    def add(self, x: Any, output: Any, ids: Any) -> Any:
+        """It writes to `output`. Use the result in its place, which has the gradient."""
+        return self._with_update(x.contiguous(), output, ids, workspace_for(self, x))

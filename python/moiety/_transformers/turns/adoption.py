@@ -65,8 +65,6 @@ def _take_names(entry: Entry, keywords: dict[str, Any]) -> None:
         raise UnsupportedError(f"adapter_names: PEFT cannot mix the adapters of a {type(tuner).__name__}")
     if type(model).__name__ != "LoraModel":
         return
-    if model.training:
-        raise InvalidArgumentError("adapter_names: the model is in training mode; call eval() first")
     if unknown := [name for name in names if name != BASE and name not in model.peft_config]:
         raise InvalidArgumentError(f"adapter_names: {unknown[0]!r} is a non-existing adapter")
     adopt(model, entry.turn)  # PEFT's functions may have added layers

@@ -23,6 +23,7 @@ from types import FrameType
 from ..._errors import InvalidArgumentError
 from . import claims
 from .claims import Choice
+from .forwards import Forwards
 from .scopes import Lasting, pass_settings_on, settings
 from .switches import Switches
 
@@ -37,6 +38,10 @@ class Disabling(Lasting):
     ended: bool = False  # for its own thread; a job may still have it
 
 
+State = tuple[tuple[str, ...] | None, bool, Disabling | None]
+"""The active adapters, whether they are enabled, and any block that disables them."""
+
+
 class Choices:
     """The state of one model. Only the holder of its turn changes it, so it needs no lock of its own."""
 
@@ -48,7 +53,7 @@ class Choices:
         self._names: tuple[str, ...] | None = None
         self._enabled: bool | None = True
         self._end_block: Callable[[], object] | None = None  # set while the model is in a `disable_adapter` block
-        self._forward: tuple[tuple[str, ...] | None, bool, Disabling | None] | None = None  # of the last with gradients
+        self.forwards = Forwards()
         self._block: Disabling | None = None
         # The open blocks that a generator has entered. A server may resume it on any thread, with other variables.
         self.blocks_of_generators: dict[Disabling, FrameType] = {}
@@ -136,13 +141,13 @@ class Choices:
         choice = self.wanted()
         return (choice is None or choice.enabled or not choice.is_own) and self.block(named=True) is None
 
-    def keep_for_backward(self) -> None:
+    def for_backward(self) -> State:
         if self._latest is None:
             self.catch_up()
-        self._forward = self._names, bool(self._enabled), self._block
+        return self._names, bool(self._enabled), self._block
 
-    def apply_for_backward(self) -> bool:
-        return self._forward is not None and self._set(*self._forward)
+    def apply_for_backward(self, state: State) -> bool:
+        return self._set(*state)
 
     def _set(self, names: tuple[str, ...] | None, enabled: bool, block: Disabling | None) -> bool:
         if (names, enabled, block is None) == (self._names, self._enabled, self._end_block is None):
@@ -224,4 +229,4 @@ class Choices:
         """The model has no adapters any more, as after `merge_and_unload`, so everyone gets its weights."""
         for choice in self._all:
             choice.names, choice.deleted = (), None
-        self._names, self._forward = (), None
+        self._names, self.forwards = (), Forwards()

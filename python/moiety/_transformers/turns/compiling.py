@@ -6,14 +6,14 @@ and is not compiled again when they change.
 
 A replay of the compiler's own CUDA graphs would skip that Python. So within them `moiety::module_replay` only reads its
 ids from a tensor of its own, and the rest runs before each replay. `moiety::module_forward` is for calls that cannot be
-prepared so, and its tag keeps it out of those graphs.
+prepared so, and its tag keeps it out of those graphs. So does that of `moiety::module_train`, a call with gradients.
 """
 
 from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from ... import _handles
+from ..._compiled_autograd import fake_ticket, gradients_of_operands, save_operands, with_ticket
 from ..._graphs import guard_replays, is_capturing
 from ..common.allocation import lasting_empty
 from ..common.peft_layers import refuse_replay
@@ -107,9 +108,63 @@ for _name, _kernel in {"moiety::module_forward": _run, "moiety::module_replay": 
     torch.library.register_fake(_name, _fake)
 
 
-def module_forward(turn: Turn, handle: int, x: Tensor, routing: list[Tensor], adapted: bool, device: Any) -> Tensor:
-    """`device` is the layer's. Compiled code that does not hold the turn must check its `stamp` in every layer."""
+def _train(
+    handle: int, inputs: list[Tensor], adapted: bool, stamp: Tensor | None, parameters: list[Tensor]
+) -> list[Tensor]:
+    """The output and a ticket; see _compiled_autograd.py."""
+    layer = _handles.find(handle)
+    return with_ticket(
+        inputs, lambda leaves: [layer.turn.run_layer(partial(layer.run_untraced, *leaves, adapted=adapted), stamp)]
+    )
+
+
+def _fake_train(handle: int, inputs: list[Tensor], *others: object) -> list[Tensor]:
+    return [_fake(handle, inputs[0]), fake_ticket()]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    save_operands(ctx, inputs[1], inputs[4], output[1])
+
+
+def _differentiate(context: Any, given: list[Tensor]) -> tuple[Any, ...]:
+    of_inputs, of_parameters = gradients_of_operands(context, given[:1])
+    return None, of_inputs, None, None, of_parameters
+
+
+torch.library.define(
+    "moiety::module_train",
+    "(SymInt handle, Tensor[] inputs, bool adapted, Tensor? stamp, Tensor[] parameters) -> Tensor[]",
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+torch.library.impl("moiety::module_train", "CompositeExplicitAutograd", _train)
+torch.library.register_fake("moiety::module_train", _fake_train)
+torch.library.register_autograd("moiety::module_train", _differentiate, setup_context=_keep_for_backward)
+
+
+@torch.compiler.disable
+def _run_outside_graph(handle: int, x: Tensor, routing: list[Tensor], adapted: bool) -> Tensor:
+    return _handles.find(handle).run_untraced(x, *routing, adapted=adapted)
+
+
+def module_forward(
+    turn: Turn,
+    handle: int,
+    x: Tensor,
+    routing: list[Tensor],
+    adapted: bool,
+    device: Any,
+    parameters: Sequence[Tensor] = (),
+) -> Tensor:
+    """`device` is the layer's, and `parameters` are those of its adapters that require a gradient.
+
+    Compiled code that does not hold the turn must check its `stamp` in every layer.
+    """
     local = turn.local
+    if torch.is_grad_enabled() and (parameters or any(it.requires_grad for it in (x, *routing))):
+        if turn.tape is not None or device != x.device:  # torch's own operators then stand between it and its inputs
+            return _run_outside_graph(handle, x, routing, adapted)
+        stamp = None if local.calling else turn.stamp
+        return torch.ops.moiety.module_train(handle, [x, *routing], adapted, stamp, list(parameters))[0]
     if (
         local.held is not None
         and local.step is None

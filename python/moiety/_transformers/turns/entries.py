@@ -131,7 +131,7 @@ class Entry:
         named, local = "adapter_names" in keywords and self.is_named(keywords), self.turn.local
         traced = torch.compiler.is_dynamo_compiling()
         if not (traced or local.calling):
-            use = Use.FORWARD if torch.is_grad_enabled() else Use.CALL
+            use = Use.CALL if not torch.is_grad_enabled() else Use.MODEL_FORWARD if self.takes_names else Use.FORWARD
             return self.turn.run(use, partial(self.enter, method, *arguments, **keywords), named)
         if not self._is_adapted:
             return method(*arguments, **keywords)

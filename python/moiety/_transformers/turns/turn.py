@@ -22,6 +22,7 @@ import ctypes
 import enum
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -37,6 +38,7 @@ from ..common.routing import Tape
 from ..common.steps import Step
 from ..common.usage import Usage
 from .choices import Choices
+from .forwards import Forward, Forwards
 from .scopes import scope_of, settings
 from .switches import PeftSwitches
 
@@ -61,9 +63,13 @@ class Use(enum.Enum):
     REPLAY = enum.auto()  # of a CUDA graph, whose adapters were chosen at its capture
     CALL = enum.auto()  # of the model or of one of its modules
     FORWARD = enum.auto()  # a call with gradients, whose layers the backward pass may repeat
+    MODEL_FORWARD = enum.auto()  # the same of a module that takes `adapter_names`, and so has them if it is repeated
     SWITCH = enum.auto()  # alters which adapters apply
     CHANGE = enum.auto()  # writes or frees what calls read
     LOAD = enum.auto()  # a change that leaves the base weights as they are
+
+
+_FORWARDS = (Use.FORWARD, Use.MODEL_FORWARD)
 
 
 class Local(threading.local):
@@ -74,17 +80,26 @@ class Local(threading.local):
         self.calling = False  # whether the thread is within a call
         self.changing = False  # whether it is within a switch or a change
         self.generation: object = None  # a token for the present call of `generate`
-        self.names: Sequence[str] | None = None
+        self.names: list[str] | None = None
         self.name_count = 0  # compiled code reads this, so that it does not depend on the names themselves
         self.copies: int | None = 1  # the rows that `generate` may make of each sequence; None for any number
         self.step: Step | None = None  # in continuous batching, in place of the names
         self.in_use: frozenset[str] = frozenset()  # the adapters that must stay resident
         self.usage: Usage | None = None  # where layers note their ids, in a `generate` that replays graphs
         self.id_rows: Mapping[Any, Any] | None = None  # in its step, each layer's ids on the device (see usage.py)
+        self.forward: tuple[Forwards, Forward] | None = None  # the present call with gradients (see forwards.py)
 
     def set_names(self, names: Sequence[str], copies: int | None) -> None:
         """The names last until the present use of the turn ends."""
         self.names, self.name_count, self.copies = list(names), len(names), copies
+        if self.forward is not None:
+            self._begin_named_forward()
+
+    @torch.compiler.disable
+    def _begin_named_forward(self) -> None:
+        assert self.forward is not None
+        forwards, outer = self.forward
+        self.forward = forwards, forwards.begin(outer.choice, self.names, self.copies)
 
     def note_ids(self, layer: Any, ids: tuple[int, ...]) -> None:
         if self.usage is not None:
@@ -146,6 +161,7 @@ class Turn:
         self.replayed: weakref.WeakSet[Any] = weakref.WeakSet()  # the compiler's graphs fix their weights' addresses
         self.graphs: Any = None  # the `Graphs` that it has captured
         self.decoding = _Decoding()
+        self._told: set[str] = set()
         self._version = 0  # it differs after any change or switch
         self._count_switch()
         _turns.add(weakref.ref(self, _turns.discard))
@@ -168,6 +184,13 @@ class Turn:
             if vars(module).get("_adapters_disabled"):
                 module.base_model.enable_adapter_layers()
                 module._adapters_disabled = False
+
+    @torch.compiler.assume_constant_result
+    def tell_once(self, message: str) -> None:
+        """Warns of something, the first time for this model. Compiled code does so as it is compiled."""
+        if message not in self._told:
+            self._told.add(message)
+            warnings.warn(message, stacklevel=2)
 
     def uses_device(self, device: Any) -> None:
         """From now on, turns are ordered on this device too. The dict is replaced since others may be reading it."""
@@ -210,7 +233,7 @@ class Turn:
         """
 
         def run_unless_changed() -> Any:
-            if stamp is not None and int(stamp) != self._version:
+            if stamp is not None and int(stamp) != self._version and not _in_backward():
                 raise InvalidArgumentError(
                     "another thread has switched or changed the adapters under a compiled function, which cannot take "
                     "turns; call it within moiety.exclusive(model), or compile the model itself"
@@ -259,7 +282,10 @@ class Turn:
                 # After Ctrl-C, a nested use may be closed only after the outer one has ended. It must not bring back
                 # the state that it saved, which says that the thread holds the turn.
                 if state["held"] is held:
+                    ended = state["forward"]
                     state.update(outer)
+                    if ended is not outer["forward"]:
+                        ended[0].end(ended[1], self.tape)
             finally:
                 if locks:
                     if self._holder == thread:
@@ -298,26 +324,42 @@ class Turn:
         # repeats layers, which must find the adapters that the forward pass had.
         outermost = not (local.calling or local.changing or use is Use.REPLAY)
         fresh = outermost and not _in_backward()
-        if outermost:
-            self._set_state(partial(self.choices.apply, named) if fresh else self.choices.apply_for_backward)
+        repeated = None
+        if fresh:
+            self._set_state(partial(self.choices.apply, named))
+        elif outermost and (repeated := self.choices.forwards.being_repeated((threading.get_ident(), self._holder))):
+            self._set_state(partial(self.choices.apply_for_backward, repeated.choice))
+        steps = self._begin(use, checks=fresh and not named, trains=fresh and use in _FORWARDS)
         try:
-            yield from self._begin(use, checks=fresh and not named, trains=fresh and use is Use.FORWARD)
+            yield from self._repeating(repeated, steps) if repeated and use in (Use.CALL, Use.FORWARD) else steps
         finally:
             if outermost and self.choices.is_in_ended_block:  # nobody else would enable the adapters again
                 self._set_state(self.choices.leave_block)
+
+    def _repeating(self, forward: Forward, steps: Iterator[None]) -> Iterator[None]:
+        """Gives a layer that the backward pass repeats the names and the tape of its forward."""
+        if forward.names is not None:
+            self.local.set_names(forward.names, forward.copies)
+        tape = self.tape
+        try:
+            self.tape = forward.tape
+            yield from steps
+        finally:
+            self.tape = tape
 
     def _begin(self, use: Use, checks: bool, trains: bool) -> Iterator[None]:
         local = self.local
         if self.replayed and not local.calling:
             for layer in list(self.replayed):
                 layer.drop_if_moved()  # before compiled code checks whether it is still right
-        if use in (Use.CALL, Use.FORWARD):
+        if use is Use.CALL or use in _FORWARDS:
             local.calling = True
             if checks:
                 self.choices.check_not_deleted()
                 self.before_call()
             if trains:
-                self.choices.keep_for_backward()
+                forwards = self.choices.forwards
+                local.forward = forwards, forwards.begin(self.choices.for_backward(), local.names, local.copies)
                 self._trainer = threading.get_ident()
             yield
         elif use in (Use.SWITCH, Use.CHANGE, Use.LOAD) and not local.changing:

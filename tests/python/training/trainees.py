@@ -1,0 +1,76 @@
+"""Tiny whole models whose adapters are all trainable, as PEFT runs them and on moiety."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from helpers import NEEDS_GPU
+from models import BASE, NAMES, batch, plain, with_adapters
+
+import moiety
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+
+
+def unfrozen(model):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".red" in name or ".blue" in name)
+    return model
+
+
+def twins(case="qwen3_moe", modules=("q_proj",), parameters=(), device="cpu", dtype=None, **options):
+    """PEFT's model and moiety's, in training mode. A GPU's experts need 16 bits."""
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.float16)
+    reference = unfrozen(with_adapters(plain(case, dtype, **options), modules, parameters)).to(device).train()
+    return reference, moiety.accelerate(copy.deepcopy(reference))
+
+
+def loss_of(model, rows=slice(None), **options):
+    """A sum over the sequences, so that a batch's gradient is the sum of theirs."""
+    inputs = batch(model.device)
+    logits = model(**inputs, use_cache=False, **options).logits.float()
+    losses = -logits.log_softmax(2).gather(2, inputs["input_ids"].flip(1)[..., None])[..., 0]
+    return losses[rows][inputs["attention_mask"][rows] > 0].sum()
+
+
+def take_gradients(model):
+    gradients = {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
+    model.zero_grad()
+    return gradients
+
+
+def gradients_of(model, **options):
+    loss_of(model, **options).backward()
+    return take_gradients(model)
+
+
+def one_adapter_at_a_time(model, names=NAMES):
+    for name in sorted(set(names) - {BASE}):
+        model.set_adapter(name)
+        loss_of(unfrozen(model), [row for row, own in enumerate(names) if own == name]).backward()
+    return take_gradients(model)
+
+
+def assert_gradients(actual, expected, tolerance=1e-3):
+    assert actual.keys() == expected.keys()
+    assert sum(it.any() for it in expected.values()) > len(expected) / 2
+    for name, truth in expected.items():
+        assert (actual[name].dtype, actual[name].stride()) == (truth.dtype, truth.stride())
+        assert (actual[name] - truth).norm() <= tolerance * truth.norm() + 1e-6, name
+
+
+def assert_same(actual, expected):
+    assert len(expected)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def backward_passes():
+    """The class of the block of each of moiety's."""
+    from moiety._autograd import Pass
+
+    seen, backward = [], Pass.backward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pass, "backward", lambda it, *rest: seen.append(type(it._block).__name__) or backward(it, *rest))
+        yield seen
