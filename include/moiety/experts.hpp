@@ -69,8 +69,8 @@ class Experts {
   Saved forward_for_backward(const Batch& batch, Workspace saved_memory, Workspace workspace, Stream stream = {}) const;
   std::size_t backward_workspace_bytes(std::int64_t tokens) const;
   /// `batch` is the forward's, with the same values; its output is not read. It keeps the contracts of `forward`, gives
-  /// the same bits each time, and may be repeated. It throws if the weights have changed since the forward, or an
-  /// adapter that was then loaded. It cannot see a write to an attached adapter's tensors.
+  /// the same bits each time, and may be repeated. It throws if an adapter of the forward's time has been replaced
+  /// or unloaded. The caller must not write to the weights, or to an attached adapter, between the two.
   void backward(const Saved& saved, const Batch& batch, const Gradients& gradients, Workspace workspace,
                 Stream stream = {}) const;
 

@@ -1,7 +1,8 @@
 # The benchmark is no part of libmoiety: the command and the benchmark's tests link it.
 add_library(moiety_bench STATIC
-  batches.cpp bench.cpp check.cpp contenders.cpp costs.cpp floor.cpp host_machine.cpp host_rates.cpp linear.cpp
-  packing.cpp quantized.cpp report.cpp standard.cpp timing.cpp traffic.cpp weight_kind.cpp workload.cpp)
+  batches.cpp bench.cpp check.cpp contenders.cpp costs.cpp floor.cpp gradient_check.cpp host_machine.cpp host_rates.cpp
+  linear.cpp packing.cpp plain.cpp quantized.cpp report.cpp standard.cpp timing.cpp traffic.cpp training.cpp
+  weight_kind.cpp workload.cpp)
 target_link_libraries(moiety_bench PRIVATE moiety moiety_internal OpenMP::OpenMP_CXX)
 # The processor's peak does not depend on the build type.
 set_source_files_properties(host_rates.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -56,11 +56,16 @@ std::vector<Part> suite_of(const Request& request, const WeightKind& kind) {
     std::erase(tokens, 64);
     return {{"sweep", measure_adapter_sweep, shapes, tokens}};
   }
+  if (request.suite == "training") {
+    tokens = on_cpu ? std::vector<std::int64_t>{256, 1024} : std::vector<std::int64_t>{4096, 16384};
+    return {{"training", measure_training, {"qwen3", "gpt-oss"}, tokens}};
+  }
   if (request.suite == "slabs") return {{"slabs", measure_slabs, {"dsv3-ep8", "dsv3-ep32"}, {16, 128}}};
   if (request.suite == "dispatch") return {{"packing", nullptr, {"dsv3"}, {tokens.back()}, measure_packing}};
   if (request.suite == "linear") return {{"linear", nullptr, {}, tokens}};  // its shapes are not those of experts
   fail(ErrorCode::kInvalidArgument,
-       "suite: expected standard, costs, traffic, adapters, slabs, dispatch or linear, got '{}'", request.suite);
+       "suite: expected standard, costs, traffic, adapters, slabs, dispatch, linear or training, got '{}'",
+       request.suite);
 }
 
 std::vector<Part> parts_of(const Request& request, const WeightKind& kind) {

@@ -13,7 +13,7 @@ namespace moiety::bench {
 
 struct Request {
   Device device;
-  std::string suite = "standard";  ///< or "costs", "traffic", "adapters", "slabs", "dispatch", "linear"
+  std::string suite = "standard";  ///< or "costs", "traffic", "adapters", "slabs", "dispatch", "linear", "training"
   /// Names that Shape::parse knows, or sizes as ExKxHxI, such as "64x4x1024x512". Empty for the suite's own.
   /// Those of "linear" are as `dense_shapes` takes them.
   std::vector<std::string> shapes;

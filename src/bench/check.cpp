@@ -1,35 +1,14 @@
 #include "bench/check.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
+#include "bench/plain.hpp"
 #include "core/runtime.hpp"
 #include "core/text.hpp"
 
 namespace moiety::bench {
 namespace {
-
-using Values = std::vector<float>;
-
-// The tolerance, as the error's norm over the expected output's. A back end rounds to the dtype about four times, each
-// within half a unit in the last place. In f32 the rounding of the long sums matters more. FP8 activations keep four
-// significant bits.
-double tolerance(const WeightKind& kind) {
-  if (kind.fp8_activations) return 0.08;
-  return kind.dtype == DType::kBF16 ? 0x1p-6 : kind.dtype == DType::kF16 ? 0x1p-9 : 0x1p-14;
-}
-
-Values plus(Values values, float scale, const Values& term) {
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] += scale * term[i];
-  return values;
-}
-
-double norm(const Values& values) {
-  double sum = 0;
-  for (const double value : values) sum += value * value;
-  return std::sqrt(sum);
-}
 
 // Counts tokens through all the batches.
 Values token_row(const TensorView& all, std::int64_t token, Stream stream) {
@@ -44,21 +23,7 @@ Values expected_output(const Model& model, const Batches& batches, std::int64_t 
   const Values input = token_row(batches.input, token, machine.stream());
   Values output(input.size());
   for (std::size_t j = 0; j < experts.size(); ++j) {
-    const auto project = [&](const Projection& projection, Target target, const Values& x) {
-      const Values base = projection.quantized() ? machine.multiply_quantized(projection, experts[j], x)
-                                                 : machine.multiply(projection.weight.select(0, experts[j]), x);
-      if (adapter < 0) return base;
-      const Lora& lora = model.adapter(adapter)[target];
-      const auto own = [&](const TensorView& factor) {
-        return factor.select(0, factor.shape[0] == 1 ? 0 : experts[j]);
-      };
-      const Values shrunk = machine.multiply(own(lora.a), x);
-      return plus(base, lora.scale, machine.multiply(own(lora.b), shrunk));
-    };
-    const Values gate = project(model.weights().gate, Target::kGate, input);
-    Values hidden = project(model.weights().up, Target::kUp, input);
-    for (std::size_t i = 0; i < hidden.size(); ++i) hidden[i] *= gate[i] / (1 + std::exp(-gate[i]));
-    output = plus(output, weights[j], project(model.weights().down, Target::kDown, hidden));
+    output = plus(output, weights[j], plain_output(model, experts[j], adapter, input));
   }
   return output;
 }

@@ -79,6 +79,8 @@ std::string line_of(const Row& row) {
   const std::string key = text(kRowColumns, row.shape, row.tokens, row.adapters);
   if (!row.error.empty()) return key + "  FAILED: " + row.traffic + (row.traffic.empty() ? "" : ": ") + row.error;
   std::string line = key + text(" {:>11.1f} {:>11.1f} {:>6.2f}", row.time_us, row.floor_us, row.time_us / row.floor_us);
+  if (row.saved_bytes > 0)
+    line += text(" {:>11.1f} {:>9.1f}", row.forward_us, static_cast<double>(row.saved_bytes) / 1e6);
   if (!row.traffic.empty()) {
     const bool aims = row.target_us > 0;
     line += text(" {:>11} {:<6}  {}", aims ? text("{:.1f}", row.target_us) : "-",
@@ -117,6 +119,7 @@ void print_table(const Report& report, std::ostream& out) {
   const bool has_traffic = std::ranges::any_of(report.rows, [](const Row& row) { return !row.traffic.empty(); });
   if (!report.rows.empty()) {
     out << text(kRowColumns, "shape", "tokens", "adapters") << "     time_us    floor_us  ratio"
+        << (report.suite == "training" ? "  forward_us  saved_mb" : "")
         << (has_traffic ? "   target_us         traffic\n" : "\n");
     for (const Row& row : report.rows) out << line_of(row) << '\n';
     out << '\n';
@@ -140,6 +143,9 @@ void print_json(const Report& report, std::ostream& out) {
     std::string fields = text(R"({}, "adapters": {})", case_of(row), row.adapters);
     if (!row.traffic.empty()) fields += R"(, "traffic": )" + json_string(row.traffic);
     if (row.workspace_bytes > 0) fields += text(R"(, "workspace_bytes": {})", row.workspace_bytes);
+    if (row.saved_bytes > 0) {
+      fields += text(R"(, "saved_bytes": {}, "forward_us": {:.6g})", row.saved_bytes, row.forward_us);
+    }
     if (row.target_us > 0) fields += text(R"(, "target_us": {:.6g})", row.target_us);
     if (!row.tiles.empty() && row.error.empty()) {
       fields += R"(, "tiles": )" + json_objects(row.tiles, [](const auto& tile) {

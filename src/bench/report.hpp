@@ -24,6 +24,8 @@ struct Row {
   double target_us = 0;                               ///< 0 for none
   std::vector<std::pair<std::string, double>> tiles;  ///< the time with each tile shape forced
   std::size_t workspace_bytes = 0;
+  double forward_us = 0;        ///< these two in the suite `training`: the forward's part of `time_us`
+  std::size_t saved_bytes = 0;  ///< and what is held between the passes
 };
 
 /// A time with a feature against the time without it.

@@ -62,6 +62,9 @@ void measure_capped(const Model& model, TokenCounts token_counts, Results& resul
 /// The model is one rank's experts, and gets as many pairs as a rank with these tokens sends.
 void measure_slabs(const Model& model, TokenCounts token_counts, Results& results);
 
+/// A forward and its backward with one adapter, and with eight, against twice the forward's floor.
+void measure_training(const Model& model, TokenCounts token_counts, Results& results);
+
 /// The dispatchers' packing, unpacking and summing, against plain copies.
 void measure_packing(const Machine& machine, const Shape& shape, DType dtype, TokenCounts token_counts,
                      Results& results);

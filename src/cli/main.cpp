@@ -155,7 +155,7 @@ struct BenchCommand {
     command
         .add_option("--suite", request.suite,
                     "standard, costs (of features), traffic (uneven batches), adapters (by number and rank), slabs, "
-                    "dispatch or linear")
+                    "dispatch, linear or training")
         ->type_name("NAME");
     command
         .add_option("--shape", request.shapes,

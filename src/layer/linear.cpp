@@ -227,7 +227,6 @@ std::size_t Linear::backward_workspace_bytes(std::int64_t tokens) const {
 void Linear::weights_changed(Stream stream) {
   if (!impl_->fused) return change_weights(impl_->state, impl_->runners, {}, false, stream);
   const SwapLock::Changing between_forwards(impl_->state.forwards, stream);
-  ++impl_->state.weight_changes;
   impl_->fused->weights_changed(stream);
 }
 

@@ -64,7 +64,7 @@ StagedUpdates stage_updates(std::span<const WeightUpdate> updates, Device device
 void change_weights(const LayerState& state, std::span<AdaptedRunner* const> runners,
                     std::span<const Transfer> transfers, bool counted, Stream stream) {
   const SwapLock::Changing between_forwards(state.forwards, stream);
-  ++state.weight_changes;
+  if (!transfers.empty()) ++state.weight_changes;
   // A fork waits, so that its child cannot inherit half-written weights. It does not wait for a registered back end,
   // which may need something that the forking thread holds, such as Python's GIL.
   std::shared_lock no_forks = hold_back_forks();

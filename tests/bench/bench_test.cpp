@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "bench/check.hpp"
+#include "bench/gradient_check.hpp"
 #include "bench/linear.hpp"
 #include "bench/report.hpp"
 #include "bench/suites.hpp"
@@ -95,7 +96,8 @@ TEST(Report, GivesNoTimeForAFailedCase) {
 
 TEST(Request, IsRefusedWithTheReason) {
   const std::pair<Request, const char*> requests[] = {
-      {{.suite = "all"}, "suite: expected standard, costs, traffic, adapters, slabs, dispatch or linear, got 'all'"},
+      {{.suite = "all"},
+       "suite: expected standard, costs, traffic, adapters, slabs, dispatch, linear or training, got 'all'"},
       {{.suite = "linear", .shapes = {"64x32+"}}, "or sizes as INxOUT+OUT, got '64x32+'"},
       {{.shapes = {"llama"}}, "got 'llama'"},
       {{.shapes = {"8x2x64"}}, "got '8x2x64'"},
@@ -324,6 +326,57 @@ TEST_P(OnDevice, SweepsTheAdaptersNumberAndRank) {
   EXPECT_EQ(rows[7].adapters, 64);
   EXPECT_EQ(rows[11].traffic, "rank 128");
   EXPECT_DOUBLE_EQ(rows[11].floor_us - rows[0].floor_us, 8 * (rows[4].floor_us - rows[0].floor_us));
+}
+
+TEST_P(OnDevice, TimesTrainingAgainstTwiceTheForwardsFloor) {
+  for (const char* weights : {"bf16", "int4"}) {
+    std::ostringstream progress;
+    Results results{{.rates = {1, 1}}, progress};
+    const Model model(*machine_, Shape::parse(kTiny), *WeightKind::called(weights));
+    measure_training(model, std::array<std::int64_t, 1>{16}, results);
+    measure_floors(model, std::array<std::int64_t, 1>{16}, results);
+    ASSERT_TRUE(results.report.complete()) << progress.str();
+    const std::vector<Row>& rows = results.report.rows;
+    EXPECT_EQ(rows[0].adapters, 1);
+    EXPECT_DOUBLE_EQ(rows[1].floor_us, 2 * rows[3].floor_us);
+    EXPECT_EQ(rows[1].saved_bytes, 16 * 2 * 2 * 32 * 2);
+  }
+}
+
+TEST_P(OnDevice, TheCheckCatchesEachWrongGradient) {
+  const Model model(*machine_, Shape::parse(kTiny), {DType::kBF16});
+  Experts experts = model.experts();
+  const Batches batches(model, 16, std::span<const int>(model.load_adapters(experts.adapters())).first(1));
+  const Batch batch = batches[batches.count - 1];
+  test::Tensors tensors;
+  const auto like = [&](const TensorView& view) { return tensors.dirty(DType::kF32, test::shape_of(view), device_); };
+  AdapterGradients adapter{experts.adapters().ids().front()};
+  for (const Target target : {Target::kGate, Target::kUp, Target::kDown}) {
+    adapter.factors[target] = {like(model.adapter(0)[target].a), like(model.adapter(0)[target].b)};
+  }
+  const Gradients gradients{tensors.to(device_, tensors.random(DType::kBF16, {16, 64})),
+                            like(batch.input),
+                            like(batch.routing.weights),
+                            {},
+                            {&adapter, 1}};
+  const Workspace workspace =
+      tensors.workspace(experts.workspace_bytes(16) + experts.backward_workspace_bytes(16), device_);
+  const Saved saved =
+      experts.forward_for_backward(batch, tensors.workspace(experts.saved_bytes(16), device_), workspace);
+  const auto check_without = [&](const std::vector<TensorView>& zeroed) {
+    check_gradients(model, batches, gradients, [&] {
+      synchronize(device_, machine_->stream());
+      experts.backward(saved, batch, gradients, workspace);
+      for (const TensorView& view : zeroed) test::fill(view, 0);
+      synchronize(device_);
+    });
+  };
+  const Lora& up = adapter.factors[Target::kUp];
+  EXPECT_NO_THROW(check_without({}));
+  EXPECT_THAT([&] { check_without({gradients.input}); }, ThrowsMessage<Error>(HasSubstr("of the input")));
+  EXPECT_THAT([&] { check_without({gradients.routing_weights}); }, ThrowsMessage<Error>(HasSubstr("a routing weight")));
+  EXPECT_THAT([&] { check_without({up.a}); }, ThrowsMessage<Error>(HasSubstr("up's A, against that of its B")));
+  EXPECT_THAT([&] { check_without({up.a, up.b}); }, ThrowsMessage<Error>(HasSubstr("of up's A gives 0")));
 }
 
 TEST_P(OnDevice, ChecksAndTimesPacking) {

@@ -4,41 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <memory>
-#include <ostream>
 
 #include "backends/backends.hpp"
+#include "properties/cases.hpp"
 #include "properties/checks.hpp"
 
 namespace moiety::test {
 namespace {
-
-struct Case {
-  Engine engine;
-  Scenario scenario;
-};
-
-std::ostream& operator<<(std::ostream& out, const Case& tested) { return out << "seed " << tested.scenario.seed; }
-
-std::vector<Case> all_cases() {
-  std::vector<Scenario> scenarios = directed_scenarios();
-  const char* wanted = std::getenv("MOIETY_RANDOM_SCENARIOS");
-  const int count = wanted == nullptr ? 40 : std::atoi(wanted);
-  for (int seed = 1; seed <= count; ++seed) scenarios.push_back(random_scenario(seed));
-  for (int seed = 1; seed <= count / 2; ++seed) scenarios.push_back(random_quantized_scenario(seed));
-
-  std::vector<Case> cases;
-  for (const Scenario& scenario : scenarios) {
-    for (const Engine& engine : cpu_engines()) cases.push_back({engine, scenario});
-    if (!suits_gpu(scenario.codings) || scenario.sizes.dtype == DType::kF32) continue;
-    for (const char* backend : {"cuda", "cuda-sm80"}) cases.push_back({{backend}, scenario});
-    for (const std::string& path : cuda_path_names()) cases.push_back({{.backend = "cuda", .path = path}, scenario});
-    if (scenario.name == "most_bins") continue;  // a small GPU refuses that many
-    cases.push_back({{.backend = "cuda-sm80", .shared_kb = "99"}, scenario});
-  }
-  return cases;
-}
 
 // A scenario's engines run one after another, and share this.
 struct Prepared {
@@ -62,20 +35,13 @@ class Properties : public testing::TestWithParam<Case> {
 };
 
 void check(const Engine& engine, const Scenario& scenario, Prepared& prepared) {
-  const IsaCap cap(engine);
-  const ScopedVariable shared_kb("MOIETY_CUDA_SHARED_KB", engine.shared_kb);
-  const ScopedVariable path("MOIETY_CUDA_PATH", engine.path);
-  std::string report;
-  try {
+  check_on(engine, scenario, [&] {
     auto& [sample, reference] = prepared;
     Subject subject(sample, engine.backend);
     const Trial trial{engine, sample, subject, subject.run(sample.tokens)};
-    report += check_accuracy(trial, reference);
-    report += check_invariance(trial);
-  } catch (const std::exception& error) {
-    report += std::string("  it threw: ") + error.what();
-  }
-  if (!report.empty() || testing::Test::HasFailure()) ADD_FAILURE() << describe(scenario) << "\n" << report;
+    const std::string report = check_accuracy(trial, reference);
+    return report + check_invariance(trial);
+  });
 }
 
 TEST_P(Properties, Hold) {
@@ -87,7 +53,7 @@ TEST_P(Properties, Hold) {
 // Calls that a forced path does not accept go to the last one, so a path that accepts none would pass every scenario.
 TEST(Paths, EachTakesCallsOfSomeScenario_cuda) {
   if (!Engine{"cuda"}.available()) GTEST_SKIP() << "this machine has no usable GPU";
-  const std::vector<Case> cases = all_cases();
+  const std::vector<Case> cases = cases_of(all_scenarios());
   for (const std::string& path : cuda_path_names()) {
     const auto takes_calls = [&](const Case& tested) {
       if (tested.engine.path != path || !tested.engine.available()) return false;
@@ -100,8 +66,7 @@ TEST(Paths, EachTakesCallsOfSomeScenario_cuda) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, Properties, testing::ValuesIn(all_cases()),
-                         [](const auto& info) { return info.param.engine.name() + "_" + info.param.scenario.name; });
+INSTANTIATE_TEST_SUITE_P(, Properties, testing::ValuesIn(cases_of(all_scenarios())), name_of_case);
 
 }  // namespace
 }  // namespace moiety::test

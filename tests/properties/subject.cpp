@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <limits>
 
 #include "core/runtime.hpp"
 #include "support/rig.hpp"
@@ -10,7 +11,6 @@
 namespace moiety::test {
 namespace {
 
-constexpr std::int64_t kGuardBytes = 4096;
 constexpr int kGuard = 0xA5;
 
 Scenario plainly(Scenario scenario) {
@@ -79,12 +79,13 @@ AdapterChoice as_requests(Tensors& tensors, const Tokens& tokens) {
 
 }  // namespace
 
-Subject::Subject(const Sample& sample, const std::string& backend, int threads)
+Subject::Subject(const Sample& sample, const std::string& backend, int threads, std::size_t max_workspace_bytes)
     : sample_(sample),
       scenario_(backend == "reference" ? plainly(sample.scenario) : sample.scenario),
       device_(device_of(backend)) {
   const LayerWeights weights = place(tensors_, device_, sample.weights, scenario_.weight_layout);
-  const LayerOptions options = options_for(scenario_, backend, threads);
+  LayerOptions options = options_for(scenario_, backend, threads);
+  options.max_workspace_bytes = max_workspace_bytes;
   AdapterPool& pool =
       scenario_.router
           ? layer_.emplace(LayerConfig{scenario_.router->config, scenario_.config}, weights, options).adapters()
@@ -138,8 +139,39 @@ Workspace Subject::prepare_workspace(std::size_t bytes, Scratch scratch) {
   if (workspace_.view().shape[0] < needed) workspace_ = Tensor(DType::kU8, device_, {needed});
   std::byte* data = static_cast<std::byte*>(workspace_.view().data) + kOffset;
   if (scratch != Scratch::kLastCall) runtime_of(device_).fill(data, scratch == Scratch::kOnes ? 0xFF : 0, bytes, {});
-  runtime_of(device_).fill(data + bytes, kGuard, kGuardBytes, {});
-  return {data, bytes};
+  return guarded({data}, bytes, device_);
+}
+
+Workspace Subject::guarded(Workspace memory, std::size_t bytes, Device device) {
+  runtime_of(device).fill(static_cast<std::byte*>(memory.data) + bytes, kGuard, kGuardBytes, {});
+  return {memory.data, bytes};
+}
+
+void Subject::check_call(Workspace memory, const std::string& call) {
+  EXPECT_EQ(layer_ ? layer_->take_faults() : experts_->take_faults(), 0U) << call;
+  std::vector<std::uint8_t> guard(kGuardBytes);
+  const std::byte* end = static_cast<std::byte*>(memory.data) + memory.bytes;
+  copy(TensorView::contiguous(guard.data(), DType::kU8, {}, {kGuardBytes}),
+       TensorView::contiguous(end, DType::kU8, device_, {kGuardBytes}));
+  EXPECT_EQ(std::ranges::count(guard, kGuard), kGuardBytes) << call << " overran its memory";
+}
+
+std::size_t Subject::workspace_bytes(std::int64_t tokens) const {
+  return layer_ ? layer_->workspace_bytes(tokens) : experts_->workspace_bytes(tokens);
+}
+
+std::size_t Subject::backward_workspace_bytes(std::int64_t tokens) const {
+  return layer_ ? layer_->backward_workspace_bytes(tokens) : experts_->backward_workspace_bytes(tokens);
+}
+
+void Subject::spoil_adapter(int id) {
+  const Adapter adapter = place(tensors_, device_, sample_.adapters[id]);
+  for (const Lora& lora : adapter.targets) {
+    if (!lora.defined()) continue;
+    fill(lora.a, std::numeric_limits<float>::quiet_NaN());
+    fill(lora.b, std::numeric_limits<float>::quiet_NaN());
+  }
+  (layer_ ? layer_->adapters() : experts_->adapters()).attach(id, adapter);
 }
 
 Results Subject::run(const Tokens& tokens, Scratch scratch) {
@@ -147,8 +179,7 @@ Results Subject::run(const Tokens& tokens, Scratch scratch) {
   Placed output;
   const Batch batch = place_batch(tensors, tokens, output);
   const std::int64_t count = std::ssize(tokens);
-  const Workspace workspace =
-      prepare_workspace(layer_ ? layer_->workspace_bytes(count) : experts_->workspace_bytes(count), scratch);
+  const Workspace workspace = prepare_workspace(workspace_bytes(count), scratch);
 
   Results results(count);
   if (layer_) {
@@ -161,17 +192,11 @@ Results Subject::run(const Tokens& tokens, Scratch scratch) {
   } else {
     experts_->forward(batch, workspace);
   }
-  EXPECT_EQ(layer_ ? layer_->take_faults() : experts_->take_faults(), 0U);
+  check_call(workspace, "a call of " + std::to_string(count) + " tokens");
 
   const Contents contents = contents_of(output);
   EXPECT_TRUE(contents.gaps_intact) << "a call of " << count << " tokens wrote outside its output";
   deal(contents.values, results, &Result::output);
-
-  std::vector<std::uint8_t> guard(kGuardBytes);
-  const std::byte* end = static_cast<std::byte*>(workspace.data) + workspace.bytes;
-  copy(TensorView::contiguous(guard.data(), DType::kU8, {}, {kGuardBytes}),
-       TensorView::contiguous(end, DType::kU8, device_, {kGuardBytes}));
-  EXPECT_EQ(std::ranges::count(guard, kGuard), kGuardBytes) << "a call of " << count << " tokens overran its workspace";
   return results;
 }
 

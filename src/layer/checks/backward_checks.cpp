@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bitset>
 
+#include "core/short_list.hpp"
 #include "core/text.hpp"
 
 namespace moiety {
@@ -24,6 +25,29 @@ void check_factor_gradients(const AdapterRules& rules, int id, int target, const
   };
   check("a", wanted.a, held.a_expert_stride == 0, held.rank, matrix.in);
   check("b", wanted.b, held.b_expert_stride == 0, matrix.out, held.rank);
+}
+
+// Two results in one place would overwrite each other. The one exception is the A of gate and up, whose sum it gets.
+// Where one shrink serves both, that sum is all that a back end has.
+void check_shared_views(const AdapterRules& rules, int id, const SlotEntries& held, const Adapter& wanted) {
+  ShortList<const TensorView*, 2 * kTargets> views;
+  for (int target = 0; target < kTargets; ++target) {
+    const Lora& lora = wanted.targets[target];
+    const auto as_target = static_cast<Target>(target);
+    const bool is_up = rules.output_names.empty() && (as_target == Target::kUp || as_target == Target::kSharedUp);
+    const bool with_gate = is_up && lora.a == wanted.targets[target - 1].a;
+    if (is_up && !with_gate && held[target].rank > 0 && shrinks_once(held[target - 1], held[target])) {
+      fail(ErrorCode::kInvalidArgument, "gradients.{}.a: adapter {} shares this A with its gate, so give both one view",
+           name_of(as_target), id);
+    }
+    if (lora.a.defined() && !with_gate) views.push_back(&lora.a);
+    if (lora.b.defined()) views.push_back(&lora.b);
+  }
+  const auto address = [](const TensorView* view) { return view->data; };
+  std::ranges::sort(views, {}, address);
+  if (std::ranges::adjacent_find(views, {}, address) != views.end()) {
+    fail(ErrorCode::kInvalidArgument, "gradients: two of adapter {}'s start at the same address", id);
+  }
 }
 
 }  // namespace
@@ -83,6 +107,7 @@ void check_adapter_gradients(const AdapterPool::Impl& pool, std::span<const Adap
       if (!wanted.targets[target].defined()) continue;
       check_factor_gradients(pool.rules(), id, target, pool.entries(*slot)[target], wanted.targets[target]);
     }
+    check_shared_views(pool.rules(), id, pool.entries(*slot), wanted);
   }
 }
 

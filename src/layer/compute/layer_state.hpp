@@ -34,7 +34,7 @@ class LayerState {
 
   /// No other layer of this process has had it.
   const std::uint64_t identity;
-  mutable std::atomic<std::uint64_t> weight_changes = 0;
+  mutable std::atomic<std::uint64_t> weight_changes = 0;  // by `update_weights`
   const int threads;
   const int max_sms;
   const std::size_t max_workspace_bytes;
