@@ -449,6 +449,71 @@ void moiety_host_adapter_destroy(moiety_host_adapter* adapter);
 moiety_status moiety_inspect(const char* folder, const char* model, const moiety_adapter_options* options,
                              const char** json);
 
+/* ---- The backward pass. The base weights are frozen, so they get no gradients. ----
+ * A layer with hooks, several ranks or a registered back end has none, and gives MOIETY_UNSUPPORTED. */
+
+/** What a forward leaves for its backward. It owns nothing, and may be copied. */
+typedef struct moiety_saved {
+  void* memory; /* as the forward was given it. Its contents may be moved, if this then follows them */
+  size_t bytes;
+  uint64_t stamp[8]; /* moiety's own */
+} moiety_saved;
+
+/** Where the gradients of one adapter's factors go. Each `a` and `b` is optional, and has its factor's shape; `scale`
+ * is not read. If the adapter's gate and up have one tensor as `a`, give them one here, which gets the sum. */
+typedef struct moiety_adapter_gradients {
+  int32_t id;
+  int32_t reserved;
+  const moiety_lora* loras;
+  size_t count;
+} moiety_adapter_gradients;
+
+/** The tensors are of any float type, with any strides. */
+typedef struct moiety_gradients {
+  size_t struct_size;
+  /* Given. */
+  moiety_tensor output; /* of the output's shape; not for a Linear */
+  moiety_tensor logits; /* [T, E], optional: of what moiety_logits gives */
+  /* Results, for the batch's tensors of the same names. Each is optional, is written whole, and overlaps nothing. */
+  moiety_tensor input;
+  moiety_tensor expert_weights;
+  moiety_tensor shared_weights;
+  moiety_tensor router_logits;
+  const moiety_adapter_gradients* adapters; /* each id at most once */
+  size_t adapter_count;
+} moiety_gradients;
+void moiety_gradients_init(moiety_gradients* gradients, size_t struct_size);
+
+/** What a forward of `tokens` tokens keeps for its backward; 0 for a Linear. */
+moiety_status moiety_saved_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes);
+/** As moiety_forward, to the bit, and keeps what a backward needs in `memory`, which is on the layer's device and
+ * aligned to 16 bytes. It needs a workspace, and the output must not be the input. */
+moiety_status moiety_forward_for_backward(const moiety_layer* layer, const moiety_batch* batch, void* memory,
+                                          size_t memory_bytes, void* workspace, size_t workspace_bytes,
+                                          moiety_stream stream, moiety_saved* saved);
+/** Fills `logits`, [T, E], with those of a whole layer's router in that forward, after the cap and the bias. */
+moiety_status moiety_logits(const moiety_layer* layer, const moiety_saved* saved, const moiety_tensor* logits,
+                            moiety_stream stream);
+moiety_status moiety_backward_workspace_bytes(const moiety_layer* layer, int64_t tokens, size_t* bytes);
+/** `batch` is the forward's, with the same values; its output is not read. It keeps the contracts of moiety_forward,
+ * and may be repeated. It fails if an adapter of the forward's time has been replaced or unloaded. */
+moiety_status moiety_backward(const moiety_layer* layer, const moiety_saved* saved, const moiety_batch* batch,
+                              const moiety_gradients* gradients, void* workspace, size_t workspace_bytes,
+                              moiety_stream stream);
+
+/** Call it before the moiety_linear_forward or moiety_linear_add_update that a backward will follow. */
+moiety_status moiety_linear_save(const moiety_layer* layer, moiety_saved* saved);
+/** As moiety_backward. A gradient of an output that is not given counts as zeros. */
+moiety_status moiety_linear_backward(const moiety_layer* layer, const moiety_saved* saved, const moiety_batch* batch,
+                                     const moiety_tensor* output_gradients, size_t count,
+                                     const moiety_gradients* gradients, void* workspace, size_t workspace_bytes,
+                                     moiety_stream stream);
+/** The same for moiety_linear_add_update. The input's gradient is the update's term alone. */
+moiety_status moiety_linear_backward_of_update(const moiety_layer* layer, const moiety_saved* saved,
+                                               const moiety_batch* batch, const moiety_tensor* output_gradients,
+                                               size_t count, const moiety_gradients* gradients, void* workspace,
+                                               size_t workspace_bytes, moiety_stream stream);
+
 /* ---- Back ends of the user's own. Adapters reach them as hooks. ---- */
 
 /** Valid during the callback. The tensors' memory is valid while the layer lives. */

@@ -64,17 +64,10 @@ struct OwnedAdapter : moiety_host_adapter {
 };
 
 Adapter to_adapter(const moiety_lora* loras, std::size_t count) {
-  Adapter adapter{.origin = Origins::instance().find(loras)};
-  for (std::size_t i = 0; i < count; ++i) {
-    const moiety_lora& lora = required(loras, "loras")[i];
-    check_reserved(lora, "loras");
-    const Target target = to_enum<Target>(lora.target, "target");
-    if (adapter[target].defined())
-      fail(ErrorCode::kInvalidArgument, "loras: the target {} is given twice", name_of(target));
-    adapter[target] = {from_c(lora.a, "a"), from_c(lora.b, "b"), lora.scale};
-    if (!adapter[target].defined())
-      fail(ErrorCode::kInvalidArgument, "loras: the target {} has no tensors", name_of(target));
-    if (adapter.origin == nullptr) adapter.origin = Origins::instance().find(lora.a.data);
+  Adapter adapter = from_c(loras, count);
+  adapter.origin = Origins::instance().find(loras);
+  for (std::size_t i = 0; i < count && adapter.origin == nullptr; ++i) {
+    adapter.origin = Origins::instance().find(loras[i].a.data);
   }
   return adapter;
 }

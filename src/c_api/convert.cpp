@@ -154,6 +154,21 @@ Projection from_c(const moiety_projection& given, const char* name) {
   return projection;
 }
 
+Adapter from_c(const moiety_lora* loras, std::size_t count) {
+  Adapter adapter;
+  for (std::size_t i = 0; i < count; ++i) {
+    const moiety_lora& lora = required(loras, "loras")[i];
+    check_reserved(lora, "loras");
+    const Target target = to_enum<Target>(lora.target, "target");
+    if (adapter[target].defined())
+      fail(ErrorCode::kInvalidArgument, "loras: the target {} is given twice", name_of(target));
+    adapter[target] = {from_c(lora.a, "a"), from_c(lora.b, "b"), lora.scale};
+    if (!adapter[target].defined())
+      fail(ErrorCode::kInvalidArgument, "loras: the target {} has no tensors", name_of(target));
+  }
+  return adapter;
+}
+
 LayerWeights from_c(const moiety_weights* given) {
   const moiety_weights c = read_struct(given, "weights", moiety_weights_init);
   LayerWeights weights;
@@ -196,6 +211,22 @@ LayerBatch layer_batch_from_c(const moiety_batch* given) {
   read(c.record_weights, batch.record.weights, "record_weights");
   if (c.token_count_ranks > 0) batch.token_counts = {required(c.token_counts, "token_counts"), c.token_count_ranks};
   return batch;
+}
+
+std::array<TensorView, kMaxOutputs> outputs_from_c(const moiety_tensor* given, std::size_t count, const char* name) {
+  check_output_count(count);
+  std::array<TensorView, kMaxOutputs> outputs;
+  for (std::size_t i = 0; i < count; ++i) outputs[i] = from_c(required(given, name)[i], name);
+  return outputs;
+}
+
+LinearBatch linear_batch_from_c(const moiety_batch* given) {
+  const Batch batch = experts_batch_from_c(given);
+  for (const TensorView* view : {&batch.output, &batch.routing.ids, &batch.routing.weights, &batch.expert_map,
+                                 &batch.shared_weights, &batch.input_scales, &batch.slab_counts}) {
+    if (view->defined()) fail(ErrorCode::kInvalidArgument, "batch: a Linear takes only its input and its adapters");
+  }
+  return {.input = batch.input, .adapters = batch.adapters};
 }
 
 moiety_batch to_c(const Batch& batch) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "c_api/status.hpp"
+#include "core/tensor_checks.hpp"
 #include "moiety/detail/names.hpp"
 #include "moiety/layer.hpp"
+#include "moiety/linear.hpp"
 
 namespace moiety::c_api {
 
@@ -21,13 +23,22 @@ std::optional<Enum> to_optional_enum(std::int32_t value, const char* name, Enum 
   return value == MOIETY_DEFAULT ? std::nullopt : std::optional(to_enum(value, name, last));
 }
 
+inline void check_output_count(std::size_t count) {
+  check_range("count", static_cast<std::int64_t>(count), 1, kMaxOutputs);
+}
+
 Device from_c(moiety_device device);
 TensorView from_c(const moiety_tensor& tensor, const char* name);
 Projection from_c(const moiety_projection& given, const char* name);
+/// Without an origin.
+Adapter from_c(const moiety_lora* loras, std::size_t count);
 LayerConfig from_c(const moiety_config* given);
 LayerWeights from_c(const moiety_weights* given);
 Batch experts_batch_from_c(const moiety_batch* given);
 LayerBatch layer_batch_from_c(const moiety_batch* given);
+/// Without its outputs.
+LinearBatch linear_batch_from_c(const moiety_batch* given);
+std::array<TensorView, kMaxOutputs> outputs_from_c(const moiety_tensor* given, std::size_t count, const char* name);
 
 moiety_device to_c(Device device);
 moiety_tensor to_c(const TensorView& view);

@@ -35,6 +35,12 @@ auto& whole_layer(auto* layer, const char* reason) {
   return *whole;
 }
 
+inline const Linear& linear_of(const moiety_layer* layer) {
+  const auto* linear = std::get_if<Linear>(&required(layer, "layer")->level);
+  if (linear == nullptr) fail(ErrorCode::kInvalidArgument, "layer: it is not a Linear");
+  return *linear;
+}
+
 inline AdapterPool& pool_of(moiety_layer* layer) {
   return on_any(layer, [](auto& level) -> AdapterPool& { return level.adapters(); });
 }

@@ -3,7 +3,6 @@
 #include "c_api/convert.hpp"
 #include "c_api/handle.hpp"
 #include "c_api/options.hpp"
-#include "core/tensor_checks.hpp"
 
 using namespace moiety;
 using namespace moiety::c_api;
@@ -11,8 +10,6 @@ using namespace moiety::c_api;
 namespace {
 
 static_assert(MOIETY_MAX_OUTPUTS == kMaxOutputs);
-
-void check_count(size_t count) { check_range("count", static_cast<std::int64_t>(count), 1, kMaxOutputs); }
 
 Options linear_options(const moiety_options* given) {
   const LoadOptions options = from_c(given);
@@ -23,22 +20,10 @@ Options linear_options(const moiety_options* given) {
   return static_cast<const Options&>(options);
 }
 
-const Linear& linear_of(const moiety_layer* layer) {
-  const auto* linear = std::get_if<Linear>(&required(layer, "layer")->level);
-  if (linear == nullptr) fail(ErrorCode::kInvalidArgument, "layer: it is not a Linear");
-  return *linear;
-}
-
 LinearBatch linear_batch(const moiety_batch* given, const moiety_tensor* outputs, size_t count) {
-  const Batch batch = experts_batch_from_c(given);
-  for (const TensorView* view : {&batch.output, &batch.routing.ids, &batch.routing.weights, &batch.expert_map,
-                                 &batch.shared_weights, &batch.input_scales, &batch.slab_counts}) {
-    if (view->defined()) fail(ErrorCode::kInvalidArgument, "batch: a Linear takes only its input and its adapters");
-  }
-  check_count(count);
-  LinearBatch result{.input = batch.input, .adapters = batch.adapters};
-  for (size_t i = 0; i < count; ++i) result.outputs[i] = from_c(required(outputs, "outputs")[i], "outputs");
-  return result;
+  LinearBatch batch = linear_batch_from_c(given);
+  batch.outputs = outputs_from_c(outputs, count, "outputs");
+  return batch;
 }
 
 }  // namespace
@@ -46,7 +31,7 @@ LinearBatch linear_batch(const moiety_batch* given, const moiety_tensor* outputs
 moiety_status moiety_linear_create(const moiety_projection* weights, size_t count, const moiety_options* options,
                                    moiety_layer** layer) {
   return make_handle(layer, [&] {
-    check_count(count);
+    check_output_count(count);
     std::vector<Projection> projections(count);
     for (size_t i = 0; i < count; ++i) projections[i] = from_c(required(weights, "weights")[i], "weights");
     return new moiety_layer{Linear(projections, linear_options(options))};
@@ -56,7 +41,7 @@ moiety_status moiety_linear_create(const moiety_projection* weights, size_t coun
 moiety_status moiety_linear_from_shape(int64_t in, const int64_t* outs, size_t count, int32_t dtype,
                                        moiety_device device, const moiety_options* options, moiety_layer** layer) {
   return make_handle(layer, [&] {
-    check_count(count);
+    check_output_count(count);
     required(outs, "outs");
     const LinearShape shape{in, {outs, outs + count}, to_enum(dtype, "dtype", DType::kBF16), from_c(device)};
     return new moiety_layer{Linear::from_shape(shape, linear_options(options))};

@@ -1,1 +1,1 @@
-moiety_add_tests(c_api c_api_test.cpp errors_test.cpp parallel_test.cpp)
+moiety_add_tests(c_api backward_test.cpp c_api_test.cpp errors_test.cpp parallel_test.cpp)

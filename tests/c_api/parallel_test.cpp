@@ -78,6 +78,9 @@ TEST(CParallel, TwoRanksOverATransportOfTheCallersGiveOneRanksOutput) {
     ASSERT_OK(moiety_dispatch(made, &batch, nullptr, 0, nullptr, &call));
     ASSERT_OK(moiety_run_experts(call));
     ASSERT_OK(moiety_combine(call));
+    moiety_saved saved;
+    EXPECT_TRUE(fails(moiety_forward_for_backward(made, &batch, nullptr, 0, nullptr, 0, nullptr, &saved),
+                      "no backward pass, as it spans several ranks", MOIETY_UNSUPPORTED));
 
     parallel.dispatcher = "standard";
     ASSERT_OK(moiety_layer_load(kModel, 1, &options, &made));

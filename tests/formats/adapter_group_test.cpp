@@ -64,6 +64,13 @@ class AdapterGroupTest : public BackendTest {
   const LayerBatch batch{.input = tensors.random(DType::kF32, {3, 64}), .adapters = {tensors.ids({3}, {0, -1, 0})}};
 };
 
+TEST_P(AdapterGroupTest, GradientsAreRefused) {
+  std::array rigs{load(0), load(1)};
+  EXPECT_TRUE(both_throw("no backward pass, as its adapters are sharded over several ranks",
+                         [&](int rank) { rigs[rank].layer.forward_for_backward(batch, {}, {}); }));
+  expect_agreement(rigs);
+}
+
 TEST_P(AdapterGroupTest, CallsThatDifferAreRefused) {
   std::array rigs{load(0), load(1)};
   const auto with_odd = [&](const LayerBatch& odd) {
