@@ -1,9 +1,9 @@
 #include "backends/backends.hpp"
+#include "backends/cpu/backward/backward.hpp"
 #include "backends/cpu/isa.hpp"
 #include "backends/cpu/lora.hpp"
 #include "backends/cpu/router.hpp"
 #include "backends/cpu/runner.hpp"
-#include "backends/reference/reference.hpp"
 #include "core/fork.hpp"
 #include "core/text.hpp"
 
@@ -22,7 +22,7 @@ class CpuBackend final : public BuiltinBackend {
   bool reads_quantized_weights() const override { return true; }
 
   std::unique_ptr<Runner> prepare(const Problem& problem) const override {
-    return cpu::make_runner(problem, *cpu::chosen_isa().kernels);
+    return cpu::make_runner(problem, cpu::chosen_isa());
   }
 
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {
@@ -30,7 +30,7 @@ class CpuBackend final : public BuiltinBackend {
   }
 
   std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& problem) const override {
-    return reference::make_backward(problem);
+    return cpu::make_backward(problem, cpu::chosen_isa());
   }
 
   // An update carries nothing of its layer, so here the choice is made at each call.

@@ -42,14 +42,19 @@ bool obtain_amx() {
 #endif
 
 std::array<Isa, 4> detect([[maybe_unused]] bool with_amx) {
-  std::array<Isa, 4> sets{{{"portable", &kPortableKernels}, {"avx2"}, {"avx512"}, {"amx"}}};
+  std::array<Isa, 4> sets{{{"portable", &kPortableKernels, &kPortableBackward}, {"avx2"}, {"avx512"}, {"amx"}}};
 #ifdef MOIETY_X86_KERNELS
-  if (has_avx2()) sets[1].kernels = &kAvx2Kernels;
-  if (has_avx512()) sets[2].kernels = &kAvx512Kernels;
+  if (has_avx2()) sets[1] = {sets[1].name, &kAvx2Kernels, &kAvx2Backward};
+  if (has_avx512()) sets[2] = {sets[2].name, &kAvx512Kernels, &kAvx512Backward};
   if (with_amx && obtain_amx()) {
     sets[3].kernels = &process_wide([] {
       Kernels amx = kAvx512Kernels;
       amx.fastest_bf16 = kAmxMultiplier;
+      return amx;
+    });
+    sets[3].backward = &process_wide([] {
+      BackwardKernels amx = kAvx512Backward;
+      amx.bf16.multiply = kAmxStagedProduct;
       return amx;
     });
   }

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "backends/cpu/kernels/kernels.hpp"
+#include "backends/cpu/kernels/backward_kernels.hpp"
 
 namespace moiety::cpu {
 
@@ -13,6 +13,7 @@ inline constexpr const char* kIsaVariable = "MOIETY_CPU_ISA";
 struct Isa {
   const char* name;
   const Kernels* kernels;  ///< null if this processor cannot run them
+  const BackwardKernels* backward;
 };
 
 /// "portable", "avx2", "avx512" and "amx", narrowest first, on every processor. It asks for AMX, after which Linux

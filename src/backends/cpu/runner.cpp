@@ -5,8 +5,8 @@
 #include <optional>
 #include <utility>
 
+#include "backends/cpu/backward/backward.hpp"
 #include "backends/cpu/experts.hpp"
-#include "backends/reference/reference.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -22,13 +22,11 @@ std::int64_t chunk_tokens(const Problem& problem) {
 
 class CpuRunner final : public Runner, public Differentiable {
  public:
-  CpuRunner(const Problem& problem, const Kernels& kernels)
-      : config_(problem.config),
-        threads_(problem.threads),
-        chunk_tokens_(chunk_tokens(problem)),
-        backward_(reference::make_backward(problem)) {
-    if (problem.routed.defined()) routed_.emplace(problem, kernels, false);
-    if (problem.shared.defined()) shared_.emplace(problem, kernels, true);
+  CpuRunner(const Problem& problem, const Isa& isa)
+      : config_(problem.config), threads_(problem.threads), chunk_tokens_(chunk_tokens(problem)) {
+    if (problem.routed.defined()) routed_.emplace(problem, *isa.kernels, false);
+    if (problem.shared.defined()) shared_.emplace(problem, *isa.kernels, true);
+    backward_ = make_backward(config_, routed_ ? &*routed_ : nullptr, shared_ ? &*shared_ : nullptr, *isa.backward);
   }
 
   std::size_t workspace_bytes(std::int64_t tokens) const override {
@@ -120,15 +118,15 @@ class CpuRunner final : public Runner, public Differentiable {
   ExpertsConfig config_;
   int threads_;
   std::int64_t chunk_tokens_;
-  std::unique_ptr<Differentiable> backward_;
   std::optional<ExpertSet> routed_;
   std::optional<ExpertSet> shared_;
+  std::unique_ptr<Differentiable> backward_;
 };
 
 }  // namespace
 
-std::unique_ptr<Runner> make_runner(const Problem& problem, const Kernels& kernels) {
-  return std::make_unique<CpuRunner>(problem, kernels);
+std::unique_ptr<Runner> make_runner(const Problem& problem, const Isa& isa) {
+  return std::make_unique<CpuRunner>(problem, isa);
 }
 
 }  // namespace moiety::cpu

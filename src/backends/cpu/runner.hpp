@@ -2,11 +2,11 @@
 
 #include <memory>
 
-#include "backends/cpu/kernels/kernels.hpp"
+#include "backends/cpu/isa.hpp"
 #include "core/builtin.hpp"
 
 namespace moiety::cpu {
 
-std::unique_ptr<Runner> make_runner(const Problem& problem, const Kernels& kernels);
+std::unique_ptr<Runner> make_runner(const Problem& problem, const Isa& isa);
 
 }  // namespace moiety::cpu

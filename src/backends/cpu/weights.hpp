@@ -31,7 +31,8 @@ class Weights {
   const QuantizedWeights* quantized() const { return quantized_ ? &*quantized_ : nullptr; }
   bool reorders() const { return quantized_ && quantized_->reorders(); }
   /// Of plain weights.
-  Matrix matrix(std::int64_t expert) const { return matrix_of(copied() ? copy_.view() : source_.weight, expert); }
+  const TensorView& plain() const { return copied() ? copy_.view() : source_.weight; }
+  Matrix matrix(std::int64_t expert) const { return matrix_of(plain(), expert); }
   const TensorView& bias() const { return source_.bias; }
 
   std::size_t copied_bytes() const { return quantized_ ? quantized_->copied_bytes() : copy_.bytes(); }

@@ -1,4 +1,5 @@
-// The activations, for any instruction set (see multiply.hpp). They are right to a few units in the last place of f32.
+// The activations and their derivatives, for any instruction set (see multiply.hpp). The activations are right to a few
+// units in the last place of f32.
 #pragma once
 
 #include "backends/cpu/kernels/multiply.hpp"
@@ -23,6 +24,33 @@ class Activator {
         __builtin_memcpy(values, &result, sizeof(result));
       }
     }
+  }
+
+  static float differentiate(const Activation& activation, float weight, Sums* gate, Sums* up, Sums* values,
+                             int panels) {
+    const float limit = activation.limit;
+    const auto store = [](float* to, Floats vector) { __builtin_memcpy(to, &vector, sizeof(vector)); };
+    Floats products{};
+    for (int panel = 0; panel < panels; ++panel) {
+      for (int column = 0; column < kPanelWidth; column += sizeof(Floats) / sizeof(float)) {
+        float* firsts = (gate != nullptr ? gate : up)[panel].values + column;
+        const auto first = load_vector<Floats>(firsts);
+        const auto gradient = load_vector<Floats>(values[panel].values + column);
+        auto [value, slope] = apply_with_slope(activation, at_most(first, limit));
+        if (gate != nullptr) {
+          float* ups = up[panel].values + column;
+          const auto second = load_vector<Floats>(ups);
+          store(ups, (second < 0 ? -second : second) > limit ? Floats{} : weight * gradient * value);
+          const Floats factor = at_least(at_most(second, limit), -limit) + activation.up_offset;
+          value *= factor;
+          slope *= factor;
+        }
+        store(firsts, first > limit ? Floats{} : weight * gradient * slope);
+        store(values[panel].values + column, weight * value);
+        products = Isa::fma(value, gradient, products);
+      }
+    }
+    return Isa::totals(products, products, products, products)[0];
   }
 
  private:
@@ -78,6 +106,34 @@ class Activator {
         break;
     }
     return at_least(v, 0) * at_least(v, 0);
+  }
+
+  struct WithSlope {
+    Floats value;
+    Floats slope;
+  };
+
+  // Of v sigmoid(u), where u is a function of v whose derivative is `u_slope`.
+  static WithSlope times_sigmoid(Floats v, Floats u, Floats u_slope) {
+    const Floats sigmoid = 1 / (1 + exp(-u));
+    return {v * sigmoid, Isa::fma(v * sigmoid * (1 - sigmoid), u_slope, sigmoid)};
+  }
+
+  [[gnu::always_inline]] static WithSlope apply_with_slope(const Activation& activation, Floats v) {
+    switch (activation.kind) {
+      case ActivationKind::kSilu:
+        return times_sigmoid(v, activation.alpha * v, all(activation.alpha));
+      case ActivationKind::kGelu: {
+        const Floats cdf = normal_cdf(v);
+        return {v * cdf, Isa::fma(0.39894228F * v, exp(-0.5F * v * v), cdf)};
+      }
+      case ActivationKind::kGeluTanh:
+        return times_sigmoid(v, 1.59576912F * v * Isa::fma(0.044715F * v, v, all(1)),
+                             1.59576912F * Isa::fma(3 * 0.044715F * v, v, all(1)));
+      case ActivationKind::kRelu2:
+        break;
+    }
+    return {at_least(v, 0) * at_least(v, 0), 2 * at_least(v, 0)};
   }
 };
 
