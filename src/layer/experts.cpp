@@ -100,8 +100,8 @@ struct Experts::Impl {
     return arena.used();
   }
 
-  Preactivations kept_in(const Saved& saved) const {
-    check_saved_memory(saved.memory, saved_bytes(saved.stamp.tokens), saved.stamp.tokens);
+  Preactivations kept_in(const Saved& saved, Workspace workspace) const {
+    check_saved_memory(saved.memory, saved_bytes(saved.stamp.tokens), saved.stamp.tokens, workspace);
     Arena arena(saved.memory.data);
     return take_kept(arena, saved.stamp.tokens);
   }
@@ -206,7 +206,7 @@ Saved Experts::forward_for_backward(const Batch& batch, Workspace saved_memory, 
   impl_->check_for_backward(batch).output(batch.output);
   check_input_survives(batch.input, batch.output);
   const Saved saved{saved_memory, stamp_of(impl_->state, batch.input.shape[0])};
-  impl_->forward(batch, workspace, stream, impl_->kept_in(saved));
+  impl_->forward(batch, workspace, stream, impl_->kept_in(saved, workspace));
   return saved;
 }
 
@@ -220,7 +220,7 @@ void Experts::backward(const Saved& saved, const Batch& batch, const Gradients& 
   impl_->check_for_backward(batch).output_gradient(gradients.output);
   check_results(batch, gradients);
   check_stamp(impl_->state, saved.stamp, batch.input.shape[0], 0);
-  const Preactivations kept = impl_->kept_in(saved);
+  const Preactivations kept = impl_->kept_in(saved, workspace);
   Batch inputs = batch;
   inputs.output = {};
   const auto run = [&](Chunk chunk, const Batch& piece, const BackwardContext& context) {

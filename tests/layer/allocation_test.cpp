@@ -57,6 +57,29 @@ TEST_P(Allocation, ForwardMakesNone) {
   }
 }
 
+TEST_P(Allocation, BackwardMakesNone) {
+  for (const std::int64_t latent : {0, 64}) {
+    set_scene({.shared_width = 64, .shared_gate = true, .latent = latent});
+    LayerRig rig = make_layer();
+    const Layer& layer = rig.layer;
+    const Adapter adapter = make_layer_adapter();
+    AdapterGradients wanted{rig.layer.adapters().load(adapter)};
+    wanted.factors[Target::kDown].b = tensors.dirty(DType::kF32, shape_of(adapter[Target::kDown].b), device());
+    const TensorView x = tensors.to(device(), batch.input);
+    const TensorView y = tensors.clone(x, x.dtype, device());
+    const LayerBatch call{x, tensors.to(device(), in_turn({wanted.id, -1})), y};
+    const LayerGradients gradients{.output = y, .input = tensors.clone(x, x.dtype, device()), .adapters = {&wanted, 1}};
+    const Workspace memory = tensors.workspace(layer.saved_bytes(16), device());
+    const Workspace workspace =
+        tensors.workspace(std::max(layer.workspace_bytes(16), layer.backward_workspace_bytes(16)), device());
+    const auto step = [&] {
+      layer.backward(layer.forward_for_backward(call, memory, workspace), call, gradients, workspace);
+    };
+    EXPECT_EQ(allocations_in(step), 0);
+    synchronize(device());
+  }
+}
+
 TEST_P(Allocation, AThousandSwapsUseTheNewValuesAndNoMoreMemory) {
   set_scene({.experts = 4, .hidden = 32, .width = 16}, 2);
   options.threads = 1;

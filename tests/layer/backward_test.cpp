@@ -240,6 +240,35 @@ TEST_P(Backward, OfNoTokensGivesZeros) {
   EXPECT_TRUE(std::ranges::all_of(views_of(step.factors.factors), all_zeros));
 }
 
+// Were W + B A formed in bf16, an update of a thousandth of W would be lost. Training starts with such updates.
+TEST_P(Backward, FeelsAnUpdateFarBelowTheWeightsPrecision) {
+  const auto effect_of = [&](float scale) {
+    LayerStep step(backend(), {});
+    Adapter adapter;
+    adapter[Target::kDown] = step.adapter[Target::kDown];
+    adapter[Target::kDown].scale *= scale;
+    step.rig.layer.adapters().replace(0, adapter);
+    step.factors = room_for(step.tensors, device(), 0, adapter);
+    step.run();
+    std::vector<float> effect = values_of(step.batch.output);
+    step.batch.adapters = {};
+    step.forward();
+    std::ranges::transform(effect, values_of(step.batch.output), effect.begin(), std::minus());
+    std::vector<float> gradient = values_of(step.factors.factors[Target::kDown].b);
+    for (std::vector<float>* values : {&effect, &gradient}) {
+      for (float& value : *values) value /= scale;
+    }
+    return std::array{tensors.floats({1, std::ssize(effect)}, effect),
+                      tensors.floats({1, std::ssize(gradient)}, gradient)};
+  };
+  const auto [large_effect, large_gradient] = effect_of(1);
+  const auto [small_effect, small_gradient] = effect_of(0x1p-10F);
+  EXPECT_LT(token_error(small_gradient, large_gradient), kTolerance);
+  // A GPU rounds each expert's output to the weights' type, so there the update survives only on average.
+  const double kept = inner_product(small_effect, large_effect) / inner_product(large_effect, large_effect);
+  EXPECT_NEAR(kept, 1, is_gpu(backend()) ? 0.3 : kTolerance);
+}
+
 // A GPU reports them later, and keeps them from the other tokens.
 TEST_P(Backward, KeepsBadIdsFromOtherTokens) {
   for (const bool bad_expert : {false, true}) {
@@ -299,6 +328,14 @@ TEST(BackwardRefuses, WhatDoesNotFitTheForward) {
   LayerStep step("cpu", {});
   step.batch.output = step.batch.input;
   EXPECT_TRUE(throws("which the backward will read", [&] { step.forward(); }));
+
+  step.batch.output = step.room({kStepTokens, kStepSizes.hidden});
+  const Layer& layer = step.rig.layer;
+  const Workspace both = step.tensors.workspace(layer.backward_workspace_bytes(kStepTokens));
+  EXPECT_TRUE(throws("overlaps the saved memory", [&] { layer.forward_for_backward(step.batch, both, both); }));
+  step.saved = layer.forward_for_backward(step.batch, both, step.tensors.workspace(layer.workspace_bytes(kStepTokens)));
+  EXPECT_TRUE(
+      throws("overlaps the saved memory", [&] { layer.backward(step.saved, step.batch, step.gradients, both); }));
 }
 
 TEST(BackwardRefuses, HooksAndSlabs) {
@@ -317,20 +354,19 @@ TEST(BackwardRefuses, HooksAndSlabs) {
 
 // A `Linear` of three outputs with two adapters, of which the second leaves the middle output alone.
 struct LinearStep {
-  static constexpr std::int64_t kIn = 264;
   static constexpr std::int64_t kTokens = 300;
-  static constexpr std::array<std::int64_t, 3> kOuts{200, 40, 67};
+  static constexpr std::array<std::int64_t, 3> kOuts{288, 40, 67};
 
-  LinearStep(const std::string& backend, const Coding& coding, std::size_t cap = 0) : device(device_of(backend)) {
-    std::vector<Projection> weights;
+  LinearStep(const std::string& backend, const Coding& coding, std::size_t cap = 0, std::int64_t in = 264)
+      : device(device_of(backend)) {
     std::array<Adapter, 2> adapters;
     for (std::size_t i = 0; i < kOuts.size(); ++i) {
-      Projection projection{tensors.random(DType::kBF16, {1, kOuts[i], kIn}, 0.06F)};
+      Projection projection{tensors.random(DType::kBF16, {1, kOuts[i], in}, 0.06F)};
       if (coding.format != WeightFormat::kPlain) encode_randomly(tensors, projection, coding);
       weights.push_back(tensors.to(device, projection));
       for (std::size_t id = 0; id < (i == 1 ? 1 : 2); ++id) {
         const std::int64_t rank = id == 0 ? 16 : 37;
-        adapters[id].targets[i] = {tensors.random(DType::kBF16, {1, rank, kIn}, 0.06F),
+        adapters[id].targets[i] = {tensors.random(DType::kBF16, {1, rank, in}, 0.06F),
                                    tensors.random(DType::kBF16, {1, kOuts[i], rank}, 0.2F), 0.7F};
       }
       gradients.outputs[i] = tensors.to(device, tensors.random(DType::kBF16, {kTokens, kOuts[i]}));
@@ -340,9 +376,9 @@ struct LinearStep {
       linear->adapters().replace(id, adapters[id]);
       factors.push_back(room_for(tensors, device, id, adapters[id]));
     }
-    batch = {.input = tensors.to(device, tensors.random(DType::kBF16, {kTokens, kIn})),
+    batch = {.input = tensors.to(device, tensors.random(DType::kBF16, {kTokens, in})),
              .adapters = {tensors.to(device, tensors.random_ids({kTokens}, -1, 1))}};
-    gradients.input = tensors.dirty(DType::kF32, {kTokens, kIn}, device);
+    gradients.input = tensors.dirty(DType::kF32, {kTokens, in}, device);
     gradients.adapters = factors;
     saved = linear->save();
   }
@@ -365,6 +401,7 @@ struct LinearStep {
 
   Tensors tensors;
   Device device;
+  std::vector<Projection> weights;
   std::optional<Linear> linear;
   LinearBatch batch;
   std::vector<AdapterGradients> factors;
@@ -403,6 +440,24 @@ TEST_P(BackwardOfLinear, IsTheReferences) {
       step.expect_like(expected);
       in_chunks.expect_like(expected);
     }
+  }
+}
+
+// A loaded layer frees its quantised weights once the back end has packed or reordered them.
+TEST_P(BackwardOfLinear, ReadsOnlyItsOwnCopyOfReleasedWeights) {
+  constexpr std::int64_t kPackable = 384;
+  for (const char* name : {"int4", "int4_act_order", "fp8_block", "nvfp4"}) {
+    SCOPED_TRACE(name);
+    LinearStep expected(backend(), coding_called(name), 0, kPackable);
+    LinearStep step(backend(), coding_called(name), 0, kPackable);
+    for (int i = 0; i < 3; ++i) {
+      if (!step.linear->release_quantized_weights(i)) continue;
+      for (const TensorView& view : {step.weights[i].weight, step.weights[i].quantization.scales}) {
+        copy(view, step.tensors.dirty(view.dtype, shape_of(view), device()));
+      }
+    }
+    for (LinearStep* each : {&expected, &step}) each->backward(false);
+    EXPECT_TRUE(same_bits(step.gradients.input, expected.gradients.input));
   }
 }
 

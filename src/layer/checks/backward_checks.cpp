@@ -52,7 +52,7 @@ void check_shared_views(const AdapterRules& rules, int id, const SlotEntries& he
 
 }  // namespace
 
-void check_saved_memory(Workspace memory, std::size_t needed, std::int64_t tokens) {
+void check_saved_memory(Workspace memory, std::size_t needed, std::int64_t tokens, Workspace workspace) {
   constexpr std::uintptr_t kAlignment = 16;
   const std::size_t given = memory.data == nullptr ? 0 : memory.bytes;
   if (given < needed) {
@@ -60,6 +60,11 @@ void check_saved_memory(Workspace memory, std::size_t needed, std::int64_t token
   }
   if (needed > 0 && reinterpret_cast<std::uintptr_t>(memory.data) % kAlignment != 0) {
     fail(ErrorCode::kInvalidArgument, "saved: its address {} is not a multiple of {}", memory.data, kAlignment);
+  }
+  const auto first = reinterpret_cast<std::uintptr_t>(memory.data);
+  const auto second = reinterpret_cast<std::uintptr_t>(workspace.data);
+  if (std::max(first, second) < std::min(first + needed, second + workspace.bytes)) {
+    fail(ErrorCode::kInvalidArgument, "workspace: it overlaps the saved memory");
   }
 }
 

@@ -11,8 +11,9 @@
 
 namespace moiety {
 
-/// That the caller's memory for what a forward saves has the `needed` bytes, and is aligned.
-void check_saved_memory(Workspace memory, std::size_t needed, std::int64_t tokens);
+/// That the caller's memory for what a forward saves has the `needed` bytes, is aligned, and lies outside the
+/// call's workspace.
+void check_saved_memory(Workspace memory, std::size_t needed, std::int64_t tokens, Workspace workspace);
 /// The backward reads the input again.
 void check_input_survives(const TensorView& input, const TensorView& output);
 

@@ -61,7 +61,9 @@ void run_backward(const Differentiable& pass, const LayerState& state, const Ada
 
 DenseBackward::DenseBackward(const LayerState& state, const BuiltinBackend& backend, Target target,
                              const TensorView& weight)
-    : state_(state), backend_(backend), target_(target), weight_(weight) {}
+    : state_(state), backend_(backend), target_(target), weight_(weight) {
+  if (state.on_host()) prepared();  // that costs nothing there, and fixes the instruction set with the forward's
+}
 
 const Differentiable& DenseBackward::prepared() const {
   std::call_once(once_, [&] {

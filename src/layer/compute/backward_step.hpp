@@ -71,7 +71,7 @@ class DenseBackward {
   void run(const BackwardStep& step, const BackwardContext& context) const;
 
  private:
-  /// On first use, so that a layer that only infers pays nothing for it.
+  /// On a GPU, on first use, so that a layer that only infers pays nothing for it.
   const Differentiable& prepared() const;
 
   const LayerState& state_;

@@ -72,8 +72,8 @@ std::size_t BlockBackward::saved_bytes(std::int64_t tokens) const {
   return arena.used();
 }
 
-MoeBlock::Kept BlockBackward::kept_in(const Saved& saved) const {
-  check_saved_memory(saved.memory, saved_bytes(saved.stamp.tokens), saved.stamp.tokens);
+MoeBlock::Kept BlockBackward::kept_in(const Saved& saved, Workspace workspace) const {
+  check_saved_memory(saved.memory, saved_bytes(saved.stamp.tokens), saved.stamp.tokens, workspace);
   Arena arena(saved.memory.data);
   return block_.take_kept(arena, saved.stamp.tokens);
 }
@@ -83,7 +83,7 @@ Saved BlockBackward::forward(const LayerBatch& batch, Workspace saved_memory, Wo
   block_.check_forward(batch);
   check_input_survives(batch.input, batch.output);
   const Saved saved{saved_memory, stamp_of(block_.state, batch.input.shape[0], form_of(batch))};
-  block_.forward(batch, workspace, stream, kept_in(saved));
+  block_.forward(batch, workspace, stream, kept_in(saved, workspace));
   return saved;
 }
 
@@ -94,7 +94,7 @@ void BlockBackward::logits(const Saved& saved, const TensorView& logits, Stream 
     fail(ErrorCode::kInvalidArgument, "logits: the routing was replayed, so the router has not run");
   }
   check_writable("logits", logits, Holds::kFloats, state.device(), {saved.stamp.tokens, block_.experts()});
-  ScoreGradient work = scores_of(block_, kept_in(saved));
+  ScoreGradient work = scores_of(block_, kept_in(saved, {}));
   work.logits = Strided(logits);
   const SwapLock::Reading no_swaps(state.forwards, stream);
   state.check_unchanged_since(saved.stamp);
@@ -126,7 +126,7 @@ void BlockBackward::backward(const Saved& saved, const LayerBatch& batch, const 
   check(batch, gradients);
   const std::uint64_t form = form_of(batch);
   check_stamp(block_.state, saved.stamp, batch.input.shape[0], form);
-  const MoeBlock::Kept kept = kept_in(saved);
+  const MoeBlock::Kept kept = kept_in(saved, workspace);
   const Batch routed{.input = batch.input,
                      .routing = (form & kReplayed) != 0 ? batch.replay : kept.routing,
                      .adapters = batch.adapters,

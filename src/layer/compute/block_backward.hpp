@@ -33,7 +33,7 @@ class BlockBackward {
 
   auto pass() const;
   Scratch take_scratch(Arena& arena, std::int64_t tokens) const;
-  MoeBlock::Kept kept_in(const Saved& saved) const;
+  MoeBlock::Kept kept_in(const Saved& saved, Workspace workspace) const;
   void check(const LayerBatch& batch, const LayerGradients& gradients) const;
   void run_chunk(const Batch& batch, const MoeBlock::Kept& kept, std::uint64_t form, const LayerGradients& gradients,
                  BackwardContext context) const;
