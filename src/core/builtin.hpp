@@ -80,9 +80,7 @@ class BuiltinBackend : public Backend {
  public:
   virtual std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const = 0;
   virtual void add_lora(const LoraUpdate& update) const = 0;
-  virtual std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& /*problem*/) const {
-    return nullptr;
-  }
+  virtual std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& problem) const = 0;
   /// By default on the host, where the batch is already checked.
   virtual void expand_ids(const ExpandedIds& expanded, Device /*device*/, FaultFlags* /*faults*/,
                           Stream /*stream*/) const {

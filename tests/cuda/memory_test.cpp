@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "backends/cuda/experts/describe.hpp"
 #include "backends/cuda/experts/grouped/work_sizes.hpp"
 #include "core/text.hpp"
 #include "cuda/scene.hpp"
@@ -120,6 +121,17 @@ void expect_three_stages_in_99_kb() {
 TEST(PortableKernel, HasThreeStagesOnTheSmallestGpus) {
   expect_three_stages_in_99_kb<cuda::kP32x128>();
   expect_three_stages_in_99_kb<cuda::kP96x128>();
+}
+
+TEST(GatheredRows, AreRefusedPast64GiB) {
+  const auto check = [](int tokens) {
+    cuda::ExpertsParams params{.tokens = tokens};
+    params.sets[cuda::kRouted].gemms[cuda::kUpPhase].input_pitch = 16 << 10;
+    cuda::check_gathered_bytes(params);
+  };
+  check(4 << 20);
+  EXPECT_TRUE(throws(
+      "4194305 tokens take more than 64 GiB", [&] { check((4 << 20) + 1); }, ErrorCode::kUnsupported));
 }
 
 MOIETY_ON_BACKENDS(MemoryTest, "cuda");

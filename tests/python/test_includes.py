@@ -71,6 +71,7 @@ CUDA = ROOT / "src/backends/cuda"
 # From the top down. "experts/*" is each path's own folder.
 CUDA_FOLDERS = [
     ".",
+    "backward",
     "experts/*",
     "experts",
     "linear/fused",

@@ -14,6 +14,7 @@ if(90 IN_LIST MOIETY_CUDA_ARCHITECTURE_LIST)
   target_link_libraries(moiety_hopper PRIVATE CUDA::cudart_static)
 endif()
 
+add_subdirectory(backward)
 add_subdirectory(experts)
 add_subdirectory(linear)
 add_subdirectory(route)

@@ -25,6 +25,7 @@ class AbsentBackend final : public BuiltinBackend {
   std::unique_ptr<Runner> prepare(const Problem& /*problem*/) const override { refuse(); }
   std::unique_ptr<Router> prepare_router(const RouterProblem& /*problem*/) const override { refuse(); }
   void add_lora(const LoraUpdate& /*update*/) const override { refuse(); }
+  std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& /*problem*/) const override { refuse(); }
 
  private:
   const char* name_;

@@ -1,4 +1,5 @@
 #include "backends/backends.hpp"
+#include "backends/cuda/backward/dense.hpp"
 #include "backends/cuda/elementwise/expand_ids.hpp"
 #include "backends/cuda/experts/grouped/tile_choice.hpp"
 #include "backends/cuda/lora/lora.hpp"
@@ -48,6 +49,9 @@ class CudaBackend final : public BuiltinBackend {
   }
   std::unique_ptr<Router> prepare_router(const RouterProblem& problem) const override {
     return cuda::make_router(problem);
+  }
+  std::unique_ptr<Differentiable> prepare_dense_backward(const DenseProblem& problem) const override {
+    return cuda::make_dense_backward(problem, engine_for({.device = problem.device}));
   }
   void add_lora(const LoraUpdate& update) const override { cuda::add_lora(update); }
   void expand_ids(const ExpandedIds& expanded, Device device, FaultFlags* faults, Stream stream) const override {

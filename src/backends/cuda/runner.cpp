@@ -5,6 +5,7 @@
 #include <atomic>
 #include <iterator>
 
+#include "backends/cuda/backward/pass.hpp"
 #include "backends/cuda/experts/describe.hpp"
 #include "backends/cuda/experts/gemv/path.hpp"
 #include "backends/cuda/experts/grouped/path.hpp"
@@ -42,10 +43,13 @@ const PathEntry* forced_path() {
   fail(ErrorCode::kInvalidArgument, "MOIETY_CUDA_PATH: '{}' is not one of {}", name, known);
 }
 
-class CudaRunner final : public Runner, public PackedStore {
+class CudaRunner final : public Runner, public PackedStore, public Differentiable {
  public:
   CudaRunner(const Problem& problem, Engine engine)
-      : problem_(problem), forced_(forced_path()), weights_(problem, engine) {
+      : problem_(problem),
+        forced_(forced_path()),
+        weights_(problem, engine),
+        backward_(problem_, gpu_of(problem, engine)) {
     const PathContext context{problem_, weights_, gpu_of(problem, engine)};
     for (const PathEntry& entry : kPaths) {
       const bool is_last = &entry + 1 == std::end(kPaths);
@@ -98,7 +102,7 @@ class CudaRunner final : public Runner, public PackedStore {
     const int top_k = call.batch.slab_counts.defined() ? 1 : problem_.config.top_k;
     ExpertsParams params = describe_sizes(problem_, call.batch.input.shape[0], top_k);
     describe_weights(problem_, weights_, params);
-    describe_batch(call, params);
+    describe_batch(call.batch, call.fused, params);
     const auto takes_call = [&](const std::unique_ptr<Path>& path) {
       return path->accepts(call, params) && (forced_ != nullptr || path->is_fast_for(call, params));
     };
@@ -106,6 +110,11 @@ class CudaRunner final : public Runner, public PackedStore {
     if (path == forced_path_) ++forced_calls;
     path->run(call, params);
   }
+
+  std::size_t backward_workspace_bytes(std::int64_t tokens) const override {
+    return backward_.workspace_bytes(tokens, frozen_weights(problem_, weights_));
+  }
+  void backward(const BackwardCall& call) const override { backward_.run(call, frozen_weights(problem_, weights_)); }
 
  private:
   std::size_t largest_workspace(std::int64_t tokens, int top_k) const {
@@ -118,6 +127,7 @@ class CudaRunner final : public Runner, public PackedStore {
   const PathEntry* forced_;
   const Path* forced_path_ = nullptr;
   DeviceWeights weights_;
+  BackwardPass backward_;
   std::vector<std::unique_ptr<Path>> paths_;
 };
 

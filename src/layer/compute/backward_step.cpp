@@ -79,7 +79,6 @@ const Differentiable& DenseBackward::prepared() const {
                                              .max_rank = state_.pool.capacity() > 0 ? rules.max_rank : 0,
                                              .max_sms = state_.max_sms});
   });
-  if (pass_ == nullptr) fail(ErrorCode::kUnsupported, "the back end '{}' has no backward pass", backend_.name());
   return *pass_;
 }
 

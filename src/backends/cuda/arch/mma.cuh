@@ -35,4 +35,13 @@ __device__ __forceinline__ uint4 load_matrices(std::uint32_t row) {
   return matrices;
 }
 
+__device__ __forceinline__ uint4 load_transposed_matrices(std::uint32_t row) {
+  uint4 matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+               : "r"(row)
+               : "memory");
+  return matrices;
+}
+
 }  // namespace moiety::cuda::arch

@@ -20,6 +20,12 @@ __device__ __forceinline__ std::uint64_t row_descriptor(std::uint32_t row) { ret
 /// What to add to a descriptor to move it down by `rows`, and along K by `sixteens`. It counts in 16 bytes.
 __device__ constexpr int descriptor_offset(int rows, int sixteens) { return rows * 8 + sixteens * 2; }
 
+/// The same for weights. Transposed ones have a row for each input, and 64 rows for each m-tile.
+template <bool Transposed>
+__device__ constexpr int weight_offset(int rows, int sixteens) {
+  return Transposed ? descriptor_offset(rows + 16 * sixteens, 0) : descriptor_offset(rows, sixteens);
+}
+
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending>
@@ -118,9 +124,11 @@ struct Wgmma;
 #define MOIETY_WGMMA(N, B, FLAG, A0, A1, A2, A3) \
   template <> \
   struct Wgmma<N> { \
-    template <DType Type, int Size> \
+    template <DType Type, bool TransposedA = false, int Size> \
     __device__ __forceinline__ static void run(float (&d)[Size], std::uint64_t a, std::uint64_t b, int accumulate) { \
-      if constexpr (Type == DType::kBF16) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.bf16.bf16", ", 0, 0"); \
+      if constexpr (TransposedA && Type == DType::kBF16) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.bf16.bf16", ", 1, 0"); \
+      else if constexpr (TransposedA) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.f16.f16", ", 1, 0"); \
+      else if constexpr (Type == DType::kBF16) MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.bf16.bf16", ", 0, 0"); \
       else MOIETY_FROM_SHARED(N, B, FLAG, A0, "k16.f32.f16.f16", ", 0, 0"); \
     } \
     template <DType Type, int Size> \

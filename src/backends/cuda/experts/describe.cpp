@@ -1,5 +1,6 @@
 #include "backends/cuda/experts/describe.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "core/text.hpp"
@@ -24,6 +25,11 @@ void set_factors(ExpertSet& set, const ExpertFactors& factors) {
   if (up.k == 0) return;
   up.factors[up_index(up)] = factors.up;
   if (up.paired) up.factors[gate_index(up)] = factors.gate;
+}
+
+Preactivations preactivations_in(const TensorView& kept) {
+  if (!kept.defined()) return {};
+  return {static_cast<std::uint16_t*>(kept.data), static_cast<int>(kept.strides[2])};
 }
 
 }  // namespace
@@ -74,19 +80,26 @@ void describe_weights(const Problem& problem, const DeviceWeights& weights, Expe
   }
 }
 
-void describe_batch(const Call& call, ExpertsParams& params) {
-  params.routing_weights = Strided(call.batch.routing.weights);
-  params.slots = call.fused.slots;
-  params.faults = call.fused.faults;
-  params.sets[kRouted].lookup = ExpertLookup(call.batch, params.sets[kRouted].experts);
-  set_factors(params.sets[kRouted], call.fused.routed);
-  set_factors(params.sets[kShared], call.fused.shared);
+void describe_batch(const Batch& batch, const Fused& fused, ExpertsParams& params) {
+  params.routing_weights = Strided(batch.routing.weights);
+  params.slots = fused.slots;
+  params.faults = fused.faults;
+  params.sets[kRouted].lookup = ExpertLookup(batch, params.sets[kRouted].experts);
+  set_factors(params.sets[kRouted], fused.routed);
+  set_factors(params.sets[kShared], fused.shared);
+  params.sets[kRouted].gemms[kUpPhase].kept = preactivations_in(fused.routed_preactivations);
+  params.sets[kShared].gemms[kUpPhase].kept = preactivations_in(fused.shared_preactivations);
 }
 
 TensorView take_rows(Arena& arena, DType dtype, Device device, std::int64_t tokens, int top_k, std::int64_t width) {
   const std::int64_t pitch = round_up(width, 8);
   void* data = arena.take<std::byte>(tokens * top_k * pitch * size_of(dtype));
   return {data, dtype, device, 3, {tokens, top_k, width}, {top_k * pitch, pitch, 1}};
+}
+
+std::uint16_t* take_shrunk(Arena& arena, int rows, const GemmParams& gemm) {
+  // One more than is used, so that there is an address even without a pool.
+  return arena.take<std::uint16_t>(std::int64_t{rows} * gemm.rank_chunks_per_row * kChunkRanks + 1);
 }
 
 TensorView take_input(Arena& arena, const Problem& problem, std::int64_t tokens) {
@@ -100,6 +113,19 @@ bool can_gather(const TensorView& input, DType dtype) {
   return input.dtype == dtype && input.strides[1] == 1 && input.shape[1] % 8 == 0 &&
          reinterpret_cast<std::uintptr_t>(input.data) % 16 == 0 && pitch % 16 == 0 && pitch >= 0 &&
          pitch <= std::numeric_limits<std::uint32_t>::max() && pitch * input.shape[0] <= kMostGatheredBytes;
+}
+
+void check_gathered_bytes(const ExpertsParams& params) {
+  for (const ExpertSet& set : params.sets) {
+    for (const GemmParams& gemm : set.gemms) {
+      const std::int64_t rows = gemm.input_of_row == set.token_of_row ? params.tokens : set.rows;
+      const TransformedInput& transformed = gemm.transformed;
+      const std::int64_t transformed_rows = transformed.of_row == nullptr ? set.rows : rows;
+      if (std::max(rows * gemm.input_pitch, transformed_rows * transformed.pitch) <= kMostGatheredBytes) continue;
+      fail(ErrorCode::kUnsupported, "the rows of {} tokens take more than {} GiB: set max_workspace_bytes below that",
+           params.tokens, kMostGatheredBytes >> 30);
+    }
+  }
 }
 
 Combine describe_combine(const Problem& problem, const Call& call, const ExpertsParams& params, const LiveRows& live) {

@@ -6,6 +6,10 @@
 
 namespace moiety::cuda {
 
+/// GELU's approximation is v * sigmoid(2 z), where z is this polynomial of v.
+inline constexpr float kGeluLinear = 0.7978845608F;
+inline constexpr float kGeluCubic = 0.0356774081F;
+
 /// v * sigmoid(2 z), as v / 2 * (1 + tanh(z)): one special-function instruction in place of two.
 __device__ __forceinline__ float times_sigmoid(float v, float z) {
   return fmaf(0.5F * v, arch::fast_tanh(z), 0.5F * v);
@@ -28,7 +32,7 @@ __device__ __forceinline__ void with_function(const Activation& activation, Use 
     case ActivationKind::kSilu:
       return use_clamped([half_alpha = 0.5F * activation.alpha](float v) { return times_sigmoid(v, half_alpha * v); });
     case ActivationKind::kGeluTanh:
-      return use_clamped([](float v) { return times_sigmoid(v, v * fmaf(v * v, 0.0356774081F, 0.7978845608F)); });
+      return use_clamped([](float v) { return times_sigmoid(v, v * fmaf(v * v, kGeluCubic, kGeluLinear)); });
     case ActivationKind::kGelu:
       return use_clamped([](float v) { return fmaf(0.5F * v, erff(v * 0.7071067812F), 0.5F * v); });
     case ActivationKind::kRelu2:

@@ -19,7 +19,7 @@ class ACopier {
     const int k_tile_pitch = rank_chunks_ * kChunkTileBytes;
 #pragma unroll 1
     for (int index = 0; index < rank_chunks_; ++index) {
-      const RankChunkSource& rank_chunk = work_.chunks_of_a[index];
+      const RankChunkSource& rank_chunk = work_.chunks_to_shrink[index];
       const int pitch = rank_chunk.pitch;
       const int ranks = rank_chunk.ranks - lanes_.first_row;
       const char* from = rank_chunk.matrices[0] + std::int64_t{lanes_.first_row} * pitch +

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/gemm/copy_lora.cuh"
+#include "backends/cuda/gemm/copy_transposed.cuh"
 #include "backends/cuda/gemm/packed_tile_source.cuh"
 
 namespace moiety::cuda {
@@ -21,6 +22,17 @@ struct CopySm80 {
       for_each_k_tile(k_tiles, [&](int k_tile) {
         copier.copy((first + k_tile) * kSmemRowBytes, lanes.bytes_of(k - (first + k_tile) * kTileK),
                     pipeline.weights() + k_tile * k_tile_bytes);
+      });
+      pipeline.full().arrive_after_copies();
+    };
+  }
+
+  __device__ __forceinline__ auto of_transposed_weights(const GemmParams& gemm, const Work& work, int warp) const {
+    const TransposedCopier<Shape> copier(gemm, work, CopyLanes<Shape::kWeightWarps>(warp));
+    return [=, k_tile_bytes = work.warpgroups * Shape::kWarpgroupTileBytes](const Pipeline<Shape>& pipeline, int first,
+                                                                            int k_tiles) {
+      for_each_k_tile(k_tiles, [&](int k_tile) {
+        copier.copy_weights(first + k_tile, pipeline.weights() + k_tile * k_tile_bytes);
       });
       pipeline.full().arrive_after_copies();
     };

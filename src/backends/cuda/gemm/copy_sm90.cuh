@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/arch/sm90.cuh"
+#include "backends/cuda/gemm/copy_transposed.cuh"
 #include "backends/cuda/gemm/mainloop_sm90_fp8.cuh"
 #include "backends/cuda/gemm/packed_tile_source.cuh"
 #include "backends/cuda/params/weight_maps.hpp"
@@ -17,11 +18,11 @@ struct CopySm90 {
 
   __device__ __forceinline__ void prefetch_maps(const ExpertsParams& params) const {
     const int spread = lane_index() / kPhases / kExpertSets;
-    if (spread >= kSpreads) return;
+    if (spread >= kSpreads || Shape::kTransposed) return;
     const int set = lane_index() / kPhases % kExpertSets;
     const int phase = lane_index() % kPhases;
     const GemmParams& gemm = params.sets[set].gemms[phase];
-    if (gemm.k > 0 && !gemm.is_packed()) arch::prefetch_map(maps.of[spread][set][phase]);
+    if (gemm.cuts[spread].work_ids > 0 && !gemm.is_packed()) arch::prefetch_map(maps.of[spread][set][phase]);
   }
 
   __device__ __forceinline__ auto of_plain_weights(const GemmParams& gemm, const Work& work, int warp) const {
@@ -41,6 +42,26 @@ struct CopySm90 {
         arch::tma_load(pipeline.weights() + k_tile * k_tile_bytes, *map, pipeline.full(), once,
                        (first + k_tile) * tile_k, row, 0, sixteen, expert);
       });
+    });
+  }
+
+  __device__ __forceinline__ auto of_transposed_weights(const GemmParams& gemm, const Work& work, int warp) const {
+    static_assert(Shape::kMTiles == 2, "a stage holds one k-tile, for all warpgroups");
+    constexpr int kMTiles = Shape::kWarpgroups * Shape::kMTiles;
+    const int feature = work.first_warpgroup * Shape::kWarpgroupRows;
+    const TransposedRows transposed = gemm.transposed;
+    // Without weights it reads out of bounds, which gives zeros.
+    const int expert = gemm.weights.matrices[0] != nullptr ? work.expert - transposed.first_expert : -1;
+    const CUtensorMap* matrices = maps.transposed;
+    const bool once = work.streams;
+    return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int k_tile, int /*k_tiles*/) {
+      const RowsOfKTile rows(transposed, k_tile);
+      arch::expect_bytes(pipeline.full(), kMTiles * kMTileBytes);
+#pragma unroll
+      for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+        arch::tma_load(pipeline.weights() + m_tile * kMTileBytes, matrices[rows.matrix], pipeline.full(), once,
+                       feature + m_tile * 64, rows.first, expert);
+      }
     });
   }
 

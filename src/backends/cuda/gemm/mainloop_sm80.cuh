@@ -17,20 +17,18 @@ class MainloopSm80 {
   __device__ __forceinline__ static void run_16bit(const MainloopArgs& args, Pipeline<Shape>& pipeline,
                                                    Accumulators<Shape>& acc) {
     if (!args.accumulates) acc.clear();
-    const int lane = lane_index();
-    const std::uint32_t weight_place = args.weight_offset + swizzled(warp_index() % 4 * 16 + lane % 16, lane / 16);
+    const std::uint32_t first_weights = args.weight_offset + weight_place();
     with_width<Shape::kTileRows, Shape::kWidthStep>(
         args.rows, [&](auto width) __attribute__((always_inline)) {
           pipeline.consume(
               args.range, [&](int k_tiles) __attribute__((always_inline)) {
-                std::uint32_t weights = pipeline.weights() + weight_place;
+                std::uint32_t weights = pipeline.weights() + first_weights;
                 std::uint32_t tokens =
                     pipeline.tokens(0, args.token_pitch) + args.first_row * kSmemRowBytes + token_place();
                 for_each_k_tile(
                     k_tiles, [&](int /*k_tile*/) __attribute__((always_inline)) {
-                      multiply_k_tile<MTiles, width.value>(tokens, acc, [&](int m_tile, int mma_k) {
-                        return arch::load_matrices(along_k(weights, mma_k) + m_tile * 64 * kSmemRowBytes);
-                      });
+                      multiply_k_tile<MTiles, width.value>(
+                          tokens, acc, [&](int m_tile, int mma_k) { return load_weights(weights, m_tile, mma_k); });
                       weights += args.weight_pitch;
                       tokens -= args.token_pitch;
                     });
@@ -56,6 +54,17 @@ class MainloopSm80 {
   }
 
  private:
+  /// This lane's row of the four matrices that hold the warp's sixteen features by sixteen inputs.
+  __device__ __forceinline__ static std::uint32_t weight_place() {
+    const int lane = lane_index();
+    const int warp = warp_index() % 4;
+    return Shape::kTransposed ? swizzled(lane / 16 * 8 + lane % 8, warp * 2 + lane / 8 % 2)
+                              : swizzled(warp * 16 + lane % 16, lane / 16);
+  }
+  __device__ __forceinline__ static uint4 load_weights(std::uint32_t place, int m_tile, int mma_k) {
+    return Shape::kTransposed ? arch::load_transposed_matrices(place + (m_tile * 64 + mma_k * 16) * kSmemRowBytes)
+                              : arch::load_matrices(along_k(place, mma_k) + m_tile * 64 * kSmemRowBytes);
+  }
   /// This lane's row of the four matrices that hold sixteen tokens by sixteen inputs.
   __device__ __forceinline__ static std::uint32_t token_place() {
     return swizzled(lane_index() / 16 * 8 + lane_index() % 8, lane_index() / 8 % 2);

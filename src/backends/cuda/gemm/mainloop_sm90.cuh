@@ -89,8 +89,9 @@ class MainloopSm90 {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int mma_k = first_k + i / 2;
-        arch::Wgmma<N>::template run<Type>(acc.values[i % 2], stage.weights(i % 2 * 64, mma_k), stage.tokens(mma_k),
-                                           i >= 2 || accumulates);
+        arch::Wgmma<N>::template run<Type, Shape::kTransposed>(acc.values[i % 2],
+                                                               stage.weights<Shape::kTransposed>(i % 2 * 64, mma_k),
+                                                               stage.tokens(mma_k), i >= 2 || accumulates);
       }
       arch::wgmma_commit();
     };
@@ -135,9 +136,9 @@ class MainloopSm90 {
                 arch::wgmma_fence();
 #pragma unroll
                 for (int mma_k = 0; mma_k < 4; ++mma_k) {
-                  arch::Wgmma<N>::template run<Type>(acc.values[0], weights + arch::descriptor_offset(0, mma_k),
-                                                     tokens + arch::descriptor_offset(0, mma_k),
-                                                     mma_k > 0 || first + k_tile > 0 || args.accumulates);
+                  arch::Wgmma<N>::template run<Type, Shape::kTransposed>(
+                      acc.values[0], weights + arch::weight_offset<Shape::kTransposed>(0, mma_k),
+                      tokens + arch::descriptor_offset(0, mma_k), mma_k > 0 || first + k_tile > 0 || args.accumulates);
                 }
                 arch::wgmma_commit();
                 weights += args.weight_pitch / 16;

@@ -6,7 +6,7 @@ namespace moiety::cuda {
 
 /// A `RankChunk` with its addresses worked out.
 struct alignas(16) RankChunkSource {
-  const char* matrices[2];  // for an expand, B's sixteen columns for each matrix, or null; for a shrink, A in [0]
+  const char* matrices[2];  // B's sixteen columns for each matrix, or null; or else A's sixteen rows in [0]
   int pitch;                // bytes
   float scale;
   std::int16_t plane;  // its index on the first axis of GemmParams::shrunk
@@ -16,7 +16,7 @@ struct alignas(16) RankChunkSource {
 };
 
 /// `factors` are those of the first matrix that the chunk serves.
-template <bool ForShrink>
+template <bool OfA>
 __device__ __forceinline__ RankChunkSource source_of(const ExpertsParams& params, const GemmParams& gemm, int expert,
                                                      RankChunk rank_chunk, const Factors factors) {
   constexpr int kElementBytes = 2;
@@ -32,7 +32,7 @@ __device__ __forceinline__ RankChunkSource source_of(const ExpertsParams& params
   const auto at = [&](const void* base, std::int64_t expert_stride, std::int64_t offset) {
     return static_cast<const char*>(base) + (expert * expert_stride + offset) * kElementBytes;
   };
-  if constexpr (ForShrink) {
+  if constexpr (OfA) {
     source.matrices[0] = at(factors.a, factors.a_expert_stride, std::int64_t{first_rank} * factors.a_row_stride);
     source.pitch = factors.a_row_stride * kElementBytes;
   } else {

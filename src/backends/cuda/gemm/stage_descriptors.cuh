@@ -19,13 +19,18 @@ class StageDescriptors {
   __device__ __forceinline__ void follow(const Pipeline<Shape>& pipeline) {
     offset_ = pipeline.offset() / 16;
   }
-  __device__ __forceinline__ std::uint64_t weights(int rows, int mma_k) const { return moved(weights_, rows, mma_k); }
-  __device__ __forceinline__ std::uint64_t tokens(int mma_k) const { return moved(tokens_, 0, mma_k); }
+  template <bool Transposed = false>
+  __device__ __forceinline__ std::uint64_t weights(int rows, int mma_k) const {
+    return moved(weights_, arch::weight_offset<Transposed>(rows, mma_k));
+  }
+  __device__ __forceinline__ std::uint64_t tokens(int mma_k) const {
+    return moved(tokens_, arch::descriptor_offset(0, mma_k));
+  }
 
  private:
   // An address never carries into the descriptor's high half.
-  __device__ __forceinline__ std::uint64_t moved(std::uint64_t first, int rows, int mma_k) const {
-    const std::uint32_t low = static_cast<std::uint32_t>(first) + offset_ + arch::descriptor_offset(rows, mma_k);
+  __device__ __forceinline__ std::uint64_t moved(std::uint64_t first, int by) const {
+    const std::uint32_t low = static_cast<std::uint32_t>(first) + offset_ + by;
     return arch::descriptor(0) >> 32 << 32 | low;
   }
 

@@ -36,9 +36,15 @@ struct alignas(16) Work {
   bool quantized;
   bool guards_nan;  // see NanGuard
   bool streams;     // no other tile reads these weights, so they should leave L2 first
-  RankChunkSource chunks_of_a[kMaxRankChunksPerShrink];
+  RankChunkSource chunks_to_shrink[kMaxRankChunksPerShrink];
 
   __device__ const GemmParams& gemm(const ExpertsParams& params) const { return params.sets[set].gemms[phase]; }
 };
+
+/// The room that a shrink's rank chunks take in each k-tile. Transposed ones fill whole m-tiles.
+template <class Shape>
+__device__ __forceinline__ int shrink_k_tile_bytes(int rank_chunks) {
+  return (Shape::kTransposed ? round_up(rank_chunks, kRankChunksPerKTile) : rank_chunks) * kChunkTileBytes;
+}
 
 }  // namespace moiety::cuda

@@ -128,6 +128,19 @@ struct WeightRows {
   int row_pitch;
 };
 
+/// Where the up GEMM also writes its results before the activation, for a backward pass.
+struct Preactivations {
+  std::uint16_t* rows;  // [pairs, gate and up, pitch], in the batch's order; null to keep nothing
+  int pitch;            // elements
+};
+
+/// A backward pass multiplies by the transposed weights, so their rows lie along K: gate's, and then up's.
+struct TransposedRows {
+  int rows;          // of each matrix
+  int second_k;      // where up's rows begin along K, in whole k-tiles; past the end for a single matrix
+  int first_expert;  // the first that `GemmParams::weights` hold
+};
+
 /// The scales of FP8 weights that are multiplied in FP8. Each row of the table serves `features_per_row` weight rows.
 struct Fp8ScaleTable {
   const float* values;  // [E, rows, columns]
@@ -158,6 +171,7 @@ struct GemmParams {
   Fp8ScaleTable scales[2];  // if `weights` are FP8
   PackedTiles packed;       // quantised weights, in place of `weights`
   TransformedInput transformed;
+  TransposedRows transposed;  // only for the tile shapes of a backward pass
 
   const void* input;
   std::uint32_t input_pitch;  // bytes
@@ -171,6 +185,7 @@ struct GemmParams {
   void* shrunk;  // [rank_chunks_per_row, the set's rows, kChunkRanks]: the tokens times A
 
   Scatter scatter;
+  Preactivations kept;
   Output form;
   void* output;
   std::int64_t output_pitch;  // elements

@@ -52,7 +52,7 @@ int* take_plan(Arena& arena, const Problem& problem, ExpertsParams& params) {
     if (index == kRouted && problem.config.weight_on_input) set.weight_of_row = arena.take<float>(set.rows);
     set.token_of_row = arena.take<int>(set.rows);
     set.row_of_pair = arena.take<int>(set.rows);
-    if (problem.hooked) set.pair_of_row = arena.take<int>(set.rows);
+    set.pair_of_row = arena.take<int>(set.rows);
     for (GemmParams& gemm : set.gemms) {
       gemm.rank_chunks = arena.take<RankChunk>(std::int64_t{set.rows} * gemm.rank_chunks_per_row);
     }

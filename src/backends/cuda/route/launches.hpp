@@ -45,7 +45,8 @@ struct SelectParams {
   int top_k = 0;
   Strided ids;
   Strided weights;
-  bool warms_icache = false;  // see warm_icache_then_run
+  float* kept_logits = nullptr;  // optional, [T, E]
+  bool warms_icache = false;     // see warm_icache_then_run
 };
 
 /// Once for each device and type of weights, before the first launch.

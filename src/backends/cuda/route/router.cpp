@@ -76,6 +76,7 @@ class CudaRouter final : public Router {
             .top_k = problem_.top_k,
             .ids = Strided(call.routing.ids),
             .weights = Strided(call.routing.weights),
+            .kept_logits = static_cast<float*>(call.kept_logits.data),
             .warms_icache = !call.logits.defined() && tokens <= sms_};
   }
 

@@ -32,7 +32,7 @@ class Selection {
       : params_(params), config_(params.config), shared_(shared) {}
 
   __device__ __forceinline__ void run(std::int64_t token, bool stores) {
-    load_logits(token);
+    load_logits(token, stores);
     if (config_.scoring == Scoring::kSoftmax && !softmax_of_chosen()) prepare_softmax();
     make_keys();
     if (has_groups()) remove_groups();
@@ -76,12 +76,17 @@ class Selection {
     for_each([&](int i, int) { values[i] = from.dtype == DType::kBF16 ? from_bf16(bits[i]) : from_f16(bits[i]); });
   }
 
-  __device__ __forceinline__ void load_logits(std::int64_t token) {
+  __device__ __forceinline__ void load_logits(std::int64_t token, bool stores) {
     const bool adapted = params_.adapted != nullptr && __ldcg(params_.adapted + token) != 0;
     load(logits_, params_.logits, params_.logits.offset(token, 0), params_.logits.column_stride);
     if (adapted) {
       const float* terms = params_.adapter_terms + token * params_.experts;
       for_each([&](int i, int expert) { logits_[i] += expert < params_.experts ? __ldcg(terms + expert) : 0; });
+    }
+    if (params_.kept_logits != nullptr && stores) {
+      for_each([&](int i, int expert) {
+        if (expert < params_.experts) params_.kept_logits[token * params_.experts + expert] = logits_[i];
+      });
     }
     if (const float cap = config_.soft_cap; kOptions && cap > 0) {
       for_each([&](int i, int) { logits_[i] = __fmul_rn(cap, tanhf(logits_[i] / cap)); });

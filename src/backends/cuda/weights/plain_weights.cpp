@@ -12,21 +12,22 @@ std::int64_t address_of(const TensorView& view) { return reinterpret_cast<std::i
 
 bool is_tma_stride(std::int64_t bytes) { return bytes > 0 && bytes % 16 == 0 && bytes < std::int64_t{1} << 40; }
 
-bool is_readable(const TensorView& matrix) {
+bool are_readable_as_pair(const TensorView& first, const TensorView& second) {
+  return is_readable_in_place(first) && first.shape[1] % 8 == 0 &&
+         is_tma_stride(address_of(second) - address_of(first)) &&
+         (first.shape[0] == 1 || first.strides[0] == second.strides[0]) && first.strides[1] == second.strides[1] &&
+         second.strides[2] == 1;
+}
+
+}  // namespace
+
+bool is_readable_in_place(const TensorView& matrix) {
   const auto axis_fits = [&](int axis) {
     return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * size_of(matrix.dtype));
   };
   return address_of(matrix) % 16 == 0 && matrix.strides[2] == 1 && axis_fits(0) && axis_fits(1) &&
          (matrix.shape[1] == 1 || matrix.strides[1] < kMaxRowStride);
 }
-
-bool are_readable_as_pair(const TensorView& first, const TensorView& second) {
-  return is_readable(first) && first.shape[1] % 8 == 0 && is_tma_stride(address_of(second) - address_of(first)) &&
-         (first.shape[0] == 1 || first.strides[0] == second.strides[0]) && first.strides[1] == second.strides[1] &&
-         second.strides[2] == 1;
-}
-
-}  // namespace
 
 PlainWeights::PlainWeights(const TensorView& gate, const TensorView& other) {
   const bool paired = gate.defined();
@@ -36,7 +37,7 @@ PlainWeights::PlainWeights(const TensorView& gate, const TensorView& other) {
     if (matrix.dtype == DType::kF8E4M3) matrix.dtype = DType::kU8;  // which a copy takes as it is
   }
   read_ = given_;
-  if (paired ? are_readable_as_pair(given_[0], given_[1]) : is_readable(other)) return;
+  if (paired ? are_readable_as_pair(given_[0], given_[1]) : is_readable_in_place(other)) return;
 
   const auto [experts, rows, k, unused] = other.shape;
   copy_ = Tensor(given_[0].dtype, other.device,

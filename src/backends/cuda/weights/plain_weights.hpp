@@ -5,6 +5,9 @@
 
 namespace moiety::cuda {
 
+/// Whether the kernels can read these weights, [E, out, in], by their strides.
+bool is_readable_in_place(const TensorView& matrix);
+
 /// The 16-bit or FP8 weights of one GEMM, where the kernels can read them: in place if their strides allow it, and
 /// otherwise in a padded copy.
 class PlainWeights {

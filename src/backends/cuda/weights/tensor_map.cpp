@@ -35,16 +35,20 @@ CUtensorMap encode(const TensorView& tensor, const std::array<cuuint64_t, kAxes>
   return result;
 }
 
+cuuint64_t axis_size(const TensorView& tensor, int axis) { return tensor.shape[axis]; }
+
+/// An axis of one element may have any stride, which TMA would refuse.
+cuuint64_t axis_stride(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 16;
+}
+
 }  // namespace
 
 CUtensorMap tensor_map(const PlainWeights& weights, int rows) {
   const TensorView& first = weights.matrices()[0];
   const TensorView& second = weights.matrices()[1];
-  const auto size = [&](int axis) { return static_cast<cuuint64_t>(first.shape[axis]); };
-  // An axis of one element may have any stride, which TMA would refuse.
-  const auto stride = [&](int axis) {
-    return static_cast<cuuint64_t>(first.shape[axis] > 1 ? first.strides[axis] * size_of(first.dtype) : 16);
-  };
+  const auto size = [&](int axis) { return axis_size(first, axis); };
+  const auto stride = [&](int axis) { return axis_stride(first, axis); };
   // The axes: K, row, matrix, run of eight rows, expert. A single matrix needs only three of them.
   std::array<cuuint64_t, 5> sizes{size(2), size(1), 1, 1, size(0)};
   std::array<cuuint64_t, 4> strides{stride(1), stride(0), stride(0), stride(0)};
@@ -68,6 +72,11 @@ CUtensorMap matrix_map(const TensorView& matrix, int rows, int k_tiles) {
   const cuuint64_t run = k_tiles > 1 ? kTileK : width;
   return encode<3>(matrix, {run, height, width / run}, {pitch, kSmemRowBytes},
                    {kTileK, static_cast<cuuint32_t>(rows), static_cast<cuuint32_t>(k_tiles)});
+}
+
+CUtensorMap transposed_map(const TensorView& weights) {
+  return encode<3>(weights, {axis_size(weights, 2), axis_size(weights, 1), axis_size(weights, 0)},
+                   {axis_stride(weights, 1), axis_stride(weights, 0)}, {64, kTileK, 1});
 }
 
 }  // namespace moiety::cuda

@@ -15,4 +15,7 @@ CUtensorMap tensor_map(const PlainWeights& weights, int rows);
 /// k-tile).
 CUtensorMap matrix_map(const TensorView& matrix, int rows, int k_tiles);
 
+/// That of 16-bit weights [E, out, in] for a backward pass. Its box is 64 by 64, at (input, output, expert).
+CUtensorMap transposed_map(const TensorView& weights);
+
 }  // namespace moiety::cuda

@@ -120,7 +120,7 @@ class Team {
       if (is_producer()) {
         // Only this warp reads `header_.shrink`, so __syncwarp orders these writes against its reads.
         __syncwarp();
-        if (lane_index() < rank_chunks) header_.shrink.chunks_of_a[lane_index()] = source;
+        if (lane_index() < rank_chunks) header_.shrink.chunks_to_shrink[lane_index()] = source;
         header_.shrink.rank_chunks = rank_chunks;
         __syncwarp();
         fill_stages(range, ACopier<GemvShape>(gemm_, header_.shrink, CopyLanes<1>(0)));

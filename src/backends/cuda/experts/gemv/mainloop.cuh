@@ -17,6 +17,7 @@ struct GemvShape {
   static constexpr int kWarpgroupTileBytes = kWarpgroupRows * kSmemRowBytes;
   static constexpr int kWeightWarps = 1;
   static constexpr bool kFp8Tokens = true;
+  static constexpr bool kTransposed = false;
 };
 
 using GemvPipeline = Pipeline<GemvShape>;

@@ -72,7 +72,7 @@ class GemvPath final : public Path {
     const ExpertLookup& experts = params.sets[kRouted].lookup;
     const auto& [up, down] = launches_[params.slots.any()];
     return params.tokens == 1 && up && down && !call.fused.masked && call.batch.output.ndim == 2 && experts.ids &&
-           !experts.map;
+           !experts.map && !call.fused.routed_preactivations.defined();
   }
 
   /// The kernels divide the GPU evenly among the token's choices, which leaves much of it idle if most of them are

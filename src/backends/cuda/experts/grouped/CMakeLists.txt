@@ -10,8 +10,8 @@ function(moiety_add_grouped_kernels target architecture)
   endforeach()
 endfunction()
 
-moiety_add_grouped_kernels(moiety_cuda sm80 P32x128 P96x128 P128x256)
+moiety_add_grouped_kernels(moiety_cuda sm80 P32x128 P96x128 P128x256 TP96x128 TP128x256)
 if(TARGET moiety_hopper)
   moiety_add_grouped_kernels(moiety_hopper sm90 16x128 128x128 144x256 Q32x256 Q96x256 Q144x256 F32x128 F144x128
-                             F128x256)
+                             F128x256 T144x256)
 endif()

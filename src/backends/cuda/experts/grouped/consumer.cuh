@@ -44,11 +44,12 @@ class Consumer {
     const int first_rank_chunk = warp_ / Mainloop::kWarpsTogether * Mainloop::kWarpsTogether;
     if (first_rank_chunk >= rank_chunks) return pass_over(work.base);
     const int last_rank_chunk = min(first_rank_chunk + Mainloop::kWarpsTogether, rank_chunks) - 1;
-    const int first_row = first_lane(work.chunks_of_a[first_rank_chunk].low / Shape::kWidthStep * Shape::kWidthStep);
-    const int rows = first_lane(work.chunks_of_a[last_rank_chunk].high - first_row);
+    const int first_row =
+        first_lane(work.chunks_to_shrink[first_rank_chunk].low / Shape::kWidthStep * Shape::kWidthStep);
+    const int rows = first_lane(work.chunks_to_shrink[last_rank_chunk].high - first_row);
     Mainloop::template run_16bit<1>({.range = uniform(work.base),
                                      .weight_offset = warp_ / 4 * 4 * kChunkTileBytes,
-                                     .weight_pitch = rank_chunks * kChunkTileBytes,
+                                     .weight_pitch = shrink_k_tile_bytes<Shape>(rank_chunks),
                                      .token_pitch = first_lane(work.token_pitch),
                                      .first_row = first_row,
                                      .rows = rows},
@@ -100,9 +101,9 @@ class Consumer {
       guard.quarantine(args.range.k_tiles, rank_chunks + (work.expand.k_tiles - k_tiles_left) * kRankChunksPerKTile,
                        acc_);
     }
-    // Each warp has checked, and perhaps rewritten, only its own rows of B. The four warps issue one wgmma over all
-    // their rows, so none may start before the others have finished.
-    if constexpr (Mainloop::kWarpsTogether > 1) arch::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
+    // Each warp has checked, and perhaps rewritten, only its own rows. The four warps issue one wgmma over all their
+    // rows, or read each other's if they are transposed, so none may start before the others have finished.
+    if constexpr (Mainloop::kWarpsTogether > 1 || Shape::kTransposed) arch::sync_threads(1 + warp_ / 4, 4 * kWarpSize);
   }
 
   /// An empty barrier counts every consumer warp, so a warp that has no share of a work must still release its stages.

@@ -17,7 +17,7 @@ class Epilogue {
   __device__ __forceinline__ void finish_shrink(const Accumulators<Shape>& acc, const Work& work, int first_row,
                                                 int rows) const {
     if (warp_ >= work.rank_chunks) return;
-    const RankChunkSource& rank_chunk = work.chunks_of_a[warp_];
+    const RankChunkSource& rank_chunk = work.chunks_to_shrink[warp_];
     const float scale = rank_chunk.scale;
     const int my_row = first_row + lane_index() / 4;
     const int low = rank_chunk.low - my_row;
@@ -38,9 +38,22 @@ class Epilogue {
 
   __device__ __forceinline__ void finish_gemm(const Accumulators<Shape>& acc, const Work& work, int rows) {
     const GemmParams& gemm = work.gemm(params_);
+    const bool keeps = !Shape::kTransposed && gemm.kept.rows != nullptr;
+    if (keeps && lane_index() * 16 < rows) {
+      prefetch_to_l1(params_.sets[work.set].pair_of_row + work.first_row + lane_index() * 16);
+    }
+    write_results(acc, gemm, work, rows);
+    if (keeps) keep_preactivations(acc, gemm, work, rows);
+  }
+
+ private:
+  using Tokens = SixteenTokens<Shape::kMTiles>;
+
+  __device__ __forceinline__ void write_results(const Accumulators<Shape>& acc, const GemmParams& gemm,
+                                                const Work& work, int rows) {
     const bool bare = gemm.form == Output::kRows && gemm.scale_of_row == nullptr && !gemm.bias[0] && !gemm.bias[1];
     // Most layers take one of the first two branches, which are short enough to unroll.
-    if (bare && work.phase == kDownPhase) {
+    if (Shape::kTransposed || (bare && work.phase == kDownPhase)) {
       RowWriter<Shape, Type, false> writer(buffers_, gemm, work, warp_);
       acc.unrolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
     } else if (bare && gemm.paired && is_plain_silu(params_.activation)) {
@@ -58,20 +71,35 @@ class Epilogue {
     }
   }
 
- private:
-  using Tokens = SixteenTokens<Shape::kMTiles>;
-
   template <bool Paired>
   __device__ __forceinline__ void finish_any(const Accumulators<Shape>& acc, const GemmParams& gemm, const Work& work,
                                              int rows) {
+    RowWriter<Shape, Type, Paired, true> writer(buffers_, gemm, work, warp_);
+    with_scale_and_bias(acc, gemm, work, rows, Paired, [&](Tokens& tokens) {
+      if (gemm.form == Output::kRaw) return store_raw(tokens, gemm, work);
+      if (work.phase == kUpPhase) activate<Paired>(tokens, gemm.gate_is_second);
+      writer.write(tokens);
+    });
+  }
+
+  /// A pass of its own, so that the results come from the very same code with it as without.
+  __device__ __forceinline__ void keep_preactivations(const Accumulators<Shape>& acc, const GemmParams& gemm,
+                                                      const Work& work, int rows) {
+    PreactivationWriter<Shape, Type> writer(buffers_, gemm, work, params_.sets[work.set].pair_of_row, warp_);
+    with_scale_and_bias(acc, gemm, work, rows, gemm.paired, [&](Tokens& tokens) { writer.write(tokens); });
+  }
+
+  /// Visits a copy of each sixteen tokens, to which it has applied the rows' scales and the bias.
+  template <class Visit>
+  __device__ __forceinline__ void with_scale_and_bias(const Accumulators<Shape>& acc, const GemmParams& gemm,
+                                                      const Work& work, int rows, bool paired, Visit visit) const {
     float biases[Shape::kMTiles][2];
 #pragma unroll
     for (int i = 0; i < 2 * Shape::kMTiles; ++i) {
-      const Strided& bias = gemm.bias[Paired ? i % 2 : 0];
+      const Strided& bias = gemm.bias[paired ? i % 2 : 0];
       const int feature = Accumulators<Shape>::feature_of(gemm, work.first_warpgroup, warp_, i / 2, i % 2);
       biases[i / 2][i % 2] = bias && feature < gemm.features ? bias.value(work.expert, feature) : 0;
     }
-    RowWriter<Shape, Type, Paired, true> writer(buffers_, gemm, work, warp_);
     acc.rolled(rows, [&](Tokens& tokens) {
       const float* scales = gemm.scale_of_row;
       tokens.for_each([&](int m_tile, int row, float& first, float& second) {
@@ -79,9 +107,7 @@ class Epilogue {
         first = fmaf(first, scale, biases[m_tile][0]);
         second = fmaf(second, scale, biases[m_tile][1]);
       });
-      if (gemm.form == Output::kRaw) return store_raw(tokens, gemm, work);
-      if (work.phase == kUpPhase) activate<Paired>(tokens, gemm.gate_is_second);
-      writer.write(tokens);
+      visit(tokens);
     });
   }
 

@@ -1,6 +1,7 @@
 // The grouped GEMM with LoRA: one persistent, warp-specialised kernel for decode and prefill alike, with a block on
 // each SM. Shrink-up, up, shrink-down and down all go through one pipeline. A shrink is a GEMM whose weights are A. An
 // expand is further k-tiles of the base GEMM's mainloop, with B as the weights and the shrunk rows as the tokens.
+// A backward pass runs the same kernel in the transposed tile shapes (gemm/copy_transposed.cuh).
 //
 // Warps, in order. C counts the consumer warps, and P the producer warps of both kinds.
 //
@@ -69,6 +70,7 @@ struct BlockShape {
   static constexpr int kWidthStep = kTileShapes[Index].engine == Engine::kHopper ? 8 : 16;
   static constexpr bool kTakesQuantized = kTileShapes[Index].quantized != Quantized::kRefused;
   static constexpr bool kFp8Tokens = kTileShapes[Index].quantized == Quantized::kTimesFp8Tokens;
+  static constexpr bool kTransposed = kTileShapes[Index].transposed;
   static constexpr int kKTilesAtOnce = kTileShapes[Index].k_tiles_at_once();
   static constexpr int kPackedTilesAtOnce = kKTilesAtOnce * kMTiles;
   static constexpr int kWarpgroupRows = 64 * kMTiles;

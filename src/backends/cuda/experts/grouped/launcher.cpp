@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "backends/cuda/experts/grouped/work_sizes.hpp"
-#include "backends/cuda/params/weight_maps.hpp"
 #include "backends/cuda/runtime/api.hpp"
 
 namespace moiety::cuda {
@@ -25,15 +24,26 @@ std::array<GroupedKernel, sizeof...(Shape)> kernels_for(DType dtype, std::index_
 
 }  // namespace
 
+GroupedKernel prepare_grouped_kernel(int shape, DType dtype, int device) {
+  const GroupedKernel kernel = kernels_for(dtype, std::make_index_sequence<kTileShapes.size()>())[shape];
+  const auto most_shared_bytes = static_cast<int>(device_info(device).shared_bytes_per_block);
+  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
+        "reserve shared memory for the experts");
+  return kernel;
+}
+
+void launch_grouped_kernel(const GroupedKernel& kernel, const ExpertsParams& params, const WeightMaps& maps, int sms,
+                           Stream stream) {
+  const std::array<const void*, 2> arguments{&params, &maps};
+  const std::size_t shared_bytes = kernel.bytes_before_stages + params.stages.count * params.stages.bytes;
+  launch_untyped(kernel.entry, {dim3(sms), kernel.threads, shared_bytes}, stream, arguments.data());
+}
+
 GroupedLauncher::GroupedLauncher(const PathContext& context)
-    : context_(context),
-      forced_shape_(forced_tile_shape(context.problem, context.gpu)),
-      kernels_(kernels_for(weights_dtype(context.problem), std::make_index_sequence<kTileShapes.size()>())) {
-  const auto most_shared_bytes = static_cast<int>(device_info(context.problem.device.index).shared_bytes_per_block);
-  for (std::size_t index = 0; index < kTileShapes.size(); ++index) {
+    : context_(context), forced_shape_(forced_tile_shape(context.problem, context.gpu)) {
+  for (int index = 0; index < std::ssize(kTileShapes); ++index) {
     if (!can_run(kTileShapes[index], context.problem, context.gpu)) continue;
-    check(cudaFuncSetAttribute(kernels_[index].entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes),
-          "reserve shared memory for the experts");
+    kernels_[index] = prepare_grouped_kernel(index, weights_dtype(context.problem), context.problem.device.index);
   }
 }
 
@@ -48,7 +58,6 @@ void GroupedLauncher::fit_params(const TileShape& shape, std::int64_t pairs, Exp
 }
 
 void GroupedLauncher::launch(const TileShape& shape, const ExpertsParams& params, Stream stream) const {
-  const GroupedKernel& kernel = kernel_of(shape);
   WeightMaps maps;
   for (int spread = 0; spread < kSpreads; ++spread) {
     for (int set = 0; set < kExpertSets; ++set) {
@@ -58,9 +67,7 @@ void GroupedLauncher::launch(const TileShape& shape, const ExpertsParams& params
       }
     }
   }
-  const std::array<const void*, 2> arguments{&params, &maps};
-  const std::size_t shared_bytes = kernel.bytes_before_stages + params.stages.count * params.stages.bytes;
-  launch_untyped(kernel.entry, {dim3(context_.gpu.sms), kernel.threads, shared_bytes}, stream, arguments.data());
+  launch_grouped_kernel(kernel_of(shape), params, maps, context_.gpu.sms, stream);
 }
 
 }  // namespace moiety::cuda

@@ -5,8 +5,14 @@
 
 #include "backends/cuda/experts/grouped/tile_choice.hpp"
 #include "backends/cuda/experts/path.hpp"
+#include "backends/cuda/params/weight_maps.hpp"
 
 namespace moiety::cuda {
+
+/// The kernel for an entry of kTileShapes, ready to launch on the current device.
+GroupedKernel prepare_grouped_kernel(int shape, DType dtype, int device);
+void launch_grouped_kernel(const GroupedKernel& kernel, const ExpertsParams& params, const WeightMaps& maps, int sms,
+                           Stream stream);
 
 /// One engine's grouped kernel, in every tile shape.
 class GroupedLauncher {
@@ -23,7 +29,7 @@ class GroupedLauncher {
 
   PathContext context_;
   std::optional<int> forced_shape_;
-  std::array<GroupedKernel, kTileShapes.size()> kernels_;
+  std::array<GroupedKernel, kTileShapes.size()> kernels_{};
 };
 
 }  // namespace moiety::cuda

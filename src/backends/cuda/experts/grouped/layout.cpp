@@ -6,11 +6,6 @@
 namespace moiety::cuda {
 namespace {
 
-void take_shrunk(Arena& arena, int rows, GemmParams& gemm) {
-  // One more than is used, so that there is an address even without a pool.
-  gemm.shrunk = arena.take<std::uint16_t>(std::int64_t{rows} * gemm.rank_chunks_per_row * kChunkRanks + 1);
-}
-
 // Act-order gets room for gate and up in two different orders, since only the weights' values tell whether they differ.
 void take_transformed_input(Arena& arena, const Problem& problem, const Projection& gate, const Projection& other,
                             const ExpertSet& set, int input_rows, TransformedInput& transformed) {
@@ -32,13 +27,13 @@ SetBuffers take_set(Arena& arena, const Problem& problem, const ExpertWeights& w
   SetBuffers buffers;
   if (weights.up.weight.defined()) {
     GemmParams& up = set.gemms[kUpPhase];
-    take_shrunk(arena, set.rows, up);
+    up.shrunk = take_shrunk(arena, set.rows, up);
     take_transformed_input(arena, problem, weights.gate, weights.up, set, tokens, up.transformed);
     if (problem.hooked) buffers.gate_up = rows_of(DType::kF32, (weights.gated() ? 2 : 1) * weights.width());
     buffers.activations = rows_of(weights.dtype(), weights.width());
   }
   GemmParams& down = set.gemms[kDownPhase];
-  take_shrunk(arena, set.rows, down);
+  down.shrunk = take_shrunk(arena, set.rows, down);
   take_transformed_input(arena, problem, {}, weights.down, set, set.rows, down.transformed);
   buffers.outputs = rows_of(problem.hooked ? DType::kF32 : weights.dtype(), weights.hidden());
   return buffers;

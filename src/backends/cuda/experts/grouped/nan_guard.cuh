@@ -45,7 +45,9 @@ class NanGuard {
       chunk(k_tile, i) = {};
       // The swizzle permutes a row's eight 16-byte chunks by the row's number. A rank chunk is two of them.
       const int row = i * 4 + lane_index() / 8;
-      bad_rank_chunks |= 1U << (k_tile * kRankChunksPerKTile + (lane_index() ^ row) % 8 / 2);
+      // Transposed, a warp's rows are one rank chunk.
+      const int rank_chunk = Shape::kTransposed ? warp_index() % 4 : (lane_index() ^ row) % 8 / 2;
+      bad_rank_chunks |= 1U << (k_tile * kRankChunksPerKTile + rank_chunk);
     }
 #pragma unroll 1
     for (bad_rank_chunks = __reduce_or_sync(kAllLanes, bad_rank_chunks); bad_rank_chunks != 0;

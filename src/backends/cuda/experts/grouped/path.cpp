@@ -11,7 +11,6 @@
 #include "backends/cuda/experts/grouped/launcher.hpp"
 #include "backends/cuda/experts/grouped/layout.hpp"
 #include "backends/cuda/plan/plan.hpp"
-#include "core/text.hpp"
 
 namespace moiety::cuda {
 namespace {
@@ -63,19 +62,6 @@ bool transform_inputs_of(Phase phase, const ExpertsParams& params, const LiveRow
     launched = true;
   }
   return launched;
-}
-
-void check_gathered_bytes(const ExpertsParams& params) {
-  for (const ExpertSet& set : params.sets) {
-    for (const GemmParams& gemm : set.gemms) {
-      const std::int64_t rows = gemm.input_of_row == set.token_of_row ? params.tokens : set.rows;
-      const TransformedInput& transformed = gemm.transformed;
-      const std::int64_t transformed_rows = transformed.of_row == nullptr ? set.rows : rows;
-      if (std::max(rows * gemm.input_pitch, transformed_rows * transformed.pitch) <= kMostGatheredBytes) continue;
-      fail(ErrorCode::kUnsupported, "the rows of {} tokens take more than {} GiB: set max_workspace_bytes below that",
-           params.tokens, kMostGatheredBytes >> 30);
-    }
-  }
 }
 
 class GroupedPath final : public Path {
@@ -131,13 +117,15 @@ class GroupedPath final : public Path {
       const SetBuffers& buffers = layout.buffers[index];
       GemmParams& up = set.gemms[kUpPhase];
       GemmParams& down = set.gemms[kDownPhase];
+      if (!problem_.hooked && up.kept.rows == nullptr) set.pair_of_row = nullptr;  // the plan need not write it
       if (up.k == 0) {
         read_from(down, input.data, input.strides[0], set.token_of_row);
       } else {
         read_from(up, input.data, input.strides[0], set.token_of_row);
         up.scale_of_row = set.weight_of_row;
         write_to(up, problem_.hooked ? buffers.gate_up : buffers.activations);
-        read_from(down, buffers.activations.data, buffers.activations.strides[1], set.pair_of_row);
+        read_from(down, buffers.activations.data, buffers.activations.strides[1],
+                  problem_.hooked ? set.pair_of_row : nullptr);
         down.follows_up = !problem_.hooked;
       }
       write_to(down, buffers.outputs);

@@ -21,7 +21,27 @@ struct EpilogueBufferTurns {
   EpilogueBuffers<Shape>& buffers;
   int turn = 0;
 
-  __device__ __forceinline__ std::uint8_t* next() { return buffers.buffers[turn ^= 1]; }
+  /// Returns a buffer with a row for each token. `offset` is where the warp's features begin in it, in bytes.
+  template <DType Type, bool FirstHalves>
+  __device__ __forceinline__ const std::uint8_t* transpose(SixteenTokens<Shape::kMTiles>& tokens, int offset,
+                                                           int warpgroup) {
+    constexpr int kPitch = EpilogueBuffers<Shape>::kPitch;
+    std::uint8_t* buffer = buffers.buffers[turn ^= 1];
+#pragma unroll
+    for (int m_tile = 0; m_tile < Shape::kMTiles; ++m_tile) {
+      const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(m_tile, eight, half); };
+      const std::uint32_t first = arch::shared_address(buffer) + offset + m_tile * (FirstHalves ? 64 : 128);
+      if constexpr (FirstHalves) {
+        arch::store_transposed({packed(0, 0), packed(1, 0)},
+                               [&](int eight, int row) { return first + (eight * 8 + row) * kPitch; });
+      } else {
+        arch::store_transposed({packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1)},
+                               [&](int m, int row) { return first + (m / 2 * 8 + row) * kPitch + m % 2 * 16; });
+      }
+    }
+    arch::sync_threads(1 + warpgroup, 128);
+    return buffer;
+  }
 };
 
 /// With `Paired` it writes the first halves only. With `Scatters` it honours `GemmParams::scatter`.
@@ -47,20 +67,7 @@ class RowWriter {
   }
 
   __device__ __forceinline__ void write(SixteenTokens<Shape::kMTiles>& tokens) {
-    std::uint8_t* buffer = buffers_.next();
-#pragma unroll
-    for (int m_tile = 0; m_tile < Shape::kMTiles; ++m_tile) {
-      const auto packed = [&](int eight, int half) { return tokens.template packed<Type>(m_tile, eight, half); };
-      const std::uint32_t first = arch::shared_address(buffer) + write_offset_ + m_tile * (Paired ? 64 : 128);
-      if constexpr (Paired) {
-        arch::store_transposed({packed(0, 0), packed(1, 0)},
-                               [&](int eight, int row) { return first + (eight * 8 + row) * kPitch; });
-      } else {
-        arch::store_transposed({packed(0, 0), packed(0, 1), packed(1, 0), packed(1, 1)},
-                               [&](int m, int row) { return first + (m / 2 * 8 + row) * kPitch + m % 2 * 16; });
-      }
-    }
-    arch::sync_threads(1 + warpgroup_, 128);
+    const std::uint8_t* buffer = buffers_.template transpose<Type, Paired>(tokens, write_offset_, warpgroup_);
 #pragma unroll
     for (int row = 0; row < 16; row += 128 / kChunks) {
       if (tokens.first_row + row < rows_) {
@@ -98,6 +105,55 @@ class RowWriter {
   std::uint8_t* scattered_ = nullptr;
   std::uint32_t scattered_pitch_;
   const uint4* positions_;
+};
+
+/// Writes both halves to `GemmParams::kept`, where each row has the place of its pair.
+template <class Shape, DType Type>
+class PreactivationWriter {
+ public:
+  __device__ __forceinline__ PreactivationWriter(EpilogueBufferTurns<Shape>& buffers, const GemmParams& gemm,
+                                                 const Work& work, const int* pair_of_row, int warp)
+      : buffers_(buffers), warp_(warp), pitch_(gemm.kept.pitch * (gemm.paired ? 2 : 1)) {
+    const int thread = warp % 4 * kWarpSize + lane_index();
+    const int row = thread / kChunks;
+    const int chunk = (work.first_warpgroup + warp / 4) * kChunks + thread % kChunks;
+    const int feature = (gemm.paired ? chunk / 2 : chunk) * 8;
+    const bool is_up = gemm.paired && (chunk % 2 == 1) != gemm.gate_is_second;
+    rows_ = feature < gemm.features ? work.rows - row : 0;
+    pairs_ = pair_of_row + work.first_row + row;
+    to_ = gemm.kept.rows + (is_up ? gemm.kept.pitch : 0) + feature;
+    read_offset_ = row * kPitch + thread % kChunks * 16;
+  }
+
+  __device__ __forceinline__ void write(SixteenTokens<Shape::kMTiles>& tokens) {
+    constexpr int kRowsAtOnce = 128 / kChunks;
+    int pairs[16 / kRowsAtOnce];
+#pragma unroll
+    for (int row = 0; row < 16; row += kRowsAtOnce) {
+      pairs[row / kRowsAtOnce] = tokens.first_row + row < rows_ ? pairs_[tokens.first_row + row] : kNone;
+    }
+    const std::uint8_t* buffer = buffers_.template transpose<Type, false>(tokens, warp_ % 4 * 32, warp_ / 4);
+#pragma unroll
+    for (int row = 0; row < 16; row += kRowsAtOnce) {
+      const int pair = pairs[row / kRowsAtOnce];
+      if (pair == kNone) continue;
+      // They are next read by the backward pass, so they should not stay in L2.
+      __stcs(reinterpret_cast<uint4*>(to_ + std::int64_t{pair} * pitch_),
+             *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch));
+    }
+  }
+
+ private:
+  static constexpr int kChunks = Shape::kWarpgroupRows / 8;
+  static constexpr int kPitch = EpilogueBuffers<Shape>::kPitch;
+
+  EpilogueBufferTurns<Shape>& buffers_;
+  const int warp_;
+  const int pitch_;
+  int rows_;
+  const int* pairs_;
+  std::uint16_t* to_;
+  int read_offset_;
 };
 
 }  // namespace moiety::cuda

@@ -90,7 +90,7 @@ class Scheduler {
     source.low -= low;
     source.high -= low;
     Work& work = next_work();
-    if (lane_index() < kMaxRankChunksPerShrink) work.chunks_of_a[lane_index()] = source;
+    if (lane_index() < kMaxRankChunksPerShrink) work.chunks_to_shrink[lane_index()] = source;
     if (lane_index() == 0) {
       describe(work, WorkKind::kShrink, set, phase, shrink.tile, tile);
       work.first_row = tile.first_row + low;
@@ -99,10 +99,10 @@ class Scheduler {
       // Rank chunks and rows take only their own room, so with few of them a stage holds many k-tiles.
       work.token_pitch = round_up(high - low, Shape::kWidthStep) * kSmemRowBytes;
       // wgmma reads four rank chunks at once, so it may read this far past the last.
-      const int read_past = (-rank_chunks & 3) * kChunkTileBytes;
-      work.base = {ceil_div(gemm.k, kTileK),
-                   min((params_.stages.bytes - read_past) / (rank_chunks * kChunkTileBytes + work.token_pitch),
-                       kMaxStageKTiles)};
+      const int read_past = Shape::kTransposed ? 0 : (-rank_chunks & 3) * kChunkTileBytes;
+      work.base = {ceil_div(gemm.k, kTileK), min((params_.stages.bytes - read_past) /
+                                                     (shrink_k_tile_bytes<Shape>(rank_chunks) + work.token_pitch),
+                                                 kMaxStageKTiles)};
       work.claim_k_tile = claim_k_tile(work);
     }
     announce();
@@ -131,9 +131,10 @@ class Scheduler {
     const bool quantized = Shape::kTakesQuantized && (Shape::kFp8Tokens ? gemm.is_fp8() : gemm.is_packed());
     const int token_pitch = round_up(tile.rows, 16) * kSmemRowBytes;
     const int stage_k_tiles = plain_stage_k_tiles(cut, token_pitch);
-    const KRange base = quantized
-                            ? KRange{gemm.k_tiles(), quantized_stage_k_tiles(gemm, cut, token_pitch)}
-                            : KRange{(ceil_div(gemm.k, kTileK) + stage_k_tiles - 1) & -stage_k_tiles, stage_k_tiles};
+    // A work needs a base GEMM, so the backward of a bare update multiplies one k-tile of zeros.
+    const int k_tiles = Shape::kTransposed && gemm.weights.matrices[0] == nullptr ? 1 : ceil_div(gemm.k, kTileK);
+    const KRange base = quantized ? KRange{gemm.k_tiles(), quantized_stage_k_tiles(gemm, cut, token_pitch)}
+                                  : KRange{(k_tiles + stage_k_tiles - 1) & -stage_k_tiles, stage_k_tiles};
     const KRange expand{ceil_div(rank_chunks, kRankChunksPerKTile), stage_k_tiles};
     RankChunkSource source{};
     for (int part = first_part; part < end_part; ++part) {
@@ -206,8 +207,8 @@ class Scheduler {
   template <bool ForShrink>
   __device__ RankChunkSource locate(const GemmParams& gemm, const Tile& tile, int index) const {
     const RankChunk rank_chunk = gemm.rank_chunks[std::int64_t{tile.first_row} * gemm.rank_chunks_per_row + index];
-    return source_of<ForShrink>(params_, gemm, tile.expert, rank_chunk,
-                                gemm.factors[rank_chunk.matrices == 2][rank_chunk.slot]);
+    return source_of<ForShrink != Shape::kTransposed>(params_, gemm, tile.expert, rank_chunk,
+                                                      gemm.factors[rank_chunk.matrices == 2][rank_chunk.slot]);
   }
 
   __device__ Work& next_work() {

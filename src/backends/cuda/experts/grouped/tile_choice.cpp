@@ -28,7 +28,7 @@ bool can_run(const TileShape& shape, const Problem& problem, const Gpu& gpu) {
   if (shape.quantized == Quantized::kTimesFp8Tokens && shape.m_tiles > 1 && !shares_scales(shape, problem))
     return false;
   const bool fits = shape.weight_rows() <= 128 || gpu.shared_bytes > kLeastSharedBytes;
-  return shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
+  return !shape.transposed && shape.engine == gpu.engine && fits && (!problem.quantized() || shape.quantized == needed);
 }
 
 Load expected_load(const Problem& problem, const Batch& batch) {

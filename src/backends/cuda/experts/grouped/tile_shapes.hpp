@@ -21,6 +21,7 @@ struct TileShape {
   int warpgroups;  // of consumers
   int m_tiles;     // of 64 weight rows, in each warpgroup
   int stage_kb;
+  bool transposed = false;  // for a backward pass: it multiplies by W^T, shrinks by B^T and expands by A^T
 
   constexpr int warpgroup_rows() const { return 64 * m_tiles; }
   constexpr int weight_rows() const { return 64 * warpgroups * m_tiles; }
@@ -42,7 +43,10 @@ enum TileShapeIndex {
   kF128x256,
   kP32x128,
   kP96x128,
-  kP128x256
+  kP128x256,
+  kT144x256,
+  kTP96x128,
+  kTP128x256
 };
 
 inline constexpr std::array kTileShapes{
@@ -58,6 +62,9 @@ inline constexpr std::array kTileShapes{
     TileShape{"p32x128", Engine::kPortable, Quantized::kDequantized, 32, 2, 1, 34},
     TileShape{"p96x128", Engine::kPortable, Quantized::kDequantized, 96, 2, 1, 34},
     TileShape{"p128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48},
+    TileShape{"t144x256", Engine::kHopper, Quantized::kRefused, 144, 2, 2, 50, true},
+    TileShape{"tp96x128", Engine::kPortable, Quantized::kRefused, 96, 2, 1, 34, true},
+    TileShape{"tp128x256", Engine::kPortable, Quantized::kRefused, 128, 2, 2, 48, true},
 };
 
 static_assert(std::ranges::max(kTileShapes, {}, &TileShape::tile_rows).tile_rows == kMaxTileRows);

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/experts/grouped/queues.cuh"
 #include "backends/cuda/gemm/copy_lora.cuh"
+#include "backends/cuda/gemm/copy_transposed.cuh"
 #include "backends/cuda/gemm/packed_tile_source.cuh"
 
 namespace moiety::cuda {
@@ -19,7 +20,9 @@ class WeightProducer {
   __device__ __forceinline__ void run(const Copies& copies) {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
       const GemmParams& gemm = work.gemm(params_);
-      if (work.kind == WorkKind::kShrink) {
+      if constexpr (Shape::kTransposed) {
+        fill_transposed(gemm, work, copies);
+      } else if (work.kind == WorkKind::kShrink) {
         fill_base(work, ACopier<Shape>(gemm, work, lanes_));
       } else {
         if (Shape::kTakesQuantized && !Shape::kFp8Tokens && work.quantized) {
@@ -27,7 +30,9 @@ class WeightProducer {
         } else {
           fill_base(work, copies.of_plain_weights(gemm, work, warp_));
         }
-        load_b(work);
+        fill_expand(work, [&](const RankChunkSource* rank_chunks, std::uint32_t to) {
+          copy_b_rank_chunk<Shape>(rank_chunks[lanes_.chunk / 2], work.gemm(params_), work, lanes_, to);
+        });
       }
       queues_.work_ring.empty[at.index].arrive_as_warp();
     });
@@ -45,16 +50,34 @@ class WeightProducer {
     });
   }
 
-  __device__ __forceinline__ void load_b(const Work& work) {
+  /// Calls copy(a k-tile's rank chunks, where it goes) for each k-tile of the expand.
+  template <class Copy>
+  __device__ __forceinline__ void fill_expand(const Work& work, Copy copy) {
     queues_.for_each_expand_stage(work.expand, rank_chunk_at_, [&](const RankChunkSource* rank_chunks, int k_tiles) {
       pipeline_.wait_until_empty();
       for_each_k_tile(k_tiles, [&](int k_tile) {
-        copy_b_rank_chunk<Shape>(rank_chunks[k_tile * kRankChunksPerKTile + lanes_.chunk / 2], work.gemm(params_), work,
-                                 lanes_, pipeline_.weights() + k_tile * work.warpgroups * Shape::kWarpgroupTileBytes);
+        copy(rank_chunks + k_tile * kRankChunksPerKTile,
+             pipeline_.weights() + k_tile * work.warpgroups * Shape::kWarpgroupTileBytes);
       });
       pipeline_.full().arrive_after_copies();
       pipeline_.advance();
     });
+  }
+
+  template <class Copies>
+  __device__ __forceinline__ void fill_transposed(const GemmParams& gemm, const Work& work, const Copies& copies) {
+    const TransposedCopier<Shape> copier(gemm, work, lanes_);
+    if (work.kind == WorkKind::kShrink) {
+      const int k_tile_bytes = shrink_k_tile_bytes<Shape>(work.rank_chunks);
+      fill_base(work, [&](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
+        for_each_k_tile(k_tiles,
+                        [&](int k_tile) { copier.copy_b(first + k_tile, pipeline.weights() + k_tile * k_tile_bytes); });
+        pipeline.full().arrive_after_copies();
+      });
+    } else {
+      fill_base(work, copies.of_transposed_weights(gemm, work, warp_));
+      fill_expand(work, [&](const RankChunkSource* rank_chunks, std::uint32_t to) { copier.copy_a(rank_chunks, to); });
+    }
   }
 
   const ExpertsParams& params_;

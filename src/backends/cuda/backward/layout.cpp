@@ -1,0 +1,72 @@
+#include "backends/cuda/backward/layout.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/backward/factor_jobs.hpp"
+#include "backends/cuda/experts/describe.hpp"
+#include "backends/cuda/plan/plan.hpp"
+
+namespace moiety::cuda {
+namespace {
+
+/// Of the dequantised weights, in elements. It takes several launches' ends to matter beside this much work.
+constexpr std::int64_t kUsualPlainWeights = 256 << 20;
+
+/// A launch takes whole plan blocks, so there must be room for one.
+std::int64_t plain_weights_room(const FrozenMatrices& frozen, const ExpertSet& set) {
+  if (!frozen.needs_copy()) return 0;
+  const std::int64_t expert = frozen.expert_pitch();
+  return std::max(std::min(kUsualPlainWeights, set.experts * expert), set.experts_per_block * expert);
+}
+
+GradientBuffers take_buffers(Arena& arena, const Problem& problem, const ExpertWeights& weights, ExpertSet& set) {
+  const auto take = [&](std::int64_t width) {
+    return Rows{arena.take<std::uint16_t>(set.rows * round_up(width, 8)), round_up(width, 8)};
+  };
+  GradientBuffers buffers{.hidden = take(weights.width())};
+  if (weights.up.weight.defined()) {
+    buffers.gate_up = take((weights.gated() ? 2 : 1) * round_up(weights.width(), kTileK));
+    buffers.input = take(weights.hidden());
+  }
+  for (int phase = 0; phase < kPhases; ++phase) {
+    set.gemms[phase].shrunk = take_shrunk(arena, set.rows, set.gemms[phase]);
+    buffers.shrunk_inputs[phase] = take_shrunk(arena, set.rows, set.gemms[phase]);
+  }
+  const int bins = problem.max_adapters + 1;
+  buffers.order = {bins, arena.take<std::uint32_t>(round_up(set.rows, 4)),
+                   arena.take<int>(std::int64_t{set.experts} * (bins + 1))};
+  return buffers;
+}
+
+}  // namespace
+
+BackwardLayout lay_out_backward(const Problem& problem, const FrozenWeights& weights, void* workspace,
+                                ExpertsParams& params) {
+  Arena arena(workspace);
+  BackwardLayout layout{};
+  layout.live_rows = take_plan(arena, problem, params);
+  layout.counters = arena.take<int>(BackwardLayout::kCounters);
+  std::int64_t plain = 0;
+  std::int64_t partials = 0;
+  std::int64_t outputs = 0;
+  for (int index = 0; index < kExpertSets; ++index) {
+    const ExpertWeights& given = weights_of(problem, index);
+    if (!given.defined()) continue;
+    ExpertSet& set = params.sets[index];
+    layout.buffers[index] = take_buffers(arena, problem, given, set);
+    for (const FrozenMatrices& frozen : weights[index]) plain = std::max(plain, plain_weights_room(frozen, set));
+    if (problem.max_adapters > 0) {
+      partials = std::max(partials, partial_sums_room(set.rows, std::max(given.hidden(), given.width())));
+    }
+    outputs = given.hidden();
+  }
+  layout.input = take_input(arena, problem, params.tokens);
+  layout.output_gradient = take_rows(arena, weights_dtype(problem), problem.device, params.tokens,
+                                     problem.config.no_combine ? problem.config.top_k : 1, outputs);
+  layout.plain_weights = {arena.take<std::uint16_t>(plain), static_cast<std::size_t>(plain)};
+  layout.partial_sums = {arena.take<float>(partials), static_cast<std::size_t>(partials)};
+  layout.bytes = arena.used();
+  return layout;
+}
+
+}  // namespace moiety::cuda
