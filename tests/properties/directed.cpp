@@ -203,6 +203,11 @@ void add_codings(Scenarios& all) {
                    .weight_layout = layout,
                    .codings = mixed});
   }
+  // From 1024 tokens on, a GPU puts a token's row in the order of all its experts at once.
+  all.push_back({.name = "int4_act_order_long",
+                 .tokens = 1030,
+                 .sizes = with_shared(8, {4, 72, 8}),
+                 .codings = {coding_called("int4_act_order")}});
   all.push_back({.name = "int4_act_order_latent",
                  .sizes = {.experts = 4, .hidden = 136, .width = 40, .biased = true, .shared_width = 40, .latent = 72},
                  .router = RouterScenario(),

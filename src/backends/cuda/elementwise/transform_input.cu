@@ -23,32 +23,47 @@ __device__ void follow_previous_kernel(Phase phase) {
   if (phase == kUpPhase) let_next_kernel_start();
 }
 
-__device__ void reorder(const ExpertSet& set, Phase phase, int pair, uint4* row_copy) {
+/// Puts one input row in the order of each of its `pairs`, which begin at `first_pair`.
+__device__ void reorder(const ExpertSet& set, Phase phase, int first_pair, int pairs, uint4* row_copy) {
   const GemmParams& gemm = set.gemms[phase];
   const TransformedInput& transformed = gemm.transformed;
-  const int row = set.row_of_pair[pair];
-  if (row < 0) return;
-  const int expert = set.lookup.any() ? set.lookup.expert_of(pair / set.top_k, pair % set.top_k) : 0;
-  const uint4* from = input_row(gemm, gemm.input_of_row != nullptr ? gemm.input_of_row[row] : row);
-  const auto* order = reinterpret_cast<const uint4*>(gemm.packed.order + std::int64_t{expert} * transformed.k);
-  for (int i = threadIdx.x * 2; i < transformed.k / 8; i += blockDim.x * 2) prefetch_to_l1(order + i);
+  const auto order_of = [&](int expert) {
+    return reinterpret_cast<const uint4*>(gemm.packed.order + std::int64_t{expert} * transformed.k);
+  };
+  // Lane i looks up pair i.
+  const int pair = first_pair + lane_index();
+  const int row = lane_index() < pairs ? set.row_of_pair[pair] : kNone;
+  unsigned present = __ballot_sync(kAllLanes, row >= 0);
+  if (present == 0) return;
+  const int expert = row >= 0 && set.lookup.any() ? set.lookup.expert_of(pair / set.top_k, pair % set.top_k) : 0;
+  const int first_row = from_lane(__ffs(present) - 1, row);
+  const uint4* from = input_row(gemm, gemm.input_of_row != nullptr ? gemm.input_of_row[first_row] : first_row);
+  const auto prefetch_next_order = [&] {
+    const uint4* order = order_of(from_lane(__ffs(present) - 1, expert));
+    for (int i = threadIdx.x * 2; i < transformed.k / 8; i += blockDim.x * 2) prefetch_to_l1(order + i);
+  };
+  prefetch_next_order();
 #pragma unroll 4
   for (int i = threadIdx.x; i < ceil_div(gemm.k, 8); i += blockDim.x) row_copy[i] = from[i];
   __syncthreads();
 
-  auto* to = reinterpret_cast<uint4*>(transformed.rows + std::int64_t{row} * transformed.pitch);
+  for (; present != 0; present &= present - 1) {
+    const int lane = __ffs(present) - 1;
+    const uint4* order = order_of(from_lane(lane, expert));
+    auto* to = reinterpret_cast<uint4*>(transformed.rows + std::int64_t{from_lane(lane, row)} * transformed.pitch);
 #pragma unroll 4
-  for (int i = threadIdx.x; i < transformed.k / 8; i += blockDim.x) to[i] = gather_eight(row_copy, order[i]);
+    for (int i = threadIdx.x; i < transformed.k / 8; i += blockDim.x) to[i] = gather_eight(row_copy, __ldg(order + i));
+  }
 }
 
-/// A block for each pair. Its threads copy the row to shared memory, meet at a barrier, and gather from it. The barrier
-/// here keeps the next row from overwriting it too soon.
+/// A block for each `pairs_at_once`, which share an input row. Its threads copy the row to shared memory, meet at a
+/// barrier, and gather from it. The barrier here keeps the next row from overwriting it too soon.
 __global__ void __launch_bounds__(kThreads)
-    reorder_kernel(const __grid_constant__ ExpertSet set, Phase phase, LiveRows live) {
+    reorder_kernel(const __grid_constant__ ExpertSet set, Phase phase, int pairs_at_once, LiveRows live) {
   extern __shared__ uint4 row_copy[];
   follow_previous_kernel(phase);
-  live.for_each(set.rows, blockIdx.x, gridDim.x, [&](int pair) {
-    reorder(set, phase, pair, row_copy);
+  live.for_each(set.rows / pairs_at_once, blockIdx.x, gridDim.x, [&](int unit) {
+    reorder(set, phase, unit * pairs_at_once, pairs_at_once, row_copy);
     __syncthreads();
   });
 }
@@ -136,7 +151,11 @@ void launch_transform_input(const ExpertSet& set, Phase phase, const LiveRows& l
     // A block's loads wait for each other, so many rows go faster with more and smaller blocks.
     constexpr int kManyRows = 1024;
     const int threads = set.rows < kManyRows ? kThreads : std::clamp(round_up(gemm.k / 32, kWarpSize), 64, kThreads);
-    launch(reorder_kernel, {dim3(live.at_once(set.rows, threads)), threads, bytes}, stream, set, phase, live);
+    // With enough tokens to fill the GPU, a block serves all choices of one, and reads its row once.
+    const bool by_token = gemm.input_of_row == set.token_of_row && set.rows / set.top_k >= kManyRows;
+    const int pairs_at_once = by_token ? set.top_k : 1;
+    launch(reorder_kernel, {dim3(live.at_once(set.rows / pairs_at_once, threads)), threads, bytes}, stream, set, phase,
+           pairs_at_once, live);
   } else if (gemm.transformed.source == DType::kBF16) {
     launch_round<DType::kBF16>(set, phase, live, stream);
   } else {
