@@ -6,14 +6,19 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import triton  # type: ignore[import-untyped]
+from triton.runtime.autotuner import Autotuner  # type: ignore[import-untyped]
 from triton.runtime.jit import JITFunction  # type: ignore[import-untyped]
 
 # Forked workers inherit these, so nothing needs to be pickled.
@@ -28,6 +33,20 @@ def _run_job(index: int) -> None:
 
 def _compile_into_cache(source: Any, target: Any, options: dict[str, Any], launcher: Any) -> None:
     launcher(source, triton.compile(source, target=target, options=options).metadata)
+
+
+def _call_every_config(tuner: Any, *args: Any, **options: Any) -> None:
+    tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+    for config in tuner.prune_configs(options):
+        tuner.fn.run(*args, **options, **config.all_kwargs())
+
+
+def _zeroed(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def zeroed(*args: Any, **options: Any) -> torch.Tensor:
+        tensor = allocate(*args, **options)
+        return tensor if tensor.is_floating_point() else tensor.zero_()
+
+    return zeroed
 
 
 class DeferredModule:
@@ -50,9 +69,11 @@ class DeferredModule:
 
 
 class Compiler:
+    rehearsing = False  # a rehearsal patches Triton for the whole process
+
     def __init__(self) -> None:
-        self.rehearsing = False
         self.threads = ThreadPoolExecutor()
+        self._processes: list[subprocess.Popen[bytes]] = []
         self._modules: list[DeferredModule] = []
         self._kernels: dict[tuple[int, str], Callable[[], None]] = {}
 
@@ -60,9 +81,19 @@ class Compiler:
         self._modules.append(DeferredModule(self, build))
         return self._modules[-1]
 
+    def start(self, function: Callable[..., None], *args: object) -> None:
+        """Calls a function that fills a cache on disk, in a new process: a forked one could not use CUDA."""
+        code = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); import {function.__module__} as module"
+        self._processes.append(
+            subprocess.Popen([sys.executable, "-c", f"{code}; module.{function.__name__}(*{args!r})"])
+        )
+
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Notes the kernels that are called, and runs none of them: one that ran would read unwritten indices."""
+        """Notes the kernels that are called, and runs none of them: one that ran would read unwritten indices.
+
+        Operations of torch do run, and find zeros in those.
+        """
         run = JITFunction.run
 
         def run_nothing(kernel: Any, *args: Any, **options: Any) -> Any:
@@ -77,12 +108,16 @@ class Compiler:
                 _compile_into_cache, source, driver.get_current_target(), vars(options), driver.launcher_cls
             )
 
-        with mock.patch.multiple(JITFunction, run=run_nothing, _do_compile=note):
-            self.rehearsing = True
+        with (
+            mock.patch.multiple(JITFunction, run=run_nothing, _do_compile=note),
+            mock.patch.object(Autotuner, "run", _call_every_config),
+            mock.patch.multiple(torch, empty=_zeroed(torch.empty), empty_like=_zeroed(torch.empty_like)),
+        ):
+            Compiler.rehearsing = True
             try:
                 yield
             finally:
-                self.rehearsing = False
+                Compiler.rehearsing = False
 
     @contextlib.contextmanager
     def compiling(self, deadline: float) -> Iterator[int]:
@@ -97,3 +132,8 @@ class Compiler:
             yield len(_jobs)
             kernels.wait(max(deadline - time.monotonic(), 0))
             wait(modules, max(deadline - time.monotonic(), 0))
+        while self._processes:
+            process = self._processes.pop()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
+            process.kill()

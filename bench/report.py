@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from workload import Rates
+from workload import ADAPTERS, Rates
 
 OURS = "moiety"
+MIXED = f"{OURS}+{ADAPTERS}"  # with so many adapters, where it takes turns with itself with fewer
 
 
 @dataclass
@@ -21,6 +23,18 @@ class Row:
     time_us: dict[str, float] = field(default_factory=dict)  # of those whose output was right
     settings: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    weights: str = "bf16"
+    held_mib: dict[str, float] = field(default_factory=dict)  # between a forward and its backward
+
+    def with_ours(self, ours: str, **changes: Any) -> Row:
+        """The row in which `ours` stands for moiety, beside the same peers."""
+
+        def chosen(values: dict[str, Any]) -> dict[str, Any]:
+            peers = {name: value for name, value in values.items() if name not in (OURS, MIXED)}
+            return ({OURS: values[ours]} if ours in values else {}) | peers
+
+        fields = {name: chosen(getattr(self, name)) for name in ("time_us", "settings", "errors", "held_mib")}
+        return replace(self, **fields, **changes)
 
     def fastest_peer(self) -> str | None:
         return min((name for name in self.time_us if name != OURS), key=self.time_us.__getitem__, default=None)
@@ -31,7 +45,9 @@ class Row:
         return self.time_us[peer] / self.time_us[OURS] if peer and OURS in self.time_us else None
 
     def cell(self, name: str) -> str:
-        return f"{self.time_us[name]:.1f}" if name in self.time_us else "FAILED" if name in self.errors else "-"
+        if name not in self.time_us:
+            return "FAILED" if name in self.errors else "-"
+        return f"{self.time_us[name]:.1f}" + (f" ({self.held_mib[name]:.0f} MiB)" if name in self.held_mib else "")
 
 
 def _number(value: float | None, digits: int) -> str:
@@ -81,9 +97,10 @@ class Report:
         lines = [", ".join([self.device, *(f"{name} {version}" for name, version in self.versions.items())])]
         if self.rates:
             lines.append(f"reads {self.rates.read_gb_per_s:.0f} GB/s, {self.rates.matrix_tflop_per_s:.0f} TFLOP/s")
-        for adapters in sorted({row.adapters for row in self.rows}):
-            rows = [row for row in self.rows if row.adapters == adapters]
-            lines += ["", f"{adapters} adapters, in µs; speedup is the fastest correct peer's time over {OURS}'s"]
+        for weights, adapters in sorted({(row.weights, row.adapters) for row in self.rows}):
+            rows = [row for row in self.rows if (row.weights, row.adapters) == (weights, adapters)]
+            title = f"{weights}, {OURS} with {adapters} adapters, in µs"
+            lines += ["", f"{title}; speedup is the fastest correct peer's time over {OURS}'s"]
             lines += [*_table(rows), _verdict(rows, self.cases)]
         return "\n".join([*lines, *(f"PROBLEM: {problem}" for problem in self.problems)])
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 
-def versions() -> dict[str, str]:
+def versions(packages: Sequence[str] = ("torch", "triton", "sglang", "vllm", "transformers", "peft")) -> dict[str, str]:
     found = {}
-    for name in ("torch", "triton", "sglang", "vllm", "transformers", "peft"):
+    for name in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 from workload import Case, Contender
 
+LONG_REST = 2  # after long matrix work, as a multiple of its time
+_CYCLES_PER_US = 1900
+
 
 class WrongResult(Exception):
     pass
@@ -65,8 +68,10 @@ def check(case: Case, contender: Contender, outputs: Sequence[Tensor]) -> None:
 class CheckedGraph:
     """A contender's calls for a case's batches, known to give the right output."""
 
-    def __init__(self, case: Case, contender: Contender) -> None:
+    def __init__(self, case: Case, contender: Contender, rest: float = 1) -> None:
+        """After a replay it rests for `rest` times as long, so that the next does not meet the power limit."""
         self.contender = contender
+        self._rest = rest
         self._forward = contender.make()  # owns memory that the graph uses
         batches = case.batches[: contender.most_batches]
         self._forward(batches[0])  # loads kernels and sizes workspaces, which a capture cannot
@@ -81,8 +86,27 @@ class CheckedGraph:
     def time_us(self) -> float:
         """For one batch."""
         total = self._replay()
-        time.sleep(total / 1e6)  # a rest, so that no contender meets the power limit because of the one before it
+        time.sleep(self._rest * total / 1e6)
         return total / len(self._outputs)
+
+
+def burst_us(work: Callable[[], object], lead_us: float = 500) -> float:
+    """Times work that is not captured. The GPU first spins for about `lead_us`, so that the host gets ahead of it."""
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    torch.cuda._sleep(int(lead_us * _CYCLES_PER_US))
+    start.record()
+    work()
+    stop.record()
+    stop.synchronize()
+    elapsed_us = float(start.elapsed_time(stop)) * 1e3
+    time.sleep(LONG_REST * elapsed_us / 1e6)
+    return elapsed_us
+
+
+def tuning_us(kernel: Callable[[], object]) -> float:
+    """For peers' tuners. Their own long loops would take minutes, and rank the kernels at the power limit."""
+    kernel()
+    return statistics.median(burst_us(kernel) for _ in range(3))
 
 
 class Timed(Protocol):

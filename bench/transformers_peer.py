@@ -41,17 +41,17 @@ def _forward(block: Any, batch: Batch) -> Tensor:
 
 
 @cache
-def _single_adapter(model: Model) -> Factors:
+def single_adapter(model: Model) -> Factors:
     """PEFT refuses to mix adapters on experts, and gives gate and up one A."""
     factors = model.factors
     shared_a = factors.gate_up_a[:1, :, :RANK].repeat(1, 1, 2, 1)
     return Factors(shared_a, factors.gate_up_b[:1], factors.down_a[:1], factors.down_b[:1])
 
 
-@cache
-def _with_peft(model: Model) -> Forward:
+def with_peft(model: Model) -> Any:
+    """A module whose child `experts` has the single adapter."""
     peft = import_module("peft")
-    factors = _single_adapter(model)
+    factors = single_adapter(model)
     targets = {
         "gate_up_proj": (factors.gate_up_a[0, :, :RANK], factors.gate_up_b[0]),
         "down_proj": (factors.down_a[0], factors.down_b[0]),
@@ -66,11 +66,16 @@ def _with_peft(model: Model) -> Forward:
             # In B's columns the expert varies fastest.
             wrapper.lora_A["default"].weight = torch.nn.Parameter(a.flatten(0, 1).contiguous())
             wrapper.lora_B["default"].weight = torch.nn.Parameter(b.permute(1, 2, 0).flatten(1).contiguous())
-    return partial(_forward, block)
+    return block
+
+
+@cache
+def _peft_forward(model: Model) -> Forward:
+    return partial(_forward, with_peft(model))
 
 
 def contenders(model: Model) -> list[Contender]:
     return [
         Contender("transformers", lambda: partial(_forward, _block(model))),
-        Contender("peft", partial(_with_peft, model), _single_adapter(model), "one adapter", most_batches=2),
+        Contender("peft", partial(_peft_forward, model), single_adapter(model), "one adapter", most_batches=2),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -149,14 +150,15 @@ class Case:
 
 
 Forward = Callable[[Batch], Tensor]
+Made = TypeVar("Made")  # a Forward, unless it trains
 
 
 @dataclass(frozen=True)
-class Contender:
+class Contender(Generic[Made]):
     """One way to run a case. Of those that share a name, the fastest stands for it."""
 
     name: str
-    make: Callable[[], Forward] = field(repr=False)
+    make: Callable[[], Made] = field(repr=False)
     factors: Factors | None = field(default=None, repr=False)  # the adapters that it applies
     settings: str = ""
     most_batches: int | None = None  # for one so slow that it leaves nothing in a cache

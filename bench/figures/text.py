@@ -7,7 +7,15 @@ from collections.abc import Iterable
 
 from saved_run import Row
 
-_SPELLINGS = {"triton": "Triton", "sglang": "SGLang", "vllm": "vLLM", "peft": "PEFT"}
+_SPELLINGS = {
+    "triton": "Triton",
+    "sglang": "SGLang",
+    "vllm": "vLLM",
+    "peft": "PEFT",
+    "axolotl": "Axolotl",
+    "sonic-moe": "SonicMoE",
+    "quack-kernels": "QuACK",
+}
 
 
 def table(labels: list[str], columns: Iterable[object], rows: Iterable[list[str]]) -> str:
