@@ -13,7 +13,7 @@ import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,20 +30,19 @@ ADAPTERS = [f"adapter{number}" for number in range(8)]
 RANK = 16
 PROMPT_TOKENS = 32
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+SHAPE = {
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
 
 
-def random_model(layers: int) -> Any:
-    config = transformers.Qwen3MoeConfig(
-        num_hidden_layers=layers,
-        hidden_size=2048,
-        moe_intermediate_size=768,
-        num_experts=128,
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        head_dim=128,
-    )
+def random_model(layers: int, shape: Mapping[str, int] = SHAPE) -> Any:
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=layers, norm_topk_prob=True, **shape)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().requires_grad_(False)
     model.get_input_embeddings().weight.normal_()  # so that a token's experts depend on it, and a batch reaches most
     return model

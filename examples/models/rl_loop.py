@@ -1,46 +1,56 @@
-"""Swaps an adapter at each step, as reinforcement learning does. A tiny model is rewarded for even tokens.
+"""Reinforcement learning of three adapters at once, on one int4 model that both samples and learns.
 
-A learner trains the adapter with transformers and PEFT. A sampler on moiety gets the new weights, in memory, and draws
-from the adapter and from the base model in one batch.
+The model is tiny, and each adapter is rewarded for another kind of token. All three share every batch.
 """
 
 from pathlib import Path
 
 import peft
 import torch
-import transformers
 
 import moiety
 
 MODEL = Path(__file__).parents[2] / "tests/cases/qwen3_moe/model"
-STEPS, SAMPLES, NEW_TOKENS = 12, 32, 6
-DEVICE = moiety.best_device()
-
-
-def load() -> peft.PeftModel:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).to(DEVICE)
-    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
-    return peft.get_peft_model(model, config, "policy").eval()
-
+STEPS, EPOCHS, SAMPLES, NEW_TOKENS, CLIP = 6, 2, 24, 8, 0.2
+REWARDS = {"even": lambda ids: ids % 2 == 0, "odd": lambda ids: ids % 2 == 1, "low": lambda ids: ids < 8}
 
 torch.manual_seed(0)
-learner, sampler = load(), moiety.accelerate(load())
-optimizer = torch.optim.Adam([weight for weight in learner.parameters() if weight.requires_grad], lr=0.03)
-names = ["policy"] * SAMPLES + ["__base__"] * SAMPLES
-prompts = torch.ones(len(names), 1, dtype=torch.long, device=DEVICE)
+model = moiety.load_model(MODEL, quantize="int4", group_size=32, progress=False)
+for name in REWARDS:
+    model.add_adapter(peft.LoraConfig(r=4, target_modules="all-linear"), name)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+names = [name for name in REWARDS for _ in range(SAMPLES)]
+prompts = torch.ones(len(names), 1, dtype=torch.long, device=model.device)
+
+
+def log_probabilities(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    return logits.float().log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+
+
+def score(sequences: torch.Tensor) -> torch.Tensor:
+    return log_probabilities(model(sequences[:, :-1], adapter_names=names).logits, sequences[:, 1:])
+
 
 for step in range(STEPS):
-    weights = peft.get_peft_model_state_dict(learner, adapter_name="policy", save_embedding_layers=False)
-    peft.set_peft_model_state_dict(sampler, weights, adapter_name="policy")
+    options = {"do_sample": True, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    drawn = model.eval().generate(prompts, adapter_names=names, max_new_tokens=NEW_TOKENS, **options)
+    tokens = drawn.sequences[:, 1:]
+    rewards = torch.stack(
+        [rule(own) for rule, own in zip(REWARDS.values(), tokens.split(SAMPLES), strict=True)]
+    ).float()
+    advantages = (rewards - rewards.mean((1, 2), keepdim=True)).flatten(0, 1)
+    with torch.no_grad():
+        old = score(drawn.sequences)
 
-    tokens = sampler.generate(
-        prompts, adapter_names=names, do_sample=True, max_new_tokens=NEW_TOKENS, eos_token_id=None
-    )
-    reward, base_reward = (tokens[:, 1:] % 2 == 0).float().split(SAMPLES)
-    print(f"step {step:2}: reward {reward.mean():.2f}, and {base_reward.mean():.2f} without the adapter")
+    model.train()
+    ratios = []
+    for _ in range(EPOCHS):
+        ratios.append(ratio := (score(drawn.sequences) - old).exp())
+        (-torch.minimum(ratio * advantages, ratio.clamp(1 - CLIP, 1 + CLIP) * advantages).mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-    drawn = tokens[:SAMPLES]
-    log_chances = learner(drawn[:, :-1]).logits.float().log_softmax(-1).gather(-1, drawn[:, 1:, None])[..., 0]
-    (-(reward - reward.mean()) * log_chances).mean().backward()
-    optimizer.step()
-    optimizer.zero_grad()
+    # Sampling runs a token at a time, and torch's own operators then round differently. See docs/training.md.
+    gap = (log_probabilities(torch.stack(drawn.logits, 1), tokens) - old).abs().mean()
+    means = ", ".join(f"{name} {own.mean():.2f}" for name, own in zip(REWARDS, rewards, strict=True))
+    print(f"step {step}: {means}; first ratio {ratios[0].min()} to {ratios[0].max()}; {gap:.4f} from the sampler")

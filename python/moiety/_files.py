@@ -16,7 +16,7 @@ from ._errors import BadFileError, InvalidArgumentError, UnsupportedError
 Source = str | os.PathLike[str]
 _CONFIGS = ("config.json", "adapter_config.json")
 # What src/formats/peft reads beside PEFT's own files: for mlx-lm, KTransformers, ms-swift and NeMo Automodel.
-_TRAINERS_FILES = (
+TRAINERS_FILES = (
     "adapters.safetensors",
     "fused_expert_lora.safetensors",
     "lora_experts.safetensors",
@@ -249,7 +249,7 @@ def whole_model_files(
 def _download_other_factors(repository: Repository, listed: Iterable[str]) -> None:
     """Downloads the files that may hold factors, so that the library judges the folder as it does a local one."""
     for file in listed:
-        if file in ("adapter_model.safetensors", *_TRAINERS_FILES) or (repository.folder / file).exists():
+        if file in ("adapter_model.safetensors", *TRAINERS_FILES) or (repository.folder / file).exists():
             continue
         if re.search(r"lora.*\.(pt|pth|bin)$", file, re.IGNORECASE) or (
             file.endswith(".safetensors") and any("lora_" in name for name in repository.tensor_names(file))
@@ -263,7 +263,7 @@ def adapter_folder(source: Source, revision: str | None, subfolder: str, opener:
     repository = opener(str(source), revision, subfolder, "adapter_config.json")
     listed = repository.file_names()
     _download_other_factors(repository, listed)
-    for file in _TRAINERS_FILES:
+    for file in TRAINERS_FILES:
         if file in listed or not listed:
             repository.download_if_there(file)
     is_by_mlx = (repository.folder / "adapters.safetensors").exists()

@@ -24,6 +24,8 @@ class HostAdapter:
     @property
     def notes(self) -> list[str]:
         """What was assumed where its files could not tell."""
+    @property
+    def targets(self) -> dict[str, tuple[View, View, float]]: ...
 
 class StagedAdapter: ...
 

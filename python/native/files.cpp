@@ -165,6 +165,18 @@ void bind_adapter_files(nb::module_& module) {
       .def("setting", &AdapterFiles::setting);
 }
 
+nb::dict targets_of(nb::pointer_and_handle<HostAdapter> self) {
+  nb::dict targets;
+  for (int index = 0; index < kTargets; ++index) {
+    const Lora& lora = self.p->targets[index];
+    if (!lora.defined()) continue;
+    const std::string name(name_of(static_cast<Target>(index)));
+    targets[name.c_str()] =
+        nb::make_tuple(View{lora.a, nb::borrow(self.h)}, View{lora.b, nb::borrow(self.h)}, lora.scale);
+  }
+  return targets;
+}
+
 }  // namespace
 
 void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
@@ -173,7 +185,8 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   });
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
-      .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); });
+      .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); })
+      .def_prop_ro("targets", targets_of);
   bind_packed_matrix(module);
   bind_checkpoint(module);
   bind_adapter_files(module);

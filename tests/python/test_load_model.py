@@ -151,13 +151,11 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
     save_file(tensors | {name: tensors[name] / 0}, infinite / "adapter_model.safetensors")
     del tensors[name]
     save_file(tensors, broken / "adapter_model.safetensors")
-    embeddings = torch.zeros(1, 2, model.config.hidden_size, requires_grad=True)
     for attempt, message in [
         (lambda: model.load_adapter(broken, "red"), r"q_proj\.lora_B\.weight' is missing"),
         (lambda: model.load_adapter(Case("mixtral").adapters[1], "red"), "another model|shape"),
         (lambda: logits(model, adapter_names=["red", "typo", "red", "red"]), "no adapter is called 'typo'"),
         (lambda: tokens(model, adapter_names=["red", "blue"]), "each of 4 sequences, got 2"),
-        (lambda: model(inputs_embeds=embeddings), "no backward pass"),
         (lambda: model.half(), "cannot be moved or cast"),
         (lambda: model.save_pretrained(tmp_path), "cannot be saved"),
         (lambda: model.resize_token_embeddings(40), "an adapter brings its own"),
@@ -166,12 +164,10 @@ def test_errors_leave_the_model_as_it_was(model, trained, tmp_path):
         (lambda: moiety.restore(model), "no other experts"),
         (lambda: model.load_adapter(infinite, "red"), r"q_proj\.lora_B\.weight' has values that are not finite"),
         (lambda: model.set_adapter(["red"]), r"no adapter is called \['red'\]"),
-        (lambda: model.add_adapter(peft.LoraConfig(target_modules=["k_proj"])), "use load_adapter"),
         (lambda: peft.PeftModel.from_pretrained(model, trained[1]["blue"]), "use load_adapter"),
         (lambda: peft.get_peft_model(model, untrained), "use load_adapter"),
         (lambda: load(CASES / "mixtral" / "model", quantize="fp4"), "quantize: expected one of int4, int8, fp8, got"),
         (lambda: load(CASES / "mixtral" / "model", cpu_layers=["0"]), "cpu_layers: expected True, or"),
-        (lambda: logits(model, output_router_logits=True), "gives none"),
         (lambda: load(CASES / "qwen2_moe" / "model", [broken]), "adapters: expected a mapping"),
     ]:
         with pytest.raises(moiety.Error, match=message):

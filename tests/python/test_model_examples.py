@@ -6,6 +6,7 @@ import runpy
 import shutil
 import sys
 
+import pytest
 import tokenizers
 import transformers
 from helpers import ROOT, Case
@@ -34,10 +35,14 @@ def test_chat(tmp_path, monkeypatch, capsys):
 
 def test_rl_loop_learns(capsys):
     runpy.run_path(str(EXAMPLES / "rl_loop.py"))
-    reward, base_reward = map(float, re.findall(r"\d\.\d\d", capsys.readouterr().out)[-2:])
-    assert reward > base_reward + 0.2
+    steps = re.findall(r"even (\S+), odd (\S+), low (\S+); first ratio (\S+) to (\S+);", capsys.readouterr().out)
+    assert len(steps) == 6
+    assert all(step[3:] == ("1.0", "1.0") for step in steps)
+    assert all(float(last) > float(first) + 0.2 for first, last in zip(steps[0][:3], steps[-1][:3], strict=True))
 
 
-def test_the_page(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    exec(compile("".join(blocks("docs/transformers.md", "python")), "docs/transformers.md", "exec"), {})
+@pytest.mark.parametrize("page", ["docs/transformers.md", "docs/training.md"])
+def test_the_page(page, tmp_path, monkeypatch):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    exec(compile("".join(blocks(page, "python")), page, "exec"), {})

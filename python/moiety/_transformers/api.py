@@ -153,7 +153,7 @@ def load_model(
     cuda_graphs: bool = True,
     **options: Unpack[Options],
 ) -> Any:
-    """Loads a checkpoint, from a folder or by its hub name, as a transformers model for inference.
+    """Loads a checkpoint, from a folder or by its hub name, as a transformers model that serves and trains adapters.
 
     It takes every family that `accelerate` takes. Quantised weights stay packed, or with `dequantize_dense` only those
     of moiety's layers. Every layout of adapter that a `Layer` reads works. `adapters` gives each a name for
@@ -191,6 +191,7 @@ def load_model(
         opened, request, dtype, attn_implementation, progress, layer_options, hook, limits, dequantize_dense
     )
     model._selection.turn.cuda_graphs, model._selection.turn.has_hooks = cuda_graphs, has_hooks(options)
+    model._base_name = os.fspath(source) if base is None else base
     for name, adapter in sources.items():
         model.load_adapter(adapter, name)
     if base is not None:

@@ -25,6 +25,7 @@ _CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 _MLX_EMBEDDINGS = ("embed_tokens.lora_a", "embed_tokens.lora_b")
 # It ends the refusal of an adapter that has more than plain LoRA for the router or the shared expert of a `Layer`.
 ADVICE_ON_BLOCKS = "; give the adapter's folder to load_model, or load the model with whole_blocks=False"
+TRAINING_SETTINGS = ("lora_dropout", "task_type")
 _TOKENS = "trainable_tokens_delta"
 # What PEFT's wrappers put between a module and its tensor.
 _WRAPPING = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
@@ -40,6 +41,8 @@ class AdapterFiles:
     loras: dict[str, DenseLora] = field(default_factory=dict)
     replacements: dict[str, dict[str, Replacement]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    training: dict[str, Any] | None = None  # for an adapter that is to train, its config's `TRAINING_SETTINGS`
+    made_from: Any = None  # for one from `add_adapter`, its `LoraConfig`
 
 
 class DenseReader:
@@ -86,7 +89,7 @@ class DenseReader:
             tokens.setdefault(self._path_of[self._outline.head], tied)
         for path, (tensor, where) in tokens.items():
             self._add_tokens(path, tensor, where)
-        for path in list(self._result.loras):
+        for path in list(self._result.loras) if self._result.training is None else ():
             self._finish_lora(path)
 
     def _refuse_nested(self, saved_modules: Sequence[str]) -> None:
@@ -204,7 +207,9 @@ def _lost_modules(files: _native.AdapterFiles, outline: Outline, adapted: Adapte
     return [it for it in others if in_any_layer(it) in kinds and files.targets(it)]
 
 
-def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: _native.Layout) -> AdapterFiles:
+def read_adapter(
+    outline: Outline, layers: Sequence[Any], folder: Path, layout: _native.Layout, is_trainable: bool = False
+) -> AdapterFiles:
     """For the model's `Layer`s or `Experts`. Everything comes from one version of the files."""
     files = _native.AdapterFiles(outline.sets[0][0], folder, layout)
     parts: list[_native.HostAdapter] = []
@@ -215,10 +220,12 @@ def read_adapter(outline: Outline, layers: Sequence[Any], folder: Path, layout: 
         try:
             parts += [files.read(layer._native) for layer in layers[len(parts) :][:count]]
         except UnsupportedError as error:
-            advice = ADVICE_ON_BLOCKS if files.exceeds_lora_beside_experts() else ""
+            advice = ADVICE_ON_BLOCKS if files.exceeds_lora_beside_experts() and not is_trainable else ""
             raise UnsupportedError(f"{error}{advice}") from None
         notes += files.notes()
     result = AdapterFiles(folder, files.flag("use_dora"), files.flag("lora_bias"), parts)
+    if is_trainable:
+        result.training = {key: json.loads(files.setting(key)) for key in TRAINING_SETTINGS}
     DenseReader(files, outline, result).read()
 
     notes += [note for part in parts for note in part.notes]

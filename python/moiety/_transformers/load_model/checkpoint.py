@@ -71,6 +71,11 @@ class Checkpoint:
         self._described = ""
         self.models = {pattern: self._files_of(pattern).model() for pattern in patterns}
         self.stacks = {site.path: self._stacks_at(site.path) for site in self.sites}
+        self.matrices = {
+            path: type(module).forward is torch.nn.Linear.forward
+            for path, module in self.skeleton.named_modules()
+            if (weight := module._parameters.get("weight")) is not None and weight.ndim == 2
+        }
         self._remove_sites(self.skeleton)
 
     def for_adapters(self, folders: Iterable[Path], layout: _native.Layout) -> Checkpoint:

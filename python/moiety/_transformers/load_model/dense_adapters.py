@@ -24,8 +24,9 @@ from ..._errors import BadFileError, UnsupportedError, blamed_on
 from ..common.dora import KeptGain, added_by_dora, dora_modules
 from ..common.grad_mode import changing_weights
 from ..common.names import BASE
-from ..common.peft_layers import children_of
+from ..common.peft_layers import children_of, is_peft_layer
 from ..common.steps import Step, holds
+from ..common.updates import OUTPUT
 from ..turns.adoption import adopt
 from ..turns.entries import FINDS_NAMES, Entry
 from .adapter_files import AdapterFiles
@@ -36,6 +37,7 @@ from .packed_linear import PackedLinear
 from .pooled_lora import A, Pool, can_pool, pool_of
 from .replacements import make_replaceable
 from .selection import Follower, Selection, check_unnamed
+from .trainable import PREFIX, Merging, TrainableAdapter
 
 # Their rows are images or clips, and nothing tells which sequence each belongs to.
 _TOWER = re.compile(r"\D*(audio|vision|visual)")
@@ -202,11 +204,44 @@ class DenseAdapters:
             vars(layer).update(self._members(path))
             layer.__class__ = _following_selection(kind)
 
+    def _new_key(self) -> str:
+        key = f"moiety{next(self._numbers)}"
+        # The lowest free id is mostly the one that the MoE layers give, and then all layers share one tensor of ids.
+        self._ids[key] = min(set(range(len(self._ids) + 1)) - set(self._ids.values()))
+        return key
+
+    def _pool_at(self, path: str) -> Pool:
+        if path not in self._pools:
+            module = self._outline.modules[path]
+            self._pools[path] = pool_of(module, path, self._members(path), *self._pool_options)
+            Entry.of(module, self._selection.turn)
+        return self._pools[path]
+
+    def _replaceable_at(self, path: str) -> Any:
+        make_replaceable(self._outline.modules[path], self._members(path))
+        return self._replaceable.setdefault(path, self._outline.modules[path])
+
+    def stage_trainable(self, files: AdapterFiles, adapter: TrainableAdapter) -> str | None:
+        """As `stage`, for the adapter that was made of these files."""
+        if not files.loras:
+            return None
+        key = self._new_key()
+        for path in files.loras:
+            if not _is_pooled(files, self._outline, path):
+                self._replaceable_at(path).replacements[key] = {"weight": Merging(adapter.parts[path].pairs[OUTPUT])}
+                continue
+            pool = self._pool_at(path)
+            pool.ids[key] = self._ids[key]
+            if adapter.dropout:
+                pool.dropouts[key] = adapter.dropout
+            adapter.parts[path].lend(pool.updates, self._ids[key])
+        return key
+
     def stage(self, files: AdapterFiles) -> str | None:
         """Loads the adapter's part under a key that no call uses yet. None if it has no such part."""
         if not files.loras and not files.replacements:
             return None
-        key, modules, known = f"moiety{next(self._numbers)}", self._outline.modules, len(self._layers)
+        key, modules, known = self._new_key(), self._outline.modules, len(self._layers)
         for path, layer in peft_layers(files, self._outline, key).items():
             for dora in dora_modules(layer):
                 Entry.of(dora, self._selection.turn).replace("forward", KeptGain())
@@ -217,19 +252,13 @@ class DenseAdapters:
             self._follow_selection(path, layer)
             copy_moves(modules[path], layer)
             modules[parent]._modules[name] = self._layers[path] = layer
-        # The lowest free id is mostly the one that the MoE layers give, and then all layers share one tensor of ids.
-        id = self._ids[key] = min(set(range(len(self._ids) + 1)) - set(self._ids.values()))
         for path, lora in files.loras.items():
             if _is_pooled(files, self._outline, path):
-                if path not in self._pools:
-                    self._pools[path] = pool_of(modules[path], self._members(path), *self._pool_options)
-                    Entry.of(modules[path], self._selection.turn)
+                pool = self._pool_at(path)
                 with changing_weights():
-                    self._pools[path].add(key, id, lora)
+                    pool.add(key, self._ids[key], lora)
         for path, replacements in files.replacements.items():
-            module = modules[path]
-            make_replaceable(module, self._members(path))
-            self._replaceable[path] = module
+            module = self._replaceable_at(path)
             with changing_weights():
                 module.replacements[key] = {name: it.like(getattr(module, name)) for name, it in replacements.items()}
         if len(self._layers) > known:
@@ -238,10 +267,13 @@ class DenseAdapters:
 
     def take_new_layers(self) -> None:
         """After a change has failed, or PEFT itself has added layers to the model."""
-        self._model.requires_grad_(False).train(self._model.training)
+        self._model.train(self._model.training)
+        for name, parameter in self._model.named_parameters():
+            if not name.startswith(f"{PREFIX}."):
+                parameter.requires_grad_(False)
 
         def walk(module: Any, path: str) -> None:
-            if "lora_A" in module._modules:
+            if "lora_A" in module._modules and is_peft_layer(module):
                 self._follow_selection(path, self._layers.setdefault(path, module))
             names = {child: name for name, child in module._modules.items()}
             for child in children_of(module):

@@ -14,14 +14,14 @@ import torch
 from ... import _native
 from ..._config import Lora
 from ..._errors import InvalidArgumentError, UnsupportedError
-from .adapter_files import ADVICE_ON_BLOCKS, AdapterFiles, DenseReader
+from .adapter_files import ADVICE_ON_BLOCKS, TRAINING_SETTINGS, AdapterFiles, DenseReader
 from .adapter_tensors import HeldAdapter, HeldLora, begin_finite_check
 from .checkpoint import Stacks
 from .dense_lora import DenseLora
 from .outline import Outline
 
 # The matrices of a whole block beside its routed experts, by the names of transformers' modules.
-_TARGETS = {
+TARGETS = {
     **dict.fromkeys(("gate", "gate.wg", "router", "router.layer", "router.gate"), "router"),
     **{
         f"{module}.{matrix}_proj": f"shared_{matrix}"
@@ -80,13 +80,15 @@ class HeldReader:
         owners = (own[: dot.start()] for dot in re.finditer(r"\.|$", own))
         return own, next((self._numbers[it] for it in owners if it in self._numbers), None)
 
-    def read(self, adapter: HeldAdapter) -> AdapterFiles:
+    def read(self, adapter: HeldAdapter, is_trainable: bool) -> AdapterFiles:
         """Afterwards no layer can refuse its values."""
         end_finite_check = begin_finite_check(adapter, self._dtype)
         parts: list[dict[str, Lora]] = [{} for _ in self._layers]
         places = {lora.path: self._place(lora.path) for lora in adapter.loras}
         use_dora, lora_bias = (bool(adapter.settings.get(key)) for key in ("use_dora", "lora_bias"))
         result, dense = AdapterFiles(Path("source"), use_dora, lora_bias, parts), []
+        if is_trainable:
+            result.training = {key: adapter.settings.get(key) for key in TRAINING_SETTINGS}
         for lora in adapter.loras:
             path, number = places[lora.path]
             if number is None:
@@ -139,7 +141,7 @@ class HeldReader:
             raise InvalidArgumentError(f"source: expected a pair of factors for {lora.path}, got {shapes}")
         a, b = a.detach(), b.detach()
         if path != stacks.path:
-            target = _TARGETS.get(path.removeprefix(stacks.path.rpartition(".")[0] + "."))
+            target = TARGETS.get(path.removeprefix(stacks.path.rpartition(".")[0] + "."))
             if target is None or lora.parameter not in (None, "", "weight"):
                 raise UnsupportedError(f"source: {lora.path} is not a layout that can be loaded from memory; save it")
             return {target: Lora(a, b, adapter.scale_of(lora, _as_matched(adapter, lora), a.shape[0]))}

@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,9 +23,13 @@ from .adapter_files import read_adapter
 from .adapter_tensors import from_model, from_state_dict
 from .dense_adapters import DenseAdapters
 from .held_adapters import HeldReader
+from .new_adapters import new_adapter
 from .outline import Outline
+from .peft_form import peft_form
+from .saving import folder_name, write_adapter, write_parameters
 from .selection import Selection
 from .store import AdapterStore, Limits
+from .trainable import PREFIX
 
 
 def _loss_of_any_head(logits: Any, labels: Any, vocab_size: int, *others: Any, **keywords: Any) -> Any:
@@ -32,14 +37,22 @@ def _loss_of_any_head(logits: Any, labels: Any, vocab_size: int, *others: Any, *
     return ForCausalLMLoss(logits, labels, logits.shape[-1], *others, **keywords)
 
 
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or name in ("", BASE):
+        raise InvalidArgumentError(f"adapter_name: it cannot be {name!r}")
+
+
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
+
+    _base_name: str  # the folder or hub name that it was loaded by
 
     def _adopt(self, selection: Selection, outline: Outline, layers: list[Any], limits: Limits, threads: int) -> None:
         self._selection, self._outline, self._layers = selection, outline, layers
         self._dense_adapters = DenseAdapters(self, outline, selection, layers[0].max_adapters, threads)
         self._held_reader = HeldReader(outline, layers, self.dtype)
-        self._store = AdapterStore(selection, layers, self._dense_adapters, limits, self.device.type == "cpu")
+        by_path = dict(zip(outline.stacks, layers, strict=True))
+        self._store = AdapterStore(self, selection, by_path, self._dense_adapters, limits)
         if LOSS_MAPPING.get(self.loss_type) is ForCausalLMLoss:
             self.loss_function = _loss_of_any_head
         selection.turn.is_loaded = True
@@ -76,9 +89,12 @@ class LoadedModel(torch.nn.Module):
         @functools.wraps(original)
         @runs_around_compiled_code
         def forward(model: Any, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
-            if keywords.get("output_router_logits"):
-                raise UnsupportedError("output_router_logits: a model from moiety.load_model gives none")
+            selection = model._selection
+            if keywords.get("output_router_logits") or vars(model.config).get("output_router_logits"):
+                selection.gives_logits = True
             if adapter_names is None:
+                if model.training and selection.trainable and not selection.was_chosen:
+                    selection.turn.tell_once("no adapter is active, so none will train; call set_adapter")
                 return model._moiety_entry.enter(functools.partial(original, model), *arguments, **keywords)
             return model._run_with(adapter_names, False, functools.partial(original, model), *arguments, **keywords)
 
@@ -118,6 +134,7 @@ class LoadedModel(torch.nn.Module):
         source: Source | Mapping[str, Any] | torch.nn.Module,
         adapter_name: str,
         *,
+        is_trainable: bool = False,
         config: object = None,
         revision: str | None = None,
         subfolder: str = "",
@@ -129,43 +146,71 @@ class LoadedModel(torch.nn.Module):
         """Loads an adapter, in place of any of that name. If it fails, the old one stays.
 
         It is a PEFT folder, a hub name, a state dict with its `config`, or a PEFT model, which gives its adapter of
-        that name or else its active one.
+        that name or else its active one. With `is_trainable` its factors become parameters of this model.
         """
-        if not isinstance(adapter_name, str) or adapter_name in ("", BASE):
-            raise InvalidArgumentError(f"adapter_name: it cannot be {adapter_name!r}")
+        _check_name(adapter_name)
         if config is not None and not isinstance(source, Mapping):
             raise InvalidArgumentError("config: only a state dict takes one")
         if isinstance(source, Mapping | torch.nn.Module):
             if revision or subfolder or orientation or columns or gate_up or pair_order:
                 raise InvalidArgumentError("revision, subfolder and the options for a layout apply to files alone")
-            self._load_from_memory(source, adapter_name, config)
+            self._load_from_memory(source, adapter_name, config, is_trainable)
             return
         layout = layout_to_native(orientation, columns, gate_up, pair_order)
-        files = read_adapter(self._outline, self._layers, adapter_folder(source, revision, subfolder), layout)
+        folder = adapter_folder(source, revision, subfolder)
+        files = read_adapter(self._outline, self._layers, folder, layout, is_trainable)
         for note in files.notes:
             warnings.warn(note, AssumptionWarning, stacklevel=3)  # past the wrapper of torch.compiler.disable
         self._store.load(adapter_name, files)
 
     @torch.no_grad()
-    def _load_from_memory(self, source: Any, name: str, config: object) -> None:
+    def _load_from_memory(self, source: Any, name: str, config: object, is_trainable: bool) -> None:
         if isinstance(source, Mapping):
             held = from_state_dict(source, config)
         else:
             embeddings = self._outline.embeddings
             held = from_model(source, name, None if embeddings is None else len(embeddings.weight))
         try:
-            self._store.load(name, self._held_reader.read(held))
+            self._store.load(name, self._held_reader.read(held, is_trainable))
         except BadFileError as error:  # from the checks that files pass too
             raise InvalidArgumentError(*error.args) from None
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "peft_config":  # PEFT is wrapping the model, and has added layers but skipped the experts
             self._store.change(self._dense_adapters.take_new_layers)
-            raise UnsupportedError("PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter")
+            for adapter in self._selection.trainable.values():  # which it has frozen too
+                adapter.requires_grad_(True)
+            raise UnsupportedError(
+                "PEFT cannot reach the experts of a model from moiety.load_model; use load_adapter or add_adapter"
+            )
         super().__setattr__(name, value)
 
-    def add_adapter(self, *arguments: object, **keywords: object) -> None:
-        raise UnsupportedError("a model from moiety.load_model makes no adapters of its own; use load_adapter")
+    @torch.compiler.disable
+    def add_adapter(self, adapter_config: object, adapter_name: str = "default") -> None:
+        """Makes a new adapter of a `peft.LoraConfig`, whose factors are parameters of this model. It is not chosen."""
+        _check_name(adapter_name)
+        if adapter_name in self.adapters:
+            raise InvalidArgumentError(f"adapter_name: there is an adapter {adapter_name!r} already")
+        held, config = new_adapter(adapter_config, self._outline, self)
+        with torch.no_grad():
+            files = self._held_reader.read(held, is_trainable=True)
+        files.path, files.made_from = Path("adapter_config"), config
+        self._store.load(adapter_name, files)
+        self._selection.trainable[adapter_name].requires_grad_(not config.inference_mode)
+
+    def _peft_form(self, name: str) -> tuple[dict[str, Any], Any]:
+        self._selection.check(name, "adapter_name")
+        if name not in self._selection.trainable:
+            raise InvalidArgumentError(
+                f"adapter_name: only a trainable adapter can be saved, and {name!r} is none; load it with is_trainable"
+            )
+        return peft_form(self._selection.trainable[name], self._outline, self._base_name)
+
+    @torch.compiler.disable
+    def save_adapter(self, folder: Source, adapter_name: str = "default") -> None:
+        """Saves a trainable adapter as PEFT does, in place of any in that folder. If it fails, the old one stays."""
+        form = self._selection.turn.run(Use.HOLD, functools.partial(self._peft_form, adapter_name))
+        write_adapter(Path(folder).expanduser(), *form)
 
     @torch.compiler.disable
     def delete_adapter(self, adapter_name: str) -> None:
@@ -176,7 +221,7 @@ class LoadedModel(torch.nn.Module):
     def set_adapter(self, adapter_name: str) -> None:
         """Chooses the adapter for calls without `adapter_names`; "__base__" for none."""
         self._selection.check(adapter_name, "adapter_name")
-        self._selection.active = adapter_name
+        self._selection.active, self._selection.was_chosen = adapter_name, True
 
     def active_adapters(self) -> list[str]:
         return [name for name in self.adapters if name == self._selection.active]
@@ -211,5 +256,43 @@ class LoadedModel(torch.nn.Module):
 
     set_input_embeddings = set_output_embeddings = resize_token_embeddings
 
-    def save_pretrained(self, *arguments: object, **keywords: object) -> None:
-        raise UnsupportedError("a model from moiety.load_model cannot be saved: its MoE blocks are not parameters")
+    def _replicate_for_data_parallel(self) -> None:
+        raise UnsupportedError(
+            "a model from moiety.load_model cannot be copied, as DataParallel would; run a process for each GPU, or "
+            "set CUDA_VISIBLE_DEVICES to one"
+        )
+
+    def save_pretrained(self, save_directory: Source, is_main_process: bool = True, state_dict: None = None) -> None:
+        """Saves the trainable adapters, and their parameters for a `Trainer` to resume from. No base weight is saved.
+
+        A lone adapter, or one called "default", lies in the folder itself, and any other in a folder of its name.
+        """
+        names, folder = list(self._selection.trainable), Path(save_directory).expanduser()
+        if not names:
+            raise UnsupportedError("a model from moiety.load_model cannot be saved, but only its trainable adapters")
+        if state_dict is not None:
+            raise UnsupportedError("state_dict: a model from moiety.load_model saves only its own values")
+        parameters = {}
+        for name, parameter in self.named_parameters():
+            if name.startswith(f"{PREFIX}."):
+                parameters[name] = parameter.detach()
+            elif parameter.requires_grad:
+                raise UnsupportedError(f"{name} requires grad, but would not be saved: only adapters are")
+        if is_main_process:
+            for name in names:
+                is_lone = name == "default" or len(names) == 1
+                self.save_adapter(folder if is_lone else folder / folder_name(name), name)
+            write_parameters(folder, {name: it.cpu() for name, it in parameters.items()})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """A `Trainer` resumes without `strict`, and would go on with an adapter that its checkpoint does not fit."""
+        if not state_dict or not all(key.startswith(f"{PREFIX}.") for key in state_dict):
+            return super().load_state_dict(state_dict, strict, assign)
+        own = {name: list(it.shape) for name, it in self.named_parameters() if name.startswith(f"{PREFIX}.")}
+        given = {name: list(it.shape) for name, it in state_dict.items()}
+        for name in sorted(it for it in own.keys() | given.keys() if own.get(it) != given.get(it)):
+            raise InvalidArgumentError(
+                f"state_dict: it is of other adapters than this model's. {name} is {given.get(name, 'absent')} there, "
+                f"and {own.get(name, 'absent')} here"
+            )
+        return super().load_state_dict(state_dict, False, assign)._replace(missing_keys=[])

@@ -76,18 +76,24 @@ def load(
         model = checkpoint.load_the_rest(dense().take_state_dict(), dtype, attention).requires_grad_(False)
     dense().install(model, devices.of, threads)
     place(model, devices)
+    return assemble(checkpoint, model, layers, limits, threads)
 
+
+def assemble(checkpoint: Checkpoint, model: Any, layers: Mapping[Site, Any], limits: Limits, threads: int) -> Any:
+    """Puts moiety's layers into transformers' model, which has nothing at the sites."""
     selection, outline = Selection(), Outline.of(checkpoint, model)
     for site, layer in layers.items():
         if checkpoint.block is None:
-            model.set_submodule(site.path, LoadedExperts(layer, selection, checkpoint.stacks[site.path].experts))
+            experts = checkpoint.stacks[site.path].experts
+            model.set_submodule(site.path, LoadedExperts(layer, site.path, selection, experts))
             block = model.get_submodule(site.path.rpartition(".")[0])
             block.register_forward_pre_hook(selection.before_block, with_kwargs=True)
             if checkpoint.stacks[site.path].layout.llama4:
                 block.forward = functools.partial(forward_llama4, block)
         else:
-            model.set_submodule(site.path, LoadedBlock(layer, selection, checkpoint.block.returns_pair))
+            model.set_submodule(site.path, LoadedBlock(layer, site.path, selection, checkpoint.block.returns_pair))
     kind = checkpoint.model_class
     model.__class__ = subclass(LoadedModel, kind, forward=LoadedModel._forward_over(kind.forward))
+    model._base_name = str(checkpoint.folder)
     model._adopt(selection, outline, list(layers.values()), limits, threads)
     return model.eval()

@@ -28,6 +28,9 @@ class Outline:
     is_head_tied: bool
     renamings: Sequence[Any]  # transformers', from a checkpoint's names to the model's
     stacks: Mapping[str, Stacks]  # by the paths of moiety's layers, in their order
+    # The modules of transformers' own model that have a matrix as their weight, and whether each is a plain linear one.
+    matrices: Mapping[str, bool]
+    model_class: Any  # transformers' own
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, model: Any) -> Outline:
@@ -45,6 +48,8 @@ class Outline:
             head is not None and bool(getattr(model.config, "tie_word_embeddings", False)),
             [it for it in get_model_conversion_mapping(model) if isinstance(it, WeightRenaming)],
             checkpoint.stacks,
+            checkpoint.matrices,
+            checkpoint.model_class,
         )
 
     @functools.cached_property

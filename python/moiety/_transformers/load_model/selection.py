@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..._errors import InvalidArgumentError, UnsupportedError
+from ..._gradients import Chosen
 from ..._graphs import is_capturing
 from ..common.names import BASE, check_count, check_whole_batch
 from ..common.peft_layers import refuse_replay
 from ..common.steps import holds, run_mixed
 from ..common.usage import distinct_names, note_in_torch
 from ..turns.turn import Turn
+
+if TYPE_CHECKING:
+    from .trainable import TrainableAdapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,7 @@ class LoadedAdapter:
 
     id: int  # in every MoE layer
     key: str | None  # PEFT's name for its other parts, if it has any
+    trainable: TrainableAdapter | None = None
 
 
 @dataclass
@@ -37,8 +42,11 @@ class Selection:
     turn: Turn = field(default_factory=Turn)
     adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})  # resident
     hosted: Collection[str] = ()  # all, resident or in host memory
+    trainable: dict[str, TrainableAdapter] = field(default_factory=dict)  # these are always resident
     active: str = BASE
     enabled: bool = True
+    was_chosen: bool = False  # whether anyone has called `set_adapter`
+    gives_logits: bool = False  # whether any call has asked for the routers' logits
     block_input: Sequence[int] = ()  # its shape, in a call with names, for a block that is transformers' own
 
     def __post_init__(self) -> None:
@@ -90,6 +98,19 @@ class Selection:
         check_count(len(names), sequences)
         return names
 
+    def refresh(self, path: str, block: Any, ids: Mapping[str, int]) -> None:
+        """Copies the present values of those that train into the block at that path. `ids` are the block's own."""
+        for name in ids.keys() & self.trainable.keys():
+            if (part := self.trainable[name].parts.get(path)) is not None:
+                part.refresh(block, ids[name], self.turn.period())
+
+    def parameters_at(self, path: str) -> list[Any]:
+        """Those of any adapter that a call of the block at that path may have to give a gradient."""
+        if not torch.is_grad_enabled():
+            return []
+        parts = [it.parts[path] for it in self.trainable.values() if path in it.parts]
+        return [it for part in parts for it in part.parameters() if it.requires_grad]
+
     def before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if self.turn.local.name_count:
             self.block_input = (arguments[0] if arguments else keywords["hidden_states"]).shape
@@ -117,6 +138,11 @@ class Selection:
 def check_unnamed(keywords: dict[str, Any]) -> None:
     if keywords.get("adapter_names") is not None:
         raise InvalidArgumentError("adapter_names: only the model that moiety.load_model returned takes it")
+
+
+def with_factors(block: Any, ids: Any, used: Collection[int]) -> Any:
+    """Tells autograd which adapters a tensor of ids holds, so that the others get no gradient."""
+    return Chosen(ids, block._factors_of(used)) if torch.is_grad_enabled() else ids
 
 
 class Follower(torch.nn.Module):

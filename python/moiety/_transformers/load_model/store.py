@@ -1,14 +1,15 @@
 """Installs and frees the adapters of a model from `load_model`, and keeps those that do not fit in host memory.
 
 An adapter that is installed, in moiety's layers and in the modules outside them, is called resident. The first time
-that one has to leave, it is copied to the host. That copy stays until the adapter is replaced.
+that one has to leave, it is copied to the host. That copy stays until the adapter is replaced. One that
+trains never leaves.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from ..turns.turn import Use
 from .adapter_files import AdapterFiles
 from .dense_adapters import DenseAdapters
 from .selection import LoadedAdapter, Selection
+from .trainable import TrainableAdapter, show_parameters
 
 _SHARE_OF_MEMORY = 0.75  # of what the model has left free on its GPUs; the rest is for its calls
 
@@ -56,14 +58,17 @@ def _free_bytes(devices: Collection[Any]) -> float:
 
 class AdapterStore:
     def __init__(
-        self, selection: Selection, layers: Sequence[Any], dense: DenseAdapters, limits: Limits, on_cpu: bool
+        self, model: Any, selection: Selection, layers: Mapping[str, Any], dense: DenseAdapters, limits: Limits
     ) -> None:
-        self._selection, self._turn, self._layers, self._dense = selection, selection.turn, layers, dense
-        self._sized = [on_cpu or layer.device != "cpu" for layer in layers]  # not those that `cpu_layers` has placed
-        self._slots = min(layers[0].max_adapters, limits.max_resident_adapters or math.inf)
+        """`layers` are moiety's, by their paths."""
+        self._model, self._paths = model, list(layers)
+        self._selection, self._turn, self._layers, self._dense = selection, selection.turn, [*layers.values()], dense
+        on_cpu = model.device.type == "cpu"
+        self._sized = [on_cpu or it.device != "cpu" for it in self._layers]  # not those that `cpu_layers` has placed
+        self._slots = min(self._layers[0].max_adapters, limits.max_resident_adapters or math.inf)
         self._most_bytes = limits.max_resident_bytes or math.inf
         # Idle adapters leave above this. It is only a guess unless the user has set it, so one call may use more.
-        free = _free_bytes([torch.device(layer.device) for layer in layers])
+        free = _free_bytes([torch.device(layer.device) for layer in self._layers])
         self._bytes = limits.max_resident_bytes or _SHARE_OF_MEMORY * free
         self._known: dict[str, _Known] = {}
         self._versions: dict[str, int] = {}
@@ -80,8 +85,15 @@ class AdapterStore:
             except BaseException:
                 self._free_unused()
                 raise
+            finally:
+                self._list_trainable()
 
         self._turn.run(Use.LOAD, change_or_tidy)
+
+    def _list_trainable(self) -> None:
+        adapters = self._selection.adapters
+        self._selection.trainable = {name: it.trainable for name, it in adapters.items() if it.trainable is not None}
+        show_parameters(self._model, self._selection.trainable)
 
     def load(self, name: str, files: AdapterFiles) -> None:
         self.change(partial(self._load, name, files, self._size_of(files)))
@@ -104,7 +116,9 @@ class AdapterStore:
         while True:
             try:
                 old = self._selection.adapters.get(name)
-                if old is None or not self._write_over(old, files):
+                if files.training is not None:
+                    self._install_trainable(name, files)
+                elif old is None or old.trainable is not None or not self._write_over(old, files):
                     self._stage_and_switch(name, files)
                 return
             except (OutOfMemoryError, torch.OutOfMemoryError):
@@ -112,6 +126,18 @@ class AdapterStore:
                     raise
             self._free_unused()  # outside the handler, whose traceback holds what was staged
             self._evict(idle[0])
+
+    def _install_trainable(self, name: str, files: AdapterFiles) -> None:
+        """It gets a new id, which no call uses until the name is switched over to it."""
+        new, old = TrainableAdapter(files, self._model._outline, self._layers), self._selection.adapters.get(name)
+        if old is not None and old.trainable is not None and old.trainable.take_values_of(new):
+            return
+        id = commit_adapters([(layer, layer._stage_adapter({})) for layer in self._layers])
+        for path, layer in zip(self._paths, self._layers, strict=True):
+            if path in new.parts:
+                new.parts[path].lend(layer, id)
+        self._selection.adapters[name] = LoadedAdapter(id, self._dense.stage_trainable(files, new), new)
+        self._free(old)
 
     def _write_over(self, old: LoadedAdapter, files: AdapterFiles) -> bool:
         """For an adapter from memory, whose values are checked. If it has the old one's form it needs no new memory."""
@@ -146,7 +172,7 @@ class AdapterStore:
         if old is None:
             adapters[name] = LoadedAdapter(commit_adapters(staged), key)
             return
-        fits = dense.fits_over(key, old.key)
+        fits = old.trainable is None and dense.fits_over(key, old.key)
 
         def replace(staged: list[tuple[Any, Any]]) -> None:
             commit_adapters(staged, old.id)
@@ -185,7 +211,9 @@ class AdapterStore:
         self._unload(name)
 
     def _unload(self, name: str) -> None:
-        adapter = self._selection.adapters.pop(name, None)
+        self._free(self._selection.adapters.pop(name, None))
+
+    def _free(self, adapter: LoadedAdapter | None) -> None:
         if adapter is not None:
             self._dense.drop(adapter.key)
             for layer in self._layers:
@@ -210,11 +238,11 @@ class AdapterStore:
 
     def _idle(self, wanted: Collection[str]) -> list[str]:
         """The least recently used comes first. Only this thread's call can use any, since others wait for the turn."""
-        idle = self._selection.adapters.keys() - {BASE, *wanted, *self._turn.local.in_use}
+        idle = self._selection.adapters.keys() - {BASE, *wanted, *self._turn.local.in_use, *self._selection.trainable}
         return sorted(idle, key=lambda name: self._known[name].last_use)
 
     def _make_room(self, wanted: dict[str, int], subject: str) -> None:
-        kept = self._sizes(self._turn.local.in_use) | wanted
+        kept = self._sizes([*self._selection.trainable, *self._turn.local.in_use]) | wanted
         if len(kept) > self._slots or sum(kept.values()) > self._most_bytes:
             limit = f"{self._slots} adapters" if len(kept) > self._slots else f"{self._most_bytes} bytes"
             raise InvalidArgumentError(
@@ -255,7 +283,8 @@ class AdapterStore:
         """Nothing is ever merged."""
 
     def fit(self, names: Collection[str]) -> bool:
-        return self._have_room_for(self._sizes(names))
+        return self._have_room_for(self._sizes([*self._selection.trainable, *names]))
 
     def version(self, name: str) -> Hashable:
-        return self._turn.weight_changes, self._versions.get(name)
+        trainable = self._selection.trainable.get(name)
+        return self._turn.weight_changes, self._versions.get(name), None if trainable is None else trainable.version()

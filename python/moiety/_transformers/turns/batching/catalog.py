@@ -31,7 +31,7 @@ class Catalog(Protocol):
         """It differs once the adapter has other values."""
 
 
-def _checksum(tensor: Any) -> Any:
+def checksum(tensor: Any) -> Any:
     """Of its bits. A plain sum would miss a permutation, and in 32 bits also a doubling or a change of all signs."""
     bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.element_size()}"))
     matrix = torch.atleast_2d(bits).flatten(1)
@@ -81,6 +81,6 @@ class PeftCatalog:
             scales.append(float(vars(layer).get("scaling", {}).get(name, 0)))
             for table in layer._modules.values():
                 if isinstance(table, torch.nn.ModuleDict | torch.nn.ParameterDict) and name in table:
-                    sums += map(_checksum, [table[name]] if torch.is_tensor(table[name]) else table[name].parameters())
+                    sums += map(checksum, [table[name]] if torch.is_tensor(table[name]) else table[name].parameters())
         device = self._model.device
         return self._turn.changes, *scales, *(torch.stack([it.to(device) for it in sums]).tolist() if sums else ())

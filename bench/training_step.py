@@ -1,0 +1,172 @@
+"""A whole training step of a model shaped as Qwen3-30B-A3B, with random weights that are made on the device.
+
+A step is the forward, the backward and Adam's, for one adapter of rank 16 on the experts and on attention. First comes
+its time with fewer layers, beside PEFT's. Then comes the peak memory of all layers in int4, with checkpointing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from int4 import Int4
+from saving import save_report
+from whole_model import ATTENTION, RANK, SHAPE, adapted, random_model, seconds, twin
+
+import moiety
+from moiety._transformers.load_model.checkpoint import Checkpoint
+from moiety._transformers.load_model.loading import assemble
+from moiety._transformers.load_model.store import Limits
+
+GROUP_SIZE = 128
+LIMIT = 40e9
+TINY = SHAPE | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "head_dim": 8, "vocab_size": 256}
+
+
+def int4_like(weight: Any) -> moiety.Quantized:
+    random = Int4(weight, GROUP_SIZE)
+    return moiety.Quantized("int4", random.codes, random.scales, group_size=GROUP_SIZE)
+
+
+def layer_of(block: Any, config: Any, is_int4: bool) -> moiety.Layer:
+    """In bf16 it reads the block's own weights."""
+    routing = moiety.LayerConfig(
+        moiety.RouterConfig(renormalize=True), moiety.ExpertsConfig(config.num_experts_per_tok)
+    )
+    router = moiety.RouterWeights(block.gate.weight)
+    if not is_int4:
+        routed = moiety.ExpertWeights.fused(block.experts.gate_up_proj, block.experts.down_proj)
+        return moiety.Layer(routing, moiety.LayerWeights(router, routed))
+    like = torch.empty(()).expand(config.num_experts, config.moe_intermediate_size, config.hidden_size)
+    matrices = {"gate": int4_like(like), "up": int4_like(like), "down": int4_like(like.mT)}
+    layer = moiety.Layer(routing, moiety.LayerWeights(router, moiety.ExpertWeights(**matrices)))
+    if like.is_cuda:  # it has repacked them, and after a load from files only that copy is left
+        layer._release_weights([tensor for it in matrices.values() for tensor in (it.codes, it.scales)])
+    return layer
+
+
+def as_loaded(model: Any, is_int4: bool) -> Any:
+    """What `load_model` would make of the model's checkpoint, which is too large to write, with a new adapter."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.config.save_pretrained(folder)
+        checkpoint = Checkpoint(Path(folder), None)
+    layers = {}
+    for site in checkpoint.sites:
+        layers[site] = layer_of(model.get_submodule(site.path), model.config, is_int4)
+        model.set_submodule(site.path, torch.nn.Identity())
+    model = assemble(checkpoint, model, layers, Limits(None, None), threads=0)
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    config = peft.LoraConfig(r=RANK, target_modules=ATTENTION, target_parameters=experts, init_lora_weights=False)
+    model.add_adapter(config, "trained")
+    model.set_adapter("trained")
+    return model
+
+
+def stepper(model: Any, tokens: Any) -> Callable[[], Any]:
+    optimizer = torch.optim.Adam([it for it in model.train().parameters() if it.requires_grad], lr=1e-5)
+
+    def step() -> Any:
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def timed(step: Callable[[], Any], repeats: int) -> dict[str, float]:
+    first_loss, _ = step(), step()
+    return {"ms": 1e3 * statistics.median(seconds(step) for _ in range(repeats)), "first_loss": float(first_loss)}
+
+
+def release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def times(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[dict[str, Any]]:
+    with tokens.device:
+        base = random_model(arguments.layers, shape)
+    kinds: dict[str, Callable[[Any], Any]] = {
+        "PEFT": lambda model: adapted(model, ["trained"], ATTENTION),
+        "accelerate": lambda model: moiety.accelerate(adapted(model, ["trained"], ATTENTION)),
+        "load_model bf16": partial(as_loaded, is_int4=False),
+        "load_model int4": partial(as_loaded, is_int4=True),
+    }
+    peft_ms = None
+    for kind, make in kinds.items():
+        torch.manual_seed(0)  # so the first three have the same adapter, and their first losses must agree
+        with tokens.device:
+            model = make(twin(base))
+        row = timed(stepper(model, tokens), arguments.repeats)
+        peft_ms = peft_ms or row["ms"]
+        yield {"kind": kind, "layers": arguments.layers, **row, "speedup": peft_ms / row["ms"]}
+        del model
+        release()
+
+
+def fits(step: Callable[[], Any], limit: float) -> bool:
+    """Whether it also runs when torch may reserve no more than that, which takes in the allocator's waste."""
+    release()
+    torch.cuda.set_per_process_memory_fraction(max(limit, 0) / torch.cuda.mem_get_info()[1])
+    try:
+        step()
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[dict[str, Any]]:
+    with tokens.device:
+        model = random_model(arguments.all_layers, {**shape, "moe_intermediate_size": 8})  # its experts are replaced
+        model.config.moe_intermediate_size = shape["moe_intermediate_size"]
+        model = as_loaded(model, is_int4=True)
+    model.gradient_checkpointing_enable()
+    step = stepper(model, tokens)
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    row: dict[str, Any] = {"kind": "load_model int4, checkpointing", "layers": arguments.all_layers, **timed(step, 1)}
+    if tokens.is_cuda:
+        free, total = torch.cuda.mem_get_info()
+        outside = total - free - torch.cuda.memory_reserved()  # packed experts, adapters' copies and CUDA's own
+        row |= {"peak_gb": (outside + torch.cuda.max_memory_allocated()) / 1e9, "outside_torch_gb": outside / 1e9}
+        row["fits_in_40_gb"] = fits(step, LIMIT - outside)
+    yield row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", choices=("times", "memory"))
+    parser.add_argument("--layers", type=int, default=12, help="for the times")
+    parser.add_argument("--all-layers", type=int, default=48, help="for the memory")
+    parser.add_argument("--batch", type=int, nargs=2, default=[4, 1024], metavar=("SEQUENCES", "TOKENS"))
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--tiny", action="store_true", help="small matrices, to try the script on a CPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    tokens = torch.randint(256 if arguments.tiny else 100_000, arguments.batch, device=moiety.best_device())
+    rows = []
+    for measure in (it for it in (times, memory) if arguments.only in (None, it.__name__)):
+        for row in measure(arguments, TINY if arguments.tiny else SHAPE, tokens):
+            print(
+                ", ".join(f"{key} {it:.4g}" if type(it) is float else f"{key} {it}" for key, it in row.items()),
+                flush=True,
+            )
+            rows.append(row)
+            save_report(arguments.json, rows, batch=arguments.batch, rank=RANK, repeats=arguments.repeats)
+        release()
+
+
+if __name__ == "__main__":
+    main()
