@@ -17,6 +17,8 @@ import torch
 import transformers
 from saving import save_report
 from torch.utils._pytree import tree_map
+from training_step import as_loaded
+from whole_model import random_model
 
 import moiety
 
@@ -58,21 +60,33 @@ def gaps(model: Any, prompts: Any, new_tokens: int, exact: Collection[str]) -> A
     return (first - second).abs()
 
 
+def published(name: str, quantize: Any) -> tuple[Any, Any]:
+    """The model, with a random adapter, and its prompts."""
+    model = moiety.load_model(name, quantize=quantize, progress=False)
+    targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+    model.add_adapter(peft.LoraConfig(r=16, lora_alpha=2, init_lora_weights=False, **targets), "policy")
+    model.set_adapter("policy")
+    encoded = transformers.AutoTokenizer.from_pretrained(name)(PROMPTS).input_ids
+    return model, torch.tensor([ids[: min(map(len, encoded))] for ids in encoded], device=model.device)
+
+
+def shaped_as_qwen3(layers: int) -> tuple[Any, Any]:
+    with torch.device(moiety.best_device()):
+        return as_loaded(random_model(layers), is_int4=False), torch.randint(100_000, (len(PROMPTS), 4))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--random", type=int, metavar="LAYERS", help="in its place, a model that needs no files")
     parser.add_argument("--quantize", choices=("int4", "int8", "fp8"))
     parser.add_argument("--new-tokens", type=int, default=48)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()
 
-    model = moiety.load_model(arguments.model, quantize=arguments.quantize, progress=False)
     torch.manual_seed(0)
-    targets = {"target_modules": ["q_proj", "v_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
-    model.add_adapter(peft.LoraConfig(r=16, lora_alpha=2, init_lora_weights=False, **targets), "policy")
-    model.set_adapter("policy")
-    encoded = transformers.AutoTokenizer.from_pretrained(arguments.model)(PROMPTS).input_ids
-    prompts = torch.tensor([ids[: min(map(len, encoded))] for ids in encoded], device=model.device)
+    name = f"{arguments.random} random layers of Qwen3-30B-A3B's shape" if arguments.random else arguments.model
+    model, prompts = shaped_as_qwen3(arguments.random) if arguments.random else published(name, arguments.quantize)
 
     rows = []
     for left in (OPERATIONS, *([it] for it in OPERATIONS), ()):
@@ -80,7 +94,7 @@ def main() -> None:
         figures = {"mean": gap.mean().item(), "max": gap.max().item(), "equal": (gap == 0).float().mean().item()}
         print(f"as torch runs it: {', '.join(left) or 'nothing'};", *(f"{key} {it:.4f}" for key, it in figures.items()))
         rows.append({"as_torch_runs_it": list(left), **figures})
-    save_report(arguments.json, rows, model=arguments.model, quantize=arguments.quantize, tokens=gap.numel())
+    save_report(arguments.json, rows, model=name, quantize=arguments.quantize, tokens=gap.numel())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """A whole training step of a model shaped as Qwen3-30B-A3B, with random weights that are made on the device.
 
-A step is the forward, the backward and Adam's, for one adapter of rank 16 on the experts and on attention. First comes
-its time with fewer layers, beside PEFT's. Then comes the peak memory of all layers in int4, with checkpointing.
+A step is the forward, the backward and Adam's, for one adapter of rank 16 on the experts and on attention.
+
+times: with fewer layers, beside PEFT's. Then with all layers and checkpointing; in bf16 those would leave no room to
+  train, so they repeat the weights of the first ones, each with its own adapter.
+memory: the peak with all layers in int4, and checkpointing.
 """
 
 from __future__ import annotations
@@ -10,7 +13,7 @@ import argparse
 import gc
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,8 @@ import moiety
 from moiety._transformers.load_model.checkpoint import Checkpoint
 from moiety._transformers.load_model.loading import assemble
 from moiety._transformers.load_model.store import Limits
+
+Row = dict[str, Any]
 
 GROUP_SIZE = 128
 LIMIT = 40e9
@@ -93,25 +98,41 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
-def times(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[dict[str, Any]]:
-    with tokens.device:
-        base = random_model(arguments.layers, shape)
-    kinds: dict[str, Callable[[Any], Any]] = {
-        "PEFT": lambda model: adapted(model, ["trained"], ATTENTION),
-        "accelerate": lambda model: moiety.accelerate(adapted(model, ["trained"], ATTENTION)),
-        "load_model bf16": partial(as_loaded, is_int4=False),
-        "load_model int4": partial(as_loaded, is_int4=True),
-    }
-    peft_ms = None
-    for kind, make in kinds.items():
-        torch.manual_seed(0)  # so the first three have the same adapter, and their first losses must agree
+def deepened(model: Any, layers: int) -> Any:
+    own = model.model.layers
+    own.extend([twin(own[number % len(own)]) for number in range(len(own), layers)])
+    model.config.num_hidden_layers = layers
+    return model
+
+
+KINDS: dict[str, Callable[[Any], Any]] = {
+    "PEFT": lambda model: adapted(model, ["trained"], ATTENTION),
+    "accelerate": lambda model: moiety.accelerate(adapted(model, ["trained"], ATTENTION)),
+    "load_model bf16": partial(as_loaded, is_int4=False),
+    "load_model int4": partial(as_loaded, is_int4=True),
+}
+
+
+def beside_peft(base: Any, kinds: Iterable[str], checkpointing: bool, tokens: Any, repeats: int) -> Iterator[Row]:
+    settings, peft_ms = {"layers": base.config.num_hidden_layers, "checkpointing": checkpointing}, None
+    for kind in ("PEFT", *kinds):
+        torch.manual_seed(0)  # so those in bf16 have the same adapter, and their first losses must agree
         with tokens.device:
-            model = make(twin(base))
-        row = timed(stepper(model, tokens), arguments.repeats)
+            model = KINDS[kind](twin(base))
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        row = timed(stepper(model, tokens), repeats)
         peft_ms = peft_ms or row["ms"]
-        yield {"kind": kind, "layers": arguments.layers, **row, "speedup": peft_ms / row["ms"]}
+        yield {"kind": kind, **settings, **row, "speedup": peft_ms / row["ms"]}
         del model
         release()
+
+
+def times(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[Row]:
+    with tokens.device:
+        base = random_model(arguments.layers, shape)
+    yield from beside_peft(base, list(KINDS)[1:], False, tokens, arguments.repeats)
+    yield from beside_peft(deepened(base, arguments.all_layers), ["accelerate"], True, tokens, arguments.repeats)
 
 
 def fits(step: Callable[[], Any], limit: float) -> bool:
@@ -125,7 +146,7 @@ def fits(step: Callable[[], Any], limit: float) -> bool:
     return True
 
 
-def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[dict[str, Any]]:
+def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[Row]:
     with tokens.device:
         model = random_model(arguments.all_layers, {**shape, "moe_intermediate_size": 8})  # its experts are replaced
         model.config.moe_intermediate_size = shape["moe_intermediate_size"]
@@ -134,7 +155,8 @@ def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any)
     step = stepper(model, tokens)
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    row: dict[str, Any] = {"kind": "load_model int4, checkpointing", "layers": arguments.all_layers, **timed(step, 1)}
+    settings = {"kind": "load_model int4", "layers": arguments.all_layers, "checkpointing": True}
+    row: Row = settings | timed(step, arguments.repeats)
     if tokens.is_cuda:
         free, total = torch.cuda.mem_get_info()
         outside = total - free - torch.cuda.memory_reserved()  # packed experts, adapters' copies and CUDA's own
@@ -146,10 +168,10 @@ def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", choices=("times", "memory"))
-    parser.add_argument("--layers", type=int, default=12, help="for the times")
-    parser.add_argument("--all-layers", type=int, default=48, help="for the memory")
+    parser.add_argument("--layers", type=int, default=12, help="without checkpointing")
+    parser.add_argument("--all-layers", type=int, default=48, help="with checkpointing")
     parser.add_argument("--batch", type=int, nargs=2, default=[4, 1024], metavar=("SEQUENCES", "TOKENS"))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tiny", action="store_true", help="small matrices, to try the script on a CPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     arguments = parser.parse_args()

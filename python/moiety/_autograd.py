@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from . import _native
 from ._borrowed import Writes
@@ -19,6 +20,21 @@ if TYPE_CHECKING:
     from ._block import Block
 
 RESULTS = ("output", "updated.", "logits")  # how the names of the arrays that get a grad_fn start
+
+
+# The identities of the parameters that calls have used. One that is stale does no harm, whereas torch refuses to swap
+# a tensor that has a weak reference.
+_trained: set[int] = set()
+
+
+def _count_step(optimizer: Any, *others: object) -> None:
+    """torch counts no write of a fused optimiser, so an earlier forward's backward would mix old values and new."""
+    if not torch.compiler.is_compiling():  # a compiled step counts its writes
+        own = [it for group in optimizer.param_groups for it in group["params"] if id(it) in _trained]
+        torch.autograd.graph.increment_version([it for it in own if it.grad is not None])
+
+
+register_optimizer_step_post_hook(_count_step)
 
 
 def _gradient_key(name: str) -> str:
@@ -58,6 +74,7 @@ class Pass:
         # Autograd's own check would miss a write when the saved tensors are offloaded, since it then checks a copy.
         self._writes, self._weight_changes = Writes(), block._weight_changes
         self._writes.watch([*self.parameters, *block._weight_arrays()])
+        _trained.update(map(id, self.parameters))
         kept = {name: arrays[name].clone() if arrays[name].is_inference() else arrays[name] for name in self.read}
         if isinstance(native, _native.Linear):
             self._saved = native.save()

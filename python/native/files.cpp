@@ -186,7 +186,7 @@ void bind_files(nb::module_& module, nb::class_<Bound<Layer>> layer) {
   layer.def("read_adapter", read_adapter);
   nb::class_<HostAdapter>(module, "HostAdapter", "An adapter that `Layer.read_adapter` has read into host memory.")
       .def_prop_ro("notes", [](const HostAdapter& self) { return decode_all(self.notes); })
-      .def_prop_ro("targets", targets_of);
+      .def_prop_ro("_targets", targets_of);
   bind_packed_matrix(module);
   bind_checkpoint(module);
   bind_adapter_files(module);

@@ -8,6 +8,7 @@ import pytest
 import torch
 from models import BASE, NAMES, batch, expert_parameters, plain, randomize
 from test_accelerate import FAMILIES
+from torch.nn.parallel import replicate
 from torch.utils.checkpoint import checkpoint
 from trainees import (
     DEVICES,
@@ -17,6 +18,7 @@ from trainees import (
     gradients_of,
     loss_of,
     one_adapter_at_a_time,
+    routing_as,
     take_gradients,
     twins,
     unfrozen,
@@ -51,13 +53,18 @@ def assert_same_logits(model, **options):
     assert_same(actual, expected)
 
 
+@DEVICES
 @pytest.mark.parametrize("family", FAMILIES + OTHER_FAMILIES)
-def test_every_family(family):
-    reference, model = (it.eval() for it in twins(family, ["lm_head"]))  # in training Phi-MoE routes at random
+def test_every_family(family, device):
+    reference, model = (it.eval() for it in twins(family, ["lm_head"], device=device))  # Phi-MoE would route at random
+    is_exact = model.dtype == torch.float32
+    if not is_exact:
+        routing_as(model, reference)
     with backward_passes() as seen:
-        assert_gradients(gradients_of(model), gradients_of(reference))
+        assert_gradients(gradients_of(model), gradients_of(reference), tolerance := 1e-3 if is_exact else 0.03)
     assert sorted(seen) == ["Experts"] * len(moiety.accelerated_layers(model)) + ["Updates"]
-    assert_gradients(gradients_of(model, adapter_names=NAMES), one_adapter_at_a_time(reference))
+    mixed = gradients_of(model, adapter_names=NAMES)
+    assert_gradients(mixed, one_adapter_at_a_time(reference if is_exact else model), tolerance)
     assert_same_logits(model, adapter_names=NAMES)
 
 
@@ -75,9 +82,11 @@ def test_16_bits_with_f32_adapters(family, device):
             assert_same_logits(model, **options)
 
 
-def test_autocast():
-    reference, model = twins()
-    with torch.autocast("cpu", torch.bfloat16):
+@DEVICES
+def test_autocast(device):
+    reference, model = twins(device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+    routing_as(model, reference)
+    with torch.autocast(device, torch.bfloat16):
         loss = loss_of(model)
     loss.backward()
     actual, expected = (
@@ -124,8 +133,9 @@ def test_whole_adapters_in_a_mixed_batch(kind):
     assert_same(*({name: it for name, it in each.items() if ".red" in name} for each in (poisoned, clean)))
 
 
-def test_an_absent_adapter_gets_no_gradient():
-    gradients = gradients_of(twins()[1], adapter_names=["blue", BASE, BASE, BASE])
+@DEVICES
+def test_an_absent_adapter_gets_no_gradient(device):
+    gradients = gradients_of(twins(device=device)[1], adapter_names=["blue", BASE, BASE, BASE])
     assert gradients
     assert all(".blue." in name for name in gradients)
 
@@ -215,15 +225,16 @@ def test_a_routing_that_was_dropped_is_an_error():
 
 
 @DEVICES
-@pytest.mark.parametrize("checkpointed", [False])
+@pytest.mark.parametrize("checkpointed", [False, True])
 @torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)  # or no graph holds a checkpoint
 def test_compiled(checkpointed, device):
     model = twins(device=device, num_hidden_layers=1)[1]
     expected = [gradients_of(model, adapter_names=names) for names in (NAMES, OTHER_NAMES)]
     torch.compiler.reset()
-    (checkpointing(model, False) if checkpointed else model).get_base_model().model.compile(
-        fullgraph=True, backend="aot_eager"
-    )
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # whose hook no full graph can hold
+    model.get_base_model().model.compile(fullgraph=True, backend="aot_eager")
     losses = [loss_of(model, adapter_names=names) for names in (NAMES, OTHER_NAMES)]
     for loss, gradients in zip(losses, expected, strict=True):
         with backward_passes() as seen:
@@ -232,18 +243,41 @@ def test_compiled(checkpointed, device):
         assert_gradients(take_gradients(model), gradients, 1e-4 if device == "cpu" else 0.05)
 
 
-@pytest.mark.parametrize("change", ["step", "merge", "replace"])
+@pytest.mark.parametrize("change", ["step", "fused step", "merge", "replace"])
 def test_a_change_between_the_passes_raises(change):
     model = twins()[1]
     loss_of(model).backward()
     loss, state = loss_of(model), copy.deepcopy(model.state_dict())
     {
         "step": torch.optim.SGD(model.parameters(), lr=1).step,
+        "fused step": torch.optim.AdamW(model.parameters(), fused=True).step,
         "merge": model.merge_adapter,
         "replace": lambda: model.load_state_dict(state),
     }[change]()
     with pytest.raises((moiety.InvalidArgumentError, RuntimeError), match=r"since|modified by an inplace"):
         loss.backward()
+
+
+def test_a_step_of_another_adapter_is_no_change():
+    model = twins()[1]
+    expected = gradients_of(model, adapter_names=["red"] * 4)
+    loss = loss_of(model, adapter_names=["red"] * 4)
+    loss_of(model, adapter_names=["blue"] * 4).backward()
+    torch.optim.AdamW(model.parameters(), fused=True).step()
+    model.zero_grad()
+    loss.backward()
+    assert_same(take_gradients(model), expected)
+
+
+@DEVICES
+def test_data_parallel_stays_with_the_original(device):
+    """It copies a model only for several GPUs. One may be named twice, and a CPU gets only the first of those calls."""
+    reference, model = twins(modules=(), device=device)
+    with pytest.warns(UserWarning, match="DataParallel copies") as told:
+        replica = model._replicate_for_data_parallel() if device == "cpu" else replicate(model, [0, 0])[1]
+    assert (len(told), moiety.accelerated_layers(model)) == (1, {})
+    assert not any("_call_impl" in vars(it) for it in replica.modules())
+    assert_gradients(gradients_of(model), gradients_of(reference))
 
 
 def test_new_parameters_over_the_same_memory():

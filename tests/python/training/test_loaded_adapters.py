@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from pathlib import Path
 
 import peft
@@ -161,8 +162,11 @@ def test_other_mistakes(model, tmp_path):
 def test_training_with_no_adapter_chosen_warns():
     model = load().train()
     model.add_adapter(whole(), "red")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "no adapter is active")
+        logits_of(model, adapter_names=["red"] * 4)
     with pytest.warns(match="call set_adapter"):
-        logits_of(model)
+        model.model(TOKENS)  # as TRL calls it
 
 
 @pytest.mark.parametrize("old", ["none", "the same form", "another form"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from case_list import CASES as PLAIN_CASES
 from families import tiny
-from helpers import CASES, NEEDS_GPU
+from helpers import NEEDS_GPU
 from loaded_models import (
     DEVICES,
     EXPERTS,
@@ -28,6 +28,7 @@ from loaded_models import (
 from models import BASE, expert_parameters, plain
 from replays import stand_in_for_graphs
 from test_packed_dense import INT4, attention_and_head, save_quantised
+from trainees import routing_as
 
 import moiety
 
@@ -65,17 +66,21 @@ def compare(model, reference, tolerance, **options):
     assert_match(gradients_of(model, "red"), pefts_gradients(reference), tolerance)
 
 
+@DEVICES
 @pytest.mark.parametrize("case", [it for it in FAMILIES if it != "kimi_k2"])
-def test_each_family(case, tmp_path):
+def test_each_family(case, device, tmp_path):
     """The adapter is saved, loaded and saved again, so its config is the one that moiety writes."""
-    reference = make_cases.load(PLAIN_CASES[case], CASES / case / "model")[0]
-    model = with_new(load(case), first=whole_for(reference))
+    reference = plain(case)
+    model = with_new(load(case, device, dtype="float32" if device == "cpu" else "float16"), first=whole_for(reference))
     model.save_adapter(tmp_path, "first")
     model.load_adapter(tmp_path, "red", is_trainable=True)
     first = logits_of(model)
     model.set_adapter("red")
     assert torch.equal(logits_of(model), first)
-    compare(model, as_pefts(model, reference, tmp_path), 2e-3)
+    reference, is_exact = as_pefts(model, reference, tmp_path), model.dtype == torch.float32
+    if not is_exact:
+        routing_as(model, reference)
+    compare(model, reference, 2e-3 if is_exact else 0.05)
 
 
 @DEVICES
@@ -97,27 +102,36 @@ def test_each_format_against_its_dequantised_weights(name, device, tmp_path):
     compare(model, reference, 2e-3 if device == "cpu" else 0.06, weights=clear)
 
 
+@DEVICES
 @pytest.mark.parametrize("whole_blocks", [True, False])
-def test_over_packed_attention_and_head(whole_blocks, tmp_path):
+def test_over_packed_attention_and_head(whole_blocks, device, tmp_path):
     reference = tiny("qwen2_moe")
     save_quantised(reference, tmp_path, INT4, attention_and_head(reference))
-    model = with_new(load(tmp_path, whole_blocks=whole_blocks))
-    compare(model, as_pefts(model, reference, tmp_path), 2e-3)
+    model = with_new(
+        load(tmp_path, device, dtype="float32" if device == "cpu" else "float16", whole_blocks=whole_blocks)
+    )
+    reference = as_pefts(model, reference, tmp_path)
+    routing_as(model, reference)
+    compare(model, reference, 2e-3 if device == "cpu" else 0.05)
 
 
+@DEVICES
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
-def test_the_routers_auxiliary_loss(case, checkpointing, tmp_path):
-    reference = plain(case)
-    model = with_new(load(case), red=whole_for(reference))
-    reference, outputs = as_pefts(model, reference, tmp_path), []
+def test_the_routers_auxiliary_loss(case, checkpointing, device, tmp_path):
+    reference, (dtype, tolerance) = plain(case), ("float32", 2e-3) if device == "cpu" else ("float16", 0.05)
+    model = with_new(load(case, device, dtype=dtype), red=whole_for(reference))
+    reference, logits = as_pefts(model, reference, tmp_path), []
+    routing_as(model, reference)
     if checkpointing:
         model.train().gradient_checkpointing_enable()
     for it in (model, reference):
-        outputs.append(it(input_ids=TOKENS, labels=TOKENS, output_router_logits=True, use_cache=False))
-        (outputs[-1].loss + 10 * outputs[-1].aux_loss).backward()
-    torch.testing.assert_close(outputs[0].router_logits, outputs[1].router_logits, rtol=1e-4, atol=1e-4)
-    assert_match(gradients_of(model, "red"), pefts_gradients(reference), 2e-3)
+        tokens = TOKENS.to(it.device)
+        output = it(input_ids=tokens, labels=tokens, output_router_logits=True, use_cache=False)
+        (output.loss + 10 * output.aux_loss).backward()
+        logits.append(torch.stack(output.router_logits).cpu())
+    torch.testing.assert_close(*logits, rtol=tolerance / 10, atol=tolerance / 10)
+    assert_match(gradients_of(model, "red"), pefts_gradients(reference), tolerance)
 
 
 def gradients(model):
@@ -222,8 +236,9 @@ def test_experts_on_the_cpu_train_beside_a_gpu():
     assert torch.cosine_similarity(*found, dim=0) > 0.95
 
 
-def test_a_compiled_model_has_the_same_gradients():
-    model = with_new(load(), red=whole(), blue=peft.LoraConfig(target_modules=["k_proj"])).train()
+@DEVICES
+def test_a_compiled_model_has_the_same_gradients(device):
+    model = with_new(load(device=device), red=whole(), blue=peft.LoraConfig(target_modules=["k_proj"])).train()
     loss_of(model).backward()
     expected = gradients(model)
     for module in (
@@ -233,7 +248,9 @@ def test_a_compiled_model_has_the_same_gradients():
     ):
         module.compile(backend="aot_eager", fullgraph=True)
     loss_of(model).backward()
-    assert_match({name: it for name, it in gradients(model).items() if it.any()}, expected, 1e-4)
+    assert_match(
+        {name: it for name, it in gradients(model).items() if it.any()}, expected, 1e-4 if device == "cpu" else 0.03
+    )
 
 
 def test_recording_the_routing_leaves_the_router_its_gradient():
@@ -247,11 +264,12 @@ def test_recording_the_routing_leaves_the_router_its_gradient():
         logits_of(model, output_router_logits=True)
 
 
-def test_a_step_between_the_passes_is_an_error():
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_between_the_passes_is_an_error(fused):
     model = with_new(load())
+    loss_of(model).backward()
     loss = loss_of(model)
-    with torch.no_grad():
-        parameters_of(model, "red")[0].add_(1)
+    torch.optim.AdamW(model.parameters(), fused=fused).step()
     with pytest.raises(moiety.InvalidArgumentError, match="written to in place"):
         loss.backward()
 

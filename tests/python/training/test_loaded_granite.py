@@ -42,7 +42,6 @@ def test_it_learns_in_int4(checkpoint, device, tmp_path):  # noqa: F811
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    print([round(it, 2) for it in losses])
     assert losses[-1] < 0.25 * losses[0]
     with model.disable_adapter():
         assert model(ids, labels=ids).loss == losses[0]

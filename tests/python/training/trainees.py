@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import pytest
 import torch
@@ -63,6 +64,29 @@ def assert_gradients(actual, expected, tolerance=1e-3):
 def assert_same(actual, expected):
     assert len(expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def routing_as(model, reference):
+    """Each MoE block of `reference` gets the values of its twin's last input, and keeps its own gradient.
+
+    Otherwise, in 16 bits, a near tie would now and then give a token other experts.
+    """
+
+    def note(path, _, arguments):
+        inputs[path] = arguments[0].detach()
+
+    def replace(path, _, arguments):
+        own, theirs = arguments[0], inputs[path].to(arguments[0])
+        assert (own - theirs).norm() < 0.03 * own.norm(), path
+        return theirs + (own - own.detach()), *arguments[1:]
+
+    inputs, (first, second) = (
+        {},
+        (it.get_base_model() if hasattr(it, "peft_config") else it for it in (model, reference)),
+    )
+    for path in (it.removesuffix(".experts") for it in moiety.accelerated_layers(first)):
+        first.get_submodule(path).register_forward_pre_hook(functools.partial(note, path))
+        second.get_submodule(path).register_forward_pre_hook(functools.partial(replace, path))
 
 
 @contextlib.contextmanager

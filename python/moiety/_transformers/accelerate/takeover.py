@@ -113,7 +113,7 @@ def accelerate(
     def take_over() -> dict[str, list[_Found]]:
         try:
             turn.pool_layer = partial(pool_layer, options.get("threads", 0))
-            turn.cuda_graphs = cuda_graphs
+            turn.restore, turn.cuda_graphs = restore, cuda_graphs
             if options:
                 turn.has_hooks = has_hooks(options)
             for outermost in peft_models_around(model) or [model]:

@@ -55,6 +55,7 @@ class LoadedModel(torch.nn.Module):
         self._store = AdapterStore(self, selection, by_path, self._dense_adapters, limits)
         if LOSS_MAPPING.get(self.loss_type) is ForCausalLMLoss:
             self.loss_function = _loss_of_any_head
+        self.base_model.register_forward_pre_hook(selection.before_decoder, with_kwargs=True)
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True
@@ -89,12 +90,7 @@ class LoadedModel(torch.nn.Module):
         @functools.wraps(original)
         @runs_around_compiled_code
         def forward(model: Any, *arguments: Any, adapter_names: Sequence[str] | None = None, **keywords: Any) -> Any:
-            selection = model._selection
-            if keywords.get("output_router_logits") or vars(model.config).get("output_router_logits"):
-                selection.gives_logits = True
             if adapter_names is None:
-                if model.training and selection.trainable and not selection.was_chosen:
-                    selection.turn.tell_once("no adapter is active, so none will train; call set_adapter")
                 return model._moiety_entry.enter(functools.partial(original, model), *arguments, **keywords)
             return model._run_with(adapter_names, False, functools.partial(original, model), *arguments, **keywords)
 

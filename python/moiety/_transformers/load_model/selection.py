@@ -111,6 +111,15 @@ class Selection:
         parts = [it.parts[path] for it in self.trainable.values() if path in it.parts]
         return [it for part in parts for it in part.parameters() if it.requires_grad]
 
+    def before_decoder(self, decoder: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """The model's own `forward` would not see every call: TRL's trainers skip it."""
+        if keywords.get("output_router_logits") or vars(decoder.config).get("output_router_logits"):
+            self.gives_logits = True
+        if not decoder.training or self.was_chosen or not self.trainable:
+            return
+        if not (self.turn.local.name_count or keywords.get("adapter_names")):
+            self.turn.tell_once("no adapter is active, so none will train; call set_adapter")
+
     def before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if self.turn.local.name_count:
             self.block_input = (arguments[0] if arguments else keywords["hidden_states"]).shape

@@ -101,7 +101,7 @@ def _loras_of(part: Adapter) -> Mapping[str, Lora]:
     if not isinstance(part, _native.HostAdapter):
         held: Mapping[str, Any] = part
         return {name: it if it.a.ndim == 3 else Lora(it.a[None], it.b[None], it.scale) for name, it in held.items()}
-    return {name: Lora(Torch().wrap(a), Torch().wrap(b), scale) for name, (a, b, scale) in part.targets.items()}
+    return {name: Lora(Torch().wrap(a), Torch().wrap(b), scale) for name, (a, b, scale) in part._targets.items()}
 
 
 def _pairs_of(loras: Mapping[str, Any], device: Any) -> dict[str, Pair]:

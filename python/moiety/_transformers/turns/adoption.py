@@ -93,6 +93,17 @@ def _peft_hooks(entry: Entry, method: Any, /, *arguments: Any, **keywords: Any) 
     return _with_names(entry, method, arguments, keywords)
 
 
+def _replicate(entry: Entry, method: Any, /) -> Any:
+    """`DataParallel` copies each module's members, the outermost's first. Ours would call the first GPU's modules."""
+    if entry.turn.restore is not None:
+        entry.turn.tell_once(
+            "DataParallel copies the model in every call, so it runs the code of transformers and PEFT from now on; "
+            "to stay on moiety, run a process for each GPU, or set CUDA_VISIBLE_DEVICES to one"
+        )
+        entry.turn.restore(entry.module)
+    return method()
+
+
 @cache
 def _adopt_hotswap() -> None:
     """PEFT's `hotswap_adapter` is a function, so it is replaced in its module. It hands its writes to this one."""
@@ -126,7 +137,12 @@ _COMMON: _Handlers = {
 }
 # A model from `load_model` takes the turn for its adapters' changes by itself, once it has read their files.
 _LOADED: _Handlers = {**_COMMON, "load_state_dict": partial(within, Use.CHANGE)}
-_HANDLERS: _Handlers = {**_COMMON, _PEFT_HOOKS: _peft_hooks, **{name: partial(_change, name) for name in _CHANGES}}
+_HANDLERS: _Handlers = {
+    **_COMMON,
+    _PEFT_HOOKS: _peft_hooks,
+    "_replicate_for_data_parallel": _replicate,
+    **{name: partial(_change, name) for name in _CHANGES},
+}
 
 
 def _replace_methods(entry: Entry, handlers: _Handlers) -> None:

@@ -43,7 +43,7 @@ from .scopes import scope_of, settings
 from .switches import PeftSwitches
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
-_SETTINGS = ("pool_layer", "cuda_graphs", "has_hooks")  # what a copy of the model keeps of its turn
+_SETTINGS = ("pool_layer", "restore", "cuda_graphs", "has_hooks")  # what a copy of the model keeps of its turn
 
 
 def runs_around_compiled_code(function: FunctionT) -> FunctionT:
@@ -156,6 +156,7 @@ class Turn:
         self.tape: Tape | None = None  # set by a holder of the turn, to record or replay the routing
         self.before_call: Callable[[], None] = lambda: None  # for an outermost call without names
         self.pool_layer: Callable[[Any], None] | None = None  # it gets the entry of each layer of PEFT
+        self.restore: Callable[[Any], None] | None = None  # it gives an accelerated model its own code back
         self.cuda_graphs = False  # whether `generate` replays its decode step by default
         self.has_hooks = False  # whether its layers call the user's Python, which a replay would skip
         self.replayed: weakref.WeakSet[Any] = weakref.WeakSet()  # the compiler's graphs fix their weights' addresses
