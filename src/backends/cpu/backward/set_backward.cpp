@@ -284,7 +284,17 @@ void SetBackward::differentiate_activation(const TensorView& kept, Pairs tile, C
   const TensorView kept_up = kept.select(2, gated ? 1 : 0);
   const std::int64_t width = set_.down.inputs;
   const std::int64_t blocks = workers_.blocks(width);
+  const std::int64_t size = size_of(kept.dtype);
   for (const Pair& pair : tile) {
+    // The forward kept them in the batch's order, so an expert's pairs lie far apart.
+    constexpr std::ptrdiff_t kAhead = 4;
+    const std::int64_t later = (&pair)[std::min(kAhead, &tile.back() - &pair)].index;
+    const std::int64_t start =
+        (tokens_.first + later / top_k()) * kept.strides[0] + later % top_k() * kept.strides[1] + columns.first;
+    for (const TensorView* view : {&kept_gate, &kept_up}) {
+      prefetch_bytes(static_cast<const std::byte*>(view->data) + start * size, columns.count * size);
+    }
+
     const std::int64_t token = tokens_.first + pair.index / top_k();
     BlockSums gate;
     BlockSums up;

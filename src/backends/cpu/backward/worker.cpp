@@ -51,14 +51,18 @@ void Worker::add(const BaseWeights& weights, int expert, Columns columns, const 
 void Worker::add(const Inputs& rows, Columns columns, const Inputs& inputs, BlockSums* sums) const {
   const DType dtype = operand_size_ == sizeof(float) ? DType::kF32 : DType::kBF16;
   const std::int64_t offset = columns.first * operand_size_;
-  // The rows lie far apart, so a whole panel is asked for before it is read.
   const auto start_of = [&](std::int64_t row) { return rows.operands[row] + offset; };
-  multiply(rows.tokens, columns, inputs, sums, {}, 1, [&](std::int64_t first, int row, const Staged& block) {
-    const std::byte* starts[kPanelWidth];
+  // The rows lie far apart, where the processor does not foresee them, so each panel asks for the next.
+  const auto fetch_panel = [&](std::int64_t first) __attribute__((always_inline)) {
     for (int i = 0; i < panel_width(first, rows.tokens); ++i) {
-      starts[i] = start_of(first + i);
-      for (int byte = 0; byte < columns.count * operand_size_; byte += kCacheLine) __builtin_prefetch(starts[i] + byte);
+      prefetch_bytes(start_of(first + i), std::int64_t{columns.count} * operand_size_);
     }
+  };
+  fetch_panel(0);
+  multiply(rows.tokens, columns, inputs, sums, {}, 1, [&](std::int64_t first, int row, const Staged& block) {
+    fetch_panel(first + kPanelWidth);
+    const std::byte* starts[kPanelWidth];
+    for (int i = 0; i < panel_width(first, rows.tokens); ++i) starts[i] = start_of(first + i);
     kernels_.stage(dtype, starts, row, block);
   });
 }

@@ -14,6 +14,13 @@ namespace moiety::cpu {
 /// The most tokens of one product, which share the cost of staging its matrix.
 inline constexpr int kBlockTokens = 256;
 
+/// Into the second cache. GCC drops a call whose only effect is a prefetch, unless it is inlined.
+[[gnu::always_inline]] inline void prefetch_bytes(const void* from, std::int64_t bytes) {
+  for (std::int64_t byte = 0; byte < bytes; byte += kCacheLine) {
+    __builtin_prefetch(static_cast<const std::byte*>(from) + byte, 0, 2);
+  }
+}
+
 /// One frozen matrix of every expert. Neither `plain` nor `quantized` is given for an adapter's update alone.
 struct BaseWeights {
   std::int64_t inputs = 0;

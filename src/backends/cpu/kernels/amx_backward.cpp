@@ -11,8 +11,6 @@
 namespace moiety::cpu {
 namespace {
 
-using PairStrips = Strips<PairWords>;
-
 constexpr int kTileHeight = 16;
 constexpr int kPassTokens = 2 * kTileHeight;
 constexpr int kStepRows = 32;

@@ -5,9 +5,7 @@ namespace moiety::cpu {
 
 constinit const BackwardKernels kAvx512Backward{
     .f32 = kTransposedF32<Unpack, TableCode<WeightFormat::kInt4>, TableCode<WeightFormat::kFp4>>,
-    .bf16 = {stage_pairs,
-             stage_quantized<PairWords, Unpack, TableCode<WeightFormat::kInt4>, TableCode<WeightFormat::kFp4>>,
-             multiply_staged<PairWords>},
+    .bf16 = {stage_pairs, stage_quantized_pairs, multiply_staged<Bf16Pairs>},
     .differentiate = Activator<Avx512>::differentiate};
 
 }  // namespace moiety::cpu

@@ -3,11 +3,7 @@
 //
 // The sum runs over the matrix's rows, so vectors run along them and an operand's values are broadcast. A block of the
 // matrix is first staged: widened or decoded, and cut into strips that are two vectors wide. A lane of a staged vector,
-// a word, holds one row's value in f32, or those of two rows in bf16.
-//
-// A `Words` type says which:
-//   Format                as in multiply.hpp, with operands of the same form
-//   join(first, second)   only for two rows: their words, from their values in f32
+// a word, holds one row's value in f32, or those of two rows in bf16. The `Format` of the operands says which.
 #pragma once
 
 #include "backends/cpu/kernels/backward_kernels.hpp"
@@ -16,20 +12,15 @@
 namespace moiety::cpu {
 namespace {  // NOLINT(google-build-namespaces): each instruction set needs its own copy
 
-template <class Isa>
-struct F32Words {
-  using Format = F32Weights<Isa>;
-};
-
 // Where a staged block's words lie: [strip][row of words][two vectors].
-template <class Words>
+template <class Format>
 class Strips {
  public:
-  using Floats = typename Words::Format::Isa::Floats;
+  using Floats = typename Format::Isa::Floats;
   static constexpr int kLanes = sizeof(Floats) / sizeof(float);
   static constexpr int kColumns = 2 * kLanes;
   static constexpr int kRowBytes = 2 * sizeof(Floats);
-  static constexpr int kRowsInWord = sizeof(float) / Words::Format::kOperandSize;
+  static constexpr int kRowsInWord = sizeof(float) / Format::kOperandSize;
 
   explicit Strips(const Staged& block)
       : count((block.columns + kColumns - 1) / kColumns),
@@ -41,13 +32,9 @@ class Strips {
 
   std::byte* at(int strip, int row = 0) const { return data_ + strip * pitch_ + row / kRowsInWord * kRowBytes; }
 
-  // Rows come in order. The first of a pair waits in their place for the second.
+  // These two are for words of f32.
   [[gnu::always_inline]] void put(int row, int vector, Floats values) const {
-    std::byte* place = at(vector >> 1, row) + (vector & 1) * sizeof(Floats);
-    if constexpr (kRowsInWord == 2) {
-      if (row % 2 == 1) values = Words::join(load_vector<Floats>(place), values);
-    }
-    __builtin_memcpy(place, &values, sizeof(values));
+    __builtin_memcpy(at(vector >> 1, row) + (vector & 1) * sizeof(Floats), &values, sizeof(values));
   }
   // From `vector` to the end of the last strip.
   [[gnu::always_inline]] void pad(int row, int vector) const {
@@ -65,7 +52,7 @@ class Strips {
 template <class Format>
 void stage_widened(const std::byte* const* rows, int first_row, const Staged& block) {
   using Isa = typename Format::Isa;
-  const Strips<F32Words<Isa>> strips(block);
+  const Strips<F32Weights<Isa>> strips(block);
   const int whole = block.columns / Format::kStep;
   const int tail_bytes = block.columns % Format::kStep * Format::kStepBytes / Format::kStep;
   for (int row = first_row; row < least(first_row + kPanelWidth, strips.rows); ++row) {
@@ -93,61 +80,91 @@ void stage_plain(DType dtype, const std::byte* const* rows, int first_row, const
   stage(rows, first_row, block);
 }
 
-// `Code` gives f32.
-template <class Words, class Code>
-void stage_codes(const QuantizedPanel& panel, std::int64_t first_column, int first_row, const Staged& block) {
-  constexpr int kLanes = Strips<Words>::kLanes;
-  constexpr int kVectorBytes = kLanes * Code::kBits / 8;
-  constexpr int kPieceBytes = kPackedDepth * Code::kBits / 8;
-  constexpr int kPieceVectors = kPackedDepth / kLanes;
-  constexpr int kPitch = kStagedRowBytes / Words::Format::kOperandSize / kGroupMultiple + 1;  // a row's most groups
-  const Strips<Words> strips(block);
+// The codes of one panel in a block's columns, with their scales. A step is as many as one `Code::load` takes.
+template <class Code>
+class BlockCodes {
+ public:
+  static constexpr int kStep = Code::Format::kStep;
+  static constexpr int kStepBytes = kStep * Code::kBits / 8;
 
-  const std::int64_t first_group = first_column / panel.group_size;
-  const int groups = static_cast<int>((first_column + block.columns - 1) / panel.group_size - first_group + 1);
-  float scales[kPanelWidth * kPitch + kLanes];
-  float offsets[kPanelWidth * kPitch + kLanes];
-  GroupReader<typename Code::Unpack, Code::kOffsets>::read(panel, panel.codes.rows, first_group, groups, kPitch,
-                                                           Code::kFactor, scales, offsets);
-
-  const std::int64_t row_bytes = panel.packed ? kPieceBytes : panel.codes.row_bytes;
-  const std::int64_t piece_bytes = panel.packed ? kPanelWidth * kPieceBytes : kPieceBytes;
-  const std::byte* codes = panel.codes.data + first_column / kPackedDepth * piece_bytes;
-  const int whole = block.columns / kLanes;
-  const int tail_bytes = (block.columns % kLanes * Code::kBits + 7) / 8;
-  const std::int64_t group_vectors = panel.group_size / kLanes;
-  const std::int64_t first_end = (first_group + 1) * group_vectors - first_column / kLanes;
-  for (int row = 0; row < panel.codes.rows; ++row, codes += row_bytes) {
-    const auto codes_of = [&](unsigned vector) {
-      return codes + vector / kPieceVectors * piece_bytes + vector % kPieceVectors * kVectorBytes;
-    };
-    const auto group_at = [&](int index) {
-      return Code::group(scales + row * kPitch + index, offsets + row * kPitch + index);
-    };
-    int vector = 0;
-    for (int index = 0; index < groups; ++index) {
-      const auto group = group_at(index);
-      const int end = static_cast<int>(least<std::int64_t>(first_end + index * group_vectors, whole));
-      for (; vector < end; ++vector) strips.put(first_row + row, vector, Code::load(codes_of(vector), group));
+  BlockCodes(const QuantizedPanel& panel, std::int64_t first_column, int columns)
+      : whole_steps(columns / kStep),
+        tail_bytes((columns % kStep * Code::kBits + 7) / 8),
+        row_bytes_(panel.packed ? kPieceBytes : panel.codes.row_bytes),
+        piece_bytes_(panel.packed ? kPanelWidth * kPieceBytes : kPieceBytes),
+        codes_(panel.codes.data + first_column / kPackedDepth * piece_bytes_) {
+    const std::int64_t first_group = first_column / panel.group_size;
+    std::int64_t group_end = (first_group + 1) * panel.group_size - first_column;
+    for (int step = 0, group = 0; step * kStep < columns; ++step) {
+      for (; step * kStep >= group_end; group_end += panel.group_size) ++group;
+      group_of_[step] = group;
     }
-    if (tail_bytes != 0) {
-      std::byte padded[kVectorBytes] = {};
-      __builtin_memcpy(padded, codes_of(whole), tail_bytes);
-      strips.put(first_row + row, vector++, Code::load(padded, group_at(groups - 1)));
-    }
-    strips.pad(first_row + row, vector);
+    const auto groups = static_cast<int>((first_column + columns - 1) / panel.group_size - first_group + 1);
+    Reader::read(panel, panel.codes.rows, first_group, groups, kPitch, Code::kFactor, scales_, offsets_);
   }
-  for (int row = first_row + panel.codes.rows; row < least(first_row + kPanelWidth, strips.rows); ++row) {
-    strips.pad(row, 0);
+
+  [[gnu::always_inline]] auto load(int row, int step) const { return Code::load(codes(row, step), group(row, step)); }
+  // The step after the whole ones. Its weights past the last column mean nothing.
+  auto load_tail(int row) const {
+    std::byte padded[kStepBytes] = {};
+    __builtin_memcpy(padded, codes(row, whole_steps), tail_bytes);
+    return Code::load(padded, group(row, whole_steps));
+  }
+
+  const int whole_steps;
+  const int tail_bytes;
+
+ private:
+  using Reader = GroupReader<typename Code::Unpack, Code::kOffsets>;
+  static constexpr int kMostColumns = kStagedRowBytes / Code::Format::kOperandSize;
+  static constexpr int kPitch = kMostColumns / kGroupMultiple + 1;  // a row's most groups
+  static constexpr int kPieceBytes = kPackedDepth * Code::kBits / 8;
+  static constexpr int kPieceSteps = kPackedDepth / kStep;
+
+  [[gnu::always_inline]] const std::byte* codes(int row, unsigned step) const {
+    return codes_ + row * row_bytes_ + step / kPieceSteps * piece_bytes_ + step % kPieceSteps * kStepBytes;
+  }
+  [[gnu::always_inline]] auto group(int row, int step) const {
+    const int entry = row * kPitch + group_of_[step];
+    return Code::group(scales_ + entry, offsets_ + entry);
+  }
+
+  std::int64_t row_bytes_;
+  std::int64_t piece_bytes_;
+  const std::byte* codes_;
+  int group_of_[kMostColumns / kStep];
+  float scales_[kPanelWidth * kPitch + Reader::kStep];
+  float offsets_[kPanelWidth * kPitch + Reader::kStep];
+};
+
+// `Code` gives f32. A strip's rows are written in turn, so that the stores run through memory.
+template <class Code>
+void stage_codes(const QuantizedPanel& panel, std::int64_t first_column, int first_row, const Staged& block) {
+  const Strips<typename Code::Format> strips(block);
+  const BlockCodes<Code> codes(panel, first_column, block.columns);
+  const int rows = panel.codes.rows;
+  const int whole = codes.whole_steps;
+  for (int strip = 0; strip < whole / 2; ++strip) {
+    for (int row = 0; row < rows; ++row) {
+      const auto low = codes.load(row, 2 * strip);
+      const auto high = codes.load(row, 2 * strip + 1);
+      strips.put(first_row + row, 2 * strip, low);
+      strips.put(first_row + row, 2 * strip + 1, high);
+    }
+  }
+  for (int row = 0; whole / 2 < strips.count && row < rows; ++row) {
+    if (whole % 2 == 1) strips.put(first_row + row, whole - 1, codes.load(row, whole - 1));
+    if (codes.tail_bytes != 0) strips.put(first_row + row, whole, codes.load_tail(row));
+    strips.pad(first_row + row, whole + int{codes.tail_bytes != 0});
   }
 }
 
-template <class Words, class Unpack, class Int4 = IntegerCode<Unpack, 4>, class Fp4 = Fp4Code<Unpack>>
+template <class Unpack, class Int4 = IntegerCode<Unpack, 4>, class Fp4 = Fp4Code<Unpack>>
 void stage_quantized(const QuantizedPanel& panel, std::int64_t first_column, int first_row, const Staged& block) {
-  const auto stage = panel.format == WeightFormat::kInt4   ? stage_codes<Words, Int4>
-                     : panel.format == WeightFormat::kInt8 ? stage_codes<Words, IntegerCode<Unpack, 8>>
-                     : panel.format == WeightFormat::kFp8  ? stage_codes<Words, Fp8Code<Unpack>>
-                                                           : stage_codes<Words, Fp4>;
+  const auto stage = panel.format == WeightFormat::kInt4   ? stage_codes<Int4>
+                     : panel.format == WeightFormat::kInt8 ? stage_codes<IntegerCode<Unpack, 8>>
+                     : panel.format == WeightFormat::kFp8  ? stage_codes<Fp8Code<Unpack>>
+                                                           : stage_codes<Fp4>;
   stage(panel, first_column, first_row, block);
 }
 
@@ -175,16 +192,15 @@ class BlockPrefetch {
 };
 
 // A few tokens, whose operands stay in L1, by every strip.
-template <class Words, int kTokens>
+template <class Format, int kTokens>
 [[gnu::noinline]] void multiply_strips(const Staged& block, const Inputs& inputs, BlockSums* sums,
                                        BlockPrefetch& next) {
   if constexpr (kTokens > 1) {
-    if (inputs.tokens < kTokens) return multiply_strips<Words, kTokens - 1>(block, inputs, sums, next);
+    if (inputs.tokens < kTokens) return multiply_strips<Format, kTokens - 1>(block, inputs, sums, next);
   }
-  using Format = typename Words::Format;
   using Floats = typename Format::Isa::Floats;
   using Register = typename Format::Register;
-  using Layout = Strips<Words>;
+  using Layout = Strips<Format>;
   const Layout strips(block);
   const auto broadcast = [](const std::byte* word) __attribute__((always_inline)) {
     if constexpr (Layout::kRowsInWord == 1) {
@@ -225,23 +241,22 @@ template <class Words, int kTokens>
   }
 }
 
-template <class Words>
+template <class Format>
 void multiply_staged(const Staged& block, const Inputs& inputs, BlockSums* sums, const ByteRows& next) {
-  constexpr int kFit = 2 * Words::Format::Isa::kTileTokens;
+  constexpr int kFit = 2 * Format::Isa::kTileTokens;
   constexpr int kTokens = kFit < 8 ? kFit : 8;  // more would not find registers for their addresses
   const int passes = (inputs.tokens + kTokens - 1) / kTokens;
-  BlockPrefetch prefetch(next, passes * Strips<Words>(block).count);
+  BlockPrefetch prefetch(next, passes * Strips<Format>(block).count);
   for (int pass = 0, first = 0; pass < passes; ++pass) {
     const int count = (inputs.tokens - first) / (passes - pass);
-    multiply_strips<Words, kTokens>(block, {inputs.operands + first, count}, sums + first, prefetch);
+    multiply_strips<Format, kTokens>(block, {inputs.operands + first, count}, sums + first, prefetch);
     first += count;
   }
 }
 
 template <class Unpack, class... FourBitCodes>
-constexpr TransposedMultiplier kTransposedF32{stage_plain<Unpack>,
-                                              stage_quantized<F32Words<typename Unpack::Isa>, Unpack, FourBitCodes...>,
-                                              multiply_staged<F32Words<typename Unpack::Isa>>};
+constexpr TransposedMultiplier kTransposedF32{stage_plain<Unpack>, stage_quantized<Unpack, FourBitCodes...>,
+                                              multiply_staged<F32Weights<typename Unpack::Isa>>};
 
 }  // namespace
 }  // namespace moiety::cpu
