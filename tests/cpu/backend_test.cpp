@@ -95,6 +95,7 @@ TEST_F(CpuBackend, EveryThreadFollowsTheCallersFloatingPointMode) {
 TEST_F(CpuBackend, TheWorkspaceStopsGrowingWithTheBatch) {
   const ExpertsRig rig("cpu", config, weights);
   EXPECT_EQ(rig.experts.workspace_bytes(1'000'000), rig.experts.workspace_bytes(1000));
+  EXPECT_EQ(rig.experts.backward_workspace_bytes(1'000'000), rig.experts.backward_workspace_bytes(3000));
 }
 
 // The greatest share of a plan's cost that one of `tasks` equal ranges gets. Each panel must be visited once.

@@ -38,6 +38,14 @@ void add_long_batches(std::vector<Scenario>& all) {
                  .codings = {coding_called("int4")}});
 }
 
+// The reference is slow at these, and they take no path of the CPU that the others miss. A few codings stay, as their
+// rows150 span two of its blocks.
+bool is_only_for_gpus(const std::string& name) {
+  if (name == "input_beyond_l2" || name == "most_bins" || name == "large") return true;
+  return name.ends_with("_rows150") && name != "int8_rows150" && name != "int4_zeros_rows150" &&
+         name != "nvfp4_rows150";
+}
+
 std::vector<Case> gradient_cases() {
   std::vector<Scenario> scenarios = all_scenarios();
   const auto is_hooked = [](const Scenario& each) {
@@ -48,7 +56,10 @@ std::vector<Case> gradient_cases() {
   for (Scenario& each : scenarios)
     each.adapters_as_hooks = each.after_gate_up = each.after_down = each.in_place = false;
   add_long_batches(scenarios);
-  return cases_of(scenarios);
+  std::vector<Case> cases = cases_of(scenarios);
+  std::erase_if(cases,
+                [](const Case& each) { return each.engine.isa != nullptr && is_only_for_gpus(each.scenario.name); });
+  return cases;
 }
 
 // A scenario's engines run one after another, and share this.
