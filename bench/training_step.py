@@ -75,22 +75,31 @@ def as_loaded(model: Any, is_int4: bool) -> Any:
     return model
 
 
-def stepper(model: Any, tokens: Any) -> Callable[[], Any]:
+def checks(model: Any, tokens: Any) -> Row:
+    """Figures that models with the same adapter must agree on, and whether gradients change any bit of the logits."""
+    with torch.no_grad():
+        sampled = model.eval()(input_ids=tokens, use_cache=False).logits
+    output = model.train()(input_ids=tokens, labels=tokens, use_cache=False)
+    output.loss.backward()
+    norm = torch.nn.utils.get_total_norm([it.grad for it in model.parameters() if it.requires_grad])
+    model.zero_grad()
+    return {"loss": output.loss.item(), "gradient_norm": norm.item(), "same_bits": torch.equal(output.logits, sampled)}
+
+
+def stepper(model: Any, tokens: Any) -> Callable[[], None]:
     optimizer = torch.optim.Adam([it for it in model.train().parameters() if it.requires_grad], lr=1e-5)
 
-    def step() -> Any:
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+    def step() -> None:
+        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.detach()
 
     return step
 
 
-def timed(step: Callable[[], Any], repeats: int) -> dict[str, float]:
-    first_loss, _ = step(), step()
-    return {"ms": 1e3 * statistics.median(seconds(step) for _ in range(repeats)), "first_loss": float(first_loss)}
+def timed(step: Callable[[], None], repeats: int) -> Row:
+    step()
+    return {"ms": 1e3 * statistics.median(seconds(step) for _ in range(repeats))}
 
 
 def release() -> None:
@@ -116,12 +125,12 @@ KINDS: dict[str, Callable[[Any], Any]] = {
 def beside_peft(base: Any, kinds: Iterable[str], checkpointing: bool, tokens: Any, repeats: int) -> Iterator[Row]:
     settings, peft_ms = {"layers": base.config.num_hidden_layers, "checkpointing": checkpointing}, None
     for kind in ("PEFT", *kinds):
-        torch.manual_seed(0)  # so those in bf16 have the same adapter, and their first losses must agree
+        torch.manual_seed(0)  # so those in bf16 have the same adapter
         with tokens.device:
             model = KINDS[kind](twin(base))
         if checkpointing:
             model.gradient_checkpointing_enable()
-        row = timed(stepper(model, tokens), repeats)
+        row = checks(model, tokens) | timed(stepper(model, tokens), repeats)
         peft_ms = peft_ms or row["ms"]
         yield {"kind": kind, **settings, **row, "speedup": peft_ms / row["ms"]}
         del model
@@ -135,7 +144,7 @@ def times(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) 
     yield from beside_peft(deepened(base, arguments.all_layers), ["accelerate"], True, tokens, arguments.repeats)
 
 
-def fits(step: Callable[[], Any], limit: float) -> bool:
+def fits(step: Callable[[], None], limit: float) -> bool:
     """Whether it also runs when torch may reserve no more than that, which takes in the allocator's waste."""
     release()
     torch.cuda.set_per_process_memory_fraction(max(limit, 0) / torch.cuda.mem_get_info()[1])
@@ -152,11 +161,11 @@ def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any)
         model.config.moe_intermediate_size = shape["moe_intermediate_size"]
         model = as_loaded(model, is_int4=True)
     model.gradient_checkpointing_enable()
-    step = stepper(model, tokens)
+    row: Row = {"kind": "load_model int4", "layers": arguments.all_layers, "checkpointing": True}
+    row |= checks(model, tokens)
     if tokens.is_cuda:
         torch.cuda.reset_peak_memory_stats()
-    settings = {"kind": "load_model int4", "layers": arguments.all_layers, "checkpointing": True}
-    row: Row = settings | timed(step, arguments.repeats)
+    row |= timed(step := stepper(model, tokens), arguments.repeats)
     if tokens.is_cuda:
         free, total = torch.cuda.mem_get_info()
         outside = total - free - torch.cuda.memory_reserved()  # packed experts, adapters' copies and CUDA's own

@@ -19,6 +19,7 @@ from trainees import (
     loss_of,
     one_adapter_at_a_time,
     routing_as,
+    skip_without_f16,
     take_gradients,
     twins,
     unfrozen,
@@ -56,6 +57,7 @@ def assert_same_logits(model, **options):
 @DEVICES
 @pytest.mark.parametrize("family", FAMILIES + OTHER_FAMILIES)
 def test_every_family(family, device):
+    skip_without_f16(family, device)
     reference, model = (it.eval() for it in twins(family, ["lm_head"], device=device))  # Phi-MoE would route at random
     is_exact = model.dtype == torch.float32
     if not is_exact:

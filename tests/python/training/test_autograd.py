@@ -238,7 +238,7 @@ def test_compiled(trained, checkpointed):
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="it would need a C++ compiler, and much time")
-def test_compiled_by_inductor():
+def test_compiled_by_inductor_on_a_gpu():
     trained = Trained("layer", "cuda")
 
     def function(x):

@@ -28,7 +28,7 @@ from loaded_models import (
 from models import BASE, expert_parameters, plain
 from replays import stand_in_for_graphs
 from test_packed_dense import INT4, attention_and_head, save_quantised
-from trainees import routing_as
+from trainees import routing_as, skip_without_f16
 
 import moiety
 
@@ -36,6 +36,11 @@ pytestmark = QUIET
 NAMES = ["red", BASE, "blue", "frozen"]
 # One case of each family. transformers knows kimi_k2 only as deepseek_v3.
 FAMILIES = sorted({*{it.model_type: name for name, it in reversed(PLAIN_CASES.items())}.values(), "nemotron_h_latent"})
+
+
+def precise(device):
+    """Against a reference in f32, the rounding of bf16 would hide errors of a tenth."""
+    return "float32" if device == "cpu" else "float16"
 
 
 def whole_for(reference):
@@ -70,8 +75,9 @@ def compare(model, reference, tolerance, **options):
 @pytest.mark.parametrize("case", [it for it in FAMILIES if it != "kimi_k2"])
 def test_each_family(case, device, tmp_path):
     """The adapter is saved, loaded and saved again, so its config is the one that moiety writes."""
+    skip_without_f16(case, device)
     reference = plain(case)
-    model = with_new(load(case, device, dtype="float32" if device == "cpu" else "float16"), first=whole_for(reference))
+    model = with_new(load(case, device, dtype=precise(device)), first=whole_for(reference))
     model.save_adapter(tmp_path, "first")
     model.load_adapter(tmp_path, "red", is_trainable=True)
     first = logits_of(model)
@@ -80,7 +86,7 @@ def test_each_family(case, device, tmp_path):
     reference, is_exact = as_pefts(model, reference, tmp_path), model.dtype == torch.float32
     if not is_exact:
         routing_as(model, reference)
-    compare(model, reference, 2e-3 if is_exact else 0.05)
+    compare(model, reference, 2e-3 if is_exact else 0.03)
 
 
 @DEVICES
@@ -93,13 +99,13 @@ def test_each_format_against_its_dequantised_weights(name, device, tmp_path):
     reference.load_state_dict({key: it.clone() for key, it in reference.state_dict().items()}, assign=True)
     case.rewrite(folder)
     config = peft.LoraConfig(r=2, target_modules=["o_proj"], target_parameters=EXPERTS, init_lora_weights=False)
-    model = with_new(load(folder, device), red=config)
+    model = with_new(load(folder, device, dtype=precise(device)), red=config)
     reference, inputs = as_pefts(model, reference, tmp_path), []
     # In 16 bits a near tie may go to another expert. With one layer that changes only the token's own logits.
     with block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])), torch.no_grad():
         logits_of(reference)
         clear = make_cases.clear_routing(block, case, inputs[0].flatten(0, 1)).view(TOKENS.shape)
-    compare(model, reference, 2e-3 if device == "cpu" else 0.06, weights=clear)
+    compare(model, reference, 2e-3 if device == "cpu" else 0.03, weights=clear)
 
 
 @DEVICES
@@ -107,20 +113,18 @@ def test_each_format_against_its_dequantised_weights(name, device, tmp_path):
 def test_over_packed_attention_and_head(whole_blocks, device, tmp_path):
     reference = tiny("qwen2_moe")
     save_quantised(reference, tmp_path, INT4, attention_and_head(reference))
-    model = with_new(
-        load(tmp_path, device, dtype="float32" if device == "cpu" else "float16", whole_blocks=whole_blocks)
-    )
+    model = with_new(load(tmp_path, device, dtype=precise(device), whole_blocks=whole_blocks))
     reference = as_pefts(model, reference, tmp_path)
     routing_as(model, reference)
-    compare(model, reference, 2e-3 if device == "cpu" else 0.05)
+    compare(model, reference, 2e-3 if device == "cpu" else 0.03)
 
 
 @DEVICES
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
 def test_the_routers_auxiliary_loss(case, checkpointing, device, tmp_path):
-    reference, (dtype, tolerance) = plain(case), ("float32", 2e-3) if device == "cpu" else ("float16", 0.05)
-    model = with_new(load(case, device, dtype=dtype), red=whole_for(reference))
+    reference, tolerance = plain(case), 2e-3 if device == "cpu" else 0.05
+    model = with_new(load(case, device, dtype=precise(device)), red=whole_for(reference))
     reference, logits = as_pefts(model, reference, tmp_path), []
     routing_as(model, reference)
     if checkpointing:

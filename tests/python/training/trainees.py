@@ -14,6 +14,11 @@ import moiety
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 
 
+def skip_without_f16(family, device):
+    if family == "deepseek_v4" and device == "cuda":
+        pytest.skip("transformers cannot run it in f16")
+
+
 def unfrozen(model):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".red" in name or ".blue" in name)
