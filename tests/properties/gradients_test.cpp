@@ -41,7 +41,10 @@ void add_long_batches(std::vector<Scenario>& all) {
 // The reference is slow at these, and they take no path of the CPU that the others miss. A few codings stay, as their
 // rows150 span two of its blocks.
 bool is_only_for_gpus(const std::string& name) {
-  if (name == "input_beyond_l2" || name == "most_bins" || name == "large") return true;
+  for (const char* slow :
+       {"input_beyond_l2", "most_bins", "large", "rows700", "trained_one_adapter", "trained_like_gpt_oss"}) {
+    if (name == slow) return true;
+  }
   return name.ends_with("_rows150") && name != "int8_rows150" && name != "int4_zeros_rows150" &&
          name != "nvfp4_rows150";
 }
