@@ -87,8 +87,11 @@ class JobQueue {
     if (launch_.count == FactorLaunch::kMostJobs || used_ + floats > std::ssize(partials_)) flush();
     job.partials = partials_.data() + used_;
     used_ += floats;
-    job.end_block = (launch_.count > 0 ? launch_.jobs[launch_.count - 1].end_block : 0) +
-                    (job.pieces > 0 ? job.pieces : launch_.experts) * ceil_div(features, kFactorBlockFeatures);
+    const FactorJob* last = launch_.count > 0 ? &launch_.jobs[launch_.count - 1] : nullptr;
+    job.end_block = last != nullptr ? last->end_block : 0;
+    if (last == nullptr || last->rows != rows || last->pieces > 0 || job.pieces > 0) {
+      job.end_block += (job.pieces > 0 ? job.pieces : launch_.experts) * ceil_div(features, kFactorBlockFeatures);
+    }
     launch_.jobs[launch_.count++] = job;
   }
 
@@ -110,14 +113,16 @@ void launch_factor_jobs(FactorLaunch& launch, std::span<const SlotGradients> wan
   JobQueue queue(launch, std::ssize(wanted), partials, stream);
   const bool gated = launch.rows[kGateUpA].factors[1] != nullptr;
   const int up = gated ? 1 : 0;
-  for (const SlotGradients& adapter : wanted) {
-    const ExpertGradients& gradients = set == kRouted ? adapter.routed : adapter.shared;
-    queue.add_both(kGateUpA, adapter.slot, {gradients.gate.a, 0}, {gradients.up.a, up});
-    queue.add(kDownB, adapter.slot, wanted_b(gradients.down, 0));
-    queue.add(kFirstB, adapter.slot, wanted_b(gradients.gate, 0));
-    queue.add(gated ? kSecondB : kFirstB, adapter.slot, wanted_b(gradients.up, up));
-    queue.add(kDownA, adapter.slot, {gradients.down.a, 0});
-  }
+  // Jobs that follow each other on the same rows share their blocks, so the adapters are the inner loop.
+  const auto for_each_adapter = [&](auto add) {
+    for (const SlotGradients& adapter : wanted) add(adapter.slot, set == kRouted ? adapter.routed : adapter.shared);
+  };
+  using Of = const ExpertGradients&;
+  for_each_adapter([&](int slot, Of of) { queue.add_both(kGateUpA, slot, {of.gate.a, 0}, {of.up.a, up}); });
+  for_each_adapter([&](int slot, Of of) { queue.add(kDownB, slot, wanted_b(of.down, 0)); });
+  for_each_adapter([&](int slot, Of of) { queue.add(kFirstB, slot, wanted_b(of.gate, 0)); });
+  for_each_adapter([&](int slot, Of of) { queue.add(gated ? kSecondB : kFirstB, slot, wanted_b(of.up, up)); });
+  for_each_adapter([&](int slot, Of of) { queue.add(kDownA, slot, {of.down.a, 0}); });
   queue.flush();
 }
 

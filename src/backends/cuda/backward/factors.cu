@@ -1,235 +1,231 @@
-// A warp multiplies 64 features of the wide rows by sixteen ranks of the shrunk ones, with the rows along the MMA's K.
-// It is bound by memory, and an adapter may have only a few rows of an expert. So the operands go straight from global
-// memory to registers, and nothing is shared that would limit the number of warps.
+// A warp multiplies 64 features of the wide rows by two chunks of the shrunk ones, with the rows along the MMA's K.
+// That is bound by memory, and an adapter may have only a few rows of an expert. So a block streams the rows of several
+// adapters through one pipeline, and stores a gradient whenever an adapter's rows end.
 #include <algorithm>
 
 #include "backends/cuda/arch/mma.cuh"
 #include "backends/cuda/arch/sm80.cuh"
-#include "backends/cuda/arch/warp.cuh"
-#include "backends/cuda/backward/factors.hpp"
+#include "backends/cuda/backward/gradient_tile.cuh"
 #include "backends/cuda/runtime/launch.cuh"
-#include "backends/cuda/runtime/with_type.cuh"
 
 namespace moiety::cuda {
 namespace {
 
-constexpr int kThreads = FactorLaunch::kWarps * kWarpSize;
+constexpr int kWarps = FactorLaunch::kWarps;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kStages = 3;
+constexpr int kStageRows = 32;
 static_assert(sizeof(FactorLaunch) <= 4096, "the limit on a kernel's parameters");
 
-/// A lane's sums for one chunk: the ranks 2 (lane / 4) and the next, by the sixteen features from 16 (lane % 4) on.
-struct ChunkSums {
-  float values[8][4];
+struct Stage {
+  uint4 wide[kWarps][kStageRows][8];  // each warp's features, with a row's chunks swizzled
+  uint4 shrunk[2][kStageRows][2];
+};
+static_assert(sizeof(Stage::wide[0]) == GradientTile::kBytes && sizeof(Stage::shrunk) == kThreads * sizeof(uint4));
 
-  __device__ __forceinline__ float& at(int rank, int feature) { return values[feature % 8][2 * rank + feature / 8]; }
+/// Consecutive rows that belong to one expert and one job's adapter.
+struct Segment {
+  int job = 0;
+  int first_row = 0;
+  int rows = 0;
+  int plane = kNone;    // of the shrunk rows, for the chunk that this warp copies
+  bool stores = false;  // it is the last to add to its gradient
 };
 
-__device__ __forceinline__ std::uint32_t low_halves(std::uint32_t a, std::uint32_t b) {
-  return __byte_perm(a, b, 0x5410);
-}
-__device__ __forceinline__ std::uint32_t high_halves(std::uint32_t a, std::uint32_t b) {
-  return __byte_perm(a, b, 0x7632);
-}
-
-/// Sixteen rows. A lane has four of them: eight features of each wide row, and two ranks of each shrunk one.
-struct SixteenRows {
-  uint4 wide[4];
-  std::uint32_t shrunk[2][4];
-
-  template <DType Type>
-  __device__ __forceinline__ void multiply(int chunk, ChunkSums& sums) const {
-    const std::uint32_t(&ranks)[4] = shrunk[chunk];
-    const uint4 a{low_halves(ranks[0], ranks[1]), high_halves(ranks[0], ranks[1]), low_halves(ranks[2], ranks[3]),
-                  high_halves(ranks[2], ranks[3])};
-#pragma unroll
-    for (int feature = 0; feature < 8; ++feature) {
-      const auto of_two = [&](int row) {
-        const auto word = [&](int of) { return reinterpret_cast<const std::uint32_t*>(&wide[of])[feature / 2]; };
-        return feature % 2 == 0 ? low_halves(word(row), word(row + 1)) : high_halves(word(row), word(row + 1));
-      };
-      arch::mma<Type>(sums.values[feature], a, {of_two(0), of_two(2)});
-    }
-  }
-};
-
-/// Which features and which expert or piece a warp has.
-struct WarpPlace {
-  const FactorJob& job;
-  const FactorRows& rows;
-  int unit;
-  int first_feature;
-};
-
-// Consecutive blocks take the same features of different experts, so that they share the tokens' rows in L2.
-__device__ __forceinline__ WarpPlace find_place(const FactorLaunch& launch) {
-  int index = 0;
-  while (blockIdx.x >= launch.jobs[index].end_block) ++index;
-  const FactorJob& job = launch.jobs[index];
-  const int block = blockIdx.x - (index == 0 ? 0 : launch.jobs[index - 1].end_block);
-  const int units = job.pieces > 0 ? job.pieces : launch.experts;
-  return {job, launch.rows[job.rows], block % units,
-          block / units * kFactorBlockFeatures + warp_index() * FactorLaunch::kWarpFeatures};
-}
-
-template <DType Type>
-class RowSummer {
+/// The segments of a warp's lanes, cut into steps that each fill a stage.
+class Steps {
  public:
-  __device__ __forceinline__ RowSummer(const FactorLaunch& launch, const WarpPlace& place)
-      : launch_(launch), place_(place) {
-    const FactorRows& rows = place.rows;
-    const int slot = place.job.slot;
-    const bool once = rows.factors[1] != nullptr && shrinks_once(rows.factors[0][slot], rows.factors[1][slot]);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const GradientChunk& chunk = place.job.chunks[i];
-      // Where one shrink serves gate and up, its rows already hold both terms of their A. The batch may limit the rank,
-      // and then the further planes were never written.
-      const bool wanted = chunk.to != nullptr && !(i == 1 && once && place.job.adds_chunks) &&
-                          chunk.index * kChunkRanks < launch.slots.rank_of(slot, rows.factors[chunk.matrix][slot].rank);
-      const int plane = chunk.index + (chunk.matrix == 1 && !once ? rows.planes_per_matrix : 0);
-      shrunk_[i] = wanted ? reinterpret_cast<const std::uint32_t*>(rows.shrunk) +
-                                std::int64_t{plane} * launch.set_rows * (kChunkRanks / 2) + lane_index() / 4
-                          : nullptr;
-    }
-  }
+  __device__ explicit Steps(const Segment& own)
+      : own_(own), count_(max(ceil_div(own.rows, kStageRows), int{own.stores})), end_(inclusive_sum(count_)) {}
 
-  /// Adds part `part` of `parts` of an expert's rows.
-  __device__ __forceinline__ void add(int expert, int part, int parts, ChunkSums (&sums)[2]) const {
-    const int* bounds = launch_.first_rows + expert * (launch_.bins + 1) + place_.job.slot + 1;
-    const int each = round_up(ceil_div(bounds[1] - bounds[0], parts), kWarpSize);
-    const int begin = bounds[0] + part * each;
-    const int end = min(begin + each, bounds[1]);
-    int next_source = source_of(begin + lane_index(), end);
-#pragma unroll 1
-    for (int first = begin; first < end; first += kWarpSize) {
-      const int source = next_source;
-      next_source = source_of(first + kWarpSize + lane_index(), end);
-      const SixteenRows rows[2] = {load(first, 0, end, source), load(first, 16, end, source)};
-#pragma unroll
-      for (const SixteenRows& sixteen : rows) {
-        sixteen.multiply<Type>(0, sums[0]);
-        if (shrunk_[1] != nullptr) sixteen.multiply<Type>(1, sums[1]);
-      }
-    }
+  __device__ int count() const { return last_lane(end_); }
+
+  /// It has no rows if it is past the last.
+  __device__ Segment operator[](int step) const {
+    const int lane = __popc(__ballot_sync(kAllLanes, end_ <= step));
+    if (lane == kWarpSize) return {};
+    const int before = (step - end_ + count_) * kStageRows;
+    return {from_lane(lane, own_.job), from_lane(lane, own_.first_row + before),
+            from_lane(lane, min(own_.rows - before, kStageRows)), from_lane(lane, own_.plane),
+            from_lane(lane, own_.stores && step + 1 == end_) != 0};
   }
 
  private:
-  __device__ __forceinline__ int source_of(int row, int end) const {
-    return place_.rows.wide_of_row != nullptr && row < end ? place_.rows.wide_of_row[row] : row;
-  }
-
-  /// Rows past the end are zeros on both sides, since they may be another adapter's NaN.
-  __device__ __forceinline__ SixteenRows load(int first, int offset, int end, int source) const {
-    const Rows& wide = place_.rows.wide;
-    const int feature = place_.first_feature + lane_index() / 4 * 8;
-    SixteenRows loaded;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int lane = offset + i * 4 + lane_index() % 4;
-      const bool present = first + lane < end;
-      const void* from = arch::row_address(wide.data + feature, from_lane(lane, source), wide.pitch * 2);
-      loaded.wide[i] = present && feature < place_.rows.features ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
-#pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
-        const std::uint32_t* shrunk = shrunk_[chunk];
-        loaded.shrunk[chunk][i] = present && shrunk != nullptr ? shrunk[(first + lane) * (kChunkRanks / 2)] : 0;
-      }
-    }
-    return loaded;
-  }
-
-  const FactorLaunch& launch_;
-  const WarpPlace& place_;
-  const std::uint32_t* shrunk_[2];
+  const Segment own_;
+  const int count_;
+  const int end_;
 };
-
-/// Writes, or adds to, `Count` values that lie side by side and are aligned to their size.
-template <DType Type, int Count, class Value>
-__device__ __forceinline__ void store_run(void* to, bool accumulates, Value value) {
-  struct alignas(Count * size_of(Type)) Run {
-    std::uint8_t bytes[Count * size_of(Type)];
-  } run{};
-  if (accumulates) run = *static_cast<Run*>(to);
-#pragma unroll
-  for (int i = 0; i < Count; ++i) store_float(&run, Type, i, load_float(&run, Type, i) + value(i));
-  *static_cast<Run*>(to) = run;
-}
-
-/// A's gradient usually has its features side by side, and B's its ranks.
-template <DType Type>
-__device__ __forceinline__ void store_sums(const GradientChunk& chunk, int expert, int first_feature, int features,
-                                           bool accumulates, ChunkSums& sums) {
-  constexpr int kBytes = size_of(Type);
-  const int rank = lane_index() / 4 * 2;
-  const int feature = first_feature + lane_index() % 4 * 16;
-  const std::int64_t rank_pitch = chunk.rank_stride * kBytes;
-  const std::int64_t feature_pitch = chunk.feature_stride * kBytes;
-  char* to = static_cast<char*>(chunk.to) + expert * chunk.expert_stride * kBytes + rank * rank_pitch +
-             feature * feature_pitch;
-  const auto address = reinterpret_cast<std::intptr_t>(to);
-  const bool whole = rank + 2 <= chunk.ranks && feature + 16 <= features;
-  if (whole && chunk.feature_stride == 1 && (address | rank_pitch) % 16 == 0) {
-    constexpr int kRun = 16 / kBytes;
-#pragma unroll
-    for (int i = 0; i < 32; i += kRun) {
-      store_run<Type, kRun>(to + i / 16 * rank_pitch + i % 16 * kBytes, accumulates,
-                            [&](int j) { return sums.at(i / 16, i % 16 + j); });
-    }
-  } else if (whole && chunk.rank_stride == 1 && (address | feature_pitch) % (2 * kBytes) == 0) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      store_run<Type, 2>(to + i * feature_pitch, accumulates, [&](int j) { return sums.at(j, i); });
-    }
-  } else {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      if (rank + i / 16 >= chunk.ranks || feature + i % 16 >= features) continue;
-      store_run<Type, 1>(to + i / 16 * rank_pitch + i % 16 * feature_pitch, accumulates,
-                         [&](int /*j*/) { return sums.at(i / 16, i % 16); });
-    }
-  }
-}
 
 __device__ __forceinline__ int partial_pitch(const FactorRows& rows) {
   return round_up(rows.features, FactorLaunch::kWarpFeatures);
 }
 
 template <DType Type>
-__global__ void __launch_bounds__(kThreads, 3) factors_kernel(const __grid_constant__ FactorLaunch launch) {
-  const WarpPlace place = find_place(launch);
-  const FactorJob& job = place.job;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
-  if (place.first_feature >= place.rows.features) return;
-  ChunkSums sums[2] = {};
-  const RowSummer<Type> summer(launch, place);
-  // A piece takes several experts, or a part of one.
-  const int parts = max(job.pieces / launch.experts, 1);
-  const int step = job.pieces > 0 ? job.pieces : launch.experts;
-  for (int unit = place.unit; unit < launch.experts * parts; unit += step) {
-    summer.add(unit / parts, unit % parts, parts, sums);
+class FactorBlock {
+ public:
+  // Consecutive blocks take the same features of different experts, so that they share the tokens' rows in L2.
+  __device__ __forceinline__ explicit FactorBlock(const FactorLaunch& launch)
+      : launch_(launch), first_job_(find_job(launch)), rows_(launch.rows[launch.jobs[first_job_].rows]) {
+    const int block = blockIdx.x - (first_job_ == 0 ? 0 : launch.jobs[first_job_ - 1].end_block);
+    const int units = pieces() > 0 ? pieces() : launch.experts;
+    unit_ = block % units;
+    first_feature_ = block / units * kFactorBlockFeatures;
   }
 
-  if (job.adds_chunks) {
-#pragma unroll
-    for (int i = 0; i < 32; ++i) sums[0].values[i / 4][i % 4] += sums[1].values[i / 4][i % 4];
-  }
-  const int chunks = job.adds_chunks || job.chunks[1].to == nullptr ? 1 : 2;
+  __device__ __forceinline__ void run() {
+    const int segments = pieces() > 0 ? max(ceil_div(launch_.experts * parts() - unit_, pieces()), 1) : count_jobs();
 #pragma unroll 1
-  for (int i = 0; i < chunks; ++i, sums[0] = sums[1]) {
-    const bool partial = job.pieces > 1;
-    const int pitch = partial_pitch(place.rows);
-    const GradientChunk chunk = partial ? GradientChunk{.to = job.partials + i * kChunkRanks * pitch,
-                                                        .expert_stride = 2 * kChunkRanks * pitch,
-                                                        .rank_stride = pitch,
-                                                        .feature_stride = 1,
-                                                        .dtype = DType::kF32,
-                                                        .ranks = kChunkRanks}
-                                        : job.chunks[i];
-    with_float_type(chunk.dtype, [&](auto type) {
-      store_sums<type.value>(chunk, place.unit, place.first_feature, partial ? pitch : place.rows.features,
-                             launch.accumulates && !partial, sums[0]);
-    });
+    for (int first = 0; first < segments; first += kWarpSize) {
+      const int index = first + lane_index();
+      stream(Steps(index >= segments ? Segment{}
+                   : pieces() > 0    ? find_segment(first_job_, unit_ + index * pieces(), index + 1 == segments)
+                                     : find_segment(first_job_ + index, unit_, true)));
+    }
   }
+
+ private:
+  __device__ static int find_job(const FactorLaunch& launch) {
+    int index = 0;
+    while (blockIdx.x >= launch.jobs[index].end_block) ++index;
+    return index;
+  }
+  __device__ int count_jobs() const {
+    int end = first_job_ + 1;
+    while (end < launch_.count && launch_.jobs[end].end_block == launch_.jobs[first_job_].end_block) ++end;
+    return end - first_job_;
+  }
+  __device__ int pieces() const { return launch_.jobs[first_job_].pieces; }
+  /// A piece takes several experts, or one of this many parts of one.
+  __device__ int parts() const { return max(pieces() / launch_.experts, 1); }
+
+  /// `part` counts through the parts of all experts.
+  __device__ __forceinline__ Segment find_segment(int job, int part, bool stores) const {
+    const int expert = part / parts();
+    if (expert >= launch_.experts) return {.job = job, .stores = stores};
+    const int* bounds = launch_.first_rows + expert * (launch_.bins + 1) + launch_.jobs[job].slot + 1;
+    const int each = round_up(ceil_div(bounds[1] - bounds[0], parts()), kStageRows);
+    const int first = min(bounds[0] + part % parts() * each, bounds[1]);
+    return {job, first, min(each, bounds[1] - first), find_plane(launch_.jobs[job], warp_index() / 2), stores};
+  }
+
+  __device__ __forceinline__ int find_plane(const FactorJob& job, int index) const {
+    const GradientChunk& chunk = job.chunks[index];
+    const bool once =
+        rows_.factors[1] != nullptr && shrinks_once(rows_.factors[0][job.slot], rows_.factors[1][job.slot]);
+    // Where one shrink serves gate and up, its rows already hold both terms of their A. The batch may limit the rank,
+    // and then the further planes were never written.
+    const bool wanted =
+        chunk.to != nullptr && !(index == 1 && once && job.adds_chunks) &&
+        chunk.index * kChunkRanks < launch_.slots.rank_of(job.slot, rows_.factors[chunk.matrix][job.slot].rank);
+    return !wanted ? kNone : chunk.index + (chunk.matrix == 1 && !once ? rows_.planes_per_matrix : 0);
+  }
+
+  // The barrier shows each warp the others' copies, and also frees the stage that all have just left.
+  __device__ __forceinline__ void stream(const Steps& steps) {
+    extern __shared__ __align__(128) Stage stages[];
+    const int count = steps.count();
+    Segment next = steps[0];
+    int source = source_of(next);
+#pragma unroll 1
+    for (int step = 1 - kStages; step < count; ++step) {
+      arch::wait_for_copy_groups<kStages - 2>();
+      __syncthreads();
+      if (step + kStages - 1 < count) copy(next, source, stages[(step + kStages - 1) % kStages]);
+      arch::commit_copy_group();
+      next = steps[step + kStages];
+      source = source_of(next);
+      if (step < 0 || own_feature() >= rows_.features) continue;
+      multiply(stages[step % kStages]);
+      const Segment present = steps[step];
+      if (present.stores) store(launch_.jobs[present.job], stages[step % kStages].wide[warp_index()]);
+    }
+  }
+
+  __device__ int own_feature() const { return first_feature_ + warp_index() * FactorLaunch::kWarpFeatures; }
+
+  /// Where the wide row of this lane's number lies.
+  __device__ __forceinline__ int source_of(const Segment& step) const {
+    const int row = step.first_row + lane_index();
+    return lane_index() >= step.rows ? 0 : rows_.wide_of_row != nullptr ? rows_.wide_of_row[row] : row;
+  }
+
+  /// Rows past the end are zeros on both sides, since they may be another adapter's NaN.
+  __device__ __forceinline__ void copy(const Segment& step, int source, Stage& stage) const {
+    const int feature = first_feature_ + lane_index() * 8;
+    const bool inside = feature < rows_.features;
+#pragma unroll
+    for (int i = 0; i < kStageRows / kWarps; ++i) {
+      const int row = i * kWarps + warp_index();
+      const void* from =
+          arch::row_address(rows_.wide.data + (inside ? feature : 0), from_lane(row, source), rows_.wide.pitch * 2);
+      arch::copy16(arch::shared_address(&stage.wide[lane_index() / 8][row][(lane_index() ^ row) % 8]), from,
+                   inside && row < step.rows);
+    }
+    const int row = threadIdx.x / 2 % kStageRows;
+    const bool present = step.plane != kNone && row < step.rows;
+    const std::int64_t index = present ? std::int64_t{step.plane} * launch_.set_rows + step.first_row + row : 0;
+    arch::copy16(arch::shared_address(stage.shrunk) + threadIdx.x * sizeof(uint4),
+                 reinterpret_cast<const uint4*>(rows_.shrunk) + index * 2 + threadIdx.x % 2, present);
+  }
+
+  __device__ __forceinline__ void multiply(const Stage& stage) {
+    const int lane = lane_index();
+    const auto load = [](const uint4& row) { return arch::load_transposed_matrices(arch::shared_address(&row)); };
+#pragma unroll
+    for (int first = 0; first < kStageRows; first += 16) {
+      const int shrunk_row = first + lane / 16 * 8 + lane % 8;
+      const uint4 ranks[2] = {load(stage.shrunk[0][shrunk_row][lane / 8 % 2]),
+                              load(stage.shrunk[1][shrunk_row][lane / 8 % 2])};
+#pragma unroll
+      for (int eight = 0; eight < 8; eight += 2) {
+        const uint4 wide = load(stage.wide[warp_index()][first + lane % 16][(eight + lane / 16) ^ (lane % 8)]);
+#pragma unroll
+        for (int chunk = 0; chunk < 2; ++chunk) {
+          arch::mma<Type>(sums_[chunk].values[eight], ranks[chunk], {wide.x, wide.y});
+          arch::mma<Type>(sums_[chunk].values[eight + 1], ranks[chunk], {wide.z, wide.w});
+        }
+      }
+    }
+  }
+
+  /// `room` is the part of the stage that only this warp has read.
+  __device__ __forceinline__ void store(const FactorJob& job, void* room) {
+    if (job.adds_chunks) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) sums_[0].values[i / 4][i % 4] += sums_[1].values[i / 4][i % 4];
+    }
+    const int chunks = job.adds_chunks || job.chunks[1].to == nullptr ? 1 : 2;
+    const bool partial = job.pieces > 1;
+    const int pitch = partial_pitch(rows_);
+#pragma unroll 1
+    for (int i = 0; i < chunks; ++i, sums_[0] = sums_[1]) {
+      const GradientChunk chunk = partial ? GradientChunk{.to = job.partials + i * kChunkRanks * pitch,
+                                                          .expert_stride = 2 * kChunkRanks * pitch,
+                                                          .rank_stride = pitch,
+                                                          .feature_stride = 1,
+                                                          .dtype = DType::kF32,
+                                                          .ranks = kChunkRanks}
+                                          : job.chunks[i];
+      GradientTile(room, sums_[0])
+          .store(chunk, unit_, own_feature(), partial ? pitch : rows_.features, launch_.accumulates && !partial);
+    }
+    sums_[0] = sums_[1] = {};
+  }
+
+  const FactorLaunch& launch_;
+  const int first_job_;
+  const FactorRows& rows_;
+  int unit_;  // an expert, or a piece
+  int first_feature_;
+  ChunkSums sums_[2] = {};
+};
+
+template <DType Type>
+__global__ void __launch_bounds__(kThreads, 4) factors_kernel(const __grid_constant__ FactorLaunch launch) {
+  FactorBlock<Type> block(launch);
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  block.run();
 }
 
 /// A thread for each value of each job's two chunks.
@@ -252,11 +248,20 @@ __global__ void __launch_bounds__(kThreads) sum_pieces_kernel(const __grid_const
   store_float(chunk.to, chunk.dtype, at, sum);
 }
 
+auto kernel_for(DType dtype) {
+  return dtype == DType::kBF16 ? factors_kernel<DType::kBF16> : factors_kernel<DType::kF16>;
+}
+
 }  // namespace
 
+void prepare_factor_gradients(DType dtype) {
+  check(cudaFuncSetAttribute(kernel_for(dtype), cudaFuncAttributeMaxDynamicSharedMemorySize, kStages * sizeof(Stage)),
+        "reserve shared memory for the factors' gradients");
+}
+
 void launch_factor_gradients(const FactorLaunch& jobs, Stream stream) {
-  launch(jobs.dtype == DType::kBF16 ? factors_kernel<DType::kBF16> : factors_kernel<DType::kF16>,
-         {dim3(jobs.jobs[jobs.count - 1].end_block), kThreads}, stream, jobs);
+  launch(kernel_for(jobs.dtype), {dim3(jobs.jobs[jobs.count - 1].end_block), kThreads, kStages * sizeof(Stage)}, stream,
+         jobs);
   int features = 0;
   for (const FactorJob& job : std::span(jobs.jobs, jobs.count)) {
     if (job.pieces > 1) features = std::max(features, jobs.rows[job.rows].features);

@@ -37,11 +37,11 @@ struct FactorJob {
   std::int16_t rows;  // its index in `FactorLaunch::rows`
   std::int16_t slot;
   bool adds_chunks;  // they are gate's and up's terms of one A
-  /// 0 if each expert has a gradient of its own. Otherwise all rows add up to one, and this many warps each sum some of
-  /// them into `partials`, which a second kernel adds in order.
+  /// 0 if each expert has a gradient of its own. Otherwise all rows add up to one, and this many blocks each sum some
+  /// of them into `partials`, which a second kernel adds in order.
   int pieces;
   float* partials;  // [pieces, 2, 16, features rounded up to 64]
-  int end_block;    // of this job's blocks and all before it
+  int end_block;    // of this job's blocks and all before it. Jobs with the same one share their blocks
 };
 
 /// The jobs of one launch, which serves one expert set.
@@ -65,6 +65,9 @@ struct FactorLaunch {
 
 /// A block takes this many of a job's features, for one expert or piece.
 inline constexpr int kFactorBlockFeatures = FactorLaunch::kWarps * FactorLaunch::kWarpFeatures;
+
+/// Once for each device, which must be current.
+void prepare_factor_gradients(DType dtype);
 
 void launch_factor_gradients(const FactorLaunch& launch, Stream stream);
 

@@ -256,6 +256,7 @@ class BackwardSteps {
 
 BackwardPass::BackwardPass(const Problem& problem, const Gpu& gpu) : problem_(problem), products_(problem, gpu) {
   prepare_plan(problem.device.index);
+  prepare_factor_gradients(weights_dtype(problem));
 }
 
 std::size_t BackwardPass::workspace_bytes(std::int64_t tokens, const FrozenWeights& weights) const {
