@@ -1,2 +1,2 @@
-target_sources(moiety_cuda PRIVATE activation.cu dense.cpp dequantize.cu factor_jobs.cpp factors.cu frozen_weights.cpp
-  layout.cpp order.cu pass.cpp products.cpp)
+target_sources(moiety_cuda PRIVATE dense.cpp dequantize.cu factor_jobs.cpp factors.cu frozen_weights.cpp
+  layout.cpp order.cu pass.cpp products.cpp routing_weights.cu)

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kWarps = FactorLaunch::kWarps;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kStages = 3;
+constexpr int kStages = 4;
 constexpr int kStageRows = 32;
 static_assert(sizeof(FactorLaunch) <= 4096, "the limit on a kernel's parameters");
 
@@ -221,7 +221,7 @@ class FactorBlock {
 };
 
 template <DType Type>
-__global__ void __launch_bounds__(kThreads, 4) factors_kernel(const __grid_constant__ FactorLaunch launch) {
+__global__ void __launch_bounds__(kThreads, 3) factors_kernel(const __grid_constant__ FactorLaunch launch) {
   FactorBlock<Type> block(launch);
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -5,7 +5,7 @@
 //   gradient of B = sum of (the projection's output gradient) x (scale * A times its input)
 #pragma once
 
-#include "backends/cuda/backward/activation.hpp"
+#include "backends/cuda/backward/routing_weights.hpp"
 
 namespace moiety::cuda {
 

@@ -27,6 +27,7 @@ GradientBuffers take_buffers(Arena& arena, const Problem& problem, const ExpertW
   if (weights.up.weight.defined()) {
     buffers.gate_up = take((weights.gated() ? 2 : 1) * round_up(weights.width(), kTileK));
     buffers.input = take(weights.hidden());
+    buffers.weight_shares = arena.take<float>(set.rows * ceil_div(weights.width(), ActivationGradient::kShareFeatures));
   }
   for (int phase = 0; phase < kPhases; ++phase) {
     set.gemms[phase].shrunk = take_shrunk(arena, set.rows, set.gemms[phase]);
@@ -34,7 +35,7 @@ GradientBuffers take_buffers(Arena& arena, const Problem& problem, const ExpertW
   }
   const int bins = problem.max_adapters + 1;
   buffers.order = {bins, arena.take<std::uint32_t>(round_up(set.rows, 4)),
-                   arena.take<int>(std::int64_t{set.experts} * (bins + 1))};
+                   arena.take<int>(std::int64_t{set.experts} * (bins + 1)), arena.take<float>(set.rows)};
   return buffers;
 }
 

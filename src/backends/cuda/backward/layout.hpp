@@ -3,18 +3,19 @@
 
 #include <span>
 
-#include "backends/cuda/backward/activation.hpp"
 #include "backends/cuda/backward/frozen_weights.hpp"
 #include "backends/cuda/backward/order.hpp"
+#include "backends/cuda/backward/routing_weights.hpp"
 
 namespace moiety::cuda {
 
 /// An expert set's intermediate results, in sorted order.
 struct GradientBuffers {
-  Rows hidden;   // the gradient of down's input. Where up comes before it, it becomes the weighted activations
+  Rows hidden;   // the gradient of down's input. Where up comes before it, the weighted activations instead
   Rows gate_up;  // the gradient of the pre-activations, each matrix's padded to whole k-tiles
   Rows input;    // the gradient of up's input
   std::uint16_t* shrunk_inputs[kPhases];  // as in the forward. `GemmParams::shrunk` has the shrunk gradients
+  float* weight_shares;                   // see ActivationGradient
   RowOrder order;
 };
 

@@ -19,6 +19,8 @@ struct OrderParams {
   int* token_of_row;
   int* pair_of_row;
   int* row_of_pair;
+  Strided weights;
+  float scale;
   RowOrder order;
 };
 
@@ -57,6 +59,8 @@ class ExpertSorter {
     if (warp_index() == 0) sum_bins();
     __syncthreads();
     place();
+    __syncthreads();
+    weigh();
   }
 
  private:
@@ -135,6 +139,14 @@ class ExpertSorter {
     });
   }
 
+  __device__ void weigh() const {
+    for (int row = starts_[0] + threadIdx.x; row < starts_[bins_]; row += blockDim.x) {
+      const int pair = params_.pair_of_row[row];
+      params_.order.weight_of_row[row] =
+          params_.scale * (params_.weights ? params_.weights.value(pair / params_.top_k, pair % params_.top_k) : 1);
+    }
+  }
+
   const OrderParams& params_;
   const int bins_;
   int* const counts_;  // [warps, bins]
@@ -148,9 +160,10 @@ __global__ void __launch_bounds__(1024) order_kernel(const __grid_constant__ Ord
 
 }  // namespace
 
-void launch_order_rows(const ExpertSet& set, const SlotLookup& slots, FaultFlags* faults, const RowOrder& order,
-                       Stream stream) {
-  const OrderParams params{set.lookup, set.top_k, set.rows, set.token_of_row, set.pair_of_row, set.row_of_pair, order};
+void launch_order_rows(const ExpertSet& set, const SlotLookup& slots, const Strided& weights, float scale,
+                       FaultFlags* faults, const RowOrder& order, Stream stream) {
+  const OrderParams params{set.lookup, set.top_k, set.rows, set.token_of_row, set.pair_of_row, set.row_of_pair,
+                           weights,    scale,     order};
   launch(keys_kernel, {dim3(ceil_div(round_up(set.rows, 4), kKeyThreads)), kKeyThreads}, stream, params, slots, faults);
   constexpr int kMostCounts = (48 << 10) / sizeof(int) - 1;
   const int warps = std::min({kWarpSize, kMostCounts / order.bins - 1, ceil_div(set.rows, 4 * kWarpSize)});

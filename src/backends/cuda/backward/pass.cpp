@@ -81,15 +81,14 @@ class BackwardSteps {
     for (int phase = 0; phase < kPhases; ++phase) {
       const FrozenMatrices& frozen = weights_[index][phase];
       GemmParams& gemm = set.gemms[phase];
-      const int second_k = round_up(frozen.out, kTileK);
       const Rows& output = phase == kUpPhase ? buffers.input : buffers.hidden;
-      gemm.k = frozen.count == 2 ? 2 * second_k : frozen.out;
+      gemm.k = frozen.count == 2 ? 2 * round_up(frozen.out, kTileK) : frozen.out;
       gemm.features = frozen.in;
       gemm.paired = frozen.count == 2;
-      gemm.transposed = {.rows = frozen.out, .second_k = second_k};
       gemm.output = output.data;
       gemm.output_pitch = output.pitch;
     }
+    if (has_up(index)) set.gemms[kDownPhase].scale_of_row = buffers.order.weight_of_row;
     read_rows(set.gemms[kDownPhase], output_gradient_, output_of_row(index));
     read_rows(set.gemms[kUpPhase], buffers.gate_up, nullptr);
   }
@@ -98,6 +97,7 @@ class BackwardSteps {
   void plan() {
     for_each_set(&BackwardSteps::describe_gemms);
     describe_batch(call_.batch, call_.fused, params_);
+    params_.activation = problem_.config.activation;
     check_gathered_bytes(params_);
     ExpertsParams paired = params_;
     for (ExpertSet& set : params_.sets) set.gemms[kUpPhase].paired = false;
@@ -106,11 +106,15 @@ class BackwardSteps {
     paired.rank_chunks_per_shrink = params_.rank_chunks_per_shrink;
     paired.rows_per_shrink = params_.rows_per_shrink;
     launch_long_plan(paired, layout_.live_rows, call_.stream);
-    if (wants_factors()) for_each_set(&BackwardSteps::order_rows);
+    for_each_set(&BackwardSteps::order_rows);
   }
 
+  bool weighs_input(int set) const { return set == kRouted && problem_.config.weight_on_input; }
+  float scale_of(int set) const { return set == kRouted ? problem_.config.routed_scaling_factor : 1; }
+
   void order_rows(ExpertSetIndex set) {
-    launch_order_rows(params_.sets[set], params_.slots, params_.faults, layout_.buffers[set].order, call_.stream);
+    launch_order_rows(params_.sets[set], params_.slots, weighs_input(set) ? Strided() : pairs_of(set).weights,
+                      scale_of(set), params_.faults, layout_.buffers[set].order, call_.stream);
   }
 
   Pairs pairs_of(int index) const {
@@ -124,32 +128,39 @@ class BackwardSteps {
             .weights_gradient = Strided(routed ? call_.routing_gradient : call_.shared_weights_gradient)};
   }
 
+  /// Empty if the set has only down.
+  ActivationGradient activation_gradient(int set) const {
+    if (!has_up(set)) return {};
+    return {.kept = params_.kept[set],
+            .gated = weights_[set][kUpPhase].count == 2,
+            .padded_width = padded_width(set),
+            .gate_up = layout_.buffers[set].gate_up.data,
+            .shares = layout_.buffers[set].weight_shares};
+  }
+
   void differentiate(ExpertSetIndex set) {
-    const bool on_input = set == kRouted && problem_.config.weight_on_input;
-    const bool wants_input = call_.input_gradient.defined() || (on_input && call_.routing_gradient.defined());
+    const bool wants_input = call_.input_gradient.defined() || (weighs_input(set) && call_.routing_gradient.defined());
     const auto run_transposed = [&](Phase phase, bool multiplies) {
       if (!multiplies && !wants_factors()) return;
+      params_.activation_gradient = phase == kDownPhase ? activation_gradient(set) : ActivationGradient{};
       products_.run_transposed(params_, set, phase, weights_[set][phase], layout_, multiplies, call_.stream);
     };
     run_transposed(kDownPhase, wants_input || has_up(set));
     if (!has_up(set)) return;
-    ActivationGradient gradient{.pairs = pairs_of(set),
-                                .scale = set == kRouted ? problem_.config.routed_scaling_factor : 1,
-                                .activation = problem_.config.activation,
-                                .gated = weights_[set][kUpPhase].count == 2,
-                                .width = weights_[set][kUpPhase].out,
-                                .kept = params_.sets[set].gemms[kUpPhase].kept,
-                                .hidden = layout_.buffers[set].hidden,
-                                .gate_up = layout_.buffers[set].gate_up,
-                                .padded_width = padded_width(set),
-                                .down_bias = Strided(weights_of(problem_, set).down.bias),
-                                .experts = params_.sets[set].lookup,
-                                .output_gradient = output_gradient_,
-                                .pairs_per_output = problem_.config.no_combine ? 1 : params_.sets[set].top_k,
-                                .outputs = weights_[set][kDownPhase].out};
-    if (on_input) gradient.pairs.weights = gradient.pairs.weights_gradient = {};
-    launch_activation_gradient(gradient, call_.stream);
+    if (!weighs_input(set) && pairs_of(set).weights_gradient) weigh_outputs(set);
     run_transposed(kUpPhase, wants_input);
+  }
+
+  void weigh_outputs(int set) const {
+    launch_output_weight_gradient({.pairs = pairs_of(set),
+                                   .scale = scale_of(set),
+                                   .activation = activation_gradient(set),
+                                   .down_bias = Strided(weights_of(problem_, set).down.bias),
+                                   .experts = params_.sets[set].lookup,
+                                   .output_gradient = output_gradient_,
+                                   .pairs_per_output = problem_.config.no_combine ? 1 : params_.sets[set].top_k,
+                                   .outputs = weights_[set][kDownPhase].out},
+                                  call_.stream);
   }
 
   void combine() const {

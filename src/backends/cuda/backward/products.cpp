@@ -24,7 +24,7 @@ void leave_only_shrinks(GemmParams& gemm) {
   for (WorkCut& cut : gemm.cuts) cut.work_ids = 0;
 }
 
-WeightMaps transposed_maps(const GemmParams& gemm, int experts, DType dtype) {
+WeightMaps transposed_maps(const GemmParams& gemm, int experts, int rows, DType dtype) {
   const WeightRows& weights = gemm.weights;
   // Without weights the kernel reads out of bounds, so any matrix will do.
   const TensorView any = TensorView::contiguous(gemm.shrunk, dtype, {}, {1, 1, 8});
@@ -36,7 +36,7 @@ WeightMaps transposed_maps(const GemmParams& gemm, int experts, DType dtype) {
                                                          dtype,
                                                          {},
                                                          3,
-                                                         {experts, gemm.transposed.rows, gemm.features},
+                                                         {experts, rows, gemm.features},
                                                          {weights.expert_pitch / 2, weights.row_pitch / 2, 1}});
   }
   return maps;
@@ -85,11 +85,12 @@ void BackwardProducts::run_transposed(ExpertsParams params, ExpertSetIndex set, 
     const int first_expert = block * per_block;
     const int count = std::min(blocks_each * per_block, experts - first_expert);
     if (copies) launch_dequantize({weights, first_expert, count, dtype_, layout.plain_weights.data()}, stream);
-    gemm.transposed.first_expert = first_expert;
+    params.transposed = {weights.out, round_up(weights.out, kTileK), first_expert};
     params.plan.summaries = summaries + first_of_set + block;
     params.plan.blocks = std::min(blocks_each, blocks - block);
     params.plan.next_work_id = layout.counters + std::ptrdiff_t{first_of_set + block} * kPhases;
-    const WeightMaps maps = gpu_.engine == Engine::kHopper ? transposed_maps(gemm, count, dtype_) : WeightMaps{};
+    const WeightMaps maps =
+        gpu_.engine == Engine::kHopper ? transposed_maps(gemm, count, weights.out, dtype_) : WeightMaps{};
     launch_grouped_kernel(transposed_, params, maps, gpu_.sms, stream);
   }
 }

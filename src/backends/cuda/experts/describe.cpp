@@ -87,8 +87,8 @@ void describe_batch(const Batch& batch, const Fused& fused, ExpertsParams& param
   params.sets[kRouted].lookup = ExpertLookup(batch, params.sets[kRouted].experts);
   set_factors(params.sets[kRouted], fused.routed);
   set_factors(params.sets[kShared], fused.shared);
-  params.sets[kRouted].gemms[kUpPhase].kept = preactivations_in(fused.routed_preactivations);
-  params.sets[kShared].gemms[kUpPhase].kept = preactivations_in(fused.shared_preactivations);
+  params.kept[kRouted] = preactivations_in(fused.routed_preactivations);
+  params.kept[kShared] = preactivations_in(fused.shared_preactivations);
 }
 
 TensorView take_rows(Arena& arena, DType dtype, Device device, std::int64_t tokens, int top_k, std::int64_t width) {

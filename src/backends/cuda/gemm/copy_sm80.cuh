@@ -27,8 +27,8 @@ struct CopySm80 {
     };
   }
 
-  __device__ __forceinline__ auto of_transposed_weights(const GemmParams& gemm, const Work& work, int warp) const {
-    const TransposedCopier<Shape> copier(gemm, work, CopyLanes<Shape::kWeightWarps>(warp));
+  __device__ __forceinline__ auto of_transposed_weights(const ExpertsParams& params, const Work& work, int warp) const {
+    const TransposedCopier<Shape> copier(params, work, CopyLanes<Shape::kWeightWarps>(warp));
     return [=, k_tile_bytes = work.warpgroups * Shape::kWarpgroupTileBytes](const Pipeline<Shape>& pipeline, int first,
                                                                             int k_tiles) {
       for_each_k_tile(k_tiles, [&](int k_tile) {

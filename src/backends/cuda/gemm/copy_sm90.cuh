@@ -45,13 +45,13 @@ struct CopySm90 {
     });
   }
 
-  __device__ __forceinline__ auto of_transposed_weights(const GemmParams& gemm, const Work& work, int warp) const {
+  __device__ __forceinline__ auto of_transposed_weights(const ExpertsParams& params, const Work& work, int warp) const {
     static_assert(Shape::kMTiles == 2, "a stage holds one k-tile, for all warpgroups");
     constexpr int kMTiles = Shape::kWarpgroups * Shape::kMTiles;
     const int feature = work.first_warpgroup * Shape::kWarpgroupRows;
-    const TransposedRows transposed = gemm.transposed;
+    const TransposedRows transposed = params.transposed;
     // Without weights it reads out of bounds, which gives zeros.
-    const int expert = gemm.weights.matrices[0] != nullptr ? work.expert - transposed.first_expert : -1;
+    const int expert = work.gemm(params).weights.matrices[0] != nullptr ? work.expert - transposed.first_expert : -1;
     const CUtensorMap* matrices = maps.transposed;
     const bool once = work.streams;
     return by_one_thread(warp, [=](const Pipeline<Shape>& pipeline, int k_tile, int /*k_tiles*/) {

@@ -23,30 +23,30 @@ class TransposedCopier {
  public:
   using Lanes = CopyLanes<Shape::kWeightWarps>;
 
-  __device__ __forceinline__ TransposedCopier(const GemmParams& gemm, const Work& work, const Lanes& lanes)
-      : gemm_(gemm), work_(work), lanes_(lanes) {}
+  __device__ __forceinline__ TransposedCopier(const ExpertsParams& params, const Work& work, const Lanes& lanes)
+      : transposed_(params.transposed), gemm_(work.gemm(params)), work_(work), lanes_(lanes) {}
 
   /// One k-tile of the base weights.
   __device__ __forceinline__ void copy_weights(int k_tile, std::uint32_t to) const {
-    const RowsOfKTile rows(gemm_.transposed, k_tile);
+    const RowsOfKTile rows(transposed_, k_tile);
     const WeightRows& weights = gemm_.weights;
     const char* matrix = weights.matrices[rows.matrix];
-    const std::int64_t offset = (work_.expert - gemm_.transposed.first_expert) * weights.expert_pitch +
-                                std::int64_t{rows.first} * weights.row_pitch;
-    copy_features<kTileK>(matrix + offset, weights.row_pitch,
-                          matrix != nullptr ? gemm_.transposed.rows - rows.first : 0, to);
+    const std::int64_t offset =
+        (work_.expert - transposed_.first_expert) * weights.expert_pitch + std::int64_t{rows.first} * weights.row_pitch;
+    copy_features<kTileK>(matrix + offset, weights.row_pitch, matrix != nullptr ? transposed_.rows - rows.first : 0,
+                          to);
   }
 
   /// One k-tile of a shrink's rank chunks of B. Four of them lie side by side in an m-tile.
   __device__ __forceinline__ void copy_b(int k_tile, std::uint32_t to) const {
-    const RowsOfKTile rows(gemm_.transposed, k_tile);
+    const RowsOfKTile rows(transposed_, k_tile);
     const int half = lanes_.chunk % 2;
 #pragma unroll 1
     for (int index = lanes_.chunk / 2; index < work_.rank_chunks; index += kRankChunksPerKTile, to += kMTileBytes) {
       const RankChunkSource& rank_chunk = work_.chunks_to_shrink[index];
       const char* matrix = rank_chunk.matrices[rows.matrix];
       copy_column<kTileK>(matrix + std::int64_t{rows.first} * rank_chunk.pitch + half * 16, rank_chunk.pitch,
-                          matrix != nullptr ? gemm_.transposed.rows - rows.first : 0,
+                          matrix != nullptr ? transposed_.rows - rows.first : 0,
                           min(max(rank_chunk.ranks - half * 8, 0), 8) * 2, to);
     }
   }
@@ -95,6 +95,7 @@ class TransposedCopier {
     }
   }
 
+  const TransposedRows& transposed_;
   const GemmParams& gemm_;
   const Work& work_;
   const Lanes lanes_;

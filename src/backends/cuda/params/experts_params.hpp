@@ -141,6 +141,24 @@ struct TransposedRows {
   int first_expert;  // the first that `GemmParams::weights` hold
 };
 
+/// What the epilogue of down's transposed GEMM does with g, the gradient of the activations h. With w the row's
+/// `scale_of_row`, it writes w h as the GEMM's output, for the gradient of down's A.
+struct ActivationGradient {
+  static constexpr int kShareFeatures = 64;
+
+  Preactivations kept;  // null where no activation comes before the GEMM, whose output is then g
+  bool gated;
+  int padded_width;        // in whole k-tiles
+  std::uint16_t* gate_up;  // [rows, gate and up, padded_width]: the gradients of the pre-activations
+  float* shares;           // of each row's product of g and h, which is its routing weight's gradient
+
+  MOIETY_HOST_DEVICE const std::uint16_t* kept_row(int pair) const {
+    return kept.rows + std::int64_t{pair} * (gated ? 2 * kept.pitch : kept.pitch);
+  }
+  MOIETY_HOST_DEVICE int shares_per_row() const { return padded_width / kShareFeatures; }
+  MOIETY_HOST_DEVICE float* shares_of(int row) const { return shares + std::int64_t{row} * shares_per_row(); }
+};
+
 /// The scales of FP8 weights that are multiplied in FP8. Each row of the table serves `features_per_row` weight rows.
 struct Fp8ScaleTable {
   const float* values;  // [E, rows, columns]
@@ -171,7 +189,6 @@ struct GemmParams {
   Fp8ScaleTable scales[2];  // if `weights` are FP8
   PackedTiles packed;       // quantised weights, in place of `weights`
   TransformedInput transformed;
-  TransposedRows transposed;  // only for the tile shapes of a backward pass
 
   const void* input;
   std::uint32_t input_pitch;  // bytes
@@ -185,7 +202,6 @@ struct GemmParams {
   void* shrunk;  // [rank_chunks_per_row, the set's rows, kChunkRanks]: the tokens times A
 
   Scatter scatter;
-  Preactivations kept;
   Output form;
   void* output;
   std::int64_t output_pitch;  // elements
@@ -238,6 +254,11 @@ struct ExpertsParams {
   FaultFlags* faults;
   Plan plan;
   ExpertSet sets[kExpertSets];
+  Preactivations kept[kExpertSets];
+
+  // Only for the transposed tile shapes, whose launches have one GEMM each.
+  TransposedRows transposed;
+  ActivationGradient activation_gradient;
 };
 
 }  // namespace moiety::cuda

@@ -1,7 +1,7 @@
 // The epilogue, from a thread's accumulators to global memory: scale, bias, activation and store.
 #pragma once
 
-#include "backends/cuda/experts/grouped/row_writer.cuh"
+#include "backends/cuda/experts/grouped/gradient_writer.cuh"
 #include "backends/cuda/gemm/activation.cuh"
 
 namespace moiety::cuda {
@@ -37,13 +37,17 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void finish_gemm(const Accumulators<Shape>& acc, const Work& work, int rows) {
-    const GemmParams& gemm = work.gemm(params_);
-    const bool keeps = !Shape::kTransposed && gemm.kept.rows != nullptr;
-    if (keeps && lane_index() * 16 < rows) {
-      prefetch_to_l1(params_.sets[work.set].pair_of_row + work.first_row + lane_index() * 16);
+    if constexpr (Shape::kTransposed) {
+      if (params_.activation_gradient.kept.rows != nullptr) {
+        GradientWriter<Shape, Type> writer(buffers_, params_, work, warp_);
+        return acc.rolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
+      }
     }
+    const GemmParams& gemm = work.gemm(params_);
     write_results(acc, gemm, work, rows);
-    if (keeps) keep_preactivations(acc, gemm, work, rows);
+    if (!Shape::kTransposed && work.phase == kUpPhase && params_.kept[work.set].rows != nullptr) {
+      keep_preactivations(acc, gemm, work, rows);
+    }
   }
 
  private:
@@ -85,7 +89,7 @@ class Epilogue {
   /// A pass of its own, so that the results come from the very same code with it as without.
   __device__ __forceinline__ void keep_preactivations(const Accumulators<Shape>& acc, const GemmParams& gemm,
                                                       const Work& work, int rows) {
-    PreactivationWriter<Shape, Type> writer(buffers_, gemm, work, params_.sets[work.set].pair_of_row, warp_);
+    PreactivationWriter<Shape, Type> writer(buffers_, params_, work, warp_);
     with_scale_and_bias(acc, gemm, work, rows, gemm.paired, [&](Tokens& tokens) { writer.write(tokens); });
   }
 

@@ -117,7 +117,8 @@ class GroupedPath final : public Path {
       const SetBuffers& buffers = layout.buffers[index];
       GemmParams& up = set.gemms[kUpPhase];
       GemmParams& down = set.gemms[kDownPhase];
-      if (!problem_.hooked && up.kept.rows == nullptr) set.pair_of_row = nullptr;  // the plan need not write it
+      if (!problem_.hooked && params.kept[index].rows == nullptr)
+        set.pair_of_row = nullptr;  // the plan need not write it
       if (up.k == 0) {
         read_from(down, input.data, input.strides[0], set.token_of_row);
       } else {

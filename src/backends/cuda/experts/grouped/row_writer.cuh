@@ -107,30 +107,36 @@ class RowWriter {
   const uint4* positions_;
 };
 
-/// Writes both halves to `GemmParams::kept`, where each row has the place of its pair.
+/// Writes both halves to `ExpertsParams::kept`, where each row has the place of its pair.
 template <class Shape, DType Type>
 class PreactivationWriter {
  public:
-  __device__ __forceinline__ PreactivationWriter(EpilogueBufferTurns<Shape>& buffers, const GemmParams& gemm,
-                                                 const Work& work, const int* pair_of_row, int warp)
-      : buffers_(buffers), warp_(warp), pitch_(gemm.kept.pitch * (gemm.paired ? 2 : 1)) {
+  __device__ __forceinline__ PreactivationWriter(EpilogueBufferTurns<Shape>& buffers, const ExpertsParams& params,
+                                                 const Work& work, int warp)
+      : buffers_(buffers), warp_(warp) {
+    const GemmParams& gemm = work.gemm(params);
+    const Preactivations& kept = params.kept[work.set];
     const int thread = warp % 4 * kWarpSize + lane_index();
     const int row = thread / kChunks;
     const int chunk = (work.first_warpgroup + warp / 4) * kChunks + thread % kChunks;
     const int feature = (gemm.paired ? chunk / 2 : chunk) * 8;
     const bool is_up = gemm.paired && (chunk % 2 == 1) != gemm.gate_is_second;
     rows_ = feature < gemm.features ? work.rows - row : 0;
-    pairs_ = pair_of_row + work.first_row + row;
-    to_ = gemm.kept.rows + (is_up ? gemm.kept.pitch : 0) + feature;
+    pairs_ = params.sets[work.set].pair_of_row + work.first_row + row;
+    pitch_ = kept.pitch * (gemm.paired ? 2 : 1);
+    to_ = kept.rows + (is_up ? kept.pitch : 0) + feature;
     read_offset_ = row * kPitch + thread % kChunks * 16;
+#pragma unroll
+    for (int i = 0; i < 16 / kRowsAtOnce; ++i) next_pairs_[i] = pair_of(i * kRowsAtOnce);
   }
 
+  /// For each sixteen tokens in turn.
   __device__ __forceinline__ void write(SixteenTokens<Shape::kMTiles>& tokens) {
-    constexpr int kRowsAtOnce = 128 / kChunks;
     int pairs[16 / kRowsAtOnce];
 #pragma unroll
-    for (int row = 0; row < 16; row += kRowsAtOnce) {
-      pairs[row / kRowsAtOnce] = tokens.first_row + row < rows_ ? pairs_[tokens.first_row + row] : kNone;
+    for (int i = 0; i < 16 / kRowsAtOnce; ++i) {
+      pairs[i] = next_pairs_[i];
+      next_pairs_[i] = pair_of(tokens.first_row + 16 + i * kRowsAtOnce);
     }
     const std::uint8_t* buffer = buffers_.template transpose<Type, false>(tokens, warp_ % 4 * 32, warp_ / 4);
 #pragma unroll
@@ -144,14 +150,18 @@ class PreactivationWriter {
   }
 
  private:
+  __device__ __forceinline__ int pair_of(int row) const { return row < rows_ ? pairs_[row] : kNone; }
+
   static constexpr int kChunks = Shape::kWarpgroupRows / 8;
+  static constexpr int kRowsAtOnce = 128 / kChunks;
   static constexpr int kPitch = EpilogueBuffers<Shape>::kPitch;
 
   EpilogueBufferTurns<Shape>& buffers_;
   const int warp_;
-  const int pitch_;
+  int pitch_;
   int rows_;
   const int* pairs_;
+  int next_pairs_[16 / kRowsAtOnce];  // loaded early, to hide L2's latency
   std::uint16_t* to_;
   int read_offset_;
 };

@@ -2,6 +2,7 @@
 // warps never wait for another block, and weights load while the token producers wait for their inputs.
 #pragma once
 
+#include "backends/cuda/experts/grouped/gradient_writer.cuh"
 #include "backends/cuda/experts/grouped/queues.cuh"
 #include "backends/cuda/gemm/copy_lora.cuh"
 #include "backends/cuda/gemm/copy_transposed.cuh"
@@ -21,7 +22,7 @@ class WeightProducer {
     queues_.for_each_work([&](const Work& work, Cursor<Queues::kWorks> at) {
       const GemmParams& gemm = work.gemm(params_);
       if constexpr (Shape::kTransposed) {
-        fill_transposed(gemm, work, copies);
+        fill_transposed(work, copies);
       } else if (work.kind == WorkKind::kShrink) {
         fill_base(work, ACopier<Shape>(gemm, work, lanes_));
       } else {
@@ -65,8 +66,8 @@ class WeightProducer {
   }
 
   template <class Copies>
-  __device__ __forceinline__ void fill_transposed(const GemmParams& gemm, const Work& work, const Copies& copies) {
-    const TransposedCopier<Shape> copier(gemm, work, lanes_);
+  __device__ __forceinline__ void fill_transposed(const Work& work, const Copies& copies) {
+    const TransposedCopier<Shape> copier(params_, work, lanes_);
     if (work.kind == WorkKind::kShrink) {
       const int k_tile_bytes = shrink_k_tile_bytes<Shape>(work.rank_chunks);
       fill_base(work, [&](const Pipeline<Shape>& pipeline, int first, int k_tiles) {
@@ -75,8 +76,9 @@ class WeightProducer {
         pipeline.full().arrive_after_copies();
       });
     } else {
-      fill_base(work, copies.of_transposed_weights(gemm, work, warp_));
+      fill_base(work, copies.of_transposed_weights(params_, work, warp_));
       fill_expand(work, [&](const RankChunkSource* rank_chunks, std::uint32_t to) { copier.copy_a(rank_chunks, to); });
+      prefetch_preactivations<Shape>(params_, work, warp_);
     }
   }
 

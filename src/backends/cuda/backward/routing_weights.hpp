@@ -1,4 +1,4 @@
-// The steps of a backward pass that take one pair at a time: the activation's gradient, and the routing weight's.
+// The gradients of the routing weights.
 #pragma once
 
 #include "backends/cuda/params/experts_params.hpp"
@@ -11,7 +11,7 @@ struct Rows {
   std::int64_t pitch;  // elements
 };
 
-/// What both steps know of an expert set.
+/// What both kernels know of an expert set.
 struct Pairs {
   DType dtype;
   int count;
@@ -21,17 +21,11 @@ struct Pairs {
   Strided weights_gradient;  // optional, to write
 };
 
-/// With g the output's gradient, h the activations and w the pair's weight times `scale`.
-struct ActivationGradient {
+/// Where the weight, times `scale`, multiplies the expert's output.
+struct OutputWeightGradient {
   Pairs pairs;
   float scale;
-  Activation activation;
-  bool gated;
-  int width;
-  Preactivations kept;
-  Rows hidden;       // in sorted order. It holds g times the adapted down, and becomes w h, for down's factors
-  Rows gate_up;      // in sorted order, to write: the gradient of gate and then of up, each padded with zeros
-  int padded_width;  // where up's begins
+  ActivationGradient activation;
 
   // Down's bias is part of what the routing weight multiplies.
   Strided down_bias;
@@ -41,7 +35,7 @@ struct ActivationGradient {
   int outputs;  // H
 };
 
-void launch_activation_gradient(const ActivationGradient& params, Stream stream);
+void launch_output_weight_gradient(const OutputWeightGradient& params, Stream stream);
 
 /// For `weight_on_input`: the weight's gradient is the input times the gradient of the weighted input. The factors'
 /// gradients need the weight too, so this also multiplies the pair's shrunk rows by it.
