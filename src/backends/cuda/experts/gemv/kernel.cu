@@ -11,6 +11,7 @@
 //   kFirstTeamBarrier + team  128            The team's consumers, in GemvToken          The same
 //   kSentinelBarrier          128 a team     All consumers of the up phase, after their  The last warp
 //                             and 32         sentinels, and the last warp
+#include <algorithm>
 #include <climits>
 
 #include "backends/cuda/experts/gemv/mainloop.cuh"
@@ -33,7 +34,8 @@ struct alignas(kGemvHeaderBytes) Header {
 };
 static_assert(sizeof(Header) == kGemvHeaderBytes);
 
-template <DType Type>
+/// Layers without FP8 products have a kernel without their code, which is faster from a cold instruction cache.
+template <DType Type, bool MayBeFp8>
 class Team {
  public:
   __device__ __forceinline__ Team(const ExpertsParams& params, const GemvLaunch& launch, int number, int warp,
@@ -71,6 +73,7 @@ class Team {
 
  private:
   __device__ __forceinline__ bool is_up() const { return launch_.phase == kUpPhase; }
+  __device__ __forceinline__ bool is_fp8() const { return MayBeFp8 && gemm_.is_fp8(); }
   __device__ __forceinline__ bool is_producer() const { return warp_ == kGemvConsumerWarps; }
 
   __device__ __forceinline__ void prefetch_batch() const {
@@ -156,7 +159,7 @@ class Team {
                  .warpgroups = 1,
                  .first_warpgroup = part,
                  .base = {gemm_.k_tiles(), cut.stage_k_tiles},
-                 .quantized = gemm_.is_fp8(),
+                 .quantized = is_fp8(),
                  .streams = true});
     }
   }
@@ -186,14 +189,14 @@ class Team {
     float2 scales{1, 1};
     if (gemm_.is_packed()) scales = reinterpret_cast<const float2*>(packed.matrix_scales)[expert];
     if (packed.order != nullptr) token_.fetch_order(expert);
-    if (gemm_.is_fp8() && warp_ == 0) {
+    if (is_fp8() && warp_ == 0) {
       for_each_part(expert, [&](const Work& work) { prefetch_scales<GemvShape>(gemm_, work); });
     }
     poll_activations();
-    const std::uint32_t vector = gemm_.is_fp8()            ? token_.in_fp8(header_.maxima, scales.x)
+    const std::uint32_t vector = is_fp8()                  ? token_.in_fp8(header_.maxima, scales.x)
                                  : packed.order != nullptr ? token_.reordered()
                                                            : token_.plain();
-    if (gemm_.is_fp8()) scales.y = scales.x;
+    if (is_fp8()) scales.y = scales.x;
     for_each_part(
         expert, [&](const Work& work) __attribute__((always_inline)) {
           const float2 sums = multiply_part(work, vector);
@@ -205,7 +208,7 @@ class Team {
   }
 
   __device__ __forceinline__ float2 multiply_part(const Work& work, std::uint32_t vector) {
-    if (gemm_.is_fp8()) return multiply_fp8(gemm_, work, vector, pipeline_);
+    if (is_fp8()) return multiply_fp8(gemm_, work, vector, pipeline_);
     if (!gemm_.is_packed()) return multiply_plain<Type>(work.base, GemvShape::kWarpgroupTileBytes, vector, pipeline_);
     float2 sums;
     with_codes(
@@ -228,7 +231,7 @@ class Team {
 };
 
 // So few registers leave room on the SM for blocks of the next kernels.
-template <DType Type>
+template <DType Type, bool MayBeFp8>
 __global__ void __maxnreg__(72)
     gemv_kernel(const __grid_constant__ ExpertsParams params, const __grid_constant__ GemvLaunch launch,
                 const __grid_constant__ WeightMaps maps) {
@@ -238,15 +241,22 @@ __global__ void __maxnreg__(72)
   const int producer = warp - launch.teams_per_block * kGemvConsumerWarps;
   if (producer == launch.teams_per_block) return let_next_start_after_sentinels(launch);
   const int team = producer >= 0 ? producer : warp / kGemvConsumerWarps;
-  Team<Type>(params, launch, team * launch.blocks + blockIdx.x,
-             producer >= 0 ? kGemvConsumerWarps : warp % kGemvConsumerWarps, shared_bytes + team * launch.team_bytes)
+  Team<Type, MayBeFp8>(params, launch, team * launch.blocks + blockIdx.x,
+                       producer >= 0 ? kGemvConsumerWarps : warp % kGemvConsumerWarps,
+                       shared_bytes + team * launch.team_bytes)
       .run(maps);
+}
+
+template <bool MayBeFp8>
+auto kernel_for(DType dtype) {
+  return dtype == DType::kBF16 ? gemv_kernel<DType::kBF16, MayBeFp8> : gemv_kernel<DType::kF16, MayBeFp8>;
 }
 
 }  // namespace
 
 void prepare_gemv(int shared_bytes) {
-  for (const auto kernel : {gemv_kernel<DType::kBF16>, gemv_kernel<DType::kF16>}) {
+  for (const auto kernel : {kernel_for<false>(DType::kBF16), kernel_for<false>(DType::kF16),
+                            kernel_for<true>(DType::kBF16), kernel_for<true>(DType::kF16)}) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserve shared memory for one token");
     prefer_max_shared_memory(kernel);
@@ -255,7 +265,9 @@ void prepare_gemv(int shared_bytes) {
 
 void launch_gemv(const ExpertsParams& params, const GemvLaunch& gemv, const WeightMaps& maps, DType dtype,
                  Stream stream) {
-  launch(dtype == DType::kBF16 ? gemv_kernel<DType::kBF16> : gemv_kernel<DType::kF16>,
+  // Both phases take the same kernel, so that the second finds it in the cache.
+  const auto has_fp8 = [](const ExpertSet& set) { return std::ranges::any_of(set.gemms, &GemmParams::is_fp8); };
+  launch(std::ranges::any_of(params.sets, has_fp8) ? kernel_for<true>(dtype) : kernel_for<false>(dtype),
          {dim3(gemv.blocks), gemv.teams_per_block * kGemvTeamThreads + kWarpSize,
           static_cast<std::size_t>(gemv.teams_per_block) * gemv.team_bytes},
          stream, params, gemv, maps);

@@ -128,8 +128,9 @@ void size_work(const TileShape& shape, std::int64_t pairs, int sms, ExpertsParam
     const std::int64_t rows = &set == &routed ? pairs : set.rows;
     for (const Spread spread : {kEven, kCrowded}) {
       const std::int64_t tiles = expected_tiles(shape, set, rows, spread);
-      // Beside a part of packed weights a shrink is soon over, and making room for it costs more than it gains.
-      const std::int64_t shrinks = params.slots.any() && !gemm.is_packed() ? tiles * (gemm.paired ? 2 : 1) : 0;
+      // Beside a wide tile of packed weights a shrink is soon over, and making room for it costs more than it gains.
+      const bool counts = params.slots.any() && (!gemm.is_packed() || shape.tile_rows <= kNarrowRows);
+      const std::int64_t shrinks = counts ? tiles * (gemm.paired ? 2 : 1) : 0;
       gemm.cuts[spread] = cut_of(shape, gemm, {tiles, rows / tiles, shrinks}, sms);
     }
     rank_chunks =
