@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import peft
 import pytest
 import torch
+from helpers import NEEDS_GPU
 from models import BASE, NAMES, batch, expert_parameters, plain, randomize
 from test_accelerate import FAMILIES
 from torch.nn.parallel import replicate
@@ -16,6 +17,7 @@ from trainees import (
     assert_same,
     backward_passes,
     gradients_of,
+    keeping_products,
     loss_of,
     one_adapter_at_a_time,
     routing_as,
@@ -205,6 +207,15 @@ def test_checkpointing_repeats_each_call_as_it_was(reentrant, thread, device):
     assert_gradients(take_gradients(checkpointed), take_gradients(model), 1e-5 if device == "cpu" else 5e-3)
 
 
+@DEVICES
+def test_selective_checkpointing(device):
+    model = twins(device=device)[1]
+    checkpointed = copy.deepcopy(model)
+    checkpointed.gradient_checkpointing_enable(keeping_products())
+    actual, expected = (gradients_of(it, adapter_names=NAMES) for it in (checkpointed, model))
+    assert_gradients(actual, expected, 1e-5 if device == "cpu" else 5e-3)
+
+
 def test_a_checkpoint_around_whole_calls():
     model = twins()[1]
 
@@ -243,6 +254,24 @@ def test_compiled(checkpointed, device):
             loss.backward()
         assert seen == ["Experts"]
         assert_gradients(take_gradients(model), gradients, 1e-4 if device == "cpu" else 0.05)
+
+
+@NEEDS_GPU
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_the_whole_model_compiled_by_inductor_on_a_gpu(mode):
+    eager, model = (twins(device="cuda", num_hidden_layers=1)[1] for _ in range(2))
+    for each in (eager, model):
+        each.set_adapter("red")  # which freezes the other
+    torch.compiler.reset()
+    model.compile(mode=mode)
+    for _ in range(4):  # the compiler's graphs replay from the third
+        torch.compiler.cudagraph_mark_step_begin()
+        for each in (eager, model):
+            with backward_passes() as seen:
+                loss_of(each).backward()
+            assert "Experts" in seen
+            torch.optim.SGD(each.parameters(), lr=1e-4).step()
+        assert_gradients(take_gradients(model), take_gradients(eager), 0.05)
 
 
 @pytest.mark.parametrize("change", ["step", "fused step", "merge", "replace"])

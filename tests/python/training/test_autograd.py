@@ -160,13 +160,13 @@ def test_a_step_reaches_the_next_call(trained):
 
 def test_an_attached_adapter_is_trained_in_its_own_dtype(device):
     trained = Trained("experts", device)
-    dtype = trained.bench.dtype
+    dtype, followed = trained.bench.dtype, trained.bench.adapter(trained.bench.expert_weights(EXPERTS), rank=8)
     adapter = {
         target: moiety.Lora(*(torch.nn.Parameter(it.detach().to(dtype)) for it in (lora.a, lora.b)), lora.scale)
-        for target, lora in trained.adapters[0].items()
+        for target, lora in followed.items()
     }
     trained.block.attach_adapter(7, adapter)
-    expected = gradients_of([trained.run(trained.x, 0)], factors_of(trained.adapters[:1]))
+    expected = gradients_of([trained.run(trained.x, trained.block.follow_adapter(followed))], factors_of([followed]))
     actual = gradients_of([trained.run(trained.x, 7)], factors_of([adapter]))
     torch.testing.assert_close(actual, [gradient.to(dtype) for gradient in expected])
 

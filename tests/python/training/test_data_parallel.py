@@ -61,6 +61,22 @@ def test_fsdp_stays_with_the_original(me):
 
 @on_every_rank
 @torch.enable_grad()
+def test_fsdp_shards_what_is_torchs_in_a_loaded_model(me):
+    alone, model = (with_new(load()).train() for _ in range(2))
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.001) for each in (alone, model)]
+    for _ in range(2):
+        (loss_of(alone) / 2).backward()
+        loss_of(model, [me.rank, 2 + me.rank]).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_gradients({name: it.full_tensor() for name, it in take_gradients(model).items()}, take_gradients(alone))
+
+
+@on_every_rank
+@torch.enable_grad()
 def test_a_layer_over_several_ranks_refuses_gradients(me):
     case = Case()
     layer, x = case.load("cpu", expert_group=me.group), torch.tensor(case.x)

@@ -28,7 +28,7 @@ from loaded_models import (
 from models import BASE, expert_parameters, plain
 from replays import stand_in_for_graphs
 from test_packed_dense import INT4, attention_and_head, save_quantised
-from trainees import routing_as, skip_without_f16
+from trainees import keeping_products, routing_as, skip_without_f16
 
 import moiety
 
@@ -163,10 +163,17 @@ def test_a_mixed_batch_gives_each_adapter_its_own_gradients(whole_blocks, device
         loss_of(model, weights=torch.tensor([it == name for it in NAMES])[:, None]).backward()
     assert_match(mixed, gradients(model), 1e-4 if device == "cpu" else 0.03)
 
+    for parameter in parameters_of(model, "blue"):
+        parameter.data.fill_(torch.nan)
+    loss_of(model, adapter_names=NAMES).backward()
+    poisoned = gradients(model)
+    assert all(it.isnan().any() for name, it in poisoned.items() if ".blue." in name)
+    assert all(torch.equal(it, mixed[name]) for name, it in poisoned.items() if ".red." in name)
+
 
 @DEVICES
-@pytest.mark.parametrize("use_reentrant", [False, True])
-def test_checkpointing_repeats_each_forward_with_its_own_adapters(use_reentrant, device):
+@pytest.mark.parametrize("options", [{"use_reentrant": False}, {"use_reentrant": True}, keeping_products()])
+def test_checkpointing_repeats_each_forward_with_its_own_adapters(options, device):
     def two_forwards():
         loss = loss_of(model, adapter_names=NAMES) + loss_of(model, adapter_names=NAMES[::-1])
         with torch.no_grad(), model.disable_adapter():
@@ -176,7 +183,7 @@ def test_checkpointing_repeats_each_forward_with_its_own_adapters(use_reentrant,
 
     model = mixed_model(device)
     expected = two_forwards()
-    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    model.gradient_checkpointing_enable(dict(options))
     assert_match(two_forwards(), expected, 1e-5 if device == "cpu" else 0.03)
 
 
@@ -255,6 +262,14 @@ def test_a_compiled_model_has_the_same_gradients(device):
     assert_match(
         {name: it for name, it in gradients(model).items() if it.any()}, expected, 1e-4 if device == "cpu" else 0.03
     )
+
+
+def test_a_compiled_block_gives_its_logits_to_a_call_of_the_decoder_alone():
+    """TRL's trainers work out the auxiliary loss from such a call."""
+    model = with_new(load())
+    model.model.layers[1].mlp.compile(backend="aot_eager")
+    model.model(TOKENS, output_router_logits=True).router_logits[-1].square().sum().backward()
+    assert gradients(model)["trainable_adapters.red.model.layers.1.mlp.router.lora_A"].any()
 
 
 def test_recording_the_routing_leaves_the_router_its_gradient():

@@ -2,6 +2,7 @@
 
 import sys
 
+import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -20,8 +21,9 @@ STEPS, ACCUMULATED, LAYERS = 3, 2, 2
 
 
 @pytest.fixture(autouse=True)
-def without_vllm(monkeypatch):
-    """TRL would take the folder tests/vllm for that package."""
+def by_itself(monkeypatch):
+    """TRL would report each trainer to the hub, and take the folder tests/vllm for that package."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setitem(sys.modules, "vllm", None)
 
 

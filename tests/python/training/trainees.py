@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import NEEDS_GPU
 from models import BASE, NAMES, batch, plain, with_adapters
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import moiety
 
@@ -69,6 +70,12 @@ def assert_gradients(actual, expected, tolerance=1e-3):
 def assert_same(actual, expected):
     assert len(expected)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def keeping_products():
+    """The options of selective checkpointing, which keeps the results of torch's linear modules."""
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    return {"use_reentrant": False, "context_fn": functools.partial(create_selective_checkpoint_contexts, kept)}
 
 
 def routing_as(model, reference):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, cast
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._linear import Linear
 
@@ -31,5 +32,9 @@ class Updates(Linear):
         return cast(Updates, cls.from_shape(inputs, {OUTPUT: outputs}, dtype=dtype, device=device, **options))
 
     def add(self, x: Any, output: Any, ids: Any) -> Any:
-        """It writes to `output`. Use the result in its place, which has the gradient."""
+        """It may write to `output`. Use the result in its place, which has the gradient."""
+        if torch.is_grad_enabled() and torch._C._len_torch_dispatch_stack():
+            # Selective checkpointing may have kept the product, and would repeat the layer with the update in it.
+            with _disable_current_modes():
+                output = output.clone()
         return self._with_update(x.contiguous(), output, ids, workspace_for(self, x))

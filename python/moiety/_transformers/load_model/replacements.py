@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ..common.names import BASE
-from ..common.steps import merged
+from ..common.steps import merged, only_own
 from ..common.token_rows import with_own_tokens
 from ..common.usage import for_rows, positions_of
 from .packed_linear import PackedLinear
@@ -64,9 +64,12 @@ class Replaceable(Follower):
         output = None
         for key in dict.fromkeys(keys):
             mask = functools.reduce(torch.logical_or, [positions == at for at, it in enumerate(keys) if it == key])
+            mask_for = functools.partial(_for_rows, mask)
             # Another adapter's token ids may lie beyond this one's embeddings.
-            own = self._run(key, x if x.is_floating_point() else x * _for_rows(mask, x), arguments, keywords)
-            output = own if output is None else merged(functools.partial(_for_rows, mask), own, output)
+            own = self._run(
+                key, only_own(mask_for, x) if x.is_floating_point() else x * mask_for(x), arguments, keywords
+            )
+            output = own if output is None else merged(mask_for, own, output)
         return output
 
     def _run(self, key: str, x: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
