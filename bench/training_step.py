@@ -4,7 +4,7 @@ A step is the forward, the backward and Adam's, for one adapter of rank 16 on th
 
 times: with fewer layers, beside PEFT's. Then with all layers and checkpointing; in bf16 those would leave no room to
   train, so they repeat the weights of the first ones, each with its own adapter.
-memory: the peak with all layers in int4, and checkpointing.
+memory: the peak of that deeper model in int4, where no two layers share memory.
 """
 
 from __future__ import annotations
@@ -20,7 +20,6 @@ from typing import Any
 
 import peft
 import torch
-from int4 import Int4
 from saving import save_report
 from whole_model import ATTENTION, RANK, SHAPE, adapted, random_model, seconds, twin
 
@@ -36,9 +35,12 @@ LIMIT = 40e9
 TINY = SHAPE | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "head_dim": 8, "vocab_size": 256}
 
 
-def int4_like(weight: Any) -> moiety.Quantized:
-    random = Int4(weight, GROUP_SIZE)
-    return moiety.Quantized("int4", random.codes, random.scales, group_size=GROUP_SIZE)
+def in_int4(weight: Any) -> moiety.Quantized:
+    """Rounded on its own device, since a CPU would take minutes."""
+    groups = weight.float().unflatten(-1, (-1, GROUP_SIZE))
+    scales = (groups.abs().amax(-1) / 7).to(weight.dtype)
+    codes = (groups / scales[..., None] + 8).round().to(torch.uint8).flatten(-2)
+    return moiety.Quantized("int4", codes[..., ::2] | codes[..., 1::2] << 4, scales, group_size=GROUP_SIZE)
 
 
 def layer_of(block: Any, config: Any, is_int4: bool) -> moiety.Layer:
@@ -50,10 +52,10 @@ def layer_of(block: Any, config: Any, is_int4: bool) -> moiety.Layer:
     if not is_int4:
         routed = moiety.ExpertWeights.fused(block.experts.gate_up_proj, block.experts.down_proj)
         return moiety.Layer(routing, moiety.LayerWeights(router, routed))
-    like = torch.empty(()).expand(config.num_experts, config.moe_intermediate_size, config.hidden_size)
-    matrices = {"gate": int4_like(like), "up": int4_like(like), "down": int4_like(like.mT)}
+    gate, up = block.experts.gate_up_proj.chunk(2, 1)
+    matrices = {"gate": in_int4(gate), "up": in_int4(up), "down": in_int4(block.experts.down_proj)}
     layer = moiety.Layer(routing, moiety.LayerWeights(router, moiety.ExpertWeights(**matrices)))
-    if like.is_cuda:  # it has repacked them, and after a load from files only that copy is left
+    if gate.is_cuda:  # it has repacked them, and after a load from files only that copy is left
         layer._release_weights([tensor for it in matrices.values() for tensor in (it.codes, it.scales)])
     return layer
 
@@ -76,7 +78,7 @@ def as_loaded(model: Any, is_int4: bool) -> Any:
 
 
 def checks(model: Any, tokens: Any) -> Row:
-    """Figures that models with the same adapter must agree on, and whether gradients change any bit of the logits."""
+    """Figures that must agree with PEFT's, in int4 roughly, and whether gradients change any bit of the logits."""
     with torch.no_grad():
         sampled = model.eval()(input_ids=tokens, use_cache=False).logits
     output = model.train()(input_ids=tokens, labels=tokens, use_cache=False)
@@ -107,6 +109,12 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
+def base_model(layers: int, shape: Mapping[str, int], device: Any) -> Any:
+    torch.manual_seed(0)
+    with device:
+        return random_model(layers, shape)
+
+
 def deepened(model: Any, layers: int) -> Any:
     own = model.model.layers
     own.extend([twin(own[number % len(own)]) for number in range(len(own), layers)])
@@ -125,7 +133,7 @@ KINDS: dict[str, Callable[[Any], Any]] = {
 def beside_peft(base: Any, kinds: Iterable[str], checkpointing: bool, tokens: Any, repeats: int) -> Iterator[Row]:
     settings, peft_ms = {"layers": base.config.num_hidden_layers, "checkpointing": checkpointing}, None
     for kind in ("PEFT", *kinds):
-        torch.manual_seed(0)  # so those in bf16 have the same adapter
+        torch.manual_seed(0)  # so that all have the same adapter
         with tokens.device:
             model = KINDS[kind](twin(base))
         if checkpointing:
@@ -138,8 +146,7 @@ def beside_peft(base: Any, kinds: Iterable[str], checkpointing: bool, tokens: An
 
 
 def times(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[Row]:
-    with tokens.device:
-        base = random_model(arguments.layers, shape)
+    base = base_model(arguments.layers, shape, tokens.device)
     yield from beside_peft(base, list(KINDS)[1:], False, tokens, arguments.repeats)
     yield from beside_peft(deepened(base, arguments.all_layers), ["accelerate"], True, tokens, arguments.repeats)
 
@@ -156,10 +163,14 @@ def fits(step: Callable[[], None], limit: float) -> bool:
 
 
 def memory(arguments: argparse.Namespace, shape: Mapping[str, int], tokens: Any) -> Iterator[Row]:
+    model = deepened(base_model(arguments.layers, shape, tokens.device), arguments.all_layers)
+    for name, weight in model.named_parameters():
+        if ".experts." not in name:  # the experts get memory of their own as they are rounded
+            weight.data = weight.data.clone()
+    torch.manual_seed(0)
     with tokens.device:
-        model = random_model(arguments.all_layers, {**shape, "moe_intermediate_size": 8})  # its experts are replaced
-        model.config.moe_intermediate_size = shape["moe_intermediate_size"]
         model = as_loaded(model, is_int4=True)
+    release()
     model.gradient_checkpointing_enable()
     row: Row = {"kind": "load_model int4", "layers": arguments.all_layers, "checkpointing": True}
     row |= checks(model, tokens)

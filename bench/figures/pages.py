@@ -14,9 +14,10 @@ import engine_passages
 import kernel_passages
 import peer_passages
 import system_passages
+import training_passages
 from saved_run import SavedRun
 
-_JOBS = (kernel_passages, peer_passages, cpu_passages, system_passages, engine_passages)
+_JOBS = (kernel_passages, peer_passages, cpu_passages, system_passages, engine_passages, training_passages)
 PASSAGES = {write.__name__: write for job in _JOBS for write in job.PASSAGES}
 
 _START, _END = "<!-- figures", "<!-- end -->"
