@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,9 +19,6 @@ from ..common.steps import holds, run_mixed
 from ..common.usage import distinct_names, note_in_torch
 from ..turns.turn import Turn
 
-if TYPE_CHECKING:
-    from .trainable import TrainableAdapter
-
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
@@ -32,7 +29,7 @@ class LoadedAdapter:
 
     id: int  # in every MoE layer
     key: str | None  # PEFT's name for its other parts, if it has any
-    trainable: TrainableAdapter | None = None
+    trainable: torch.nn.Module | None = None  # a `TrainableAdapter`
 
 
 @dataclass
@@ -42,7 +39,7 @@ class Selection:
     turn: Turn = field(default_factory=Turn)
     adapters: dict[str, LoadedAdapter] = field(default_factory=lambda: {BASE: LoadedAdapter(-1, None)})  # resident
     hosted: Collection[str] = ()  # all, resident or in host memory
-    trainable: dict[str, TrainableAdapter] = field(default_factory=dict)  # these are always resident
+    trainable: dict[str, torch.nn.Module] = field(default_factory=dict)  # these are always resident
     active: str = BASE
     enabled: bool = True
     was_chosen: bool = False  # whether anyone has called `set_adapter`
