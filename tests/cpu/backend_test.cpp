@@ -92,6 +92,18 @@ TEST_F(CpuBackend, EveryThreadFollowsTheCallersFloatingPointMode) {
   EXPECT_TRUE(same_bits(four.run(batch), nearest));
 }
 
+// With AMX, these outputs are too many for one thread's cache, so it streams them. Four threads do not.
+TEST_F(CpuBackend, StreamedOutputsKeepTheirBits) {
+  constexpr std::int64_t kTokens = 600;
+  constexpr std::int64_t kExperts = 12;
+  weights = random_layer(tensors, {.experts = kExperts});
+  batch = {.input = tensors.random(DType::kBF16, {kTokens, 256}),
+           .routing = random_routing(tensors, kTokens, 2, kExperts)};
+  ExpertsRig one("cpu", config, weights, {.threads = 1});
+  ExpertsRig four("cpu", config, weights, {.threads = 4});
+  EXPECT_TRUE(same_bits(one.run(batch), four.run(batch)));
+}
+
 TEST_F(CpuBackend, TheWorkspaceStopsGrowingWithTheBatch) {
   const ExpertsRig rig("cpu", config, weights);
   EXPECT_EQ(rig.experts.workspace_bytes(1'000'000), rig.experts.workspace_bytes(1000));

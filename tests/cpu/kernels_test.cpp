@@ -128,7 +128,7 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
     const QuantizedPanel panel = quantized.panel(0, 0);
     const std::int64_t depth = projection.in();
     SCOPED_TRACE(coding + ", depth " + std::to_string(depth));
-    const TensorView inputs = tensors.random(DType::kBF16, {19, depth});
+    const TensorView inputs = tensors.random(DType::kBF16, {53, depth});
     const std::vector<Sums> together = multiply(multiplier, panel, inputs);
     std::vector<float> weights = test::values_of(test::dequantized(tensors, projection));
     const bool rounds = multiplier.operand_size == 2;
@@ -147,8 +147,10 @@ class CpuKernels : public testing::TestWithParam<std::size_t> {
     quantized.detach(multiplier.reads_packed, 1);
     const QuantizedPanel owned = quantized.panel(0, 0);
     ASSERT_EQ(owned.packed, multiplier.reads_packed && depth % 128 == 0);
-    const Sums sums = multiply(multiplier, owned, inputs).back();
-    for (int row = 0; row < projection.out(); ++row) ASSERT_EQ(sums.values[row], together.back().values[row]);
+    for (const int count : {19, 53}) {
+      const Sums sums = multiply(multiplier, owned, inputs.slice(0, 0, count)).back();
+      for (int row = 0; row < projection.out(); ++row) ASSERT_EQ(sums.values[row], together[count - 1].values[row]);
+    }
   }
 
   // A panel of 4-bit weights that are exact in bf16, and zero for each input that `is_zero` names.
@@ -192,6 +194,9 @@ TEST_P(CpuKernels, MultiplyEveryShapeAndReadNothingPastTheWeights) {
     for (int tokens = 1; tokens <= 50; ++tokens) {
       expect_exact_product(*multiplier, dtype, tokens % 3 == 0 ? 16 : 32, tokens % 4 < 2 ? 16 : 100, tokens);
     }
+    for (const int tokens : {65, 83, 101, 121, 145, kMostTokens - 1}) {
+      expect_exact_product(*multiplier, dtype, tokens == 83 ? 7 : 32, tokens == 101 ? 500 : 96, tokens);
+    }
     for (const int rank : {8, 24, 32, 64}) expect_exact_product(*multiplier, dtype, 24, rank, 3);
     for (const int depth : {1024, 1025, 2048, 2049, 4099}) {
       for (const int tokens : {1, 13}) expect_exact_product(*multiplier, dtype, 9, depth, tokens);
@@ -203,9 +208,9 @@ TEST_P(CpuKernels, GiveATokenTheSameBitsInEveryTile) {
   for (const std::int64_t depth : {96, 1000, 2080}) {
     const TensorView weights = tensors.random(DType::kBF16, {kPanelWidth, depth});
     const Panel panel{static_cast<const std::byte*>(weights.data), 2 * depth, depth, kPanelWidth};
-    const TensorView inputs = tensors.random(DType::kF32, {14, depth});
+    const TensorView inputs = tensors.random(DType::kF32, {67, depth});
     const std::vector<Sums> together = multiply(kernels().fastest_bf16, panel, inputs);
-    for (int count = 1; count < 14; ++count) {
+    for (int count = 1; count < 67; count += count < 14 ? 1 : 13) {
       const std::vector<Sums> fewer = multiply(kernels().fastest_bf16, panel, inputs.slice(0, 0, count));
       for (int i = 0; i < count * kPanelWidth; ++i) {
         ASSERT_EQ(fewer[i / kPanelWidth].values[i % kPanelWidth], together[i / kPanelWidth].values[i % kPanelWidth]);
@@ -256,8 +261,9 @@ constexpr const char* kFourBitCodings[] = {"int4", "int4_zeros", "mxfp4", "nvfp4
 TEST_P(CpuKernels, OutliersCostOtherInputsNoBits) {
   constexpr std::int64_t kDepth = 2200;
   const Multiplier& multiplier = kernels().fastest_bf16;
-  // Against the norm of the terms. Rounding the inputs to bf16 costs about 0.0017.
-  const double bound = multiplier.operand_size == 2 ? 3e-3 : 1e-3;
+  // Against the norm of the terms. Rounding the inputs to bf16 costs about 0.0017, but that varies widely: with zero
+  // points the rows' errors go together.
+  const double bound = multiplier.operand_size == 2 ? 6e-3 : 1e-3;
   for (const char* coding : kFourBitCodings) {
     for (const auto& [period, run] : {std::pair{2199, 1}, {301, 13}, {16, 1}, {3, 1}}) {
       const auto is_outlier = [period = period, run = run](std::int64_t input) { return input % period < run; };

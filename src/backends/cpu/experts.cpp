@@ -54,6 +54,14 @@ constexpr int kFewPairs = 4;
 
 std::int64_t padded_depth(const Weights& weights) { return round_up(weights.inputs(), kPanelWidth); }
 
+// Outputs that the caches cannot keep until they are combined are not worth fetching in order to be overwritten.
+bool streams_outputs(const ExpertSet& set, std::int64_t pairs) {
+  constexpr std::int64_t kCachedPerThread = 1 << 18;  // values
+  const std::int64_t hidden = set.source.hidden();
+  return set.multiplier.stream != nullptr && hidden % kPanelWidth == 0 &&
+         pairs * hidden > set.threads * kCachedPerThread;
+}
+
 bool interleave_alike(const Weights& gate, const Weights& up) {
   return gate.format() == up.format() && !gate.reorders() && !up.reorders();
 }
@@ -86,7 +94,10 @@ ExpertSet::ExpertSet(const Problem& problem, const Kernels& kernels, bool shared
       threads(problem.threads) {}
 
 ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
-    : set_(set), tokens_(tokens), plan_(arena, tokens.count * set.top_k) {
+    : set_(set),
+      tokens_(tokens),
+      plan_(arena, tokens.count * set.top_k),
+      streams_outputs_(streams_outputs(set, tokens.count * set.top_k)) {
   const std::int64_t pairs = tokens.count * set.top_k;
   const std::int64_t width = set.source.width();
   const bool fixed_point = set.in_fixed_point(set.gate) || set.in_fixed_point(set.up) || set.in_fixed_point(set.down);
@@ -98,12 +109,12 @@ ExpertPass::ExpertPass(const ExpertSet& set, Arena& arena, Tokens tokens)
   reordered_ = {arena, set.multiplier, pairs, std::max(reordered_depth(set.up), reordered_depth(set.down)),
                 fixed_point};
   if (set.multiplier.interleave != nullptr && pairs > kFewPairs) {
-    const std::int64_t bytes = Plan::most_places(pairs, set.source.experts()) * set.multiplier.operand_size;
-    interleaved_gate_ = interleaved_ =
-        arena.take<std::byte>(bytes * std::max(padded_depth(set.up), padded_depth(set.down)));
-    if (set.gate.defined() && !interleave_alike(set.gate, set.up)) {
-      interleaved_gate_ = arena.take<std::byte>(bytes * padded_depth(set.gate));
-    }
+    const auto take = [&](std::int64_t depth) {
+      const std::int64_t places = Plan::most_places(pairs, set.source.experts());
+      return arena.take<std::byte>(places * depth * set.multiplier.operand_size + kCacheLine);
+    };
+    interleaved_gate_ = interleaved_ = take(std::max(padded_depth(set.up), padded_depth(set.down)));
+    if (set.gate.defined() && !interleave_alike(set.gate, set.up)) interleaved_gate_ = take(padded_depth(set.gate));
   }
   outputs_ = take_tensor(arena, DType::kF32, {tokens.count, set.top_k, set.source.hidden()});
   if (set.hooked && set.up.defined()) {
@@ -195,10 +206,15 @@ void ExpertPass::run_down(const Call& call, const ExpertFactors& factors) {
                [&](std::int64_t index) { shrink(down, slots, plan_.segments()[index]); });
   interleave(down);
   plan_.for_each_panel(set_.threads, set_.source.hidden(), [&](const Tile& tile, std::int64_t column) {
-    for (const Pair& pair : tile.pairs) row_of(outputs_, pair).prefetch(column);
+    if (!streams_outputs_) {
+      for (const Pair& pair : tile.pairs) row_of(outputs_, pair).prefetch(column);
+    }
     Sums sums[kTilePairs];
     project(down, slots, tile, column, sums);
-    store(outputs_, tile, column, sums);
+    if (!streams_outputs_) return store(outputs_, tile, column, sums);
+    float* places[kTilePairs];
+    for (int i = 0; i < tile.size(); ++i) places[i] = row_of(outputs_, tile.pairs[i]).floats() + column;
+    set_.multiplier.stream(sums, tile.size(), places);
   });
 }
 
@@ -225,16 +241,16 @@ void ExpertPass::append_fixed_point(const Weights& weights, const Operands& oper
                [&](std::int64_t index) { operands.append_fixed_point(pairs[index].index, weights.inputs()); });
 }
 
-// What the weights are multiplied by. `operands` has room for a tile's.
-Inputs ExpertPass::inputs_of(const Product& product, const Tile& tile, const std::byte** operands) const {
-  if (product.weights.reorders()) {
-    gather(product.reordered, 1, tile.pairs, operands);
-  } else {
-    gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
-  }
-  if (product.interleaved == nullptr || plan_.widest_tile() <= kFewPairs) return {operands, tile.size()};
-  const std::int64_t offset = tile.place * padded_depth(product.weights) * set_.multiplier.operand_size;
-  return {operands, tile.size(), product.interleaved + offset};
+// What the weights are multiplied by.
+void ExpertPass::gather_inputs(const Product& product, const Tile& tile, const std::byte** operands) const {
+  if (product.weights.reorders()) return gather(product.reordered, 1, tile.pairs, operands);
+  gather(product.inputs, product.pairs_per_input, tile.pairs, operands);
+}
+
+// Null if the product reads its operands one by one.
+std::byte* ExpertPass::interleaved_inputs(const Product& product, const Tile& tile) const {
+  if (product.interleaved == nullptr || plan_.widest_tile() <= kFewPairs) return nullptr;
+  return product.interleaved + tile.place * padded_depth(product.weights) * set_.multiplier.operand_size;
 }
 
 void ExpertPass::interleave(const Product& product) const {
@@ -243,8 +259,9 @@ void ExpertPass::interleave(const Product& product) const {
   const std::int64_t depth = padded_depth(product.weights);
   plan_.for_each_panel(set_.threads, ceil_div(depth, kRun), [&](const Tile& tile, std::int64_t column) {
     const std::byte* operands[kTilePairs];
-    set_.multiplier.interleave(product.weights.format(), inputs_of(product, tile, operands), column * kRun,
-                               std::min(depth, (column + kPanelWidth) * kRun), depth);
+    gather_inputs(product, tile, operands);
+    set_.multiplier.interleave(product.weights.format(), {operands, tile.size(), interleaved_inputs(product, tile)},
+                               column * kRun, std::min(depth, (column + kPanelWidth) * kRun), depth);
   });
 }
 
@@ -269,7 +286,8 @@ void ExpertPass::shrink(const Product& product, const SlotLookup& slots, Segment
 void ExpertPass::project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column,
                          Sums* sums, const Product* shrunk_with) const {
   const std::byte* operands[kTilePairs];
-  const Inputs inputs = inputs_of(product, tile, operands);
+  const Inputs inputs{operands, tile.size(), interleaved_inputs(product, tile)};
+  if (inputs.interleaved == nullptr) gather_inputs(product, tile, operands);
   std::fill_n(sums, tile.size(), Sums{});
   if (const QuantizedWeights* quantized = product.weights.quantized()) {
     set_.multiplier.multiply_quantized(quantized->panel(tile.expert(), column), inputs, sums);

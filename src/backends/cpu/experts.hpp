@@ -75,7 +75,8 @@ class ExpertPass {
   void run_down(const Call& call, const ExpertFactors& factors);
   void reorder(const Product& product) const;
   void append_fixed_point(const Weights& weights, const Operands& operands) const;
-  Inputs inputs_of(const Product& product, const Tile& tile, const std::byte** operands) const;
+  void gather_inputs(const Product& product, const Tile& tile, const std::byte** operands) const;
+  std::byte* interleaved_inputs(const Product& product, const Tile& tile) const;
   void interleave(const Product& product) const;
   void shrink(const Product& product, const SlotLookup& slots, Segment segment) const;
   void project(const Product& product, const SlotLookup& slots, const Tile& tile, std::int64_t column, Sums* sums,
@@ -86,6 +87,7 @@ class ExpertPass {
   const ExpertSet& set_;
   Tokens tokens_;
   Plan plan_;
+  bool streams_outputs_;
   Operands inputs_;       // for each token
   Operands activations_;  // these five for each pair
   Operands shrunk_gate_;

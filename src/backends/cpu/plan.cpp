@@ -21,26 +21,26 @@ void for_each_run(std::span<const Pair> pairs, int Pair::*field, std::size_t lon
 }  // namespace
 
 void Plan::build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots) {
+  const std::span order(order_, tokens.count);
+  for (std::int64_t token = 0; token < tokens.count; ++token) {
+    order[token] = {slots.slot_of(tokens.first + token), token};
+  }
+  if (slots.any()) std::ranges::sort(order);
   const auto for_each_pair = [&](const auto& visit) {
-    for (std::int64_t token = 0; token < tokens.count; ++token) {
-      const int slot = slots.slot_of(tokens.first + token);
+    for (const auto [slot, token] : order) {
       for (int choice = 0; choice < top_k; ++choice) {
         const int expert = experts.ids ? experts.expert_of(tokens.first + token, choice) : 0;
         if (expert >= 0) visit(Pair{expert, slot, token * top_k + choice});
       }
     }
   };
-  // Every thread waits for this, so it is a counting sort by expert.
+  // Every thread waits for this, so it is a counting sort by expert, which keeps the order of the adapters.
   std::array<std::size_t, kMaxExperts> places;
   const std::span next = std::span(places).first(std::max(experts.local_experts, 1));
   std::ranges::fill(next, 0);
   for_each_pair([&](const Pair& pair) { ++next[pair.expert]; });
   for (std::size_t& place : next) pair_count_ += std::exchange(place, pair_count_);
   for_each_pair([&](const Pair& pair) { pairs_[next[pair.expert]++] = pair; });
-  if (slots.any()) {
-    std::size_t begin = 0;
-    for (const std::size_t end : next) std::sort(pairs_ + std::exchange(begin, end), pairs_ + end);
-  }
   for_each_run(pairs(), &Pair::expert, kTilePairs, [&](std::span<const Pair> pairs) { add_tile(pairs); });
 }
 

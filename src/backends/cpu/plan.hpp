@@ -12,7 +12,7 @@
 
 namespace moiety::cpu {
 
-inline constexpr int kTilePairs = 128;
+inline constexpr int kTilePairs = kMostTokens;
 /// Few, since segments are the tasks of the shrink.
 inline constexpr int kSegmentPairs = kBundleTokens;
 
@@ -20,8 +20,6 @@ struct Pair {
   int expert;
   int slot;            ///< negative for none
   std::int64_t index;  ///< token * k + choice, with tokens counted from the plan's first
-
-  auto operator<=>(const Pair&) const = default;
 };
 
 /// Pairs of one expert and one adapter.
@@ -49,7 +47,10 @@ struct Tokens {
 class Plan {
  public:
   Plan(Arena& arena, std::int64_t pairs)
-      : pairs_(arena.take<Pair>(pairs)), segments_(arena.take<Segment>(pairs)), tiles_(arena.take<Tile>(pairs)) {}
+      : order_(arena.take<SlotAndToken>(pairs)),
+        pairs_(arena.take<Pair>(pairs)),
+        segments_(arena.take<Segment>(pairs)),
+        tiles_(arena.take<Tile>(pairs)) {}
 
   /// Without ids, every pair has expert 0. Skipped pairs are left out.
   void build(Tokens tokens, int top_k, const ExpertLookup& experts, const SlotLookup& slots);
@@ -91,8 +92,16 @@ class Plan {
   }
 
  private:
+  struct SlotAndToken {
+    int slot;
+    std::int64_t token;
+
+    auto operator<=>(const SlotAndToken&) const = default;
+  };
+
   void add_tile(std::span<const Pair> pairs);
 
+  SlotAndToken* order_;
   Pair* pairs_;
   Segment* segments_;
   Tile* tiles_;

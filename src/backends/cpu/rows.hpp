@@ -35,9 +35,10 @@ class Row {
   /// The panel that starts at `column`, padded with zeros.
   Sums read(std::int64_t column) const;
   void write(std::int64_t column, const Sums& sums) const;
-  /// Of contiguous f32.
+  /// These two are for contiguous f32.
+  float* floats() const { return static_cast<float*>(data_) + offset_; }
   void prefetch(std::int64_t column) const {
-    const float* values = static_cast<const float*>(data_) + offset_ + column;
+    const float* values = floats() + column;
     __builtin_prefetch(values, 1, 2);
     __builtin_prefetch(values + panel_width(column, size_) - 1, 1, 2);
   }

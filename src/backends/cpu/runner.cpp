@@ -20,6 +20,19 @@ std::int64_t chunk_tokens(const Problem& problem) {
   return std::max(kShortest, problem.routed.experts() * (kTilePairs * 3 / 4) / problem.config.top_k);
 }
 
+// It also prefetches for the next token, whose outputs lie `top_k` rows further.
+void add_output(Sums& sums, const Row& output, std::int64_t column, float weight, int top_k) {
+  if (column + kPanelWidth > output.size()) return add(sums, output.read(column), weight);
+  const float* values = output.floats() + column;
+  for (int i = 0; i < kPanelWidth; ++i) sums.values[i] += weight * values[i];
+  const std::int64_t ahead = top_k * output.size();
+  for (const int line : {0, kPanelWidth / 2}) {
+    // The last token's address lies outside the outputs, hence integer arithmetic.
+    const std::uintptr_t next = reinterpret_cast<std::uintptr_t>(values) + sizeof(float) * (ahead + line);
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+  }
+}
+
 class CpuRunner final : public Runner, public Differentiable {
  public:
   CpuRunner(const Problem& problem, const Isa& isa)
@@ -105,7 +118,9 @@ class CpuRunner final : public Runner, public Differentiable {
     for (std::int64_t column = panels * piece / pieces * kPanelWidth; column < end; column += kPanelWidth) {
       Sums sums{};
       for (int choice = 0; choice < top_k; ++choice) {
-        if (weights[choice]) add(sums, Row(chunk.routed->outputs(), row, choice).read(column), *weights[choice]);
+        if (weights[choice]) {
+          add_output(sums, Row(chunk.routed->outputs(), row, choice), column, *weights[choice], top_k);
+        }
         if (config_.no_combine) Row(batch.output, token, choice).write(column, std::exchange(sums, {}));
       }
       if (config_.no_combine) continue;

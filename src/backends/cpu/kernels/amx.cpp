@@ -3,60 +3,13 @@
 // Weights are the left side, sixteen rows by 32 inputs at a time, so plain ones are read where they lie. Tokens are the
 // right side, interleaved by pairs of inputs. A token's column of sums does not depend on the others, nor on how many
 // there are. So even one token is multiplied here, and it has the bits that it has among many.
-#include "backends/cpu/kernels/amx_instructions.hpp"
-#include "backends/cpu/kernels/avx512.hpp"
+#include "backends/cpu/kernels/amx_expand.hpp"
+#include "backends/cpu/kernels/amx_many.hpp"
 
 namespace moiety::cpu {
 namespace {
 
-constexpr int kStep = Bf16Pairs::kStep;
-constexpr int kHalf = 16;          // of a panel's rows: those of one register
 constexpr int kBlockDepth = 2048;  // divides every Span
-
-// Of the next bundle, with its padding.
-int bundle_width(int tokens) {
-  return tokens > kBundleTokens / 2 ? kBundleTokens : tokens > 4 ? 8 : tokens > 2 ? 4 : tokens;
-}
-
-template <class Use>
-void with_width(int width, const Use& use) {
-  if (width == 1) return use.template operator()<1>();
-  if (width == 2) return use.template operator()<2>();
-  if (width == 4) return use.template operator()<4>();
-  if (width == 8) return use.template operator()<8>();
-  use.template operator()<kBundleTokens>();
-}
-
-// Writes [(end - begin) / 2][bundle_width(tokens)][2] values.
-void interleave_bundle(WeightFormat format, const std::byte* const* operands, int tokens, std::int64_t begin,
-                       std::int64_t end, std::byte* to) {
-  const bool four_bit = format == WeightFormat::kInt4 || format == WeightFormat::kFp4;
-  const __m512i order = lanes<std::uint16_t>([](int lane) { return input_at(Order::kEveryFourth, lane); });
-  with_width(bundle_width(tokens), [&]<int kWidth> {
-    const std::byte* rows[kWidth];
-    for (int token = 0; token < kWidth; ++token) rows[token] = operands[least(token, tokens - 1)];
-    auto* out = reinterpret_cast<__m512i*>(to);
-    for (std::int64_t offset = 2 * begin, last = 2 * end; offset < last; offset += sizeof(__m512i)) {
-      __m512i values[kWidth];
-#pragma GCC unroll 16
-      for (int token = 0; token < kWidth; ++token) {
-        values[token] = load_vector<__m512i>(rows[token] + offset);
-        if (four_bit) values[token] = _mm512_permutexvar_epi16(order, values[token]);
-      }
-      zip(values);
-#pragma GCC unroll 16
-      for (const __m512i& vector : values) *out++ = vector;
-    }
-  });
-}
-
-void interleave(WeightFormat format, const Inputs& inputs, std::int64_t begin, std::int64_t end, std::int64_t depth) {
-  for (int first = 0; first < inputs.tokens; first += kBundleTokens) {
-    const int tokens = least(kBundleTokens, inputs.tokens - first);
-    interleave_bundle(format, inputs.operands + first, tokens, begin, end,
-                      inputs.interleaved + 2 * (first * depth + begin * bundle_width(tokens)));
-  }
-}
 
 // A panel by one bundle or two, in the tile registers:
 //   0, 1   the sums of the panel's halves with the first bundle
@@ -138,7 +91,8 @@ class Pass {
     if (wide_ && tall_) amx::store<3>(stored[3], pitch_[1]);
     for (int bundle = 0; bundle <= int{wide_}; ++bundle) {
       for (int half = 0; half <= int{tall_}; ++half) {
-        add(stored[2 * bundle + half], tokens_[bundle], half * kHalf, sums + bundle * kBundleTokens);
+        add_transposed(stored[2 * bundle + half], tokens_[bundle], half * kHalf, sums + bundle * kBundleTokens,
+                       bundle_width(tokens_[bundle]));
       }
     }
   }
@@ -148,19 +102,6 @@ class Pass {
     const std::byte* current = next_[bundle];
     next_[bundle] += kStep / 2 * pitch_[bundle];
     return current;
-  }
-
-  [[gnu::noinline]] static void add(const __m512i* stored, int tokens, int column, Sums* sums) {
-    with_width(bundle_width(tokens), [&]<int kWidth> {
-      __m512i values[kWidth];
-#pragma GCC unroll 16
-      for (int i = 0; i < kWidth; ++i) values[i] = stored[i];
-      unzip(values);
-#pragma GCC unroll 16
-      for (int token = 0; token < kWidth; ++token) {
-        if (token < tokens) add_to(sums[token].values + column, __m512(values[token]));
-      }
-    });
   }
 
   bool tall_;
@@ -234,6 +175,11 @@ class Lookahead {
 
 void multiply_plain(const Panel& panel, const Inputs& inputs, Sums* sums) {
   const std::int64_t length = 2 * panel.depth;
+  if (has_many_tokens(inputs) && panel.rows == kPanelWidth && panel.depth % kStep == 0) {
+    ManyTokens product(panel, length, inputs);
+    product.multiply({panel.data, panel.row_bytes, kCacheLine}, panel.depth / kStep);
+    return product.finish(sums);
+  }
   bool cached = false;  // after the first pass
   for_each_block(WeightFormat::kPlain, panel, inputs, sums, [&](Pass& pass, std::int64_t begin) {
     const std::int64_t end = least(2 * (begin + kBlockDepth), length);
@@ -313,36 +259,47 @@ template <Pass::Step kFirst, Pass::Step kSecond, class Decoder>
   callers.skip(kRoundSteps);
 }
 
-// One block.
-template <class Code, int kRun>
-void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
+template <class Code>
+using PaddedCodes = __m512i[kPanelWidth][kRoundSteps * Span<Code>::kStepBytes / kCacheLine];
+
+// For the round that starts at the span's step `first`.
+template <int kRun, class Code>
+[[gnu::always_inline]] inline Decoder<Code, kRun> decoder_of(const Span<Code>& span, int first, __m512i* to,
+                                                             PaddedCodes<Code>& padded) {
   constexpr int kRoundBytes = Decoder<Code, kRun>::kRoundBytes;
   const Panel& panel = span.panel.codes;
   const std::int64_t length = (panel.depth * Code::kBits + 7) / 8;
+  const std::int64_t offset = span.begin * Code::kBits / 8 + first * Span<Code>::kStepBytes;
+  const int first_run = first / span.run;
+  Decoder<Code, kRun> decoder{.codes = panel.data + offset * (span.panel.packed ? kPanelWidth : 1),
+                              .row_bytes = span.panel.packed ? kRoundBytes : panel.row_bytes,
+                              .entry = span.entry(0, first_run),
+                              .entry_pitch = span.pitch,
+                              .to = to,
+                              .lookahead = {panel, length, offset}};
+  for (int run = 1; run < kRoundSteps / kRun; ++run) {
+    decoder.runs[run] = (least(first + run * kRun, span.steps - 1) / span.run - first_run) * Code::kGroups;
+  }
+  if (first + kRoundSteps > span.whole_steps) {
+    copy_ends(panel, offset, static_cast<int>(length - offset), padded);
+    decoder.codes = reinterpret_cast<const std::byte*>(padded);
+    decoder.row_bytes = kRoundBytes;
+  }
+  return decoder;
+}
+
+// One block.
+template <class Code, int kRun>
+void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
+  const Panel& panel = span.panel.codes;
   const int first_step = static_cast<int>((begin - span.begin) / kStep);
   const int end_step = least(first_step + kBlockDepth / kStep, span.steps);
 
   Round rounds[2];
-  __m512i padded[kPanelWidth][kRoundBytes / kCacheLine];
+  PaddedCodes<Code> padded;
   int staged = 0;  // the steps of the last round
   for (int first = first_step; first < end_step; first += kRoundSteps) {
-    const std::int64_t offset = span.begin * Code::kBits / 8 + first * Span<Code>::kStepBytes;
-    const int first_run = first / span.run;
-    Decoder<Code, kRun> decoder{.codes = panel.data + offset * (span.panel.packed ? kPanelWidth : 1),
-                                .row_bytes = span.panel.packed ? kRoundBytes : panel.row_bytes,
-                                .entry = span.entry(0, first_run),
-                                .entry_pitch = span.pitch,
-                                .to = rounds[first / kRoundSteps % 2][0],
-                                .lookahead = {panel, length, offset}};
-    for (int run = 1; run < kRoundSteps / kRun; ++run) {
-      decoder.runs[run] = (least(first + run * kRun, end_step - 1) / span.run - first_run) * Code::kGroups;
-    }
-    if (first + kRoundSteps > span.whole_steps) {
-      copy_ends(panel, offset, static_cast<int>(length - offset), padded);
-      decoder.codes = reinterpret_cast<const std::byte*>(padded);
-      decoder.row_bytes = kRoundBytes;
-    }
-
+    auto decoder = decoder_of<kRun>(span, first, rounds[first / kRoundSteps % 2][0], padded);
     const Round& last = rounds[1 - first / kRoundSteps % 2];
     if (staged == 0 || panel.rows < kPanelWidth) {
       for (int row = 0; row < panel.rows; ++row) {
@@ -360,19 +317,57 @@ void multiply_decoded(const Span<Code>& span, std::int64_t begin, Pass& pass) {
   for (int step = 0; step < staged; ++step) pass.step(rounds[(end_step - 1) / kRoundSteps % 2][step], sizeof(__m512i));
 }
 
+template <class Code, int kRun>
+void multiply_decoded_by_few(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  Span<Code> span(panel);
+  for_each_block(panel.format, panel.codes, inputs, sums, [&](Pass& pass, std::int64_t begin) {
+    if (begin < span.begin || begin >= span.end) span.start_at(begin);
+    multiply_decoded<Code, kRun>(span, begin, pass);
+  });
+}
+
+// A block is decoded once, for all the tokens.
+template <class Code, int kRun>
+void multiply_decoded_by_many(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  constexpr int kBlockSteps = kBlockDepth / kStep;
+  const int rows = panel.codes.rows;
+  ManyTokens product(panel.codes, (panel.codes.depth * Code::kBits + 7) / 8, inputs);
+  __m512i decoded[kBlockSteps][kPanelWidth];
+  PaddedCodes<Code> padded;
+  for (Span<Code> span(panel); span.start_at(span.end);) {
+    for (int first = 0; first < span.steps; first += kBlockSteps) {
+      const int steps = least(kBlockSteps, span.steps - first);
+      for (int step = 0; step < steps; step += kRoundSteps) {
+        auto decoder = decoder_of<kRun>(span, first + step, decoded[step], padded);
+        for (int row = 0; row < rows; ++row) decoder.decode_row();
+      }
+      product.multiply({reinterpret_cast<const std::byte*>(decoded), sizeof(__m512i), sizeof(decoded[0])}, steps);
+    }
+  }
+  product.finish(sums);
+}
+
+template <class Code, int kRun>
+void multiply_runs(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
+  (has_many_tokens(inputs) ? multiply_decoded_by_many<Code, kRun> : multiply_decoded_by_few<Code, kRun>)(panel, inputs,
+                                                                                                         sums);
+}
+
 void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
   with_rounded_code<Order::kEveryFourth>(panel, [&]<class Code>(Code) {
-    auto* multiply_block = multiply_decoded<Code, 1>;
     if constexpr (Code::kBits == 4 && Code::kGroups == 1) {  // these build a table for each run
-      if (panel.group_size % (2 * kStep) == 0) multiply_block = multiply_decoded<Code, 2>;
-      if (panel.group_size % (4 * kStep) == 0) multiply_block = multiply_decoded<Code, 4>;
+      if (panel.group_size % (4 * kStep) == 0) return multiply_runs<Code, 4>(panel, inputs, sums);
+      if (panel.group_size % (2 * kStep) == 0) return multiply_runs<Code, 2>(panel, inputs, sums);
     }
-    Span<Code> span(panel);
-    for_each_block(panel.format, panel.codes, inputs, sums, [&](Pass& pass, std::int64_t begin) {
-      if (begin < span.begin || begin >= span.end) span.start_at(begin);
-      multiply_block(span, begin, pass);
-    });
+    multiply_runs<Code, 1>(panel, inputs, sums);
   });
+}
+
+void stream(const Sums* values, int tokens, float* const* places) {
+  for (int token = 0; token < tokens; ++token) {
+    for (const int half : {0, kHalf})
+      _mm512_stream_ps(places[token] + half, _mm512_load_ps(values[token].values + half));
+  }
 }
 
 }  // namespace
@@ -380,9 +375,10 @@ void multiply_coded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sum
 constinit const Multiplier kAmxMultiplier{.operand_size = Bf16Pairs::kOperandSize,
                                           .pack = Bf16Pairs::pack,
                                           .multiply = multiply_plain,
-                                          .expand = expand_pairs,
+                                          .expand = expand_widened,
                                           .multiply_quantized = multiply_coded,
                                           .interleave = interleave,
-                                          .reads_packed = true};
+                                          .reads_packed = true,
+                                          .stream = stream};
 
 }  // namespace moiety::cpu

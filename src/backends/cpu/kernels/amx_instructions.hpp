@@ -30,6 +30,12 @@ template <int kRegister>
   asm volatile("tileloadd (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kRegister) : "memory");
 }
 
+// For data that is not needed again soon, and should not push other data out of L1.
+template <int kRegister>
+[[gnu::always_inline]] inline void load_once(const void* from, std::int64_t stride) {
+  asm volatile("tileloaddt1 (%0,%1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kRegister) : "memory");
+}
+
 template <int kRegister>
 [[gnu::always_inline]] inline void store(void* to, std::int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(to), "r"(stride), "i"(kRegister) : "memory");

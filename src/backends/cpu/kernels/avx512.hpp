@@ -197,30 +197,37 @@ template <int kRows>
   _mm512_store_ps(values, _mm512_load_ps(values) + terms);
 }
 
-// Rows this short would spend their time in sums across vectors. So they are transposed, and vectors run across them.
-inline void expand_pairs(const Panel& panel, const Inputs& inputs, Sums* sums) {
-  constexpr int kPairs = 8;  // of each row at a time
-  constexpr int kBytes = 4 * kPairs;
-  for (std::int64_t begin = 0; begin < 2 * panel.depth; begin += kBytes) {
-    const auto wanted = static_cast<__mmask16>((1 << least<std::int64_t>(kBytes, 2 * panel.depth - begin) / 2) - 1);
-    const bool dense = panel.row_bytes == kBytes && wanted == 0xFFFF && panel.rows % 16 == 0;
-    for (int first = 0; first < panel.rows; first += 16) {
-      const auto row = [&](int index) {
-        const std::byte* from = panel.data + least(first + index, panel.rows - 1) * panel.row_bytes + begin;
-        return _mm256_maskz_loadu_epi16(wanted, prefetching_next(panel, from));
-      };
-      __m512i weights[kPairs];
+// An expand's rows are so short that they would spend their time in sums across vectors. So they are transposed, and
+// vectors run across them. This gives the pairs of 16 rows, from row `first` and byte `begin` on.
+constexpr int kExpandPairs = 8;
+constexpr int kExpandBytes = 4 * kExpandPairs;
+
+[[gnu::always_inline]] inline void transpose_rows(const Panel& panel, int first, std::int64_t begin,
+                                                  __m512i (&weights)[kExpandPairs]) {
+  const auto wanted = static_cast<__mmask16>((1 << least<std::int64_t>(kExpandBytes, 2 * panel.depth - begin) / 2) - 1);
+  const bool dense = panel.row_bytes == kExpandBytes && wanted == 0xFFFF && panel.rows % 16 == 0;
+  const auto row = [&](int index) {
+    const std::byte* from = panel.data + least(first + index, panel.rows - 1) * panel.row_bytes + begin;
+    return _mm256_maskz_loadu_epi16(wanted, prefetching_next(panel, from));
+  };
 #pragma GCC unroll 8
-      for (int i = 0; i < kPairs; ++i) {
-        weights[i] = dense
-                         ? load_vector<__m512i>(prefetching_next(panel, panel.data + (first + 2 * i) * kBytes + begin))
-                         : _mm512_inserti64x4(_mm512_castsi256_si512(row(2 * i)), row(2 * i + 1), 1);
-      }
-      unzip(weights);
+  for (int i = 0; i < kExpandPairs; ++i) {
+    weights[i] =
+        dense ? load_vector<__m512i>(prefetching_next(panel, panel.data + (first + 2 * i) * kExpandBytes + begin))
+              : _mm512_inserti64x4(_mm512_castsi256_si512(row(2 * i)), row(2 * i + 1), 1);
+  }
+  unzip(weights);
+}
+
+inline void expand_pairs(const Panel& panel, const Inputs& inputs, Sums* sums) {
+  for (std::int64_t begin = 0; begin < 2 * panel.depth; begin += kExpandBytes) {
+    for (int first = 0; first < panel.rows; first += 16) {
+      __m512i weights[kExpandPairs];
+      transpose_rows(panel, first, begin, weights);
       for (int token = 0; token < inputs.tokens; ++token) {
         __m512 halves[2] = {};
 #pragma GCC unroll 8
-        for (int i = 0; i < kPairs; ++i) {
+        for (int i = 0; i < kExpandPairs; ++i) {
           const __m512i pair = _mm512_set1_epi32(load_vector<std::int32_t>(inputs.operands[token] + begin + 4 * i));
           halves[i % 2] = _mm512_dpbf16_ps(halves[i % 2], __m512bh(weights[i]), __m512bh(pair));
         }

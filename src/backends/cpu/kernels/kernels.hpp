@@ -59,12 +59,16 @@ struct QuantizedPanel {
                 ///< take
 };
 
+/// The most tokens of one product.
+inline constexpr int kMostTokens = 192;
+
 /// The other side of a product. An operand is a token's values in the form that suits the kernel, aligned to 64 bytes
 /// and padded with zeros to a multiple of kPanelWidth.
 struct Inputs {
   const std::byte* const* operands;
   int tokens;
-  /// Optional: all of them after `Multiplier::interleave`. It saves time and changes no bit.
+  /// Optional: all of them after `Multiplier::interleave`. It saves time and changes no bit. A product then ignores
+  /// `operands`, and may read one cache line past the end of these.
   std::byte* interleaved = nullptr;
 };
 
@@ -91,6 +95,9 @@ struct Multiplier {
   /// values, which `append_fixed_point` fills once all the values are set.
   std::int64_t (*fixed_point_bytes)(std::int64_t depth);
   void (*append_fixed_point)(std::byte* operand, std::int64_t depth);
+  /// Optional: writes each token's values to its cache-aligned place, bypassing the caches. Other threads see them
+  /// after this one's next atomic update.
+  void (*stream)(const Sums* values, int tokens, float* const* places);
 };
 
 struct Kernels {
