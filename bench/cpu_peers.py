@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import argparse
 import copy
+import os
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import moiety_contender
 import torch
@@ -22,7 +24,7 @@ from int4 import Int4
 from saving import save_report
 from timing import check, interleaved_medians
 from torch import Tensor
-from workload import SHAPES, Case, Contender, Model
+from workload import SHAPES, Case, Contender, Forward, Model
 
 GROUP_SIZES = {"bf16": None, "int4": 128, "int4-g32": 32}
 ADAPTED = "moiety, 8 adapters"
@@ -70,6 +72,19 @@ def ours(case: Case) -> list[Contender]:
     return [without, replace(adapted, name=ADAPTED)]
 
 
+def ours_with(case: Case, isa: str) -> Contender:
+    """With no adapter, in a layer that may use no wider an instruction set."""
+
+    def make() -> Forward:
+        moiety_contender.forget_layers()
+        with mock.patch.dict(os.environ, MOIETY_CPU_ISA=isa):
+            forward: Forward = ours(case)[0].make()
+        moiety_contender.forget_layers()
+        return forward
+
+    return Contender(f"moiety {isa}", make)
+
+
 def measure(case: Case, contenders: list[Contender], rounds: int) -> dict[str, float]:
     """The time of each name's fastest settings, in µs."""
     batches = max(8 // case.tokens, 1)  # as in `moiety bench`
@@ -87,8 +102,8 @@ def row(name: str, times: list[float]) -> dict[str, object]:
     return {"contender": name, "time_us": times}
 
 
-def compare(cases: list[Case], peers: list[Contender], rounds: int) -> list[dict[str, object]]:
-    results = [measure(case, ours(case) + peers, rounds) for case in cases]
+def compare(cases: list[Case], isas: list[str], peers: list[Contender], rounds: int) -> list[dict[str, object]]:
+    results = [measure(case, [*ours(case), *(ours_with(case, isa) for isa in isas), *peers], rounds) for case in cases]
     return [row(name, [times[name] for times in results]) for name in results[0]]
 
 
@@ -114,6 +129,7 @@ def main() -> None:
     parser.add_argument("--weights", choices=GROUP_SIZES, nargs="+", default=list(GROUP_SIZES))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--ggml", type=Path, nargs="+", default=[], help="folders that hold libggml-cpu.so")
+    parser.add_argument("--isa", type=list_of(str), default=[], help="narrower instruction sets for moiety")
     parser.add_argument("--scaling", type=list_of(int), default=[], help="other thread counts for moiety")
     parser.add_argument("--no-transformers", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
@@ -130,7 +146,7 @@ def main() -> None:
             peers += transformers_peer.contenders(model)
         cases = [Case(model, tokens) for tokens in options.tokens]
         print(f"\n{weights:24}" + "".join(f"{f'T={tokens}':>11}" for tokens in options.tokens) + "  geo. mean")
-        measured = compare(cases, peers, options.rounds)
+        measured = compare(cases, options.isa, peers, options.rounds)
         measured += [scale(cases, threads, options.rounds) for threads in options.scaling]
         rows += [{"weights": weights, "threads": torch.get_num_threads()} | each for each in measured]
     builds = [f"{library.version().decode()} with {library.isa}" for library in libraries]

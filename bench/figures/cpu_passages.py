@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import statistics
 
-from saved_run import ADAPTERS, FORMATS, Row, SavedRun, mean, where
+from saved_run import ADAPTERS, FORMATS, Row, SavedRun, over_floor, where
 from text import caption, paragraphs, table, versions
 
 INSTRUCTION_SETS = ("amx", "avx512", "avx2")
-TOKENS = (1, 16, 256)
+TOKENS = (1, 16, 256, 2048)
 ADAPTED = "moiety, 8 adapters"
 WEIGHTS = {"bf16": "bf16", "int4": "int4, groups of 128", "int4-g32": "int4, groups of 32"}
 
@@ -18,9 +18,11 @@ def cpu_floor(run: SavedRun) -> str:
 
     def line(isa: str, weights: str) -> list[str]:
         name = f"{isa}-{weights}"
-        rows = [run.row(name, tokens=tokens, adapters=ADAPTERS) for tokens in TOKENS]
+        cells = {
+            row["tokens"]: f"{row['time_us']:.0f} ({over_floor(row):.2f})" for row in run.rows(name, adapters=ADAPTERS)
+        }
         rates = f"{run.report(name)['read_gb_per_s']:.0f}", f"{run.report(name)['matrix_tflop_per_s']:.3g}"
-        return [f"`{isa}`", weights, *(f"{row['time_us']:.0f}" for row in rows), f"{mean(rows):.2f}", *rates]
+        return [f"`{isa}`", weights, *(cells.get(tokens, "") for tokens in TOKENS), *rates]
 
     lines = [
         line(isa, weights)
@@ -28,8 +30,26 @@ def cpu_floor(run: SavedRun) -> str:
         for weights in ("bf16", *FORMATS)
         if run.holds(f"{isa}-{weights}")
     ]
-    figures = table(["instruction set", "weights"], [*TOKENS, "time over floor", "GB/s", "TFLOP/s"], lines)
+    figures = table(["instruction set", "weights"], [*TOKENS, "GB/s", "TFLOP/s"], lines)
     return paragraphs(figures, caption(run.report("avx2-bf16")["device"]))
+
+
+def cpu_one_token(run: SavedRun) -> str:
+    """On a processor with AMX, which ggml does not use for experts."""
+    report = run.report("cpu_one_token")
+    contenders = {
+        "moiety": "moiety, `amx`",
+        **{f"{name} {isa}": f"{name}, `{isa}`" for isa in INSTRUCTION_SETS[1:] for name in ("moiety", "ggml")},
+    }
+
+    def line(weights: str) -> list[str]:
+        rows = (run.row("cpu_one_token", weights=weights, contender=each) for each in contenders)
+        return [WEIGHTS[weights], *(f"{row['time_us'][0]:.0f}" for row in rows)]
+
+    return paragraphs(
+        table(["weights"], contenders.values(), map(line, dict.fromkeys(row["weights"] for row in report["rows"]))),
+        caption(f"{report['processor']}, {report['threads']} threads", f"ggml {report['ggml'][0].split()[0]}"),
+    )
 
 
 def _mean_us(row: Row) -> float:
@@ -74,4 +94,4 @@ def cpu_threads(run: SavedRun) -> str:
     )
 
 
-PASSAGES = (cpu_floor, cpu_peers, cpu_threads)
+PASSAGES = (cpu_floor, cpu_one_token, cpu_peers, cpu_threads)
