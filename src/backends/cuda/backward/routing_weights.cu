@@ -5,7 +5,8 @@
 namespace moiety::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128;  // a warp for each pair
+constexpr int kWarps = kThreads / kWarpSize;
 
 __device__ __forceinline__ uint4* eight_at(const Rows& rows, int row, int column) {
   return reinterpret_cast<uint4*>(rows.data + row * rows.pitch + column);
@@ -33,12 +34,11 @@ __device__ __forceinline__ float share_of_rows_product(const Rows& rows, int row
   });
 }
 
-/// The pair of one lane, or of a whole warp.
-template <int Lanes = kWarpSize>
+/// A warp's pair.
 class OwnPair {
  public:
   __device__ explicit OwnPair(const Pairs& pairs)
-      : index(blockIdx.x * (kThreads / Lanes) + threadIdx.x / Lanes),
+      : index(blockIdx.x * kWarps + warp_index()),
         token(index / pairs.top_k),
         choice(index % pairs.top_k),
         row(index < pairs.count ? pairs.row_of_pair[index] : kNone),
@@ -48,8 +48,8 @@ class OwnPair {
   /// Sums the lanes' shares. A skipped pair gets zero, and one with a bad id NaN.
   __device__ void write_gradient(float share) const {
     if (!pairs_.weights_gradient || index >= pairs_.count) return;
-    const float sum = row == kInvalid ? NAN : Lanes > 1 ? warp_sum(share) : share;
-    if (threadIdx.x % Lanes == 0) pairs_.weights_gradient.set_value(token, choice, sum);
+    const float sum = row == kInvalid ? NAN : warp_sum(share);
+    if (lane_index() == 0) pairs_.weights_gradient.set_value(token, choice, sum);
   }
 
   const int index;
@@ -64,7 +64,7 @@ class OwnPair {
 
 /// This lane's share of down's bias times the output's gradient.
 template <DType Type>
-__device__ float share_of_bias(const OutputWeightGradient& params, const OwnPair<>& pair) {
+__device__ float share_of_bias(const OutputWeightGradient& params, const OwnPair& pair) {
   const Strided& bias = params.down_bias;
   const int expert = params.experts.any() ? params.experts.expert_of(pair.token, pair.choice) : 0;
   const int row = pair.index / params.pairs_per_output;
@@ -78,18 +78,16 @@ __device__ float share_of_bias(const OutputWeightGradient& params, const OwnPair
   });
 }
 
-/// Only a bias gives a pair enough work for a warp.
-template <DType Type, int Lanes>
+template <DType Type>
 __global__ void __launch_bounds__(kThreads) output_weight_kernel(const __grid_constant__ OutputWeightGradient params) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const OwnPair<Lanes> pair(params.pairs);
+  const OwnPair pair(params.pairs);
   float share = 0;
   if (pair.row >= 0) {
     const float* shares = params.activation.shares_of(pair.row);
-#pragma unroll 8
-    for (int i = threadIdx.x % Lanes; i < params.activation.shares_per_row(); i += Lanes) share += shares[i];
-    if constexpr (Lanes > 1) share += share_of_bias<Type>(params, pair);
+    for (int i = lane_index(); i < params.activation.shares_per_row(); i += kWarpSize) share += shares[i];
+    if (params.down_bias) share += share_of_bias<Type>(params, pair);
   }
   pair.write_gradient(share * params.scale);
 }
@@ -98,7 +96,7 @@ template <DType Type>
 __global__ void __launch_bounds__(kThreads) input_weight_kernel(const __grid_constant__ InputWeightGradient params) {
   wait_for_previous_kernel();
   let_next_kernel_start();
-  const OwnPair<> pair(params.pairs);
+  const OwnPair pair(params.pairs);
   float share = 0;
   if (pair.row >= 0) {
     if (params.pairs.weights_gradient) {
@@ -115,17 +113,12 @@ __global__ void __launch_bounds__(kThreads) input_weight_kernel(const __grid_con
   pair.write_gradient(share);
 }
 
-LaunchShape shape_for(const Pairs& pairs, int lanes = kWarpSize) {
-  return {dim3(ceil_div(pairs.count, kThreads / lanes)), kThreads};
-}
+LaunchShape shape_for(const Pairs& pairs) { return {dim3(ceil_div(pairs.count, kWarps)), kThreads}; }
 
 }  // namespace
 
 void launch_output_weight_gradient(const OutputWeightGradient& params, Stream stream) {
-  if (!params.down_bias)
-    return launch(output_weight_kernel<DType::kBF16, 1>, shape_for(params.pairs, 1), stream, params);
-  launch(params.pairs.dtype == DType::kBF16 ? output_weight_kernel<DType::kBF16, kWarpSize>
-                                            : output_weight_kernel<DType::kF16, kWarpSize>,
+  launch(params.pairs.dtype == DType::kBF16 ? output_weight_kernel<DType::kBF16> : output_weight_kernel<DType::kF16>,
          shape_for(params.pairs), stream, params);
 }
 

@@ -39,8 +39,7 @@ class Epilogue {
   __device__ __forceinline__ void finish_gemm(const Accumulators<Shape>& acc, const Work& work, int rows) {
     if constexpr (Shape::kTransposed) {
       if (params_.activation_gradient.kept.rows != nullptr) {
-        GradientWriter<Shape, Type> writer(buffers_, params_, work, warp_);
-        return acc.rolled(rows, [&](Tokens& tokens) { writer.write(tokens); });
+        return GradientWriter<Shape, Type>(buffers_, params_, work, warp_).write(acc, rows);
       }
     }
     const GemmParams& gemm = work.gemm(params_);

@@ -22,9 +22,8 @@ struct EpilogueBufferTurns {
   int turn = 0;
 
   /// Returns a buffer with a row for each token. `offset` is where the warp's features begin in it, in bytes.
-  template <DType Type, bool FirstHalves>
-  __device__ __forceinline__ const std::uint8_t* transpose(SixteenTokens<Shape::kMTiles>& tokens, int offset,
-                                                           int warpgroup) {
+  template <DType Type, bool FirstHalves, class Tokens>
+  __device__ __forceinline__ const std::uint8_t* transpose(Tokens& tokens, int offset, int warpgroup) {
     constexpr int kPitch = EpilogueBuffers<Shape>::kPitch;
     std::uint8_t* buffer = buffers.buffers[turn ^= 1];
 #pragma unroll
