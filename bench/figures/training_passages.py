@@ -1,11 +1,31 @@
-"""The passages about training whole models."""
+"""The passages about training."""
 
 from __future__ import annotations
 
 import re
 
-from saved_run import Row, SavedRun
+from saved_run import ADAPTERS, Row, SavedRun, mean
 from text import caption, paragraphs, table, versions
+
+
+def training(run: SavedRun) -> str:
+    baseline = {(row["shape"], row["tokens"]): row["time_us"] for row in run.rows("training", adapters=1)}
+
+    def line(label: str, name: str, adapters: int) -> list[str]:
+        rows = run.rows(name, adapters=adapters)
+        over_first = mean(rows, lambda row: row["time_us"] / baseline[row["shape"], row["tokens"]])
+        times = [f"{row['time_us']:.0f} ({row['forward_us']:.0f})" for row in rows]
+        return [label, str(adapters), *times, f"{mean(rows):.2f}", f"{over_first:.2f}"]
+
+    names = {
+        "bf16": "training",
+        "int4": "training-int4",
+        "mxfp4": "training-mxfp4",
+        "bf16, portable kernel": "training-portable",
+    }
+    lines = [line(label, name, adapters) for label, name in names.items() for adapters in (1, ADAPTERS)]
+    columns = [*(f"`{shape}` {tokens}" for shape, tokens in baseline), "time over floor", "over the first row"]
+    return paragraphs(table(["weights", "adapters"], columns, lines), caption(run.report("training")["device"]))
 
 
 def training_step(run: SavedRun) -> str:
@@ -51,4 +71,4 @@ def sampling_gap_random(run: SavedRun) -> str:
     return _gaps(run.report("sampling_gap-random"))
 
 
-PASSAGES = (training_step, sampling_gap, sampling_gap_random)
+PASSAGES = (training, training_step, sampling_gap, sampling_gap_random)
