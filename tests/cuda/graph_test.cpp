@@ -36,6 +36,40 @@ TEST_P(GraphTest, ReplaysTheRouterAtOneToken) { check_replays(1, 20, {}, false);
 TEST_P(GraphTest, ReplaysTheRouterAtManyTokens) { check_replays(300, 4, {}, false); }
 TEST_P(GraphTest, ReplaysAdaptersAsHooks) { check_replays(16, 8, {{.adapters_as_hooks = true}}, false); }
 
+TEST_P(GraphTest, ReplaysATrainingStep) {
+  constexpr std::int64_t kTokens = 300;
+  const LayerWeights weights = random_layer(tensors, kSceneSizes);
+  LayerRig rig(backend(), kSceneConfig, weights);
+  const Adapter adapter = random_adapter(tensors, weights, 8);
+  AdapterGradients wanted{rig.layer.adapters().load(adapter)};
+  const FixedBatch fixed(tensors, rig.layer, kTokens);
+  const LayerBatch& batch = fixed.batch;
+  const auto room_like = [&](const TensorView& view) { return tensors.dirty(DType::kF32, shape_of(view), device()); };
+  const TensorView of_b = wanted.factors[Target::kUp].b = room_like(adapter[Target::kUp].b);
+  const LayerGradients gradients{.output = batch.input, .input = room_like(batch.input), .adapters = {&wanted, 1}};
+  const Workspace saved = tensors.workspace(rig.layer.saved_bytes(kTokens), device());
+  const Workspace workspace = tensors.workspace(
+      std::max(rig.layer.workspace_bytes(kTokens), rig.layer.backward_workspace_bytes(kTokens)), device());
+  const auto step = [&] {
+    rig.layer.backward(rig.layer.forward_for_backward(batch, saved, workspace, fixed.stream), batch, gradients,
+                       workspace, fixed.stream);
+  };
+  const auto results = [&] {
+    EXPECT_EQ(rig.layer.take_faults(fixed.stream), 0U);
+    return std::pair(values_of(gradients.input), values_of(of_b));
+  };
+  const Graph graph(fixed.stream, step);
+
+  for (int replay = 0; replay < 3; ++replay) {
+    copy(batch.adapters.ids, tensors.random_ids({kTokens}, -1, 0));
+    copy(batch.input, tensors.random(DType::kBF16, shape_of(batch.input)));
+    graph.replay();
+    const auto replayed = results();
+    step();
+    ASSERT_TRUE(results() == replayed) << "replay " << replay;
+  }
+}
+
 TEST_P(GraphTest, FollowsAdaptersThatChangeAfterTheCapture) {
   const LayerWeights weights = random_layer(tensors, kSceneSizes);
   LayerRig rig(backend(), kSceneConfig, weights);

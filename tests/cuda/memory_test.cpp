@@ -8,6 +8,7 @@
 #include "backends/cuda/experts/grouped/work_sizes.hpp"
 #include "core/text.hpp"
 #include "cuda/scene.hpp"
+#include "support/quantized.hpp"
 #include "support/variable.hpp"
 
 namespace moiety::test {
@@ -103,6 +104,14 @@ TEST_P(MemoryTest, ASmallGpuRefusesAPoolThatItsPlanCannotCount) {
   make(706);
   EXPECT_TRUE(throws(
       "allows a max_adapters of 706, not 707", [&] { make(707); }, ErrorCode::kUnsupported));
+}
+
+TEST_P(MemoryTest, ABackwardMeetsACapFarBelowTheUnpackedWeights) {
+  constexpr std::size_t kCap = 2 << 20;  // gate and up would take 16 MiB
+  LayerWeights weights = random_layer(tensors, {.experts = 64, .hidden = 256, .width = 256});
+  encode_randomly(tensors, weights, {coding_called("int4")});
+  const ExpertsRig rig(backend(), {.top_k = 2}, weights, {.max_adapters = 1, .max_workspace_bytes = kCap});
+  EXPECT_LE(rig.experts.backward_workspace_bytes(4096), kCap);
 }
 
 // With one stage the results are right, but nothing loads while a block multiplies.

@@ -73,6 +73,7 @@ __global__ void __launch_bounds__(kThreads) from_packed_kernel(const __grid_cons
   });
   __syncthreads();
   wait_for_previous_kernel();
+  // These kernels write weights, but the transposed GEMM that reads them always waits first.
   let_next_kernel_start();
   static_assert(kThreads * 8 == kWindow);
   const int column = threadIdx.x * 8;

@@ -6,7 +6,7 @@ namespace moiety::cuda {
 namespace {
 
 constexpr std::int64_t kMostPartials = 8 << 20;
-constexpr std::int64_t kRowsPerPiece = 128;  // at least, on average
+constexpr std::int64_t kRowsPerPiece = 512;  // of the batch, at least
 
 std::int64_t floats_per_piece(std::int64_t features) {
   return round_up(features, FactorLaunch::kWarpFeatures) * 2 * kChunkRanks;
@@ -38,8 +38,8 @@ WantedFactor wanted_b(const Lora& gradients, int matrix) {
 
 class JobQueue {
  public:
-  JobQueue(FactorLaunch& launch, std::int64_t adapters, std::span<float> partials, Stream stream)
-      : launch_(launch), adapters_(adapters), partials_(partials), stream_(stream) {
+  JobQueue(FactorLaunch& launch, std::span<float> partials, Stream stream)
+      : launch_(launch), partials_(partials), stream_(stream) {
     launch_.count = 0;
   }
 
@@ -69,11 +69,11 @@ class JobQueue {
   }
 
  private:
-  /// Enough to fill the GPU, if the adapters have about equal shares of the rows.
+  /// Enough to fill the GPU. The pieces decide a gradient's bits, so they must not depend on the other adapters.
   int pieces_for(int features) const {
     constexpr std::int64_t kWarpsOfGpu = 2048;
     const std::int64_t most =
-        std::min({launch_.set_rows / adapters_ / kRowsPerPiece, kWarpsOfGpu * FactorLaunch::kWarpFeatures / features,
+        std::min({launch_.set_rows / kRowsPerPiece, kWarpsOfGpu * FactorLaunch::kWarpFeatures / features,
                   std::ssize(partials_) / floats_per_piece(features)});
     return static_cast<int>(std::max<std::int64_t>(most, 1));
   }
@@ -96,7 +96,6 @@ class JobQueue {
   }
 
   FactorLaunch& launch_;
-  const std::int64_t adapters_;
   const std::span<float> partials_;
   const Stream stream_;
   std::int64_t used_ = 0;
@@ -105,12 +104,12 @@ class JobQueue {
 }  // namespace
 
 std::int64_t partial_sums_room(std::int64_t rows, std::int64_t features) {
-  return std::min(kMostPartials, FactorLaunch::kFactors * (rows / kRowsPerPiece) * floats_per_piece(features));
+  return std::min(kMostPartials, FactorLaunch::kMostJobs * (rows / kRowsPerPiece) * floats_per_piece(features));
 }
 
 void launch_factor_jobs(FactorLaunch& launch, std::span<const SlotGradients> wanted, ExpertSetIndex set,
                         std::span<float> partials, Stream stream) {
-  JobQueue queue(launch, std::ssize(wanted), partials, stream);
+  JobQueue queue(launch, partials, stream);
   const bool gated = launch.rows[kGateUpA].factors[1] != nullptr;
   const int up = gated ? 1 : 0;
   // Jobs that follow each other on the same rows share their blocks, so the adapters are the inner loop.

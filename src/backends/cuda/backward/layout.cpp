@@ -9,14 +9,16 @@
 namespace moiety::cuda {
 namespace {
 
-/// Of the dequantised weights, in elements. It takes several launches' ends to matter beside this much work.
-constexpr std::int64_t kUsualPlainWeights = 256 << 20;
+/// In elements. With this many weights in a launch, the idle SMs at its end hardly matter.
+constexpr std::int64_t kMostPlainWeights = 256 << 20;
 
-/// A launch takes whole plan blocks, so there must be room for one.
-std::int64_t plain_weights_room(const FrozenMatrices& frozen, const ExpertSet& set) {
+/// It is about twice the room of the rows, so that shorter chunks can meet a cap on the workspace. But a launch takes
+/// whole plan blocks, so it must hold one.
+std::int64_t plain_weights_room(const FrozenMatrices& frozen, const ExpertWeights& weights, const ExpertSet& set) {
   if (!frozen.needs_copy()) return 0;
   const std::int64_t expert = frozen.expert_pitch();
-  return std::max(std::min(kUsualPlainWeights, set.experts * expert), set.experts_per_block * expert);
+  const std::int64_t of_rows = set.rows * (weights.hidden() + 3 * weights.width());
+  return std::max(std::min({kMostPlainWeights, 2 * of_rows, set.experts * expert}), set.experts_per_block * expert);
 }
 
 GradientBuffers take_buffers(Arena& arena, const Problem& problem, const ExpertWeights& weights, ExpertSet& set) {
@@ -55,7 +57,9 @@ BackwardLayout lay_out_backward(const Problem& problem, const FrozenWeights& wei
     if (!given.defined()) continue;
     ExpertSet& set = params.sets[index];
     layout.buffers[index] = take_buffers(arena, problem, given, set);
-    for (const FrozenMatrices& frozen : weights[index]) plain = std::max(plain, plain_weights_room(frozen, set));
+    for (const FrozenMatrices& frozen : weights[index]) {
+      plain = std::max(plain, plain_weights_room(frozen, given, set));
+    }
     if (problem.max_adapters > 0) {
       partials = std::max(partials, partial_sums_room(set.rows, std::max(given.hidden(), given.width())));
     }

@@ -38,11 +38,8 @@ __device__ void reorder(const ExpertSet& set, Phase phase, int first_pair, int p
   const int expert = row >= 0 && set.lookup.any() ? set.lookup.expert_of(pair / set.top_k, pair % set.top_k) : 0;
   const int first_row = from_lane(__ffs(present) - 1, row);
   const uint4* from = input_row(gemm, gemm.input_of_row != nullptr ? gemm.input_of_row[first_row] : first_row);
-  const auto prefetch_next_order = [&] {
-    const uint4* order = order_of(from_lane(__ffs(present) - 1, expert));
-    for (int i = threadIdx.x * 2; i < transformed.k / 8; i += blockDim.x * 2) prefetch_to_l1(order + i);
-  };
-  prefetch_next_order();
+  const uint4* first_order = order_of(from_lane(__ffs(present) - 1, expert));
+  for (int i = threadIdx.x * 2; i < transformed.k / 8; i += blockDim.x * 2) prefetch_to_l1(first_order + i);
 #pragma unroll 4
   for (int i = threadIdx.x; i < ceil_div(gemm.k, 8); i += blockDim.x) row_copy[i] = from[i];
   __syncthreads();

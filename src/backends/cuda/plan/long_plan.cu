@@ -260,7 +260,7 @@ class Planner {
   }
 
   // The atomics give the rows of a bin in an order that varies from run to run. No result depends on it, since each row
-  // is a column of its own in the MMA.
+  // is a column of its own in the MMA. A backward pass sums over rows, and so sorts them again.
   __device__ void scatter() const {
     if (totals_.first_tile[share_.experts] == 0) return;
     source_.rescan([&](const OwnPair& own) {

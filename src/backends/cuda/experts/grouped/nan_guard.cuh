@@ -4,7 +4,7 @@
 // That adds exactly nothing to them, unless B is not finite: 0 * NaN is NaN. A B that was copied into the pool was
 // checked then, but one in the caller's memory can change at any time. So if the pool has such an adapter, each
 // consumer warp checks its own rows of a full stage before it multiplies them. It replaces what is not finite by zeros,
-// and sets the accumulators of that adapter's own tokens to NaN.
+// and sets the accumulators of that adapter's own tokens to NaN. In a backward pass, A takes B's place.
 //
 // The warp may write there because no producer touches the stage until every consumer warp has released it, and no
 // other consumer warp checks or writes these rows.
