@@ -158,7 +158,7 @@ def differentiate(block: Block[Any], arrays: dict[str, Any], adapter_ids: object
     call = Pass(block, arrays, chosen.factors, chosen.check)
     tensors = [*map(arrays.__getitem__, call.read + call.updated), *call.parameters]
     if not any(tensor.requires_grad for tensor in tensors):
-        block._native.forward(arrays, block._begin_call())
+        block._run_forward(arrays)
         return [arrays[name] for name in call.results]
     if refusal is not None:
         raise UnsupportedError(refusal)

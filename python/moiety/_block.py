@@ -311,7 +311,10 @@ class Block(Generic[NativeT]):
 
             forward(self._handle, arrays)
         else:
-            self._native.forward(arrays, self._begin_call())
+            self._run_forward(arrays)
+
+    def _run_forward(self, arrays: dict[str, Any]) -> None:
+        self._native.forward(arrays, self._begin_call())
 
     def _weight_arrays(self) -> list[Any]:
         """Those in which torch would count a write to the weights."""

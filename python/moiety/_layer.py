@@ -8,6 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from . import _native
 from ._arrays import (
     NUMPY,
@@ -347,6 +349,20 @@ class Layer(Block[_native.Layer]):
         else:
             self._forward(kind, arrays)
         return output, logits
+
+    def _run_forward(self, arrays: dict[str, Any]) -> None:
+        """The library gives the logits only from what a forward has saved, so a call for them saves, and drops that."""
+        if "logits" not in arrays:
+            self._native.forward(arrays, self._begin_call())
+            return
+        stream, size = self._begin_call(), self._native.saved_bytes(math.prod(arrays["input"].shape[:-1]))
+        if self._gpu < 0:
+            saved: Any = np.empty(size, np.uint8)
+        else:
+            import torch
+
+            saved = torch.empty(size, dtype=torch.uint8, device=self.device)
+        self._native.forward_for_backward(arrays | {"saved": saved}, stream)
 
     def dispatch(
         self,

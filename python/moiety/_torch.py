@@ -12,8 +12,7 @@ WRITTEN = ("output", "updated.", "logits", "record.", "workspace")  # how their 
 
 
 def _run(handle: int, names: str, read: list[torch.Tensor], written: list[torch.Tensor], numbers: list[int]) -> None:
-    block = _handles.find(handle)
-    block._native.forward(dict(zip(names.split(), (*read, *written, *numbers), strict=True)), block._begin_call())
+    _handles.find(handle)._run_forward(dict(zip(names.split(), (*read, *written, *numbers), strict=True)))
 
 
 def _run_fake(*arguments: object) -> None:

@@ -171,6 +171,16 @@ def test_a_loss_of_the_logits_alone(bench):
     bench.assert_gradients([actual], [expected], [x, *factors_of(adapters)])
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_without_gradients(bench, mode):
+    layer, _, adapters = whole_layer(bench, ROUTERS["softmax"])
+    x, ids = bench.leaf(TOKENS, HIDDEN, scale=1), bench.ids(adapters)
+    expected = layer.with_logits(x, ids)
+    with mode():
+        assert all(map(torch.equal, layer.with_logits(x, ids), expected))
+    assert all(map(torch.equal, layer.with_logits(x.detach(), -1), layer.with_logits(x, -1)))
+
+
 @pytest.fixture
 def dense(bench):
     """Weights, and adapters of which the first has one A for all of its outputs."""

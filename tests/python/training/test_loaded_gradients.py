@@ -138,6 +138,16 @@ def test_the_routers_auxiliary_loss(case, checkpointing, device, tmp_path):
     assert_match(gradients_of(model, "red"), pefts_gradients(reference), tolerance)
 
 
+@DEVICES
+def test_an_evaluation_has_the_auxiliary_loss_too(device):
+    model, tokens = with_new(load(device=device)), TOKENS.to(device)
+    expected = model(input_ids=tokens, labels=tokens, output_router_logits=True)
+    with torch.no_grad():
+        actual = model(input_ids=tokens, labels=tokens, output_router_logits=True)
+    assert torch.equal(actual.logits, expected.logits)
+    assert all(map(torch.equal, actual.router_logits, expected.router_logits))
+
+
 def gradients(model):
     found = {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
     model.zero_grad()
