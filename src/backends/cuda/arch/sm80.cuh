@@ -138,6 +138,20 @@ __device__ __forceinline__ void increment_release(int* address) {
   asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(address) : "memory");
 }
 
+/// For what is not read again soon, so that it leaves L2 first.
+__device__ __forceinline__ void store_streaming(void* to, uint4 bits) {
+  asm("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+      : "memory");
+}
+/// For an address from `row_address`, which the compiler no longer knows to be global.
+__device__ __forceinline__ void store_global(const void* to, uint4 bits) {
+  asm("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+      : "memory");
+}
+__device__ __forceinline__ void store_global(const void* to, float value) {
+  asm("st.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");
+}
+
 /// These go to L2, and order nothing else. They suit values that are their own flags.
 __device__ __forceinline__ void store_relaxed(float* to, float value) {
   asm volatile("st.relaxed.gpu.global.f32 [%0], %1;" ::"l"(to), "f"(value) : "memory");

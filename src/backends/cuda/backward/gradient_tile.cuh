@@ -1,6 +1,7 @@
 // From a warp's accumulators to a factor's gradient, whatever its dtype and strides.
 #pragma once
 
+#include "backends/cuda/arch/sm80.cuh"
 #include "backends/cuda/arch/warp.cuh"
 #include "backends/cuda/backward/factors.hpp"
 #include "backends/cuda/runtime/with_type.cuh"
@@ -67,7 +68,7 @@ class GradientTile {
         uint4 run = accumulates ? *reinterpret_cast<uint4*>(to) : uint4{};
 #pragma unroll
         for (int i = 0; i < kRun; ++i) store_float(&run, Type, i, load_float(&run, Type, i) + value(i));
-        __stcs(reinterpret_cast<uint4*>(to), run);
+        arch::store_streaming(to, run);
       } else {
 #pragma unroll 1
         for (int i = 0; i < min(left, kRun); ++i) {

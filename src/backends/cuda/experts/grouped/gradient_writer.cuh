@@ -161,8 +161,7 @@ class GradientWriter {
     const ActivationGradient& gradient = params_.activation_gradient;
     const auto store_if = [&](bool wanted, const void* rows, int column, int pitch, int index) {
       const void* to = arch::row_address(static_cast<const std::uint16_t*>(rows) + column, first_row_ + row, 2 * pitch);
-      if (wanted && row < rows_)
-        __stcg(static_cast<uint4*>(const_cast<void*>(to)), arch::as_operand(results.words[index]));
+      if (wanted && row < rows_) arch::store_global(to, arch::as_operand(results.words[index]));
     };
     const int pitch = gradient.padded_width * (gradient.gated ? 2 : 1);
     store_if(true, gradient.gate_up, feature_, pitch, 0);
@@ -171,7 +170,7 @@ class GradientWriter {
     if (row < rows_ && feature_ % ActivationGradient::kShareFeatures == 0) {
       const void* to = arch::row_address(gradient.shares + feature_ / ActivationGradient::kShareFeatures,
                                          first_row_ + row, gradient.shares_per_row() * sizeof(float));
-      __stcg(static_cast<float*>(const_cast<void*>(to)), results.share);
+      arch::store_global(to, results.share);
     }
   }
 

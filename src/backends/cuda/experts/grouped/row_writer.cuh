@@ -142,9 +142,8 @@ class PreactivationWriter {
     for (int row = 0; row < 16; row += kRowsAtOnce) {
       const int pair = pairs[row / kRowsAtOnce];
       if (pair == kNone) continue;
-      // They are next read by the backward pass, so they should not stay in L2.
-      __stcs(reinterpret_cast<uint4*>(to_ + std::int64_t{pair} * pitch_),
-             *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch));
+      arch::store_streaming(to_ + std::int64_t{pair} * pitch_,
+                            *reinterpret_cast<const uint4*>(buffer + read_offset_ + row * kPitch));
     }
   }
 
