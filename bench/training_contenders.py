@@ -35,7 +35,7 @@ def _moiety(case: Case, factors: Factors, backend: str, followed: bool) -> Step:
         if followed:
             experts.follow_adapter(adapter, id=slot)
         else:
-            experts.attach_adapter(slot, adapter)
+            experts.attach_adapter(slot, adapter, is_trainable=True)
     return Step(
         lambda: experts(x, routing, batch.adapter_ids if count > 1 else 0),
         leaves,

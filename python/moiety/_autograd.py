@@ -52,8 +52,9 @@ class Pass:
         factors: Sequence[Factors],
         check: Callable[[], None] | None,
     ) -> None:
-        self._block, self._factors, self._check = block, factors, check
-        self.parameters = [parameter for each in factors for parameter in each.parameters]
+        self._block, self._factors, self._check = block, [each for each in factors if each.is_trainable], check
+        self.parameters = [parameter for each in self._factors for parameter in each.parameters]
+        self._watched = [parameter for each in factors for parameter in each.parameters]
         self.results = [name for name in arrays if name.startswith(RESULTS)]
         self.updated = self.results if "updated.0" in arrays else []
         self.read: list[str] = []
@@ -73,8 +74,8 @@ class Pass:
         stream = block._begin_call()
         # Autograd's own check would miss a write when the saved tensors are offloaded, since it then checks a copy.
         self._writes, self._weight_changes = Writes(), block._weight_changes
-        self._writes.watch([*self.parameters, *block._weight_arrays()])
-        _trained.update(map(id, self.parameters))
+        self._writes.watch([*self._watched, *block._weight_arrays()])
+        _trained.update(map(id, self._watched))
         kept = {name: arrays[name].clone() if arrays[name].is_inference() else arrays[name] for name in self.read}
         if isinstance(native, _native.Linear):
             self._saved = native.save()

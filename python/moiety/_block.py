@@ -184,17 +184,20 @@ class Block(Generic[NativeT]):
         """`load_adapter` under `id`. A call, or a replay of a captured one, sees the old adapter or the new."""
         self.load_adapter(adapter, id=id)
 
-    def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
+    def attach_adapter(
+        self, id: int, adapter: Adapter, /, *, check_finite: bool = True, is_trainable: bool = False
+    ) -> None:
         """Makes adapter `id` read these arrays in place, so that it follows later writes to them.
 
         They must have the weights' dtype and device. If they turn to NaN, so do this adapter's tokens, and no others.
+        They are constants to autograd, unless `is_trainable`.
         """
         if check_finite:
             self._pool.check_finite(adapter_to_native(adapter), self._stream())
         if isinstance(adapter, _native.HostAdapter):
             self.load_adapter(adapter, id=id)  # nobody can write to it, so a copy is as good
             return
-        self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install)
+        self._loans.lend(_targets_of(adapter), operator.index(id), False, self._install, is_trainable=is_trainable)
 
     def follow_adapter(self, adapter: Mapping[str, Lora], /, *, id: int | None = None) -> int:
         """As `load_adapter`, but every call copies these arrays again, so that it follows later writes to them.
@@ -329,7 +332,7 @@ class Block(Generic[NativeT]):
 
     def _may_need_gradient(self, kind: Kind, arrays: dict[str, Any], adapter_ids: object) -> bool:
         """For a call in autograd's mode. It does not look at which of the lent adapters the call uses."""
-        lent = () if adapter_ids is None else self._loans.parameters if kind.is_tracing() else self._loans.roots
+        lent = () if adapter_ids is None else self._loans.parameters if kind.is_tracing() else self._loans.trainable
         for array in (*arrays.values(), *lent):
             if not isinstance(array, int) and getattr(array, "requires_grad", False):
                 return True

@@ -171,6 +171,7 @@ class _Loan:
     factors: dict[str, tuple[Borrowed, Borrowed, float]]
     followed: bool
     refreshed: bool  # whether every call copies it again
+    is_trainable: bool
     id: int | None = None  # None until the pool has taken it
     away: bool = False  # its tensors cannot be read at present, so the pool has unloaded it
     for_gradients: Factors | None = None  # made by its first call with gradients
@@ -180,6 +181,10 @@ class _Loan:
 
     def relocated(self) -> Targets:
         return {name: (a.relocated(), b.relocated(), scale) for name, (a, b, scale) in self.factors.items()}
+
+
+def _roots_of(loans: Iterable[_Loan]) -> list[Any]:
+    return list({id(it.root): it.root for loan in loans for it in loan.arrays() if it.root is not None}.values())
 
 
 class AdapterLoans:
@@ -193,8 +198,9 @@ class AdapterLoans:
         self.places = Places(())
         self.refreshed: list[int] = []  # the ids that every call copies again
         self.roots: list[Any] = []  # the torch tensors that were lent
-        # Those that were parameters, or required a gradient. Compiled code reads no others, since it would be compiled
-        # again for each adapter that is attached.
+        self.trainable: list[Any] = []  # those of them that may get a gradient
+        # Of these, the ones that were parameters, or required a gradient. Compiled code reads no others, since it would
+        # be compiled again for each adapter that is attached.
         self.parameters: list[Any] = []
         self._every.add(self)
 
@@ -205,9 +211,17 @@ class AdapterLoans:
             self._keep([loan for loan in self._loans if loan.id != id])
         return id
 
-    def lend(self, targets: Targets, id: int | None, followed: bool, install: Install, refreshed: bool = False) -> int:
+    def lend(
+        self,
+        targets: Targets,
+        id: int | None,
+        followed: bool,
+        install: Install,
+        refreshed: bool = False,
+        is_trainable: bool = True,
+    ) -> int:
         factors = {name: (Borrowed(a), Borrowed(b), scale) for name, (a, b, scale) in targets.items()}
-        loan = _Loan(factors, followed, refreshed)
+        loan = _Loan(factors, followed, refreshed, is_trainable)
         with self._lock:
             # The loan is recorded before the pool gets its addresses, so that a KeyboardInterrupt between the two
             # cannot leave the pool reading memory that nothing keeps alive.
@@ -231,6 +245,7 @@ class AdapterLoans:
                     loan.for_gradients = make(
                         loan.id, {name: [(a, b, None)] for name, (a, b, _) in loan.factors.items()}
                     )
+                    loan.for_gradients.is_trainable = loan.is_trainable
                 found.append(loan.for_gradients)
         return found
 
@@ -252,7 +267,7 @@ class AdapterLoans:
                 if loan.id is None or not any(array.has_moved() for array in loan.arrays()):
                     continue
                 try:
-                    self.lend(loan.relocated(), loan.id, loan.followed, install, loan.refreshed)
+                    self.lend(loan.relocated(), loan.id, loan.followed, install, loan.refreshed, loan.is_trainable)
                 except (RuntimeError, Error):
                     if not loan.away:
                         unload(loan.id)
@@ -264,9 +279,8 @@ class AdapterLoans:
     def _keep(self, loans: list[_Loan]) -> None:
         self._loans = loans
         self.places = Places(array for loan in loans for array in loan.arrays())
-        roots = {id(array.root): array.root for loan in loans for array in loan.arrays() if array.root is not None}
-        self.roots = list(roots.values())
-        self.parameters = [root for root in self.roots if root.requires_grad or type(root).__name__ == "Parameter"]
+        self.roots, self.trainable = _roots_of(loans), _roots_of(loan for loan in loans if loan.is_trainable)
+        self.parameters = [root for root in self.trainable if root.requires_grad or type(root).__name__ == "Parameter"]
         self._list_refreshed()
 
     def _list_refreshed(self) -> None:

@@ -60,6 +60,8 @@ def _cover_once(views: Sequence[_View], parameter: Any) -> bool:
 class Factors:
     """The torch tensors behind one adapter of a pool, which get its gradients."""
 
+    is_trainable = True  # otherwise a backward only checks that they are unchanged
+
     def __init__(self, id: int, targets: Mapping[str, Sequence[Term]], device: str, sums_gate_and_up: bool) -> None:
         """With `sums_gate_and_up`, the backward adds their gradients if they are given one view for A."""
         self.id, self._device = id, device

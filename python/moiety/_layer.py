@@ -235,9 +235,11 @@ class Layer(Block[_native.Layer]):
             folder = adapter_folder(adapter, revision, subfolder)
             return super().load_adapter(self._read_adapter(folder, layout), id=id)
 
-    def attach_adapter(self, id: int, adapter: Adapter, /, *, check_finite: bool = True) -> None:
+    def attach_adapter(
+        self, id: int, adapter: Adapter, /, *, check_finite: bool = True, is_trainable: bool = False
+    ) -> None:
         with self._ranks.together(self._stream()):
-            super().attach_adapter(id, adapter, check_finite=check_finite)
+            super().attach_adapter(id, adapter, check_finite=check_finite, is_trainable=is_trainable)
 
     def follow_adapter(self, adapter: Mapping[str, Lora], /, *, id: int | None = None) -> int:
         if self._ranks.groups:

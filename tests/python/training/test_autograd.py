@@ -165,10 +165,29 @@ def test_an_attached_adapter_is_trained_in_its_own_dtype(device):
         target: moiety.Lora(*(torch.nn.Parameter(it.detach().to(dtype)) for it in (lora.a, lora.b)), lora.scale)
         for target, lora in followed.items()
     }
-    trained.block.attach_adapter(7, adapter)
+    trained.block.attach_adapter(7, adapter, is_trainable=True)
     expected = gradients_of([trained.run(trained.x, trained.block.follow_adapter(followed))], factors_of([followed]))
     actual = gradients_of([trained.run(trained.x, 7)], factors_of([adapter]))
     torch.testing.assert_close(actual, [gradient.to(dtype) for gradient in expected])
+
+
+def test_an_attached_adapter_is_otherwise_a_constant():
+    """A trainer's parameters may be attached for sampling, in calls that could have no gradients."""
+    trained = Trained("layer", "cpu")
+    layer, x, adapter = trained.block, trained.x.detach(), trained.adapters[0]
+    expected = gradients_of([layer(trained.x, 0)], [trained.x])
+    for id in layer.adapters:
+        layer.unload_adapter(id)
+    layer.attach_adapter(7, adapter)
+    assert not layer(x, 7).requires_grad
+    assert_same(layer(x, 7, out=torch.empty_like(x)), layer(x, 7))
+    assert not layer.route(x, 7).weights.requires_grad
+    assert_same(gradients_of([layer(trained.x, 7)], [trained.x]), expected)
+    output = layer(trained.x, 7)
+    with torch.no_grad():
+        trained.leaves[1].mul_(2)
+    with pytest.raises(moiety.InvalidArgumentError, match="written to in place"):
+        output.sum().backward()
 
 
 CHANGES = {
