@@ -169,6 +169,27 @@ def test_training_with_no_adapter_chosen_warns():
         model.model(TOKENS)  # as TRL calls it
 
 
+def test_training_with_a_frozen_adapter_chosen_warns():
+    """With checkpointing the loss still has a backward, so a trainer would run to its end."""
+    model = load("qwen3_moe", adapters={"old": CASES / "qwen3_moe/adapters/fused_r4"}).train()
+    model.set_adapter("old")
+    model.add_adapter(plain_config(), "red")
+    with warnings.catch_warnings(), torch.no_grad():  # as for a reference's log-probabilities
+        warnings.filterwarnings("error", ".*none will train")
+        logits_of(model)
+    with pytest.warns(match="the active adapter is not trainable"):
+        logits_of(model)
+
+
+@pytest.mark.parametrize(
+    ("case", "whole_blocks", "warns"), [("phimoe", True, True), ("phimoe", False, False), ("mixtral", True, False)]
+)
+def test_training_without_the_routers_noise_warns(case, whole_blocks, warns, recwarn):
+    model = with_new(load(case, whole_blocks=whole_blocks), red=plain_config()).train()
+    assert torch.equal(logits_of(model), logits_of(model)) == whole_blocks
+    assert any("adds noise" in str(it.message) for it in recwarn) == warns
+
+
 @pytest.mark.parametrize("old", ["none", "the same form", "another form"])
 def test_a_save_that_fails_leaves_the_folder_as_it_was(old, model, tmp_path, monkeypatch):
     with_new(model, red=plain_config(), old=plain_config(lora_alpha=8 if old == "the same form" else 3))
@@ -279,6 +300,14 @@ def test_a_trainer_resumes_from_its_checkpoint(device, tmp_path):
         assert torch.equal(logits_of(served).float(), logits_of(resumed.eval()))
     with pytest.raises(moiety.InvalidArgumentError, match="of other adapters"):
         trainer_for(new(blue=plain_config()), tmp_path).train(resume_from_checkpoint=str(checkpoint))
+
+
+def test_a_resumed_run_may_add_its_adapters_in_another_order(tmp_path):
+    whole_run, resumed = (with_new(load("qwen3_moe"), **dict.fromkeys(names, plain_config())) for names in ("ab", "ba"))
+    resumed.set_adapter("a")
+    trainer_for(whole_run, tmp_path).train()
+    trainer_for(resumed, tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    torch.testing.assert_close(saved_tensors(resumed, "a"), saved_tensors(whole_run, "a"), rtol=0, atol=0)
 
 
 def test_a_trainer_ends_with_its_best_checkpoint(tmp_path):

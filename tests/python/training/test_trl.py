@@ -139,6 +139,15 @@ def test_a_loaded_model(method, options, device, tmp_path):
     assert_same_change(change_by(trainer), expected, method, device)
 
 
+@pytest.mark.parametrize(
+    ("method", "options"), [(sft, {}), (dpo, {"precompute_ref_log_probs": True}), (grpo, {"beta": 0})]
+)
+def test_a_loaded_model_refuses_an_adapter_on_the_head(method, options, tmp_path):
+    model = with_new(load("qwen3_moe"), red=peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+    with pytest.raises(moiety.UnsupportedError, match="'red' covers the model's head"):
+        trainer_for(method, model, tmp_path, **options).train()
+
+
 def test_an_accelerated_model_resumes(tmp_path):
     def trainer():
         return trainer_for(sft, moiety.accelerate(peft.get_peft_model(base("cpu"), lora())), tmp_path)

@@ -76,6 +76,13 @@ class Checkpoint:
             for path, module in self.skeleton.named_modules()
             if (weight := module._parameters.get("weight")) is not None and weight.ndim == 2
         }
+        self.has_jitter = any(
+            value
+            for site in self.sites
+            for module in self.skeleton.get_submodule(site.path).modules()
+            for name, value in vars(module).items()
+            if name.endswith("jitter_noise")
+        )
         self._remove_sites(self.skeleton)
 
     def for_adapters(self, folders: Iterable[Path], layout: _native.Layout) -> Checkpoint:

@@ -362,6 +362,14 @@ class DenseAdapters:
         own = vars(head).get("replacements", {}).get(key, {}).get("weight")
         return len(head.weight if own is None or own.rows is not None else own.values)
 
+    def adapts_head(self, key: str | None) -> bool:
+        path = self._outline.path_of.get(self._outline.head, "")
+        return (
+            (path in self._pools and key in self._pools[path].ids)
+            or (path in self._layers and key in self._layers[path].r)
+            or (path in self._replaceable and key in self._replaceable[path].replacements)
+        )
+
     def bytes_for(self, files: AdapterFiles) -> int:
         """What staging them takes."""
         factors = [it for lora in files.loras.values() for it in lora.tensors.values()]

@@ -42,6 +42,17 @@ def _check_name(name: object) -> None:
         raise InvalidArgumentError(f"adapter_name: it cannot be {name!r}")
 
 
+def _check_head_is_called(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """TRL's trainers give the model a `forward` that, with this keyword, multiplies by the head's weight by itself."""
+    if keywords.get("fused_lm_head"):
+        name = model._selection.for_all_rows() or BASE
+        if model._dense_adapters.adapts_head(model._selection.find(name).key):
+            raise UnsupportedError(
+                f"adapter {name!r} covers the model's head, but TRL reads the head's weight directly, so that part "
+                "would neither apply nor train; leave lm_head out of target_modules, or use transformers' Trainer"
+            )
+
+
 class LoadedModel(torch.nn.Module):
     """A mixin for the transformers class. It replaces that class's methods for adapters."""
 
@@ -56,6 +67,7 @@ class LoadedModel(torch.nn.Module):
         if LOSS_MAPPING.get(self.loss_type) is ForCausalLMLoss:
             self.loss_function = _loss_of_any_head
         self.base_model.register_forward_pre_hook(selection.before_decoder, with_kwargs=True)
+        self.register_forward_pre_hook(_check_head_is_called, with_kwargs=True)
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True

@@ -81,7 +81,7 @@ def load(
 
 def assemble(checkpoint: Checkpoint, model: Any, layers: Mapping[Site, Any], limits: Limits, threads: int) -> Any:
     """Puts moiety's layers into transformers' model, which has nothing at the sites."""
-    selection, outline = Selection(), Outline.of(checkpoint, model)
+    selection, outline = Selection(lacks_jitter=checkpoint.has_jitter), Outline.of(checkpoint, model)
     for site, layer in layers.items():
         if checkpoint.block is None:
             experts = checkpoint.stacks[site.path].experts

@@ -44,6 +44,7 @@ class Selection:
     enabled: bool = True
     was_chosen: bool = False  # whether anyone has called `set_adapter`
     gives_logits: bool = False  # whether any call has asked for the routers' logits
+    lacks_jitter: bool = False  # whether the blocks that moiety has replaced would route at random in train()
     block_input: Sequence[int] = ()  # its shape, in a call with names, for a block that is transformers' own
 
     def __post_init__(self) -> None:
@@ -112,10 +113,19 @@ class Selection:
         """The model's own `forward` would not see every call: TRL's trainers skip it."""
         if keywords.get("output_router_logits") or vars(decoder.config).get("output_router_logits"):
             self.gives_logits = True
-        if not decoder.training or self.was_chosen or not self.trainable:
+        if not decoder.training or not self.trainable:
             return
-        if not (self.turn.local.name_count or keywords.get("adapter_names")):
+        if self.lacks_jitter:
+            self.turn.tell_once(
+                "in train() transformers adds noise to this model's routing, and moiety's layers do not; for that "
+                "noise, pass whole_blocks=False to moiety.load_model"
+            )
+        if self.turn.local.name_count or keywords.get("adapter_names"):
+            return
+        if not self.was_chosen:
             self.turn.tell_once("no adapter is active, so none will train; call set_adapter")
+        elif self.enabled and self.active != BASE and self.active not in self.trainable and torch.is_grad_enabled():
+            self.turn.tell_once("the active adapter is not trainable, so none will train; call set_adapter")
 
     def before_block(self, block: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         if self.turn.local.name_count:

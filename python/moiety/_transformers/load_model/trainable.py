@@ -213,10 +213,13 @@ def as_one_name(name: str, reserved: str) -> str:
 
 
 def show_parameters(model: Any, adapters: Mapping[str, TrainableAdapter]) -> None:
-    """Makes these adapters' parameters the model's last, and removes any others'."""
+    """Makes these adapters' parameters the model's last, and removes any others'.
+
+    They are sorted, since an optimiser's saved state goes by position, and a resumed run may add them in another order.
+    """
     if not adapters:
         model._modules.pop(PREFIX, None)
         return
     holder = model._modules.setdefault(PREFIX, torch.nn.Module())
-    holder._modules = {as_one_name(name, "."): adapter for name, adapter in adapters.items()}
+    holder._modules = {as_one_name(name, "."): adapters[name] for name in sorted(adapters)}
     holder.train(model.training)
