@@ -66,7 +66,7 @@ class FactorBlock {
   // Consecutive blocks take the same features of different experts, so that they share the tokens' rows in L2.
   __device__ __forceinline__ explicit FactorBlock(const FactorLaunch& launch)
       : launch_(launch), first_job_(find_job(launch)), rows_(launch.rows[launch.jobs[first_job_].rows]) {
-    const int block = blockIdx.x - (first_job_ == 0 ? 0 : launch.jobs[first_job_ - 1].end_block);
+    const int block = block_index() - (first_job_ == 0 ? 0 : launch.jobs[first_job_ - 1].end_block);
     const int units = pieces() > 0 ? pieces() : launch.experts;
     unit_ = block % units;
     first_feature_ = block / units * kFactorBlockFeatures;
@@ -84,9 +84,11 @@ class FactorBlock {
   }
 
  private:
+  /// The first jobs gather rows that L2 holds, and the last stream theirs from DRAM, so the two kinds run side by side.
+  __device__ static int block_index() { return blockIdx.x % 2 == 0 ? blockIdx.x / 2 : gridDim.x - 1 - blockIdx.x / 2; }
   __device__ static int find_job(const FactorLaunch& launch) {
     int index = 0;
-    while (blockIdx.x >= launch.jobs[index].end_block) ++index;
+    while (block_index() >= launch.jobs[index].end_block) ++index;
     return index;
   }
   __device__ int count_jobs() const {
