@@ -164,6 +164,23 @@ def test_captured_steps_serve_any_mix_and_follow_a_replacement(kind, overlapped)
             assert len(calls) < 30
 
 
+@NEEDS_GPU
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_the_first_step_is_right_on_a_busy_gpu(overlapped, monkeypatch):
+    holder = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    clear = holder._reset_static_tensors
+
+    def clear_late(self, full_reset=False):
+        if self.device.type == "cuda":
+            torch.cuda._sleep(500_000_000 * full_reset)
+        clear(self, full_reset)
+
+    monkeypatch.setattr(holder, "_reset_static_tensors", clear_late)
+    settings = options(use_cuda_graph=False, use_async_batching=overlapped)
+    with serving("load_model", "cuda").continuous_batching_context_manager(**settings, warmup=False) as manager:
+        check([served(manager, prompt_of(4), adapter_name="red")], ["red"], device="cuda")
+
+
 @KINDS
 def test_padded_steps_keep_their_adapters_in_one_tensor(kind):
     """As on a GPU with graphs."""

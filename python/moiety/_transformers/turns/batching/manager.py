@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from ...._errors import Error, InvalidArgumentError, UnsupportedError
+from ...._graphs import wait_for_gpu
 from ...common.names import BASE, check_count, check_list
 from .. import claims
 from ..entries import Entry
@@ -94,6 +95,7 @@ class _Managed:
         self._manager, self._turn, self._catalog = manager, turn, _catalog_of(manager.model, turn)
         self._choice, self._block = turn.choices.kept(), turn.choices.block()
         self._adapters, self._weight_changes = _adapters_of_caller(turn), turn.weight_changes
+        self._has_stepped = False  # since the manager was last started
         manager._moiety, manager.start, manager.warmup = self, self.start, self.warmup
         manager.add_request, manager.add_requests = self.add_request, self.add_requests
         manager._generation_loop_body = self._loop_body
@@ -120,6 +122,7 @@ class _Managed:
             type(self._manager).start(self._manager)
 
         self._check_caller()
+        self._has_stepped = False
         if hasattr(self._manager.batch_processor, "_moiety"):
             self._manager.batch_processor._moiety.forget_versions()
         contextvars.copy_context().run(start_with_its_choice)  # in a copy, so that only the new thread keeps it
@@ -139,6 +142,11 @@ class _Managed:
 
     def _loop_body(self, processor: Any, *arguments: Any, **keywords: Any) -> Any:
         self._take_over(processor)
+        # transformers has just cleared its input tensors on one stream, and will copy to them on another without a
+        # wait. On a busy GPU, the first step's inputs could then be cleared after their copy.
+        if not self._has_stepped and (device := self._manager.model.device).type == "cuda":
+            wait_for_gpu(device.index)
+        self._has_stepped = True
         return type(self._manager)._generation_loop_body(self._manager, processor, *arguments, **keywords)
 
     def add_requests(self, inputs: Any, *arguments: Any, adapter_names: Any = None, **keywords: Any) -> Any:
