@@ -68,10 +68,12 @@ def test_a_direct_update():
     scene = loaded_scene("ct_mxfp4")
     scene.run()
     scales = torch.full((SHAPE.experts, SHAPE.hidden, SHAPE.width // 32), 122, dtype=torch.uint8)
-    codes = torch.full((SHAPE.experts, SHAPE.hidden, SHAPE.width // 2), 0x22, dtype=torch.uint8)
+    # Ones of random signs. Equal weights would give a token one sum, which may cancel and magnify the rounding.
+    negative = torch.randint(2, (SHAPE.experts, SHAPE.hidden, SHAPE.width), dtype=torch.uint8)
+    codes = 0x22 | negative[..., ::2] << 3 | negative[..., 1::2] << 7
     tensors = [(f"{PREFIX}.w2_weight_scale", scales), (f"{PREFIX}.w2_weight_packed", codes)]
     assert scene.model.updater().update_weights_from_tensor(tensors, "direct")[0]
-    scene.model.down.fill_(2**-5)
+    scene.model.down.copy_((1 - 2 * negative.float()) * 2**-5)
     scene.check(scene.run())
 
 
