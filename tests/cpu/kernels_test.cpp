@@ -255,6 +255,18 @@ TEST_P(CpuKernels, DequantizeAlikeForAnyTokensAndReadNothingPastTheTensors) {
   }
 }
 
+// With AVX-512, a few tokens take rows of whole cache lines by a path for each size of group.
+TEST_P(CpuKernels, DequantizeWholeLinesOfInt4AlikeInGroupsOfAnySize) {
+  for (const std::int64_t group_size : {32, 64, 96, 256, 384}) {
+    for (const bool zeros : {false, true}) {
+      Projection projection{tensors.dirty(DType::kBF16, {1, kPanelWidth, 4224})};
+      test::encode_randomly(tensors, projection,
+                            {.format = WeightFormat::kInt4, .group_size = group_size, .zeros = zeros});
+      expect_dequantized(kernels().fastest_bf16, projection, "groups of " + std::to_string(group_size));
+    }
+  }
+}
+
 constexpr const char* kFourBitCodings[] = {"int4", "int4_zeros", "mxfp4", "nvfp4"};
 
 // The outliers meet weights of zero, so they cannot hide what they cost their neighbours.

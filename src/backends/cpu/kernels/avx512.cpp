@@ -1,6 +1,7 @@
 #include "backends/cpu/kernels/avx512.hpp"
 
 #include "backends/cpu/kernels/activate.hpp"
+#include "backends/cpu/kernels/avx512_four_bit.hpp"
 
 namespace moiety::cpu {
 namespace {
@@ -10,7 +11,16 @@ constexpr Multiplier kExact =
     kMultiplier<Format, Unpack, TableCode<WeightFormat::kInt4>, TableCode<WeightFormat::kFp4>>;
 
 void multiply_rounded(const QuantizedPanel& panel, const Inputs& inputs, Sums* sums) {
-  with_rounded_code<Order::kNatural>(panel, [&]<class Code>(Code) { multiply_codes<Code>(panel, inputs, sums); });
+  if (panel.format == WeightFormat::kInt4 && panel.zeros.data == nullptr) {
+    return multiply_four_bit<SymmetricTable>(panel, inputs, sums);
+  }
+  with_rounded_code<Order::kNatural>(panel, [&]<class Code>(Code) {
+    if constexpr (Code::kBits == 4 && Code::kGroups == 1) {
+      multiply_four_bit<Code>(panel, inputs, sums);
+    } else {
+      multiply_codes<Code>(panel, inputs, sums);
+    }
+  });
 }
 
 }  // namespace

@@ -127,6 +127,7 @@ template <WeightFormat kFormat, Order kOrder, int kGroupsInStep = 1>
 struct RoundedTable : CodeBase<Unpack, 4> {
   using Format = Bf16Pairs;
   using Group = __m512i;
+  using Table = TableCode<kFormat>;
   static constexpr int kGroups = kGroupsInStep;
 
   [[gnu::always_inline]] static Group group(const float* scale, const float* offset) {

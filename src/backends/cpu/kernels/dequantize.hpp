@@ -250,6 +250,12 @@ class Span {
         step, [&](int i) __attribute__((always_inline)) { return Code::load(padded[i], group(at[i], last / run)); });
   }
 
+  TilePrefetch prefetch_of_next_panel(int spacing) const {
+    const std::int64_t ahead = kPanelWidth * panel.codes.row_bytes;
+    return one_run ? TilePrefetch::in_one_run(ahead, begin * Code::kBits / 8, kCacheLine)
+                   : TilePrefetch::by_rows(ahead, spacing * panel.codes.row_bytes, kCacheLine);
+  }
+
   const QuantizedPanel& panel;
   const int run;  // the steps that share their groups
   const bool one_run;
@@ -263,12 +269,6 @@ class Span {
  private:
   using Reader = GroupReader<typename Code::Unpack, Code::kOffsets>;
   static constexpr int kEntries = kPanelWidth * kGroups + Reader::kStep;
-
-  TilePrefetch prefetch_of_next_panel(int spacing) const {
-    const std::int64_t ahead = kPanelWidth * panel.codes.row_bytes;
-    return one_run ? TilePrefetch::in_one_run(ahead, begin * Code::kBits / 8, kCacheLine)
-                   : TilePrefetch::by_rows(ahead, spacing * panel.codes.row_bytes, kCacheLine);
-  }
 
   void read_groups(std::int64_t first_group, int groups) {
     const auto is_dense = [&](const GroupRows& rows) { return rows.row_bytes == groups * rows.entry_bytes; };
