@@ -11,6 +11,7 @@ from loaded_models import DEVICES, EXPERTS, load, with_new
 from safetensors import safe_open
 from safetensors.torch import save_file
 from test_transformers import TEXT, checkpoint  # noqa: F401
+from trainees import loss_curve
 
 LAYERS = 2
 
@@ -35,13 +36,8 @@ def test_it_learns_in_int4(checkpoint, device, tmp_path):  # noqa: F811
     cut(checkpoint, tmp_path, tokens)
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules=[], target_parameters=EXPERTS)
     model = with_new(load(tmp_path, device, dtype="bfloat16", quantize="int4"), red=config).train()
-    optimizer, ids, losses = torch.optim.Adam(model.parameters(), 0.003, fused=True), ids.to(device), []
-    for _ in range(12):
-        loss = model(ids, labels=ids).loss
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
+    ids = ids.to(device)
+    losses = loss_curve(model, ids, torch.optim.Adam(model.parameters(), 0.003, fused=True), 12).tolist()
     assert losses[-1] < 0.25 * losses[0]
     with model.disable_adapter():
         assert model(ids, labels=ids).loss == losses[0]

@@ -41,6 +41,17 @@ def loss_of(model, rows=slice(None), **options):
     return losses[rows][inputs["attention_mask"][rows] > 0].sum()
 
 
+def loss_curve(model, ids, optimizer, steps):
+    losses = []
+    for _ in range(steps):
+        loss = model(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses)
+
+
 def take_gradients(model):
     gradients = {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
     model.zero_grad()
