@@ -181,13 +181,30 @@ def test_training_with_a_frozen_adapter_chosen_warns():
         logits_of(model)
 
 
-@pytest.mark.parametrize(
-    ("case", "whole_blocks", "warns"), [("phimoe", True, True), ("phimoe", False, False), ("mixtral", True, False)]
-)
-def test_training_without_the_routers_noise_warns(case, whole_blocks, warns, recwarn):
+@pytest.mark.parametrize(("case", "whole_blocks"), [("phimoe", False), ("mixtral", True)])
+def test_training_has_the_noise_that_the_config_asks_for(case, whole_blocks):
     model = with_new(load(case, whole_blocks=whole_blocks), red=plain_config()).train()
-    assert torch.equal(logits_of(model), logits_of(model)) == whole_blocks
-    assert any("adds noise" in str(it.message) for it in recwarn) == warns
+    assert torch.equal(model(TOKENS).logits, model(TOKENS).logits) == (case == "mixtral")
+
+
+def test_training_without_the_routers_noise_is_refused():
+    model = with_new(load("phimoe"), red=plain_config())
+    with pytest.raises(moiety.UnsupportedError, match="whole_blocks=False"):
+        model.train()(TOKENS)
+    assert model.eval()(TOKENS).logits.requires_grad
+
+
+def test_a_fused_loss_is_refused_for_an_adapter_on_the_head(monkeypatch):
+    def forward(self, input_ids, **options):  # in the manner of Liger's
+        logits = self.model(input_ids).last_hidden_state @ self.lm_head.weight.T
+        return transformers.modeling_outputs.CausalLMOutput(loss=logits.mean())
+
+    monkeypatch.setattr(transformers.Qwen3MoeForCausalLM, "forward", forward)
+    model = with_new(load("qwen3_moe"), red=plain_config(), head=peft.LoraConfig(target_modules=["lm_head"])).train()
+    model.set_adapter("red")
+    assert model(TOKENS).loss.requires_grad
+    with pytest.raises(moiety.UnsupportedError, match="'head' covers the model's head"):
+        model(TOKENS[:1].repeat(2, 1), adapter_names=["red", "head"])
 
 
 @pytest.mark.parametrize("old", ["none", "the same form", "another form"])

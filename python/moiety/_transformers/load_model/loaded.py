@@ -42,14 +42,17 @@ def _check_name(name: object) -> None:
         raise InvalidArgumentError(f"adapter_name: it cannot be {name!r}")
 
 
-def _check_head_is_called(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-    """TRL's trainers give the model a `forward` that, with this keyword, multiplies by the head's weight by itself."""
-    if keywords.get("fused_lm_head"):
-        name = model._selection.for_all_rows() or BASE
-        if model._dense_adapters.adapts_head(model._selection.find(name).key):
+def _check_head_was_called(model: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
+    """A `forward` with a fused loss reads the head's weight directly. It gives no logits, or has TRL's flag."""
+    selection = model._selection
+    if not (keywords.get("fused_lm_head") or getattr(output, "logits", ()) is None) or not selection.enabled:
+        return
+    for name in dict.fromkeys(keywords.get("adapter_names") or selection.turn.local.names or [selection.active]):
+        if model._dense_adapters.adapts_head(selection.find(name).key):
             raise UnsupportedError(
-                f"adapter {name!r} covers the model's head, but TRL reads the head's weight directly, so that part "
-                "would neither apply nor train; leave lm_head out of target_modules, or use transformers' Trainer"
+                f"adapter {name!r} covers the model's head, but a fused loss, such as TRL's or Liger's, reads the "
+                "head's weight directly, so that part would neither apply nor train; leave lm_head out of "
+                "target_modules, or use transformers' own loss"
             )
 
 
@@ -67,7 +70,7 @@ class LoadedModel(torch.nn.Module):
         if LOSS_MAPPING.get(self.loss_type) is ForCausalLMLoss:
             self.loss_function = _loss_of_any_head
         self.base_model.register_forward_pre_hook(selection.before_decoder, with_kwargs=True)
-        self.register_forward_pre_hook(_check_head_is_called, with_kwargs=True)
+        self.register_forward_hook(_check_head_was_called, with_kwargs=True)
         selection.turn.is_loaded = True
         adopt(self, selection.turn)
         Entry.of(self).takes_names = True

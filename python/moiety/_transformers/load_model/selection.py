@@ -115,10 +115,10 @@ class Selection:
             self.gives_logits = True
         if not decoder.training or not self.trainable:
             return
-        if self.lacks_jitter:
-            self.turn.tell_once(
-                "in train() transformers adds noise to this model's routing, and moiety's layers do not; for that "
-                "noise, pass whole_blocks=False to moiety.load_model"
+        if self.lacks_jitter and torch.is_grad_enabled():
+            raise UnsupportedError(
+                "in train() transformers adds noise to this model's routing, and moiety's layers do not; pass "
+                "whole_blocks=False to moiety.load_model, or call eval() to train without that noise"
             )
         if self.turn.local.name_count or keywords.get("adapter_names"):
             return
