@@ -25,9 +25,8 @@ bool is_readable_in_place(const TensorView& matrix) {
   const auto axis_fits = [&](int axis) {
     return matrix.shape[axis] == 1 || is_tma_stride(matrix.strides[axis] * size_of(matrix.dtype));
   };
-  // A copy touches whole runs of 16 bytes, and a lone row has no stride to show that it is padded to them.
-  const bool is_lone_row = matrix.shape[0] == 1 && matrix.shape[1] == 1;
-  if (is_lone_row && matrix.shape[2] * size_of(matrix.dtype) % 16 != 0) return false;
+  // The kernels touch whole runs of 16 bytes, and no stride shows that the last row is padded to them.
+  if (matrix.shape[2] * size_of(matrix.dtype) % 16 != 0) return false;
   return address_of(matrix) % 16 == 0 && matrix.strides[2] == 1 && axis_fits(0) && axis_fits(1) &&
          (matrix.shape[1] == 1 || matrix.strides[1] < kMaxRowStride);
 }
