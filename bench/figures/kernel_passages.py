@@ -200,8 +200,8 @@ def tile_choice(run: SavedRun) -> str:
         return float(row["time_us"] / min(tile["time_us"] for tile in row["tiles"]))
 
     worst = max(run.rows("traffic"), key=over_best)
-    return prose(f"""On an {run.card()}, the automatic choice is at most {over_best(worst) - 1:.0%} behind the best
-        tile shape, for {_case(worst)} with `{worst["traffic"]}`.""")
+    return prose(f"""On an {run.card("traffic")}, the automatic choice is at most {over_best(worst) - 1:.0%} behind the
+        best tile shape, for {_case(worst)} with `{worst["traffic"]}`.""")
 
 
 def slabs(run: SavedRun) -> str:

@@ -30,9 +30,9 @@ class SavedRun:
     def holds(self, name: str) -> bool:
         return (self.folder / f"{name}.json").exists()
 
-    def card(self) -> str:
+    def card(self, file: str = "bf16") -> str:
         """The GPU's short name: H100 for "NVIDIA H100 80GB HBM3"."""
-        name: str = self.report("bf16")["device"]
+        name: str = self.report(file)["device"]
         return name.removeprefix("NVIDIA ").split()[0]
 
     def report(self, name: str) -> Row:
