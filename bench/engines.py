@@ -1,7 +1,7 @@
 """Times a whole SGLang or vLLM engine with moiety's plug-in, and on each of its own paths.
 
 The model has Qwen3-30B-A3B's shape and random weights, with 8 adapters of rank 16 on its experts and attention. As many
-engines as fit the GPU load side by side, and are then timed one at a time.
+engines as fit the GPU load side by side, and then take turns to be timed.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ import torch
 from saving import save_report
 from serving import random_model
 from serving.engine import ENGINES
-from serving.job import Job
+from serving.job import ROUNDS, Job
 from serving.paths import PATHS
 from serving.processes import EngineFailed, EngineProcess
 
@@ -56,7 +58,8 @@ class Results:
             return " / ".join(f"{row[key]:.{digits}f}" for row in rows)
 
         rates = f"decode {each('decode_tokens_per_s')}, prefill {each('prefill_tokens_per_s')} tokens/s"
-        say(f"{job} at batch {each('batch')}: {rates}; step {each('step_ms', 2)} ms")
+        on_device = f"on the device, step {each('step_ms', 2)}, prefill {each('prefill_ms', 1)} ms"
+        say(f"{job} at batch {each('batch')}: {rates}; {on_device}")
         self._rows += [{"weights": job.weights, "path": job.name, **row} for row in rows]
         self._save()
 
@@ -94,21 +97,24 @@ def write_adapters(jobs: list[Job], layers: int) -> None:
 
 
 def time_wave(wave: list[EngineProcess], results: Results) -> None:
-    ready = []
-    for process in wave:
-        try:
-            process.wait_for("ready")
-            ready.append(process)
-        except EngineFailed as error:
-            results.fail(process.job, error)
-            process.stop()
-    say(f"{len(ready)} of {len(wave)} engines are ready")
-    for process in ready:
-        try:
-            results.add(process.job, process.measure())
-        except EngineFailed as error:
-            results.fail(process.job, error)
-        process.stop()
+    """A host's speed drifts by tens of percent within seconds, so each engine is timed a little in every round."""
+    alive = list(wave)
+
+    def with_each(action: Callable[[EngineProcess], None]) -> None:
+        for process in list(alive):
+            try:
+                action(process)
+            except EngineFailed as error:
+                results.fail(process.job, error)
+                process.stop()
+                alive.remove(process)
+
+    with_each(EngineProcess.wait_until_ready)
+    say(f"{len(alive)} of {len(wave)} engines are ready")
+    for index in range(ROUNDS):
+        with_each(partial(EngineProcess.time_round, index=index))
+    with_each(lambda process: results.add(process.job, process.rows()))
+    with_each(EngineProcess.stop)
 
 
 def wait_for_memory(free_bytes: float) -> None:

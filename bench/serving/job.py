@@ -10,10 +10,12 @@ from workload import ADAPTERS
 
 from .paths import PATHS, EnginePath
 
+ROUNDS = 5
+
 
 @dataclass(frozen=True)
 class Job:
-    """The two tell each other their progress by files: "load", "ready", "time" and "done", in this order."""
+    """The two tell each other their progress by files: "load", "ready", and in each round "time N" and "done N"."""
 
     engine: str
     weights: str

@@ -34,21 +34,34 @@ class EngineProcess:
     def _text(self) -> str:
         return self.log.read_text(errors="replace")
 
-    def wait_for(self, step: str) -> None:
+    def _signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)  # with its workers
+
+    def _wait_for(self, step: str) -> None:
         while True:
             ended = self._process.poll() is not None
             if self.job.reached(step):
                 return
             if ended:
                 errors = [line for line in self._text().splitlines() if "Error" in line]
-                raise EngineFailed(f"it ended before it was {step}: {errors[-1][:300] if errors else 'see its log'}")
+                raise EngineFailed(f"it ended before '{step}': {errors[-1][:300] if errors else 'see its log'}")
             if time.monotonic() > self._deadline:
-                raise EngineFailed(f"the time ran out before it was {step}")
+                raise EngineFailed(f"the time ran out before '{step}'")
             time.sleep(0.05)
 
-    def measure(self) -> list[dict[str, float]]:
-        self.job.announce("time")
-        self.wait_for("done")
+    def wait_until_ready(self) -> None:
+        self._wait_for("ready")
+        self._signal(signal.SIGSTOP)
+
+    def time_round(self, index: int) -> None:
+        """Between its rounds it is paused, since an idle engine spins on a core and would slow the timed one."""
+        self._signal(signal.SIGCONT)
+        self.job.announce(f"time {index}")
+        self._wait_for(f"done {index}")
+        self._signal(signal.SIGSTOP)
+
+    def rows(self) -> list[dict[str, float]]:
         text = self._text()
         if fallbacks := [line for line in text.splitlines() if FELL_BACK in line]:
             raise EngineFailed(fallbacks[0])
@@ -61,6 +74,5 @@ class EngineProcess:
         if self._stopped:
             return
         self._stopped = True
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # with its workers
+        self._signal(signal.SIGKILL)
         self._process.wait()

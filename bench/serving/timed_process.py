@@ -7,17 +7,19 @@ import random
 import statistics
 import sys
 import time
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from .busy_time import busy_ms
 from .engine import Engine, Setup, engine_class
-from .job import Job
+from .job import ROUNDS, Job
 from .random_model import VOCABULARY, fill_weights
 from .replays import replay_times_ms
 
 BATCHES = (1, 16, 64)
 PREFILL_PROMPT, DECODE_PROMPT = 512, 128
-DECODE_STEPS, TIMED_REPLAYS, REPEATS = 64, 20, 3
+FILLING_STEPS, DECODE_STEPS, TIMED_REPLAYS = 8, 64, 10
 
 JOB = Job(sys.argv[1], sys.argv[2], sys.argv[3], Path(sys.argv[4]))
 ENGINE = engine_class(JOB.engine)
@@ -33,20 +35,35 @@ def seconds(engine: Engine, batch: int, prompt: int, new_tokens: int) -> float:
     return time.perf_counter() - start
 
 
-def measure(engine: Engine, batch: int) -> dict[str, float]:
-    def best(prompt: int, new_tokens: int, repeats: int) -> float:
-        return min(seconds(engine, batch, prompt, new_tokens) for _ in range(repeats))
+@dataclass
+class Times:
+    """Of one batch size, in every round so far."""
 
-    prefill = best(PREFILL_PROMPT, 1, REPEATS if batch > 1 else 4 * REPEATS)
-    # The difference of two lengths leaves out the prompt, and the steps in which the batch is still filling.
-    decode = best(DECODE_PROMPT, 8 + DECODE_STEPS, 2) - best(DECODE_PROMPT, 8, REPEATS)
-    steps = replay_times_ms(engine, partial(seconds, engine, batch, DECODE_PROMPT, TIMED_REPLAYS + 6), JOB.scratch)
-    return {
-        "batch": batch,
-        "decode_tokens_per_s": batch * DECODE_STEPS / decode,
-        "step_ms": statistics.median(steps[-TIMED_REPLAYS:]),
-        "prefill_tokens_per_s": batch * PREFILL_PROMPT / prefill,
-    }
+    batch: int
+    prefills: list[float] = field(default_factory=list)
+    short_decodes: list[float] = field(default_factory=list)
+    long_decodes: list[float] = field(default_factory=list)
+    steps_ms: list[float] = field(default_factory=list)
+
+    def add_round(self, engine: Engine) -> None:
+        run = partial(seconds, engine, self.batch)
+        self.prefills += [run(PREFILL_PROMPT, 1) for _ in range(1 if self.batch > 1 else 8)]
+        self.short_decodes.append(run(DECODE_PROMPT, FILLING_STEPS))
+        self.long_decodes.append(run(DECODE_PROMPT, FILLING_STEPS + DECODE_STEPS))
+        replays = replay_times_ms(engine, partial(run, DECODE_PROMPT, FILLING_STEPS + TIMED_REPLAYS), JOB.scratch)
+        self.steps_ms += replays[-TIMED_REPLAYS:]
+
+    def finish(self, engine: Engine) -> dict[str, float]:
+        prefill = partial(seconds, engine, self.batch, PREFILL_PROMPT, 1)
+        # The difference of two lengths leaves out the prompt, and the steps in which the batch is still filling.
+        decode = min(self.long_decodes) - min(self.short_decodes)
+        return {
+            "batch": self.batch,
+            "decode_tokens_per_s": self.batch * DECODE_STEPS / decode,
+            "step_ms": statistics.median(self.steps_ms),
+            "prefill_tokens_per_s": self.batch * PREFILL_PROMPT / min(self.prefills),
+            "prefill_ms": statistics.median(busy_ms(engine, prefill, JOB.scratch) for _ in range(3)),
+        }
 
 
 def main() -> None:
@@ -66,9 +83,14 @@ def main() -> None:
         seconds(engine, batch, PREFILL_PROMPT, 1)
         seconds(engine, batch, DECODE_PROMPT, 4)
     JOB.announce("ready")
-    JOB.wait_for("time")
-    JOB.rows_file.write_text(json.dumps([measure(engine, batch) for batch in BATCHES]))
-    JOB.announce("done")
+    times = [Times(batch) for batch in BATCHES]
+    for index in range(ROUNDS):
+        JOB.wait_for(f"time {index}")
+        for each in times:
+            each.add_round(engine)
+        if index == ROUNDS - 1:
+            JOB.rows_file.write_text(json.dumps([each.finish(engine) for each in times]))
+        JOB.announce(f"done {index}")
 
 
 if __name__ == "__main__":
