@@ -30,6 +30,10 @@ def _reports(run: SavedRun) -> list[Row]:
     return sorted(reports, key=lambda report: (report["engine"], -report["layers"]))
 
 
+def _has_busy_times(reports: Iterable[Row]) -> bool:
+    return all("prefill_ms" in row for report in reports for row in report["rows"])
+
+
 def _by_weights(report: Row) -> dict[str, list[Row]]:
     return {row["weights"]: where(report["rows"], weights=row["weights"]) for row in report["rows"]}
 
@@ -84,12 +88,15 @@ def engine_gains(run: SavedRun) -> str:
             for label, others in rivals.items():
                 if others and where(rows, path=OURS):
                     decode, step, prefill = (_ours_over(rows, others, speed) for speed in _SPEEDS.values())
-                    cells = [_each(ratios, 2) for ratios in (decode, step, prefill)]
-                    mean = statistics.geometric_mean(step + prefill)
+                    busy = [_ours_over(rows, others, lambda row: 1 / row["prefill_ms"])] if with_busy_times else []
+                    cells = [_each(ratios, 2) for ratios in (decode, step, prefill, *busy)]
+                    mean = statistics.geometric_mean(step)
                     yield [ENGINES[report["engine"]], str(report["layers"]), weights, label, *cells, f"{mean:.2f}"]
 
     reports = _reports(run)
-    columns = [f"Decode at batch {_AT_BATCHES}", "Step", "Prefill", "Mean of step and prefill"]
+    with_busy_times = _has_busy_times(reports)
+    prefills = ["Prefill", "Prefill on the device"] if with_busy_times else ["Prefill"]
+    columns = [f"Decode at batch {_AT_BATCHES}", "Step", *prefills, "Mean of the steps"]
     rows = (line for report in reports for line in lines(report))
     return paragraphs(table(["Engine", "Layers", "Weights", "Over its"], columns, rows), caption(reports[0]["gpu"]))
 
