@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import signal
 import sys
@@ -15,7 +16,6 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,13 @@ import torch
 from saving import save_report
 from serving import random_model
 from serving.engine import ENGINES
-from serving.job import ROUNDS, Job
+from serving.job import Job
 from serving.paths import PATHS
 from serving.processes import EngineFailed, EngineProcess
 
 # Beside the experts and adapters: the other weights, the KV cache, activations, graphs and a CUDA context.
 OTHER_BYTES = 7e9
+ROUNDS = 5
 START = time.monotonic()
 
 
@@ -48,6 +49,8 @@ class Results:
             earlier = json.loads(self._file.read_text())
             if {name: earlier[name] for name in self._settings} != self._settings:
                 sys.exit(f"{self._file} is of {earlier['engine']} with {earlier['layers']} layers")
+            if earlier["gpu"] != torch.cuda.get_device_name():
+                sys.exit(f"{self._file} was measured on another GPU, {earlier['gpu']}")
             self._rows = earlier["rows"]
 
     def holds(self, job: Job) -> bool:
@@ -73,17 +76,24 @@ class Results:
 
 
 def waves_of(jobs: list[Job], layers: int, free_bytes: float) -> list[list[Job]]:
-    """Each job joins the first wave that has room for it."""
+    """Engines of one format are compared with each other, so they share a wave if any can hold them all."""
 
-    def size(job: Job) -> float:
-        return random_model.gpu_bytes(job.weights, layers, job.path.with_adapters) + OTHER_BYTES
+    def fit(wave: list[Job]) -> bool:
+        sizes = (random_model.gpu_bytes(job.weights, layers, job.path.with_adapters) + OTHER_BYTES for job in wave)
+        return sum(sizes) <= free_bytes
 
     waves: list[list[Job]] = []
-    for job in jobs:
-        if wave := next((each for each in waves if sum(map(size, [*each, job])) <= free_bytes), None):
-            wave.append(job)
+    for _, group in itertools.groupby(jobs, lambda job: job.weights):
+        first, *others = group
+        if waves and fit([*waves[-1], first, *others]):
+            waves[-1].append(first)
         else:
-            waves.append([job])
+            waves.append([first])
+        for job in others:
+            if fit([*waves[-1], job]):
+                waves[-1].append(job)
+            else:
+                waves.append([job])
     return waves
 
 
@@ -96,7 +106,7 @@ def write_adapters(jobs: list[Job], layers: int) -> None:
         list(pool.map(write, range(len(folders)), folders))
 
 
-def time_wave(wave: list[EngineProcess], results: Results) -> None:
+def time_wave(wave: list[EngineProcess], results: Results, deadline: float) -> None:
     """A host's speed drifts by tens of percent within seconds, so each engine is timed a little in every round."""
     alive = list(wave)
 
@@ -111,9 +121,14 @@ def time_wave(wave: list[EngineProcess], results: Results) -> None:
 
     with_each(EngineProcess.wait_until_ready)
     say(f"{len(alive)} of {len(wave)} engines are ready")
-    for index in range(ROUNDS):
-        with_each(partial(EngineProcess.time_round, index=index))
-    with_each(lambda process: results.add(process.job, process.rows()))
+    for done in range(1, ROUNDS + 1):
+        began = time.monotonic()
+        with_each(EngineProcess.take_turn)
+        now = time.monotonic()
+        if done < ROUNDS and deadline - now < 4 * (now - began):
+            say(f"the time allows only {done} of {ROUNDS} rounds")
+            break
+    with_each(lambda process: results.add(process.job, process.finish()))
     with_each(EngineProcess.stop)
 
 
@@ -146,7 +161,7 @@ def run(jobs: list[Job], options: argparse.Namespace, results: Results) -> None:
             for job in wave:
                 job.announce("load")
             start(following)  # they import their engine meanwhile
-            time_wave([started[job] for job in wave], results)
+            time_wave([started[job] for job in wave], results, deadline)
     finally:
         for process in started.values():
             process.stop()

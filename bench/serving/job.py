@@ -10,12 +10,13 @@ from workload import ADAPTERS
 
 from .paths import PATHS, EnginePath
 
-ROUNDS = 5
-
 
 @dataclass(frozen=True)
 class Job:
-    """The two tell each other their progress by files: "load", "ready", and in each round "time N" and "done N"."""
+    """The two tell each other their progress by files: "load", "ready", and for each turn "turn N" and "done N".
+
+    The last turn, which follows "finish", writes the rows.
+    """
 
     engine: str
     weights: str

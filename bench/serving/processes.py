@@ -14,6 +14,8 @@ from pathlib import Path
 from .engine import FELL_BACK, TOOK_OVER, environment
 from .job import Job
 
+TURN_SECONDS = 120
+
 
 class EngineFailed(Exception):
     pass
@@ -22,7 +24,7 @@ class EngineFailed(Exception):
 class EngineProcess:
     def __init__(self, job: Job, logs: Path, deadline: float) -> None:
         self.job, self.log, self._deadline = job, logs / f"{job}.log", deadline
-        self._stopped = False
+        self._stopped, self._turns = False, 0
         variables = {"OMP_NUM_THREADS": "4", "TORCHINDUCTOR_COMPILE_THREADS": "4", **os.environ}
         variables |= environment(job.engine, job.path.with_moiety)
         folders = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
@@ -38,7 +40,7 @@ class EngineProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)  # with its workers
 
-    def _wait_for(self, step: str) -> None:
+    def _wait_for(self, step: str, deadline: float) -> None:
         while True:
             ended = self._process.poll() is not None
             if self.job.reached(step):
@@ -46,22 +48,27 @@ class EngineProcess:
             if ended:
                 errors = [line for line in self._text().splitlines() if "Error" in line]
                 raise EngineFailed(f"it ended before '{step}': {errors[-1][:300] if errors else 'see its log'}")
-            if time.monotonic() > self._deadline:
+            if time.monotonic() > deadline:
                 raise EngineFailed(f"the time ran out before '{step}'")
             time.sleep(0.05)
 
     def wait_until_ready(self) -> None:
-        self._wait_for("ready")
+        self._wait_for("ready", self._deadline)
         self._signal(signal.SIGSTOP)
 
-    def time_round(self, index: int) -> None:
-        """Between its rounds it is paused, since an idle engine spins on a core and would slow the timed one."""
+    def take_turn(self) -> None:
+        """Between its turns it is paused, since an idle engine spins on a core and would slow the timed one."""
         self._signal(signal.SIGCONT)
-        self.job.announce(f"time {index}")
-        self._wait_for(f"done {index}")
+        self.job.announce(f"turn {self._turns}")
+        now = time.monotonic()
+        # One that hangs must leave the others time to finish.
+        self._wait_for(f"done {self._turns}", now + min(TURN_SECONDS, (self._deadline - now) / 2))
         self._signal(signal.SIGSTOP)
+        self._turns += 1
 
-    def rows(self) -> list[dict[str, float]]:
+    def finish(self) -> list[dict[str, float]]:
+        self.job.announce("finish")
+        self.take_turn()
         text = self._text()
         if fallbacks := [line for line in text.splitlines() if FELL_BACK in line]:
             raise EngineFailed(fallbacks[0])

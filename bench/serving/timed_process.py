@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import random
 import statistics
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from .busy_time import busy_ms
 from .engine import Engine, Setup, engine_class
-from .job import ROUNDS, Job
+from .job import Job
 from .random_model import VOCABULARY, fill_weights
 from .replays import replay_times_ms
 
@@ -84,13 +85,14 @@ def main() -> None:
         seconds(engine, batch, DECODE_PROMPT, 4)
     JOB.announce("ready")
     times = [Times(batch) for batch in BATCHES]
-    for index in range(ROUNDS):
-        JOB.wait_for(f"time {index}")
-        for each in times:
-            each.add_round(engine)
-        if index == ROUNDS - 1:
+    for turn in itertools.count():
+        JOB.wait_for(f"turn {turn}")
+        if JOB.reached("finish"):
             JOB.rows_file.write_text(json.dumps([each.finish(engine) for each in times]))
-        JOB.announce(f"done {index}")
+        else:
+            for each in times:
+                each.add_round(engine)
+        JOB.announce(f"done {turn}")
 
 
 if __name__ == "__main__":
