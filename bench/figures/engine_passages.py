@@ -113,8 +113,9 @@ def engine_headline(run: SavedRun) -> str:
     default = span(_ours_over(quarter, where(quarter, path="default"), step), 1)
     return prose(f"""With moiety, a whole SGLang engine serves 8 mixed adapters at **{kept(decode)}%** of its rate with
         none in decode, and {kept(prefill)}% in prefill. That is for Qwen3-30B-A3B's shape in bf16 on an {run.card()},
-        in batches of {BATCHES[0]} to {BATCHES[-1]}. It decodes {fastest} times as fast as SGLang's fastest path for
-        adapters, and with 12 layers a step is **{default} times** as fast as on SGLang's default one.""")
+        with Triton's attention, in batches of {BATCHES[0]} to {BATCHES[-1]}. It decodes {fastest} times as fast as
+        SGLang's fastest path for adapters, and with 12 layers a step is **{default} times** as fast as on SGLang's
+        default one.""")
 
 
 PASSAGES = (engine_rates, engine_gains, engine_headline)
